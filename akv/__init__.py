@@ -1,0 +1,73 @@
+"""Move a language model's KV cache between serving workers.
+
+A timeout never authorises memory reuse: pages come back only on proof that nothing can touch them.
+"""
+
+from akv.cache.cache import Cache
+from akv.cache.pages import NO_PAGE
+from akv.cache.pool import PagePool
+from akv.cache.scope import Scope
+from akv.errors import (
+    AddressError,
+    AkvError,
+    ClosedError,
+    ConfigError,
+    DeclinedError,
+    IncompatiblePeerError,
+    LayoutError,
+    MemoryHeldError,
+    OverloadedError,
+    PageBusyError,
+    PageError,
+    PayloadError,
+    PeerLostError,
+    ProtocolError,
+    SourceRestartedError,
+    TicketError,
+    TicketExpiredError,
+    TicketInUseError,
+    TicketMismatchError,
+    TransferCancelledError,
+    TransferTimeoutError,
+    TransportError,
+)
+from akv.protocol.request import Held
+from akv.runtime.runtime import Runtime
+from akv.runtime.transfer import Result, Transfer
+from akv.settings import Settings
+from akv.ticket import Ticket
+
+__all__ = [
+    "NO_PAGE",
+    "AddressError",
+    "AkvError",
+    "Cache",
+    "ClosedError",
+    "ConfigError",
+    "DeclinedError",
+    "Held",
+    "IncompatiblePeerError",
+    "LayoutError",
+    "MemoryHeldError",
+    "OverloadedError",
+    "PageBusyError",
+    "PageError",
+    "PagePool",
+    "PayloadError",
+    "PeerLostError",
+    "ProtocolError",
+    "Result",
+    "Runtime",
+    "Scope",
+    "Settings",
+    "SourceRestartedError",
+    "Ticket",
+    "TicketError",
+    "TicketExpiredError",
+    "TicketInUseError",
+    "TicketMismatchError",
+    "Transfer",
+    "TransferCancelledError",
+    "TransferTimeoutError",
+    "TransportError",
+]

@@ -1,0 +1,5 @@
+import sys
+
+from akv.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,100 @@
+"""What a cache's bytes mean, and how two meanings differ."""
+
+import hashlib
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import msgspec
+
+from akv.cache.layout import Layout
+from akv.errors import ConfigError
+
+Meaning = dict[str, str]
+"""Canonical JSON for each field that changes what the bytes mean."""
+
+_SHOWN = 200
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scope:
+    """Everything that changes what a cache's bytes mean, and that its tensors do not show.
+
+    Peers exchange pages only if their scopes, dtypes and head geometry are equal. Placement, page
+    size and axis order are no part of the meaning. The optional fields take any JSON-like value.
+
+    Attributes:
+        model: The checkpoint's name.
+        revision: Its exact version, such as a commit hash.
+        quantization: How weights and the cache are quantised, with the cache's scales.
+        rope: RoPE settings that override the checkpoint's.
+        attention: Windows, sinks and sparsity.
+        lora: An adapter that applies to every request. Put a request's own in `Ticket.content`.
+        speculation: The speculative mode and its drafter.
+        extra: Anything else that peers must agree on.
+
+    Raises:
+        ConfigError: `model` or `revision` is not a string with text in it, or a value is not data.
+    """
+
+    model: str
+    revision: str
+    quantization: Any = None
+    rope: Any = None
+    attention: Any = None
+    lora: Any = None
+    speculation: Any = None
+    extra: Any = None
+
+    def __post_init__(self) -> None:
+        for name in "model", "revision":
+            text = getattr(self, name)
+            if not isinstance(text, str) or not text:
+                raise ConfigError(f"a scope's {name} must be a string with text, not {text!r}")
+        _encode(self)
+
+
+def meaning_of(scope: Scope, layout: Layout) -> Meaning:
+    # Sets, because stages of a pipeline hold different numbers of layers. The planner compares
+    # each layer by itself.
+    dtypes = {buffer.dtype for buffer in layout.buffers}
+    shapes = {f"{buffer.role} {buffer.shape}" for buffer in layout.buffers}
+    return _encode(scope) | {
+        "dtype": _canonical("dtype", ", ".join(sorted(dtypes))),
+        "geometry": _canonical("geometry", ", ".join(sorted(shapes))),
+    }
+
+
+def digest_of(meaning: Meaning) -> str:
+    return hashlib.sha256(msgspec.json.encode(meaning, order="sorted")).hexdigest()
+
+
+def differences(source: Mapping[str, str], destination: Mapping[str, str]) -> list[str]:
+    """Name each field that differs, in words that hold on both sides."""
+    return [
+        f"{name} differs: the sender has {_shown(source.get(name))} "
+        f"and the receiver {_shown(destination.get(name))}"
+        for name in sorted(source.keys() | destination.keys())
+        if source.get(name) != destination.get(name)
+    ]
+
+
+def _encode(scope: Scope) -> Meaning:
+    values = {field.name: getattr(scope, field.name) for field in fields(scope)}
+    return {name: _canonical(name, value) for name, value in values.items() if value is not None}
+
+
+def _canonical(name: str, value: object) -> str:
+    try:
+        return msgspec.json.encode(value, order="sorted").decode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ConfigError(
+            f"a scope's {name} must be JSON-like data, not {reprlib.repr(value)}: {error}"
+        ) from None
+
+
+def _shown(value: str | None) -> str:
+    if value is None:
+        return "none"
+    return value if len(value) <= _SHOWN else f"{value[:_SHOWN]}..."

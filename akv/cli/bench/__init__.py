@@ -1,0 +1,1 @@
+"""`akv bench`: akv beside bare NIXL. `docs/performance.md` has the method."""

@@ -1,0 +1,101 @@
+"""Running the contenders in turn, and reporting their medians."""
+
+import itertools
+import os
+import statistics
+import time
+from typing import Any
+
+import numpy as np
+
+from akv.cli.bench.workload import ENGINE_CONFIG, transfer_bytes
+from akv.cli.children import Child, spawn, together
+from akv.cli.terminal import print_json, progress
+
+KiB = 1024
+QUICK = (256, 4 * KiB, 32 * KiB, 256 * KiB), 5, 1.0  # sizes, rounds, seconds of idling
+FULL = (256, KiB, 4 * KiB, 16 * KiB, 32 * KiB, 256 * KiB), 15, 10.0
+
+_CONTENDERS = ("akv", "nixl", "contiguous")
+_WORKER = "akv.cli.bench.worker"
+_START_IN = 0.005
+
+
+class WrongBytesError(Exception):
+    pass
+
+
+class Bench:
+    def __init__(self, sender: Child, receiver: Child) -> None:
+        self._sender, self._receiver = sender, receiver
+        self._seeds = itertools.count()
+        self._lags: tuple[list[float], list[float]] = [], []
+
+    async def measure(self, sizes: tuple[int, ...], rounds: int, idle: float) -> dict[str, Any]:
+        await together(
+            self._sender.call("start", sends=True), self._receiver.call("start", sends=False)
+        )
+        cases, idling = [], []
+        for link in ENGINE_CONFIG:
+            _, card = await self._both("open_link", link=link)
+            await self._sender.call("connect_bare", **card)
+            for size in sizes:
+                progress(f"{link}, fragments of {size} bytes")
+                source, _ = await self._both("open_runtime", fragment_bytes=size)
+                rates = await self._case(size, source, rounds)
+                cases.append({"link": link, "fragment_bytes": size} | rates)
+                if size == sizes[-1]:
+                    idling += await self._both("idle", seconds=idle)
+                await self._both("close_runtime")
+        lag = max(float(np.percentile(lags, 99)) for lags in self._lags)
+        return {"cases": cases, "idle_cpu": max(idling), "loop_lag_p99_ms": 1e3 * lag}
+
+    async def _case(self, size: int, source: str, rounds: int) -> dict[str, float]:
+        total = transfer_bytes(size)
+        seconds: dict[str, list[float]] = {name: [] for name in _CONTENDERS}
+        for turn in range(1 + rounds):  # the first connects and warms up, and does not count
+            seed = next(self._seeds)
+            for name in np.roll(_CONTENDERS, turn).tolist():
+                fragment = total if name == "contiguous" else size
+                await self._both("draw", fragment_bytes=fragment, total_bytes=total, seed=seed)
+                if name == "akv":
+                    seconds[name].append(await self._run_akv(str(seed), source, counts=turn > 0))
+                else:
+                    seconds[name].append((await self._both("run_bare"))[0])
+                if not await self._receiver.call("check"):
+                    raise WrongBytesError(f"{name} delivered wrong bytes at {size}-byte fragments")
+        return {
+            f"{name}_gbps": total / statistics.median(s[1:]) / 1e9 for name, s in seconds.items()
+        }
+
+    async def _run_akv(self, key: str, source: str, *, counts: bool) -> float:
+        runs = await self._both("run_akv", key=key, source=source, at=time.monotonic() + _START_IN)
+        for lags, run in zip(self._lags, runs, strict=True):
+            lags += run["lags"] if counts else []
+        return float(runs[1]["ended"] - min(run["called"] for run in runs))
+
+    async def _both(self, method: str, **arguments: Any) -> list[Any]:
+        return await together(
+            *(w.call(method, **arguments) for w in (self._sender, self._receiver))
+        )
+
+
+async def run(*, quick: bool, as_json: bool) -> int:
+    # These would override the choice of link, for every contender and without a word.
+    env = {name: v for name, v in os.environ.items() if name not in ("UCX_TLS", "UCX_NET_DEVICES")}
+    try:
+        async with spawn("sender", _WORKER, env) as one, spawn("receiver", _WORKER, env) as other:
+            report = await Bench(one, other).measure(*(QUICK if quick else FULL))
+    except WrongBytesError as error:
+        progress(f"akv bench: {error}")
+        return 1
+    if as_json:
+        print_json(report)
+        return 0
+    print("link   fragment  akv GB/s  NIXL GB/s   ratio  contiguous GB/s")
+    for case in report["cases"]:
+        link, size, akv, nixl, contiguous = case.values()
+        print(f"{link:5} {size:9} {akv:9.2f} {nixl:10.3f} {akv / nixl:6.2f}x {contiguous:16.2f}")
+    print(f"idle: {report['idle_cpu']:.2%} of a core")
+    print(f"loop lag under load: {report['loop_lag_p99_ms']:.1f} ms at p99")
+    return 0

@@ -1,0 +1,99 @@
+"""One of the benchmark's two processes."""
+
+import asyncio
+import time
+from contextlib import AsyncExitStack
+from typing import Any
+
+import numpy as np
+import torch
+
+import akv
+from akv.cli.bench import workload
+from akv.cli.bench.baseline import BareNixl
+from akv.cli.children import serve
+
+_TICK = 0.002
+
+
+class Worker:
+    def __init__(self) -> None:
+        self._exits = AsyncExitStack()
+
+    async def start(self, sends: bool) -> None:
+        self._sends = sends
+        self._pool = workload.source_pool()
+        if not sends:
+            self._pool.fill(0)
+
+    async def open_link(self, link: str) -> dict[str, Any]:
+        self._link = link
+        self._bare = BareNixl(self._pool, link)
+        return {"metadata": self._bare.metadata.hex(), "address": self._bare.address}
+
+    async def connect_bare(self, metadata: str, address: int) -> None:
+        self._bare.connect(bytes.fromhex(metadata), address)
+
+    async def open_runtime(self, fragment_bytes: int) -> str:
+        """View the pool as a cache whose pages are single fragments."""
+        tensor = torch.from_numpy(self._pool.view(np.uint8)).view(-1, 1, fragment_bytes)
+        runtime = akv.Runtime(
+            akv.Cache.from_tensors(tensor, axes="page token byte"),
+            akv.Scope(model="bench", revision="1"),
+            transport_options={"engine_config": workload.ENGINE_CONFIG[self._link]},
+        )
+        self._runtime = await self._exits.enter_async_context(runtime)
+        return runtime.endpoint
+
+    async def close_runtime(self) -> None:
+        await self._exits.aclose()
+
+    async def draw(self, fragment_bytes: int, total_bytes: int, seed: int) -> None:
+        self._workload = workload.draw(fragment_bytes, total_bytes, seed)
+
+    async def run_bare(self) -> float | None:
+        if not self._sends:
+            self._bare.serve()
+            return None
+        elapsed = self._bare.write(self._workload)
+        self._bare.dismiss()
+        return elapsed
+
+    async def run_akv(self, key: str, source: str, at: float) -> dict[str, Any]:
+        """Both processes call akv at the time `at`, on the monotonic clock that they share."""
+        lags: list[float] = []
+        ticket = akv.Ticket(key, source=source, tokens=len(self._workload.sources))
+        await asyncio.sleep(at - time.monotonic() - _TICK)
+        while time.monotonic() < at:
+            pass
+        ticker = asyncio.create_task(_sample_lag(lags))
+        await asyncio.sleep(0)
+        called = time.monotonic()
+        try:
+            if self._sends:
+                await self._runtime.send(ticket, self._workload.sources)
+            else:
+                await self._runtime.receive(ticket, self._workload.destinations)
+            return {"called": called, "ended": time.monotonic(), "lags": lags}
+        finally:
+            ticker.cancel()
+
+    async def check(self) -> bool:
+        return workload.check_and_clear(self._pool, self._workload)
+
+    async def idle(self, seconds: float) -> float:
+        """Return the share of one core that the whole process uses while it does nothing."""
+        cpu, started = time.process_time(), time.monotonic()
+        await asyncio.sleep(seconds)
+        return (time.process_time() - cpu) / (time.monotonic() - started)
+
+
+async def _sample_lag(lags: list[float]) -> None:
+    while True:
+        due = time.monotonic() + _TICK
+        await asyncio.sleep(_TICK)
+        lags.append(time.monotonic() - due)
+
+
+if __name__ == "__main__":
+    asyncio.run(serve(Worker()))

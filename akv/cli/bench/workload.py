@@ -1,0 +1,55 @@
+"""What every contender moves: fragments from random places in one pool to random places in another."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+POOL_BYTES = 256 << 20
+ENGINE_CONFIG = {"local": "", "tcp": "TLS=tcp"}
+
+_MOST_BYTES = 128 << 20
+_MOST_FRAGMENTS = 32768  # bare NIXL needs seconds for more
+_CHECKED_AT_ONCE = 1 << 20
+
+Pool = NDArray[np.uint64]
+
+
+class Workload(NamedTuple):
+    fragment_bytes: int
+    sources: NDArray[np.int64]
+    destinations: NDArray[np.int64]
+
+
+def transfer_bytes(fragment_bytes: int) -> int:
+    return min(_MOST_BYTES, fragment_bytes * _MOST_FRAGMENTS)
+
+
+def draw(fragment_bytes: int, total_bytes: int, seed: int) -> Workload:
+    """Both processes draw the same fragments from the same seed."""
+    rng, places = np.random.default_rng(seed), POOL_BYTES // fragment_bytes
+    count = total_bytes // fragment_bytes
+    return Workload(fragment_bytes, *(rng.choice(places, count, replace=False) for _ in range(2)))
+
+
+def source_pool() -> Pool:
+    """Each word holds its own position, plus one so that none is zero."""
+    return np.arange(1, POOL_BYTES // 8 + 1, dtype=np.uint64)
+
+
+def check_and_clear(pool: Pool, workload: Workload) -> bool:
+    """Whether every word arrived in its place. Zero them, so that the next run must bring them."""
+    row_bytes = min(workload.fragment_bytes, _CHECKED_AT_ONCE)
+    split, words = workload.fragment_bytes // row_bytes, row_bytes // 8
+    sources, destinations = (
+        (places[:, None] * split + np.arange(split)).ravel() for places in workload[1:]
+    )
+    rows, within = pool.view(np.int64).reshape(-1, words), np.arange(1, words + 1)
+    right, step = True, _CHECKED_AT_ONCE // row_bytes
+    for start in range(0, len(sources), step):
+        here = slice(start, start + step)
+        arrived = rows[destinations[here]]
+        arrived -= within
+        right &= bool((arrived == sources[here, None] * words).all())
+        rows[destinations[here]] = 0
+    return right

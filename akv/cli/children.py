@@ -1,0 +1,85 @@
+"""Worker processes for the demo and the benchmark, called with a line of JSON and answering so."""
+
+import asyncio
+import json
+import os
+import sys
+from collections.abc import AsyncIterator, Awaitable, Mapping
+from contextlib import asynccontextmanager
+from typing import Any
+
+_LONGEST_LINE = 64 << 20
+_EXIT_WITHIN = 10.0
+
+
+class ChildError(Exception):
+    """A worker could not do what it was asked."""
+
+
+class Child:
+    def __init__(self, name: str, process: asyncio.subprocess.Process) -> None:
+        self.name = name
+        self.process = process
+
+    async def call(self, method: str, **arguments: Any) -> Any:
+        """Await `method` of the object that the worker serves."""
+        assert self.process.stdin is not None
+        assert self.process.stdout is not None
+        self.process.stdin.write(json.dumps([method, arguments]).encode() + b"\n")
+        if not (line := await self.process.stdout.readline()):
+            raise ChildError(f"the {self.name} process exited with {await self.process.wait()}")
+        error, result = json.loads(line)
+        if error is not None:
+            raise ChildError(f"{self.name}: {error}")
+        return result
+
+
+@asynccontextmanager
+async def spawn(
+    name: str, module: str, env: Mapping[str, str] | None = None
+) -> AsyncIterator[Child]:
+    """Run `python -m module`, which calls `serve`."""
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-P", "-m", module),
+        stdin=asyncio.subprocess.PIPE,
+        stdout=asyncio.subprocess.PIPE,
+        env=env,
+        limit=_LONGEST_LINE,
+        start_new_session=True,  # Ctrl-C is for the parent, which then ends its workers
+    )
+    assert process.stdin is not None
+    try:
+        yield Child(name, process)
+        process.stdin.close()
+        await asyncio.wait_for(process.wait(), _EXIT_WITHIN)
+    finally:
+        if process.returncode is None:
+            process.kill()
+        await process.communicate()
+
+
+async def together(*calls: Awaitable[Any]) -> list[Any]:
+    """Await all of `calls`. The first failure cancels the rest, and is raised."""
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+
+
+async def serve(worker: object) -> None:
+    """Answer calls until the parent closes standard input, or dies."""
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # whatever a library prints must not pass for an answer
+    calls = asyncio.StreamReader(_LONGEST_LINE)
+    loop = asyncio.get_running_loop()
+    await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(calls), sys.stdin)
+    while line := await calls.readline():
+        method, arguments = json.loads(line)
+        try:
+            answer = [None, await getattr(worker, method)(**arguments)]
+        except Exception as error:
+            answer = [f"{type(error).__name__}: {error}", None]
+        print(json.dumps(answer), file=answers, flush=True)

@@ -1,0 +1,62 @@
+"""The demo's router: it hands a ticket from prefill to decode, and checks the reply."""
+
+import os
+
+from akv.cli.children import spawn, together
+from akv.cli.terminal import print_json, printable, progress
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT = "What is the capital of France, and what is it known for?"
+NEW_TOKENS = 40
+
+_WORKER = "akv.cli.demo.worker"
+
+
+async def run(model: str, prompt: str, *, as_json: bool) -> int:
+    env = os.environ | {"TRANSFORMERS_VERBOSITY": "error"}
+    quiet = env | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}  # one process shows the download
+    async with (
+        spawn("reference", _WORKER, env) as reference,
+        spawn("prefill", _WORKER, quiet) as prefill,
+        spawn("decode", _WORKER, quiet) as decode,
+    ):
+        progress(f"loading {model}")
+        await reference.call("load", name=model)
+        ids = await reference.call("tokenize", prompt=prompt, new_tokens=NEW_TOKENS)
+        await together(prefill.call("load", name=model), decode.call("load", name=model))
+        source, _ = await together(*(w.call("start", tokens=len(ids)) for w in (prefill, decode)))
+        await decode.call("connect", source=source)
+
+        progress(f"prefilling {len(ids)} tokens in process {prefill.process.pid}")
+        ticket = await prefill.call("prefill", ids=ids)
+        moved = await decode.call("receive", ticket=ticket)  # the ticket is all that decode gets
+        progress(
+            f"moved {moved['bytes']:,} bytes in {len(moved['pages'])} scattered pages "
+            f"over NIXL in {moved['ms']:.1f} ms"
+        )
+        progress(f"decoding in process {decode.process.pid}")
+        reply = await decode.call("decode", new_tokens=NEW_TOKENS)
+        await together(prefill.call("stop"), decode.call("stop"))
+
+        progress(f"running the same prompt whole in process {reference.process.pid}")
+        expected = await reference.call("generate", ids=ids, new_tokens=NEW_TOKENS)
+
+    match = reply["ids"] == expected["ids"]
+    if as_json:
+        print_json(
+            {
+                "match": match,
+                "text": reply["text"],
+                "bytes": moved["bytes"],
+                "expected": expected["text"],
+                "prompt_tokens": len(ids),
+                "transfer_ms": moved["ms"],
+            }
+        )
+    else:
+        print(f"\n{printable(reply['text'])}\n", flush=True)
+    if match:
+        progress(f"match: all {len(reply['ids'])} tokens equal the single-process run's")
+    else:
+        progress(f"MISMATCH: the single-process run gave\n{expected['text']}")
+    return 0 if match else 1

@@ -1,0 +1,116 @@
+"""One of the demo's processes. It plays prefill, decode or the reference, as it is asked."""
+
+import asyncio
+import hashlib
+import random
+import time
+from contextlib import AsyncExitStack
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+import akv
+from akv.cli.children import serve
+from akv.integrations.transformers import PagedKV
+
+_PAGE_TOKENS = 16
+_SPARE = 3  # times the pages that the prompt needs
+
+
+class Worker:
+    def __init__(self) -> None:
+        self._exits = AsyncExitStack()
+
+    async def load(self, name: str) -> None:
+        self._tokenizer = AutoTokenizer.from_pretrained(name)
+        self._model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+        revision = getattr(self._model.config, "_commit_hash", None) or "local"
+        self._scope = akv.Scope(model=name, revision=revision)
+        stop = self._model.generation_config.eos_token_id
+        self._stop = [stop] if isinstance(stop, int) else list(stop or [])
+
+    async def tokenize(self, prompt: str, new_tokens: int) -> list[int]:
+        if self._tokenizer.chat_template:
+            chat = [{"role": "user", "content": prompt}]
+            encoded = self._tokenizer.apply_chat_template(chat, add_generation_prompt=True)
+        else:
+            encoded = self._tokenizer(prompt)
+        ids = list(encoded["input_ids"])
+        if not ids:
+            raise ValueError("the prompt is empty")
+        limit = getattr(self._model.config, "max_position_embeddings", None)
+        if limit is not None and len(ids) + new_tokens > limit:
+            raise ValueError(
+                f"the prompt has {len(ids)} tokens, and this model takes {limit - new_tokens} "
+                f"before a reply of {new_tokens}"
+            )
+        return ids
+
+    async def generate(self, ids: list[int], new_tokens: int) -> dict[str, Any]:
+        """The reference: transformers' own greedy search, with nothing of akv in it."""
+        # A fresh config, or the checkpoint's repetition penalty would make it not quite greedy.
+        self._model.generation_config = GenerationConfig(eos_token_id=self._stop or None)
+        prompt = torch.tensor([ids])
+        output = self._model.generate(
+            prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=new_tokens
+        )
+        return self._reply(output[0, len(ids) :].tolist())
+
+    async def start(self, tokens: int) -> str:
+        self._kv = PagedKV(self._model, _SPARE * (tokens // _PAGE_TOKENS + 1), _PAGE_TOKENS)
+        self._pool = akv.PagePool(self._kv.cache)
+        # A pool that has been serving for a while has its free pages all over.
+        taken = await self._pool.allocate(tokens=self._kv.cache.pages * _PAGE_TOKENS)
+        self._pool.free(random.sample(taken, len(taken) // _SPARE))
+        runtime = akv.Runtime(self._kv.cache, self._scope)
+        self._runtime = await self._exits.enter_async_context(runtime)
+        return runtime.endpoint
+
+    async def connect(self, source: str) -> None:
+        await self._runtime.connect(source)
+
+    async def prefill(self, ids: list[int]) -> dict[str, Any]:
+        pages = await self._pool.allocate(tokens=len(ids))
+        token, past = await asyncio.to_thread(self._step, ids, None)
+        self._kv.store(past, pages)
+        content = hashlib.sha256(repr(ids).encode()).hexdigest()
+        ticket = akv.Ticket("demo", source=self._runtime.endpoint, tokens=len(ids), content=content)
+        self._runtime.send(ticket, pages, aux={"first_token": token})
+        self._pool.free(pages)
+        return ticket.to_dict()
+
+    async def receive(self, ticket: dict[str, Any]) -> dict[str, Any]:
+        claimed = akv.Ticket.from_dict(ticket)
+        pages = await self._pool.allocate(tokens=claimed.tokens)
+        started = time.perf_counter()
+        result = await self._runtime.receive(claimed, pages)
+        elapsed = time.perf_counter() - started
+        self._past = self._kv.load(pages, claimed.tokens)
+        self._first_token = result.aux["first_token"]
+        self._pool.free(pages)
+        return {"bytes": result.bytes, "pages": pages, "ms": 1e3 * elapsed}
+
+    async def decode(self, new_tokens: int) -> dict[str, Any]:
+        ids = [self._first_token]
+        while len(ids) < new_tokens and ids[-1] not in self._stop:
+            token, self._past = await asyncio.to_thread(self._step, ids[-1:], self._past)
+            ids.append(token)
+        return self._reply(ids)
+
+    async def stop(self) -> None:
+        await self._exits.aclose()
+
+    @torch.inference_mode()
+    def _step(self, ids: list[int], past: Any) -> tuple[int, Any]:
+        output = self._model(
+            torch.tensor([ids]), past_key_values=past, use_cache=True, logits_to_keep=1
+        )
+        return int(output.logits[0, -1].argmax()), output.past_key_values
+
+    def _reply(self, ids: list[int]) -> dict[str, Any]:
+        return {"ids": ids, "text": self._tokenizer.decode(ids, skip_special_tokens=True)}
+
+
+if __name__ == "__main__":
+    asyncio.run(serve(Worker()))

@@ -1,0 +1,138 @@
+"""Every error that akv raises, each with advice on what a router should do next."""
+
+from collections.abc import Mapping
+from typing import ClassVar, Literal
+
+Retry = Literal["same_ticket", "prefill_again", "give_up"]
+
+
+class AkvError(Exception):
+    """The base of akv's errors.
+
+    `retry` is the next move: offer the same ticket again (later, or to another worker), prefill
+    again under a new attempt, or give up because no retry can help.
+    """
+
+    retry: ClassVar[Retry] = "give_up"
+
+    def to_dict(self) -> dict[str, str]:
+        """Return the error as JSON-safe data."""
+        return {"error": type(self).__name__, "message": str(self), "retry": self.retry}
+
+    @staticmethod
+    def from_dict(data: Mapping[str, str]) -> "AkvError":
+        """Rebuild an error from `to_dict`. A kind unknown to this version is an `AkvError`."""
+        return _KINDS.get(data["error"], AkvError)(data["message"])
+
+
+class ConfigError(AkvError, ValueError):
+    """A setting, a scope or an argument is not usable."""
+
+
+class AddressError(ConfigError):
+    """An address is malformed, or cannot be listened on."""
+
+
+class LayoutError(ConfigError):
+    """Tensors do not describe a paged cache."""
+
+
+class PageError(AkvError, ValueError):
+    """A page table does not fit the cache or the ticket."""
+
+
+class PageBusyError(PageError):
+    """A page is leased to another transfer in a way that excludes this one."""
+
+    retry = "same_ticket"
+
+
+class PayloadError(AkvError, ValueError):
+    """An auxiliary payload is too large, or msgspec cannot carry it."""
+
+
+class TicketError(AkvError, ValueError):
+    """A ticket is malformed, or does not name a transfer that can happen."""
+
+
+class TicketMismatchError(TicketError):
+    """The two sides disagree on a ticket's token count or content."""
+
+    retry = "prefill_again"
+
+
+class TicketInUseError(TicketError):
+    """A ticket was sent twice, or has all the receivers that its send allows."""
+
+    retry = "prefill_again"
+
+
+class TicketExpiredError(TicketError):
+    """A send was not claimed in time, or has ended."""
+
+    retry = "prefill_again"
+
+
+class SourceRestartedError(TicketError):
+    """A ticket names an incarnation of its source that no longer answers at that address."""
+
+    retry = "prefill_again"
+
+
+class DeclinedError(AkvError):
+    """The receiver declined the send."""
+
+
+class TransferCancelledError(AkvError):
+    """One side cancelled the transfer."""
+
+    retry = "prefill_again"
+
+
+class TransferTimeoutError(AkvError, TimeoutError):
+    """A transfer's deadline passed. This says nothing about its memory."""
+
+    retry = "prefill_again"
+
+
+class OverloadedError(AkvError):
+    """Admission is full, here or on the peer. The ticket is untouched."""
+
+    retry = "same_ticket"
+
+
+class ClosedError(AkvError):
+    """A runtime is not started, is draining or has closed."""
+
+    retry = "prefill_again"
+
+
+class IncompatiblePeerError(AkvError):
+    """A peer's cache means something else, or it speaks another protocol version."""
+
+
+class PeerLostError(AkvError):
+    """A peer has stopped answering."""
+
+    retry = "prefill_again"
+
+
+class TransportError(AkvError):
+    """Bytes could not be copied or written."""
+
+    retry = "prefill_again"
+
+
+class ProtocolError(AkvError):
+    """A peer sent something that the protocol does not allow."""
+
+
+class MemoryHeldError(AkvError):
+    """A runtime closed without proof that some memory is free. That memory stays leased."""
+
+
+_KINDS = {
+    name: kind
+    for name, kind in dict(globals()).items()
+    if isinstance(kind, type) and issubclass(kind, AkvError)
+}

@@ -1,0 +1,222 @@
+"""The core's one door: events and the time go in, actions come out."""
+
+from akv.cache.layout import Ints
+from akv.errors import (
+    ClosedError,
+    IncompatiblePeerError,
+    ProtocolError,
+    TransferCancelledError,
+    TransportError,
+)
+from akv.protocol import wire
+from akv.protocol.actions import Action, Expect, Origin, Transmit
+from akv.protocol.context import Context
+from akv.protocol.messages import Failure, Intent, Profile
+from akv.protocol.receiver.grants import Grants
+from akv.protocol.receiver.receives import Receives
+from akv.protocol.receiver.records import Receive
+from akv.protocol.receiver.sessions import Dialler
+from akv.protocol.request import Held, Request
+from akv.protocol.sender.records import Send
+from akv.protocol.sender.sends import Sends
+from akv.protocol.sender.sessions import Listener
+from akv.protocol.sender.writes import Writes
+from akv.settings import Settings
+from akv.ticket import Ticket
+
+_SENDER_CLOSED = Failure.of(ClosedError, "the sender's runtime closed")
+_RECEIVER_CLOSED = Failure.of(ClosedError, "the receiver's runtime closed")
+
+
+class Core:
+    """One runtime's protocol state.
+
+    Call `at(now)` before each event. Collect `actions()` after it, and `flush()` when a burst of
+    events is over, which grants, starts writes and batches messages. Call `fire_timers()` at
+    `deadline`. A transfer's pages must be leased before it is started here, and stay so until its
+    `Release`.
+    """
+
+    def __init__(self, profile: Profile, settings: Settings, metadata: bytes) -> None:
+        self._context = context = Context(profile, settings)
+        self._requests: dict[int, Request] = {}  # until their release
+        self._writes = Writes(context)
+        self._sends = Sends(context, self._writes)
+        self._listener = Listener(context, self._sends, self._writes)
+        self._grants = Grants(context)
+        self._receives = Receives(context, self._grants)
+        self._dialler = Dialler(context, self._receives, metadata)
+        self._draining = False
+        self._expected = 0
+
+    def at(self, now: float) -> "Core":
+        self._context.now = now
+        return self
+
+    def actions(self) -> list[Action]:
+        actions, self._context.actions = self._context.actions, []
+        return actions
+
+    def flush(self) -> None:
+        published = self._grants.publish()
+        self._writes.start_queued()
+        expected = self._grants.awaited + len(self._dialler.probing)
+        if published or expected != self._expected:
+            self._expected = expected
+            self._context.actions.append(Expect(expected))
+        flushes, self._context.flushes = self._context.flushes, {}
+        for flush in flushes:
+            flush()
+
+    @property
+    def deadline(self) -> float:
+        return self._context.timers.earliest()
+
+    def fire_timers(self) -> None:
+        for callback in self._context.timers.due(self._context.now):
+            callback()
+
+    # From the host.
+
+    def send(
+        self,
+        ticket: Ticket,
+        table: Ints,
+        *,
+        aux: bytes,
+        receivers: int,
+        claim_timeout: float,
+        timeout: float | None,
+        ready: bool = True,
+    ) -> int:
+        """Start a send and return its id, or raise having changed nothing."""
+        self._check_admitting(ticket)
+        self._sends.check(ticket)
+        send = Send(self._context, self._requests, ticket, table, aux, receivers, claim_timeout)
+        send.ready = ready
+        self._sends.start(send, timeout)
+        return send.id
+
+    def receive(
+        self,
+        ticket: Ticket,
+        table: Ints,
+        *,
+        have: int,
+        intent: Intent,
+        timeout: float | None,
+        ready: bool = True,
+    ) -> int:
+        """Start a receive and return its id, or raise having changed nothing."""
+        self._check_admitting(ticket)
+        self._receives.check(ticket, intent)
+        receive = Receive(self._context, self._requests, ticket, table, have, intent)
+        receive.ready = ready
+        self._receives.start(receive, timeout)
+        for claim in receive.claims:
+            self._dialler.dial(claim)
+        self._receives.supersede(receive)
+        return receive.id
+
+    def ready(self, transfer: int) -> None:
+        """The work that was queued on the device before a transfer that is not `ready` is over."""
+        match self._requests.get(transfer):
+            case Send() as send:
+                self._sends.ready(send)
+            case Receive() as receive:
+                self._receives.ready(receive)
+
+    def cancel(self, transfer: int) -> None:
+        self._end(
+            self._requests.get(transfer),
+            Failure.of(TransferCancelledError, "the sender cancelled it"),
+            Failure.of(TransferCancelledError, "the receiver cancelled it"),
+        )
+
+    def drain(self) -> None:
+        """Close admission. Open transfers carry on."""
+        self._draining = True
+        self._sends.drain()
+        self._receives.drain(_RECEIVER_CLOSED)
+
+    def close(self) -> None:
+        """Fail and fence what is still open, and say goodbye to every peer."""
+        self.drain()
+        for request in list(self._requests.values()):
+            self._end(request, _SENDER_CLOSED, _RECEIVER_CLOSED)
+        self._listener.close(_SENDER_CLOSED)
+        self._dialler.close(_RECEIVER_CLOSED)
+
+    @property
+    def idle(self) -> bool:
+        """Whether every transfer has its outcome."""
+        return not len(self._sends) and not len(self._receives)
+
+    @property
+    def quiet(self) -> bool:
+        """Whether everything is released, and no peer is owed a message."""
+        return not (self._requests or self._listener.sessions or self._dialler.lines)
+
+    def held(self) -> tuple[Held, ...]:
+        pages = filter(None, (request.held() for request in self._requests.values()))
+        return (*pages, *self._writes.held_slots(), *self._grants.held_slots())
+
+    # From the sockets.
+
+    def packet(self, origin: Origin, data: bytes) -> None:
+        try:
+            packet = wire.decode(data)
+        except ProtocolError as error:
+            self._unreadable(origin, error)
+            return
+        if isinstance(origin, bytes):
+            self._listener.on_packet(origin, packet)
+        else:
+            self._dialler.on_packet(origin, packet)
+
+    # From the transport and the copier. An `error` is its description.
+
+    def connected(self, session: str, error: str | None) -> None:
+        if session in self._listener.sessions:
+            self._listener.sessions[session].connected(error)
+
+    def may_submit(self, write: int, error: str | None = None) -> bool:
+        """A write's planning or gathering is over. Submit it if, and only if, this returns true."""
+        record = self._writes[write]
+        if error is not None and not record.claim.closed:
+            failure = Failure.of(TransportError, f"the sender could not prepare a write: {error}")
+            self._sends.close_claim(record.claim, failure, refuse=True)
+        return self._writes.may_submit(record)
+
+    def submitted(self, write: int) -> None:
+        self._writes.submitted(self._writes[write])
+
+    def write_failed(self, write: int, error: str) -> None:
+        self._writes.doubt(self._writes[write], error)
+
+    def write_done(self, write: int) -> None:
+        self._writes.done(self._writes[write])
+
+    def scattered(self, grant: int, error: str | None = None) -> None:
+        self._receives.on_scattered(self._grants[grant], error)
+
+    def _check_admitting(self, ticket: Ticket) -> None:
+        if self._draining:
+            raise ClosedError(f"{ticket}: the runtime is draining, and admits nothing more")
+
+    def _end(self, request: Request | None, as_send: Failure, as_receive: Failure) -> None:
+        match request:
+            case Send():
+                self._sends.end(request, as_send)
+            case Receive():
+                self._receives.end(request, as_receive)
+
+    def _unreadable(self, origin: Origin, error: ProtocolError) -> None:
+        peer = origin.hex() if isinstance(origin, bytes) else origin
+        self._context.log("warning", "packet_dropped", peer=peer, cause=str(error))
+        other_version = isinstance(error, wire.VersionError)
+        if isinstance(origin, str):
+            kind = IncompatiblePeerError if other_version else ProtocolError
+            self._dialler.refuse_greeting(origin, Failure.of(kind, str(error)))
+        elif other_version:
+            self._context.actions.append(Transmit(origin, wire.HEADER))

@@ -1,0 +1,1 @@
+"""The side that claims pages and grants memory for them."""

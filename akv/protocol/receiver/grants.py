@@ -1,0 +1,140 @@
+"""Publication: choosing how each piece travels, granting memory for it, and settling the grant."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+
+from akv.planning.route import DESTINATION, Piece, count_runs
+from akv.protocol import messages
+from akv.protocol.actions import Scatter
+from akv.protocol.context import Context
+from akv.protocol.messages import MAX_OPEN_GRANTS
+from akv.protocol.receiver.records import Claim, Grant, Outlet
+from akv.protocol.request import Held
+from akv.protocol.slots import Slots
+from akv.protocol.states import GrantState
+
+PIECE_BYTES = 32 << 20  # in place: long enough to hide a round trip, short enough to take turns
+_PIECE_RANGES = 4096
+_GRANTED_BYTES = 3 * PIECE_BYTES  # per session; bounds what a fence has to wait for
+_FEW_RANGES = 64  # these are written sooner than two copies and their threads can start
+
+_Lane = tuple[Outlet, bool]  # staged claims wait for slots, and must not hold up the others
+
+
+class Grants:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._slots = Slots(context.profile.staging.slots, context.settings.peer_slots)
+        self._lanes: dict[_Lane, OrderedDict[Claim, Piece]] = {}
+        self._grants: dict[int, Grant] = {}
+        self.awaited = 0  # grants whose bytes may still arrive
+
+    def __getitem__(self, grant: int) -> Grant:
+        return self._grants[grant]
+
+    def schedule(self, claim: Claim, outlet: Outlet, source_runs: int) -> None:
+        """Cut what an offered claim lacks into pieces, and queue them."""
+        route, receive = outlet.route, claim.receive
+        wanted = route.whole(receive.have, receive.ticket.tokens)
+        claim.lacking = route.size(wanted)
+        if not claim.lacking:
+            return
+        runs = source_runs + count_runs(receive.table[route.positions(DESTINATION, wanted)]) - 1
+        ranges = route.estimate_ranges(wanted, max(runs, 1))
+        range_bytes = claim.lacking // ranges
+        stagings = self._context.profile.staging, outlet.session.profile.staging
+        slot_bytes = min(staging.slot_bytes if staging.slots else 0 for staging in stagings)
+        claim.staged = (
+            ranges > _FEW_RANGES
+            and range_bytes < self._context.settings.stage_below
+            and route.widest_token <= slot_bytes
+        )
+        if claim.staged:
+            claim.pieces = route.cut_by_buffers(wanted, slot_bytes)
+        else:
+            claim.pieces = route.cut_by_tokens(
+                wanted, min(PIECE_BYTES, range_bytes * _PIECE_RANGES)
+            )
+        self._queue_next(claim, (outlet, claim.staged))
+
+    def publish(self) -> bool:
+        """Grant all that windows and slots allow, peers and claims taking turns. True if any."""
+        before = self.awaited
+        while sum(self._publish_one(lane) for lane in list(self._lanes)):
+            pass
+        return self.awaited > before
+
+    def quarantine(self, claim: Claim, outlet: Outlet) -> None:
+        """Stop granting for a failed claim. What it has published stays held until settled."""
+        lane = outlet, claim.staged
+        if claim in (waiting := self._lanes.get(lane, OrderedDict())):
+            del waiting[claim]
+            if not waiting:
+                del self._lanes[lane]
+        for grant in outlet.grants.values():
+            if grant.claim is claim:
+                grant.machine.move(GrantState.QUARANTINED)
+
+    def reported(self, grant: Grant, *, done: bool) -> None:
+        """The writer has finished with `grant`, for good."""
+        outlet, claim = grant.outlet, grant.claim
+        del outlet.grants[grant.number]
+        outlet.granted_bytes -= grant.size
+        self.awaited -= 1
+        wanted = done and grant.machine.state is GrantState.PUBLISHED
+        if wanted and grant.slot is not None:
+            grant.machine.move(GrantState.SCATTERING)
+            claim.receive.add_accessor(grant)
+            self._context.actions.append(
+                Scatter(grant.id, outlet.route, grant.piece, grant.pages, grant.slot)
+            )
+        else:
+            self.settle(grant, arrived=wanted)
+
+    def settle(self, grant: Grant, *, arrived: bool) -> None:
+        touched_pages = grant.slot is None or grant.machine.state is GrantState.SCATTERING
+        grant.machine.move(GrantState.SETTLED)
+        del self._grants[grant.id]
+        if arrived:
+            grant.claim.lacking -= grant.size
+            grant.claim.receive.moved += grant.size
+        if grant.slot is not None:
+            self._slots.give_back(grant.slot)
+        if touched_pages:
+            grant.claim.receive.drop_accessor(grant)
+
+    def held_slots(self) -> Iterator[Held]:
+        size = self._context.settings.slot_bytes
+        for grant in self._grants.values():
+            if grant.slot is not None and grant.claim.closed:
+                yield Held(grant.claim.receive.ticket, grant.peer, "slot", size, grant.missing)
+
+    def _publish_one(self, lane: _Lane) -> bool:
+        outlet, staged = lane
+        if len(outlet.grants) >= MAX_OPEN_GRANTS or outlet.granted_bytes >= _GRANTED_BYTES:
+            return False
+        slot = self._slots.take(outlet.session.profile.incarnation) if staged else None
+        if staged and slot is None:
+            return False
+        waiting = self._lanes.pop(lane)
+        claim, piece = waiting.popitem(last=False)
+        if waiting:
+            self._lanes[lane] = waiting
+        self._queue_next(claim, lane)
+
+        pages = claim.receive.table[outlet.route.positions(DESTINATION, piece)]
+        number, size = outlet.published, outlet.route.size(piece)
+        grant = Grant(next(self._context.ids), number, claim, outlet, piece, size, pages, slot)
+        self._grants[grant.id] = outlet.grants[number] = grant
+        outlet.published += 1
+        outlet.granted_bytes += size
+        self.awaited += 1
+        if slot is None:  # a staged grant exposes only its slot
+            claim.receive.add_accessor(grant)
+        target = pages.astype("<u4").tobytes() if slot is None else slot
+        outlet.session.post(messages.Grant(number, claim.id, piece, target))
+        return True
+
+    def _queue_next(self, claim: Claim, lane: _Lane) -> None:
+        if claim.pieces is not None and (piece := next(claim.pieces, None)) is not None:
+            self._lanes.setdefault(lane, OrderedDict())[claim] = piece

@@ -1,0 +1,130 @@
+"""The two ends that sends and receives share: the outcome and the release."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from akv.cache.layout import Ints
+from akv.protocol.actions import End, Release
+from akv.protocol.context import Context
+from akv.protocol.messages import Failure
+from akv.protocol.states import TRANSFER, Machine, TransferState
+from akv.ticket import Ticket
+
+_WARN_AFTER = 1.0  # a healthy peer answers a fence well within this
+
+
+@dataclass(frozen=True)
+class Held:
+    """Memory that an ended request has not released, and why.
+
+    Attributes:
+        ticket: The request that owns it.
+        peer: The endpoint of the peer that it is charged to.
+        memory: The engine's pages, or one of akv's staging slots.
+        bytes: Its size.
+        missing: The proof that would release it.
+    """
+
+    ticket: Ticket
+    peer: str
+    memory: Literal["pages", "slot"]
+    bytes: int
+    missing: str
+
+    def __str__(self) -> str:
+        return (
+            f"{self.ticket} holds {self.bytes} bytes ({self.memory}) for {self.peer}, "
+            f"awaiting {self.missing}"
+        )
+
+
+class Accessor(Protocol):
+    """A grant, a write or a copy that may still touch memory."""
+
+    @property
+    def peer(self) -> str: ...
+
+    @property
+    def missing(self) -> str: ...
+
+
+class Request:
+    """One transfer. It is released when it has ended and has no accessor, and at no other time."""
+
+    def __init__(
+        self,
+        context: Context,
+        registry: dict[int, "Request"],
+        ticket: Ticket,
+        table: Ints,
+        have: int,
+    ) -> None:
+        self.id = next(context.ids)
+        self.ticket = ticket
+        self.table = table
+        self.have = have
+        self.ready = True
+        self.moved = 0
+        self.deadline: int | None = None
+        self._context = context
+        self._registry = registry
+        self._machine = Machine(TRANSFER)
+        self._accessors: dict[Accessor, None] = {}
+        self._warning: int | None = None
+        registry[self.id] = self
+
+    @property
+    def open(self) -> bool:
+        return self._machine.state is TransferState.OPEN
+
+    def add_accessor(self, accessor: Accessor) -> None:
+        if not self.open:
+            raise RuntimeError(f"{self.ticket} has ended, and nothing new may touch its pages")
+        self._accessors[accessor] = None
+
+    def drop_accessor(self, accessor: Accessor) -> None:
+        del self._accessors[accessor]
+        self._release_if_unused()
+
+    def fix_outcome(
+        self,
+        failure: Failure | None,
+        peer: str | None,
+        aux: bytes | None = None,
+        receivers: int = 0,
+    ) -> None:
+        self._machine.move(TransferState.ENDED)
+        subject = f"{self.ticket} with {peer}" if peer else str(self.ticket)
+        error = failure.error(subject) if failure else None
+        self._context.actions.append(End(self.id, peer, error, self.moved, aux, receivers))
+        if self._accessors:
+            self._warning = self._context.after(_WARN_AFTER, self._warn)
+        self._release_if_unused()
+
+    def held(self) -> Held | None:
+        """Describe the pages, if the request has ended and they are not released."""
+        if self.open or not self._accessors:
+            return None
+        oldest = next(iter(self._accessors))
+        layout = self._context.profile.layout
+        pages = len(self.table[layout.positions(self.have, self.ticket.tokens)])
+        return Held(self.ticket, oldest.peer, "pages", pages * layout.page_bytes, oldest.missing)
+
+    def _release_if_unused(self) -> None:
+        if not self.open and not self._accessors:
+            self._machine.move(TransferState.RELEASED)
+            self._context.timers.cancel(self._warning)
+            del self._registry[self.id]
+            self._context.actions.append(Release(self.id))
+
+    def _warn(self) -> None:
+        if held := self.held():
+            self._context.log(
+                "warning",
+                "memory_held",
+                request=self.ticket.key,
+                attempt=self.ticket.attempt,
+                peer=held.peer,
+                bytes=held.bytes,
+                missing=held.missing,
+            )

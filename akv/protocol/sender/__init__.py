@@ -1,0 +1,1 @@
+"""The side that offers pages and writes them."""

@@ -1,0 +1,96 @@
+"""The sender's records: a send, the claims on it, and the writes that serve them."""
+
+from dataclasses import dataclass, field
+
+from akv.cache.layout import Ints
+from akv.planning.route import Piece, Route
+from akv.protocol import messages
+from akv.protocol.actions import InPlace
+from akv.protocol.context import Context
+from akv.protocol.messages import Failure
+from akv.protocol.request import Request
+from akv.protocol.session import Session
+from akv.protocol.states import CLAIM, WRITE, ClaimState, Machine, WriteState
+from akv.ticket import Ticket, TicketId
+
+
+class Send(Request):
+    """Each claim that takes or declines uses up a seat, whatever becomes of it."""
+
+    def __init__(
+        self,
+        context: Context,
+        registry: dict[int, Request],
+        ticket: Ticket,
+        table: Ints,
+        aux: bytes,
+        seats: int,
+        claim_timeout: float,
+    ) -> None:
+        super().__init__(context, registry, ticket, table, have=0)
+        self.aux = aux
+        self.seats = seats
+        self.claim_timeout = claim_timeout
+        self.claims: dict[Claim, None] = {}
+        self.expiry: int | None = None
+        self.delivered = 0
+        self.failure: Failure | None = None
+        self.peer: str | None = None
+
+
+@dataclass(eq=False)
+class Inbox:
+    """What one session has open on this side."""
+
+    session: Session
+    route: Route | None  # none if the peer is refused
+    claims: dict[int, "Claim"] = field(default_factory=dict)
+    writes: int = 0  # unsettled
+    admitted: int = 0  # grants ever
+
+
+@dataclass(eq=False)
+class Claim:
+    inbox: Inbox
+    wish: messages.Claim
+    machine: Machine[ClaimState] = field(default_factory=lambda: Machine(CLAIM))
+    send: Send | None = None
+    writes: dict["Write", None] = field(default_factory=dict)
+
+    @property
+    def ticket_id(self) -> TicketId:
+        return self.wish.key, self.wish.attempt
+
+    @property
+    def takes(self) -> bool:
+        return self.wish.intent is messages.Intent.TAKE
+
+    @property
+    def closed(self) -> bool:
+        return self.machine.state is ClaimState.CLOSED
+
+
+@dataclass(eq=False)
+class Write:
+    id: int
+    grant: int
+    claim: Claim
+    send: Send
+    route: Route
+    piece: Piece
+    target: InPlace | int  # the receiver's pages, or the address of its slot
+    slot: int | None = None
+    started: bool = False
+    reads_pages: bool = True
+    machine: Machine[WriteState] = field(default_factory=lambda: Machine(WRITE))
+
+    @property
+    def peer(self) -> str:
+        return self.claim.inbox.session.peer
+
+    @property
+    def missing(self) -> str:
+        if self.machine.state is WriteState.ADMITTED:
+            return "the end of a local copy"
+        after = ", after an error" if self.machine.state is WriteState.IN_DOUBT else ""
+        return f"the transport's word that the write for grant {self.grant} is done{after}"

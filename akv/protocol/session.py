@@ -1,0 +1,161 @@
+"""What both ends of a session do: keep the stream moving, notice silence, and close."""
+
+import math
+from abc import ABC, abstractmethod
+
+from akv.cache.scope import differences
+from akv.errors import IncompatiblePeerError, PeerLostError, ProtocolError
+from akv.planning.route import obstacles
+from akv.protocol.actions import Origin
+from akv.protocol.context import Context
+from akv.protocol.messages import Batch, Failure, Message, Profile
+from akv.protocol.states import SESSION, Machine, SessionState
+from akv.protocol.stream import Stream
+
+_BEATS_PER_TIMEOUT = 4
+_REASONS_SHOWN = 8
+
+
+def refusal(sender: Profile, receiver: Profile) -> Failure | None:
+    """Say why these two cannot exchange pages. Each side works this out for itself."""
+    reasons = differences(
+        sender.meaning | {"transport": sender.transport},
+        receiver.meaning | {"transport": receiver.transport},
+    )
+    return incompatible(reasons or obstacles(sender.layout, receiver.layout))
+
+
+def incompatible(reasons: list[str]) -> Failure | None:
+    if len(reasons) > _REASONS_SHOWN:
+        reasons = [*reasons[:_REASONS_SHOWN], f"and {len(reasons) - _REASONS_SHOWN} more"]
+    return Failure.of(IncompatiblePeerError, "; ".join(reasons)) if reasons else None
+
+
+class Session(ABC):
+    """One end of a session between a receiver and a sender that have greeted each other.
+
+    Closing fails its claims and nothing else. It is forgotten only once every grant is settled
+    here, so a sender that no longer knows a session has no write under way for it.
+    """
+
+    def __init__(self, context: Context, name: str, origin: Origin, profile: Profile) -> None:
+        self.name = name
+        self.origin = origin
+        self.profile = profile
+        self._context = context
+        self._machine = Machine(SESSION)
+        self._stream = Stream()
+        self._heard = self._spoke = context.now
+        self._disowned = False
+        self._timer: int | None = None
+        self._timer_due = math.inf
+        self._probe_due = context.now + context.settings.peer_timeout
+        self.touch()
+
+    @property
+    def peer(self) -> str:
+        return self.profile.endpoint
+
+    @property
+    def state(self) -> SessionState:
+        return self._machine.state
+
+    @property
+    def live(self) -> bool:
+        return self.state in (SessionState.PROBING, SessionState.OPEN)
+
+    @property
+    @abstractmethod
+    def settled(self) -> bool:
+        """Whether nothing is left that needs this session."""
+
+    @abstractmethod
+    def _handle(self, message: Message) -> None:
+        """Act on the peer's next message, or raise `ProtocolError` having changed nothing."""
+
+    @abstractmethod
+    def _closing(self, failure: Failure, *, recoverable: bool) -> None:
+        """Say goodbye and end the claims."""
+
+    @abstractmethod
+    def _forgotten(self) -> None: ...
+
+    def post(self, message: Message) -> None:
+        self._stream.post(message)
+        self.touch()
+
+    def touch(self) -> None:
+        """Have the next flush look at this session."""
+        self._context.flushes[self._flush] = None
+
+    def on_batch(self, batch: Batch) -> None:
+        self._heard = self._context.now
+        self.touch()
+        try:
+            messages = self._stream.accept(batch, self._context.now)
+        except ProtocolError as error:
+            self.fail(Failure.of(ProtocolError, str(error)))
+            return
+        for message in messages:
+            try:
+                self._handle(message)
+            except ProtocolError as error:  # what follows may still be a proof that we wait for
+                self.fail(Failure.of(ProtocolError, str(error)))
+
+    def fail(self, failure: Failure) -> None:
+        """Close for a reason that an operator should hear of."""
+        if self.live:
+            self._context.log("warning", "peer_failed", peer=self.peer, cause=failure.cause)
+            self.close(failure)
+
+    def close(self, failure: Failure, *, recoverable: bool = False) -> None:
+        """With `recoverable`, the peer may well be there, and a new session is worth a try."""
+        if self.live:
+            self._machine.move(SessionState.CLOSING)
+            self._closing(failure, recoverable=recoverable)
+
+    def disown(self, failure: Failure) -> None:
+        """The peer does not know this session, so nothing more can be delivered."""
+        self._disowned = True
+        self.close(failure, recoverable=True)
+        self.touch()
+
+    def _flush(self) -> None:
+        if self.state is SessionState.CLOSED:
+            return
+        now, closing = self._context.now, self.state is SessionState.CLOSING
+        insist = now >= self._beat_due or (closing and self._stream.owes_ack)
+        for batch in self._stream.batches(self.name, now, insist=insist):
+            self._context.transmit(self.origin, batch)
+            self._spoke = now
+        unreachable = self._disowned or now >= self._silence_due
+        if closing and self.settled and (self._stream.delivered or unreachable):
+            self._machine.move(SessionState.CLOSED)
+            self._context.timers.cancel(self._timer)
+            self._forgotten()
+            return
+        due = min(self._stream.deadline, self._beat_due)
+        if self.live:
+            due = min(due, self._silence_due)
+        if due < self._timer_due:  # a timer that is too early only looks, and starts the next
+            self._context.timers.cancel(self._timer)
+            self._timer, self._timer_due = self._context.timers.start(due, self._tick), due
+
+    def _tick(self) -> None:
+        self._timer_due = math.inf
+        self.touch()
+        now, patience = self._context.now, self._context.settings.peer_timeout
+        if now >= self._silence_due:
+            self.fail(Failure.of(PeerLostError, f"the peer was silent for {patience:g} s"))
+        elif self.state is SessionState.PROBING and now >= self._probe_due:
+            cause = f"no probe landed in {patience:g} s: check the transport's network"
+            self.fail(Failure.of(PeerLostError, cause))
+
+    @property
+    def _beat_due(self) -> float:
+        patience = min(self._context.settings.peer_timeout, self.profile.peer_timeout)
+        return self._spoke + patience / _BEATS_PER_TIMEOUT
+
+    @property
+    def _silence_due(self) -> float:
+        return self._heard + self._context.settings.peer_timeout

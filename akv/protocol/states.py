@@ -1,0 +1,116 @@
+"""The state tables. A row lists where a state may go, and an empty row is final."""
+
+from collections.abc import Mapping
+from enum import Enum, auto
+from typing import Generic, TypeVar
+
+
+class TransferState(Enum):
+    """A send or a receive. The outcome is fixed on leaving `OPEN`."""
+
+    OPEN = auto()
+    ENDED = auto()
+    RELEASED = auto()
+
+
+TRANSFER: Mapping[TransferState, set[TransferState]] = {
+    TransferState.OPEN: {TransferState.ENDED},
+    TransferState.ENDED: {TransferState.RELEASED},
+    TransferState.RELEASED: set(),
+}
+
+
+class SessionState(Enum):
+    """One receiver's conversation with one sender, from the moment they have greeted."""
+
+    PROBING = auto()
+    OPEN = auto()
+    CLOSING = auto()
+    CLOSED = auto()
+
+
+SESSION: Mapping[SessionState, set[SessionState]] = {
+    SessionState.PROBING: {SessionState.OPEN, SessionState.CLOSING},
+    SessionState.OPEN: {SessionState.CLOSING},
+    SessionState.CLOSING: {SessionState.CLOSED},
+    SessionState.CLOSED: set(),
+}
+
+
+class ClaimState(Enum):
+    """What one receive asks of one sender. A claim that was never offered outlives its session."""
+
+    QUEUED = auto()
+    WAITING = auto()
+    OFFERED = auto()
+    CLOSED = auto()
+
+
+CLAIM: Mapping[ClaimState, set[ClaimState]] = {
+    ClaimState.QUEUED: {ClaimState.WAITING, ClaimState.CLOSED},
+    ClaimState.WAITING: {ClaimState.QUEUED, ClaimState.OFFERED, ClaimState.CLOSED},
+    ClaimState.OFFERED: {ClaimState.CLOSED},
+    ClaimState.CLOSED: set(),
+}
+
+
+class GrantState(Enum):
+    """The receiver's record of memory that a writer may write. Only `SETTLED` frees it."""
+
+    PUBLISHED = auto()
+    QUARANTINED = auto()
+    SCATTERING = auto()
+    SETTLED = auto()
+
+
+GRANT: Mapping[GrantState, set[GrantState]] = {
+    GrantState.PUBLISHED: {GrantState.QUARANTINED, GrantState.SCATTERING, GrantState.SETTLED},
+    GrantState.QUARANTINED: {GrantState.SETTLED},
+    GrantState.SCATTERING: {GrantState.SETTLED},
+    GrantState.SETTLED: set(),
+}
+
+
+class WriteState(Enum):
+    """The writer's work on one grant. Only the final states free its source."""
+
+    ADMITTED = auto()
+    SUBMITTING = auto()
+    SUBMITTED = auto()
+    IN_DOUBT = auto()
+    NOT_SUBMITTED = auto()
+    DONE = auto()
+
+
+WRITE: Mapping[WriteState, set[WriteState]] = {
+    WriteState.ADMITTED: {WriteState.NOT_SUBMITTED, WriteState.SUBMITTING},
+    WriteState.SUBMITTING: {WriteState.SUBMITTED, WriteState.IN_DOUBT},
+    WriteState.SUBMITTED: {WriteState.DONE, WriteState.IN_DOUBT},
+    WriteState.IN_DOUBT: {WriteState.DONE},
+    WriteState.NOT_SUBMITTED: set(),
+    WriteState.DONE: set(),
+}
+
+
+class IllegalMoveError(RuntimeError):
+    """A bug in akv: something tried a move that its table does not have."""
+
+
+State = TypeVar("State", bound=Enum)
+
+
+class Machine(Generic[State]):
+    """A state that starts in its table's first row, and moves only as the table allows."""
+
+    def __init__(self, table: Mapping[State, set[State]]) -> None:
+        self._table = table
+        self._state = next(iter(table))
+
+    @property
+    def state(self) -> State:
+        return self._state
+
+    def move(self, state: State) -> None:
+        if state not in self._table[self._state]:
+            raise IllegalMoveError(f"{self._state} cannot become {state}")
+        self._state = state

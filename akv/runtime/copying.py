@@ -1,0 +1,143 @@
+"""Staging memory, and copies between it and the cache: the part that knows host from device."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from akv.backends import Region
+from akv.cache.cache import Cache
+from akv.cache.layout import Ints
+from akv.planning.route import Rows
+from akv.protocol.messages import Staging
+from akv.settings import Settings, slots_per_direction
+
+DEVICE_TYPES = ("cpu", "cuda")
+
+
+class Copier(ABC):
+    """The first half of the slots receive and the second half send.
+
+    `gather` and `scatter` block, so they run on a worker thread. When they return or raise, the
+    copy is over.
+    """
+
+    def __init__(self, cache: Cache, settings: Settings) -> None:
+        self._slots, self._slot_bytes = slots_per_direction(settings), settings.slot_bytes
+        self._memory = self._allocate(2 * self._slots * self._slot_bytes, cache.device)
+        self._buffers = [view.flat() for view in cache._views]
+
+    @property
+    def regions(self) -> list[Region]:
+        return [Region(self._memory.data_ptr(), len(self._memory))] if self._slots else []
+
+    @property
+    def staging(self) -> Staging:
+        return Staging(self._memory.data_ptr(), self._slot_bytes, self._slots)
+
+    def mark(self) -> Callable[[], bool] | None:
+        """Return a test of whether the work that the caller has queued on the device is over."""
+        return None
+
+    def gather(self, rows: list[Rows], slot: int) -> int:
+        """Pack `rows` into a send slot, and return the slot's address."""
+        start = (self._slots + slot) * self._slot_bytes
+        self._copy(self._walk(rows, start), gather=True)
+        return self._memory.data_ptr() + start
+
+    def scatter(self, rows: list[Rows], slot: int) -> None:
+        self._copy(self._walk(rows, slot * self._slot_bytes), gather=False)
+
+    def _walk(self, rows: list[Rows], start: int) -> Iterator[tuple[Rows, slice]]:
+        for block in rows:
+            stop = start + len(block.buffers) * len(block.offsets) * block.width
+            yield block, slice(start, stop)
+            start = stop
+
+    @abstractmethod
+    def _allocate(self, size: int, device: torch.device) -> torch.Tensor: ...
+
+    @abstractmethod
+    def _copy(self, blocks: Iterator[tuple[Rows, slice]], *, gather: bool) -> None: ...
+
+
+class HostCopier(Copier):
+    """Copies with NumPy: it scatters twice as fast as torch, and leaves the engine's threads be."""
+
+    def __init__(self, cache: Cache, settings: Settings) -> None:
+        super().__init__(cache, settings)
+        self._arena = self._memory.numpy()
+        self._arrays = [buffer.numpy() for buffer in self._buffers]
+
+    def _allocate(self, size: int, device: torch.device) -> torch.Tensor:
+        return torch.from_numpy(np.empty(size, np.uint8))  # NumPy asks for huge pages
+
+    def _copy(self, blocks: Iterator[tuple[Rows, slice]], *, gather: bool) -> None:
+        for (buffers, offsets, width), span in blocks:
+            packed = self._arena[span].view(f"V{width}").reshape(len(buffers), -1)
+            indices = _whole_rows(offsets, width) if gather else None
+            for buffer, part in zip(buffers, packed, strict=True):
+                array = self._arrays[buffer]
+                if not gather:
+                    _windows(array, width)[offsets] = part
+                elif indices is None:
+                    part[:] = _windows(array, width)[offsets]
+                else:  # "clip" only spares `take` a temporary copy: every index is in range
+                    aligned = np.ndarray(len(array) // width, part.dtype, array)
+                    aligned.take(indices, out=part, mode="clip")
+
+
+class TorchCopier(Copier):
+    """Copies with torch, on whichever device the cache is."""
+
+    def _allocate(self, size: int, device: torch.device) -> torch.Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=device)
+
+    @torch.inference_mode()
+    def _copy(self, blocks: Iterator[tuple[Rows, slice]], *, gather: bool) -> None:
+        for (buffers, offsets, width), span in blocks:
+            packed = self._memory[span].view(len(buffers), -1, width)
+            indices = torch.from_numpy(offsets).to(self._memory.device)
+            for buffer, part in zip(buffers, packed, strict=True):
+                windows = self._buffers[buffer].unfold(0, width, 1)
+                if gather:
+                    part.copy_(windows[indices])
+                else:
+                    windows[indices] = part
+
+
+class CudaCopier(TorchCopier):
+    def __init__(self, cache: Cache, settings: Settings) -> None:
+        super().__init__(cache, settings)
+        self._stream = torch.Stream(cache.device)
+        # The allocator may have handed out memory that queued work still uses.
+        torch.cuda.current_stream(cache.device).synchronize()
+
+    def mark(self) -> Callable[[], bool]:
+        event: torch.Event = torch.cuda.current_stream(self._memory.device).record_event()
+        return event.query
+
+    def _copy(self, blocks: Iterator[tuple[Rows, slice]], *, gather: bool) -> None:
+        with self._stream:
+            try:
+                super()._copy(blocks, gather=gather)
+            finally:
+                self._stream.synchronize()
+
+
+def copier_for(cache: Cache, settings: Settings) -> Copier:
+    return (HostCopier if cache.device.type == "cpu" else CudaCopier)(cache, settings)
+
+
+def _windows(array: NDArray[np.uint8], width: int) -> NDArray[Any]:
+    """View `array` so that element `i` is the `width` bytes at offset `i`."""
+    return np.ndarray(len(array) - width + 1, f"V{width}", array, strides=(1,))
+
+
+def _whole_rows(offsets: Ints, width: int) -> Ints | None:
+    """Return `offsets` in units of `width`, if they are all multiples of it."""
+    indices = offsets // width
+    return indices if np.array_equal(indices * width, offsets) else None

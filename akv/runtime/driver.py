@@ -1,0 +1,120 @@
+"""Feeding the core with events, and carrying out its actions."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import anyio
+from anyio.abc import TaskGroup
+
+from akv.backends import Transport
+from akv.protocol import actions
+from akv.protocol.actions import Action, Origin
+from akv.protocol.core import Core
+from akv.runtime.channel import Channel
+from akv.runtime.copying import Copier
+from akv.runtime.ledger import Ledger
+from akv.runtime.log import log
+from akv.runtime.mover import Mover
+
+_DEVICE_POLL = 0.0005
+
+
+class Driver:
+    """Makes no decisions. All of its tasks run in the runtime's task group, none in a caller's."""
+
+    def __init__(
+        self,
+        core: Core,
+        ledger: Ledger,
+        channel: Channel,
+        transport: Transport,
+        copier: Copier,
+        tasks: TaskGroup,
+    ) -> None:
+        self.core = core
+        self.copier = copier
+        self.tasks = tasks
+        self._ledger = ledger
+        self._channel = channel
+        self._transport = transport
+        self._mover = Mover(transport, copier, tasks, self.step)
+        self._now = asyncio.get_running_loop().time
+        self._stirred = anyio.Event()
+        self._flushed: anyio.Event | None = None
+        channel.serve(tasks, self._deliver)
+        tasks.start_soon(self._dispatch)
+
+    @contextmanager
+    def step(self) -> Iterator[Core]:
+        """Give the core an event. Outcomes and releases take effect before this returns."""
+        yield self.core.at(self._now())
+        self._perform_all()
+        self._stirred.set()
+
+    async def await_device(self, transfer: int, fired: Callable[[], bool]) -> None:
+        """Tell the core when the work queued before `transfer` is over."""
+        while not fired():  # noqa: ASYNC110 - a device event has nothing to wait on but a thread
+            await anyio.sleep(_DEVICE_POLL)
+        with self.step() as core:
+            core.ready(transfer)
+
+    async def drain(self, timeout: float, fence_timeout: float) -> None:
+        """Let open transfers finish, fence the rest, and wait for peers to answer."""
+        await self._until(lambda: self.core.idle, timeout)
+        with self.step() as core:
+            core.close()
+            core.flush()
+        await self._until(lambda: self.core.quiet, fence_timeout)
+
+    async def _until(self, condition: Callable[[], bool], timeout: float) -> None:
+        with anyio.move_on_after(timeout):
+            while not condition():
+                self._flushed = self._flushed or anyio.Event()
+                await self._flushed.wait()
+
+    def _deliver(self, origin: Origin, data: bytes) -> None:
+        with self.step() as core:
+            core.packet(origin, data)
+
+    async def _dispatch(self) -> None:
+        """Flush once after each burst of events, and fire timers."""
+        while True:
+            with anyio.CancelScope(deadline=self.core.deadline):
+                await self._stirred.wait()
+            if self.core.deadline <= (due := self._now()):
+                await self._channel.catch_up()
+                self.core.at(due).fire_timers()
+            self._stirred = anyio.Event()
+            self.core.at(self._now()).flush()
+            self._perform_all()
+            if self._flushed is not None:
+                self._flushed.set()
+                self._flushed = None
+
+    def _perform_all(self) -> None:
+        for action in self.core.actions():
+            self._perform(action)
+
+    def _perform(self, action: Action) -> None:
+        match action:
+            case actions.Transmit():
+                self._channel.send(action.to, action.data)
+            case actions.StartWrite():
+                self.tasks.start_soon(self._mover.write, action)
+            case actions.Scatter():
+                self.tasks.start_soon(self._mover.scatter, action)
+            case actions.Expect():
+                self._transport.expect(action.writes)
+            case actions.End():
+                self._ledger.end(action)
+            case actions.Release():
+                self._ledger.release(action.transfer)
+            case actions.OpenConnection():
+                self._mover.open(action)
+            case actions.CloseConnection():
+                self._mover.close(action.session)
+            case actions.HangUp():
+                self._channel.hang_up(action.address)
+            case actions.Log():
+                log(action.level, action.event, **action.fields)

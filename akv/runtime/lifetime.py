@@ -1,0 +1,111 @@
+"""The one task that a runtime starts on the host's loop, and under which all its others run."""
+
+import asyncio
+import contextvars
+
+import anyio
+
+from akv.errors import ClosedError
+from akv.protocol.request import Held
+from akv.runtime.assembly import Assembly
+from akv.runtime.driver import Driver
+from akv.runtime.ledger import Ledger
+from akv.runtime.log import log
+
+
+class Lifetime:
+    """Starts, serves, drains and closes.
+
+    This is a task of its own and not a task group in the caller's: a group there would cancel the
+    runtime along with the caller, just when fences have to be sent and answered.
+    """
+
+    def __init__(self, assembly: Assembly, ledger: Ledger, fence_timeout: float) -> None:
+        self.driver: Driver | None = None  # while it serves
+        self.held: tuple[Held, ...] = ()  # once it has closed
+        self.error: BaseException | None = None
+        self.loop = asyncio.get_running_loop()
+        self._assembly = assembly
+        self._ledger = ledger
+        self._fence_timeout = fence_timeout
+        self._started = anyio.Event()
+        self._stop = anyio.Event()
+        self._task = self.loop.create_task(self._run(), name="akv", context=contextvars.Context())
+
+    async def started(self) -> None:
+        try:
+            await self._started.wait()
+        except asyncio.CancelledError:
+            await self.close(0)
+            raise
+        if self.error is not None:
+            raise self.error
+
+    async def drain(self, timeout: float) -> None:
+        await self._start_drain(timeout, then_stop=False).wait()
+
+    async def close(self, timeout: float) -> None:
+        """Drain and close. A cancellation cuts the draining short, and waits for the rest."""
+        self._start_drain(timeout, then_stop=True)
+        try:
+            await asyncio.wait([self._task])  # unlike awaiting the task, this never cancels it
+        except asyncio.CancelledError:
+            self._start_drain(0, then_stop=True)
+            with anyio.CancelScope(shield=True):
+                await asyncio.wait([self._task])
+            raise
+
+    def _start_drain(self, timeout: float, *, then_stop: bool) -> anyio.Event:
+        drained = anyio.Event()
+
+        def finish() -> None:
+            drained.set()
+            if then_stop:
+                self._stop.set()
+
+        async def drain(driver: Driver) -> None:
+            try:
+                await driver.drain(timeout, self._fence_timeout)
+            finally:
+                finish()
+
+        if self.driver is None:
+            finish()
+        else:
+            with self.driver.step() as core:
+                core.drain()
+            self.driver.tasks.start_soon(drain, self.driver)
+        return drained
+
+    async def _run(self) -> None:
+        try:
+            try:
+                await self._serve()
+            finally:
+                await self._close()
+        except Exception as error:
+            while isinstance(error, ExceptionGroup) and len(error.exceptions) == 1:
+                error = error.exceptions[0]
+            self.error = error
+            if self._started.is_set():
+                log("error", "runtime_failed", error=repr(error))
+        finally:
+            self._started.set()
+
+    async def _serve(self) -> None:
+        driver = None
+        try:
+            async with anyio.create_task_group() as tasks:
+                self.driver = driver = await self._assembly.start(self._ledger, tasks)
+                self._started.set()
+                try:
+                    await self._stop.wait()
+                finally:
+                    self.driver = None
+                tasks.cancel_scope.cancel()
+        finally:
+            self.held = driver.core.held() if driver else ()
+
+    async def _close(self) -> None:
+        stranded = self._ledger.strand(ClosedError("the runtime stopped without draining"))
+        await self._assembly.close(in_doubt=stranded or bool(self.held))

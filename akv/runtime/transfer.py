@@ -1,0 +1,104 @@
+"""The caller's view of a send or a receive."""
+
+import asyncio
+import copy
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import Any
+
+import anyio
+
+from akv.errors import AkvError
+from akv.ticket import Ticket
+
+
+@dataclass(frozen=True)
+class Result:
+    """A successful outcome.
+
+    Attributes:
+        ticket: The transfer's ticket.
+        bytes: How many bytes of cache moved. For a send, that is the sum over its receivers.
+        aux: For a receive, the sender's auxiliary payload as plain data, or `None`.
+        receivers: For a send, how many receivers got all that they asked for.
+    """
+
+    ticket: Ticket
+    bytes: int
+    aux: Any
+    receivers: int
+
+
+class Transfer:
+    """Work that a runtime has started, and that goes on whether or not anyone awaits it.
+
+    It has two ends. The *outcome*, `await transfer`, says what happened to the request: it returns
+    a `Result` or raises an `AkvError`, and never changes. The *release* says that nothing can touch
+    the pages any more. It comes with the outcome or after it, and never on a timer.
+
+    Cancelling a task that awaits the outcome cancels the transfer.
+    """
+
+    def __init__(self, ticket: Ticket, cancel: Callable[[], None]) -> None:
+        self.ticket = ticket
+        self._cancel = cancel
+        self._outcome: Result | AkvError | None = None
+        self._ended = anyio.Event()
+        self._released = anyio.Event()
+        self._callbacks: list[Callable[[Transfer], object]] = []
+
+    def __await__(self) -> Generator[Any, None, Result]:
+        return self._wait().__await__()
+
+    async def _wait(self) -> Result:
+        try:
+            await self._ended.wait()
+        except asyncio.CancelledError:
+            self.cancel()
+            raise
+        return self.result()
+
+    def done(self) -> bool:
+        """Whether the outcome is fixed. That says nothing about the pages: see `is_released`."""
+        return self._outcome is not None
+
+    def result(self) -> Result:
+        """Return or raise the outcome, or raise `RuntimeError` if there is none yet."""
+        if self._outcome is None:
+            raise RuntimeError(f"{self.ticket} has no outcome yet: await it, or check done()")
+        if isinstance(self._outcome, AkvError):
+            raise copy.copy(self._outcome)  # a stored error would collect every caller's frames
+        return self._outcome
+
+    def cancel(self) -> None:
+        """End the request now with `TransferCancelledError`, unless it has ended already."""
+        if not self.done():
+            self._cancel()
+
+    async def released(self) -> None:
+        """Return once the pages may be reused. Cancelling this wait leaves the transfer alone."""
+        await self._released.wait()
+
+    def is_released(self) -> bool:
+        """Whether the pages may be reused."""
+        return self._released.is_set()
+
+    def on_release(self, callback: Callable[["Transfer"], object]) -> None:
+        """Have the loop call `callback(transfer)` once, soon after the release or now if past."""
+        if self.is_released():
+            asyncio.get_running_loop().call_soon(callback, self)
+        else:
+            self._callbacks.append(callback)
+
+    def _end(self, outcome: Result | AkvError) -> None:
+        self._outcome = outcome
+        self._ended.set()
+
+    def _release(self) -> None:
+        self._released.set()
+        while self._callbacks:
+            self.on_release(self._callbacks.pop(0))
+
+    def __repr__(self) -> str:
+        state = "released" if self.is_released() else "ended" if self.done() else "open"
+        return f"<akv.Transfer of {self.ticket}: {state}>"

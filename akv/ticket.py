@@ -1,0 +1,140 @@
+"""Tickets, which name a transfer, and the endpoints inside them."""
+
+import re
+import reprlib
+from collections.abc import Mapping
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec.structs import force_setattr
+
+from akv.errors import AddressError, TicketError
+
+MAX_TEXT = 512
+MAX_SOURCES = 256
+MAX_COUNT = 2**31 - 1
+
+_ENDPOINT = re.compile(
+    r"tcp://(?P<host>[A-Za-z0-9][A-Za-z0-9._-]{0,252}|\[[0-9A-Fa-f:.]{2,45}\])"
+    r":(?P<port>[0-9]{1,5})(?:#(?P<incarnation>[0-9a-f]{1,32}))?"
+)
+
+
+class Endpoint(NamedTuple):
+    """`tcp://host:port`, optionally followed by `#incarnation` to name one run of a runtime."""
+
+    host: str
+    port: int
+    incarnation: str | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "Endpoint":
+        match = _ENDPOINT.fullmatch(text) if isinstance(text, str) else None
+        if match is None or int(match["port"]) > 65535:
+            raise AddressError(
+                f"malformed address {reprlib.repr(text)}: expected tcp://host:port, "
+                "such as tcp://127.0.0.1:5600"
+            )
+        return cls(match["host"], int(match["port"]), match["incarnation"])
+
+    @property
+    def address(self) -> str:
+        return f"tcp://{self.host}:{self.port}"
+
+    def __str__(self) -> str:
+        return f"{self.address}#{self.incarnation}" if self.incarnation else self.address
+
+
+class _Keyed(msgspec.Struct, frozen=True):
+    """The one field of a ticket that may be positional."""
+
+    key: str
+
+
+class Ticket(_Keyed, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Plain data that names one transfer. Both sides pass the same ticket.
+
+    Attributes:
+        key: The request's id.
+        source: The sending runtime's `endpoint`, or one for each pipeline stage. A bare address
+            works too, and then means whichever runtime listens there.
+        tokens: How many tokens of cache the transfer covers.
+        content: A tag for what the pages hold, such as a hash of the prompt, adapter and salt.
+        attempt: Tells apart prefills of one request. A key and an attempt are sent once.
+
+    Raises:
+        TicketError: A field has the wrong type, or is out of range.
+        AddressError: A source is malformed.
+    """
+
+    source: str | tuple[str, ...]
+    tokens: int
+    content: str = ""
+    attempt: int = 0
+
+    def __post_init__(self) -> None:
+        for name, least in ("key", 1), ("content", 0):
+            _check_text(name, getattr(self, name), least)
+        for name in "tokens", "attempt":
+            count = getattr(self, name)
+            if not is_count(count):
+                raise TicketError(
+                    f"a ticket's {name} must be an integer from 0 to {MAX_COUNT}, "
+                    f"not {reprlib.repr(count)}"
+                )
+            force_setattr(self, name, int(count))
+        if isinstance(self.source, list):
+            force_setattr(self, "source", tuple(self.source))
+        if isinstance(self.source, tuple) and not 1 <= len(self.source) <= MAX_SOURCES:
+            raise TicketError(f"a ticket needs 1 to {MAX_SOURCES} sources, not {len(self.source)}")
+        endpoints = endpoints_of(self)
+        if len({endpoint.address for endpoint in endpoints}) < len(endpoints):
+            raise TicketError(f"{self} lists a source twice")
+        if any(endpoint.port == 0 for endpoint in endpoints):
+            raise AddressError(f"{self} names port 0 as its source: pass runtime.endpoint")
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the ticket as JSON-safe data."""
+        return msgspec.structs.asdict(self)
+
+    @staticmethod
+    def from_dict(data: Mapping[str, Any]) -> "Ticket":
+        """Rebuild a ticket from `to_dict`, or raise `TicketError` naming the field at fault."""
+        try:
+            return msgspec.convert(data, Ticket)
+        except msgspec.ValidationError as error:
+            raise TicketError(f"malformed ticket: {error}") from None
+
+    def __str__(self) -> str:
+        return f"request {self.key!r} attempt {self.attempt}"
+
+
+TicketId = tuple[str, int]
+
+
+def id_of(ticket: Ticket) -> TicketId:
+    return ticket.key, ticket.attempt
+
+
+def endpoints_of(ticket: Ticket) -> list[Endpoint]:
+    sources = ticket.source if isinstance(ticket.source, tuple) else (ticket.source,)
+    return [Endpoint.parse(source) for source in sources]
+
+
+def is_count(value: Any) -> bool:
+    """Whether `value` is a whole number that a message can carry. NumPy's integers count."""
+    whole = isinstance(value, Integral) and not isinstance(value, bool)
+    return whole and 0 <= int(value) <= MAX_COUNT
+
+
+def _check_text(name: str, text: object, least: int) -> None:
+    if not isinstance(text, str) or not least <= len(text) <= MAX_TEXT:
+        raise TicketError(
+            f"a ticket's {name} must be a string of {least} to {MAX_TEXT} characters, "
+            f"not {reprlib.repr(text)}"
+        )
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise TicketError(f"a ticket's {name} is not valid Unicode: {error}") from None

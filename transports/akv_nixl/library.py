@@ -1,0 +1,35 @@
+"""Importing NIXL without disturbing the host's logging or standard output."""
+
+import logging
+import logging.config
+import os
+import threading
+from typing import Any
+
+_importing = threading.Lock()
+
+
+def bindings() -> Any:
+    """Return NIXL's C++ bindings. This blocks the first time.
+
+    akv skips NIXL's Python wrapper, whose handles release themselves when they are collected, on
+    whichever thread that happens, and whose descriptor serialisation is pickle.
+    """
+    # UCX writes its warnings to standard output unless it is told otherwise before it loads.
+    os.environ.setdefault("UCX_LOG_FILE", "stderr")
+    with _importing:
+        # `import nixl` calls dictConfig, which closes every handler in the process, adds one that
+        # writes to standard output, and then changes `raiseExceptions`.
+        configure, raising = logging.config.dictConfig, logging.raiseExceptions
+        importer = threading.current_thread()
+
+        def configure_for_others(config: Any) -> None:
+            if threading.current_thread() is not importer:
+                configure(config)
+
+        logging.config.dictConfig = configure_for_others
+        try:
+            from nixl import _bindings
+        finally:
+            logging.config.dictConfig, logging.raiseExceptions = configure, raising
+    return _bindings
