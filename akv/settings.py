@@ -14,7 +14,6 @@ class Settings:
     Attributes:
         staging_bytes: All staging memory. Half serves sends and half receives. 0 turns staging off.
         slot_bytes: One staging slot, and so the largest staged piece.
-        peer_slots: How many slots of each half one peer may hold.
         stage_below: Transfers whose ranges average fewer bytes than this are staged.
         max_sends: Open sends. One more fails at once.
         max_receives: Open receives. One more fails at once.
@@ -27,8 +26,7 @@ class Settings:
     """
 
     staging_bytes: int = 64 * MiB
-    slot_bytes: int = 2 * MiB
-    peer_slots: int = 4
+    slot_bytes: int = 4 * MiB
     stage_below: int = 16 * KiB
     max_sends: int = 16384
     max_receives: int = 16384

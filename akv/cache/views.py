@@ -1,7 +1,7 @@
 """Reading buffers out of an engine's tensors, and checking that they form a cache."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -55,10 +55,12 @@ class View:
 
 def split(layers: Layers, axes: str, first_layer: int) -> list[View]:
     """Take tensors apart along their `layer` and `kv` axes."""
+    if not isinstance(axes, str):
+        raise LayoutError(f"axes must be a string such as 'kv page token head dim', not {axes!r}")
     names = tuple(axes.split())
     if len(set(names)) < len(names) or not {"page", "token"} <= set(names):
         raise LayoutError(f"axes {axes!r} must name 'page' and 'token', and no axis twice")
-    entries = [layers] if isinstance(layers, torch.Tensor) else list(layers)
+    entries = layers if isinstance(layers, Iterable) and not torch.is_tensor(layers) else [layers]
     views: list[View] = []
     for entry in entries:
         layer = views[-1].layer + 1 if views else first_layer

@@ -36,6 +36,13 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--prompt", default=demo.PROMPT, help="(default: %(default)r)")
     command = add("bench", "measure akv beside bare NIXL, between two local processes")
     command.add_argument("--quick", action="store_true", help="fewer sizes and rounds")
+    command.add_argument(
+        "--mib",
+        type=int,
+        choices=[2**power for power in range(9)],
+        default=256,
+        help="the most that one transfer moves (default: %(default)s)",
+    )
     return parser
 
 
@@ -44,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     try:
         if args.command == "bench":
-            return asyncio.run(bench.run(quick=args.quick, as_json=args.json))
+            return asyncio.run(bench.run(quick=args.quick, mib=args.mib, as_json=args.json))
         if importlib.util.find_spec("transformers") is None:
             parser.error("the demo needs transformers: install akv-runtime with its [demo] extra")
         try:

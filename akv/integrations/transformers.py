@@ -10,7 +10,7 @@ from akv.errors import LayoutError
 
 
 class PagedKV:
-    """Pages shaped for `model`, and copies between them and the model's `past_key_values`.
+    """Pages shaped for `model`, and copies between them and the model's own cache.
 
     Attributes:
         cache: The pages, for a `Runtime` and a `PagePool`.
@@ -23,7 +23,7 @@ class PagedKV:
         # One token shows the shapes more reliably than the many spellings of a config do.
         with torch.inference_mode():
             probe = torch.zeros((1, 1), dtype=torch.long, device=model.device)
-            past = getattr(model(probe, use_cache=True), "past_key_values", None)
+            past = getattr(model(probe, use_cache=True), "cache", None)
         kinds = {type(layer) for layer in getattr(past, "layers", [past])}
         if past is None or kinds != {DynamicLayer}:
             names = ", ".join(sorted(kind.__name__ for kind in kinds))

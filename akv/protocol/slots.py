@@ -4,16 +4,19 @@ from collections import Counter
 
 
 class Slots:
-    """The slots of one direction, with a share for each peer so that none can take them all."""
+    """The slots of one direction.
 
-    def __init__(self, count: int, per_peer: int) -> None:
+    A peer gets another only while it holds fewer than are free. Alone it gets half of them, and
+    if it then freezes, the next gets half of the rest.
+    """
+
+    def __init__(self, count: int) -> None:
         self._free = list(reversed(range(count)))  # a stack: the warmest slot is reused first
-        self._per_peer = per_peer
         self._holders: dict[int, str] = {}
         self._shares: Counter[str] = Counter()
 
     def take(self, peer: str) -> int | None:
-        if not self._free or self._shares[peer] >= self._per_peer:
+        if self._shares[peer] >= len(self._free):
             return None
         slot = self._free.pop()
         self._holders[slot] = peer

@@ -39,18 +39,27 @@ class Driver:
         self._channel = channel
         self._transport = transport
         self._mover = Mover(transport, copier, tasks, self.step)
-        self._now = asyncio.get_running_loop().time
-        self._stirred = anyio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._flush_soon: asyncio.Handle | None = None
         self._flushed: anyio.Event | None = None
+        self._clock = anyio.CancelScope()
+        self._error: Exception | None = None
         channel.serve(tasks, self._deliver)
-        tasks.start_soon(self._dispatch)
+        tasks.start_soon(self._keep_time)
 
     @contextmanager
     def step(self) -> Iterator[Core]:
         """Give the core an event. Outcomes and releases take effect before this returns."""
-        yield self.core.at(self._now())
+        yield self.core.at(self._loop.time())
         self._perform_all()
-        self._stirred.set()
+        if self._flush_soon is None:  # once for all the events of one turn of the loop
+            self._flush_soon = self._loop.call_soon(self._flush)
+
+    def stop(self) -> None:
+        """The task group has ended."""
+        if self._flush_soon is not None:
+            self._flush_soon.cancel()
+        self._mover.stop()
 
     async def await_device(self, transfer: int, fired: Callable[[], bool]) -> None:
         """Tell the core when the work queued before `transfer` is over."""
@@ -77,20 +86,30 @@ class Driver:
         with self.step() as core:
             core.packet(origin, data)
 
-    async def _dispatch(self) -> None:
-        """Flush once after each burst of events, and fire timers."""
-        while True:
-            with anyio.CancelScope(deadline=self.core.deadline):
-                await self._stirred.wait()
-            if self.core.deadline <= (due := self._now()):
+    async def _keep_time(self) -> None:
+        """Fire timers. A flush brings the wake-up forward, or hands over an error to raise."""
+        while self._error is None:
+            with anyio.CancelScope(deadline=self.core.deadline) as self._clock:
+                await anyio.sleep_forever()
+            if self.core.deadline <= (due := self._loop.time()):
                 await self._channel.catch_up()
-                self.core.at(due).fire_timers()
-            self._stirred = anyio.Event()
-            self.core.at(self._now()).flush()
+                with self.step() as core:
+                    core.at(due).fire_timers()
+        raise self._error
+
+    def _flush(self) -> None:
+        self._flush_soon = None
+        try:
+            self.core.at(self._loop.time()).flush()
             self._perform_all()
-            if self._flushed is not None:
-                self._flushed.set()
-                self._flushed = None
+        except Exception as error:
+            self._error = error
+            self._clock.cancel()
+        if self.core.deadline < self._clock.deadline:
+            self._clock.deadline = self.core.deadline
+        if self._flushed is not None:
+            self._flushed.set()
+            self._flushed = None
 
     def _perform_all(self) -> None:
         for action in self.core.actions():

@@ -104,7 +104,9 @@ class Lifetime:
                     self.driver = None
                 tasks.cancel_scope.cancel()
         finally:
-            self.held = driver.core.held() if driver else ()
+            if driver is not None:
+                driver.stop()
+                self.held = driver.core.held()
 
     async def _close(self) -> None:
         stranded = self._ledger.strand(ClosedError("the runtime stopped without draining"))

@@ -1,13 +1,15 @@
 """The tasks that move bytes: connecting, writing and scattering. Each reports back to the core."""
 
+import asyncio
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 
 import anyio
 import numpy as np
 from anyio.abc import TaskGroup
 
-from akv.backends import Connection, Handle, Ranges, Transport
+from akv.backends import Connection, Handle, Ranges, Transport, defer_to_loop
 from akv.planning.route import DESTINATION, SOURCE
 from akv.protocol.actions import InPlace, OpenConnection, Scatter, StartWrite
 from akv.protocol.core import Core
@@ -27,9 +29,15 @@ class Mover:
         self._step = step
         self._connecting: dict[str, anyio.CancelScope] = {}
         self._connections: dict[str, Connection] = {}
-        # Limiters of our own: the host may have filled anyio's default one with its own work.
-        self._send_thread = anyio.CapacityLimiter(1)
-        self._receive_thread = anyio.CapacityLimiter(1)
+        # Threads of our own: each starts its next copy without waiting for a turn of the loop.
+        self._sending = ThreadPoolExecutor(1, "akv-gather", defer_to_loop)
+        self._receiving = ThreadPoolExecutor(1, "akv-scatter", defer_to_loop)
+        self._in_thread = asyncio.get_running_loop().run_in_executor
+
+    def stop(self) -> None:
+        """A copy that is running goes on, and the core still counts it as an accessor."""
+        for thread in self._sending, self._receiving:
+            thread.shutdown(wait=False, cancel_futures=True)
 
     def open(self, action: OpenConnection) -> None:
         self._connecting[action.session] = scope = anyio.CancelScope()
@@ -88,7 +96,7 @@ class Mover:
 
         failure = None
         try:
-            await anyio.to_thread.run_sync(copy, limiter=self._receive_thread)
+            await self._in_thread(self._receiving, copy)
         except Exception as error:
             failure = _describe(error)
         with self._step() as core:
@@ -105,7 +113,7 @@ class Mover:
 
         if isinstance(target, InPlace) and route.estimate_fragments(piece) <= _INLINE_FRAGMENTS:
             return prepare()
-        return await anyio.to_thread.run_sync(prepare, limiter=self._send_thread)
+        return await self._in_thread(self._sending, prepare)
 
 
 async def _ask_until_done(handle: Handle) -> None:

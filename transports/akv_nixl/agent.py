@@ -74,6 +74,9 @@ class Agent:
         destinations = self._describe(there, ranges.destinations, ranges.lengths)
         return int(self._agent.createXferReq(self._nixl.NIXL_WRITE, sources, destinations, remote))
 
+    def estimate_us(self, handle: int) -> int:
+        return int(self._agent.estimateXferCost(handle)[0])
+
     def post(self, handle: int) -> bool:
         """Start a write, and say whether it is done. On one host this call is the whole copy."""
         return bool(self._agent.postXferReq(handle) == self._nixl.NIXL_SUCCESS)

@@ -1,19 +1,24 @@
-"""The backend contract, met with two agents."""
+"""The backend contract, met with NIXL agents."""
 
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 
 from akv.backends import Connection, Region, TransportSpec
 from akv_nixl.agent import SEGMENTS, Agent, Card
-from akv_nixl.outbound import NixlConnection, Outbound
+from akv_nixl.outbound import NixlConnection, Writer
 from akv_nixl.worker import Worker
+
+# Where writes need our polls, their traffic keeps the naps short. Elsewhere polls only cost CPU.
+_BUSY_NAP = 0.001
+_WRITERS = {"cpu": 2, "cuda": 1}  # a device copies without the posting thread
 
 
 class NixlTransport:
-    """One agent sends and another receives, each on its own thread.
+    """Sending and receiving have separate agents, each on its own thread.
 
-    A long copy out then never delays bytes coming in, and a write in doubt pins only the first.
+    A long copy out then never delays bytes coming in, and a write in doubt pins only its sender.
     """
 
     def __init__(self, spec: TransportSpec) -> None:
@@ -35,22 +40,23 @@ class NixlTransport:
             self._agents[worker] = Agent(f"akv-{self._spec.name}-{role}", self._spec)
             return self._agents[worker].register(regions)
 
-        self._outbound = Outbound()
-        self._inbound = Worker("akv-nixl-receive", self._progress)
-        self._workers = [sender, receiver] = [self._outbound.worker, self._inbound]
-        await sender.call(lambda: open_agent(sender, "send"))
-        self._outbound.agent = self._agents[sender]
-        return msgspec.msgpack.encode(await receiver.call(lambda: open_agent(receiver, "receive")))
+        self._inbound = receiver = Worker("akv-nixl-receive", self._progress)
+        self._writers = [Writer() for _ in range(_WRITERS[self._spec.memory])]
+        self._workers = [receiver, *(writer.worker for writer in self._writers)]
+        for index, writer in enumerate(self._writers):
+            await writer.worker.call(partial(open_agent, writer.worker, f"send{index}"))
+            writer.agent = self._agents[writer.worker]
+        return msgspec.msgpack.encode(await receiver.call(partial(open_agent, receiver, "receive")))
 
     async def connect(self, metadata: bytes) -> Connection:
-        connection = NixlConnection(self._outbound, msgspec.msgpack.decode(metadata, type=Card))
+        connection = NixlConnection(self._writers, msgspec.msgpack.decode(metadata, type=Card))
         await connection.open()
         return connection
 
     def expect(self, writes: int) -> None:
-        self._expected = writes
+        was_idle, self._expected = not self._expected, writes
         if writes:
-            self._inbound.post(lambda: None)
+            self._inbound.hurry(0 if was_idle else _BUSY_NAP)
 
     async def close(self) -> None:
         self._expected = 0

@@ -6,20 +6,41 @@ is off, and over TCP bytes then move only while this thread calls into the agent
 
 import asyncio
 import math
-import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
-from typing import TypeVar
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
+
+from akv.backends import defer_to_loop
 
 T = TypeVar("T")
 
-_EMPTY_POLLS = 12  # in a row, before a nap
+_EMPTY_POLLS = 8  # in a row, before a nap
 _SLOW = 2.5  # times the fastest poll seen
 _SLOW_POLLS = 3  # in one burst, to count as traffic: one or two may be cold caches or the GIL
-_NAP_SHARE = 1 / 8  # of the time since the last traffic, which bounds the latency that naps add
+_NAP_SHARE = 1 / 4  # of the time since the last traffic, which bounds the latency that naps add
 _LONGEST_NAP = 0.02
+
+
+class Answer(Generic[T]):
+    """A result that the worker's thread gives and the loop awaits."""
+
+    def __init__(self) -> None:
+        self.future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+
+    def give(self, result: T) -> None:
+        self._resolve(self.future.set_result, result)
+
+    def fail(self, error: Exception) -> None:
+        self._resolve(self.future.set_exception, error)
+
+    def _resolve(self, setter: Callable[[Any], None], value: object) -> None:
+        with suppress(RuntimeError):  # the loop has closed, so nobody is waiting
+            self.future.get_loop().call_soon_threadsafe(
+                lambda: None if self.future.cancelled() else setter(value)
+            )
 
 
 class Worker:
@@ -34,61 +55,76 @@ class Worker:
 
     def __init__(self, name: str, poll: Callable[[], int]) -> None:
         self._poll = poll
-        self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        # Not a SimpleQueue: on CPython 3.11, its `get` can block for ever on a very short timeout.
+        self._jobs: deque[Callable[[], object]] = deque()
+        self._bell = threading.Lock()  # released to wake the thread
+        self._stopping = False
         self._fastest = math.inf
         self._active = 0.0
-        threading.Thread(target=self._run, name=name, daemon=True).start()
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._thread.start()
 
     async def call(self, function: Callable[[], T]) -> T:
-        """Run `function` on the thread. Cancelling this does not stop one that has begun."""
-        future: Future[T] = Future()
+        """Run `function` on the thread. Cancelling the wait does not stop it."""
+        answer = Answer[T]()
 
         def job() -> None:
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(function())
-                except Exception as error:
-                    future.set_exception(error)
+            try:
+                answer.give(function())
+            except Exception as error:
+                answer.fail(error)
 
-        self._jobs.put(job)
-        return await asyncio.wrap_future(future)
+        self.post(job)
+        return await answer.future
 
     def post(self, function: Callable[[], object]) -> None:
         """Run `function`, which must not raise, on the thread. Polling then starts afresh."""
-        self._jobs.put(function)
+        self._jobs.append(function)
+        self._ring()
+
+    def hurry(self, nap: float) -> None:
+        """Bring the naps down to about `nap` seconds."""
+        since = time.monotonic() - nap / _NAP_SHARE
+        if self._active < since:
+            slept_long = self._active < since - nap / _NAP_SHARE
+            self._active = since
+            if slept_long:
+                self._ring()
 
     def stop(self) -> None:
-        self._jobs.put(None)
+        """End the thread once it has run what is posted."""
+        self._stopping = True
+        self._ring()
+
+    def _ring(self) -> None:
+        if self._bell.locked():
+            self._bell.release()
 
     def _run(self) -> None:
-        while True:
+        defer_to_loop()
+        while self._jobs or not self._stopping:
+            if self._jobs:
+                self._jobs.popleft()()
+                self._active = time.monotonic()
             nap = self._progress()
-            try:
-                job = self._jobs.get(timeout=nap)
-            except queue.Empty:
-                continue
-            if job is None:
-                return
-            job()
-            del job  # or its arrays would live for as long as the thread is idle
-            self._active = time.monotonic()
+            if not self._jobs and not self._stopping:
+                self._bell.acquire(timeout=nap)
 
-    def _progress(self) -> float | None:
-        """Poll until the link is quiet or a job arrives. Return how long to wait for a job."""
+    def _progress(self) -> float:
+        """Poll until the link is quiet or a job waits. Return the nap, which is -1 for no end."""
         empty = slow = 0
         while empty < _EMPTY_POLLS:
             before = time.thread_time()
             if not (calls := self._poll()):
-                return None
+                return -1
             cost = (time.thread_time() - before) / calls
-            self._fastest = min(self._fastest, cost) if cost else self._fastest
+            self._fastest = min(self._fastest, cost or math.inf)
             if cost > _SLOW * self._fastest:
                 empty, slow = 0, slow + 1
             else:
                 empty += 1
-            if not self._jobs.empty():
+            if self._jobs or self._stopping:
                 return 0
-        now = time.monotonic()
         if slow >= _SLOW_POLLS:
-            self._active = now
-        return min((now - self._active) * _NAP_SHARE, _LONGEST_NAP)
+            self._active = time.monotonic()
+        return min(max(time.monotonic() - self._active, 0) * _NAP_SHARE, _LONGEST_NAP)

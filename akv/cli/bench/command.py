@@ -4,6 +4,8 @@ import itertools
 import os
 import statistics
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,7 @@ FULL = (256, KiB, 4 * KiB, 16 * KiB, 32 * KiB, 256 * KiB), 15, 10.0
 _CONTENDERS = ("akv", "nixl", "contiguous")
 _WORKER = "akv.cli.bench.worker"
 _START_IN = 0.005
+_WARM_UP_BYTES = 16 << 20
 
 
 class WrongBytesError(Exception):
@@ -26,7 +29,8 @@ class WrongBytesError(Exception):
 
 
 class Bench:
-    def __init__(self, sender: Child, receiver: Child) -> None:
+    def __init__(self, sender: Child, receiver: Child, most_bytes: int) -> None:
+        self._most_bytes = most_bytes
         self._sender, self._receiver = sender, receiver
         self._seeds = itertools.count()
         self._lags: tuple[list[float], list[float]] = [], []
@@ -51,28 +55,37 @@ class Bench:
         return {"cases": cases, "idle_cpu": max(idling), "loop_lag_p99_ms": 1e3 * lag}
 
     async def _case(self, size: int, source: str, rounds: int) -> dict[str, float]:
-        total = transfer_bytes(size)
+        total = min(transfer_bytes(size), self._most_bytes)
         seconds: dict[str, list[float]] = {name: [] for name in _CONTENDERS}
         for turn in range(1 + rounds):  # the first connects and warms up, and does not count
             seed = next(self._seeds)
             for name in np.roll(_CONTENDERS, turn).tolist():
-                fragment = total if name == "contiguous" else size
-                await self._both("draw", fragment_bytes=fragment, total_bytes=total, seed=seed)
-                if name == "akv":
-                    seconds[name].append(await self._run_akv(str(seed), source, counts=turn > 0))
-                else:
-                    seconds[name].append((await self._both("run_bare"))[0])
-                if not await self._receiver.call("check"):
-                    raise WrongBytesError(f"{name} delivered wrong bytes at {size}-byte fragments")
-        return {
-            f"{name}_gbps": total / statistics.median(s[1:]) / 1e9 for name, s in seconds.items()
-        }
+                moved = total if turn else min(total, _WARM_UP_BYTES)
+                fragment = moved if name == "contiguous" else size
+                async with self._checked(name, fragment, moved, seed):
+                    seconds[name].append(await self._time(name, str(seed), source))
+        # Apart from the timed rounds, where sampling would burden akv and not its rivals.
+        for seed in itertools.islice(self._seeds, rounds // 2):
+            async with self._checked("akv", size, total, seed):
+                samples = await self._both("sample_lag", key=str(seed), source=source)
+            for lags, more in zip(self._lags, samples, strict=True):
+                lags += more
+        medians = {name: statistics.median(times[1:]) for name, times in seconds.items()}
+        return {f"{name}_gbps": total / median / 1e9 for name, median in medians.items()}
 
-    async def _run_akv(self, key: str, source: str, *, counts: bool) -> float:
-        runs = await self._both("run_akv", key=key, source=source, at=time.monotonic() + _START_IN)
-        for lags, run in zip(self._lags, runs, strict=True):
-            lags += run["lags"] if counts else []
-        return float(runs[1]["ended"] - min(run["called"] for run in runs))
+    @asynccontextmanager
+    async def _checked(self, name: str, size: int, total: int, seed: int) -> AsyncIterator[None]:
+        await self._both("draw", fragment_bytes=size, total_bytes=total, seed=seed)
+        yield
+        if not await self._receiver.call("check"):
+            raise WrongBytesError(f"{name} delivered wrong bytes at {size}-byte fragments")
+
+    async def _time(self, name: str, key: str, source: str) -> float:
+        if name != "akv":
+            return float((await self._both("run_bare"))[0])
+        at = time.monotonic() + _START_IN
+        (sent, _), (asked, arrived) = await self._both("run_akv", key=key, source=source, at=at)
+        return float(arrived - min(sent, asked))
 
     async def _both(self, method: str, **arguments: Any) -> list[Any]:
         return await together(
@@ -80,12 +93,12 @@ class Bench:
         )
 
 
-async def run(*, quick: bool, as_json: bool) -> int:
+async def run(*, quick: bool, mib: int, as_json: bool) -> int:
     # These would override the choice of link, for every contender and without a word.
     env = {name: v for name, v in os.environ.items() if name not in ("UCX_TLS", "UCX_NET_DEVICES")}
     try:
         async with spawn("sender", _WORKER, env) as one, spawn("receiver", _WORKER, env) as other:
-            report = await Bench(one, other).measure(*(QUICK if quick else FULL))
+            report = await Bench(one, other, mib << 20).measure(*(QUICK if quick else FULL))
     except WrongBytesError as error:
         progress(f"akv bench: {error}")
         return 1

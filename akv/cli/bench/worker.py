@@ -13,7 +13,7 @@ from akv.cli.bench import workload
 from akv.cli.bench.baseline import BareNixl
 from akv.cli.children import serve
 
-_TICK = 0.002
+_TICK = 0.001
 
 
 class Worker:
@@ -59,24 +59,26 @@ class Worker:
         self._bare.dismiss()
         return elapsed
 
-    async def run_akv(self, key: str, source: str, at: float) -> dict[str, Any]:
-        """Both processes call akv at the time `at`, on the monotonic clock that they share."""
-        lags: list[float] = []
-        ticket = akv.Ticket(key, source=source, tokens=len(self._workload.sources))
-        await asyncio.sleep(at - time.monotonic() - _TICK)
-        while time.monotonic() < at:
+    async def run_akv(self, key: str, source: str, at: float) -> tuple[float, float]:
+        """Call akv at the time `at` of the clock that both processes share.
+
+        Return the times of the call and of the outcome.
+        """
+        await asyncio.sleep(at - time.monotonic() - 2 * _TICK)
+        while (called := time.monotonic()) < at:
             pass
-        ticker = asyncio.create_task(_sample_lag(lags))
-        await asyncio.sleep(0)
-        called = time.monotonic()
-        try:
-            if self._sends:
-                await self._runtime.send(ticket, self._workload.sources)
-            else:
-                await self._runtime.receive(ticket, self._workload.destinations)
-            return {"called": called, "ended": time.monotonic(), "lags": lags}
-        finally:
-            ticker.cancel()
+        await self._transfer(key, source)
+        return called, time.monotonic()
+
+    async def sample_lag(self, key: str, source: str) -> list[float]:
+        """Return how late each of a row of short sleeps ended, during one transfer."""
+        lags, moving = [], asyncio.create_task(self._transfer(key, source))
+        while not moving.done():
+            due = time.monotonic() + _TICK
+            await asyncio.sleep(_TICK)
+            lags.append(time.monotonic() - due)
+        await moving
+        return lags
 
     async def check(self) -> bool:
         return workload.check_and_clear(self._pool, self._workload)
@@ -87,12 +89,12 @@ class Worker:
         await asyncio.sleep(seconds)
         return (time.process_time() - cpu) / (time.monotonic() - started)
 
-
-async def _sample_lag(lags: list[float]) -> None:
-    while True:
-        due = time.monotonic() + _TICK
-        await asyncio.sleep(_TICK)
-        lags.append(time.monotonic() - due)
+    async def _transfer(self, key: str, source: str) -> None:
+        ticket = akv.Ticket(key, source=source, tokens=len(self._workload.sources))
+        if self._sends:
+            await self._runtime.send(ticket, self._workload.sources)
+        else:
+            await self._runtime.receive(ticket, self._workload.destinations)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What every contender moves: fragments from random places in one pool to random places in another."""
+"""What every contender moves: fragments at random places in two pools."""
 
 from typing import NamedTuple
 
@@ -8,8 +8,6 @@ from numpy.typing import NDArray
 POOL_BYTES = 256 << 20
 ENGINE_CONFIG = {"local": "", "tcp": "TLS=tcp"}
 
-_MOST_BYTES = 128 << 20
-_MOST_FRAGMENTS = 32768  # bare NIXL needs seconds for more
 _CHECKED_AT_ONCE = 1 << 20
 
 Pool = NDArray[np.uint64]
@@ -22,7 +20,8 @@ class Workload(NamedTuple):
 
 
 def transfer_bytes(fragment_bytes: int) -> int:
-    return min(_MOST_BYTES, fragment_bytes * _MOST_FRAGMENTS)
+    """The whole pool, or less where bare NIXL would need seconds for so many fragments."""
+    return min(POOL_BYTES, fragment_bytes * (32768 if fragment_bytes < 4096 else 16384))
 
 
 def draw(fragment_bytes: int, total_bytes: int, seed: int) -> Workload:

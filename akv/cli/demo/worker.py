@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers.utils import CONFIG_NAME, cached_file, extract_commit_hash
 
 import akv
 from akv.cli.children import serve
@@ -23,10 +24,12 @@ class Worker:
         self._exits = AsyncExitStack()
 
     async def load(self, name: str) -> None:
-        self._tokenizer = AutoTokenizer.from_pretrained(name)
-        self._model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
-        revision = getattr(self._model.config, "_commit_hash", None) or "local"
-        self._scope = akv.Scope(model=name, revision=revision)
+        commit = extract_commit_hash(cached_file(name, CONFIG_NAME), None)  # a folder has none
+        self._tokenizer = AutoTokenizer.from_pretrained(name, revision=commit)
+        self._model = AutoModelForCausalLM.from_pretrained(
+            name, revision=commit, dtype=torch.float32
+        )
+        self._scope = akv.Scope(model=name, revision=commit or "local")
         stop = self._model.generation_config.eos_token_id
         self._stop = [stop] if isinstance(stop, int) else list(stop or [])
 
@@ -103,10 +106,8 @@ class Worker:
 
     @torch.inference_mode()
     def _step(self, ids: list[int], past: Any) -> tuple[int, Any]:
-        output = self._model(
-            torch.tensor([ids]), past_key_values=past, use_cache=True, logits_to_keep=1
-        )
-        return int(output.logits[0, -1].argmax()), output.past_key_values
+        output = self._model(torch.tensor([ids]), cache=past, use_cache=True, logits_to_keep=1)
+        return int(output.logits[0, -1].argmax()), output.cache
 
     def _reply(self, ids: list[int]) -> dict[str, Any]:
         return {"ids": ids, "text": self._tokenizer.decode(ids, skip_special_tokens=True)}

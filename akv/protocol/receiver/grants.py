@@ -15,7 +15,7 @@ from akv.protocol.states import GrantState
 
 PIECE_BYTES = 32 << 20  # in place: long enough to hide a round trip, short enough to take turns
 _PIECE_RANGES = 4096
-_GRANTED_BYTES = 3 * PIECE_BYTES  # per session; bounds what a fence has to wait for
+_GRANTED_BYTES = 4 * PIECE_BYTES  # per session; bounds what a fence has to wait for
 _FEW_RANGES = 64  # these are written sooner than two copies and their threads can start
 
 _Lane = tuple[Outlet, bool]  # staged claims wait for slots, and must not hold up the others
@@ -24,7 +24,7 @@ _Lane = tuple[Outlet, bool]  # staged claims wait for slots, and must not hold u
 class Grants:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._slots = Slots(context.profile.staging.slots, context.settings.peer_slots)
+        self._slots = Slots(context.profile.staging.slots)
         self._lanes: dict[_Lane, OrderedDict[Claim, Piece]] = {}
         self._grants: dict[int, Grant] = {}
         self.awaited = 0  # grants whose bytes may still arrive

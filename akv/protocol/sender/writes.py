@@ -19,7 +19,7 @@ from akv.protocol.states import ClaimState, WriteState
 class Writes:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._slots = Slots(context.profile.staging.slots, context.settings.peer_slots)
+        self._slots = Slots(context.profile.staging.slots)
         self._writes: dict[int, Write] = {}
         self._queues: dict[Inbox, OrderedDict[Write, None]] = {}
 
