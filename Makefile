@@ -1,0 +1,27 @@
+# Every target sets up what it needs in .venv. Pass options as ARGS, such as `make demo ARGS=--json`.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench
+
+demo: .venv/installed
+	@$(BIN)/akv demo $(ARGS)
+
+test: .venv/installed
+	$(BIN)/pytest $(ARGS)
+
+bench: .venv/installed
+	@$(BIN)/akv bench $(ARGS)
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/installed: pyproject.toml constraints.txt
+	@echo "Installing into .venv, which takes a few minutes the first time" >&2
+	@$(PYTHON) -m venv .venv
+	@$(BIN)/python -m pip install -q 'pip>=25.1' >&2
+	@$(BIN)/python -m pip install -q -c constraints.txt -e '.[test]' --group lint >&2
+	@touch $@

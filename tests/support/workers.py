@@ -1,0 +1,57 @@
+"""Runtimes for tests, over real sockets and real NIXL."""
+
+import asyncio
+import socket
+from dataclasses import dataclass
+
+import akv
+from tests.support.caches import Kv, scattered
+
+PATHS = {"local": {}, "tcp": {"engine_config": "TLS=tcp"}}
+
+
+@dataclass
+class Worker:
+    kv: Kv
+    runtime: akv.Runtime
+
+    @property
+    def leased(self):
+        return self.kv.cache.leased_pages
+
+    def ticket(self, key="req", tokens=20, **fields):
+        return akv.Ticket(key, source=self.runtime.endpoint, tokens=tokens, **fields)
+
+    def send(self, ticket, pages=None, salt=0, **options):
+        pages = scattered(self.kv, ticket.tokens, seed=1) if pages is None else pages
+        self.kv.fill(pages, ticket.tokens, salt)
+        return self.runtime.send(ticket, pages, **options)
+
+    def receive(self, ticket, pages=None, **options):
+        return self.runtime.receive(
+            ticket, self.table(ticket) if pages is None else pages, **options
+        )
+
+    def table(self, ticket):
+        """The pages that `receive` uses unless it is given others."""
+        return scattered(self.kv, ticket.tokens, seed=2)
+
+    def holds(self, ticket, **options):
+        return self.kv.holds(self.table(ticket), ticket.tokens, **options)
+
+
+def free_address():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"tcp://127.0.0.1:{probe.getsockname()[1]}"
+
+
+async def round_trip(receiver, sender):
+    """Return once each has acted on all that the other has said so far: messages keep their order."""
+    await receiver.runtime.connect(sender.runtime.endpoint)
+
+
+async def until(condition):
+    """For the few conditions that have nothing to await. The test's timeout bounds it."""
+    while not condition():  # noqa: ASYNC110
+        await asyncio.sleep(0.002)

@@ -1,0 +1,44 @@
+import itertools
+
+import pytest
+
+from akv.protocol import states
+
+# Written out a second time on purpose: a move that is added to a table must be added here.
+MOVES = {
+    "TRANSFER": "OPEN>ENDED ENDED>RELEASED",
+    "SESSION": "PROBING>OPEN PROBING>CLOSING OPEN>CLOSING CLOSING>CLOSED",
+    "CLAIM": "QUEUED>WAITING QUEUED>CLOSED WAITING>QUEUED WAITING>OFFERED WAITING>CLOSED "
+    "OFFERED>CLOSED",
+    "GRANT": "PUBLISHED>QUARANTINED PUBLISHED>SCATTERING PUBLISHED>SETTLED QUARANTINED>SETTLED "
+    "SCATTERING>SETTLED",
+    "WRITE": "ADMITTED>NOT_SUBMITTED ADMITTED>SUBMITTING SUBMITTING>SUBMITTED SUBMITTING>IN_DOUBT "
+    "SUBMITTED>DONE SUBMITTED>IN_DOUBT IN_DOUBT>DONE",
+}
+TABLES = {name: table for name, table in vars(states).items() if name.isupper()}
+
+
+def machine_in(table, state):
+    """Reach `state` by legal moves."""
+    paths = {next(iter(table)): []}
+    for _, here in itertools.product(table, table):
+        for there in table[here] if here in paths else ():
+            paths.setdefault(there, [*paths[here], there])
+    machine = states.Machine(table)
+    for step in paths[state]:
+        machine.move(step)
+    return machine
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_each_listed_move_happens_and_every_other_raises_and_changes_nothing(name):
+    table = TABLES[name]
+    for here, there in itertools.product(type(next(iter(table))), repeat=2):
+        machine = machine_in(table, here)
+        if f"{here.name}>{there.name}" in MOVES[name].split():
+            machine.move(there)
+            assert machine.state is there
+        else:
+            with pytest.raises(states.IllegalMoveError):
+                machine.move(there)
+            assert machine.state is here
