@@ -1,4 +1,6 @@
 import itertools
+import re
+from pathlib import Path
 
 import pytest
 
@@ -42,3 +44,14 @@ def test_each_listed_move_happens_and_every_other_raises_and_changes_nothing(nam
             with pytest.raises(states.IllegalMoveError):
                 machine.move(there)
             assert machine.state is here
+
+
+def test_the_docs_show_the_same_tables():
+    text = (Path(__file__).parents[1] / "docs/protocol.md").read_text()
+    rows = re.findall(r"^\| ([a-z]+) \| ([a-z ]+) \| ([a-z ,]+) \|$", text, re.MULTILINE)
+    shown = {(n, f"{here}>{there}") for n, here, theres in rows for there in theres.split(", ")}
+    assert shown == {
+        (name.lower(), move.lower().replace("_", " "))
+        for name, moves in MOVES.items()
+        for move in moves.split()
+    }

@@ -46,7 +46,7 @@ class Session(ABC):
         self._machine = Machine(SESSION)
         self._stream = Stream()
         self._heard = self._spoke = context.now
-        self._disowned = False
+        self._has_listener = True  # whether anyone is there to deliver a goodbye to
         self._timer: int | None = None
         self._timer_due = math.inf
         self._probe_due = context.now + context.settings.peer_timeout
@@ -89,7 +89,7 @@ class Session(ABC):
         self._context.flushes[self._flush] = None
 
     def on_batch(self, batch: Batch) -> None:
-        self._heard = self._context.now
+        self._heard, self._has_listener = self._context.now, True
         self.touch()
         try:
             messages = self._stream.accept(batch, self._context.now)
@@ -116,7 +116,7 @@ class Session(ABC):
 
     def disown(self, failure: Failure) -> None:
         """The peer does not know this session, so nothing more can be delivered."""
-        self._disowned = True
+        self._has_listener = False
         self.close(failure, recoverable=True)
         self.touch()
 
@@ -128,7 +128,7 @@ class Session(ABC):
         for batch in self._stream.batches(self.name, now, insist=insist):
             self._context.transmit(self.origin, batch)
             self._spoke = now
-        unreachable = self._disowned or now >= self._silence_due
+        unreachable = not self._has_listener or now >= self._silence_due
         if closing and self.settled and (self._stream.delivered or unreachable):
             self._machine.move(SessionState.CLOSED)
             self._context.timers.cancel(self._timer)

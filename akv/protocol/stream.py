@@ -16,7 +16,7 @@ RESEND_AFTER = 0.25
 MAX_RESEND_AFTER = 2.0
 _ACK_DELAY = 0.05  # an answer usually follows sooner, and carries the acknowledgement
 _WINDOW = 1024
-_BATCH_MESSAGES = 64  # handling one batch is one step of the peer's loop
+_BATCH_MESSAGES = 32  # handling one batch is one step of the peer's loop
 _BATCH_BYTES = 1 << 20
 
 

@@ -32,6 +32,7 @@ class Mover:
         # Threads of our own: each starts its next copy without waiting for a turn of the loop.
         self._sending = ThreadPoolExecutor(1, "akv-gather", defer_to_loop)
         self._receiving = ThreadPoolExecutor(1, "akv-scatter", defer_to_loop)
+        self._planning = anyio.Lock()
         self._in_thread = asyncio.get_running_loop().run_in_executor
 
     def stop(self) -> None:
@@ -112,7 +113,8 @@ class Mover:
             return Ranges(*np.array([[slot], [target.address], [route.size(piece)]], np.int64))
 
         if isinstance(target, InPlace) and route.estimate_fragments(piece) <= _INLINE_FRAGMENTS:
-            return prepare()
+            async with self._planning:  # one plan for each turn of the loop, however many wait
+                return prepare()
         return await self._in_thread(self._sending, prepare)
 
 

@@ -47,7 +47,7 @@ def free_address():
 
 
 async def round_trip(receiver, sender):
-    """Return once each has acted on all that the other has said so far: messages keep their order."""
+    """Return once each has acted on all that the other has said: messages keep their order."""
     await receiver.runtime.connect(sender.runtime.endpoint)
 
 

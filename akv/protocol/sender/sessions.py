@@ -69,6 +69,7 @@ class SenderSession(Session):
         self._listener = listener
         self._nonce = hello.nonce
         self._connecting = False
+        self._has_listener = False  # until its first batch: it may have left after its hello
         # A refused peer gets a session too, in which it can only decline: that tells our sends why.
         refused = refusal(context.profile, peer)
         if refused:

@@ -1,0 +1,38 @@
+"""That the benchmark runs and checks its bytes. Speed is judged by running it, never here."""
+
+import json
+
+import numpy as np
+import pytest
+
+from akv.cli.bench import workload
+from akv.cli.main import main
+
+
+def test_the_quick_benchmark_reports_every_case(capsys):
+    assert main(["bench", "--quick", "--json", "--mib", "1"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert set(report) == {"cases", "idle_cpu", "loop_lag_p99_ms"}
+    assert [(case.pop("link"), case.pop("fragment_bytes")) for case in report["cases"]] == [
+        (link, size) for link in ("local", "tcp") for size in (256, 4096, 32768, 262144)
+    ]
+    for case in report["cases"]:
+        assert set(case) == {"akv_gbps", "nixl_gbps", "contiguous_gbps"}
+        assert min(case.values()) > 0
+
+
+@pytest.mark.parametrize("size", [256, 2 << 20])
+def test_the_check_notices_one_wrong_word_and_a_run_that_moved_nothing(size):
+    drawn, source = workload.draw(size, 4 << 20, seed=1), workload.source_pool()
+    pool = np.zeros(len(source), source.dtype)
+
+    def move():
+        rows = pool.reshape(-1, size // 8)
+        rows[drawn.destinations] = source.reshape(rows.shape)[drawn.sources]
+        return rows
+
+    move()
+    assert workload.check_and_clear(pool, drawn)
+    assert not workload.check_and_clear(pool, drawn)
+    move()[drawn.destinations[-1], -1] += 1
+    assert not workload.check_and_clear(pool, drawn)

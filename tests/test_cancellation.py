@@ -1,0 +1,210 @@
+"""Ending a request is not releasing its memory."""
+
+import asyncio
+
+import anyio
+import pytest
+
+import akv
+from tests.support.workers import round_trip, until
+
+IN_PLACE, STAGED = 20, 400  # token counts
+
+
+async def by_method(transfer):
+    transfer.cancel()
+
+
+async def by_task(transfer):
+    task = asyncio.ensure_future(transfer)
+    await asyncio.sleep(0)
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+
+
+async def by_asyncio_timeout(transfer):
+    with pytest.raises(TimeoutError):
+        async with asyncio.timeout(0):
+            await transfer
+
+
+async def by_anyio_scope(transfer):
+    with anyio.move_on_after(0) as scope:
+        await transfer
+    assert scope.cancelled_caught
+
+
+@pytest.mark.parametrize("side", ["sender", "receiver"])
+@pytest.mark.parametrize("cancel", [by_method, by_task, by_asyncio_timeout, by_anyio_scope])
+async def test_cancelling_ends_the_request_at_once_and_only_evidence_releases(
+    prefill, decode, gate, cancel, side
+):
+    ticket = prefill.ticket(tokens=IN_PLACE)
+    gate.shut()
+    transfers = {"sender": prefill.send(ticket, aux=1), "receiver": decode.receive(ticket)}
+    await gate.reached.wait()
+
+    await cancel(transfers[side])
+
+    assert transfers[side].done()
+    for transfer in transfers.values():
+        with pytest.raises(akv.TransferCancelledError, match=f"the {side} cancelled"):
+            await transfer
+    await round_trip(decode, prefill)
+    assert not any(transfer.is_released() for transfer in transfers.values())
+    assert (prefill.leased, decode.leased, decode.kv.written()) == (3, 3, 0)
+
+    gate.open()
+    for transfer in transfers.values():
+        await transfer.released()
+        with pytest.raises(akv.TransferCancelledError):  # a late proof revives nothing
+            transfer.result()
+    assert decode.holds(ticket)  # the write did land after the request had ended
+
+
+async def test_pages_that_timed_out_are_held_reported_and_kept_from_reuse(prefill, decode, gate):
+    pool, ticket = akv.PagePool(decode.kv.cache), prefill.ticket(tokens=IN_PLACE)
+    pages = await pool.allocate(tokens=ticket.tokens)
+    await round_trip(decode, prefill)
+    gate.shut()
+    prefill.send(ticket)
+    receive = decode.receive(ticket, pages, timeout=1)
+
+    with pytest.raises(akv.TransferTimeoutError, match=r"waiting for \d+ bytes"):
+        await receive
+    pool.free(pages)
+
+    (held,) = decode.runtime.held()
+    assert (held.ticket, held.peer, held.memory) == (ticket, prefill.runtime.endpoint, "pages")
+    assert held.bytes == 3 * decode.kv.cache.page_bytes
+    assert "writer's report" in held.missing
+    assert not set(await pool.allocate(tokens=61 * 8)) & set(pages)
+    with pytest.raises(akv.PageBusyError):
+        decode.receive(prefill.ticket(tokens=IN_PLACE, attempt=1), pages)
+    gate.open()
+    assert await pool.allocate(tokens=IN_PLACE) == pages
+    assert decode.runtime.held() == ()
+
+
+async def test_a_staged_transfer_holds_only_slots_and_late_bytes_reach_no_page(
+    prefill, decode, gate
+):
+    ticket = prefill.ticket(tokens=STAGED)
+    gate.shut()
+    send, receive = prefill.send(ticket), decode.receive(ticket)
+    await gate.reached.wait()
+
+    receive.cancel()
+
+    assert receive.is_released()
+    await send.released()
+    for worker in prefill, decode:
+        assert [held.memory for held in worker.runtime.held()] == ["slot"]
+    gate.open()
+    await until(lambda: not decode.runtime.held())
+    assert decode.kv.written() == 0
+
+
+async def test_a_receive_that_only_waits_for_prefill_is_released_at_its_timeout(
+    prefill, decode, gate
+):
+    ticket = prefill.ticket()
+    await round_trip(decode, prefill)
+    receive = decode.receive(ticket, timeout=0.01)
+    with pytest.raises(TimeoutError, match="waiting for the source to send it"):
+        await receive
+    assert receive.is_released()
+
+    await round_trip(decode, prefill)
+    send = prefill.send(ticket)
+    await round_trip(decode, prefill)
+    assert (send.done(), gate.writes) == (False, [])
+
+
+async def test_a_send_times_out_though_a_receiver_expects_it(prefill, decode):
+    ticket = prefill.ticket()
+    await decode.runtime.expect(ticket)
+    with pytest.raises(akv.TransferTimeoutError):
+        await prefill.send(ticket, timeout=0.01)
+
+
+async def test_cancelling_the_wait_for_a_release_or_a_finished_transfer_changes_nothing(
+    prefill, decode
+):
+    ticket = prefill.ticket()
+    send = prefill.send(ticket)
+    await by_asyncio_timeout(send.released())
+    result, _ = await asyncio.gather(send, decode.receive(ticket))
+    send.cancel()
+    assert await send is result
+
+
+async def test_a_transfer_outlives_the_task_that_started_it(prefill, decode):
+    ticket = prefill.ticket()
+    with anyio.CancelScope() as scope:
+        send = prefill.send(ticket)
+        scope.cancel()
+        await anyio.sleep_forever()
+    await decode.receive(ticket)
+    assert (await send).receivers == 1
+
+
+async def test_a_polling_error_frees_nothing_until_the_same_handle_says_done(prefill, decode, gate):
+    ticket, gate.poll_error = prefill.ticket(), OSError("link flapped")
+    transfers = prefill.send(ticket), decode.receive(ticket)
+    for transfer in transfers:
+        with pytest.raises(akv.TransportError, match="link flapped"):
+            await transfer
+    assert (prefill.leased, decode.leased) == (3, 3)
+    assert "after an error" in prefill.runtime.held()[0].missing
+
+    gate.poll_error = None
+    await asyncio.gather(*(transfer.released() for transfer in transfers))
+
+    again = prefill.ticket(attempt=1)
+    await asyncio.gather(prefill.send(again, salt=1), decode.receive(again))
+    assert decode.holds(again, salt=1)
+
+
+async def test_a_failed_probe_fails_the_receive_and_leaves_the_send_for_a_retry(
+    prefill, decode, gate
+):
+    ticket, gate.connect_error = prefill.ticket(), OSError("no route")
+    send = prefill.send(ticket)
+    with pytest.raises(akv.TransportError, match="cannot reach the receiver.*no route"):
+        await decode.receive(ticket)
+    gate.connect_error = None
+    await asyncio.gather(decode.receive(ticket), send)
+    assert decode.holds(ticket)
+
+
+@pytest.mark.parametrize("copy", ["gather", "scatter"])
+async def test_a_copy_that_raises_fails_both_sides_and_releases_them(
+    prefill, decode, monkeypatch, copy
+):
+    def fail(*_):
+        raise MemoryError("no room")
+
+    monkeypatch.setattr(akv.runtime.copying.Copier, copy, fail)
+    ticket = prefill.ticket(tokens=STAGED)
+    for transfer in prefill.send(ticket), decode.receive(ticket):
+        with pytest.raises(akv.TransportError, match="no room"):
+            await transfer
+        await transfer.released()
+
+
+@pytest.mark.parametrize("busy", [0, 1], ids=["sender", "receiver"])
+async def test_nothing_moves_until_work_queued_on_the_device_is_over(
+    prefill, decode, gate, monkeypatch, busy
+):
+    ticket, fired = prefill.ticket(), asyncio.Event()
+    marks = iter([fired.is_set if side == busy else None for side in (0, 1)])
+    monkeypatch.setattr(akv.runtime.copying.Copier, "mark", lambda _: next(marks))
+    transfers = prefill.send(ticket), decode.receive(ticket)
+    for _ in range(3):
+        await round_trip(decode, prefill)
+    assert gate.writes == []
+    fired.set()
+    await asyncio.gather(*transfers)
+    assert decode.holds(ticket)

@@ -1,0 +1,147 @@
+"""Draining and closing."""
+
+import asyncio
+import gc
+import os
+import threading
+import weakref
+from contextlib import asynccontextmanager
+
+import anyio
+import pytest
+
+import akv
+from tests.support.caches import SCOPE, Kv
+from tests.support.workers import Worker, round_trip, until
+
+
+@asynccontextmanager
+async def worker(kv=None, **settings):
+    kv = kv or Kv()
+    async with akv.Runtime(kv.cache, SCOPE, settings=akv.Settings(**settings)) as runtime:
+        yield Worker(kv, runtime)
+
+
+async def test_drain_lets_a_send_be_claimed_by_a_new_peer_and_refuses_the_rest(prefill, decode):
+    ticket = prefill.ticket()
+    send = prefill.send(ticket)
+    draining = asyncio.create_task(prefill.runtime.drain(timeout=60))
+    with pytest.raises(akv.ClosedError, match="draining"):
+        await decode.receive(prefill.ticket("never sent"))
+    await decode.receive(ticket)
+    assert (await draining, send.result().receivers) == ((), 1)
+    with pytest.raises(akv.ClosedError, match="closed"):
+        await decode.receive(prefill.ticket("later"))
+
+
+async def test_leaving_the_block_waits_for_open_transfers(decode):
+    async with worker(drain_timeout=60) as prefill:
+        ticket = prefill.ticket()
+        send, receive = prefill.send(ticket), decode.receive(ticket)
+    assert send.result().bytes == receive.result().bytes > 0
+
+
+async def test_a_sender_that_closes_leaves_no_receiver_waiting(decode):
+    async with worker() as prefill:
+        receive = decode.receive(prefill.ticket(), timeout=None)
+        await round_trip(decode, prefill)
+    with pytest.raises(akv.ClosedError):
+        await receive
+    assert receive.is_released()
+
+
+async def test_drain_fences_reports_what_is_held_and_can_be_called_again(start, prefill, gate):
+    decode, ticket = await start(fence_timeout=0.05), prefill.ticket()
+    gate.shut()
+    send, receive = prefill.send(ticket), decode.receive(ticket)
+    await gate.reached.wait()
+
+    (held,) = await decode.runtime.drain(timeout=0)
+
+    assert (held.ticket, decode.leased) == (ticket, 3)
+    with pytest.raises(akv.ClosedError, match="receiver's runtime closed"):
+        await send
+    gate.open()
+    await receive.released()
+    assert await decode.runtime.drain() == ()
+
+
+async def test_closing_with_memory_in_doubt_raises_and_keeps_it_leased_and_alive(start, gate):
+    prefill = await start(fence_timeout=0.05)
+    kv, ticket = Kv(), prefill.ticket()
+    storage, lender = weakref.ref(kv.cache), kv.cache._lender
+    gate.shut()
+    with pytest.raises(akv.MemoryHeldError, match="'req' attempt 0 holds .* report"):  # noqa: PT012
+        async with worker(kv, drain_timeout=0, fence_timeout=0.05) as decode:
+            send, receive = prefill.send(ticket), decode.receive(ticket)
+            await gate.reached.wait()
+
+    assert (gate.closed, gate.abandoned, receive.is_released()) == (0, 1, False)
+    assert len(decode.runtime.held()) == 1
+    gate.open()
+    await send.released()
+    assert decode.holds(ticket)  # the late write found its memory still there
+    del kv, decode, receive
+    gc.collect()
+    assert storage() is not None
+    assert lender.leased().sum() == 3
+
+
+async def test_a_failed_submission_is_held_and_the_bodys_exception_is_not_hidden(gate):
+    gate.submit_error = OSError("queue full")
+    with pytest.raises(akv.TransportError, match="queue full") as caught:  # noqa: PT012
+        async with worker(fence_timeout=0.05) as prefill, worker(fence_timeout=0.05) as decode:
+            prefill.send(prefill.ticket())
+            await decode.receive(prefill.ticket())
+    assert ["MemoryHeldError" in note for note in caught.value.__notes__] == [True, True]
+    assert (prefill.leased, decode.leased) == (3, 3)
+
+
+@pytest.mark.parametrize("when", ["entering", "inside", "leaving"])
+@pytest.mark.parametrize("how", ["asyncio", "anyio"])
+async def test_a_cancelled_host_task_still_closes_the_runtime(gate, when, how):
+    kv, scope, reached = Kv(), anyio.CancelScope(), asyncio.Event()
+
+    async def host():
+        with scope:
+            if when == "entering":
+                reached.set()
+            async with worker(kv, drain_timeout=600) as prefill:
+                prefill.send(prefill.ticket(), claim_timeout=600)
+                reached.set()
+                if when != "leaving":
+                    await anyio.sleep_forever()
+
+    task = asyncio.create_task(host())
+    await reached.wait()
+    (task if how == "asyncio" else scope).cancel()
+    await asyncio.wait([task])
+    assert task.cancelled() if how == "asyncio" else scope.cancelled_caught
+    assert (gate.closed, kv.cache.leased_pages) == (1, 0)
+
+
+async def test_an_error_in_a_background_task_reaches_transfers_and_the_owner(gate, monkeypatch):
+    with pytest.raises(ZeroDivisionError):  # noqa: PT012
+        async with worker() as prefill:
+            monkeypatch.setattr(akv.protocol.core.Core, "flush", lambda _: 1 / 0)
+            send = prefill.send(prefill.ticket())
+            with pytest.raises(akv.ClosedError):
+                await send
+    assert (send.is_released(), gate.closed) == (False, 0)
+
+
+async def test_a_clean_close_leaves_no_thread_task_descriptor_or_cache_behind():
+    async def cycle():
+        async with worker() as prefill, worker() as decode:
+            ticket = prefill.ticket(tokens=400)
+            await asyncio.gather(prefill.send(ticket), decode.receive(ticket))
+        await until(lambda: not any(t.name.startswith("akv") for t in threading.enumerate()))
+        return weakref.ref(prefill.kv.cache)
+
+    await cycle()
+    gc.collect()
+    before = len(os.listdir("/proc/self/fd")), len(asyncio.all_tasks())
+    cache = await cycle()
+    assert (len(os.listdir("/proc/self/fd")), len(asyncio.all_tasks())) == before
+    gc.collect()
+    assert cache() is None
