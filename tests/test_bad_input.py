@@ -1,6 +1,7 @@
-"""Each mistake gets a typed error that names its cause, before a byte moves and with no lease left."""
+"""Each mistake gets a typed error that names its cause. No byte moves, and no lease is left."""
 
 import asyncio
+import errno
 
 import pytest
 import torch
@@ -142,9 +143,34 @@ def test_every_problem_with_a_configuration_is_named_at_once():
         assert word in str(caught.value)
 
 
-def test_an_unknown_transport_option_is_refused():
-    with pytest.raises(akv.ConfigError, match="tls='tcp'"):
-        akv.Runtime(Kv().cache, SCOPE, transport_options={"tls": "tcp"})
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"transport_options": {"tls": "tcp"}}, "tls='tcp'"),
+        ({"transport_options": "TLS=tcp"}, "transport_options must be a Mapping"),
+        ({"transport": ["nixl"]}, "transport must be a str"),
+        ({"advertise": 5}, "advertise must be a str"),
+        ({"advertise": "host:5600"}, "no port"),
+    ],
+)
+def test_a_bad_option_is_refused(options, cause):
+    with pytest.raises(akv.ConfigError, match=cause):
+        akv.Runtime(Kv().cache, SCOPE, **options)
+
+
+async def test_running_out_of_sockets_fails_only_the_request_that_needs_one(
+    start, prefill, decode, monkeypatch
+):
+    def refuse(*_):
+        raise zmq.ZMQError(errno.EMFILE)
+
+    other = await start()
+    await round_trip(decode, prefill)
+    monkeypatch.setattr(zmq.asyncio.Context, "socket", refuse)
+    await both_fail(akv.TransportError, "Too many open files", decode.receive(other.ticket()))
+    await round_trip(decode, prefill)
+    monkeypatch.undo()
+    await round_trip(decode, other)
 
 
 async def test_use_before_entry_and_after_drain_is_refused(prefill):

@@ -172,7 +172,7 @@ async def test_a_failed_probe_fails_the_receive_and_leaves_the_send_for_a_retry(
 ):
     ticket, gate.connect_error = prefill.ticket(), OSError("no route")
     send = prefill.send(ticket)
-    with pytest.raises(akv.TransportError, match="cannot reach the receiver.*no route"):
+    with pytest.raises(akv.TransportError, match=r"cannot reach the receiver.*no route"):
         await decode.receive(ticket)
     gate.connect_error = None
     await asyncio.gather(decode.receive(ticket), send)
@@ -208,3 +208,29 @@ async def test_nothing_moves_until_work_queued_on_the_device_is_over(
     fired.set()
     await asyncio.gather(*transfers)
     assert decode.holds(ticket)
+
+
+@pytest.mark.parametrize("side", ["sender", "receiver"])
+async def test_others_are_served_while_every_slot_is_held_for_a_stalled_peer(start, gate, side):
+    here = await start(staging_bytes=128 << 10, slot_bytes=64 << 10)  # one slot each way
+    stalled, healthy = await start(), await start()
+
+    def transfer(peer, salt):
+        sender, receiver = (here, peer) if side == "sender" else (peer, here)
+        ticket = sender.ticket(str(salt), STAGED)
+        return receiver, ticket, sender.send(ticket, salt=salt), receiver.receive(ticket)
+
+    gate.shut()
+    *_, send, receive = transfer(stalled, 1)
+    await gate.reached.wait()
+    send.cancel()
+    await asyncio.gather(send.released(), receive.released())
+    stuck, gate.opened = gate.opened, asyncio.Event()
+    gate.open()
+
+    receiver, ticket, *transfers = transfer(healthy, 2)
+    await asyncio.gather(*transfers)
+
+    assert receiver.holds(ticket, salt=2)
+    assert [held.memory for held in here.runtime.held()] == ["slot"]
+    stuck.set()

@@ -12,7 +12,7 @@ import pytest
 
 import akv
 from tests.support.caches import SCOPE, Kv
-from tests.support.workers import Worker, round_trip, until
+from tests.support.workers import Worker, free_address, round_trip, until
 
 
 @asynccontextmanager
@@ -71,7 +71,7 @@ async def test_closing_with_memory_in_doubt_raises_and_keeps_it_leased_and_alive
     kv, ticket = Kv(), prefill.ticket()
     storage, lender = weakref.ref(kv.cache), kv.cache._lender
     gate.shut()
-    with pytest.raises(akv.MemoryHeldError, match="'req' attempt 0 holds .* report"):  # noqa: PT012
+    with pytest.raises(akv.MemoryHeldError, match=r"'req' attempt 0 holds .* report"):  # noqa: PT012
         async with worker(kv, drain_timeout=0, fence_timeout=0.05) as decode:
             send, receive = prefill.send(ticket), decode.receive(ticket)
             await gate.reached.wait()
@@ -128,6 +128,39 @@ async def test_an_error_in_a_background_task_reaches_transfers_and_the_owner(gat
             with pytest.raises(akv.ClosedError):
                 await send
     assert (send.is_released(), gate.closed) == (False, 0)
+    assert [held.bytes for held in prefill.runtime.held()] == [3 * prefill.kv.cache.page_bytes]
+
+
+async def test_a_cancelled_exit_still_tells_of_held_memory(start, gate, caplog):
+    prefill = await start(fence_timeout=0.05)
+    gate.shut()
+    with anyio.CancelScope() as scope:
+        async with worker(fence_timeout=0.05) as decode:
+            prefill.send(ticket := prefill.ticket(tokens=400))
+            decode.receive(ticket)
+            await gate.reached.wait()
+            scope.cancel()
+    assert "event='memory_held' request='req'" in caplog.text
+
+
+async def test_a_first_contact_with_nobody_does_not_hold_up_the_exit():
+    async with worker(drain_timeout=600) as decode:
+        contact = decode.runtime.connect(free_address(), timeout=None)
+    with pytest.raises(akv.ClosedError):
+        contact.result()
+
+
+async def test_a_broken_connection_leaves_few_writes_in_doubt(gate):
+    gate.submit_error = OSError("peer is gone")
+    with pytest.raises(akv.MemoryHeldError):  # noqa: PT012
+        async with worker(fence_timeout=0.05) as prefill:
+            tickets = [prefill.ticket(str(page), tokens=8) for page in range(40)]
+            for page, ticket in enumerate(tickets):
+                prefill.send(ticket, [page])
+            async with worker(fence_timeout=0.05) as decode:
+                receives = [decode.receive(t, [page]) for page, t in enumerate(tickets)]
+                await asyncio.gather(*receives, return_exceptions=True)
+    assert 1 <= len(gate.writes) == prefill.leased == decode.leased <= 4
 
 
 async def test_a_clean_close_leaves_no_thread_task_descriptor_or_cache_behind():

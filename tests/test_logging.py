@@ -71,3 +71,31 @@ def test_the_hosts_logging_and_standard_output_are_left_alone(tmp_path, monkeypa
     assert "UCX" in done.stderr
     assert "request='line\\nbreak' attempt=0" in log.read_text()
     assert "still works" in log.read_text()
+
+
+@pytest.fixture
+def host_structlog(caplog):
+    """A common set-up: context variables are merged, and fields become a record's attributes."""
+    processors = [structlog.contextvars.merge_contextvars, structlog.stdlib.render_to_log_kwargs]
+    structlog.configure(processors, logger_factory=structlog.stdlib.LoggerFactory())
+    caplog.set_level("DEBUG", "akv")
+    yield processors
+    structlog.reset_defaults()
+
+
+async def test_events_fit_the_standard_library_and_keep_no_callers_variables(
+    host_structlog, prefill, decode, caplog
+):
+    with structlog.contextvars.bound_contextvars(user="first"):
+        await decode.runtime.decline(prefill.ticket("first"))
+    await asyncio.gather(prefill.send(prefill.ticket()), decode.receive(prefill.ticket()))
+    prefill.send(prefill.ticket("cancelled")).cancel()
+    records = [r for r in caplog.records if getattr(r, "request", "first") != "first"]
+    assert {"transfer_succeeded", "transfer_failed"} <= {record.msg for record in records}
+    assert not any(hasattr(record, "user") for record in records)
+
+
+async def test_a_faulty_processor_stops_nothing(host_structlog, prefill, decode, caplog):
+    host_structlog.insert(0, lambda *_: 1 / 0)
+    await asyncio.gather(prefill.send(prefill.ticket()), decode.receive(prefill.ticket()))
+    assert "ZeroDivisionError" in caplog.text

@@ -116,3 +116,21 @@ async def test_a_send_with_a_place_to_spare_succeeds_at_its_claim_timeout(prefil
     await round_trip(decode, prefill)
     assert (await prefill.send(ticket, receivers=2, claim_timeout=0.01)).receivers == 1
     assert receive.result().bytes == decode.kv.bytes_of(20)
+
+
+@pytest.mark.parametrize("ending", ["cancel", "drain"])
+async def test_a_delivered_send_succeeds_however_its_spare_place_ends(prefill, decode, ending):
+    ticket = prefill.ticket()
+    send = prefill.send(ticket, receivers=2)
+    await decode.receive(ticket)
+    await round_trip(decode, prefill)
+    send.cancel() if ending == "cancel" else await prefill.runtime.drain(timeout=0)
+    assert send.result().receivers == 1
+
+
+async def test_a_receive_replaces_its_expectation_though_admission_is_full(start):
+    prefill, decode = await start(peer_claims=1), await start(max_receives=1)
+    ticket = prefill.ticket()
+    await decode.runtime.expect(ticket)
+    await asyncio.gather(prefill.send(ticket), decode.receive(ticket))
+    assert decode.holds(ticket)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
@@ -64,6 +65,7 @@ def split(layers: Layers, axes: str, first_layer: int) -> list[View]:
     views: list[View] = []
     for entry in entries:
         layer = views[-1].layer + 1 if views else first_layer
+        roles: list[tuple[str, Any]]
         if isinstance(entry, Sequence) and len(entry) == 2 and "kv" not in names:
             roles = list(zip(_ROLES, entry, strict=True))
         else:

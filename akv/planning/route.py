@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from akv.backends import Ranges
 from akv.cache.layout import Ints, Layout
 from akv.planning.pattern import Geometry
 
@@ -33,14 +34,6 @@ class Rows(NamedTuple):
     buffers: list[int]
     offsets: Ints
     width: int
-
-
-class Plan(NamedTuple):
-    """Range `i` is `lengths[i]` bytes from address `sources[i]` to address `destinations[i]`."""
-
-    sources: Ints
-    destinations: Ints
-    lengths: Ints
 
 
 def obstacles(source: Layout, destination: Layout) -> list[str]:
@@ -169,16 +162,19 @@ class Route:
                 rows.append(Rows(buffers, (base[:, None] + pattern).ravel(), width))
         return rows
 
-    def plan(self, piece: Piece, source_pages: Ints, destination_pages: Ints) -> Plan:
+    def plan(self, piece: Piece, source_pages: Ints, destination_pages: Ints) -> Ranges:
         """Return the ranges that write `piece` in place, with adjacent ones merged."""
         sources = self.rows(SOURCE, piece, source_pages)
         destinations = self.rows(DESTINATION, piece, destination_pages)
-        counts = [len(rows.buffers) * len(rows.offsets) for rows in sources]
         return self._merge(
-            self._locate(SOURCE, sources),
-            self._locate(DESTINATION, destinations),
-            np.repeat([rows.width for rows in sources], counts),
+            self._locate(SOURCE, sources), self._locate(DESTINATION, destinations), _widths(sources)
         )
+
+    def pack(self, piece: Piece, source_pages: Ints, slot: int) -> Ranges:
+        """Return the ranges that fill the slot at address `slot` with no gather before."""
+        sources = self.rows(SOURCE, piece, source_pages)
+        lengths = _widths(sources)
+        return Ranges(self._locate(SOURCE, sources), slot + lengths.cumsum() - lengths, lengths)
 
     def _steps(self, piece: Piece) -> int:
         return -(-(piece.stop_token - piece.first_token) // self._step)
@@ -202,7 +198,7 @@ class Route:
         addresses = self._addresses[side]
         return np.concatenate([(addresses[r.buffers, None] + r.offsets).ravel() for r in rows])
 
-    def _merge(self, sources: Ints, destinations: Ints, lengths: Ints) -> Plan:
+    def _merge(self, sources: Ints, destinations: Ints, lengths: Ints) -> Ranges:
         order = np.argsort(destinations, kind="stable")
         sources, destinations, lengths = sources[order], destinations[order], lengths[order]
         joins = np.ones(len(lengths) - 1, np.bool_)
@@ -210,4 +206,8 @@ class Route:
             region = borders.searchsorted(addresses, side="right")
             joins &= (addresses[:-1] + lengths[:-1] == addresses[1:]) & (region[:-1] == region[1:])
         heads = np.flatnonzero(np.concatenate([[True], ~joins]))
-        return Plan(sources[heads], destinations[heads], np.add.reduceat(lengths, heads))
+        return Ranges(sources[heads], destinations[heads], np.add.reduceat(lengths, heads))
+
+
+def _widths(rows: list[Rows]) -> Ints:
+    return np.repeat([r.width for r in rows], [len(r.buffers) * len(r.offsets) for r in rows])

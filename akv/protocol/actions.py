@@ -51,9 +51,9 @@ class InPlace:
 
 @dataclass(slots=True)
 class Staged:
-    """Gather into this send slot, and write it to that address."""
+    """Fill the receiver's slot at `address`: through this send slot, or straight from the pages."""
 
-    slot: int
+    slot: int | None
     address: int
 
 

@@ -1,6 +1,7 @@
 """What every part of the core shares."""
 
 import itertools
+from collections import deque
 from collections.abc import Callable
 from typing import Literal
 
@@ -17,7 +18,7 @@ class Context:
         self.settings = settings
         self.now = 0.0
         self.timers = Timers()
-        self.actions: list[Action] = []
+        self.actions: deque[Action] = deque()
         self.ids = itertools.count()
         self.flushes: dict[Callable[[], None], None] = {}  # an ordered set
 

@@ -31,10 +31,9 @@ _RECEIVER_CLOSED = Failure.of(ClosedError, "the receiver's runtime closed")
 class Core:
     """One runtime's protocol state.
 
-    Call `at(now)` before each event. Collect `actions()` after it, and `flush()` when a burst of
-    events is over, which grants, starts writes and batches messages. Call `fire_timers()` at
-    `deadline`. A transfer's pages must be leased before it is started here, and stay so until its
-    `Release`.
+    Call `at(now)` before each event, and take each `next_action()` after it. When a burst of events
+    is over, `flush()` grants, starts writes and batches messages. Call `fire_timers()` at
+    `deadline`. A transfer's pages must be leased before it starts here, and until its `Release`.
     """
 
     def __init__(self, profile: Profile, settings: Settings, metadata: bytes) -> None:
@@ -53,9 +52,8 @@ class Core:
         self._context.now = now
         return self
 
-    def actions(self) -> list[Action]:
-        actions, self._context.actions = self._context.actions, []
-        return actions
+    def next_action(self) -> Action | None:
+        return self._context.actions.popleft() if self._context.actions else None
 
     def flush(self) -> None:
         published = self._grants.publish()
@@ -159,7 +157,7 @@ class Core:
 
     def held(self) -> tuple[Held, ...]:
         pages = filter(None, (request.held() for request in self._requests.values()))
-        return (*pages, *self._writes.held_slots(), *self._grants.held_slots())
+        return (*pages, *self._writes.slots.held(), *self._grants.slots.held())
 
     # From the sockets.
 
@@ -173,6 +171,10 @@ class Core:
             self._listener.on_packet(origin, packet)
         else:
             self._dialler.on_packet(origin, packet)
+
+    def cannot_dial(self, address: str, error: str) -> None:
+        failure = Failure.of(TransportError, f"no socket could be opened to it: {error}")
+        self._dialler.refuse_greeting(address, failure)
 
     # From the transport and the copier. An `error` is its description.
 

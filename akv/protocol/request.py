@@ -38,6 +38,12 @@ class Held:
         )
 
 
+def held_fields(held: Held) -> dict[str, object]:
+    """The fields of a log event about `held`."""
+    bound = {"request": held.ticket.key, "attempt": held.ticket.attempt, "peer": held.peer}
+    return bound | {"memory": held.memory, "bytes": held.bytes, "missing": held.missing}
+
+
 class Accessor(Protocol):
     """A grant, a write or a copy that may still touch memory."""
 
@@ -119,12 +125,4 @@ class Request:
 
     def _warn(self) -> None:
         if held := self.held():
-            self._context.log(
-                "warning",
-                "memory_held",
-                request=self.ticket.key,
-                attempt=self.ticket.attempt,
-                peer=held.peer,
-                bytes=held.bytes,
-                missing=held.missing,
-            )
+            self._context.log("warning", "memory_held", **held_fields(held))

@@ -1,5 +1,6 @@
 """Checking a runtime's configuration, building its parts, and taking them apart again."""
 
+import ctypes
 import ipaddress
 import secrets
 from collections.abc import Mapping
@@ -45,11 +46,14 @@ class Assembly:
         self._channel: Channel | None = None
         self._advertise = advertise
         problems = [
-            ConfigError(f"{name} must be an akv.{kind.__name__}, not a {type(value).__name__}")
+            ConfigError(f"{name} must be a {kind.__name__}, not a {type(value).__name__}")
             for name, value, kind in (
                 ("cache", cache, Cache),
                 ("scope", scope, Scope),
                 ("settings", settings, Settings),
+                ("advertise", advertise or "", str),
+                ("transport", transport, str),
+                ("transport_options", options, Mapping),
             )
             if not isinstance(value, kind)
         ]
@@ -62,10 +66,12 @@ class Assembly:
         except AddressError as error:
             problems.append(error)
         try:
-            if isinstance(cache, Cache):
-                self._transport = self._build_transport(loopback, options)
+            if all(map(isinstance, (cache, transport, options), (Cache, str, Mapping))):
+                self._transport = self._build_transport(loopback, dict(options))
         except ValueError as error:
             problems.append(ConfigError(str(error)))
+        except ImportError as error:
+            problems.append(ConfigError(f"the {transport} transport cannot be imported: {error}"))
         if problems:
             kind = AddressError if any(type(p) is AddressError for p in problems) else ConfigError
             raise kind("; ".join(map(str, problems)))
@@ -103,6 +109,8 @@ class Assembly:
         try:
             if in_doubt:
                 self._transport.abandon()
+                # The interpreter clears `_HOLDS` as it shuts down, while a peer may still write.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
             else:
                 await self._transport.close()
                 _HOLDS.discard(self)

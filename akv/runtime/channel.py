@@ -3,6 +3,7 @@
 import secrets
 import socket
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import anyio
@@ -57,6 +58,7 @@ class Channel:
         tasks.start_soon(self._read, self._router, None)
 
     def send(self, to: Origin, data: bytes) -> None:
+        """Raise `OSError` if `to` needs a socket and none can be opened."""
         if isinstance(to, bytes):
             sent = self._router.socket.send_multipart([to, data], zmq.DONTWAIT)
         else:
@@ -66,9 +68,9 @@ class Channel:
             raise error
 
     def hang_up(self, address: str) -> None:
-        port = self._dealers.pop(address)
-        port.reader.cancel()
-        port.socket.close()
+        if port := self._dealers.pop(address, None):
+            port.reader.cancel()
+            port.socket.close()
 
     async def catch_up(self) -> None:
         """Let readers deliver what has arrived, so that a stalled loop is not taken for silence."""
@@ -85,10 +87,16 @@ class Channel:
         await anyio.to_thread.run_sync(self._context.term)
 
     def _dial(self, address: str) -> _Port:
-        self._dealers[address] = port = _Port(self._context.socket(zmq.DEALER))
-        port.socket.routing_id = secrets.token_hex(8).encode()
-        port.socket.ipv6 = "[" in address
-        port.socket.connect(address)
+        try:
+            with ExitStack() as on_error:
+                dealer = on_error.enter_context(self._context.socket(zmq.DEALER))
+                dealer.routing_id = secrets.token_hex(8).encode()
+                dealer.ipv6 = "[" in address
+                dealer.connect(address)
+                on_error.pop_all()
+        except zmq.ZMQError as error:
+            raise OSError(error.errno, error.strerror) from None
+        self._dealers[address] = port = _Port(dealer)
         self._tasks.start_soon(self._read, port, address)
         return port
 

@@ -1,8 +1,10 @@
 """Feeding the core with events, and carrying out its actions."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
+from contextvars import Context
+from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
@@ -34,7 +36,7 @@ class Driver:
     ) -> None:
         self.core = core
         self.copier = copier
-        self.tasks = tasks
+        self._tasks = tasks
         self._ledger = ledger
         self._channel = channel
         self._transport = transport
@@ -44,6 +46,7 @@ class Driver:
         self._flushed: anyio.Event | None = None
         self._clock = anyio.CancelScope()
         self._error: Exception | None = None
+        self._marks: dict[int, Callable[[], bool]] = {}
         channel.serve(tasks, self._deliver)
         tasks.start_soon(self._keep_time)
 
@@ -51,9 +54,12 @@ class Driver:
     def step(self) -> Iterator[Core]:
         """Give the core an event. Outcomes and releases take effect before this returns."""
         yield self.core.at(self._loop.time())
-        self._perform_all()
+        Context().run(self._perform_all)  # a caller's variables must not reach others' log events
         if self._flush_soon is None:  # once for all the events of one turn of the loop
-            self._flush_soon = self._loop.call_soon(self._flush)
+            self._flush_soon = self._loop.call_soon(self._flush, context=Context())
+
+    def spawn(self, function: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        Context().run(self._tasks.start_soon, function)
 
     def stop(self) -> None:
         """The task group has ended."""
@@ -61,12 +67,11 @@ class Driver:
             self._flush_soon.cancel()
         self._mover.stop()
 
-    async def await_device(self, transfer: int, fired: Callable[[], bool]) -> None:
+    def await_device(self, transfer: int, fired: Callable[[], bool]) -> None:
         """Tell the core when the work queued before `transfer` is over."""
-        while not fired():  # noqa: ASYNC110 - a device event has nothing to wait on but a thread
-            await anyio.sleep(_DEVICE_POLL)
-        with self.step() as core:
-            core.ready(transfer)
+        if not self._marks:
+            self.spawn(self._poll_device)
+        self._marks[transfer] = fired
 
     async def drain(self, timeout: float, fence_timeout: float) -> None:
         """Let open transfers finish, fence the rest, and wait for peers to answer."""
@@ -81,6 +86,16 @@ class Driver:
             while not condition():
                 self._flushed = self._flushed or anyio.Event()
                 await self._flushed.wait()
+
+    async def _poll_device(self) -> None:
+        while True:
+            for transfer in [transfer for transfer, fired in self._marks.items() if fired()]:
+                del self._marks[transfer]
+                with self.step() as core:
+                    core.ready(transfer)
+            if not self._marks:
+                return
+            await anyio.sleep(_DEVICE_POLL)
 
     def _deliver(self, origin: Origin, data: bytes) -> None:
         with self.step() as core:
@@ -112,17 +127,20 @@ class Driver:
             self._flushed = None
 
     def _perform_all(self) -> None:
-        for action in self.core.actions():
+        while action := self.core.next_action():
             self._perform(action)
 
     def _perform(self, action: Action) -> None:
         match action:
             case actions.Transmit():
-                self._channel.send(action.to, action.data)
+                try:
+                    self._channel.send(action.to, action.data)
+                except OSError as error:
+                    self.core.cannot_dial(str(action.to), str(error))
             case actions.StartWrite():
-                self.tasks.start_soon(self._mover.write, action)
+                self._tasks.start_soon(self._mover.write, action)
             case actions.Scatter():
-                self.tasks.start_soon(self._mover.scatter, action)
+                self._tasks.start_soon(self._mover.scatter, action)
             case actions.Expect():
                 self._transport.expect(action.writes)
             case actions.End():

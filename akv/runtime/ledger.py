@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
-from akv.cache.lender import Lease, Lender
-from akv.errors import AkvError
+from akv.cache.cache import Cache
+from akv.cache.lender import Lease
+from akv.errors import AkvError, ClosedError
 from akv.protocol.actions import End
+from akv.protocol.request import Held
 from akv.runtime import payload
 from akv.runtime.log import log
 from akv.runtime.transfer import Result, Transfer
@@ -24,8 +26,8 @@ class _Entry:
 
 
 class Ledger:
-    def __init__(self, lender: Lender) -> None:
-        self._lender = lender
+    def __init__(self, cache: Cache) -> None:
+        self._lender, self._page_bytes = cache._lender, cache.page_bytes
         self._entries: dict[int, _Entry] = {}
 
     def open(self, number: int, kind: str, transfer: Transfer, lease: Lease) -> None:
@@ -43,7 +45,12 @@ class Ledger:
             outcome = error
         entry.transfer._end(outcome)
         if isinstance(outcome, AkvError):
-            entry.log("transfer_failed", failed=True, **outcome.to_dict())
+            fields = {
+                "error": type(outcome).__name__,
+                "cause": str(outcome),
+                "retry": outcome.retry,
+            }
+            entry.log("transfer_failed", failed=True, **fields)
         else:
             entry.log("transfer_succeeded", bytes=end.moved)
 
@@ -54,9 +61,17 @@ class Ledger:
         entry.transfer._release()
         entry.log("transfer_released")
 
-    def strand(self, error: AkvError) -> bool:
-        """After a stop: fail what is open, release nothing, and say if anything is left."""
+    def strand(self, reported: tuple[Held, ...]) -> tuple[Held, ...]:
+        """After a stop, fail what is open, release nothing, and describe what is not `reported`.
+
+        That is nothing after a drain. After an internal error, the core is not to be trusted.
+        """
+        known, stranded = {held.ticket for held in reported if held.memory == "pages"}, []
         for entry in self._entries.values():
+            ticket, size = entry.transfer.ticket, len(entry.lease.pages) * self._page_bytes
             if not entry.transfer.done():
-                entry.transfer._end(error)
-        return bool(self._entries)
+                entry.transfer._end(ClosedError(f"{ticket}: the runtime stopped without draining"))
+            if ticket not in known:
+                missing = "a drain, which this runtime can no longer do"
+                stranded.append(Held(ticket, entry.peer or "no peer", "pages", size, missing))
+        return tuple(stranded)

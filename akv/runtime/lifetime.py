@@ -2,11 +2,11 @@
 
 import asyncio
 import contextvars
+from functools import partial
 
 import anyio
 
-from akv.errors import ClosedError
-from akv.protocol.request import Held
+from akv.protocol.request import Held, held_fields
 from akv.runtime.assembly import Assembly
 from akv.runtime.driver import Driver
 from akv.runtime.ledger import Ledger
@@ -74,7 +74,7 @@ class Lifetime:
         else:
             with self.driver.step() as core:
                 core.drain()
-            self.driver.tasks.start_soon(drain, self.driver)
+            self.driver.spawn(partial(drain, self.driver))
         return drained
 
     async def _run(self) -> None:
@@ -109,5 +109,7 @@ class Lifetime:
                 self.held = driver.core.held()
 
     async def _close(self) -> None:
-        stranded = self._ledger.strand(ClosedError("the runtime stopped without draining"))
-        await self._assembly.close(in_doubt=stranded or bool(self.held))
+        self.held += self._ledger.strand(reported=self.held)
+        for held in self.held:
+            log("warning", "memory_held", **held_fields(held))
+        await self._assembly.close(in_doubt=bool(self.held))

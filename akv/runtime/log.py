@@ -14,6 +14,9 @@ def log(level: Literal["debug", "info", "warning", "error"], event: str, **field
     # structlog's own default prints everything to standard output. Until the host configures it,
     # events go to the standard library, whose default is warnings on standard error.
     if structlog.is_configured():
-        getattr(structlog.get_logger("akv"), level)(event, **fields)
+        try:
+            getattr(structlog.get_logger("akv"), level)(event, **fields)
+        except Exception:  # a faulty processor must not stop a release
+            _stdlib.exception("structlog could not handle the event %r", event)
     elif _stdlib.isEnabledFor(number := _LEVELS[level.upper()]):
         _stdlib.log(number, "%s", _render(_stdlib, level, {"event": event, **fields}))

@@ -108,7 +108,9 @@ class Mover:
 
         def prepare() -> Ranges:
             if isinstance(target, InPlace):
-                return Ranges(*route.plan(piece, job.pages, target.pages))
+                return route.plan(piece, job.pages, target.pages)
+            if target.slot is None:
+                return route.pack(piece, job.pages, target.address)
             slot = self._copier.gather(route.rows(SOURCE, piece, job.pages), target.slot)
             return Ranges(*np.array([[slot], [target.address], [route.size(piece)]], np.int64))
 

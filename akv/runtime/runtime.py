@@ -66,11 +66,11 @@ class Runtime:
         transport: str = "nixl",
         transport_options: Mapping[str, str] | None = None,
     ) -> None:
-        options = dict(transport_options or {})
+        options = transport_options or {}
         self._assembly = Assembly(cache, scope, listen, advertise, settings, transport, options)
         self._cache = cache
         self._settings = settings
-        self._ledger = Ledger(cache._lender)
+        self._ledger = Ledger(cache)
         self._lifetime: Lifetime | None = None
 
     async def __aenter__(self) -> Self:
@@ -87,16 +87,17 @@ class Runtime:
         traceback: TracebackType | None,
     ) -> None:
         assert self._lifetime is not None
-        await self._lifetime.close(0 if raised else self._settings.drain_timeout)
-        error = self._lifetime.error
-        if error is None and (held := self._lifetime.held):
-            more = f"; and {len(held) - _HELD_SHOWN} more" if len(held) > _HELD_SHOWN else ""
-            listed = "; ".join(map(str, held[:_HELD_SHOWN])) + more
-            error = MemoryHeldError(f"the runtime closed with memory in doubt: {listed}")
-        if error is not None:
-            if raised is None:
-                raise error
-            raised.add_note(f"While akv closed: {error!r}")
+        try:
+            await self._lifetime.close(0 if raised else self._settings.drain_timeout)
+        except asyncio.CancelledError as cancelled:
+            raised = cancelled
+            raise
+        finally:
+            error = self._lifetime.error or _still_held(self._lifetime.held)
+            if error is not None and raised is not None:
+                raised.add_note(f"While akv closed: {error!r}")
+        if error is not None and raised is None:
+            raise error
 
     @property
     def endpoint(self) -> str:
@@ -270,13 +271,19 @@ class Runtime:
             transfer = Transfer(ticket, partial(self._cancel, number))
             self._ledger.open(number, kind, transfer, lease)
         if fired is not None:
-            driver.tasks.start_soon(driver.await_device, number, fired)
+            driver.await_device(number, fired)
         return transfer
 
     def _cancel(self, transfer: int) -> None:
         if self._lifetime is not None and self._lifetime.driver is not None:
             with self._driver().step() as core:
                 core.cancel(transfer)
+
+
+def _still_held(held: tuple[Held, ...]) -> MemoryHeldError | None:
+    more = [f"and {len(held) - _HELD_SHOWN} more"] if len(held) > _HELD_SHOWN else []
+    listed = "; ".join([*map(str, held[:_HELD_SHOWN]), *more])
+    return MemoryHeldError(f"the runtime closed with memory in doubt: {listed}") if held else None
 
 
 def _checked(ticket: Ticket) -> Ticket:

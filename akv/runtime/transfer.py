@@ -36,7 +36,8 @@ class Transfer:
     a `Result` or raises an `AkvError`, and never changes. The *release* says that nothing can touch
     the pages any more. It comes with the outcome or after it, and never on a timer.
 
-    Cancelling a task that awaits the outcome cancels the transfer.
+    Cancelling a task that awaits the outcome cancels the transfer. One that is cancelled before it
+    first runs, as by `asyncio.wait_for(transfer, 0)`, has not awaited it.
     """
 
     def __init__(self, ticket: Ticket, cancel: Callable[[], None]) -> None:
@@ -71,7 +72,10 @@ class Transfer:
         return self._outcome
 
     def cancel(self) -> None:
-        """End the request now with `TransferCancelledError`, unless it has ended already."""
+        """End the request now with `TransferCancelledError`, unless it has ended already.
+
+        A send that some receiver has already received in full succeeds instead.
+        """
         if not self.done():
             self._cancel()
 

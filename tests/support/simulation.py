@@ -88,7 +88,7 @@ class Node:
     def step(self, event):
         event(self.core.at(self.sim.now))
         self.core.flush()
-        for action in self.core.actions():
+        while action := self.core.next_action():
             self._perform(action)
         if self._alarm is None or self.core.deadline < self._alarm:
             self._alarm = alarm = self.core.deadline
@@ -167,6 +167,9 @@ class Node:
     def _submit(self, job):
         if isinstance(job.target, actions.InPlace):
             ranges = list(zip(*job.route.plan(job.piece, job.pages, job.target.pages), strict=True))
+        elif job.target.slot is None:
+            plan = job.route.pack(job.piece, job.pages, job.target.address)
+            ranges = list(zip(*plan, strict=True))
         else:
             slot = self.copier.gather(job.route.rows(SOURCE, job.piece, job.pages), job.target.slot)
             ranges = [(slot, job.target.address, job.route.size(job.piece))]

@@ -53,8 +53,9 @@ class NixlConnection:
         try:
             for lane in self._lanes:
                 await (await lane.writer.worker.call(lane.probe)).done()
-            if await self._lanes[0].writer.worker.call(self._lanes[0].seems_slow):
-                self._useful = self._lanes[:1]
+            with suppress(Exception):  # not every path can give an estimate
+                if await self._lanes[0].writer.worker.call(self._lanes[0].seems_slow):
+                    self._useful = self._lanes[:1]
         except BaseException:
             self.close()
             raise

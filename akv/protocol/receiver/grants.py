@@ -1,7 +1,6 @@
 """Publication: choosing how each piece travels, granting memory for it, and settling the grant."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
 
 from akv.planning.route import DESTINATION, Piece, count_runs
 from akv.protocol import messages
@@ -9,7 +8,6 @@ from akv.protocol.actions import Scatter
 from akv.protocol.context import Context
 from akv.protocol.messages import MAX_OPEN_GRANTS
 from akv.protocol.receiver.records import Claim, Grant, Outlet
-from akv.protocol.request import Held
 from akv.protocol.slots import Slots
 from akv.protocol.states import GrantState
 
@@ -24,7 +22,7 @@ _Lane = tuple[Outlet, bool]  # staged claims wait for slots, and must not hold u
 class Grants:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._slots = Slots(context.profile.staging.slots)
+        self.slots = Slots(context.profile.staging)
         self._lanes: dict[_Lane, OrderedDict[Claim, Piece]] = {}
         self._grants: dict[int, Grant] = {}
         self.awaited = 0  # grants whose bytes may still arrive
@@ -99,22 +97,17 @@ class Grants:
             grant.claim.lacking -= grant.size
             grant.claim.receive.moved += grant.size
         if grant.slot is not None:
-            self._slots.give_back(grant.slot)
+            self.slots.give_back(grant.slot)
         if touched_pages:
             grant.claim.receive.drop_accessor(grant)
-
-    def held_slots(self) -> Iterator[Held]:
-        size = self._context.settings.slot_bytes
-        for grant in self._grants.values():
-            if grant.slot is not None and grant.claim.closed:
-                yield Held(grant.claim.receive.ticket, grant.peer, "slot", size, grant.missing)
 
     def _publish_one(self, lane: _Lane) -> bool:
         outlet, staged = lane
         if len(outlet.grants) >= MAX_OPEN_GRANTS or outlet.granted_bytes >= _GRANTED_BYTES:
             return False
-        slot = self._slots.take(outlet.session.profile.incarnation) if staged else None
-        if staged and slot is None:
+        session = outlet.session.name
+        gets_slot = staged and self.slots.available_to(session)
+        if staged and not gets_slot and not self.slots.lost_to(session):
             return False
         waiting = self._lanes.pop(lane)
         claim, piece = waiting.popitem(last=False)
@@ -124,14 +117,17 @@ class Grants:
 
         pages = claim.receive.table[outlet.route.positions(DESTINATION, piece)]
         number, size = outlet.published, outlet.route.size(piece)
-        grant = Grant(next(self._context.ids), number, claim, outlet, piece, size, pages, slot)
+        grant = Grant(next(self._context.ids), number, claim, outlet, piece, size, pages)
         self._grants[grant.id] = outlet.grants[number] = grant
         outlet.published += 1
         outlet.granted_bytes += size
         self.awaited += 1
-        if slot is None:  # a staged grant exposes only its slot
+        target: int | bytes
+        if gets_slot:  # then only the slot is exposed, and not the pages
+            target = grant.slot = self.slots.take(session, grant)
+        else:
+            target = pages.astype("<u4").tobytes()
             claim.receive.add_accessor(grant)
-        target = pages.astype("<u4").tobytes() if slot is None else slot
         outlet.session.post(messages.Grant(number, claim.id, piece, target))
         return True
 

@@ -19,7 +19,7 @@ class Receives:
     def __init__(self, context: Context, grants: Grants) -> None:
         self._context = context
         self._grants = grants
-        self._open: set[Receive] = set()
+        self._open: dict[Receive, None] = {}
         self._expecting: dict[TicketId, Receive] = {}
         self.claims: dict[str, dict[int, Claim]] = {}  # the open ones, by their source's address
 
@@ -45,7 +45,7 @@ class Receives:
 
     def start(self, receive: Receive, timeout: float | None) -> None:
         """Queue a claim on each source. The dialler announces them."""
-        self._open.add(receive)
+        self._open[receive] = None
         for source in endpoints_of(receive.ticket):
             claim = Claim(next(self._context.ids), receive, source)
             self.claims.setdefault(source.address, {})[claim.id] = claim
@@ -108,7 +108,7 @@ class Receives:
         """Fix the outcome and tell each source. After a failure, that is the fence."""
         if receive not in self._open:
             return
-        self._open.remove(receive)
+        del self._open[receive]
         self._context.timers.cancel(receive.deadline)
         if self._expecting.get(id_of(receive.ticket)) is receive:
             del self._expecting[id_of(receive.ticket)]
@@ -120,9 +120,10 @@ class Receives:
         receive.claims.clear()  # the cycle would keep the page table until a garbage collection
 
     def drain(self, failure: Failure) -> None:
-        """No more receives will start, so there is nothing to keep offers for."""
-        for receive in list(self._expecting.values()):
-            self.end(receive, failure)
+        """No more receives will start, so there is nothing to keep offers or make contact for."""
+        for receive in list(self._open):
+            if receive.intent in (Intent.EXPECT, Intent.CONTACT):
+                self.end(receive, failure)
 
     def _begin(self, receive: Receive) -> None:
         offered = [(c, c.outlet, c.offer) for c in receive.claims if c.outlet and c.offer]

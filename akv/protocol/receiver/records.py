@@ -72,12 +72,20 @@ class Grant:
     piece: Piece
     size: int
     pages: Ints
-    slot: int | None
+    slot: int | None = None
     machine: Machine[GrantState] = field(default_factory=lambda: Machine(GRANT))
 
     @property
     def peer(self) -> str:
         return self.outlet.session.peer
+
+    @property
+    def ticket(self) -> Ticket:
+        return self.claim.receive.ticket
+
+    @property
+    def orphaned(self) -> bool:
+        return self.claim.closed
 
     @property
     def missing(self) -> str:

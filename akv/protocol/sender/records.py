@@ -46,6 +46,7 @@ class Inbox:
     route: Route | None  # none if the peer is refused
     claims: dict[int, "Claim"] = field(default_factory=dict)
     writes: int = 0  # unsettled
+    starting: int = 0  # of those, being prepared or submitted
     admitted: int = 0  # grants ever
 
 
@@ -87,6 +88,18 @@ class Write:
     @property
     def peer(self) -> str:
         return self.claim.inbox.session.peer
+
+    @property
+    def starting(self) -> bool:
+        return self.started and self.machine.state in (WriteState.ADMITTED, WriteState.SUBMITTING)
+
+    @property
+    def ticket(self) -> Ticket:
+        return self.send.ticket
+
+    @property
+    def orphaned(self) -> bool:
+        return self.claim.closed
 
     @property
     def missing(self) -> str:

@@ -105,23 +105,25 @@ class Sends:
         if claim.send is not None:
             self._review(claim.send)
 
-    def end(self, send: Send, failure: Failure | None) -> None:
+    def end(self, send: Send, failure: Failure) -> None:
+        """Fail the open claims, and the send too unless it has been delivered to someone."""
         if not send.open:
             return
+        outcome = None if send.delivered else failure
         ticket_id = id_of(send.ticket)
         del self._open[ticket_id]
         self._context.timers.cancel(send.deadline)
         self._context.timers.cancel(send.expiry)
         self._ended[ticket_id] = (
             _USED_UP
-            if failure is None
-            else Failure.of(TicketExpiredError, f"{_USED_UP.cause} ({failure.cause})")
+            if outcome is None
+            else Failure.of(TicketExpiredError, f"{_USED_UP.cause} ({outcome.cause})")
         )
         if len(self._ended) > self._context.settings.remembered_tickets:
             self._ended.popitem(last=False)
         for claim in list(send.claims):
             self._close(claim, failure if claim.takes else self._ended[ticket_id], refuse=True)
-        send.fix_outcome(failure, send.peer, receivers=send.delivered)
+        send.fix_outcome(outcome, send.peer, receivers=send.delivered)
 
     def drain(self) -> None:
         """No more sends will start, so claims that wait for one have failed."""
@@ -139,9 +141,15 @@ class Sends:
             return None
         if claim.ticket_id in self._ended:
             return self._ended[claim.ticket_id]
-        if len(claim.inbox.claims) >= limit:
+        if len(claim.inbox.claims) >= limit and not self._was_expected(claim):
             return Failure.of(OverloadedError, f"the sender allows {limit} claims (peer_claims)")
         return _DRAINING if self._draining and claim.ticket_id not in self._open else None
+
+    def _was_expected(self, claim: Claim) -> bool:
+        """Whether `claim` replaces an expectation, which its receiver will end next."""
+        send = self._open.get(claim.ticket_id)
+        others = send.claims if send else self._early.get(claim.ticket_id, {})
+        return any(other.inbox is claim.inbox and not other.takes for other in others)
 
     def _seat(self, send: Send, claim: Claim) -> None:
         if not send.seats:
@@ -217,5 +225,4 @@ class Sends:
 
     def _conclude(self, send: Send) -> None:
         unclaimed = f"nobody claimed the send within {send.claim_timeout:g} s"
-        failure = send.failure or Failure.of(TicketExpiredError, unclaimed)
-        self.end(send, None if send.delivered else failure)
+        self.end(send, send.failure or Failure.of(TicketExpiredError, unclaimed))

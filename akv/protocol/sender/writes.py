@@ -1,7 +1,6 @@
 """Serving grants: from admission to the report that settles each."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -10,16 +9,19 @@ from akv.planning.route import DESTINATION, SOURCE, Route
 from akv.protocol.actions import InPlace, Staged, StartWrite
 from akv.protocol.context import Context
 from akv.protocol.messages import MAX_OPEN_GRANTS, Failure, Grant, Report
-from akv.protocol.request import Held
 from akv.protocol.sender.records import Claim, Inbox, Send, Write
 from akv.protocol.slots import Slots
 from akv.protocol.states import ClaimState, WriteState
+
+# Per session. Whatever has been handed to a transport is in doubt if the peer dies, and can no
+# longer be fenced, so it gets only enough to keep it busy.
+_MAX_STARTING = 4
 
 
 class Writes:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._slots = Slots(context.profile.staging.slots)
+        self.slots = Slots(context.profile.staging)
         self._writes: dict[int, Write] = {}
         self._queues: dict[Inbox, OrderedDict[Write, None]] = {}
 
@@ -46,25 +48,16 @@ class Writes:
         self._queues.setdefault(inbox, OrderedDict())[write] = None
 
     def start_queued(self) -> None:
-        """Start every write that needs no slot or can have one."""
+        """Start the writes that there is room for."""
         for inbox, queue in list(self._queues.items()):
-            started = False
+            waiting = len(queue)
             for write in list(queue):
-                if isinstance(write.target, InPlace):
-                    target: InPlace | Staged = write.target
-                elif (slot := self._slots.take(inbox.session.profile.incarnation)) is not None:
-                    write.slot, target = slot, Staged(slot, write.target)
-                else:
-                    continue
-                del queue[write]
-                write.started = started = True
-                pages = write.send.table[write.route.positions(SOURCE, write.piece)]
-                self._context.actions.append(
-                    StartWrite(
-                        write.id, inbox.session.name, write.route, write.piece, pages, target
-                    )
-                )
-            if started or not queue:
+                if inbox.starting >= _MAX_STARTING:
+                    break
+                if (target := self._claim_target(write)) is not None:
+                    del queue[write]
+                    self._start(write, target)
+            if len(queue) < waiting or not queue:
                 del self._queues[inbox]
                 if queue:  # to the back, so that peers take turns at the slots
                     self._queues[inbox] = queue
@@ -79,37 +72,54 @@ class Writes:
         if write.claim.closed:
             self._settle(write, WriteState.NOT_SUBMITTED)
             return False
-        write.machine.move(WriteState.SUBMITTING)
+        self._move(write, WriteState.SUBMITTING)
         if write.slot is not None:  # from here on the transport reads only the slot
             write.reads_pages = False
             write.send.drop_accessor(write)
         return True
 
     def submitted(self, write: Write) -> None:
-        write.machine.move(WriteState.SUBMITTED)
+        self._move(write, WriteState.SUBMITTED)
 
     def doubt(self, write: Write, cause: str) -> None:
         """An error ends the requests that share the connection. It frees nothing."""
-        write.machine.move(WriteState.IN_DOUBT)
+        self._move(write, WriteState.IN_DOUBT)
         write.claim.inbox.session.fail(Failure.of(TransportError, f"a write failed: {cause}"))
 
     def done(self, write: Write) -> None:
         write.send.moved += write.route.size(write.piece)
         self._settle(write, WriteState.DONE)
 
-    def held_slots(self) -> Iterator[Held]:
-        size = self._context.settings.slot_bytes
-        for write in self._writes.values():
-            if write.slot is not None and write.claim.closed:
-                yield Held(write.send.ticket, write.peer, "slot", size, write.missing)
+    def _claim_target(self, write: Write) -> InPlace | Staged | None:
+        session = write.claim.inbox.session.name
+        if isinstance(write.target, InPlace):
+            return write.target
+        if self.slots.available_to(session):
+            write.slot = self.slots.take(session, write)
+        elif not self.slots.lost_to(session):
+            return None
+        return Staged(write.slot, write.target)
+
+    def _start(self, write: Write, target: InPlace | Staged) -> None:
+        inbox, route, piece = write.claim.inbox, write.route, write.piece
+        write.started = True
+        inbox.starting += 1
+        pages = write.send.table[route.positions(SOURCE, piece)]
+        action = StartWrite(write.id, inbox.session.name, route, piece, pages, target)
+        self._context.actions.append(action)
+
+    def _move(self, write: Write, state: WriteState) -> None:
+        was_starting = write.starting
+        write.machine.move(state)
+        write.claim.inbox.starting -= was_starting and not write.starting
 
     def _settle(self, write: Write, state: WriteState) -> None:
-        write.machine.move(state)
+        self._move(write, state)
         del self._writes[write.id], write.claim.writes[write]
         write.claim.inbox.writes -= 1
         write.claim.inbox.session.post(Report(write.grant, done=state is WriteState.DONE))
         if write.slot is not None:
-            self._slots.give_back(write.slot)
+            self.slots.give_back(write.slot)
         if write.reads_pages:
             write.send.drop_accessor(write)
 
