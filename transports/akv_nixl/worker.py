@@ -17,7 +17,7 @@ from akv.backends import defer_to_loop
 
 T = TypeVar("T")
 
-_EMPTY_POLLS = 8  # in a row, before a nap
+_EMPTY_POLLS = 2  # in a row, before a nap; spinning for longer measured slower over TCP
 _SLOW = 2.5  # times the fastest poll seen
 _SLOW_POLLS = 3  # in one burst, to count as traffic: one or two may be cold caches or the GIL
 _NAP_SHARE = 1 / 4  # of the time since the last traffic, which bounds the latency that naps add

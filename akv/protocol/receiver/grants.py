@@ -11,9 +11,10 @@ from akv.protocol.receiver.records import Claim, Grant, Outlet
 from akv.protocol.slots import Slots
 from akv.protocol.states import GrantState
 
-PIECE_BYTES = 32 << 20  # in place: long enough to hide a round trip, short enough to take turns
+# In place. Each piece costs a round of messages, and two can be copied at once.
+_SMALLEST_PIECE, _LARGEST_PIECE = 8 << 20, 64 << 20
 _PIECE_RANGES = 4096
-_GRANTED_BYTES = 4 * PIECE_BYTES  # per session; bounds what a fence has to wait for
+_GRANTED_BYTES = 4 * _LARGEST_PIECE  # per session; bounds what a fence has to wait for
 _FEW_RANGES = 64  # these are written sooner than two copies and their threads can start
 
 _Lane = tuple[Outlet, bool]  # staged claims wait for slots, and must not hold up the others
@@ -50,9 +51,10 @@ class Grants:
         if claim.staged:
             claim.pieces = route.cut_by_buffers(wanted, slot_bytes)
         else:
-            claim.pieces = route.cut_by_tokens(
-                wanted, min(PIECE_BYTES, range_bytes * _PIECE_RANGES)
-            )
+            # A little over half, so that rounding down to whole pages leaves no third piece.
+            half = max(claim.lacking * 33 // 64, _SMALLEST_PIECE)
+            limit = min(half, _LARGEST_PIECE, range_bytes * _PIECE_RANGES)
+            claim.pieces = route.cut_by_tokens(wanted, limit)
         self._queue_next(claim, (outlet, claim.staged))
 
     def publish(self) -> bool:
