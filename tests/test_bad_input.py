@@ -85,6 +85,14 @@ async def test_tickets_that_differ_fail_both_sides(prefill, decode, fields, caus
     await both_fail(akv.TicketMismatchError, cause, prefill.send(prefill.ticket()), receive)
 
 
+@pytest.mark.parametrize("call", ["expect", "decline"])
+async def test_a_differing_ticket_is_named_even_if_it_takes_no_pages(prefill, decode, call):
+    await round_trip(decode, prefill)
+    send = prefill.send(prefill.ticket(), claim_timeout=2)
+    asked = getattr(decode.runtime, call)(prefill.ticket(content="b"))
+    await both_fail(akv.TicketMismatchError, "content tag", asked, send)
+
+
 async def test_a_ticket_is_sent_once(prefill):
     send = prefill.send(prefill.ticket(), [0, 1, 2])
     with pytest.raises(akv.TicketInUseError, match="'req' attempt 0 is already in use"):

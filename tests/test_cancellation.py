@@ -69,7 +69,7 @@ async def test_pages_that_timed_out_are_held_reported_and_kept_from_reuse(prefil
     await round_trip(decode, prefill)
     gate.shut()
     prefill.send(ticket)
-    receive = decode.receive(ticket, pages, timeout=1)
+    receive = decode.receive(ticket, pages, timeout=3)
 
     with pytest.raises(akv.TransferTimeoutError, match=r"waiting for \d+ bytes"):
         await receive
@@ -150,7 +150,7 @@ async def test_a_transfer_outlives_the_task_that_started_it(prefill, decode):
     assert (await send).receivers == 1
 
 
-async def test_a_polling_error_frees_nothing_until_the_same_handle_says_done(prefill, decode, gate):
+async def test_a_polling_error_frees_nothing_until_its_handle_says_done(prefill, decode, gate):
     ticket, gate.poll_error = prefill.ticket(), OSError("link flapped")
     transfers = prefill.send(ticket), decode.receive(ticket)
     for transfer in transfers:

@@ -41,6 +41,12 @@ async def test_leaving_the_block_waits_for_open_transfers(decode):
     assert send.result().bytes == receive.result().bytes > 0
 
 
+async def test_closing_ends_any_number_of_open_transfers():
+    async with worker(drain_timeout=0) as prefill:
+        sends = [prefill.send(prefill.ticket(str(n)), [0, 1, 2]) for n in range(300)]
+    assert all(send.is_released() for send in sends)
+
+
 async def test_a_sender_that_closes_leaves_no_receiver_waiting(decode):
     async with worker() as prefill:
         receive = decode.receive(prefill.ticket(), timeout=None)
@@ -160,7 +166,7 @@ async def test_a_broken_connection_leaves_few_writes_in_doubt(gate):
             async with worker(fence_timeout=0.05) as decode:
                 receives = [decode.receive(t, [page]) for page, t in enumerate(tickets)]
                 await asyncio.gather(*receives, return_exceptions=True)
-    assert 1 <= len(gate.writes) == prefill.leased == decode.leased <= 4
+    assert 1 <= len(gate.writes) == prefill.leased == decode.leased <= 8
 
 
 async def test_a_clean_close_leaves_no_thread_task_descriptor_or_cache_behind():

@@ -38,12 +38,14 @@ async def test_a_queued_receiver_keeps_the_offer_open_without_pages(prefill, dec
 
 
 async def test_an_expectation_that_times_out_lets_the_send_expire(prefill, decode):
-    ticket = prefill.ticket()
+    ticket, now = prefill.ticket(), asyncio.get_running_loop().time
     await round_trip(decode, prefill)
-    decode.runtime.expect(ticket, timeout=0.1)
+    asked = now()
+    decode.runtime.expect(ticket, timeout=0.5)
     await round_trip(decode, prefill)
     with pytest.raises(akv.TicketExpiredError):
         await prefill.send(ticket, claim_timeout=0.01)
+    assert now() >= asked + 0.5
 
 
 async def test_a_receiver_that_closes_stops_renewing(prefill, decode):

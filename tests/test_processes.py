@@ -2,7 +2,9 @@
 
 import asyncio
 import os
+import pkgutil
 import signal
+from collections import Counter
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
@@ -78,10 +80,10 @@ async def test_a_frozen_writer_holds_only_its_pages_and_they_return_when_it_thaw
 
 
 async def test_silence_ends_a_request_frees_nothing_and_a_thawed_peer_is_served_again(start):
-    decode = await start(Kv(**SHAPE), peer_timeout=2)
+    decode = await start(Kv(**SHAPE), peer_timeout=5)
     async with remote("local") as child:
         _, receive = await stall_a_write(child, decode)
-        with pytest.raises(akv.PeerLostError, match="silent for 2 s"):
+        with pytest.raises(akv.PeerLostError, match="silent for 5 s"):
             await receive
         assert not receive.is_released()
         child.process.send_signal(signal.SIGCONT)
@@ -98,18 +100,47 @@ async def test_a_frozen_receiver_holds_the_source_over_tcp_until_the_write_is_do
         ticket = prefill.ticket(tokens=4000)
         await child.call("receive", ticket=ticket.to_dict())
         gate.shut()
-        send = prefill.send(ticket, timeout=3)
+        send = prefill.send(ticket)
         await gate.reached.wait()
         await freeze(child)
         gate.open()
 
-        with pytest.raises(akv.TransferTimeoutError):
-            await send
-        assert not send.is_released()
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(0.5):
+                await send
+        assert (send.done(), send.is_released()) == (True, False)
         assert "write for grant 0 is done" in prefill.runtime.held()[0].missing
 
         child.process.send_signal(signal.SIGCONT)
         await send.released()
+
+
+async def test_a_killed_receiver_is_an_error_that_frees_nothing_and_others_are_served(start):
+    kv, stack, healthy = Kv(**SHAPE), AsyncExitStack(), await start(Kv(**SHAPE), path="tcp")
+    settings = akv.Settings(fence_timeout=0.1)
+    runtime = akv.Runtime(kv.cache, SCOPE, settings=settings, transport_options=PATHS["tcp"])
+    prefill = Worker(kv, await stack.enter_async_context(runtime))
+    async with remote("tcp") as child:
+        tickets = [prefill.ticket(str(page), tokens=16) for page in range(40)]
+        for page, ticket in enumerate(tickets):
+            await child.call("receive", ticket=ticket.to_dict(), pages=[page])
+        await child.call("stop_polling")
+        sends = [prefill.send(ticket, [page]) for page, ticket in enumerate(tickets)]
+        writes = runtime._lifetime.driver.core._writes._writes
+        await until(lambda: sum(w.machine.state.name == "SUBMITTED" for w in writes.values()) == 8)
+        child.process.kill()
+        await child.process.wait()
+
+    for send in sends:
+        with pytest.raises(akv.TransportError, match="nixlRemoteDisconnectError"):
+            await send
+    fine = prefill.ticket("fine", tokens=16)
+    await asyncio.gather(prefill.send(fine, [100]), healthy.receive(fine))
+
+    assert healthy.holds(fine)
+    with pytest.raises(akv.MemoryHeldError, match="after an error"):
+        await stack.aclose()
+    assert prefill.leased == 8  # the writes that NIXL had; the other 32 were never submitted
 
 
 async def test_a_restart_proves_nothing_about_the_old_writer_and_the_new_one_is_served():
@@ -134,12 +165,25 @@ async def test_a_restart_proves_nothing_about_the_old_writer_and_the_new_one_is_
     assert (receive.is_released(), decode.leased) == (False, 7)
 
 
-async def test_an_idle_runtime_does_not_poll_its_transport(prefill, decode, monkeypatch):
-    ticket, polls = prefill.ticket(), []
+async def test_an_idle_runtime_neither_polls_its_transport_nor_spins_its_loop(
+    prefill, decode, monkeypatch
+):
+    ticket, calls = prefill.ticket(), Counter()
     await asyncio.gather(prefill.send(ticket), decode.receive(ticket))
-    await asyncio.sleep(0.1)  # lets the last poll finish
-    for call in "progress", "check":
-        monkeypatch.setattr(f"akv_nixl.agent.Agent.{call}", lambda *_: polls.append(1))
+    for name in (
+        "akv_nixl.agent.Agent.progress",
+        "akv_nixl.agent.Agent.check",
+        "akv.protocol.core.Core.fire_timers",
+        "akv.protocol.core.Core.flush",
+    ):
+        original = pkgutil.resolve_name(name)
+
+        def counted(*arguments, name=name, original=original):
+            calls[name.partition(".")[0]] += 1
+            return original(*arguments)
+
+        monkeypatch.setattr(name, counted)
     with pytest.raises(akv.TransferTimeoutError):
-        await decode.receive(prefill.ticket("waits for prefill"), timeout=0.3)
-    assert polls == []
+        await decode.receive(prefill.ticket("waits for prefill"), timeout=1)
+    assert calls["akv_nixl"] <= 2  # one may have been about to start; naps alone would make 100
+    assert 0 < calls["akv"] < 40  # the claim, its acknowledgement and its deadline

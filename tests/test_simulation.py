@@ -74,7 +74,7 @@ def check_everything_came_back(sim):
         assert not node.jobs, "memory is still held"
         assert not node.core.held()
         assert node.kv.written() == 0, "a page was written after its release"
-        node.step(lambda core: core.close())
+        node.step(lambda core: core.drain() or core.close())
     sim.run(10)
     for node in sim.nodes.values():
         assert node.core.quiet

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import itertools
+import sys
 import tracemalloc
 
 import msgspec
@@ -121,6 +122,14 @@ async def test_pages_may_be_a_list_an_array_or_a_tensor(prefill, decode, kind):
     assert decode.kv.holds([7, 1, 2], 20)
 
 
+async def test_padding_past_the_tickets_tokens_is_ignored(prefill, decode):
+    ticket = prefill.ticket()
+    transfers = prefill.send(ticket, [9, 3, 5, 9999]), decode.receive(ticket, [7, 0, 2, 0, 0])
+    assert (prefill.leased, decode.leased) == (3, 3)
+    await asyncio.gather(*transfers)
+    assert decode.kv.holds([7, 0, 2], 20)
+
+
 async def test_the_caller_may_change_its_page_table_after_the_call(prefill, decode):
     ticket, pages = prefill.ticket(), np.array([7, 1, 2])
     receive = decode.receive(ticket, pages)
@@ -229,6 +238,7 @@ async def test_nothing_grows_with_the_number_of_finished_transfers(start, gate):
             await asyncio.gather(*transfers, return_exceptions=True)
             gate.writes.clear()
         gc.collect()
+        sys._clear_type_cache()  # it keeps up to 4096 of the attribute names that pyzmq builds
         ours = [tracemalloc.Filter(True, f"*/{name}/*") for name in ("akv", "akv_nixl", "zmq")]
         traces = tracemalloc.take_snapshot().filter_traces(ours).traces
         return len(traces), len(asyncio.all_tasks())

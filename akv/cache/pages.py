@@ -18,15 +18,19 @@ NO_PAGE = -1
 """Stands in a page table where there is no page, such as under a prefix that is not wanted."""
 
 
-def page_numbers(pages: Pages, total: int, *, gaps: bool = False) -> Ints:
-    """Copy `pages` into an array, so that the caller may go on changing its own."""
+def page_numbers(pages: Pages, total: int, *, entries: int | None = None) -> Ints:
+    """Copy `pages` into an array, so that the caller may go on changing its own.
+
+    With `entries`, it is a page table: it may hold `NO_PAGE`, and engines pad it with anything.
+    """
     try:
         given = np.asarray(pages.cpu() if isinstance(pages, torch.Tensor) else pages)
     except (TypeError, ValueError, RuntimeError) as error:
         raise PageError(f"pages must be a flat sequence of integers: {error}") from None
     if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
         raise PageError(f"pages must be a flat sequence of integers, not {reprlib.repr(pages)}")
-    outside = (given < (NO_PAGE if gaps else 0)) | (given >= total)
+    given = given[:entries]
+    outside = (given < (0 if entries is None else NO_PAGE)) | (given >= total)
     if outside.any():
         at = outside.argmax()
         raise PageError(
@@ -42,7 +46,7 @@ def page_table(pages: Pages, layout: Layout, tokens: int, have: int = 0) -> Ints
         raise PageError(f"have must be an integer from 0 to the {tokens} tokens, not {have!r}")
     if have % layout.page_tokens and have != tokens:
         raise PageError(f"have={have} is not on a boundary of the {layout.page_tokens}-token pages")
-    table = page_numbers(pages, layout.pages, gaps=True)
+    table = page_numbers(pages, layout.pages, entries=layout.pages_for(tokens))
     needed = layout.positions(have, tokens)
     if have < tokens and len(table) < needed.stop:
         prefix = ", counting those of the prefix" if have else ""

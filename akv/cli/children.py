@@ -30,7 +30,7 @@ class Child:
             raise ChildError(f"the {self.name} process exited with {await self.process.wait()}")
         error, result = json.loads(line)
         if error is not None:
-            raise ChildError(f"{self.name}: {error}")
+            raise ChildError(f"{error} (in the {self.name} process)")
         return result
 
 
@@ -81,5 +81,5 @@ async def serve(worker: object) -> None:
         try:
             answer = [None, await getattr(worker, method)(**arguments)]
         except Exception as error:
-            answer = [f"{type(error).__name__}: {error}", None]
+            answer = [str(error) if type(error) is ValueError else repr(error), None]
         print(json.dumps(answer), file=answers, flush=True)

@@ -1,5 +1,7 @@
 """The core's one door: events and the time go in, actions come out."""
 
+from itertools import islice
+
 from akv.cache.layout import Ints
 from akv.errors import (
     ClosedError,
@@ -24,6 +26,7 @@ from akv.protocol.sender.writes import Writes
 from akv.settings import Settings
 from akv.ticket import Ticket
 
+_PER_TURN = 64  # requests that end in one call, so that thousands at once do not stall the loop
 _SENDER_CLOSED = Failure.of(ClosedError, "the sender's runtime closed")
 _RECEIVER_CLOSED = Failure.of(ClosedError, "the receiver's runtime closed")
 
@@ -71,7 +74,8 @@ class Core:
         return self._context.timers.earliest()
 
     def fire_timers(self) -> None:
-        for callback in self._context.timers.due(self._context.now):
+        """Fire some of the timers that are due. `deadline` then shows whether more are."""
+        for callback in islice(self._context.timers.due(self._context.now), _PER_TURN):
             callback()
 
     # From the host.
@@ -137,13 +141,18 @@ class Core:
         self._sends.drain()
         self._receives.drain(_RECEIVER_CLOSED)
 
-    def close(self) -> None:
-        """Fail and fence what is still open, and say goodbye to every peer."""
-        self.drain()
-        for request in list(self._requests.values()):
+    def close(self) -> bool:
+        """After `drain`, fail and fence some of what is open. Call it until it returns true.
+
+        When nothing is left, it says goodbye to every peer.
+        """
+        still_open = (request for request in self._requests.values() if request.open)
+        for request in list(islice(still_open, _PER_TURN)):
             self._end(request, _SENDER_CLOSED, _RECEIVER_CLOSED)
-        self._listener.close(_SENDER_CLOSED)
-        self._dialler.close(_RECEIVER_CLOSED)
+        if self.idle:
+            self._listener.close(_SENDER_CLOSED)
+            self._dialler.close(_RECEIVER_CLOSED)
+        return self.idle
 
     @property
     def idle(self) -> bool:

@@ -7,6 +7,7 @@ from contextvars import Context
 from typing import Any
 
 import anyio
+import anyio.lowlevel
 from anyio.abc import TaskGroup
 
 from akv.backends import Transport
@@ -76,9 +77,11 @@ class Driver:
     async def drain(self, timeout: float, fence_timeout: float) -> None:
         """Let open transfers finish, fence the rest, and wait for peers to answer."""
         await self._until(lambda: self.core.idle, timeout)
-        with self.step() as core:
-            core.close()
-            core.flush()
+        closed = False
+        while not closed:
+            with self.step() as core:
+                closed = core.close()
+            await anyio.lowlevel.checkpoint()  # lets the flush run
         await self._until(lambda: self.core.quiet, fence_timeout)
 
     async def _until(self, condition: Callable[[], bool], timeout: float) -> None:

@@ -36,9 +36,13 @@ class Remote:
     async def send(self, ticket):
         self._worker.send(akv.Ticket.from_dict(ticket), aux=os.getpid())
 
-    async def receive(self, ticket):
+    async def stop_polling(self):
+        """Over TCP, writes then stay pending, while the control plane goes on."""
+        akv_nixl.agent.Agent.progress = lambda _: None
+
+    async def receive(self, ticket, pages=None):
         self._ticket = akv.Ticket.from_dict(ticket)
-        self._transfer = self._worker.receive(self._ticket)
+        self._transfer = self._worker.receive(self._ticket, pages)
         await self._worker.runtime.connect(self._ticket.source)
 
     async def received(self):

@@ -24,11 +24,14 @@ class Worker:
         self._exits = AsyncExitStack()
 
     async def load(self, name: str) -> None:
-        commit = extract_commit_hash(cached_file(name, CONFIG_NAME), None)  # a folder has none
-        self._tokenizer = AutoTokenizer.from_pretrained(name, revision=commit)
-        self._model = AutoModelForCausalLM.from_pretrained(
-            name, revision=commit, dtype=torch.float32
-        )
+        try:
+            commit = extract_commit_hash(cached_file(name, CONFIG_NAME), None)  # a folder has none
+            self._tokenizer = AutoTokenizer.from_pretrained(name, revision=commit)
+            self._model = AutoModelForCausalLM.from_pretrained(
+                name, revision=commit, dtype=torch.float32
+            )
+        except (OSError, ValueError) as error:
+            raise ValueError(f"could not load the model {name!r}: {error}") from error
         self._scope = akv.Scope(model=name, revision=commit or "local")
         stop = self._model.generation_config.eos_token_id
         self._stop = [stop] if isinstance(stop, int) else list(stop or [])

@@ -46,7 +46,7 @@ class Inbox:
     route: Route | None  # none if the peer is refused
     claims: dict[int, "Claim"] = field(default_factory=dict)
     writes: int = 0  # unsettled
-    starting: int = 0  # of those, being prepared or submitted
+    started: int = 0  # of those, the ones that have left the queue
     admitted: int = 0  # grants ever
 
 
@@ -88,10 +88,6 @@ class Write:
     @property
     def peer(self) -> str:
         return self.claim.inbox.session.peer
-
-    @property
-    def starting(self) -> bool:
-        return self.started and self.machine.state in (WriteState.ADMITTED, WriteState.SUBMITTING)
 
     @property
     def ticket(self) -> Ticket:

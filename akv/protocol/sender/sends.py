@@ -38,7 +38,7 @@ class Sends:
         self._early: dict[TicketId, dict[Claim, None]] = {}
         # Both are bounded. Forgetting an entry turns a prompt failure into a timeout, no more.
         self._ended: OrderedDict[TicketId, Failure] = OrderedDict()
-        self._declined: OrderedDict[TicketId, tuple[int, Failure, str]] = OrderedDict()
+        self._declined: OrderedDict[TicketId, tuple[int, messages.Claim, str]] = OrderedDict()
         self._draining = False
 
     def __len__(self) -> int:
@@ -94,6 +94,10 @@ class Sends:
                 self._seat(send, claim)
         elif wish.intent is Intent.DECLINE:
             self._on_decline(claim, send)
+            if send is not None and (mismatch := _mismatch(send.ticket, wish)):
+                inbox.session.post(
+                    Refuse(wish.claim, mismatch)
+                )  # the first answer is the one heard
         if not claim.takes and not claim.closed:
             inbox.session.post(Noted(wish.claim))
         if send is not None:
@@ -159,16 +163,9 @@ class Sends:
         if claim.takes:
             send.seats -= 1
             send.peer = claim.inbox.session.peer
-        differing = [
-            f"{name} is {ours!r} on the sender and {theirs!r} on the receiver"
-            for name, ours, theirs in (
-                ("the token count", send.ticket.tokens, claim.wish.tokens),
-                ("the content tag", send.ticket.content, claim.wish.content),
-            )
-            if ours != theirs
-        ]
-        if differing:
-            self._close(claim, Failure.of(TicketMismatchError, "; ".join(differing)), refuse=True)
+        if mismatch := _mismatch(send.ticket, claim.wish):
+            send.failure = mismatch  # an expectation uses no seat, but may be why nobody comes
+            self._close(claim, mismatch, refuse=True)
         else:
             self._offer(send, claim)
 
@@ -180,19 +177,20 @@ class Sends:
             claim.inbox.session.post(Offer(claim.wish.claim, count_runs(pages), send.aux))
 
     def _on_decline(self, claim: Claim, send: Send | None) -> None:
-        failure, peer = claim.wish.failure or _DECLINED, claim.inbox.session.peer
+        peer = claim.inbox.session.peer
         if send is not None:
-            self._decline(send, 1, failure, peer)
+            self._decline(send, 1, claim.wish, peer)
         elif claim.ticket_id not in self._ended:
             count, *_ = self._declined.get(claim.ticket_id, (0,))
-            self._declined[claim.ticket_id] = count + 1, failure, peer
+            self._declined[claim.ticket_id] = count + 1, claim.wish, peer
             if len(self._declined) > self._context.settings.remembered_tickets:
                 self._declined.popitem(last=False)
 
-    def _decline(self, send: Send, seats: int, failure: Failure, peer: str) -> None:
+    def _decline(self, send: Send, seats: int, wish: messages.Claim, peer: str) -> None:
         if send.seats:
             send.seats = max(0, send.seats - seats)
-            send.failure, send.peer = failure, peer
+            send.failure = wish.failure or _mismatch(send.ticket, wish) or _DECLINED
+            send.peer = peer
 
     def _close(self, claim: Claim, failure: Failure | None, *, refuse: bool) -> None:
         claim.machine.move(ClaimState.CLOSED)
@@ -226,3 +224,15 @@ class Sends:
     def _conclude(self, send: Send) -> None:
         unclaimed = f"nobody claimed the send within {send.claim_timeout:g} s"
         self.end(send, send.failure or Failure.of(TicketExpiredError, unclaimed))
+
+
+def _mismatch(ticket: Ticket, wish: messages.Claim) -> Failure | None:
+    differing = [
+        f"{name} is {ours!r} on the sender and {theirs!r} on the receiver"
+        for name, ours, theirs in (
+            ("the token count", ticket.tokens, wish.tokens),
+            ("the content tag", ticket.content, wish.content),
+        )
+        if ours != theirs
+    ]
+    return Failure.of(TicketMismatchError, "; ".join(differing)) if differing else None

@@ -15,7 +15,7 @@ from akv.protocol.states import ClaimState, WriteState
 
 # Per session. Whatever has been handed to a transport is in doubt if the peer dies, and can no
 # longer be fenced, so it gets only enough to keep it busy.
-_MAX_STARTING = 4
+_MAX_STARTED = 8
 
 
 class Writes:
@@ -52,7 +52,7 @@ class Writes:
         for inbox, queue in list(self._queues.items()):
             waiting = len(queue)
             for write in list(queue):
-                if inbox.starting >= _MAX_STARTING:
+                if inbox.started >= _MAX_STARTED:
                     break
                 if (target := self._claim_target(write)) is not None:
                     del queue[write]
@@ -72,18 +72,18 @@ class Writes:
         if write.claim.closed:
             self._settle(write, WriteState.NOT_SUBMITTED)
             return False
-        self._move(write, WriteState.SUBMITTING)
+        write.machine.move(WriteState.SUBMITTING)
         if write.slot is not None:  # from here on the transport reads only the slot
             write.reads_pages = False
             write.send.drop_accessor(write)
         return True
 
     def submitted(self, write: Write) -> None:
-        self._move(write, WriteState.SUBMITTED)
+        write.machine.move(WriteState.SUBMITTED)
 
     def doubt(self, write: Write, cause: str) -> None:
         """An error ends the requests that share the connection. It frees nothing."""
-        self._move(write, WriteState.IN_DOUBT)
+        write.machine.move(WriteState.IN_DOUBT)
         write.claim.inbox.session.fail(Failure.of(TransportError, f"a write failed: {cause}"))
 
     def done(self, write: Write) -> None:
@@ -103,20 +103,16 @@ class Writes:
     def _start(self, write: Write, target: InPlace | Staged) -> None:
         inbox, route, piece = write.claim.inbox, write.route, write.piece
         write.started = True
-        inbox.starting += 1
+        inbox.started += 1
         pages = write.send.table[route.positions(SOURCE, piece)]
         action = StartWrite(write.id, inbox.session.name, route, piece, pages, target)
         self._context.actions.append(action)
 
-    def _move(self, write: Write, state: WriteState) -> None:
-        was_starting = write.starting
-        write.machine.move(state)
-        write.claim.inbox.starting -= was_starting and not write.starting
-
     def _settle(self, write: Write, state: WriteState) -> None:
-        self._move(write, state)
+        write.machine.move(state)
         del self._writes[write.id], write.claim.writes[write]
         write.claim.inbox.writes -= 1
+        write.claim.inbox.started -= write.started
         write.claim.inbox.session.post(Report(write.grant, done=state is WriteState.DONE))
         if write.slot is not None:
             self.slots.give_back(write.slot)
