@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from akv.cli.bench.workload import ENGINE_CONFIG, transfer_bytes
+from akv.cli.bench.workload import ENGINE_CONFIG, POOL_BYTES, transfer_bytes
 from akv.cli.children import Child, spawn, together
 from akv.cli.terminal import print_json, progress
 
@@ -18,7 +18,8 @@ KiB = 1024
 QUICK = (256, 4 * KiB, 32 * KiB, 256 * KiB), 5, 1.0  # sizes, rounds, seconds of idling
 FULL = (256, KiB, 4 * KiB, 16 * KiB, 32 * KiB, 256 * KiB), 15, 10.0
 
-_CONTENDERS = ("akv", "nixl", "contiguous")
+# The most that each moves. One contiguous range is no faster for being longer.
+_CONTENDERS = {"akv": POOL_BYTES, "nixl": POOL_BYTES, "contiguous": 64 << 20}
 _WORKER = "akv.cli.bench.worker"
 _START_IN = 0.005
 _WARM_UP_BYTES = 16 << 20
@@ -56,22 +57,21 @@ class Bench:
 
     async def _case(self, size: int, source: str, rounds: int) -> dict[str, float]:
         total = min(transfer_bytes(size), self._most_bytes)
-        seconds: dict[str, list[float]] = {name: [] for name in _CONTENDERS}
+        rates: dict[str, list[float]] = {name: [] for name in _CONTENDERS}
         for turn in range(1 + rounds):  # the first connects and warms up, and does not count
             seed = next(self._seeds)
-            for name in np.roll(_CONTENDERS, turn).tolist():
-                moved = total if turn else min(total, _WARM_UP_BYTES)
+            for name in np.roll(list(_CONTENDERS), turn).tolist():
+                moved = min(total, _CONTENDERS[name] if turn else _WARM_UP_BYTES)
                 fragment = moved if name == "contiguous" else size
                 async with self._checked(name, fragment, moved, seed):
-                    seconds[name].append(await self._time(name, str(seed), source))
+                    rates[name].append(moved / await self._time(name, str(seed), source) / 1e9)
         # Apart from the timed rounds, where sampling would burden akv and not its rivals.
         for seed in itertools.islice(self._seeds, rounds // 2):
             async with self._checked("akv", size, total, seed):
                 samples = await self._both("sample_lag", key=str(seed), source=source)
             for lags, more in zip(self._lags, samples, strict=True):
                 lags += more
-        medians = {name: statistics.median(times[1:]) for name, times in seconds.items()}
-        return {f"{name}_gbps": total / median / 1e9 for name, median in medians.items()}
+        return {f"{name}_gbps": statistics.median(runs[1:]) for name, runs in rates.items()}
 
     @asynccontextmanager
     async def _checked(self, name: str, size: int, total: int, seed: int) -> AsyncIterator[None]:
