@@ -94,12 +94,9 @@ class Sends:
                 self._seat(send, claim)
         elif wish.intent is Intent.DECLINE:
             self._on_decline(claim, send)
-            if send is not None and (mismatch := _mismatch(send.ticket, wish)):
-                inbox.session.post(
-                    Refuse(wish.claim, mismatch)
-                )  # the first answer is the one heard
+            failure = None if send is None else _mismatch(send.ticket, wish)
         if not claim.takes and not claim.closed:
-            inbox.session.post(Noted(wish.claim))
+            inbox.session.post(Refuse(wish.claim, failure) if failure else Noted(wish.claim))
         if send is not None:
             self._review(send)
 
