@@ -8,10 +8,15 @@ not block it.
 from akv.backends.threads import defer_to_loop
 from akv.backends.transport import (
     ENTRY_POINTS,
+    MAX_RANGES,
     Connection,
     Handle,
+    Inlet,
+    Outlet,
     Ranges,
     Region,
+    Revokes,
+    Spans,
     Transport,
     TransportFactory,
     TransportSpec,
@@ -19,10 +24,15 @@ from akv.backends.transport import (
 
 __all__ = [
     "ENTRY_POINTS",
+    "MAX_RANGES",
     "Connection",
     "Handle",
+    "Inlet",
+    "Outlet",
     "Ranges",
     "Region",
+    "Revokes",
+    "Spans",
     "Transport",
     "TransportFactory",
     "TransportSpec",

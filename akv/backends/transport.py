@@ -1,13 +1,21 @@
-"""What a transport must do, and what it may assume."""
+"""What a transport must do, and what it may assume.
 
-from collections.abc import Mapping
+Bytes leave through an *outlet* and arrive through an *inlet*. Closing either one *revokes* the
+writes that use it, which is how memory comes back when a peer will not answer.
+"""
+
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 ENTRY_POINTS = "akv.transports"
+
+MAX_RANGES = 1 << 24
+"""No write has more ranges than this."""
 
 
 class Region(NamedTuple):
@@ -20,12 +28,30 @@ class Region(NamedTuple):
 class Ranges(NamedTuple):
     """Write `lengths[i]` bytes from address `sources[i]` to the peer's `destinations[i]`.
 
-    Each range lies within one region on each side.
+    There is at least one, none is empty, and each lies within one region on each side.
     """
 
     sources: NDArray[np.int64]
     destinations: NDArray[np.int64]
     lengths: NDArray[np.int64]
+
+
+class Spans(NamedTuple):
+    """The memory of one grant, in any order. One range of its write may cover adjacent spans."""
+
+    starts: NDArray[np.int64]
+    lengths: NDArray[np.int64]
+
+
+class Revokes(Enum):
+    """Whose writes cannot land once an inlet has closed, even if they are frozen halfway.
+
+    Any other writer may have mapped this memory, and must also be known to have stopped.
+    """
+
+    ANY_WRITER = auto()
+    OTHER_HOSTS = auto()
+    NO_WRITER = auto()
 
 
 @dataclass(frozen=True)
@@ -36,13 +62,15 @@ class TransportSpec:
         name: Unique to this start of this runtime.
         memory: The kind of all its memory, as a torch device type such as "cpu" or "cuda".
         device: The index of that device.
-        loopback: The runtime listens on loopback only, and so should the transport.
+        host: The name or IP address on which the runtime listens.
+        loopback: That is a loopback address, and the transport should use no other.
         options: The user's options for this transport.
     """
 
     name: str
     memory: str
     device: int
+    host: str
     loopback: bool
     options: Mapping[str, str]
 
@@ -54,37 +82,87 @@ class Handle(Protocol):
         """Return once every byte is visible in the destination and the source is no longer read.
 
         Only returning proves that. After an exception or a cancellation the transport retains the
-        write, and this may be called again.
+        write, and this may be called again until its outlet starts to close.
         """
 
 
 class Connection(Protocol):
-    """A writer's way into one receiver's memory."""
+    """A writer's way into one inlet. Once broken, it never connects again."""
 
-    async def submit(self, ranges: Ranges) -> Handle:
-        """Start a write. If this raises, some of it may be under way."""
+    async def submit(self, grant: int, ranges: Ranges) -> Handle:
+        """Start the write of `grant`. If this raises or is cancelled, some may be under way."""
 
     def close(self) -> None:
-        """Forget the receiver. Called only when every write submitted here is done."""
+        """Forget the inlet. Called only when every write is done, and the outlet is open."""
+
+
+class Outlet(Protocol):
+    """Where writes leave."""
+
+    async def connect(self, host: str, metadata: bytes) -> Connection:
+        """Connect to an inlet, and return once a probe has landed. This may be cancelled.
+
+        `host` is the peer's, and is trusted: dial no other. The probe must touch no region.
+        """
+
+    async def close(self) -> None:
+        """Return once no write that was submitted here can read its source or store to a peer.
+
+        Bytes that the network has taken may still arrive. It must not wait for a peer. Calls on the
+        outlet's connections and handles have been cancelled, and no more follow. Raising proves
+        nothing, and it is then called again.
+        """
+
+
+class Inlet(Protocol):
+    """Where writes arrive."""
+
+    @property
+    def metadata(self) -> bytes:
+        """What a writer needs to `connect`. It leads to this inlet, and never to a later one."""
+
+    @property
+    def revokes(self) -> Revokes:
+        """What `close` proves. A transport that cannot tell says `NO_WRITER`."""
+
+    def allow(self, grant: int, spans: Callable[[], Spans]) -> None:
+        """One write may now fill `spans()`, which blocks and may be called on any thread.
+
+        A transport that sees writes arrive should refuse all others.
+        """
+
+    def withdraw(self, grant: int) -> None:
+        """No write of `grant` is under way, and none is allowed any more."""
+
+    def expect(self, writes: int) -> None:
+        """Learn how many writes and probes may now arrive. With none, use no CPU."""
+
+    async def close(self) -> None:
+        """Return once nothing can arrive here, not even from a socket's buffer.
+
+        It must not wait for a peer. No other call follows. Raising proves nothing, and it is then
+        called again.
+        """
 
 
 class Transport(Protocol):
     """Moves bytes from this process's regions into a peer's."""
 
-    async def start(self, regions: list[Region]) -> bytes:
-        """Register `regions`, and return the metadata that lets a writer `connect` to them."""
+    @property
+    def shared(self) -> bool:
+        """Whether one inlet and one outlet serve all peers. If not, each has one connection."""
 
-    async def connect(self, metadata: bytes) -> Connection:
-        """Connect to a receiver, and return once a probe has landed. This may be cancelled.
+    async def start(self, regions: list[Region]) -> None:
+        """Learn the memory that every inlet and outlet serves."""
 
-        The probe must touch no region on either side.
-        """
+    async def open_inlet(self) -> Inlet:
+        """Open an inlet beside any that are open or closing."""
 
-    def expect(self, writes: int) -> None:
-        """Learn how many writes and probes may now arrive. With none, use no CPU for receiving."""
+    async def open_outlet(self) -> Outlet:
+        """Open an outlet beside any that are open or closing."""
 
     async def close(self) -> None:
-        """Deregister and shut down. Called only when no write is in doubt, in either direction.
+        """Close what is still open, or was being opened. Called only when no write is in doubt.
 
         It is also called after a failed `start`.
         """

@@ -1,0 +1,1 @@
+"""akv's plain TCP transport."""
