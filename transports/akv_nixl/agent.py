@@ -1,5 +1,8 @@
-"""One NIXL agent and its registrations. Every method blocks, and runs on the agent's thread."""
+"""One NIXL agent and its registrations."""
 
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -24,6 +27,7 @@ class Place(msgspec.Struct, frozen=True, array_like=True):
 class Card(msgspec.Struct, frozen=True, array_like=True):
     """The transport's metadata. It gives its holder access to all registered memory."""
 
+    name: str
     agent: bytes
     place: Place
     probe: int
@@ -33,46 +37,51 @@ _HOST = Place("cpu", 0)
 
 
 class Agent:
+    """From `create` on, every method blocks, and runs on the agent's thread."""
+
     def __init__(self, name: str, spec: TransportSpec) -> None:
-        self._nixl = bindings()
+        self._name, self._spec = name, spec
         self._place = Place(spec.memory, spec.device)
+        self._agent: Any = None
+        self._survivor: Callable[[], object] = lambda: None
+        self._handles: set[int] = set()
+
+    def create(self, regions: list[Region]) -> Card:
+        self._nixl, spec = bindings(), self._spec
         if spec.memory == "cuda":
             torch.cuda.set_device(spec.device)  # UCX works in the calling thread's CUDA context
         config = self._nixl.nixlAgentConfig()
         config.useProgThread = config.useListenThread = False
         # Without TCP_CONN_NB, one unreachable peer blocks this thread for seconds.
         ucx = ["TCP_CONN_NB=y", "NET_DEVICES=lo" * spec.loopback, spec.options.get("engine_config")]
-        self._agent = self._nixl.nixlAgent(name, config)
+        self._agent = self._nixl.nixlAgent(self._name, config)
+        self._survivor = weakref.ref(self._agent)
         self._agent.createBackend("UCX", {"engine_config": ",".join(filter(None, ucx))})
-        self._registered: list[Any] = []
-
-    def register(self, regions: list[Region]) -> Card:
         for place, memory in (self._place, regions), (_HOST, [(_PROBE.ctypes.data, len(_PROBE))]):
             entries = [(address, length, place.device, "") for address, length in memory]
-            descriptors = self._nixl.nixlRegDList(self._segment(place), entries)
-            self._agent.registerMem(descriptors)
-            self._registered.append(descriptors)
-        return Card(self._agent.getLocalMD(), self._place, _PROBE.ctypes.data)
+            self._agent.registerMem(self._nixl.nixlRegDList(self._segment(place), entries))
+        return Card(self._name, self._agent.getLocalMD(), self._place, _PROBE.ctypes.data)
 
     def progress(self) -> None:
         self._agent.getNotifs({})
 
-    def load(self, card: Card) -> str:
-        name: bytes = self._agent.loadRemoteMD(card.agent)
-        return name.decode()
+    def load(self, card: Card) -> None:
+        self._agent.loadRemoteMD(card.agent)
 
-    def unload(self, remote: str) -> None:
-        self._agent.invalidateRemoteMD(remote)
+    def unload(self, card: Card) -> None:
+        self._agent.invalidateRemoteMD(card.name)
 
-    def prepare(self, remote: str, card: Card, ranges: Ranges | None) -> int:
+    def prepare(self, card: Card, ranges: Ranges | None) -> int:
         """Return the handle of a write of `ranges`, or of a probe. It has touched nothing yet."""
         here, there = self._place, card.place
         if ranges is None:
             here = there = _HOST
             ranges = Ranges(*np.array([[_PROBE.ctypes.data], [card.probe], [len(_PROBE)]]))
         sources = self._describe(here, ranges.sources, ranges.lengths)
-        destinations = self._describe(there, ranges.destinations, ranges.lengths)
-        return int(self._agent.createXferReq(self._nixl.NIXL_WRITE, sources, destinations, remote))
+        targets = self._describe(there, ranges.destinations, ranges.lengths)
+        handle = int(self._agent.createXferReq(self._nixl.NIXL_WRITE, sources, targets, card.name))
+        self._handles.add(handle)
+        return handle
 
     def estimate_us(self, handle: int) -> int:
         return int(self._agent.estimateXferCost(handle)[0])
@@ -86,12 +95,20 @@ class Agent:
 
     def release(self, handle: int) -> None:
         """Forget a handle. This does not stop its write: it only loses the evidence."""
-        self._agent.releaseXferReq(handle)
+        if handle in self._handles:
+            self._handles.remove(handle)
+            with suppress(Exception):  # NIXL complains of a peer that has gone
+                self._agent.releaseXferReq(handle)
 
     def destroy(self) -> None:
-        while self._registered:
-            self._agent.deregisterMem(self._registered.pop())
-        del self._agent  # the last reference, since handles are plain numbers
+        """Close every connection and registration, or raise. It may be called again."""
+        if self._handles and self._place.memory == "cuda":
+            torch.cuda.synchronize()  # a copy that UCX has queued on the device would outlive it
+        for handle in list(self._handles):
+            self.release(handle)
+        self._agent = None  # the last reference, since handles are plain numbers
+        if self._survivor() is not None:
+            raise RuntimeError(f"the NIXL agent {self._name} is still referenced")
 
     def _segment(self, place: Place) -> Any:
         return getattr(self._nixl, SEGMENTS[place.memory])

@@ -30,6 +30,9 @@ def bindings() -> Any:
         logging.config.dictConfig = configure_for_others
         try:
             from nixl import _bindings
+        except ImportError as error:
+            remedy = 'install nixl, or pass transport="tcp" on every worker'
+            raise ImportError(f"NIXL cannot be imported ({error}): {remedy}") from error
         finally:
             logging.config.dictConfig, logging.raiseExceptions = configure, raising
     return _bindings

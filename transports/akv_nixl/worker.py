@@ -58,7 +58,7 @@ class Worker:
         # Not a SimpleQueue: on CPython 3.11, its `get` can block for ever on a very short timeout.
         self._jobs: deque[Callable[[], object]] = deque()
         self._bell = threading.Lock()  # released to wake the thread
-        self._stopping = False
+        self.stopped = False
         self._fastest = math.inf
         self._active = 0.0
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
@@ -93,7 +93,7 @@ class Worker:
 
     def stop(self) -> None:
         """End the thread once it has run what is posted."""
-        self._stopping = True
+        self.stopped = True
         self._ring()
 
     def _ring(self) -> None:
@@ -102,12 +102,12 @@ class Worker:
 
     def _run(self) -> None:
         defer_to_loop()
-        while self._jobs or not self._stopping:
+        while self._jobs or not self.stopped:
             if self._jobs:
                 self._jobs.popleft()()
                 self._active = time.monotonic()
             nap = self._progress()
-            if not self._jobs and not self._stopping:
+            if not self._jobs and not self.stopped:
                 self._bell.acquire(timeout=nap)
 
     def _progress(self) -> float:
@@ -123,7 +123,7 @@ class Worker:
                 empty, slow = 0, slow + 1
             else:
                 empty += 1
-            if self._jobs or self._stopping:
+            if self._jobs or self.stopped:
                 return 0
         if slow >= _SLOW_POLLS:
             self._active = time.monotonic()
