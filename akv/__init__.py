@@ -30,6 +30,7 @@ from akv.errors import (
     TransferCancelledError,
     TransferTimeoutError,
     TransportError,
+    UntrustedPeerError,
 )
 from akv.protocol.request import Held
 from akv.runtime.runtime import Runtime
@@ -70,4 +71,5 @@ __all__ = [
     "TransferCancelledError",
     "TransferTimeoutError",
     "TransportError",
+    "UntrustedPeerError",
 ]

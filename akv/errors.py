@@ -111,8 +111,12 @@ class IncompatiblePeerError(AkvError):
     """A peer's cache means something else, or it speaks another protocol version."""
 
 
+class UntrustedPeerError(AkvError):
+    """An address is not among a runtime's peers, or the two sides' keys do not match."""
+
+
 class PeerLostError(AkvError):
-    """A peer has stopped answering."""
+    """A peer has stopped answering, or has exited."""
 
     retry = "prefill_again"
 

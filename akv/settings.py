@@ -1,10 +1,15 @@
 """A runtime's limits and deadlines."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
+from typing import Literal, get_args
 
-KiB, MiB = 1 << 10, 1 << 20
-MIN_SLOT_BYTES = 4 * KiB
+KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
+MIN_SLOT_BYTES, MAX_SLOT_BYTES = 4 * KiB, 4 * GiB
+MAX_SLOTS = 1 << 20
+
+Isolation = Literal["off", "when_needed", "always"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,38 +17,58 @@ class Settings:
     """Limits and deadlines. Sizes are in bytes and times in seconds. None of them affects safety.
 
     Attributes:
-        staging_bytes: All staging memory. Half serves sends and half receives. 0 turns staging off.
+        staging_bytes: Staging memory. Half serves sends and half receives. 0 turns staging off.
         slot_bytes: One staging slot, and so the largest staged piece.
         stage_below: Transfers whose ranges average fewer bytes than this are staged.
+        spare_bytes: More staging memory, used only to replace receive slots that peers hold.
+        isolation: When to stage every receive, so that its pages return at once however the writer
+            fails: "always", "when_needed" (where that writer cannot be revoked), or "off".
+        quarantine_bytes: The most that all writers together can leave held. It is counted from the
+            grant on, and a receive whose pages do not fit is staged.
+        peer_quarantine_bytes: The same for one writer, which gets no grants past it.
         max_sends: Open sends. One more fails at once.
         max_receives: Open receives. One more fails at once.
         peer_claims: Open claims on one peer, and from one peer. One more fails at once.
+        max_unmatched: Claims, from all peers, whose send has not started. One more fails at once.
+        max_peers: Peers in each direction. One more is refused at once.
         remembered_tickets: How many ended sends are remembered, so that a late claim fails at once
             rather than at its timeout.
         peer_timeout: The silence after which a peer's requests fail.
+        fence_timeout: How long a failed request's writes get to finish, before their connection is
+            revoked.
+        rotation_timeout: How long healthy writes that share that connection's NIXL agent may then
+            go without progress, before they are cut off too.
         drain_timeout: How long leaving `async with` lets open transfers finish.
-        fence_timeout: How long drain then waits for peers to answer its fences.
     """
 
     staging_bytes: int = 64 * MiB
     slot_bytes: int = 4 * MiB
     stage_below: int = 16 * KiB
+    spare_bytes: int = 64 * MiB
+    isolation: Isolation = "off"
+    quarantine_bytes: int = 16 * GiB
+    peer_quarantine_bytes: int = 4 * GiB
     max_sends: int = 16384
     max_receives: int = 16384
     peer_claims: int = 8192
+    max_unmatched: int = 65536
+    max_peers: int = 1024
     remembered_tickets: int = 4096
     peer_timeout: float = 30.0
+    fence_timeout: float = 1.0
+    rotation_timeout: float = 2.0
     drain_timeout: float = 10.0
-    fence_timeout: float = 2.0
 
 
 _LEAST = {
     "staging_bytes": 0,
     "slot_bytes": MIN_SLOT_BYTES,
     "stage_below": 0,
+    "spare_bytes": 0,
     "peer_timeout": 0.1,
     "drain_timeout": 0,
-    "fence_timeout": 0,
+    "fence_timeout": 0.01,
+    "rotation_timeout": 0.01,
 }
 
 
@@ -53,15 +78,34 @@ def problems_with(settings: Settings) -> list[str]:
     for field in fields(settings):
         value, least = getattr(settings, field.name), _LEAST.get(field.name, 1)
         kinds, noun = ((int,), "an integer") if field.type is int else ((int, float), "a number")
-        if type(value) not in kinds or not least <= value < math.inf:
+        if choices := get_args(field.type):
+            if not isinstance(value, str) or value not in choices:
+                problems.append(f"{field.name} must be one of {choices}, not {value!r}")
+        elif type(value) not in kinds or not least <= value < math.inf:
             problems.append(f"{field.name} must be {noun} of at least {least}, not {value!r}")
-    if not problems and 0 < settings.staging_bytes < 2 * settings.slot_bytes:
-        problems.append(
-            f"staging_bytes ({settings.staging_bytes}) must be 0 or hold a slot for each "
-            f"direction: raise it, or lower slot_bytes ({settings.slot_bytes})"
+    return problems or list(_conflicts(settings))
+
+
+def _conflicts(settings: Settings) -> Iterator[str]:
+    staging, slot = settings.staging_bytes, settings.slot_bytes
+    if 0 < staging < 2 * slot:
+        yield (
+            f"staging_bytes ({staging}) must be 0 or hold a slot for each "
+            f"direction: raise it, or lower slot_bytes ({slot})"
         )
-    return problems
+    if slot > MAX_SLOT_BYTES or slots_per_direction(settings) + spare_slots(settings) > MAX_SLOTS:
+        yield f"there may be at most {MAX_SLOTS} slots, and slot_bytes at most {MAX_SLOT_BYTES}"
+    if not staging and settings.isolation != "off":
+        yield f"isolation={settings.isolation!r} needs staging, and staging_bytes is 0"
+    for name in "quarantine_bytes", "peer_quarantine_bytes":
+        if staging and (budget := getattr(settings, name)) < slot:
+            yield f"{name} ({budget}) must hold a slot: raise it, or lower slot_bytes ({slot})"
 
 
 def slots_per_direction(settings: Settings) -> int:
     return settings.staging_bytes // (2 * settings.slot_bytes)
+
+
+def spare_slots(settings: Settings) -> int:
+    spare = min(settings.spare_bytes, settings.quarantine_bytes)
+    return spare // settings.slot_bytes if settings.staging_bytes else 0

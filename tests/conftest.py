@@ -4,14 +4,16 @@ from contextlib import AsyncExitStack
 import pytest
 
 import akv
-import akv_nixl
 from tests.support.caches import SCOPE, Kv
-from tests.support.gate import Gate, GatedTransport
+from tests.support.gate import Gate, install
 from tests.support.workers import PATHS, Worker
 
 # These would override the path that a test chooses.
 os.environ.pop("UCX_TLS", None)
 os.environ.pop("UCX_NET_DEVICES", None)
+
+# Nothing is revoked unless a test asks for it.
+PATIENT = {"drain_timeout": 0, "fence_timeout": 20, "rotation_timeout": 20}
 
 
 @pytest.fixture(params=PATHS)
@@ -20,33 +22,40 @@ def path(request):
 
 
 @pytest.fixture
-def gate(monkeypatch):
-    """Sees and can stall the writes of every runtime that `start` makes."""
-    gate, create = Gate(), akv_nixl.create
-    monkeypatch.setattr(akv_nixl, "create", lambda spec: GatedTransport(create(spec), gate))
-    return gate
+def gates(monkeypatch):
+    """The last is for the next runtime."""
+    gates = [Gate()]
+    install(lambda: gates[-1], monkeypatch.setattr)
+    return gates
 
 
 @pytest.fixture
-async def start(gate):
+def gate(gates):
+    """Sees and can stall the writes of every runtime that has no gate of its own."""
+    return gates[0]
+
+
+@pytest.fixture
+async def start(gates):
     """Starts workers. When the test is over, each must close with no lease left."""
     workers = []
     async with AsyncExitStack() as stack:
 
-        async def start(kv=None, scope=SCOPE, listen="tcp://127.0.0.1:0", path="local", **settings):
-            kv = kv or Kv()
-            runtime = akv.Runtime(
-                kv.cache,
-                scope,
-                listen=listen,
-                settings=akv.Settings(**{"drain_timeout": 0, "fence_timeout": 20} | settings),
-                transport_options=PATHS[path],
-            )
-            workers.append(Worker(kv, await stack.enter_async_context(runtime)))
+        async def start(kv=None, scope=SCOPE, path="local", gate=None, **options):
+            kv, names = kv or Kv(), akv.Settings.__dataclass_fields__
+            settings = {name: options.pop(name) for name in list(options) if name in names}
+            gates.append(gate or gates[0])
+            try:
+                settings = akv.Settings(**PATIENT | settings)
+                runtime = akv.Runtime(kv.cache, scope, settings=settings, **PATHS[path] | options)
+            finally:
+                gate = gates.pop()
+            workers.append(Worker(kv, await stack.enter_async_context(runtime), gate))
             return workers[-1]
 
         yield start
-        gate.open()
+        for worker in workers:
+            worker.gate.open()
     assert [worker.leased for worker in workers] == [0] * len(workers)
 
 

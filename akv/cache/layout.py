@@ -9,12 +9,14 @@ from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
 
+MAX_BUFFERS, MAX_AXES = 4096, 16
+
 # The bounds keep a peer's layout inside 64-bit arithmetic.
 Size = Annotated[int, Meta(ge=1, lt=2**31)]
 Offset = Annotated[int, Meta(ge=0, lt=2**62)]
 
 
-class Axis(Struct, frozen=True, array_like=True):
+class Axis(Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
     """A named axis. Its stride is in bytes."""
 
     name: str
@@ -22,7 +24,7 @@ class Axis(Struct, frozen=True, array_like=True):
     stride: Offset
 
 
-class Buffer(Struct, frozen=True, array_like=True):
+class Buffer(Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
     """One role of one layer. An element is at `address` plus each index times its stride."""
 
     layer: int
@@ -32,7 +34,11 @@ class Buffer(Struct, frozen=True, array_like=True):
     address: Offset
     page_stride: Offset
     token_stride: Offset
-    axes: tuple[Axis, ...]
+    axes: Annotated[tuple[Axis, ...], Meta(max_length=MAX_AXES)]
+
+    def __post_init__(self) -> None:
+        if len(self.shape) < len(self.axes):
+            raise ValueError(f"{self.name} names an axis twice")
 
     @property
     def name(self) -> str:
@@ -48,7 +54,7 @@ class Buffer(Struct, frozen=True, array_like=True):
         return dict(sorted((axis.name, axis.size) for axis in self.axes))
 
 
-class Layout(Struct, frozen=True, array_like=True):
+class Layout(Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
     """Buffers that share one page table.
 
     `regions` are the address and length of each allocation that holds them. A range never spans
@@ -57,8 +63,10 @@ class Layout(Struct, frozen=True, array_like=True):
 
     pages: Size
     page_tokens: Size
-    buffers: Annotated[tuple[Buffer, ...], Meta(min_length=1)]
-    regions: Annotated[tuple[tuple[Offset, Offset], ...], Meta(min_length=1)]
+    buffers: Annotated[tuple[Buffer, ...], Meta(min_length=1, max_length=MAX_BUFFERS)]
+    regions: Annotated[
+        tuple[tuple[Offset, Offset], ...], Meta(min_length=1, max_length=MAX_BUFFERS)
+    ]
 
     @property
     def page_bytes(self) -> int:

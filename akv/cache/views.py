@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from akv.cache.layout import Axis, Buffer, Layout
+from akv.cache.layout import MAX_AXES, MAX_BUFFERS, Axis, Buffer, Layout
 from akv.errors import LayoutError
 
 Layers = torch.Tensor | Sequence[torch.Tensor] | Sequence[Sequence[torch.Tensor]]
@@ -81,6 +81,8 @@ def split(layers: Layers, axes: str, first_layer: int) -> list[View]:
 def describe(views: Sequence[View]) -> Layout:
     """Return the layout of `views`, or raise `LayoutError` if they cannot share a page table."""
     first = views[0]
+    if len(views) > MAX_BUFFERS or len(first.axes) > MAX_AXES:
+        raise LayoutError(f"a cache may have at most {MAX_BUFFERS} buffers and {MAX_AXES} axes")
     for view in views:
         for axis in "page", "token":
             if view.size(axis) != first.size(axis):

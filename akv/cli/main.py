@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
+from akv.cli import keygen
 from akv.cli.bench import command as bench
 from akv.cli.children import ChildError
 from akv.cli.demo import command as demo
@@ -43,6 +44,9 @@ def _parser() -> argparse.ArgumentParser:
         default=256,
         help="the most that one transfer moves (default: %(default)s)",
     )
+    command = add("keygen", "write a secret key for Runtime(key=...), and print its public key")
+    command.add_argument("file", nargs="?", default="akv.key", help="(default: %(default)s)")
+    command.add_argument("--public", action="store_true", help="only read an existing file")
     return parser
 
 
@@ -50,6 +54,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
     try:
+        if args.command == "keygen":
+            return keygen.run(args.file, public_only=args.public, as_json=args.json)
         if args.command == "bench":
             return asyncio.run(bench.run(quick=args.quick, mib=args.mib, as_json=args.json))
         if importlib.util.find_spec("transformers") is None:

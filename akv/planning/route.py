@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from akv.backends import Ranges
+from akv.backends import Ranges, Spans
 from akv.cache.layout import Ints, Layout
 from akv.planning.pattern import Geometry
 
@@ -86,7 +86,9 @@ class Route:
 
         # A step is the most tokens that lie within one page on both sides.
         self._step = min(source.page_tokens, destination.page_tokens)
-        counts = [math.prod(d.size for d in g.fold(self._step)[1]) for g in self._geometries]
+        folds = [geometry.fold(self._step) for geometry in self._geometries]
+        self.narrowest = min(width for width, _ in folds)  # bytes in one fragment of a whole step
+        counts = [math.prod(dimension.size for dimension in outer) for _, outer in folds]
         self._step_fragments = sum(counts[family] for family in self._family)
         self._step_ranges, self._runs_merge = self._step_fragments, False
         if self._step_fragments <= _MAX_SAMPLE:
@@ -175,6 +177,11 @@ class Route:
         sources = self.rows(SOURCE, piece, source_pages)
         lengths = _widths(sources)
         return Ranges(self._locate(SOURCE, sources), slot + lengths.cumsum() - lengths, lengths)
+
+    def spans(self, piece: Piece, destination_pages: Ints) -> Spans:
+        """Return the memory that writing `piece` in place fills."""
+        destinations = self.rows(DESTINATION, piece, destination_pages)
+        return Spans(self._locate(DESTINATION, destinations), _widths(destinations))
 
     def _steps(self, piece: Piece) -> int:
         return -(-(piece.stop_token - piece.first_token) // self._step)

@@ -6,7 +6,9 @@ from typing import Literal
 from akv.cache.layout import Ints
 from akv.errors import AkvError
 from akv.planning.route import Piece, Route
+from akv.protocol.messages import Process
 
+Direction = Literal["inlet", "outlet"]
 Origin = str | bytes
 """The other end of a socket: an address that we dialled, or the routing id of a caller."""
 
@@ -23,23 +25,74 @@ class HangUp:
 
 
 @dataclass(slots=True)
+class Watch:
+    """If this process can be seen, call `Core.exited` when it exits."""
+
+    incarnation: str
+    process: Process
+
+
+@dataclass(slots=True)
+class Unwatch:
+    incarnation: str
+
+
+@dataclass(slots=True)
+class OpenGateway:
+    """Open an inlet or an outlet, then call `Core.gateway_opened` or `Core.gateway_failed`."""
+
+    gateway: int
+    direction: Direction
+
+
+@dataclass(slots=True)
+class CloseGateway:
+    """Stop reporting on its connections and submitted writes. With proof, `Core.gateway_closed`."""
+
+    gateway: int
+
+
+@dataclass(slots=True)
 class OpenConnection:
     """Connect and probe, then call `Core.connected`."""
 
-    session: str
+    connection: int
+    outlet: int
+    host: str
     metadata: bytes
 
 
 @dataclass(slots=True)
 class CloseConnection:
-    session: str
+    """It may be open, opening, or never have been asked for."""
+
+    connection: int
 
 
 @dataclass(slots=True)
 class Expect:
     """This many writes and probes may now arrive."""
 
+    inlet: int
     writes: int
+
+
+@dataclass(slots=True)
+class Allow:
+    """One write may now fill this receive slot or, with none, these pages."""
+
+    inlet: int
+    grant: int
+    route: Route
+    piece: Piece
+    pages: Ints
+    slot: int | None
+
+
+@dataclass(slots=True)
+class Withdraw:
+    inlet: int
+    grant: int
 
 
 @dataclass(slots=True)
@@ -62,7 +115,8 @@ class StartWrite:
     """Plan or gather, then ask `Core.may_submit`. Every step is reported back under `write`."""
 
     write: int
-    session: str
+    connection: int
+    grant: int
     route: Route
     piece: Piece
     pages: Ints
@@ -109,9 +163,15 @@ class Log:
 Action = (
     Transmit
     | HangUp
+    | Watch
+    | Unwatch
+    | OpenGateway
+    | CloseGateway
     | OpenConnection
     | CloseConnection
     | Expect
+    | Allow
+    | Withdraw
     | StartWrite
     | Scatter
     | End

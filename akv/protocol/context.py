@@ -1,6 +1,7 @@
 """What every part of the core shares."""
 
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable
 from typing import Literal
@@ -9,18 +10,27 @@ from akv.protocol import wire
 from akv.protocol.actions import Action, Log, Origin, Transmit
 from akv.protocol.messages import Packet, Profile
 from akv.protocol.timers import Timers
+from akv.registry import Registry
 from akv.settings import Settings
+
+_WARN_EVERY = 1.0
 
 
 class Context:
-    def __init__(self, profile: Profile, settings: Settings) -> None:
+    def __init__(
+        self, profile: Profile, settings: Settings, registry: Registry, *, shared: bool
+    ) -> None:
         self.profile = profile
         self.settings = settings
+        self.registry = registry
+        self.shared = shared  # whether all peers go through one inlet and one outlet
+        self.page_bytes = profile.layout.page_bytes
         self.now = 0.0
         self.timers = Timers()
         self.actions: deque[Action] = deque()
         self.ids = itertools.count()
         self.flushes: dict[Callable[[], None], None] = {}  # an ordered set
+        self._warned: dict[str, float] = {}
 
     def after(self, delay: float, callback: Callable[[], None]) -> int:
         return self.timers.start(self.now + delay, callback)
@@ -34,3 +44,9 @@ class Context:
 
     def log(self, level: Literal["debug", "info", "warning"], event: str, **fields: object) -> None:
         self.actions.append(Log(level, event, fields))
+
+    def warn_rarely(self, event: str, **fields: object) -> None:
+        """Log what a stranger can make happen as often as it likes."""
+        if self.now >= self._warned.get(event, -math.inf) + _WARN_EVERY:
+            self._warned[event] = self.now
+            self.log("warning", event, **fields)

@@ -2,6 +2,7 @@
 
 from itertools import islice
 
+from akv.backends import Revokes
 from akv.cache.layout import Ints
 from akv.errors import (
     ClosedError,
@@ -11,18 +12,19 @@ from akv.errors import (
     TransportError,
 )
 from akv.protocol import wire
-from akv.protocol.actions import Action, Expect, Origin, Transmit
+from akv.protocol.actions import Action, Origin, Transmit
 from akv.protocol.context import Context
+from akv.protocol.gateways import Gateways
 from akv.protocol.messages import Failure, Intent, Profile
-from akv.protocol.receiver.grants import Grants
+from akv.protocol.peers import Peers
+from akv.protocol.receiver.dialler import Dialler
 from akv.protocol.receiver.receives import Receives
-from akv.protocol.receiver.records import Receive
-from akv.protocol.receiver.sessions import Dialler
+from akv.protocol.receiver.records import Grant, Receive
 from akv.protocol.request import Held, Request
-from akv.protocol.sender.records import Send
+from akv.protocol.sender.records import Send, Write
 from akv.protocol.sender.sends import Sends
 from akv.protocol.sender.sessions import Listener
-from akv.protocol.sender.writes import Writes
+from akv.registry import Registry
 from akv.settings import Settings
 from akv.ticket import Ticket
 
@@ -39,17 +41,19 @@ class Core:
     `deadline`. A transfer's pages must be leased before it starts here, and until its `Release`.
     """
 
-    def __init__(self, profile: Profile, settings: Settings, metadata: bytes) -> None:
-        self._context = context = Context(profile, settings)
+    def __init__(
+        self, profile: Profile, settings: Settings, registry: Registry, *, shared: bool
+    ) -> None:
+        self._context = context = Context(profile, settings, registry, shared=shared)
         self._requests: dict[int, Request] = {}  # until their release
-        self._writes = Writes(context)
-        self._sends = Sends(context, self._writes)
-        self._listener = Listener(context, self._sends, self._writes)
-        self._grants = Grants(context)
-        self._receives = Receives(context, self._grants)
-        self._dialler = Dialler(context, self._receives, metadata)
+        self._peers = Peers(context)
+        self._sends = Sends(context)
+        self._writes = self._sends.writes
+        self._listener = Listener(context, self._peers, self._sends, self._writes)
+        self._receives = Receives(context)
+        self._grants = self._receives.grants
+        self._dialler = Dialler(context, self._peers, self._receives)
         self._draining = False
-        self._expected = 0
 
     def at(self, now: float) -> "Core":
         self._context.now = now
@@ -59,12 +63,8 @@ class Core:
         return self._context.actions.popleft() if self._context.actions else None
 
     def flush(self) -> None:
-        published = self._grants.publish()
-        self._writes.start_queued()
-        expected = self._grants.awaited + len(self._dialler.probing)
-        if published or expected != self._expected:
-            self._expected = expected
-            self._context.actions.append(Expect(expected))
+        self._receives.flush()
+        self._writes.flush()
         flushes, self._context.flushes = self._context.flushes, {}
         for flush in flushes:
             flush()
@@ -111,11 +111,12 @@ class Core:
     ) -> int:
         """Start a receive and return its id, or raise having changed nothing."""
         self._check_admitting(ticket)
+        self._dialler.check(ticket)
         self._receives.check(ticket, intent)
         receive = Receive(self._context, self._requests, ticket, table, have, intent)
         receive.ready = ready
         self._receives.start(receive, timeout)
-        for claim in receive.claims:
+        for claim in list(receive.claims):
             self._dialler.dial(claim)
         self._receives.supersede(receive)
         return receive.id
@@ -154,6 +155,11 @@ class Core:
             self._dialler.close(_RECEIVER_CLOSED)
         return self.idle
 
+    def repeat_all(self) -> None:
+        """Say once more all that peers have not acknowledged: there may be no other chance."""
+        for session in *self._listener.sessions.values(), *self._dialler.sessions:
+            session.repeat_all()
+
     @property
     def idle(self) -> bool:
         """Whether every transfer has its outcome."""
@@ -162,7 +168,7 @@ class Core:
     @property
     def quiet(self) -> bool:
         """Whether everything is released, and no peer is owed a message."""
-        return not (self._requests or self._listener.sessions or self._dialler.lines)
+        return not (self._requests or self._listener.sessions or len(self._dialler))
 
     def held(self) -> tuple[Held, ...]:
         pages = filter(None, (request.held() for request in self._requests.values()))
@@ -181,15 +187,33 @@ class Core:
         else:
             self._dialler.on_packet(origin, packet)
 
-    def cannot_dial(self, address: str, error: str) -> None:
-        failure = Failure.of(TransportError, f"no socket could be opened to it: {error}")
+    def cannot_dial(self, address: str, failure: Failure) -> None:
         self._dialler.refuse_greeting(address, failure)
+
+    def stranger(self, host: str) -> None:
+        self._context.warn_rarely("peer_refused", peer=host, cause="its key is not in peers=")
+
+    def exited(self, incarnation: str, cause: str) -> None:
+        """There is proof that the process of `incarnation` has exited."""
+        self._peers.died(incarnation, cause)
+        self._dialler.confirm_dead(incarnation)
 
     # From the transport and the copier. An `error` is its description.
 
-    def connected(self, session: str, error: str | None) -> None:
-        if session in self._listener.sessions:
-            self._listener.sessions[session].connected(error)
+    def gateway_opened(
+        self, gateway: int, metadata: bytes = b"", revokes: Revokes = Revokes.NO_WRITER
+    ) -> None:
+        self._gateways(gateway).opened(gateway, metadata, revokes)
+
+    def gateway_failed(self, gateway: int, error: str) -> None:
+        self._gateways(gateway).failed(gateway, error)
+
+    def gateway_closed(self, gateway: int) -> None:
+        self._gateways(gateway).closed(gateway)
+
+    def connected(self, connection: int, error: str | None) -> None:
+        if session := self._listener.connecting.pop(connection, None):
+            session.connected(error)
 
     def may_submit(self, write: int, error: str | None = None) -> bool:
         """A write's planning or gathering is over. Submit it if, and only if, this returns true."""
@@ -222,12 +246,18 @@ class Core:
             case Receive():
                 self._receives.end(request, as_receive)
 
+    def _gateways(self, gateway: int) -> Gateways[Grant] | Gateways[Write]:
+        return self._grants.inlets if gateway in self._grants.inlets else self._writes.outlets
+
     def _unreadable(self, origin: Origin, error: ProtocolError) -> None:
         peer = origin.hex() if isinstance(origin, bytes) else origin
-        self._context.log("warning", "packet_dropped", peer=peer, cause=str(error))
+        self._context.warn_rarely("packet_dropped", peer=peer, cause=str(error))
         other_version = isinstance(error, wire.VersionError)
         if isinstance(origin, str):
             kind = IncompatiblePeerError if other_version else ProtocolError
             self._dialler.refuse_greeting(origin, Failure.of(kind, str(error)))
-        elif other_version:
-            self._context.actions.append(Transmit(origin, wire.HEADER))
+            self._dialler.drop(origin, error)
+        else:
+            self._listener.drop(origin, error)
+            if other_version:
+                self._context.actions.append(Transmit(origin, wire.HEADER))

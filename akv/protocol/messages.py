@@ -13,48 +13,72 @@ from akv.cache.layout import Layout, Offset
 from akv.cache.scope import Meaning
 from akv.errors import AkvError
 from akv.planning.route import Piece
-from akv.ticket import MAX_TEXT
+from akv.settings import MAX_SLOT_BYTES, MAX_SLOTS
+from akv.ticket import MAX_TEXT, Endpoint
 
-Count = Annotated[int, Meta(ge=0)]
+Count = Annotated[int, Meta(ge=0, le=2**62)]
 Text = Annotated[str, Meta(max_length=MAX_TEXT)]
 
 MAX_AUX_BYTES = 1 << 20
 MAX_OPEN_GRANTS = 64
-"""How many unsettled grants one session may have."""
+"""How many unreported grants one session may have."""
+MAX_GRANT_RANGES = 1 << 22
+"""A grant's size, in units of its route's narrowest range."""
+MAX_BATCH_MESSAGES = 32
+"""Handling one batch is one step of the peer's loop."""
+_MAX_CAUSE = 8192
 
 
-class Failure(Struct, frozen=True, array_like=True):
+class _Closed(Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
+    """With no unknown field to skip, nothing nests deeper than these types do."""
+
+
+class Failure(_Closed, frozen=True):
     """Why something ended: the name of an error class, and a cause that holds on both sides."""
 
     kind: Text
-    cause: str
+    cause: Annotated[str, Meta(max_length=_MAX_CAUSE)]
 
     @classmethod
     def of(cls, kind: type[AkvError], cause: str) -> "Failure":
-        return cls(kind.__name__, cause)
+        return cls(kind.__name__, cause[:_MAX_CAUSE])
 
     def error(self, subject: str) -> AkvError:
         return AkvError.from_dict({"error": self.kind, "message": f"{subject}: {self.cause}"})
 
 
-class Staging(Struct, frozen=True, array_like=True):
-    """Where a runtime's receive slots are. It has as many slots of this size for sending."""
+class Staging(_Closed, frozen=True):
+    """Where a runtime's receive slots are. If it has any, it has some of this size for sending."""
 
     address: Offset
-    slot_bytes: Offset
-    slots: Count
+    slot_bytes: Annotated[int, Meta(ge=1, le=MAX_SLOT_BYTES)]
+    slots: Annotated[int, Meta(ge=0, le=MAX_SLOTS)]
 
 
-class Profile(Struct, frozen=True):
+class Process(_Closed, frozen=True):
+    """A process id, with what it takes to know that it means the same process to someone else."""
+
+    boot: Text
+    namespace: Text
+    pid: Annotated[int, Meta(ge=1, lt=2**31)]
+    started: Count
+
+
+class Profile(_Closed, frozen=True):
     """What a runtime says of itself at first contact."""
 
     incarnation: Text
     endpoint: Text
     transport: Text
-    meaning: Meaning
+    meaning: Annotated[Meaning, Meta(max_length=1024)]
     layout: Layout
     staging: Staging
     peer_timeout: Annotated[float, Meta(ge=0.1)]
+    process: Process | None
+
+    def __post_init__(self) -> None:
+        if Endpoint.parse(self.endpoint).incarnation != self.incarnation:
+            raise ValueError("the endpoint names another incarnation")
 
 
 class Intent(IntEnum):
@@ -66,18 +90,40 @@ class Intent(IntEnum):
     CONTACT = 3
 
 
-class _Tagged(Struct, frozen=True, array_like=True, tag=True):
+class Fate(IntEnum):
+    """What became of a write."""
+
+    DONE = 0
+    NOT_SUBMITTED = 1
+    REVOKED = 2
+    """The writer has stopped, but bytes may still be in the network. This settles nothing."""
+
+
+class _Tagged(_Closed, frozen=True, tag=True):
     pass
 
 
 class Connect(_Tagged, frozen=True):
-    """Receiver: here is the way into my memory. Sent only to a sender of equal meaning."""
+    """Receiver: here is the way into my memory. Sent only to a sender of equal meaning.
 
+    It replaces the session's earlier connection, which no later grant names.
+    """
+
+    connection: Count
     metadata: bytes
 
 
 class Connected(_Tagged, frozen=True):
-    """Sender: my probe has landed."""
+    """Sender: my probe has landed, or has failed with `error`."""
+
+    connection: Count
+    error: Annotated[str, Meta(max_length=_MAX_CAUSE)] | None = None
+
+
+class Reconnect(_Tagged, frozen=True):
+    """Sender: I will submit nothing more over this connection. Give me another."""
+
+    connection: Count
 
 
 class Claim(_Tagged, frozen=True):
@@ -115,19 +161,23 @@ class Refuse(_Tagged, frozen=True):
 
 
 class Grant(_Tagged, frozen=True):
-    """Receiver: write this piece, once, into this slot or these pages (little-endian uint32)."""
+    """Receiver: write this piece, once, into this slot or these pages (little-endian uint32).
+
+    Grant numbers rise. It may be submitted only over the connection `via`.
+    """
 
     grant: Count
     claim: Count
+    via: Count
     piece: Piece
     target: Count | bytes
 
 
 class Report(_Tagged, frozen=True):
-    """Sender: this grant is done, or was not submitted and never will be. Either is final."""
+    """Sender: this is my last word on the grant."""
 
     grant: Count
-    done: bool
+    fate: Fate
 
 
 class Finish(_Tagged, frozen=True):
@@ -154,7 +204,18 @@ class Bye(_Tagged, frozen=True):
 
 
 Message = (
-    Connect | Connected | Claim | Noted | Offer | Refuse | Grant | Report | Finish | Fence | Bye
+    Connect
+    | Connected
+    | Reconnect
+    | Claim
+    | Noted
+    | Offer
+    | Refuse
+    | Grant
+    | Report
+    | Finish
+    | Fence
+    | Bye
 )
 
 
@@ -173,13 +234,20 @@ class Welcome(_Tagged, frozen=True):
     profile: Profile
 
 
+class Reject(_Tagged, frozen=True):
+    """Sender: there will be no session."""
+
+    nonce: Text
+    failure: Failure
+
+
 class Batch(_Tagged, frozen=True):
     """Messages numbered from `first`. All of yours below `ack` have arrived. Empty: a heartbeat."""
 
     session: Text
     first: Count
     ack: Count
-    messages: list[Message]
+    messages: Annotated[list[Message], Meta(max_length=MAX_BATCH_MESSAGES)]
 
 
 class Reset(_Tagged, frozen=True):
@@ -189,4 +257,4 @@ class Reset(_Tagged, frozen=True):
     incarnation: Text
 
 
-Packet = Hello | Welcome | Batch | Reset
+Packet = Hello | Welcome | Reject | Batch | Reset

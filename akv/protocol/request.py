@@ -1,6 +1,7 @@
 """The two ends that sends and receives share: the outcome and the release."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, Protocol
 
 from akv.cache.layout import Ints
@@ -83,6 +84,15 @@ class Request:
     def open(self) -> bool:
         return self._machine.state is TransferState.OPEN
 
+    @cached_property
+    def size(self) -> int:
+        """The size of its leased pages."""
+        layout = self._context.profile.layout
+        return (
+            len(self.table[layout.positions(self.have, self.ticket.tokens)])
+            * self._context.page_bytes
+        )
+
     def add_accessor(self, accessor: Accessor) -> None:
         if not self.open:
             raise RuntimeError(f"{self.ticket} has ended, and nothing new may touch its pages")
@@ -112,9 +122,7 @@ class Request:
         if self.open or not self._accessors:
             return None
         oldest = next(iter(self._accessors))
-        layout = self._context.profile.layout
-        pages = len(self.table[layout.positions(self.have, self.ticket.tokens)])
-        return Held(self.ticket, oldest.peer, "pages", pages * layout.page_bytes, oldest.missing)
+        return Held(self.ticket, oldest.peer, "pages", self.size, oldest.missing)
 
     def _release_if_unused(self) -> None:
         if not self.open and not self._accessors:

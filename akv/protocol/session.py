@@ -9,11 +9,13 @@ from akv.planning.route import obstacles
 from akv.protocol.actions import Origin
 from akv.protocol.context import Context
 from akv.protocol.messages import Batch, Failure, Message, Profile
+from akv.protocol.peers import Peers
 from akv.protocol.states import SESSION, Machine, SessionState
 from akv.protocol.stream import Stream
 
 _BEATS_PER_TIMEOUT = 4
 _REASONS_SHOWN = 8
+_MAX_BACKLOG = 65536  # unacknowledged messages, beside those about open claims
 
 
 def refusal(sender: Profile, receiver: Profile) -> Failure | None:
@@ -38,19 +40,23 @@ class Session(ABC):
     here, so a sender that no longer knows a session has no write under way for it.
     """
 
-    def __init__(self, context: Context, name: str, origin: Origin, profile: Profile) -> None:
+    def __init__(
+        self, context: Context, peers: Peers, name: str, origin: Origin, profile: Profile
+    ) -> None:
         self.name = name
         self.origin = origin
         self.profile = profile
+        self.counterpart = peers.join(self, profile)
         self._context = context
+        self._peers = peers
         self._machine = Machine(SESSION)
         self._stream = Stream()
         self._heard = self._spoke = context.now
         self._has_listener = True  # whether anyone is there to deliver a goodbye to
         self._timer: int | None = None
         self._timer_due = math.inf
-        self._probe_due = context.now + context.settings.peer_timeout
-        self.touch()
+        self._probe_due = math.inf
+        self._await_probe()
 
     @property
     def peer(self) -> str:
@@ -89,7 +95,7 @@ class Session(ABC):
         self._context.flushes[self._flush] = None
 
     def on_batch(self, batch: Batch) -> None:
-        self._heard, self._has_listener = self._context.now, True
+        self._heard, self._has_listener = self._context.now, not self.counterpart.dead
         self.touch()
         try:
             messages = self._stream.accept(batch, self._context.now)
@@ -101,6 +107,10 @@ class Session(ABC):
                 self._handle(message)
             except ProtocolError as error:  # what follows may still be a proof that we wait for
                 self.fail(Failure.of(ProtocolError, str(error)))
+        if self._stream.backlog > _MAX_BACKLOG + 2 * self._context.settings.peer_claims:
+            self.fail(
+                Failure.of(ProtocolError, "the peer keeps asking, and acknowledges no answer")
+            )
 
     def fail(self, failure: Failure) -> None:
         """Close for a reason that an operator should hear of."""
@@ -120,6 +130,30 @@ class Session(ABC):
         self.close(failure, recoverable=True)
         self.touch()
 
+    def peer_died(self, failure: Failure) -> None:
+        if self.live:
+            self._context.log("warning", "peer_failed", peer=self.peer, cause=failure.cause)
+        self.disown(failure)
+
+    def repeat_all(self) -> None:
+        """Put all that is unacknowledged on the wire, where a frozen peer will still find it."""
+        self._stream.rewind()
+        self.touch()
+
+    def _open(self, role: str) -> None:
+        self._machine.move(SessionState.OPEN)
+        self._probe_landed()
+        self._context.log("info", "peer_connected", peer=self.peer, role=role)
+
+    def _await_probe(self) -> None:
+        self._probe_due = min(
+            self._probe_due, self._context.now + self._context.settings.peer_timeout
+        )
+        self.touch()
+
+    def _probe_landed(self) -> None:
+        self._probe_due = math.inf
+
     def _flush(self) -> None:
         if self.state is SessionState.CLOSED:
             return
@@ -132,11 +166,12 @@ class Session(ABC):
         if closing and self.settled and (self._stream.delivered or unreachable):
             self._machine.move(SessionState.CLOSED)
             self._context.timers.cancel(self._timer)
+            self._peers.leave(self, self.counterpart)
             self._forgotten()
             return
         due = min(self._stream.deadline, self._beat_due)
         if self.live:
-            due = min(due, self._silence_due)
+            due = min(due, self._silence_due, self._probe_due)
         if due < self._timer_due:  # a timer that is too early only looks, and starts the next
             self._context.timers.cancel(self._timer)
             self._timer, self._timer_due = self._context.timers.start(due, self._tick), due
@@ -147,7 +182,7 @@ class Session(ABC):
         now, patience = self._context.now, self._context.settings.peer_timeout
         if now >= self._silence_due:
             self.fail(Failure.of(PeerLostError, f"the peer was silent for {patience:g} s"))
-        elif self.state is SessionState.PROBING and now >= self._probe_due:
+        elif now >= self._probe_due:
             cause = f"no probe landed in {patience:g} s: check the transport's network"
             self.fail(Failure.of(PeerLostError, cause))
 

@@ -54,6 +54,25 @@ CLAIM: Mapping[ClaimState, set[ClaimState]] = {
 }
 
 
+class GatewayState(Enum):
+    """An inlet or an outlet of the transport. Only `GONE` proves anything."""
+
+    OPENING = auto()
+    OPEN = auto()
+    RETIRING = auto()
+    CLOSING = auto()
+    GONE = auto()
+
+
+GATEWAY: Mapping[GatewayState, set[GatewayState]] = {
+    GatewayState.OPENING: {GatewayState.OPEN, GatewayState.GONE},
+    GatewayState.OPEN: {GatewayState.RETIRING},
+    GatewayState.RETIRING: {GatewayState.CLOSING},
+    GatewayState.CLOSING: {GatewayState.GONE},
+    GatewayState.GONE: set(),
+}
+
+
 class GrantState(Enum):
     """The receiver's record of memory that a writer may write. Only `SETTLED` frees it."""
 
@@ -80,15 +99,17 @@ class WriteState(Enum):
     IN_DOUBT = auto()
     NOT_SUBMITTED = auto()
     DONE = auto()
+    REVOKED = auto()
 
 
 WRITE: Mapping[WriteState, set[WriteState]] = {
     WriteState.ADMITTED: {WriteState.NOT_SUBMITTED, WriteState.SUBMITTING},
     WriteState.SUBMITTING: {WriteState.SUBMITTED, WriteState.IN_DOUBT},
     WriteState.SUBMITTED: {WriteState.DONE, WriteState.IN_DOUBT},
-    WriteState.IN_DOUBT: {WriteState.DONE},
+    WriteState.IN_DOUBT: {WriteState.DONE, WriteState.REVOKED},
     WriteState.NOT_SUBMITTED: set(),
     WriteState.DONE: set(),
+    WriteState.REVOKED: set(),
 }
 
 

@@ -10,13 +10,12 @@ import math
 from collections import deque
 
 from akv.errors import ProtocolError
-from akv.protocol.messages import Batch, Grant, Message, Offer
+from akv.protocol.messages import MAX_BATCH_MESSAGES, Batch, Grant, Message, Offer
 
 RESEND_AFTER = 0.25
 MAX_RESEND_AFTER = 2.0
 _ACK_DELAY = 0.05  # an answer usually follows sooner, and carries the acknowledgement
 _WINDOW = 1024
-_BATCH_MESSAGES = 32  # handling one batch is one step of the peer's loop
 _BATCH_BYTES = 1 << 20
 
 
@@ -38,6 +37,10 @@ class Stream:
         return not self._outbox
 
     @property
+    def backlog(self) -> int:
+        return len(self._outbox)
+
+    @property
     def deadline(self) -> float:
         return min(self._resend_at, self._ack_at)
 
@@ -47,6 +50,10 @@ class Stream:
 
     def post(self, message: Message) -> None:
         self._outbox.append(message)
+
+    def rewind(self) -> None:
+        """Have the next `batches` repeat everything, whatever the window."""
+        self._sent, self._window = self._acked, max(_WINDOW, len(self._outbox))
 
     def accept(self, batch: Batch, now: float) -> list[Message]:
         """Return the messages of `batch` that are next in order. Later ones will come again."""
@@ -78,7 +85,7 @@ class Stream:
                 batches.append(Batch(session, self._sent, self._expected, []))
                 room = _BATCH_BYTES
             batches[-1].messages.append(message)
-            room -= max(_bulk(message), _BATCH_BYTES // _BATCH_MESSAGES)
+            room -= max(_bulk(message), _BATCH_BYTES // MAX_BATCH_MESSAGES)
             self._sent += 1
         if batches:
             self._resend_at = min(self._resend_at, now + self._patience)

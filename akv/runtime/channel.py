@@ -15,30 +15,55 @@ from anyio.abc import TaskGroup
 from akv.errors import AddressError
 from akv.protocol.actions import Origin
 from akv.protocol.wire import MAX_PACKET_BYTES
+from akv.runtime import handshakes
+from akv.runtime.keys import Keys
+from akv.settings import Settings
 from akv.ticket import Endpoint
 
-Deliver = Callable[[Origin, bytes], None]
-
 _LINGER_MS = 200  # lets a last acknowledgement out
+_CONNECT_MS = 3000  # then try afresh: the kernel's own retries grow to minutes apart
+_LONGEST_MS = 2**31 - 1
 _CATCH_UP_STEPS = 256  # bounded, or a flood of packets would put deadlines off for ever
 
 
 @dataclass
-class _Port:
+class Handlers:
+    packet: Callable[[Origin, bytes], None]
+    refused: Callable[[str, str], None]  # by an address that we dialled, and why
+    stranger: Callable[[str], None]  # the host of a caller whose key we do not accept
+
+
+@dataclass
+class _Dealer:
     socket: zmq.asyncio.Socket
-    reader: anyio.CancelScope = field(default_factory=anyio.CancelScope)
+    monitor: zmq.asyncio.Socket
+    readers: anyio.CancelScope = field(default_factory=anyio.CancelScope)
+
+    def close(self) -> None:
+        self.readers.cancel()
+        self.socket.disable_monitor()  # first, or an event would block ZeroMQ's thread for ever
+        self.monitor.close()
+        self.socket.close()
 
 
 class Channel:
     """Sends without waiting, and drops what does not fit: the protocol repeats what matters."""
 
-    def __init__(self) -> None:
-        self._context = zmq.asyncio.Context()
-        self._context.setsockopt(zmq.LINGER, _LINGER_MS)
-        self._context.setsockopt(zmq.MAXMSGSIZE, MAX_PACKET_BYTES)
-        self._router = _Port(self._context.socket(zmq.ROUTER))
-        self._router.socket.router_handover = 1  # a peer that reconnects keeps its routing id
-        self._dealers: dict[str, _Port] = {}
+    def __init__(self, settings: Settings, keys: Keys | None) -> None:
+        self._keys = keys
+        self._context = context = zmq.asyncio.Context()
+        context.set(
+            zmq.MAX_SOCKETS, min(6 * settings.max_peers + 64, context.get(zmq.SOCKET_LIMIT))
+        )
+        context.setsockopt(zmq.LINGER, _LINGER_MS)
+        context.setsockopt(zmq.MAXMSGSIZE, MAX_PACKET_BYTES)
+        context.setsockopt(zmq.CONNECT_TIMEOUT, _CONNECT_MS)
+        context.setsockopt(zmq.TCP_MAXRT, int(min(1000 * settings.peer_timeout, _LONGEST_MS)))
+        self._router = context.socket(zmq.ROUTER)
+        self._router.router_handover = 1  # a peer that reconnects keeps its routing id
+        self._doorman = keys and handshakes.guard(self._router, keys)
+        self._dealers: dict[str, _Dealer] = {}
+        self._names: dict[str, bytes] = {}  # a session is bound to its routing id
 
     async def bind(self, listen: Endpoint) -> Endpoint:
         """Listen, and return the numeric host and the port that were bound."""
@@ -46,21 +71,23 @@ class Channel:
         try:
             found = await anyio.getaddrinfo(listen.host.strip("[]"), None, family=family)
             host = found[0][4][0]
-            self._router.socket.ipv6 = family == socket.AF_INET6
+            self._router.ipv6 = family == socket.AF_INET6
             host = f"[{host}]" if family == socket.AF_INET6 else host
-            self._router.socket.bind(Endpoint(host, listen.port).address)
+            self._router.bind(Endpoint(host, listen.port).address)
         except (OSError, UnicodeError, zmq.ZMQError) as error:
             raise AddressError(f"cannot listen on {listen.address}: {error}") from None
-        return Endpoint.parse(self._router.socket.getsockopt_string(zmq.LAST_ENDPOINT))
+        return Endpoint.parse(self._router.getsockopt_string(zmq.LAST_ENDPOINT))
 
-    def serve(self, tasks: TaskGroup, deliver: Deliver) -> None:
-        self._tasks, self._deliver = tasks, deliver
+    def serve(self, tasks: TaskGroup, handlers: Handlers) -> None:
+        self._tasks, self._handlers = tasks, handlers
         tasks.start_soon(self._read, self._router, None)
+        if self._keys and self._doorman:
+            tasks.start_soon(handshakes.admit, self._doorman, self._keys, handlers.stranger)
 
     def send(self, to: Origin, data: bytes) -> None:
         """Raise `OSError` if `to` needs a socket and none can be opened."""
         if isinstance(to, bytes):
-            sent = self._router.socket.send_multipart([to, data], zmq.DONTWAIT)
+            sent = self._router.send_multipart([to, data], zmq.DONTWAIT)
         else:
             sent = (self._dealers.get(to) or self._dial(to)).socket.send(data, zmq.DONTWAIT)
         error = sent.exception()  # type: ignore[attr-defined]
@@ -68,41 +95,54 @@ class Channel:
             raise error
 
     def hang_up(self, address: str) -> None:
-        if port := self._dealers.pop(address, None):
-            port.reader.cancel()
-            port.socket.close()
+        self._names.pop(address, None)
+        if dealer := self._dealers.pop(address, None):
+            dealer.close()
 
     async def catch_up(self) -> None:
         """Let readers deliver what has arrived, so that a stalled loop is not taken for silence."""
         for _ in range(_CATCH_UP_STEPS):
-            ports = self._router, *self._dealers.values()
-            unread = any(int(port.socket.get(zmq.EVENTS)) & zmq.POLLIN for port in ports)
+            sockets = self._router, *(dealer.socket for dealer in self._dealers.values())
+            unread = any(int(each.get(zmq.EVENTS)) & zmq.POLLIN for each in sockets)
             await anyio.lowlevel.checkpoint()
             if not unread:
                 return
 
     async def close(self) -> None:
-        for port in self._router, *self._dealers.values():
-            port.socket.close()
+        for dealer in self._dealers.values():
+            dealer.close()
+        self._router.close()
+        if self._doorman:
+            self._doorman.close()
         await anyio.to_thread.run_sync(self._context.term)
 
-    def _dial(self, address: str) -> _Port:
+    def _dial(self, address: str) -> _Dealer:
         try:
             with ExitStack() as on_error:
-                dealer = on_error.enter_context(self._context.socket(zmq.DEALER))
-                dealer.routing_id = secrets.token_hex(8).encode()
-                dealer.ipv6 = "[" in address
-                dealer.connect(address)
+                opened = on_error.enter_context(self._context.socket(zmq.DEALER))
+                opened.routing_id = self._names.setdefault(address, secrets.token_hex(8).encode())
+                opened.ipv6 = "[" in address
+                dealer = _Dealer(opened, handshakes.prepare(opened, address, self._keys))
+                on_error.callback(dealer.close)
+                opened.connect(address)
                 on_error.pop_all()
         except zmq.ZMQError as error:
             raise OSError(error.errno, error.strerror) from None
-        self._dealers[address] = port = _Port(dealer)
-        self._tasks.start_soon(self._read, port, address)
-        return port
+        self._dealers[address] = dealer
+        self._tasks.start_soon(self._attend, dealer, address)
+        return dealer
 
-    async def _read(self, port: _Port, address: str | None) -> None:
-        with port.reader:
-            while True:
-                await anyio.lowlevel.checkpoint()  # a recv that has its packet does not yield
-                frames = await port.socket.recv_multipart()
-                self._deliver(address or frames[0], frames[-1])
+    async def _attend(self, dealer: _Dealer, address: str) -> None:
+        with dealer.readers:
+            async with anyio.create_task_group() as readers:
+                readers.start_soon(self._read, dealer.socket, address)
+                cause = await handshakes.refusal(dealer.monitor, keyed=self._keys is not None)
+                self._dealers.pop(address).close()  # ZeroMQ would not dial again by itself
+                self._handlers.refused(address, cause)
+
+    async def _read(self, source: zmq.asyncio.Socket, address: str | None) -> None:
+        while True:
+            await anyio.lowlevel.checkpoint()  # a recv that has its packet does not yield
+            frames = await source.recv_multipart()
+            origin = address or frames.pop(0)
+            self._handlers.packet(origin, frames[0] if len(frames) == 1 else b"")

@@ -13,21 +13,22 @@ from akv.cache.cache import Cache
 from akv.cache.layout import Ints
 from akv.planning.route import Rows
 from akv.protocol.messages import Staging
-from akv.settings import Settings, slots_per_direction
+from akv.settings import Settings, slots_per_direction, spare_slots
 
 DEVICE_TYPES = ("cpu", "cuda")
 
 
 class Copier(ABC):
-    """The first half of the slots receive and the second half send.
+    """The slots that receive come first, with their spares, and then those that send.
 
     `gather` and `scatter` block, so they run on a worker thread. When they return or raise, the
     copy is over.
     """
 
     def __init__(self, cache: Cache, settings: Settings) -> None:
-        self._slots, self._slot_bytes = slots_per_direction(settings), settings.slot_bytes
-        self._memory = self._allocate(2 * self._slots * self._slot_bytes, cache.device)
+        working, self._slot_bytes = slots_per_direction(settings), settings.slot_bytes
+        self._slots = working + spare_slots(settings)
+        self._memory = self._allocate((self._slots + working) * self._slot_bytes, cache.device)
         self._buffers = [view.flat() for view in cache._views]
 
     @property

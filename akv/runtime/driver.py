@@ -4,21 +4,26 @@ import asyncio
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from contextvars import Context
+from functools import partial
 from typing import Any
 
 import anyio
 import anyio.lowlevel
 from anyio.abc import TaskGroup
 
-from akv.backends import Transport
+from akv.errors import TransportError, UntrustedPeerError
 from akv.protocol import actions
 from akv.protocol.actions import Action, Origin
 from akv.protocol.core import Core
-from akv.runtime.channel import Channel
+from akv.protocol.messages import Failure
+from akv.runtime.channel import Channel, Handlers
 from akv.runtime.copying import Copier
+from akv.runtime.gateways import Doors, Gateways
 from akv.runtime.ledger import Ledger
 from akv.runtime.log import log
 from akv.runtime.mover import Mover
+from akv.runtime.processes import Watcher
+from akv.settings import Settings
 
 _DEVICE_POLL = 0.0005
 
@@ -31,7 +36,7 @@ class Driver:
         core: Core,
         ledger: Ledger,
         channel: Channel,
-        transport: Transport,
+        doors: Doors,
         copier: Copier,
         tasks: TaskGroup,
     ) -> None:
@@ -40,15 +45,16 @@ class Driver:
         self._tasks = tasks
         self._ledger = ledger
         self._channel = channel
-        self._transport = transport
-        self._mover = Mover(transport, copier, tasks, self.step)
+        self._gateways = Gateways(doors, tasks, self.step, channel.catch_up)
+        self._mover = Mover(self._gateways, copier, self.step)
+        self._watcher = Watcher(tasks, self._exited)
         self._loop = asyncio.get_running_loop()
         self._flush_soon: asyncio.Handle | None = None
         self._flushed: anyio.Event | None = None
         self._clock = anyio.CancelScope()
         self._error: Exception | None = None
         self._marks: dict[int, Callable[[], bool]] = {}
-        channel.serve(tasks, self._deliver)
+        channel.serve(tasks, Handlers(self._deliver, self._refused, self._stranger))
         tasks.start_soon(self._keep_time)
 
     @contextmanager
@@ -74,15 +80,20 @@ class Driver:
             self.spawn(self._poll_device)
         self._marks[transfer] = fired
 
-    async def drain(self, timeout: float, fence_timeout: float) -> None:
-        """Let open transfers finish, fence the rest, and wait for peers to answer."""
+    async def drain(self, timeout: float, settings: Settings) -> None:
+        """Let open transfers finish, fence the rest, and revoke what peers do not answer for."""
         await self._until(lambda: self.core.idle, timeout)
         closed = False
         while not closed:
             with self.step() as core:
                 closed = core.close()
             await anyio.lowlevel.checkpoint()  # lets the flush run
-        await self._until(lambda: self.core.quiet, fence_timeout)
+        await self._until(lambda: self.core.quiet, settings.fence_timeout)
+        if self.core.held():  # by now their rotations are starting
+            await self._until(lambda: self.core.quiet, settings.rotation_timeout)
+        with self.step() as core:
+            core.repeat_all()
+        await anyio.lowlevel.checkpoint()
 
     async def _until(self, condition: Callable[[], bool], timeout: float) -> None:
         with anyio.move_on_after(timeout):
@@ -103,6 +114,19 @@ class Driver:
     def _deliver(self, origin: Origin, data: bytes) -> None:
         with self.step() as core:
             core.packet(origin, data)
+
+    def _refused(self, address: str, cause: str) -> None:
+        with self.step() as core:
+            core.cannot_dial(address, Failure.of(UntrustedPeerError, cause))
+
+    def _stranger(self, host: str) -> None:
+        with self.step() as core:
+            core.stranger(host)
+
+    async def _exited(self, incarnation: str) -> None:
+        await self._channel.catch_up()  # its last reports may spare a rotation, or a request
+        with self.step() as core:
+            core.exited(incarnation, "the peer's process has exited")
 
     async def _keep_time(self) -> None:
         """Fire timers. A flush brings the wake-up forward, or hands over an error to raise."""
@@ -139,21 +163,35 @@ class Driver:
                 try:
                     self._channel.send(action.to, action.data)
                 except OSError as error:
-                    self.core.cannot_dial(str(action.to), str(error))
+                    cause = f"no socket could be opened to it: {error}"
+                    self.core.cannot_dial(str(action.to), Failure.of(TransportError, cause))
             case actions.StartWrite():
                 self._tasks.start_soon(self._mover.write, action)
             case actions.Scatter():
                 self._tasks.start_soon(self._mover.scatter, action)
             case actions.Expect():
-                self._transport.expect(action.writes)
+                self._gateways.inlets[action.inlet].expect(action.writes)
+            case actions.Allow():
+                spans = partial(self._mover.spans, action)
+                self._gateways.inlets[action.inlet].allow(action.grant, spans)
+            case actions.Withdraw():
+                self._gateways.inlets[action.inlet].withdraw(action.grant)
             case actions.End():
                 self._ledger.end(action)
             case actions.Release():
                 self._ledger.release(action.transfer)
+            case actions.OpenGateway():
+                self._gateways.open(action)
+            case actions.CloseGateway():
+                self._gateways.close(action.gateway)
             case actions.OpenConnection():
-                self._mover.open(action)
+                self._gateways.connect(action)
             case actions.CloseConnection():
-                self._mover.close(action.session)
+                self._gateways.disconnect(action.connection)
+            case actions.Watch():
+                self._watcher.watch(action.incarnation, action.process)
+            case actions.Unwatch():
+                self._watcher.unwatch(action.incarnation)
             case actions.HangUp():
                 self._channel.hang_up(action.address)
             case actions.Log():

@@ -11,6 +11,7 @@ from akv.runtime.assembly import Assembly
 from akv.runtime.driver import Driver
 from akv.runtime.ledger import Ledger
 from akv.runtime.log import log
+from akv.settings import Settings
 
 
 class Lifetime:
@@ -20,14 +21,14 @@ class Lifetime:
     runtime along with the caller, just when fences have to be sent and answered.
     """
 
-    def __init__(self, assembly: Assembly, ledger: Ledger, fence_timeout: float) -> None:
+    def __init__(self, assembly: Assembly, ledger: Ledger, settings: Settings) -> None:
         self.driver: Driver | None = None  # while it serves
         self.held: tuple[Held, ...] = ()  # once it has closed
         self.error: BaseException | None = None
         self.loop = asyncio.get_running_loop()
         self._assembly = assembly
         self._ledger = ledger
-        self._fence_timeout = fence_timeout
+        self._settings = settings
         self._started = anyio.Event()
         self._stop = anyio.Event()
         self._task = self.loop.create_task(self._run(), name="akv", context=contextvars.Context())
@@ -65,7 +66,7 @@ class Lifetime:
 
         async def drain(driver: Driver) -> None:
             try:
-                await driver.drain(timeout, self._fence_timeout)
+                await driver.drain(timeout, self._settings)
             finally:
                 finish()
 

@@ -2,6 +2,8 @@
 
 import asyncio
 import math
+import os
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from numbers import Real
@@ -18,11 +20,14 @@ from akv.errors import ClosedError, ConfigError, MemoryHeldError, TicketError
 from akv.protocol.core import Core
 from akv.protocol.messages import Intent
 from akv.protocol.request import Held
+from akv.registry import Peers
 from akv.runtime import payload
 from akv.runtime.assembly import Assembly
+from akv.runtime.configuration import Configuration
 from akv.runtime.driver import Driver
 from akv.runtime.ledger import Ledger
 from akv.runtime.lifetime import Lifetime
+from akv.runtime.log import log
 from akv.runtime.transfer import Transfer
 from akv.settings import Settings
 from akv.ticket import Endpoint, Ticket, is_count
@@ -43,6 +48,13 @@ class Runtime:
         listen: The control address. Port 0 takes a free one. On a loopback address, the transport
             stays on loopback too.
         advertise: The host that peers should dial, if it is not the one in `listen`.
+        key: A secret key file from `akv keygen`. Control messages are then authenticated and
+            encrypted. Pages never are.
+        peers: Whom to talk to, in either direction: hosts, networks ("10.0.0.0/24"), "*.domain" or
+            addresses. A list shares this runtime's key; a mapping gives each its public key. The
+            default is loopback.
+        insecure: Allow addresses beyond loopback with no key. Whoever can reach a runtime can then
+            read and write its cache.
         settings: Limits and deadlines.
         transport: The entry point name of the transport.
         transport_options: Passed to the transport.
@@ -62,12 +74,26 @@ class Runtime:
         *,
         listen: str = "tcp://127.0.0.1:0",
         advertise: str | None = None,
+        key: str | os.PathLike[str] | None = None,
+        peers: Peers | None = None,
+        insecure: bool = False,
         settings: Settings = Settings(),  # noqa: B008 - it is frozen
         transport: str = "nixl",
         transport_options: Mapping[str, str] | None = None,
     ) -> None:
-        options = transport_options or {}
-        self._assembly = Assembly(cache, scope, listen, advertise, settings, transport, options)
+        config = Configuration(
+            cache,
+            scope,
+            listen=listen,
+            advertise=advertise,
+            key=key,
+            peers=peers,
+            insecure=insecure,
+            settings=settings,
+            transport=transport,
+            options=transport_options or {},
+        )
+        self._assembly = Assembly(config)
         self._cache = cache
         self._settings = settings
         self._ledger = Ledger(cache)
@@ -76,7 +102,7 @@ class Runtime:
     async def __aenter__(self) -> Self:
         if self._lifetime is not None:
             raise ClosedError("a runtime is entered once: build a new one")
-        self._lifetime = Lifetime(self._assembly, self._ledger, self._settings.fence_timeout)
+        self._lifetime = Lifetime(self._assembly, self._ledger, self._settings)
         await self._lifetime.started()
         return self
 
@@ -172,7 +198,8 @@ class Runtime:
             timeout: A deadline for the outcome, or `None` for none.
 
         Raises:
-            PageError, TicketError, OverloadedError, ClosedError: Nothing was started.
+            PageError, TicketError, UntrustedPeerError, OverloadedError, ClosedError: Nothing was
+                started.
         """
         driver = self._driver()
         table = page_table(pages, self._cache._layout, _checked(ticket).tokens, have)
@@ -219,12 +246,35 @@ class Runtime:
         driver = self._lifetime.driver
         return driver.core.held() if driver else self._lifetime.held
 
+    def confirm_dead(self, incarnation: str) -> None:
+        """Vouch that a peer's process has exited, so that the memory held for it can come back.
+
+        This is for a supervisor that has seen the exit where akv cannot, as across containers.
+        Unreachable, frozen or being killed is not enough: if that process can still run, it can
+        write into pages that have been reused. Its open requests fail, and it is not served again.
+
+        Args:
+            incarnation: The peer's `endpoint`, as in `Held.peer`, or just the part after its `#`.
+        """
+        driver, name = self._driver(), str(incarnation).rpartition("#")[2]
+        if not re.fullmatch("[0-9a-f]{16}", name):
+            raise ConfigError(
+                f"{incarnation!r} names no incarnation: pass Held.peer or the peer's endpoint. "
+                "An address or a process id may be a live runtime's by now"
+            )
+        if name == self._started().incarnation:
+            raise ConfigError(f"{incarnation!r} is this runtime, which is not dead")
+        log("warning", "peer_confirmed_dead", incarnation=name)
+        with driver.step() as core:
+            core.exited(name, "the peer has been confirmed dead")
+
     async def drain(self, timeout: float | None = None) -> tuple[Held, ...]:
         """Admit nothing more, let transfers finish, fence the rest, and return what is still held.
 
-        Transfers get `timeout` seconds (by default `Settings.drain_timeout`), and peers then get
-        `Settings.fence_timeout` to answer. Late proofs keep releasing memory until the runtime is
-        left, and drain may be called again. Cancelling the call does not stop the drain.
+        Transfers get `timeout` seconds (by default `Settings.drain_timeout`). Peers then get
+        `Settings.fence_timeout` to answer, and revoking takes up to `Settings.rotation_timeout`.
+        Late proofs keep releasing memory until the runtime is left, and drain may be called again.
+        Cancelling the call does not stop the drain.
         """
         seconds = self._settings.drain_timeout if timeout is None else _seconds("timeout", timeout)
         if self._lifetime is not None:

@@ -1,6 +1,10 @@
-"""The real NIXL transport, with a gate in front of its writes."""
+"""A real transport, with a gate in front of its writes."""
 
 import asyncio
+from collections import Counter
+
+import akv_nixl
+import akv_tcp
 
 
 class Gate:
@@ -11,8 +15,10 @@ class Gate:
         self.opened.set()
         self.reached = asyncio.Event()
         self.writes = []
-        self.submit_error = self.poll_error = self.connect_error = None
+        self.submit_error = self.poll_error = self.connect_error = self.close_error = None
         self.closed = self.abandoned = 0
+        self.revoked = Counter()  # inlets and outlets that have closed
+        self.allowed = []  # grants
 
     def shut(self):
         self.opened.clear()
@@ -22,15 +28,36 @@ class Gate:
         self.opened.set()
 
 
-class GatedTransport:
+def install(gate_for, patch=setattr):
+    """Put `gate_for()` in front of each transport that is built from now on."""
+    for module in akv_nixl, akv_tcp:
+
+        def create(spec, inner=module.create):
+            return _Transport(inner(spec), gate_for())
+
+        patch(module, "create", create)
+
+
+class _Wrapper:
     def __init__(self, inner, gate):
         self._inner, self._gate = inner, gate
-        self.start, self.expect = inner.start, inner.expect
 
-    async def connect(self, metadata):
-        if self._gate.connect_error:
-            raise self._gate.connect_error
-        return _Connection(await self._inner.connect(metadata), self._gate)
+    def __getattr__(self, name):
+        return getattr(self._inner, name)
+
+    async def _revoke(self, kind):
+        if self._gate.close_error:
+            raise self._gate.close_error
+        await self._inner.close()
+        self._gate.revoked[kind] += 1
+
+
+class _Transport(_Wrapper):
+    async def open_inlet(self):
+        return _Inlet(await self._inner.open_inlet(), self._gate)
+
+    async def open_outlet(self):
+        return _Outlet(await self._inner.open_outlet(), self._gate)
 
     async def close(self):
         self._gate.closed += 1
@@ -41,25 +68,45 @@ class GatedTransport:
         self._inner.abandon()
 
 
-class _Connection:
-    def __init__(self, inner, gate):
-        self._inner, self._gate = inner, gate
-        self.close = inner.close
+class _Inlet(_Wrapper):
+    def allow(self, grant, spans):
+        self._gate.allowed.append(grant)
+        self._inner.allow(grant, spans)
 
-    async def submit(self, ranges):
+    async def close(self):
+        await self._revoke("inlet")
+
+
+class _Outlet(_Wrapper):
+    async def connect(self, host, metadata):
+        if self._gate.connect_error:
+            raise self._gate.connect_error
+        return _Connection(await self._inner.connect(host, metadata), self._gate)
+
+    async def close(self):
+        await self._revoke("outlet")
+
+
+class _Connection(_Wrapper):
+    async def submit(self, grant, ranges):
         self._gate.writes.append(ranges)
         self._gate.reached.set()
         if self._gate.submit_error:
             raise self._gate.submit_error
-        return _Handle(self._inner, ranges, self._gate)
+        return _Handle(lambda: self._inner.submit(grant, ranges), self._gate)
 
 
 class _Handle:
-    def __init__(self, connection, ranges, gate):
-        self._connection, self._ranges, self._gate = connection, ranges, gate
+    def __init__(self, submit, gate):
+        self._submit, self._gate, self._inner = submit, gate, None
 
     async def done(self):
         if self._gate.poll_error:
             raise self._gate.poll_error
         await self._gate.opened.wait()
-        await (await self._connection.submit(self._ranges)).done()
+        if self._submit is not None:
+            submit, self._submit = self._submit, None
+            self._inner = await submit()
+        if self._inner is None:
+            raise OSError("the submission failed")
+        await self._inner.done()

@@ -6,10 +6,10 @@ import signal
 from contextlib import AsyncExitStack
 
 import akv
-import akv_nixl
+import akv_nixl.agent
 from akv.cli.children import serve
 from tests.support.caches import SCOPE, Kv
-from tests.support.gate import Gate, GatedTransport
+from tests.support.gate import Gate, install
 from tests.support.workers import PATHS, Worker
 
 
@@ -22,10 +22,10 @@ class _Freezer(list):
 
 class Remote:
     async def start(self, shape, path, listen="tcp://127.0.0.1:0"):
-        self._gate, create = Gate(), akv_nixl.create
-        akv_nixl.create = lambda spec: GatedTransport(create(spec), self._gate)
+        self._gate = Gate()
+        install(lambda: self._gate)
         kv, self._exits = Kv(**shape), AsyncExitStack()
-        runtime = akv.Runtime(kv.cache, SCOPE, listen=listen, transport_options=PATHS[path])
+        runtime = akv.Runtime(kv.cache, SCOPE, listen=listen, **PATHS[path])
         self._worker = Worker(kv, await self._exits.enter_async_context(runtime))
         return runtime.endpoint
 

@@ -1,4 +1,4 @@
-"""Runtimes for tests, over real sockets and real NIXL."""
+"""Runtimes for tests, over real sockets and real transports."""
 
 import asyncio
 import socket
@@ -7,13 +7,18 @@ from dataclasses import dataclass
 import akv
 from tests.support.caches import Kv, scattered
 
-PATHS = {"local": {}, "tcp": {"engine_config": "TLS=tcp"}}
+PATHS = {
+    "local": {},  # NIXL within a host, where the writer maps the receiver's memory
+    "tcp": {"transport_options": {"engine_config": "TLS=tcp"}},
+    "plain": {"transport": "tcp"},
+}
 
 
 @dataclass
 class Worker:
     kv: Kv
     runtime: akv.Runtime
+    gate: object = None
 
     @property
     def leased(self):

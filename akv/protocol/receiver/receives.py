@@ -5,26 +5,39 @@ from collections import Counter
 from akv.errors import OverloadedError, ProtocolError, TransferTimeoutError, TransportError
 from akv.protocol import messages
 from akv.protocol.context import Context
-from akv.protocol.messages import Failure, Fence, Finish, Intent, Offer
+from akv.protocol.messages import Failure, Fate, Fence, Finish, Intent, Offer
 from akv.protocol.receiver.grants import Grants
-from akv.protocol.receiver.records import Claim, Grant, Outlet, Receive
+from akv.protocol.receiver.publication import Publisher
+from akv.protocol.receiver.records import Claim, Feed, Grant, Receive
 from akv.protocol.session import incompatible
 from akv.protocol.states import ClaimState
 from akv.ticket import Ticket, TicketId, endpoints_of, id_of
 
 _NOT_WRITTEN = Failure.of(TransportError, "the sender did not write a piece that it was granted")
+_CUT = Failure.of(TransportError, "a write made no progress, and its connection had to be closed")
 
 
 class Receives:
-    def __init__(self, context: Context, grants: Grants) -> None:
+    def __init__(self, context: Context) -> None:
         self._context = context
-        self._grants = grants
+        self.grants = Grants(context, lambda grant: self._fail(grant, _CUT))
+        self._publisher = Publisher(context, self.grants)
         self._open: dict[Receive, None] = {}
         self._expecting: dict[TicketId, Receive] = {}
-        self.claims: dict[str, dict[int, Claim]] = {}  # the open ones, by their source's address
+        self._claims: dict[str, dict[int, Claim]] = {}  # the open ones, by their source's address
 
     def __len__(self) -> int:
         return len(self._open)
+
+    def claim(self, address: str, claim: int) -> Claim | None:
+        return self._claims.get(address, {}).get(claim)
+
+    def claims_on(self, address: str) -> list[Claim]:
+        return list(self._claims.get(address, {}).values())
+
+    def flush(self) -> None:
+        self._publisher.publish()
+        self.grants.flush()
 
     def check(self, ticket: Ticket, intent: Intent) -> None:
         """Raise if there is no room for `ticket`."""
@@ -37,7 +50,7 @@ class Receives:
                 f"{ticket}: {settings.max_receives} receives are open already (max_receives)"
             )
         for source in endpoints_of(ticket):
-            if len(self.claims.get(source.address, ())) >= room * settings.peer_claims:
+            if len(self._claims.get(source.address, ())) >= room * settings.peer_claims:
                 raise OverloadedError(
                     f"{ticket}: {settings.peer_claims} receives from {source.address} "
                     "are open already (peer_claims)"
@@ -48,7 +61,7 @@ class Receives:
         self._open[receive] = None
         for source in endpoints_of(receive.ticket):
             claim = Claim(next(self._context.ids), receive, source)
-            self.claims.setdefault(source.address, {})[claim.id] = claim
+            self._claims.setdefault(source.address, {})[claim.id] = claim
             receive.claims.append(claim)
         if timeout is not None:
             receive.deadline = self._context.after(timeout, lambda: self._expire(receive, timeout))
@@ -59,13 +72,13 @@ class Receives:
             return
         if earlier := self._expecting.get(id_of(receive.ticket)):
             self.end(earlier, None)
-        if receive.intent is Intent.EXPECT:
+        if receive.intent is Intent.EXPECT and receive in self._open:
             self._expecting[id_of(receive.ticket)] = receive
 
-    def announce(self, claim: Claim, outlet: Outlet) -> None:
+    def announce(self, claim: Claim, feed: Feed) -> None:
         claim.machine.move(ClaimState.WAITING)
-        claim.outlet = outlet
-        outlet.session.post(wish_of(claim, claim.receive.intent))
+        claim.feed = feed
+        feed.session.post(wish_of(claim, claim.receive.intent))
 
     def on_noted(self, claim: Claim) -> None:
         receive = claim.receive
@@ -91,17 +104,27 @@ class Receives:
         if receive.open:
             self._begin(receive)
 
-    def on_report(self, grant: Grant, *, done: bool) -> None:
-        if not done:
-            self.end(grant.claim.receive, _NOT_WRITTEN, grant.claim)
-        self._grants.reported(grant, done=done)
+    def on_report(self, feed: Feed, number: int, fate: Fate) -> None:
+        feed.unreported.remove(number)
+        if (grant := feed.grants.get(number)) is None:
+            return  # we revoked it first
+        if fate is Fate.REVOKED:
+            self._fail(grant, _NOT_WRITTEN)
+            grant.writer_stopped = True
+            self.grants.pursue(grant)
+            return
+        if fate is Fate.NOT_SUBMITTED and grant.connection is feed.connection:
+            self._fail(grant, _NOT_WRITTEN)
+        elif fate is Fate.NOT_SUBMITTED and not grant.orphaned:  # a rotation overtook it
+            self._publisher.grant_again(grant.claim, feed, grant.piece)
+        self.grants.writer_finished(grant, done=fate is Fate.DONE)
         self._complete_if_whole(grant.claim)
 
     def on_scattered(self, grant: Grant, error: str | None) -> None:
         if error is not None:
-            failure = Failure.of(TransportError, f"the receiver could not scatter a slot: {error}")
-            self.end(grant.claim.receive, failure, grant.claim)
-        self._grants.settle(grant, arrived=error is None)
+            cause = f"the receiver could not scatter a slot: {error}"
+            self._fail(grant, Failure.of(TransportError, cause))
+        self.grants.settle(grant, arrived=error is None)
         self._complete_if_whole(grant.claim)
 
     def end(self, receive: Receive, failure: Failure | None, cause: Claim | None = None) -> None:
@@ -125,11 +148,14 @@ class Receives:
             if receive.intent in (Intent.EXPECT, Intent.CONTACT):
                 self.end(receive, failure)
 
+    def _fail(self, grant: Grant, failure: Failure) -> None:
+        self.end(grant.claim.receive, failure, grant.claim)
+
     def _begin(self, receive: Receive) -> None:
-        offered = [(c, c.outlet, c.offer) for c in receive.claims if c.outlet and c.offer]
+        offered = [(c, c.feed, c.offer) for c in receive.claims if c.feed and c.offer]
         if not receive.ready or len(offered) < len(receive.claims):
             return
-        writers = Counter(target for _, outlet, _ in offered for target in outlet.route.targets)
+        writers = Counter(target for _, feed, _ in offered for target in feed.route.targets)
         buffers = self._context.profile.layout.buffers
         if not len(writers) == writers.total() == len(buffers):
             reasons = [
@@ -139,8 +165,10 @@ class Receives:
             ]
             self.end(receive, incompatible(reasons))
             return
-        for claim, outlet, offer in offered:
-            self._grants.schedule(claim, outlet, offer.runs)
+        for claim, feed, offer in offered:
+            if failure := self._publisher.schedule(claim, feed, offer.runs):
+                self.end(receive, failure, claim)
+                return
         for claim, _, _ in offered:
             self._complete_if_whole(claim)
 
@@ -152,15 +180,16 @@ class Receives:
 
     def _close(self, claim: Claim, failure: Failure | None) -> None:
         claim.machine.move(ClaimState.CLOSED)
-        del self.claims[claim.source.address][claim.id]
-        if not self.claims[claim.source.address]:
-            del self.claims[claim.source.address]
-        if (outlet := claim.outlet) is None:
+        del self._claims[claim.source.address][claim.id]
+        if not self._claims[claim.source.address]:
+            del self._claims[claim.source.address]
+        if (feed := claim.feed) is None:
             return
         if failure is not None:
-            self._grants.quarantine(claim, outlet)
-        if outlet.session.live and claim.receive.intent in (Intent.TAKE, Intent.EXPECT):
-            outlet.session.post(Finish(claim.id) if failure is None else Fence(claim.id, failure))
+            self._publisher.withdraw(claim, feed)
+            self.grants.quarantine(claim, feed)
+        if feed.session.live and claim.receive.intent in (Intent.TAKE, Intent.EXPECT):
+            feed.session.post(Finish(claim.id) if failure is None else Fence(claim.id, failure))
 
     def _expire(self, receive: Receive, timeout: float) -> None:
         # The claim that has come least far is the one that the others wait for.

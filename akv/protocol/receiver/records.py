@@ -3,10 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from akv.backends import Revokes
 from akv.cache.layout import Ints
 from akv.planning.route import Piece, Route
 from akv.protocol.context import Context
+from akv.protocol.gateways import Gateway
 from akv.protocol.messages import Intent, Offer
+from akv.protocol.peers import Peer
 from akv.protocol.request import Request
 from akv.protocol.session import Session
 from akv.protocol.states import CLAIM, GRANT, ClaimState, GrantState, Machine
@@ -30,15 +33,33 @@ class Receive(Request):
         self.claims: list[Claim] = []
 
 
+Inlet = Gateway["Grant"]
+
+
+def revokes(inlet: Inlet, writer: Peer) -> bool:
+    """Whether closing `inlet` stops `writer`, with no help from it."""
+    return inlet.revokes is Revokes.ANY_WRITER or (
+        inlet.revokes is Revokes.OTHER_HOSTS and writer.elsewhere
+    )
+
+
 @dataclass(eq=False)
-class Outlet:
+class Connection:
+    number: int
+    inlet: Inlet
+
+
+@dataclass(eq=False)
+class Feed:
     """What one session has open on this side."""
 
     session: Session
     route: Route
-    grants: dict[int, "Grant"] = field(default_factory=dict)  # those that await a report
-    granted_bytes: int = 0  # in those
-    published: int = 0  # grants ever
+    connection: Connection | None = None  # the one that grants name, once its probe has landed
+    revocable: bool = False
+    grants: dict[int, "Grant"] = field(default_factory=dict)  # those whose bytes may arrive
+    granted: int = 0  # bytes in those
+    unreported: set[int] = field(default_factory=set)  # a revoked grant may still be reported
 
 
 @dataclass(eq=False)
@@ -47,11 +68,13 @@ class Claim:
     receive: Receive
     source: Endpoint
     machine: Machine[ClaimState] = field(default_factory=lambda: Machine(CLAIM))
-    outlet: Outlet | None = None  # none while it is queued
+    feed: Feed | None = None  # none while it is queued
     offer: Offer | None = None
     complete: bool = False
     staged: bool = False
-    pieces: Iterator[Piece] | None = None  # those not yet granted
+    isolated: bool = False  # its pages may never be granted
+    pieces: Iterator[Piece] = field(default_factory=lambda: iter(()))  # those not yet granted
+    in_place: int = 0  # unsettled grants of its pages
     lacking: int = 0  # bytes not yet in the pages
 
     @property
@@ -60,24 +83,36 @@ class Claim:
 
     @property
     def peer(self) -> str:
-        return self.outlet.session.peer if self.outlet else str(self.source)
+        return self.feed.session.peer if self.feed else str(self.source)
 
 
 @dataclass(eq=False)
 class Grant:
     id: int
-    number: int
     claim: Claim
-    outlet: Outlet
+    feed: Feed
+    connection: Connection
     piece: Piece
     size: int
     pages: Ints
     slot: int | None = None
     machine: Machine[GrantState] = field(default_factory=lambda: Machine(GRANT))
+    timer: int | None = None
+    overdue: bool = False
+    writer_stopped: bool = False  # it stores no more, but the network may still have its bytes
+
+    @property
+    def inlet(self) -> Inlet:
+        return self.connection.inlet
+
+    @property
+    def revocable(self) -> bool:
+        """Whether the end of its inlet settles it."""
+        return self.writer_stopped or revokes(self.inlet, self.feed.session.counterpart)
 
     @property
     def peer(self) -> str:
-        return self.outlet.session.peer
+        return self.feed.session.peer
 
     @property
     def ticket(self) -> Ticket:
@@ -91,4 +126,7 @@ class Grant:
     def missing(self) -> str:
         if self.machine.state is GrantState.SCATTERING:
             return "the end of a local copy"
-        return f"the writer's report on grant {self.number}"
+        if self.writer_stopped:
+            return f"the closing of the connection that carried grant {self.id}"
+        other = "the closing of its connection" if self.revocable else "its exit (confirm_dead)"
+        return f"the writer's report on grant {self.id}, or {other}"

@@ -1,170 +1,157 @@
-"""The receiver's end of sessions: first contact with each source, and passing its messages on."""
+"""The receiver's end of a session: keeping it connected, and passing its messages on."""
 
-from dataclasses import dataclass, field
+from typing import Protocol
 
-from akv.errors import PeerLostError, ProtocolError, SourceRestartedError
+from akv.errors import PeerLostError, ProtocolError, SourceRestartedError, TransportError
 from akv.planning.route import Route
-from akv.protocol.actions import HangUp
 from akv.protocol.context import Context
 from akv.protocol.messages import (
-    Batch,
     Bye,
     Connect,
     Connected,
     Failure,
-    Hello,
+    Fate,
     Intent,
     Message,
     Noted,
     Offer,
-    Packet,
+    Reconnect,
     Refuse,
     Report,
-    Reset,
     Welcome,
 )
+from akv.protocol.peers import Peers
 from akv.protocol.receiver.receives import Receives, wish_of
-from akv.protocol.receiver.records import Claim, Outlet
+from akv.protocol.receiver.records import Claim, Connection, Feed, revokes
 from akv.protocol.session import Session, refusal
 from akv.protocol.states import ClaimState, SessionState
-from akv.protocol.stream import RESEND_AFTER
 
 
-@dataclass(eq=False)
-class Line:
-    """One dialled address. Closing sessions stay on it, beside the current one, until settled."""
+class Owner(Protocol):
+    """The dialler."""
 
-    address: str
-    nonce: str | None = None  # of the greeting that is being repeated
-    current: "ReceiverSession | None" = None
-    sessions: dict[str, "ReceiverSession"] = field(default_factory=dict)
+    def dial(self, claim: Claim) -> None: ...
 
-
-class Dialler:
-    """All sessions in which this runtime is the receiver."""
-
-    def __init__(self, context: Context, receives: Receives, metadata: bytes) -> None:
-        self.context = context
-        self.receives = receives
-        self.metadata = metadata
-        self.lines: dict[str, Line] = {}
-        self.probing: set[ReceiverSession] = set()
-
-    def dial(self, claim: Claim) -> None:
-        """Announce a queued claim, now or when first contact is complete."""
-        address = claim.source.address
-        line = self.lines.setdefault(address, Line(address))
-        if line.current is not None:
-            line.current.announce(claim)
-        elif line.nonce is None:
-            line.nonce = self.context.fresh_name()
-            self._greet(line, line.nonce)
-
-    def claims_on(self, address: str) -> list[Claim]:
-        return list(self.receives.claims.get(address, {}).values())
-
-    def on_packet(self, address: str, packet: Packet) -> None:
-        if (line := self.lines.get(address)) is None:
-            return
-        match packet:
-            case Welcome() if packet.nonce == line.nonce and packet.session not in line.sessions:
-                line.nonce = None
-                ReceiverSession(self, line, packet)
-            case Batch() if packet.session in line.sessions:
-                line.sessions[packet.session].on_batch(packet)
-            case Batch() if line.nonce is None:  # otherwise it may have overtaken its welcome
-                reset = Reset(packet.session, self.context.profile.incarnation)
-                self.context.transmit(address, reset)
-            case Reset() if packet.session in line.sessions:
-                line.sessions[packet.session].on_reset(packet.incarnation)
-
-    def refuse_greeting(self, address: str, failure: Failure) -> None:
-        """Whatever listens at `address` cannot be spoken to."""
-        if (line := self.lines.get(address)) is not None and line.nonce is not None:
-            for claim in self.claims_on(address):
-                self.receives.end(claim.receive, failure, claim)
-
-    def close(self, failure: Failure) -> None:
-        for line in list(self.lines.values()):
-            line.nonce = None
-            if line.current is not None:
-                line.current.close(failure)
-            self.hang_up_if_unused(line)
-
-    def hang_up_if_unused(self, line: Line) -> None:
-        if line.nonce is None and not line.sessions:
-            del self.lines[line.address]
-            self.context.actions.append(HangUp(line.address))
-
-    def _greet(self, line: Line, nonce: str) -> None:
-        if line.nonce != nonce:
-            return
-        if line.address in self.receives.claims:
-            self.context.transmit(line.address, Hello(nonce, self.context.profile))
-            self.context.after(2 * RESEND_AFTER, lambda: self._greet(line, nonce))
-        else:
-            line.nonce = None
-            self.hang_up_if_unused(line)
+    def forget(self, address: str, session: str) -> None: ...
 
 
 class ReceiverSession(Session):
-    def __init__(self, dialler: Dialler, line: Line, welcome: Welcome) -> None:
-        context, peer = dialler.context, welcome.profile
-        super().__init__(context, welcome.session, line.address, peer)
-        self._dialler = dialler
-        self._receives = dialler.receives
-        self._line = line
-        self._outlet: Outlet | None = None
-        line.current = line.sessions[self.name] = self
+    def __init__(
+        self,
+        context: Context,
+        peers: Peers,
+        receives: Receives,
+        owner: Owner,
+        address: str,
+        welcome: Welcome,
+    ) -> None:
+        peer = welcome.profile
+        super().__init__(context, peers, welcome.session, address, peer)
+        self._receives = receives
+        self._grants = receives.grants
+        self._owner = owner
+        self._address = address
+        self._feed: Feed | None = None
+        self._connection: Connection | None = None  # the last that we asked for
         if refused := refusal(peer, context.profile):
             self._refuse(refused)
         else:
-            self._outlet = Outlet(self, Route(peer.layout, context.profile.layout))
-            dialler.probing.add(self)
-            self.post(Connect(dialler.metadata))
+            self._feed = Feed(self, Route(peer.layout, context.profile.layout))
+            self._connect()
 
     @property
     def settled(self) -> bool:
-        return self._outlet is None or not self._outlet.grants
+        return self._feed is None or not self._feed.grants
 
     def announce(self, claim: Claim) -> None:
-        if self._outlet is not None and self.state is SessionState.OPEN:
-            self._receives.announce(claim, self._outlet)
+        if self._feed is not None and self.state is SessionState.OPEN:
+            self._receives.announce(claim, self._feed)
 
     def on_reset(self, incarnation: str) -> None:
         if incarnation == self.profile.incarnation:
             self.disown(Failure.of(PeerLostError, "the sender has given up on this receiver"))
-            self._settle_from(0)  # it forgets a session only when no write of it is under way
+            # It forgets a session only when every write is over, but some may have been revoked.
+            self._report_from(0, Fate.REVOKED)
         else:  # a new incarnation proves nothing about the old one's writes
             self.disown(Failure.of(SourceRestartedError, "the source has restarted"))
 
+    def peer_died(self, failure: Failure) -> None:
+        super().peer_died(failure)
+        self._report_from(0, Fate.REVOKED)
+
+    def gateway_opened(self) -> None:
+        if (connection := self._connection) is not None:
+            self.post(Connect(connection.number, connection.inlet.metadata))
+            self._grants.count_probes(connection.inlet, 0)
+
+    def gateway_failed(self, error: str) -> None:
+        self.fail(Failure.of(TransportError, f"the receiver's transport cannot receive: {error}"))
+
+    def gateway_retired(self) -> None:
+        self._connect()
+
+    def _connect(self) -> None:
+        """Grant nothing more until a probe has landed in an inlet that is still open."""
+        self._disconnect()
+        inlet = self._grants.inlets.join(self)
+        self._connection = Connection(next(self._context.ids), inlet)
+        self._grants.count_probes(inlet, 1)
+        self._await_probe()
+        if inlet.usable:
+            self.gateway_opened()
+
+    def _disconnect(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None and self._feed is not None:
+            if self._feed.connection is None:
+                self._grants.count_probes(connection.inlet, -1)
+            self._feed.connection = None
+            self._grants.inlets.leave(self, connection.inlet)
+
+    def _on_connected(self, feed: Feed, connection: Connection, error: str | None) -> None:
+        if feed.connection is not None or not connection.inlet.usable:
+            raise ProtocolError("the sender sent Connected out of turn")
+        if error is not None:
+            cause = f"the sender's transport cannot reach the receiver: {error}"
+            self.fail(Failure.of(TransportError, cause))
+            return
+        feed.connection, feed.revocable = connection, revokes(connection.inlet, self.counterpart)
+        self._grants.count_probes(connection.inlet, -1)
+        self._probe_landed()
+        if self.state is SessionState.PROBING:
+            self._open(role="sender")
+            for queued in self._receives.claims_on(self._address):
+                self.announce(queued)
+
     def _refuse(self, failure: Failure) -> None:
         self._context.log("warning", "peer_refused", peer=self.peer, cause=failure.cause)
-        for claim in self._dialler.claims_on(self._line.address):
+        for claim in self._receives.claims_on(self._address):
             if claim.receive.intent in (Intent.TAKE, Intent.DECLINE):
                 self.post(wish_of(claim, Intent.DECLINE, failure))
         self.close(failure)
 
     def _handle(self, message: Message) -> None:
-        outlet = self._outlet
+        feed, connection = self._feed, self._connection
         match message:
-            case Report() if outlet is not None and message.grant in outlet.grants:
-                self._receives.on_report(outlet.grants[message.grant], done=message.done)
+            case Report():
+                if feed is None or message.grant not in feed.unreported:
+                    raise ProtocolError(f"the sender reported grant {message.grant}, not its own")
+                self._receives.on_report(feed, message.grant, message.fate)
             case Bye():
                 # Giving up on our silence is a verdict on the past: we are evidently here.
                 gave_up = message.failure.kind == PeerLostError.__name__
                 self.close(message.failure, recoverable=gave_up and self.state is SessionState.OPEN)
-                self._settle_from(message.admitted)
-            case _ if not self.live:
-                pass
-            case Connected() if self.state is SessionState.PROBING:
-                self._machine.move(SessionState.OPEN)
-                self._dialler.probing.remove(self)
-                self._context.log("info", "peer_connected", peer=self.peer, role="sender")
-                for queued in self._dialler.claims_on(self._line.address):
-                    self.announce(queued)
+                self._report_from(message.admitted, Fate.NOT_SUBMITTED)
+            case _ if feed is None or connection is None:
+                pass  # our goodbye has answered whatever this is
+            case Connected() | Reconnect() if message.connection != connection.number:
+                pass  # we have moved on
+            case Connected():
+                self._on_connected(feed, connection, message.error)
+            case Reconnect():
+                self._connect()
             case Noted() | Offer() | Refuse() if self.state is SessionState.OPEN:
-                claim = self._receives.claims.get(self._line.address, {}).get(message.claim)
+                claim = self._receives.claim(self._address, message.claim)
                 if claim is not None:  # otherwise it has ended here, and the sender will hear so
                     self._answer(claim, message)
             case _:
@@ -179,24 +166,25 @@ class ReceiverSession(Session):
             case Refuse():
                 self._receives.end(claim.receive, message.failure, claim)
 
-    def _settle_from(self, first: int) -> None:
-        for grant in list(self._outlet.grants.values()) if self._outlet else ():
-            if grant.number >= first:
-                self._receives.on_report(grant, done=False)
+    def _report_from(self, first: int, fate: Fate) -> None:
+        if (feed := self._feed) is not None:
+            for grant in sorted(grant for grant in feed.unreported if grant >= first):
+                self._receives.on_report(feed, grant, fate)
 
     def _closing(self, failure: Failure, *, recoverable: bool) -> None:
         self.post(Bye(failure))
-        self._line.current = None
-        self._dialler.probing.discard(self)
-        for claim in self._dialler.claims_on(self._line.address):
-            if not recoverable or claim.offer is not None:
+        self._disconnect()
+        for claim in self._receives.claims_on(self._address):
+            orphaned = (
+                self.counterpart.dead and claim.source.incarnation == self.profile.incarnation
+            )
+            if not recoverable or orphaned or claim.offer is not None:
                 self._receives.end(claim.receive, failure, claim)
                 continue
             if claim.machine.state is ClaimState.WAITING:
                 claim.machine.move(ClaimState.QUEUED)
-                claim.outlet = None
-            self._dialler.dial(claim)
+                claim.feed = None
+            self._owner.dial(claim)
 
     def _forgotten(self) -> None:
-        del self._line.sessions[self.name]
-        self._dialler.hang_up_if_unused(self._line)
+        self._owner.forget(self._address, self.name)

@@ -7,6 +7,7 @@ from akv.planning.route import Piece, Route
 from akv.protocol import messages
 from akv.protocol.actions import InPlace
 from akv.protocol.context import Context
+from akv.protocol.gateways import Gateway
 from akv.protocol.messages import Failure
 from akv.protocol.request import Request
 from akv.protocol.session import Session
@@ -47,7 +48,18 @@ class Inbox:
     claims: dict[int, "Claim"] = field(default_factory=dict)
     writes: int = 0  # unsettled
     started: int = 0  # of those, the ones that have left the queue
-    admitted: int = 0  # grants ever
+    admitted: int = 0  # every grant numbered below this has been
+
+
+@dataclass(eq=False)
+class Connection:
+    id: int
+    number: int  # the receiver's name for it
+    metadata: bytes
+    outlet: Gateway["Write"]
+    landed: bool = False
+    retired: bool = False
+    writes: int = 0  # that the transport has
 
 
 @dataclass(eq=False)
@@ -76,6 +88,7 @@ class Write:
     id: int
     grant: int
     claim: Claim
+    connection: Connection
     send: Send
     route: Route
     piece: Piece
@@ -83,6 +96,8 @@ class Write:
     slot: int | None = None
     started: bool = False
     reads_pages: bool = True
+    timer: int | None = None
+    overdue: bool = False
     machine: Machine[WriteState] = field(default_factory=lambda: Machine(WRITE))
 
     @property
@@ -101,5 +116,5 @@ class Write:
     def missing(self) -> str:
         if self.machine.state is WriteState.ADMITTED:
             return "the end of a local copy"
-        after = ", after an error" if self.machine.state is WriteState.IN_DOUBT else ""
-        return f"the transport's word that the write for grant {self.grant} is done{after}"
+        after = " after an error" if self.machine.state is WriteState.IN_DOUBT else ""
+        return f"the end of the write for grant {self.grant}{after}, or of its connection"

@@ -1,6 +1,7 @@
 """Admitting sends, matching them with claims in either order, and ending them."""
 
 from collections import OrderedDict
+from functools import partial
 
 from akv.errors import (
     ClosedError,
@@ -31,11 +32,12 @@ _USED_UP = Failure.of(TicketExpiredError, "the ticket has expired: its send is o
 
 
 class Sends:
-    def __init__(self, context: Context, writes: Writes) -> None:
+    def __init__(self, context: Context) -> None:
         self._context = context
-        self._writes = writes
+        self.writes = Writes(context, partial(self.close_claim, refuse=True))
         self._open: dict[TicketId, Send] = {}
         self._early: dict[TicketId, dict[Claim, None]] = {}
+        self._unmatched = 0  # claims in `_early`
         # Both are bounded. Forgetting an entry turns a prompt failure into a timeout, no more.
         self._ended: OrderedDict[TicketId, Failure] = OrderedDict()
         self._declined: OrderedDict[TicketId, tuple[int, messages.Claim, str]] = OrderedDict()
@@ -67,6 +69,7 @@ class Sends:
             failure = Failure.of(TransferTimeoutError, f"the send timed out after {timeout:g} s")
             send.deadline = self._context.after(timeout, lambda: self.end(send, failure))
         for claim in self._early.pop(ticket_id, {}):
+            self._unmatched -= 1
             self._seat(send, claim)
         if declined := self._declined.pop(ticket_id, None):
             self._decline(send, *declined)
@@ -90,6 +93,7 @@ class Sends:
             inbox.claims[wish.claim] = claim
             if send is None:
                 self._early.setdefault(claim.ticket_id, {})[claim] = None
+                self._unmatched += 1
             else:
                 self._seat(send, claim)
         elif wish.intent is Intent.DECLINE:
@@ -134,7 +138,7 @@ class Sends:
                 self._close(claim, _DRAINING, refuse=True)
 
     def _vet(self, claim: Claim) -> Failure | None:
-        profile, limit = self._context.profile, self._context.settings.peer_claims
+        profile, settings = self._context.profile, self._context.settings
         if claim.wish.incarnation not in (None, profile.incarnation):
             cause = f"the source has restarted since the ticket was made, as {profile.endpoint}"
             return Failure.of(SourceRestartedError, cause)
@@ -142,15 +146,23 @@ class Sends:
             return None
         if claim.ticket_id in self._ended:
             return self._ended[claim.ticket_id]
-        if len(claim.inbox.claims) >= limit and not self._was_expected(claim):
-            return Failure.of(OverloadedError, f"the sender allows {limit} claims (peer_claims)")
-        return _DRAINING if self._draining and claim.ticket_id not in self._open else None
+        unmatched = claim.ticket_id not in self._open
+        if unmatched and self._draining:
+            return _DRAINING
+        if len(claim.inbox.claims) >= settings.peer_claims:
+            limit = f"{settings.peer_claims} claims (peer_claims)"
+        elif unmatched and self._unmatched >= settings.max_unmatched:
+            limit = f"{settings.max_unmatched} claims with no send yet (max_unmatched)"
+        else:
+            return None
+        overloaded = Failure.of(OverloadedError, f"the sender allows {limit}")
+        return None if self._was_expected(claim) else overloaded
 
     def _was_expected(self, claim: Claim) -> bool:
         """Whether `claim` replaces an expectation, which its receiver will end next."""
         send = self._open.get(claim.ticket_id)
         others = send.claims if send else self._early.get(claim.ticket_id, {})
-        return any(other.inbox is claim.inbox and not other.takes for other in others)
+        return [other.takes for other in others if other.inbox is claim.inbox] == [False]
 
     def _seat(self, send: Send, claim: Claim) -> None:
         if not send.seats:
@@ -194,15 +206,16 @@ class Sends:
         del claim.inbox.claims[claim.wish.claim]
         if refuse and failure is not None:
             claim.inbox.session.post(Refuse(claim.wish.claim, failure))
-        self._writes.withdraw(claim)
+        self.writes.withdraw(claim)
         if (send := claim.send) is not None:
             del send.claims[claim]
             if claim.takes:
                 send.peer = claim.inbox.session.peer
                 send.delivered += failure is None
                 send.failure = failure or send.failure
-        elif early := self._early.get(claim.ticket_id):
+        elif claim in (early := self._early.get(claim.ticket_id, {})):
             del early[claim]
+            self._unmatched -= 1
             if not early:
                 del self._early[claim.ticket_id]
 

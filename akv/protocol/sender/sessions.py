@@ -1,8 +1,14 @@
 """The sender's end of sessions: welcoming receivers and passing their messages on."""
 
-from akv.errors import PeerLostError, ProtocolError, TransportError
+from akv.errors import (
+    OverloadedError,
+    PeerLostError,
+    ProtocolError,
+    TransportError,
+    UntrustedPeerError,
+)
 from akv.planning.route import Route
-from akv.protocol.actions import CloseConnection, OpenConnection
+from akv.protocol.actions import OpenConnection
 from akv.protocol.context import Context
 from akv.protocol.messages import (
     Batch,
@@ -18,90 +24,144 @@ from akv.protocol.messages import (
     Intent,
     Message,
     Packet,
+    Profile,
+    Reconnect,
+    Reject,
     Reset,
     Welcome,
 )
-from akv.protocol.sender.records import Inbox
+from akv.protocol.peers import Peers
+from akv.protocol.sender.records import Connection, Inbox
 from akv.protocol.sender.sends import Sends
 from akv.protocol.sender.writes import Writes
 from akv.protocol.session import Session, refusal
 from akv.protocol.states import SessionState
+from akv.ticket import Endpoint
 
 
 class Listener:
     """All sessions in which this runtime is the sender."""
 
-    def __init__(self, context: Context, sends: Sends, writes: Writes) -> None:
+    def __init__(self, context: Context, peers: Peers, sends: Sends, writes: Writes) -> None:
         self.context = context
+        self.peers = peers
         self.sends = sends
         self.writes = writes
         self.sessions: dict[str, SenderSession] = {}
-        self.greeted: dict[str, SenderSession] = {}
+        self.greeted: dict[tuple[bytes, str], SenderSession] = {}
+        self.connecting: dict[int, SenderSession] = {}
         self._farewell: Failure | None = None
 
     def on_packet(self, origin: bytes, packet: Packet) -> None:
         match packet:
             case Hello():
-                session = self.greeted.get(packet.nonce) or SenderSession(self, origin, packet)
-                welcome = Welcome(packet.nonce, session.name, self.context.profile)
-                self.context.transmit(origin, welcome)
-                if self._farewell is not None:
-                    session.close(self._farewell)
-            case Batch() if packet.session in self.sessions:
-                self.sessions[packet.session].on_batch(packet)
+                self._greet(origin, packet)
+            case Batch() | Reset() if session := self.sessions.get(packet.session):
+                if session.origin != origin:
+                    self.drop(origin, ProtocolError("it spoke in another peer's session"))
+                elif isinstance(packet, Batch):
+                    session.on_batch(packet)
+                else:
+                    session.disown(Failure.of(PeerLostError, "the receiver has given up on us"))
             case Batch():
                 reset = Reset(packet.session, self.context.profile.incarnation)
                 self.context.transmit(origin, reset)
-            case Reset() if packet.session in self.sessions:
-                failure = Failure.of(PeerLostError, "the receiver has given up on this sender")
-                self.sessions[packet.session].disown(failure)
+
+    def drop(self, origin: bytes, error: ProtocolError) -> None:
+        """Close the sessions of a caller that cannot be understood."""
+        for session in self.sessions.values():
+            if session.origin == origin:
+                session.fail(Failure.of(ProtocolError, str(error)))
 
     def close(self, failure: Failure) -> None:
         self._farewell = failure
         for session in self.sessions.values():
             session.close(failure)
 
+    def _greet(self, origin: bytes, hello: Hello) -> None:
+        session = self.greeted.get((origin, hello.nonce))
+        if session is None and (failure := self._vet(hello.profile)):
+            peer = hello.profile.endpoint
+            self.context.warn_rarely("peer_refused", peer=peer, cause=failure.cause)
+            self.context.transmit(origin, Reject(hello.nonce, failure))
+            return
+        session = session or SenderSession(self, origin, hello)
+        self.context.transmit(origin, Welcome(hello.nonce, session.name, self.context.profile))
+        if self._farewell is not None:
+            session.close(self._farewell)
+
+    def _vet(self, peer: Profile) -> Failure | None:
+        endpoint, limit = Endpoint.parse(peer.endpoint), self.context.settings.max_peers
+        if not self.context.registry.trusts(endpoint):
+            cause = f"the receiver, {endpoint.address}, is not among the sender's peers="
+            return Failure.of(UntrustedPeerError, cause)
+        if self.peers.is_dead(peer.incarnation):
+            return Failure.of(PeerLostError, "the sender has been told that this receiver is dead")
+        if len(self.sessions) >= limit:
+            return Failure.of(OverloadedError, f"the sender has {limit} receivers (max_peers)")
+        return None
+
 
 class SenderSession(Session):
     def __init__(self, listener: Listener, origin: bytes, hello: Hello) -> None:
         context, peer = listener.context, hello.profile
-        super().__init__(context, context.fresh_name(), origin, peer)
+        super().__init__(context, listener.peers, context.fresh_name(), origin, peer)
         self._listener = listener
-        self._nonce = hello.nonce
-        self._connecting = False
+        self._writes = listener.writes
+        self._greeting = origin, hello.nonce
+        self._connection: Connection | None = None  # the last that the receiver asked for
         self._has_listener = False  # until its first batch: it may have left after its hello
         # A refused peer gets a session too, in which it can only decline: that tells our sends why.
         refused = refusal(context.profile, peer)
         if refused:
             context.log("warning", "peer_refused", peer=self.peer, cause=refused.cause)
         self._inbox = Inbox(self, None if refused else Route(context.profile.layout, peer.layout))
-        listener.sessions[self.name] = listener.greeted[hello.nonce] = self
+        listener.sessions[self.name] = listener.greeted[self._greeting] = self
 
     @property
     def settled(self) -> bool:
         return not self._inbox.writes
 
+    def gateway_opened(self) -> None:
+        if (connection := self._connection) is not None:
+            host = Endpoint.parse(self.peer).host.strip("[]")
+            self._listener.connecting[connection.id] = self
+            self._context.actions.append(
+                OpenConnection(connection.id, connection.outlet.id, host, connection.metadata)
+            )
+
+    def gateway_failed(self, error: str) -> None:
+        self.fail(Failure.of(TransportError, f"the sender's transport cannot send: {error}"))
+
+    def gateway_retired(self) -> None:
+        # Only the receiver knows whether its metadata is still current, so it is asked for again.
+        if self._connection is not None:
+            self.post(Reconnect(self._connection.number))
+            self._disconnect()
+
     def connected(self, error: str | None) -> None:
-        if error is not None:
-            cause = f"the sender's transport cannot reach the receiver: {error}"
-            self.fail(Failure.of(TransportError, cause))
-        elif self.live:
-            self._machine.move(SessionState.OPEN)
-            self._context.log("info", "peer_connected", peer=self.peer, role="receiver")
-            self.post(Connected())
+        """The probe of the current connection is over."""
+        if (connection := self._connection) is None:
+            return
+        connection.landed = error is None
+        self.post(Connected(connection.number, error and error[:1024]))
+        if connection.landed and self.state is SessionState.PROBING:
+            self._open(role="receiver")
 
     def _handle(self, message: Message) -> None:
         if not self.live:
             return  # our goodbye has answered whatever this is
         inbox, sends, is_open = self._inbox, self._listener.sends, self.state is SessionState.OPEN
         match message:
-            case Connect() if inbox.route is not None and not self._connecting:
-                self._connecting = True
-                self._context.actions.append(OpenConnection(self.name, message.metadata))
+            case Connect() if inbox.route is not None:
+                self._connect(message)
             case Claim() if is_open or message.intent is Intent.DECLINE:
                 sends.on_claim(inbox, message)
             case Grant():
-                self._listener.writes.admit(inbox, message)
+                connection = self._connection
+                if not (connection and connection.landed and connection.number == message.via):
+                    raise ProtocolError(f"grant {message.grant} names no connection that we have")
+                self._writes.admit(inbox, connection, message)
             case Finish():
                 if claim := inbox.claims.get(message.claim):
                     sends.close_claim(claim, None)
@@ -113,13 +173,25 @@ class SenderSession(Session):
             case _:
                 raise ProtocolError(f"the receiver sent {type(message).__name__} out of turn")
 
+    def _connect(self, connect: Connect) -> None:
+        self._disconnect()
+        outlet, number = self._writes.outlets.join(self), next(self._context.ids)
+        self._connection = Connection(number, connect.connection, connect.metadata, outlet)
+        if outlet.usable:
+            self.gateway_opened()
+
+    def _disconnect(self) -> None:
+        if (connection := self._connection) is not None and not connection.retired:
+            self._listener.connecting.pop(connection.id, None)
+            self._writes.retire(self._inbox, connection)
+            self._writes.outlets.leave(self, connection.outlet)
+
     def _closing(self, failure: Failure, *, recoverable: bool) -> None:
         self.post(Bye(failure, self._inbox.admitted))
         for claim in list(self._inbox.claims.values()):
             if not claim.closed:  # closing one can end a send, and with it another
                 self._listener.sends.close_claim(claim, failure)
+        self._disconnect()
 
     def _forgotten(self) -> None:
-        del self._listener.sessions[self.name], self._listener.greeted[self._nonce]
-        if self._connecting:
-            self._context.actions.append(CloseConnection(self.name))
+        del self._listener.sessions[self.name], self._listener.greeted[self._greeting]

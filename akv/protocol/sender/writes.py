@@ -1,54 +1,66 @@
-"""Serving grants: from admission to the report that settles each."""
+"""Serving grants: from admission to the report on each."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 
 import numpy as np
 
 from akv.errors import ProtocolError, TransportError
 from akv.planning.route import DESTINATION, SOURCE, Route
-from akv.protocol.actions import InPlace, Staged, StartWrite
+from akv.protocol.actions import CloseConnection, InPlace, Staged, StartWrite
 from akv.protocol.context import Context
-from akv.protocol.messages import MAX_OPEN_GRANTS, Failure, Grant, Report
-from akv.protocol.sender.records import Claim, Inbox, Send, Write
+from akv.protocol.gateways import Gateways
+from akv.protocol.messages import MAX_GRANT_RANGES, MAX_OPEN_GRANTS, Failure, Fate, Grant, Report
+from akv.protocol.sender.records import Claim, Connection, Inbox, Send, Write
 from akv.protocol.slots import Slots
 from akv.protocol.states import ClaimState, WriteState
 
 # Per session. Whatever has been handed to a transport is in doubt if the peer dies, and can no
 # longer be fenced, so it gets only enough to keep it busy.
 _MAX_STARTED = 8
+_FATES = {
+    WriteState.DONE: Fate.DONE,
+    WriteState.NOT_SUBMITTED: Fate.NOT_SUBMITTED,
+    WriteState.REVOKED: Fate.REVOKED,
+}
 
 
 class Writes:
-    def __init__(self, context: Context) -> None:
+    """`on_failure` must close an open claim whose write has failed."""
+
+    def __init__(self, context: Context, on_failure: Callable[[Claim, Failure], None]) -> None:
         self._context = context
-        self.slots = Slots(context.profile.staging)
+        self._on_failure = on_failure
         self._writes: dict[int, Write] = {}
         self._queues: dict[Inbox, OrderedDict[Write, None]] = {}
+        self.slots = Slots(context)
+        self.outlets = Gateways(context, "outlet", shared=context.shared, on_gone=self._revoke)
 
     def __getitem__(self, write: int) -> Write:
         return self._writes[write]
 
-    def admit(self, inbox: Inbox, grant: Grant) -> None:
-        if grant.grant != inbox.admitted or inbox.writes >= MAX_OPEN_GRANTS:
+    def admit(self, inbox: Inbox, connection: Connection, grant: Grant) -> None:
+        if grant.grant < inbox.admitted or inbox.writes >= MAX_OPEN_GRANTS:
             raise ProtocolError(f"grant {grant.grant} is out of turn")
         claim = inbox.claims.get(grant.claim)
-        if claim is None:  # it crossed our refusal
-            inbox.admitted += 1
-            inbox.session.post(Report(grant.grant, done=False))
+        if claim is None or connection.retired:  # it crossed our refusal, or our `Reconnect`
+            inbox.admitted = grant.grant + 1
+            inbox.session.post(Report(grant.grant, Fate.NOT_SUBMITTED))
             return
         send, route = claim.send, inbox.route
         if send is None or route is None or claim.machine.state is not ClaimState.OFFERED:
             raise ProtocolError(f"grant {grant.grant} answers no offer")
-        target = self._target(inbox, route, send, grant)
-        write = Write(next(self._context.ids), grant.grant, claim, send, route, grant.piece, target)
+        target, number = self._target(inbox, route, send, grant), next(self._context.ids)
+        write = Write(number, grant.grant, claim, connection, send, route, grant.piece, target)
         send.add_accessor(write)
         self._writes[write.id], claim.writes[write] = write, None
-        inbox.admitted += 1
+        inbox.admitted = grant.grant + 1
         inbox.writes += 1
         self._queues.setdefault(inbox, OrderedDict())[write] = None
 
-    def start_queued(self) -> None:
+    def flush(self) -> None:
         """Start the writes that there is room for."""
+        self.outlets.close_retired()
         for inbox, queue in list(self._queues.items()):
             waiting = len(queue)
             for write in list(queue):
@@ -63,16 +75,32 @@ class Writes:
                     self._queues[inbox] = queue
 
     def withdraw(self, claim: Claim) -> None:
-        """Drop the queued writes of a closed claim. Those being prepared stop at `may_submit`."""
-        for write in [write for write in claim.writes if not write.started]:
-            del self._queues[claim.inbox][write]
-            self._settle(write, WriteState.NOT_SUBMITTED)
+        """Drop the queued writes of a closed claim, and give its submitted ones a while to finish.
+
+        Those being prepared stop at `may_submit`.
+        """
+        for write in list(claim.writes):
+            if not write.started:
+                del self._queues[claim.inbox][write]
+                self._settle(write, WriteState.NOT_SUBMITTED)
+            elif write.machine.state is not WriteState.ADMITTED:
+                self._await_handle(write)
+
+    def retire(self, inbox: Inbox, connection: Connection) -> None:
+        """Submit nothing more over `connection`. The receiver grants the rest again."""
+        if not connection.retired:
+            connection.retired = True
+            for write in self._queues.pop(inbox, ()):
+                self._settle(write, WriteState.NOT_SUBMITTED)
+            self._close_if_unused(connection)
 
     def may_submit(self, write: Write) -> bool:
-        if write.claim.closed:
+        if write.claim.closed or write.connection.retired:
             self._settle(write, WriteState.NOT_SUBMITTED)
             return False
         write.machine.move(WriteState.SUBMITTING)
+        write.connection.outlet.accesses[write] = None
+        write.connection.writes += 1
         if write.slot is not None:  # from here on the transport reads only the slot
             write.reads_pages = False
             write.send.drop_accessor(write)
@@ -82,42 +110,73 @@ class Writes:
         write.machine.move(WriteState.SUBMITTED)
 
     def doubt(self, write: Write, cause: str) -> None:
-        """An error ends the requests that share the connection. It frees nothing."""
+        """An error ends the request and starts a rotation. It frees nothing."""
         write.machine.move(WriteState.IN_DOUBT)
-        write.claim.inbox.session.fail(Failure.of(TransportError, f"a write failed: {cause}"))
+        if not write.claim.closed:
+            self._context.log("warning", "write_failed", peer=write.peer, cause=cause)
+            self._on_failure(write.claim, Failure.of(TransportError, f"a write failed: {cause}"))
+        self._pursue(write)
 
     def done(self, write: Write) -> None:
         write.send.moved += write.route.size(write.piece)
         self._settle(write, WriteState.DONE)
 
+    def _await_handle(self, write: Write) -> None:
+        patience = self._context.settings.fence_timeout
+        write.timer = self._context.after(patience, lambda: self._pursue(write))
+
+    def _pursue(self, write: Write) -> None:
+        write.overdue = True
+        self._context.timers.cancel(write.timer)
+        self.outlets.retire(write.connection.outlet)
+
+    def _revoke(self, write: Write) -> None:
+        """The write's outlet has gone."""
+        if write.machine.state is not WriteState.IN_DOUBT:
+            self.doubt(write, "it made no progress, and its connection had to be closed")
+        self._settle(write, WriteState.REVOKED)
+
     def _claim_target(self, write: Write) -> InPlace | Staged | None:
-        session = write.claim.inbox.session.name
+        peer = write.claim.inbox.session.counterpart
         if isinstance(write.target, InPlace):
             return write.target
-        if self.slots.available_to(session):
-            write.slot = self.slots.take(session, write)
-        elif not self.slots.lost_to(session):
+        if write.route.size(write.piece) > self._context.settings.slot_bytes:
+            return Staged(None, write.target)
+        if self.slots.available_to(peer):
+            write.slot = self.slots.take(peer, write)
+        elif not self.slots.lost_to(peer):
             return None
         return Staged(write.slot, write.target)
 
     def _start(self, write: Write, target: InPlace | Staged) -> None:
-        inbox, route, piece = write.claim.inbox, write.route, write.piece
+        route, piece, connection = write.route, write.piece, write.connection
         write.started = True
-        inbox.started += 1
+        write.claim.inbox.started += 1
         pages = write.send.table[route.positions(SOURCE, piece)]
-        action = StartWrite(write.id, inbox.session.name, route, piece, pages, target)
-        self._context.actions.append(action)
+        self._context.actions.append(
+            StartWrite(write.id, connection.id, write.grant, route, piece, pages, target)
+        )
 
     def _settle(self, write: Write, state: WriteState) -> None:
         write.machine.move(state)
+        inbox, connection = write.claim.inbox, write.connection
         del self._writes[write.id], write.claim.writes[write]
-        write.claim.inbox.writes -= 1
-        write.claim.inbox.started -= write.started
-        write.claim.inbox.session.post(Report(write.grant, done=state is WriteState.DONE))
+        self._context.timers.cancel(write.timer)
+        inbox.writes -= 1
+        inbox.started -= write.started
+        inbox.session.post(Report(write.grant, _FATES[state]))
+        if state is not WriteState.NOT_SUBMITTED:
+            self.outlets.finished(connection.outlet, write)
+            connection.writes -= 1
+            self._close_if_unused(connection)
         if write.slot is not None:
             self.slots.give_back(write.slot)
         if write.reads_pages:
             write.send.drop_accessor(write)
+
+    def _close_if_unused(self, connection: Connection) -> None:
+        if connection.retired and not connection.writes and connection.outlet.usable:
+            self._context.actions.append(CloseConnection(connection.id))
 
     def _target(self, inbox: Inbox, route: Route, send: Send, grant: Grant) -> InPlace | int:
         piece = grant.piece
@@ -126,10 +185,11 @@ class Writes:
             and 0 <= piece.first_token < piece.stop_token <= send.ticket.tokens
         ):
             raise ProtocolError(f"grant {grant.grant} asks for {piece}, which was not offered")
+        if route.size(piece) > route.narrowest * MAX_GRANT_RANGES:
+            raise ProtocolError(f"grant {grant.grant} has over {MAX_GRANT_RANGES} ranges")
         if isinstance(grant.target, int):
-            ours, theirs = self._context.profile.staging, inbox.session.profile.staging
-            room = min(ours.slot_bytes, theirs.slot_bytes) if ours.slots else 0
-            if grant.target >= theirs.slots or route.size(piece) > room:
+            theirs = inbox.session.profile.staging
+            if grant.target >= theirs.slots or route.size(piece) > theirs.slot_bytes:
                 raise ProtocolError(f"grant {grant.grant} does not fit a slot")
             return theirs.address + grant.target * theirs.slot_bytes
         positions = route.positions(DESTINATION, piece)

@@ -1,0 +1,160 @@
+"""The transport's inlets and outlets, and the rotation that revokes what goes through one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Generic, Protocol, TypeVar
+
+from akv.backends import Revokes
+from akv.protocol.actions import CloseGateway, Direction, OpenGateway
+from akv.protocol.context import Context
+from akv.protocol.states import GATEWAY, GatewayState, Machine
+
+
+class User(Protocol):
+    """A session that has a connection through a gateway, or waits for one."""
+
+    def gateway_opened(self) -> None: ...
+
+    def gateway_failed(self, error: str) -> None: ...
+
+    def gateway_retired(self) -> None: ...
+
+
+class Access(Protocol):
+    """An unsettled grant, or a write that a transport has been given."""
+
+    @property
+    def overdue(self) -> bool:
+        """Whether its request has ended and its proof is late, so that nothing waits for it."""
+
+
+A = TypeVar("A", bound=Access)
+
+
+@dataclass(eq=False)
+class Gateway(Generic[A]):
+    """An inlet or an outlet: the least that the transport can revoke."""
+
+    id: int
+    machine: Machine[GatewayState] = field(default_factory=lambda: Machine(GATEWAY))
+    metadata: bytes = b""
+    revokes: Revokes = Revokes.NO_WRITER
+    users: dict[User, None] = field(default_factory=dict)
+    accesses: dict[A, None] = field(default_factory=dict)
+    probes: int = 0  # that may yet arrive
+    deadline: int | None = None  # while it retires
+    stalled: bool = False
+
+    @property
+    def usable(self) -> bool:
+        """Whether the transport's object may be called."""
+        return self.machine.state in (GatewayState.OPEN, GatewayState.RETIRING)
+
+    @property
+    def gone(self) -> bool:
+        return self.machine.state is GatewayState.GONE
+
+
+class Gateways(Generic[A]):
+    """The gateways of one direction: one for all sessions if `shared`, and otherwise one each.
+
+    A retired gateway takes no new work. It closes when all that it carries is overdue, or when none
+    of that has finished for `rotation_timeout`. Whoever needs it closed shares the one rotation.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        direction: Direction,
+        *,
+        shared: bool,
+        on_gone: Callable[[A], None],
+    ) -> None:
+        self._context = context
+        self._direction = direction
+        self._shared = shared
+        self._on_gone = on_gone
+        self._all: dict[int, Gateway[A]] = {}
+        self._retiring: dict[Gateway[A], None] = {}
+        self._current: Gateway[A] | None = None
+
+    def __contains__(self, gateway: int) -> bool:
+        return gateway in self._all
+
+    def join(self, user: User) -> Gateway[A]:
+        """Return the gateway for a new connection. If it is not `usable` yet, `user` is told."""
+        gateway = self._current or self._open()
+        gateway.users[user] = None
+        return gateway
+
+    def leave(self, user: User, gateway: Gateway[A]) -> None:
+        gateway.users.pop(user, None)
+        if not self._shared:
+            self.retire(gateway)
+
+    def retire(self, gateway: Gateway[A]) -> None:
+        """Start to rotate `gateway` out, unless that has begun."""
+        if gateway.machine.state is not GatewayState.OPEN:
+            return
+        gateway.machine.move(GatewayState.RETIRING)
+        self._retiring[gateway] = None
+        self._extend(gateway)
+        if self._shared:
+            self._context.log("info", "rotation_started", gateway=self._direction)
+            self._open()
+        for user in list(gateway.users):
+            user.gateway_retired()
+
+    def finished(self, gateway: Gateway[A], access: A) -> None:
+        del gateway.accesses[access]
+        if gateway in self._retiring and not access.overdue:
+            self._extend(gateway)  # a slow link is not a dead one, and only so much is on it
+
+    def close_retired(self) -> None:
+        if self._current is not None and not self._current.usable:
+            return  # its successor first, so that memory in doubt stays registered
+        for gateway in list(self._retiring):
+            if gateway.stalled or all(access.overdue for access in gateway.accesses):
+                gateway.machine.move(GatewayState.CLOSING)
+                del self._retiring[gateway]
+                self._context.timers.cancel(gateway.deadline)
+                self._context.actions.append(CloseGateway(gateway.id))
+
+    def opened(self, number: int, metadata: bytes, revokes: Revokes) -> None:
+        gateway = self._all[number]
+        gateway.machine.move(GatewayState.OPEN)
+        gateway.metadata, gateway.revokes = metadata, revokes
+        for user in list(gateway.users):
+            user.gateway_opened()
+        if not self._shared and not gateway.users:
+            self.retire(gateway)
+
+    def failed(self, number: int, error: str) -> None:
+        """It did not open. The next session tries again."""
+        gateway = self._all.pop(number)
+        gateway.machine.move(GatewayState.GONE)
+        self._current = None
+        for user in list(gateway.users):
+            user.gateway_failed(error)
+
+    def closed(self, number: int) -> None:
+        gateway = self._all.pop(number)
+        gateway.machine.move(GatewayState.GONE)
+        for access in list(gateway.accesses):
+            if access in gateway.accesses:  # settling one can settle another
+                self._on_gone(access)
+
+    def _open(self) -> Gateway[A]:
+        gateway = Gateway[A](next(self._context.ids))
+        self._all[gateway.id] = gateway
+        self._current = gateway if self._shared else None
+        self._context.actions.append(OpenGateway(gateway.id, self._direction))
+        return gateway
+
+    def _extend(self, gateway: Gateway[A]) -> None:
+        def stall() -> None:
+            gateway.stalled = True
+
+        self._context.timers.cancel(gateway.deadline)
+        gateway.stalled = False
+        gateway.deadline = self._context.after(self._context.settings.rotation_timeout, stall)

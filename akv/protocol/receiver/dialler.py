@@ -1,0 +1,136 @@
+"""Dialling sources: first contact with each, and finding the session that a packet is for."""
+
+from dataclasses import dataclass, field
+
+from akv.errors import OverloadedError, ProtocolError, SourceRestartedError, UntrustedPeerError
+from akv.protocol.actions import HangUp
+from akv.protocol.context import Context
+from akv.protocol.messages import Batch, Failure, Hello, Packet, Reject, Reset, Welcome
+from akv.protocol.peers import Peers
+from akv.protocol.receiver.receives import Receives
+from akv.protocol.receiver.records import Claim
+from akv.protocol.receiver.sessions import ReceiverSession
+from akv.protocol.stream import RESEND_AFTER
+from akv.ticket import Ticket, endpoints_of
+
+_EXITED = Failure.of(SourceRestartedError, "the source has exited since the ticket was made")
+
+
+@dataclass(eq=False)
+class _Line:
+    """One dialled address. Closing sessions stay on it, beside the current one, until settled."""
+
+    address: str
+    nonce: str | None = None  # of the greeting that is being repeated
+    current: ReceiverSession | None = None
+    sessions: dict[str, ReceiverSession] = field(default_factory=dict)
+
+
+class Dialler:
+    """All sessions in which this runtime is the receiver."""
+
+    def __init__(self, context: Context, peers: Peers, receives: Receives) -> None:
+        self._context = context
+        self._peers = peers
+        self._receives = receives
+        self._lines: dict[str, _Line] = {}
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    @property
+    def sessions(self) -> list[ReceiverSession]:
+        return [session for line in self._lines.values() for session in line.sessions.values()]
+
+    def check(self, ticket: Ticket) -> None:
+        """Raise if the sources of `ticket` may not be dialled."""
+        new = [source for source in endpoints_of(ticket) if source.address not in self._lines]
+        for source in new:
+            if not self._context.registry.trusts(source):
+                raise UntrustedPeerError(
+                    f"{ticket} names {source.address}, which is not a trusted peer: "
+                    "if it should be, add it to this runtime's peers="
+                )
+        if new and len(self._lines) + len(new) > (limit := self._context.settings.max_peers):
+            raise OverloadedError(f"{ticket}: this would be over {limit} sources (max_peers)")
+
+    def dial(self, claim: Claim) -> None:
+        """Announce a queued claim, now or when first contact is complete."""
+        if claim.closed:
+            return
+        if self._peers.is_dead(claim.source.incarnation):
+            self._receives.end(claim.receive, _EXITED, claim)
+            return
+        address = claim.source.address
+        line = self._lines.setdefault(address, _Line(address))
+        if line.current is not None and line.current.live:
+            line.current.announce(claim)
+        elif line.nonce is None:
+            line.nonce = self._context.fresh_name()
+            self._greet(line, line.nonce)
+
+    def on_packet(self, address: str, packet: Packet) -> None:
+        if (line := self._lines.get(address)) is None:
+            return
+        match packet:
+            case Welcome() if packet.nonce == line.nonce and packet.session not in line.sessions:
+                if not self._peers.is_dead(packet.profile.incarnation):
+                    line.nonce = None
+                    line.current = line.sessions[packet.session] = ReceiverSession(
+                        self._context, self._peers, self._receives, self, address, packet
+                    )
+            case Reject() if packet.nonce == line.nonce:
+                self.refuse_greeting(address, packet.failure)
+            case Batch() if packet.session in line.sessions:
+                line.sessions[packet.session].on_batch(packet)
+            case Batch() if line.nonce is None:  # otherwise it may have overtaken its welcome
+                reset = Reset(packet.session, self._context.profile.incarnation)
+                self._context.transmit(address, reset)
+            case Reset() if packet.session in line.sessions:
+                line.sessions[packet.session].on_reset(packet.incarnation)
+
+    def refuse_greeting(self, address: str, failure: Failure) -> None:
+        """Whatever listens at `address` cannot be spoken to."""
+        if (line := self._lines.get(address)) is not None and line.nonce is not None:
+            for claim in self._receives.claims_on(address):
+                self._receives.end(claim.receive, failure, claim)
+
+    def drop(self, address: str, error: ProtocolError) -> None:
+        """Close the session of a source that cannot be understood."""
+        if (line := self._lines.get(address)) is not None and line.current is not None:
+            line.current.fail(Failure.of(ProtocolError, str(error)))
+
+    def confirm_dead(self, incarnation: str) -> None:
+        """End the claims that still wait to make contact with `incarnation`."""
+        for line in list(self._lines.values()):
+            for claim in self._receives.claims_on(line.address):
+                if claim.source.incarnation == incarnation:
+                    self._receives.end(claim.receive, _EXITED, claim)
+
+    def close(self, failure: Failure) -> None:
+        for line in list(self._lines.values()):
+            line.nonce = None
+            if line.current is not None:
+                line.current.close(failure)
+            self._hang_up_if_unused(line)
+
+    def forget(self, address: str, session: str) -> None:
+        line = self._lines[address]
+        if line.sessions.pop(session) is line.current:
+            line.current = None
+        self._hang_up_if_unused(line)
+
+    def _hang_up_if_unused(self, line: _Line) -> None:
+        if line.nonce is None and not line.sessions:
+            del self._lines[line.address]
+            self._context.actions.append(HangUp(line.address))
+
+    def _greet(self, line: _Line, nonce: str) -> None:
+        if line.nonce != nonce:
+            return
+        if self._receives.claims_on(line.address):
+            self._context.transmit(line.address, Hello(nonce, self._context.profile))
+            self._context.after(2 * RESEND_AFTER, lambda: self._greet(line, nonce))
+        else:
+            line.nonce = None
+            self._hang_up_if_unused(line)

@@ -1,0 +1,85 @@
+"""The registry of trusted peers: which addresses a runtime may talk to, and under which keys."""
+
+import ipaddress
+import re
+import reprlib
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from akv.errors import AddressError, ConfigError
+from akv.ticket import Endpoint
+
+Peers = Iterable[str] | Mapping[str, str]
+
+LOOPBACK = ("127.0.0.0/8", "::1", "localhost")
+_NAME = re.compile(r"\*|(\*\.)?[a-z0-9][a-z0-9._-]*")
+_Network = ipaddress.IPv4Network | ipaddress.IPv6Network
+
+
+class _Rule(NamedTuple):
+    """Names match as written and are never resolved, so that DNS cannot widen a rule."""
+
+    hosts: _Network | str
+    port: int | None
+
+    @classmethod
+    def parse(cls, text: str) -> "_Rule":
+        host, port = str(text).strip().lower(), None
+        try:
+            if "://" in host:
+                host, port, _ = Endpoint.parse(host)
+            if _NAME.fullmatch(host) and not re.fullmatch(r"[0-9.]+", host):
+                return cls(host, port)
+            return cls(ipaddress.ip_network(host.strip("[]"), strict=False), port)
+        except ValueError:
+            raise AddressError(
+                f"malformed peer {reprlib.repr(text)}: expected a host, a network such as "
+                "10.0.0.0/24, *.domain, * or tcp://host:port"
+            ) from None
+
+    @property
+    def loopback(self) -> bool:
+        return self.hosts == "localhost" if isinstance(self.hosts, str) else self.hosts.is_loopback
+
+    def covers(self, endpoint: Endpoint) -> bool:
+        host = endpoint.host.lower()
+        if self.port not in (None, endpoint.port):
+            return False
+        if isinstance(self.hosts, str):
+            wild = self.hosts.startswith("*")
+            return host.endswith(self.hosts[1:]) if wild else host == self.hosts
+        try:
+            return ipaddress.ip_address(host.strip("[]")) in self.hosts
+        except ValueError:
+            return False
+
+
+class Registry:
+    """Every address that a ticket or a greeting brings is looked up here before it is dialled.
+
+    Args:
+        peers: Hosts, networks and addresses, alone or each with a public key. The first that covers
+            an address decides.
+    """
+
+    def __init__(self, peers: Peers = LOOPBACK) -> None:
+        if isinstance(peers, str | bytes) or not isinstance(peers, Iterable):
+            raise ConfigError(f"peers must be a list or a mapping, not a {type(peers).__name__}")
+        keyed = peers if isinstance(peers, Mapping) else dict.fromkeys(map(str, peers))
+        self._rules = [(_Rule.parse(text), key) for text, key in keyed.items()]
+
+    @property
+    def keys(self) -> list[str | None]:
+        """The public key of each entry. `None` stands for this runtime's own."""
+        return [key for _, key in self._rules]
+
+    @property
+    def loopback(self) -> bool:
+        return all(rule.loopback for rule, _ in self._rules)
+
+    def trusts(self, endpoint: Endpoint) -> bool:
+        return any(rule.covers(endpoint) for rule, _ in self._rules)
+
+    def key_of(self, endpoint: Endpoint) -> str | None:
+        """Return the public key of a trusted endpoint, as `keys` does."""
+        return next(key for rule, key in self._rules if rule.covers(endpoint))

@@ -1,0 +1,136 @@
+"""Checking a runtime's whole configuration, before anything is acquired."""
+
+import ipaddress
+import os
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from importlib.metadata import entry_points
+
+from akv.backends import ENTRY_POINTS, Transport, TransportSpec
+from akv.cache.cache import Cache
+from akv.cache.scope import Scope
+from akv.errors import AddressError, ConfigError
+from akv.registry import LOOPBACK, Peers, Registry
+from akv.runtime.copying import DEVICE_TYPES
+from akv.runtime.keys import Keys
+from akv.settings import Settings, problems_with
+from akv.ticket import Endpoint
+
+
+class Configuration:
+    """The arguments of a `Runtime`, checked. One error names every problem."""
+
+    def __init__(
+        self,
+        cache: Cache,
+        scope: Scope,
+        *,
+        listen: str,
+        advertise: str | None,
+        key: str | os.PathLike[str] | None,
+        peers: Peers | None,
+        insecure: bool,
+        settings: Settings,
+        transport: str,
+        options: Mapping[str, str],
+    ) -> None:
+        self.cache, self.scope, self.settings = cache, scope, settings
+        self.advertise, self.transport_name = advertise, transport
+        self.incarnation = secrets.token_hex(8)
+        self.listen = Endpoint("127.0.0.1", 0)
+        self.registry, self.keys = Registry(), None
+        self._problems = [
+            ConfigError(f"{name} must be a {kind.__name__}, not a {type(value).__name__}")
+            for name, value, kind in (
+                ("cache", cache, Cache),
+                ("scope", scope, Scope),
+                ("settings", settings, Settings),
+                ("advertise", advertise or "", str),
+                ("insecure", insecure, bool),
+                ("transport", transport, str),
+                ("transport_options", options, Mapping),
+            )
+            if not isinstance(value, kind)
+        ]
+        if isinstance(settings, Settings):
+            self._problems += map(ConfigError, problems_with(settings) or self._misfits())
+        with self._collecting():
+            self.listen = _listening_address(listen, advertise)
+        with self._collecting():
+            self.registry = Registry(LOOPBACK if peers is None else peers)
+        with self._collecting():
+            self.keys = None if key is None else Keys(key, self.registry)
+        with self._collecting():
+            self._check_exposure(keyed=key is not None, insecure=insecure)
+        with self._collecting():
+            if all(map(isinstance, (cache, transport, options), (Cache, str, Mapping))):
+                self.transport = self._build_transport(dict(options))
+        if self._problems:
+            of_address = any(type(problem) is AddressError for problem in self._problems)
+            raise (AddressError if of_address else ConfigError)("; ".join(map(str, self._problems)))
+
+    @contextmanager
+    def _collecting(self) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            self._problems.append(error if type(error) is AddressError else ConfigError(str(error)))
+
+    def _misfits(self) -> Iterator[str]:
+        if isinstance(self.cache, Cache) and self.settings.isolation != "off":
+            widest = max(buffer.token_bytes for buffer in self.cache._layout.buffers)
+            if widest > self.settings.slot_bytes:
+                yield f"isolation needs slot_bytes of at least {widest}, one token of one buffer"
+
+    def _check_exposure(self, *, keyed: bool, insecure: bool) -> None:
+        if keyed and insecure:
+            raise ConfigError("key= and insecure=True contradict each other: pass one")
+        if not keyed and any(key is not None for key in self.registry.keys):
+            raise ConfigError("peers= has public keys, so this runtime needs a key= of its own")
+        remedy = "needs key= (see `akv keygen`), or insecure=True on a network that you trust"
+        if not keyed and not insecure:
+            if not _is_loopback(self.listen.host):
+                raise ConfigError(f"listening on {self.listen.address} {remedy}")
+            if not self.registry.loopback:
+                raise ConfigError(f"a peer beyond loopback {remedy}")
+
+    def _build_transport(self, options: Mapping[str, str]) -> Transport:
+        device, name, host = self.cache.device, self.transport_name, self.listen.host
+        if device.type not in DEVICE_TYPES:
+            raise ValueError(f"the cache is on {device}, and akv carries only {DEVICE_TYPES}")
+        installed = entry_points(group=ENTRY_POINTS)
+        if name not in installed.names:
+            raise ValueError(
+                f"no transport is named {name!r}: the installed ones are {sorted(installed.names)}"
+            )
+        try:
+            factory = installed[name].load()
+        except ImportError as error:
+            raise ValueError(f"the {name} transport cannot be imported: {error}") from error
+        place = device.type, device.index or 0
+        transport: Transport = factory(
+            TransportSpec(self.incarnation, *place, host.strip("[]"), _is_loopback(host), options)
+        )
+        return transport
+
+
+def _listening_address(listen: str, advertise: str | None) -> Endpoint:
+    endpoint = Endpoint.parse(listen)
+    if endpoint.incarnation is not None:
+        raise AddressError(f"listen={listen!r} names an incarnation: pass {endpoint.address!r}")
+    if advertise is not None:
+        try:
+            Endpoint.parse(f"tcp://{advertise}:1")
+        except AddressError:
+            raise AddressError(f"advertise={advertise!r} must be a host, with no port") from None
+    elif endpoint.host in ("0.0.0.0", "[::]"):
+        raise AddressError(f"peers cannot dial {listen}: give this host's name as advertise=")
+    return endpoint
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"

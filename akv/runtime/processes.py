@@ -1,0 +1,67 @@
+"""Seeing a peer's process exit, where it shares this kernel and this PID namespace."""
+
+import os
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+import anyio
+from anyio.abc import TaskGroup
+
+from akv.protocol.messages import Process
+from akv.runtime.log import log
+
+
+def this_process() -> Process | None:
+    """Return nothing where /proc does not say. Peers then assume that we can map their memory."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return Process(boot, os.readlink("/proc/self/ns/pid"), os.getpid(), _start_time("self"))
+    except OSError:
+        return None
+
+
+class Watcher:
+    """Only a pidfd that was opened on the living process counts.
+
+    A process id that is missing, or has another start time, may only mean that /proc or the clock
+    belongs to another namespace.
+    """
+
+    def __init__(self, tasks: TaskGroup, on_exit: Callable[[str], Awaitable[None]]) -> None:
+        self._tasks = tasks
+        self._on_exit = on_exit
+        self._watches: dict[str, anyio.CancelScope] = {}
+
+    def watch(self, incarnation: str, process: Process) -> None:
+        if process.pid == os.getpid():
+            return
+        try:
+            with ExitStack() as on_error:
+                pidfd = os.pidfd_open(process.pid)
+                on_error.callback(os.close, pidfd)
+                if _start_time(str(process.pid)) != process.started:
+                    raise ProcessLookupError(f"process {process.pid} started at another time")
+                on_error.pop_all()
+        except (OSError, AttributeError) as error:  # some builds of Python have no pidfd_open
+            log("info", "peer_not_watched", incarnation=incarnation, cause=str(error))
+            return
+        self._watches[incarnation] = scope = anyio.CancelScope()
+        self._tasks.start_soon(self._wait, incarnation, pidfd, scope)
+
+    def unwatch(self, incarnation: str) -> None:
+        if scope := self._watches.pop(incarnation, None):
+            scope.cancel()
+
+    async def _wait(self, incarnation: str, pidfd: int, scope: anyio.CancelScope) -> None:
+        try:
+            with scope:
+                await anyio.wait_readable(pidfd)
+                await self._on_exit(incarnation)
+        finally:
+            os.close(pidfd)
+
+
+def _start_time(pid: str) -> int:
+    after_name = Path("/proc", pid, "stat").read_bytes().rpartition(b")")[2]
+    return int(after_name.split()[19])
