@@ -1,86 +1,30 @@
-"""The protocol core under lost, repeated and late packets, late writes, errors and freezes."""
+"""The protocol core under every fault at once, and the bugs that show that its checks can fail."""
 
 from functools import partial
 
 import pytest
 
-import akv
-from akv.protocol import states
-from akv.protocol.messages import Intent, Report
+from akv.protocol import messages, states
+from akv.protocol.core import Core
+from akv.protocol.gateways import Gateways
+from akv.protocol.messages import Fate
+from akv.protocol.receiver import records
+from akv.protocol.receiver.budget import Budget
 from akv.protocol.receiver.grants import Grants
+from akv.protocol.receiver.receives import Receives
+from akv.protocol.receiver.sessions import ReceiverSession
 from akv.protocol.request import Request
-from akv.protocol.sender.writes import Writes
-from tests.support.simulation import Faults, Simulation
+from akv.protocol.sender import records as sender_records
+from akv.protocol.sender import sends
+from tests.simulation.storm import Storm, run, small_pieces
+from tests.simulation.world import Faults
 from tests.test_states import TABLES
 
-NETWORK = {"loss": 0.2, "repeat": 0.2, "delay": 0.05}
+SEEDS = 500  # in each of four runs
 
 
-def build(seed, faults):
-    """Three whole workers, and two pipeline stages that send together."""
-    sim = Simulation(seed, faults)
-    whole = [sim.node(page_tokens=tokens) for tokens in (2, 2, 3)]
-    stages = [sim.node(page_tokens=2, layers=1, first_layer=layer) for layer in (0, 1)]
-    return sim, whole, stages
-
-
-def request(sim, whole, stages, number):
-    sources = stages if sim.chance(0.25) else [sim.rng.choice(whole)]
-    endpoints, tokens = [source.endpoint for source in sources], sim.rng.choice([1, 7, 12, 90])
-    # Keys repeat under other attempts and contents, so that confusing them shows as wrong bytes.
-    ticket = akv.Ticket(
-        f"r{number % 3}", source=endpoints, tokens=tokens, attempt=number, content=str(number)
-    )
-    return sources, ticket
-
-
-def schedule(sim, node, earliest, latest, call):
-    sim.later(sim.rng.uniform(earliest, latest), node, lambda _: call())
-
-
-def cancel_one(sim, node):
-    if node.jobs:
-        node.core.cancel(sim.rng.choice(list(node.jobs)))
-
-
-def freeze(sim, node):
-    node.frozen_until = sim.now + sim.rng.uniform(0, 8)
-
-
-def storm(seed):
-    sim, whole, stages = build(seed, Faults(**NETWORK, write_delay=0.2, errors=0.02))
-    rng = sim.rng
-    for number in range(30):
-        sources, ticket = request(sim, whole, stages, number)
-        soon, seats = partial(schedule, sim, earliest=number, latest=number + 1), rng.randint(1, 2)
-        for source in sources:
-            soon(source, call=partial(source.send, ticket, seats, timeout=rng.choice([None, 1.5])))
-        for node in rng.sample(whole, rng.randint(1, 2)):
-            have = rng.choice([0, 0, 6 * (ticket.tokens // 12), ticket.tokens])
-            intent = rng.choice([Intent.TAKE] * 6 + [Intent.EXPECT, Intent.DECLINE])
-            soon(node, call=partial(node.receive, ticket, have, rng.choice([0.7, 8]), intent))
-        for trouble, probability in (cancel_one, 0.6), (freeze, 0.08):
-            if sim.chance(probability):
-                node = rng.choice(whole + stages)
-                soon(node, call=partial(trouble, sim, node))
-    sim.run(32)
-    sim.faults = Faults()
-    sim.run(20)
-    return sim
-
-
-def check_everything_came_back(sim):
-    for node in sim.nodes.values():
-        assert not node.jobs, "memory is still held"
-        assert not node.core.held()
-        assert node.kv.written() == 0, "a page was written after its release"
-        node.step(lambda core: core.drain() or core.close())
-    sim.run(10)
-    for node in sim.nodes.values():
-        assert node.core.quiet
-
-
-def test_no_released_page_is_touched_everything_returns_and_every_move_is_used(monkeypatch):
+@pytest.mark.parametrize("first", range(0, 4 * SEEDS, SEEDS))
+def test_no_released_page_is_touched_everything_returns_and_every_move_is_used(monkeypatch, first):
     seen, move = set(), states.Machine.move
 
     def record(machine, state):
@@ -89,64 +33,151 @@ def test_no_released_page_is_touched_everything_returns_and_every_move_is_used(m
 
     monkeypatch.setattr(states.Machine, "move", record)
     successes = 0
-    for seed in range(150):
-        print("seed", seed)
-        sim = storm(seed)
-        check_everything_came_back(sim)
-        ended = [job for node in sim.nodes.values() for job in node.ended]
+    for seed in range(first, first + SEEDS):
+        ended = [job for node in run(seed).nodes for job in node.ended]
         successes += sum(job.have is not None and job.end.error is None for job in ended)
-    assert successes > 500
+    assert successes > SEEDS
     assert seen == {(a, b) for table in TABLES.values() for a in table for b in table[a]}
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_a_lossy_network_alone_fails_no_transfer(seed):
-    sim, whole, stages = build(seed, Faults(**NETWORK | {"loss": 0.05}))
-    for number in range(10):
-        sources, ticket = request(sim, whole, stages, number)
-        receiver = sim.rng.choice([node for node in whole if node not in sources])
-        soon = partial(schedule, sim, earliest=10 * number, latest=10 * number + 1)
-        for source in sources:
-            soon(source, call=partial(source.send, ticket, claim_timeout=30))
-        soon(receiver, call=partial(receiver.receive, ticket, timeout=30))
-    sim.run(140)
-    ended = [job for node in sim.nodes.values() for job in node.ended]
-    assert sum(job.have is not None for job in ended) == 10
-    assert [job.end.error for job in ended] == [None] * len(ended)
+def test_a_seed_replays_its_run():
+    assert run(7).trace == run(7).trace != run(8).trace
 
 
-def free_at_the_outcome(monkeypatch):
-    monkeypatch.setattr(Request, "add_accessor", lambda *_: None)
-    monkeypatch.setattr(Request, "drop_accessor", lambda *_: None)
+def survivors(storm):
+    """Run a few requests that nothing cancels or hurries, and return the receives' errors."""
+    before = {job for node in storm.living for job in node.ended}
+    for number in range(100, 104):
+        storm.world.later((number - 100) * 5, None, partial(storm.request, number, gentle=True))
+    storm.world.run(21)
+    storm.settle()
+    ended = [job for node in storm.living for job in node.ended if job not in before]
+    return [job.end.error for job in ended if job.have is not None and job.ticket.attempt >= 100]
 
 
-def trust_an_error(monkeypatch):
-    def report(self, write, cause):
-        write.claim.inbox.session.post(Report(write.grant, done=True))
-        self.done = lambda _: None
-
-    monkeypatch.setattr(Writes, "doubt", report)
+def test_a_lossy_network_alone_fails_no_transfer():
+    for seed in range(30):
+        storm = Storm(seed, Faults(loss=0.03, repeat=0.2, delay=0.03))
+        assert survivors(storm) == [None] * 4, seed
 
 
-def never_settle_quarantine(monkeypatch):
-    reported = Grants.reported
-    monkeypatch.setattr(
-        Grants,
-        "reported",
-        lambda self, grant, done: None if grant.claim.closed else reported(self, grant, done=done),
-    )
+def test_rotations_alone_fail_no_transfer():
+    def rotate(node):
+        for gateways in node.core._grants.inlets, node.core._writes.outlets:
+            if gateways._all and node.world.chance(0.5):
+                gateways.retire(node.world.rng.choice(list(gateways._all.values())))
+
+    rotations = 0
+    for seed in range(60):
+        storm = Storm(seed, Faults(delay=0.01, write_delay=0.03))
+        for _ in range(40):
+            moment = 5 * storm.rng.randrange(4) + storm.rng.uniform(0.2, 1)
+            storm.at(moment, storm.rng.choice(list(storm.world.listening)), rotate)
+        with small_pieces():
+            assert survivors(storm) == [None] * 4, seed
+        rotations += sum(step[2] == "closed" for step in storm.world.trace)
+    assert rotations > 500
+
+
+def test_restarted_and_thawed_peers_are_served_again():
+    for seed in range(100):
+        storm = Storm(seed)
+        storm.blow()
+        storm.calm()
+        storm.world.run(10)  # by then, each session that the storm broke has been given up
+        assert survivors(storm) == [None] * 4, seed
+
+
+def free_on_timeout(patch):
+    patch(Request, "add_accessor", lambda *_: None)
+    patch(Request, "drop_accessor", lambda *_: None)
+
+
+def trust_an_error_status(patch):
+    def over(core, write, *_):
+        if (record := core._writes._writes.get(write)) is not None:
+            record.machine._state = states.WriteState.ADMITTED
+            record.connection.outlet.accesses.pop(record)
+            core._writes._settle(record, states.WriteState.NOT_SUBMITTED)
+
+    done = Core.write_done
+    patch(Core, "write_failed", over)
+    patch(Core, "write_done", lambda core, n: n in core._writes._writes and done(core, n))
+
+
+def ignore_the_attempt(patch):
+    patch(sends, "id_of", lambda ticket: (ticket.key, 0))
+    patch(sends, "_mismatch", lambda *_: None)
+    patch(sender_records.Claim, "ticket_id", property(lambda claim: (claim.wish.key, 0)))
+
+
+def trust_the_writers_revocation(patch):
+    on_report = Receives.on_report
+
+    def credulous(self, feed, number, fate):
+        on_report(self, feed, number, Fate.NOT_SUBMITTED if fate is Fate.REVOKED else fate)
+
+    patch(Receives, "on_report", credulous)
+
+
+def trust_a_rotation_on_any_path(patch):
+    patch(records, "revokes", lambda *_: True)
+
+
+def trust_a_rotation_before_it_is_over(patch):
+    def pursue(self, grant):
+        self.inlets.retire(grant.inlet)
+        self._context.timers.cancel(grant.timer)
+        self._revoke(grant)
+
+    patch(Grants, "pursue", pursue)
+
+
+def take_silence_for_death(patch):
+    closing = ReceiverSession._closing
+
+    def presume(self, failure, *, recoverable):
+        closing(self, failure, recoverable=recoverable)
+        self._report_from(0, Fate.REVOKED)
+
+    patch(ReceiverSession, "_closing", presume)
+
+
+def forget_the_budget(patch):
+    patch(Budget, "_fits", lambda *_: True)
+
+
+def never_rotate(patch):
+    patch(Gateways, "close_retired", lambda _: None)
+
+
+def drop_a_report(patch):
+    post = sender_records.Session.post
+
+    def forgetful(self, message):
+        if not (isinstance(message, messages.Report) and message.fate is Fate.REVOKED):
+            post(self, message)
+
+    patch(sender_records.Session, "post", forgetful)
 
 
 @pytest.mark.parametrize(
     ("plant", "symptom"),
     [
-        (free_at_the_outcome, "after its release|wrong bytes"),
-        (trust_an_error, "after its release|wrong bytes"),
-        (never_settle_quarantine, "still held"),
+        (free_on_timeout, "after its release"),
+        (trust_an_error_status, "after its release"),
+        (ignore_the_attempt, "wrong bytes"),
+        (trust_the_writers_revocation, "after its release"),
+        (trust_a_rotation_on_any_path, "after its release"),
+        (trust_a_rotation_before_it_is_over, "after its release"),
+        (take_silence_for_death, "after its release"),
+        (forget_the_budget, "over budget"),
+        (never_rotate, "still held"),
+        (drop_a_report, "still held"),
     ],
 )
 def test_the_checks_catch_a_planted_bug(monkeypatch, plant, symptom):
-    plant(monkeypatch)
+    plant(monkeypatch.setattr)
     with pytest.raises(AssertionError, match=symptom):  # noqa: PT012
-        for seed in range(20):
-            check_everything_came_back(storm(seed))
+        for seed in range(4 * SEEDS):
+            run(seed)

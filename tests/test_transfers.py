@@ -237,6 +237,7 @@ async def test_nothing_grows_with_the_number_of_finished_transfers(start, gate):
             decode.runtime.decline(declined)
             await asyncio.gather(*transfers, return_exceptions=True)
             gate.writes.clear()
+            gate.allowed.clear()
         gc.collect()
         sys._clear_type_cache()  # it keeps up to 4096 of the attribute names that pyzmq builds
         ours = [tracemalloc.Filter(True, f"*/{name}/*") for name in ("akv", "akv_nixl", "zmq")]
