@@ -150,23 +150,6 @@ async def test_a_transfer_outlives_the_task_that_started_it(prefill, decode):
     assert (await send).receivers == 1
 
 
-async def test_a_polling_error_frees_nothing_until_its_handle_says_done(prefill, decode, gate):
-    ticket, gate.poll_error = prefill.ticket(), OSError("link flapped")
-    transfers = prefill.send(ticket), decode.receive(ticket)
-    for transfer in transfers:
-        with pytest.raises(akv.TransportError, match="link flapped"):
-            await transfer
-    assert (prefill.leased, decode.leased) == (3, 3)
-    assert "after an error" in prefill.runtime.held()[0].missing
-
-    gate.poll_error = None
-    await asyncio.gather(*(transfer.released() for transfer in transfers))
-
-    again = prefill.ticket(attempt=1)
-    await asyncio.gather(prefill.send(again, salt=1), decode.receive(again))
-    assert decode.holds(again, salt=1)
-
-
 async def test_a_failed_probe_fails_the_receive_and_leaves_the_send_for_a_retry(
     prefill, decode, gate
 ):
@@ -212,7 +195,7 @@ async def test_nothing_moves_until_work_queued_on_the_device_is_over(
 
 @pytest.mark.parametrize("side", ["sender", "receiver"])
 async def test_others_are_served_while_every_slot_is_held_for_a_stalled_peer(start, gate, side):
-    here = await start(staging_bytes=128 << 10, slot_bytes=64 << 10)  # one slot each way
+    here = await start(staging_bytes=128 << 10, slot_bytes=64 << 10, spare_bytes=0)  # one each
     stalled, healthy = await start(), await start()
 
     def transfer(peer, salt):

@@ -12,13 +12,17 @@ import pytest
 
 import akv
 from tests.support.caches import SCOPE, Kv
-from tests.support.workers import Worker, free_address, round_trip, until
+from tests.support.workers import PATHS, Worker, free_address, round_trip, until
+
+HASTY = {"drain_timeout": 0, "fence_timeout": 0.05, "rotation_timeout": 0.05}
 
 
 @asynccontextmanager
-async def worker(kv=None, **settings):
+async def worker(kv=None, path="local", **settings):
     kv = kv or Kv()
-    async with akv.Runtime(kv.cache, SCOPE, settings=akv.Settings(**settings)) as runtime:
+    async with akv.Runtime(
+        kv.cache, SCOPE, settings=akv.Settings(**settings), **PATHS[path]
+    ) as runtime:
         yield Worker(kv, runtime)
 
 
@@ -57,7 +61,7 @@ async def test_a_sender_that_closes_leaves_no_receiver_waiting(decode):
 
 
 async def test_drain_fences_reports_what_is_held_and_can_be_called_again(start, prefill, gate):
-    decode, ticket = await start(fence_timeout=0.05), prefill.ticket()
+    decode, ticket = await start(**HASTY), prefill.ticket()
     gate.shut()
     send, receive = prefill.send(ticket), decode.receive(ticket)
     await gate.reached.wait()
@@ -72,17 +76,28 @@ async def test_drain_fences_reports_what_is_held_and_can_be_called_again(start, 
     assert await decode.runtime.drain() == ()
 
 
-async def test_closing_with_memory_in_doubt_raises_and_keeps_it_leased_and_alive(start, gate):
-    prefill = await start(fence_timeout=0.05)
+async def test_drain_revokes_a_write_that_does_not_end(start, path):
+    prefill, decode = [await start(path=path, fence_timeout=0.05) for _ in range(2)]
+    ticket = prefill.ticket()
+    prefill.gate.shut()
+    prefill.send(ticket), (receive := decode.receive(ticket))
+    await prefill.gate.reached.wait()
+
+    assert await decode.runtime.drain(timeout=0) == ()
+
+    assert (receive.is_released(), decode.gate.revoked["inlet"]) == (True, 1)
+
+
+async def test_closing_with_memory_in_doubt_raises_and_keeps_it_leased_and_alive(prefill, gate):
     kv, ticket = Kv(), prefill.ticket()
     storage, lender = weakref.ref(kv.cache), kv.cache._lender
     gate.shut()
     with pytest.raises(akv.MemoryHeldError, match=r"'req' attempt 0 holds .* report"):  # noqa: PT012
-        async with worker(kv, drain_timeout=0, fence_timeout=0.05) as decode:
+        async with worker(kv, **HASTY) as decode:
             send, receive = prefill.send(ticket), decode.receive(ticket)
             await gate.reached.wait()
 
-    assert (gate.closed, gate.abandoned, receive.is_released()) == (0, 1, False)
+    assert (gate.closed, gate.abandoned, gate.revoked, receive.is_released()) == (0, 1, {}, False)
     assert len(decode.runtime.held()) == 1
     gate.open()
     await send.released()
@@ -93,14 +108,15 @@ async def test_closing_with_memory_in_doubt_raises_and_keeps_it_leased_and_alive
     assert lender.leased().sum() == 3
 
 
-async def test_a_failed_submission_is_held_and_the_bodys_exception_is_not_hidden(gate):
-    gate.submit_error = OSError("queue full")
-    with pytest.raises(akv.TransportError, match="queue full") as caught:  # noqa: PT012
-        async with worker(fence_timeout=0.05) as prefill, worker(fence_timeout=0.05) as decode:
-            prefill.send(prefill.ticket())
-            await decode.receive(prefill.ticket())
-    assert ["MemoryHeldError" in note for note in caught.value.__notes__] == [True, True]
-    assert (prefill.leased, decode.leased) == (3, 3)
+async def test_held_memory_does_not_hide_the_bodys_exception(prefill, gate):
+    gate.shut()
+    with pytest.raises(KeyError, match="the body") as caught:  # noqa: PT012
+        async with worker(**HASTY) as decode:
+            prefill.send(prefill.ticket()), decode.receive(prefill.ticket())
+            await gate.reached.wait()
+            raise KeyError("the body")
+    assert ["MemoryHeldError" in note for note in caught.value.__notes__] == [True]
+    assert decode.leased == 3
 
 
 @pytest.mark.parametrize("when", ["entering", "inside", "leaving"])
@@ -137,11 +153,10 @@ async def test_an_error_in_a_background_task_reaches_transfers_and_the_owner(gat
     assert [held.bytes for held in prefill.runtime.held()] == [3 * prefill.kv.cache.page_bytes]
 
 
-async def test_a_cancelled_exit_still_tells_of_held_memory(start, gate, caplog):
-    prefill = await start(fence_timeout=0.05)
+async def test_a_cancelled_exit_still_tells_of_held_memory(prefill, gate, caplog):
     gate.shut()
     with anyio.CancelScope() as scope:
-        async with worker(fence_timeout=0.05) as decode:
+        async with worker(**HASTY) as decode:
             prefill.send(ticket := prefill.ticket(tokens=400))
             decode.receive(ticket)
             await gate.reached.wait()
@@ -156,22 +171,9 @@ async def test_a_first_contact_with_nobody_does_not_hold_up_the_exit():
         contact.result()
 
 
-async def test_a_broken_connection_leaves_few_writes_in_doubt(gate):
-    gate.submit_error = OSError("peer is gone")
-    with pytest.raises(akv.MemoryHeldError):  # noqa: PT012
-        async with worker(fence_timeout=0.05) as prefill:
-            tickets = [prefill.ticket(str(page), tokens=8) for page in range(40)]
-            for page, ticket in enumerate(tickets):
-                prefill.send(ticket, [page])
-            async with worker(fence_timeout=0.05) as decode:
-                receives = [decode.receive(t, [page]) for page, t in enumerate(tickets)]
-                await asyncio.gather(*receives, return_exceptions=True)
-    assert 1 <= len(gate.writes) == prefill.leased == decode.leased <= 8
-
-
-async def test_a_clean_close_leaves_no_thread_task_descriptor_or_cache_behind():
+async def test_a_clean_close_leaves_no_thread_task_descriptor_or_cache_behind(path):
     async def cycle():
-        async with worker() as prefill, worker() as decode:
+        async with worker(path=path) as prefill, worker(path=path) as decode:
             ticket = prefill.ticket(tokens=400)
             await asyncio.gather(prefill.send(ticket), decode.receive(ticket))
         await until(lambda: not any(t.name.startswith("akv") for t in threading.enumerate()))

@@ -1,49 +1,29 @@
 """Peers in other processes, which freeze and die for real."""
 
 import asyncio
-import os
 import pkgutil
-import signal
 from collections import Counter
-from contextlib import AsyncExitStack, asynccontextmanager
-from pathlib import Path
 
 import pytest
 
 import akv
-from akv.cli.children import spawn
-from tests.support.caches import SCOPE, Kv
-from tests.support.workers import PATHS, Worker, until
+from tests.support.caches import Kv
+from tests.support.remote import SHAPE, remote
+from tests.support.workers import fails, pause, until
 
-SHAPE = {"pages": 256, "page_tokens": 16, "heads": 4, "dim": 128}  # written in place
-ENV = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
-
-
-@asynccontextmanager
-async def remote(path, shape=SHAPE, **options):
-    async with spawn("remote", "tests.support.remote", ENV) as child:
-        child.endpoint = await child.call("start", shape=shape, path=path, **options)
-        yield child
-        if child.process.returncode is None:
-            await child.call("stop")
+REVOCABLE = ["tcp", "plain"]
+HASTY = {"fence_timeout": 0.05}
 
 
-def is_frozen(child):
-    return Path(f"/proc/{child.process.pid}/stat").read_text().rpartition(") ")[2][0] == "T"
+def other_pages(worker, ticket, count=7):
+    return [page for page in range(256) if page not in worker.table(ticket)][:count]
 
 
-async def freeze(child):
-    child.process.send_signal(signal.SIGSTOP)
-    await until(lambda: is_frozen(child))
-
-
-async def stall_a_write(child, decode):
-    ticket = akv.Ticket("stalled", source=child.endpoint, tokens=100)
-    await child.call("freeze_at_next_write")
-    await child.call("send", ticket=ticket.to_dict())
-    receive = decode.receive(ticket)
-    await until(lambda: is_frozen(child))
-    return ticket, receive
+async def is_served(child, decode, key="again", **fields):
+    ticket = child.ticket(key, **fields)
+    await child.call("send", ticket=ticket)
+    await decode.receive(ticket)
+    return decode.holds(ticket)
 
 
 @pytest.mark.parametrize("shape", [SHAPE, {"pages": 256}], ids=["in place", "staged"])
@@ -51,118 +31,182 @@ async def test_pages_cross_between_processes_in_both_directions(start, path, sha
     here = await start(Kv(**shape), path=path)
     async with remote(path, shape) as child:
         outward = here.ticket(tokens=1001)
-        await child.call("receive", ticket=outward.to_dict())
+        await child.call("receive", ticket=outward)
         await here.send(outward)
         assert await child.call("received")
 
-        inward = akv.Ticket("back", source=child.endpoint, tokens=1001)
-        await child.call("send", ticket=inward.to_dict())
-        assert (await here.receive(inward)).aux == child.process.pid
+        await child.call("send", ticket=(inward := child.ticket("back", 1001)))
+        assert (await here.receive(inward)).aux == child.pid
         assert here.holds(inward)
 
 
-async def test_a_frozen_writer_holds_only_its_pages_and_they_return_when_it_thaws(start, path):
-    decode, healthy = await start(Kv(**SHAPE), path=path), await start(Kv(**SHAPE), path=path)
+@pytest.mark.parametrize("path", REVOCABLE)
+async def test_a_frozen_writer_is_revoked_and_is_served_again_when_it_thaws(start, path):
+    decode = await start(Kv(**SHAPE), path=path, **HASTY)
     async with remote(path) as child:
-        ticket, receive = await stall_a_write(child, decode)
+        receive = await child.stall_a_write(decode)
         receive.cancel()
-        others = [page for page in range(256) if page not in decode.table(ticket)][:7]
+        assert "closing of its connection" in decode.runtime.held()[0].missing
+        await receive.released()
+
+        child.thaw()
+        await child.call("released")
+
+        assert decode.kv.written() == 0
+        assert await is_served(child, decode, "stalled", attempt=1)
+
+
+async def test_a_frozen_writer_that_maps_our_memory_holds_only_its_pages_until_it_thaws(start):
+    decode, healthy = await start(Kv(**SHAPE), **HASTY), await start(Kv(**SHAPE))
+    async with remote("local") as child:
+        receive = await child.stall_a_write(decode)
+        receive.cancel()
+        ticket, others = receive.ticket, other_pages(decode, receive.ticket)
+        await pause()
         healthy.send(fine := healthy.ticket(tokens=100), salt=1)
         await decode.receive(fine, others)
-        assert (receive.is_released(), decode.leased) == (False, 7)
+        assert (receive.is_released(), decode.leased, decode.gate.revoked) == (False, 7, {})
+        assert "its exit" in decode.runtime.held()[0].missing
         assert decode.kv.poisoned(decode.table(ticket))
 
-        child.process.send_signal(signal.SIGCONT)
+        child.thaw()
         await receive.released()
 
         assert decode.holds(ticket)  # the late write, which a timer would have let hit a stranger
         assert decode.kv.holds(others, 100, salt=1)
 
 
-async def test_silence_ends_a_request_frees_nothing_and_a_thawed_peer_is_served_again(start):
-    decode = await start(Kv(**SHAPE), peer_timeout=5)
+async def test_a_rotation_for_a_dead_writer_frees_nothing_of_a_frozen_one(start):
+    decode = await start(Kv(**SHAPE), **HASTY)
+    async with remote("local") as frozen, remote("local") as doomed:
+        (kept := await frozen.stall_a_write(decode)).cancel()
+        lost = await doomed.stall_a_write(decode, pages=other_pages(decode, kept.ticket))
+        await doomed.kill()
+        await lost.released()
+        assert (decode.gate.revoked["inlet"], kept.is_released()) == (1, False)
+
+        frozen.thaw()
+        await kept.released()
+        assert await is_served(frozen, decode)
+
+
+@pytest.mark.parametrize("isolation", ["when_needed", "always"])
+async def test_with_isolation_a_frozen_writer_holds_only_slots(start, isolation):
+    decode = await start(Kv(**SHAPE), isolation=isolation)
     async with remote("local") as child:
-        _, receive = await stall_a_write(child, decode)
-        with pytest.raises(akv.PeerLostError, match="silent for 5 s"):
-            await receive
+        receive = await child.stall_a_write(decode)
+        receive.cancel()
+        assert (receive.is_released(), decode.leased) == (True, 0)
+        assert [held.memory for held in decode.runtime.held()] == ["slot"]
+        child.thaw()
+        await until(lambda: not decode.runtime.held())
+        assert decode.kv.written() == 0
+
+
+async def test_silence_ends_a_request_frees_nothing_and_a_thawed_peer_is_served_again(start):
+    decode = await start(Kv(**SHAPE), peer_timeout=4)
+    async with remote("local") as child:
+        receive = await child.stall_a_write(decode)
+        await fails(akv.PeerLostError, receive, "silent for 4 s")
         assert not receive.is_released()
-        child.process.send_signal(signal.SIGCONT)
+        child.thaw()
         await receive.released()
-
-        again = akv.Ticket("again", source=child.endpoint, tokens=100)
-        await child.call("send", ticket=again.to_dict())
-        assert (await decode.receive(again)).bytes == decode.kv.bytes_of(100)
+        assert await is_served(child, decode)
 
 
-async def test_a_frozen_receiver_holds_the_source_over_tcp_until_the_write_is_done(start, gate):
-    prefill = await start(Kv(**SHAPE), path="tcp")
-    async with remote("tcp") as child:
+async def test_a_killed_writer_fails_at_once_gives_its_pages_back_and_may_restart(start, path):
+    decode = await start(Kv(**SHAPE), path=path, peer_timeout=600)
+    async with remote(path) as child:
+        receive = await child.stall_a_write(decode, timeout=None)
+        waiting = decode.receive(child.ticket("waiting", 0), [], timeout=None)
+        await child.kill()
+    for transfer in receive, waiting:
+        await fails(akv.PeerLostError, transfer, "exited")
+    await receive.released()
+    assert decode.gate.revoked["inlet"] == 1  # the exit alone would leave socket buffers
+    await fails(akv.SourceRestartedError, decode.receive(receive.ticket, timeout=None))
+
+    async with remote(path, listen=child.endpoint.partition("#")[0]) as reborn:
+        assert await is_served(reborn, decode, "stalled")
+
+
+async def test_a_writer_in_another_pid_namespace_is_held_past_its_restart_until_confirmed(start):
+    decode = await start(Kv(**SHAPE), **HASTY)
+    async with remote("local", own_namespace=True) as child:
+        receive = await child.stall_a_write(decode)
+        await child.kill()
+    async with remote("local", listen=child.endpoint.partition("#")[0]) as reborn:
+        await reborn.call("send", ticket=(fresh := reborn.ticket("stalled")))
+        await decode.receive(fresh, other_pages(decode, fresh))
+        await fails(akv.SourceRestartedError, receive)
+        await pause()
+    (held,) = decode.runtime.held()
+
+    decode.runtime.confirm_dead(held.peer)
+
+    assert (held.peer, receive.is_released()) == (child.endpoint, False)
+    await receive.released()
+
+
+@pytest.mark.parametrize("path", REVOCABLE)
+async def test_a_write_to_a_frozen_receiver_is_revoked_and_never_succeeds(start, path):
+    prefill = await start(Kv(**SHAPE), path=path, **HASTY)
+    async with remote(path) as child:
         ticket = prefill.ticket(tokens=4000)
-        await child.call("receive", ticket=ticket.to_dict())
-        gate.shut()
+        await child.call("receive", ticket=ticket)
+        prefill.gate.shut()
         send = prefill.send(ticket)
-        await gate.reached.wait()
-        await freeze(child)
-        gate.open()
+        await prefill.gate.reached.wait()
+        await child.freeze()
+        prefill.gate.open()
 
-        with pytest.raises(TimeoutError):
-            async with asyncio.timeout(0.5):
-                await send
-        assert (send.done(), send.is_released()) == (True, False)
-        assert "write for grant 0 is done" in prefill.runtime.held()[0].missing
-
-        child.process.send_signal(signal.SIGCONT)
+        await fails(TimeoutError, asyncio.wait_for(send, 0.3))
+        assert "the end of the write for grant" in prefill.runtime.held()[0].missing
         await send.released()
 
+        assert prefill.gate.revoked["outlet"] == 1
+        child.thaw()
+        await child.call("released")
+        await child.call("receive", ticket=(again := prefill.ticket(attempt=1)))
+        await prefill.send(again)
+        assert await child.call("received")
 
-async def test_a_killed_receiver_is_an_error_that_frees_nothing_and_others_are_served(start):
-    kv, stack, healthy = Kv(**SHAPE), AsyncExitStack(), await start(Kv(**SHAPE), path="tcp")
-    settings = akv.Settings(fence_timeout=0.1)
-    runtime = akv.Runtime(kv.cache, SCOPE, settings=settings, transport_options=PATHS["tcp"])
-    prefill = Worker(kv, await stack.enter_async_context(runtime))
-    async with remote("tcp") as child:
+
+@pytest.mark.parametrize("path", REVOCABLE)
+async def test_a_killed_receiver_gives_every_source_back_and_others_are_served(start, path):
+    prefill, healthy = [await start(Kv(**SHAPE), path=path, **HASTY) for _ in range(2)]
+    async with remote(path) as child:
         tickets = [prefill.ticket(str(page), tokens=16) for page in range(40)]
         for page, ticket in enumerate(tickets):
-            await child.call("receive", ticket=ticket.to_dict(), pages=[page])
-        await child.call("stop_polling")
+            await child.call("receive", ticket=ticket, pages=[page])
+        await child.call("deafen")
         sends = [prefill.send(ticket, [page]) for page, ticket in enumerate(tickets)]
-        writes = runtime._lifetime.driver.core._writes._writes
-        await until(lambda: sum(w.machine.state.name == "SUBMITTED" for w in writes.values()) == 8)
-        child.process.kill()
-        await child.process.wait()
+        await until(lambda: len(prefill.gate.writes) == 8)
+        await child.kill()
 
     for send in sends:
-        with pytest.raises(akv.TransportError, match="nixlRemoteDisconnectError"):
-            await send
+        await fails((akv.TransportError, akv.PeerLostError), send)
+        await send.released()
+    assert len(prefill.gate.writes) == 8  # the other 32 were never submitted
     fine = prefill.ticket("fine", tokens=16)
     await asyncio.gather(prefill.send(fine, [100]), healthy.receive(fine))
-
     assert healthy.holds(fine)
-    with pytest.raises(akv.MemoryHeldError, match="after an error"):
-        await stack.aclose()
-    assert prefill.leased == 8  # the writes that NIXL had; the other 32 were never submitted
 
 
-async def test_a_restart_proves_nothing_about_the_old_writer_and_the_new_one_is_served():
-    kv, settings = Kv(**SHAPE), akv.Settings(peer_timeout=60, fence_timeout=0.1)
-    stack = AsyncExitStack()
-    runtime = akv.Runtime(kv.cache, SCOPE, settings=settings, transport_options=PATHS["tcp"])
-    decode = Worker(kv, await stack.enter_async_context(runtime))
-    async with remote("tcp") as child:
-        ticket, receive = await stall_a_write(child, decode)
-        child.process.kill()
-        await child.process.wait()
-    async with remote("tcp", listen=child.endpoint.partition("#")[0]) as reborn:
-        fresh = akv.Ticket("stalled", source=reborn.endpoint, tokens=16)
-        page = next(page for page in range(256) if page not in decode.table(ticket))
-        await reborn.call("send", ticket=fresh.to_dict())
-        await decode.receive(fresh, [page])
-        assert kv.holds([page], 16)
-        with pytest.raises(akv.SourceRestartedError):
-            await receive
-    with pytest.raises(akv.MemoryHeldError, match=child.endpoint):
-        await stack.aclose()
-    assert (receive.is_released(), decode.leased) == (False, 7)
+async def test_a_sender_that_closes_in_a_living_process_leaves_a_frozen_receiver_its_reports(start):
+    prefill = await start(Kv(**SHAPE), fence_timeout=0.3, rotation_timeout=1)
+    async with remote("local") as child:
+        await child.call("receive", ticket=(ticket := prefill.ticket(tokens=100)), timeout=None)
+        prefill.gate.shut()
+        send = prefill.send(ticket)
+        await prefill.gate.reached.wait()
+        await child.freeze()
+
+        await prefill.runtime.__aexit__(None, None, None)
+
+        assert send.is_released()
+        child.thaw()
+        await child.call("released")
 
 
 async def test_an_idle_runtime_neither_polls_its_transport_nor_spins_its_loop(

@@ -1,6 +1,7 @@
 """A real transport, with a gate in front of its writes."""
 
 import asyncio
+import threading
 from collections import Counter
 
 import akv_nixl
@@ -19,6 +20,9 @@ class Gate:
         self.closed = self.abandoned = 0
         self.revoked = Counter()  # inlets and outlets that have closed
         self.allowed = []  # grants
+        self.hearing = threading.Event()
+        self.hearing.set()
+        self.inlets = {}  # what each open one expects
 
     def shut(self):
         self.opened.clear()
@@ -26,6 +30,13 @@ class Gate:
 
     def open(self):
         self.opened.set()
+        self.hearing.set()
+        for inlet, writes in self.inlets.items():
+            inlet.expect(writes)
+
+    def deafen(self):
+        """On a network path, have inlets leave what arrives in their sockets until `open`."""
+        self.hearing.clear()
 
 
 def install(gate_for, patch=setattr):
@@ -71,9 +82,14 @@ class _Transport(_Wrapper):
 class _Inlet(_Wrapper):
     def allow(self, grant, spans):
         self._gate.allowed.append(grant)
-        self._inner.allow(grant, spans)
+        self._inner.allow(grant, lambda: self._gate.hearing.wait() and spans())
+
+    def expect(self, writes):
+        self._gate.inlets[self._inner] = writes
+        self._inner.expect(writes if self._gate.hearing.is_set() else 0)
 
     async def close(self):
+        self._gate.inlets.pop(self._inner, None)
         await self._revoke("inlet")
 
 

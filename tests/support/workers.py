@@ -4,6 +4,8 @@ import asyncio
 import socket
 from dataclasses import dataclass
 
+import pytest
+
 import akv
 from tests.support.caches import Kv, scattered
 
@@ -60,3 +62,22 @@ async def until(condition):
     """For the few conditions that have nothing to await. The test's timeout bounds it."""
     while not condition():  # noqa: ASYNC110
         await asyncio.sleep(0.002)
+
+
+async def pause():
+    """For a test that something does not happen. A slow machine cannot make that one fail."""
+    await asyncio.sleep(0.3)
+
+
+async def fails(kind, transfer, match=None):
+    with pytest.raises(kind, match=match):
+        await transfer
+
+
+async def stall(sender, receiver, key="req", attempt=0, source=None, salt=0, tokens=20, **options):
+    """Return a send and its receive, once their write waits at the sender's gate."""
+    ticket = sender.ticket(key, tokens, attempt=attempt)
+    sender.gate.shut()
+    transfers = sender.send(ticket, source, salt), receiver.receive(ticket, **options)
+    await sender.gate.reached.wait()
+    return transfers

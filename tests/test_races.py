@@ -1,0 +1,484 @@
+"""Orders of events that other systems get wrong, each forced on real sockets and transports."""
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+from pathlib import Path
+
+import msgspec
+import pytest
+
+import akv
+from akv.protocol.messages import Batch, Fate, Fence, Grant, Offer, Report
+from akv.protocol.wire import decode as decode_packet
+from akv.runtime import assembly, processes
+from tests.support.caches import Kv
+from tests.support.gate import Gate
+from tests.support.remote import SHAPE, remote
+from tests.support.tap import Tap, kinds_in
+from tests.support.workers import fails, pause, round_trip, stall, until
+
+HASTY = {"fence_timeout": 0.05}
+
+
+@pytest.fixture
+async def stages(start):
+    """Two writers of one ticket, each behind a gate of its own."""
+    return [await start(Kv(layers=1, first_layer=n), gate=Gate(), **HASTY) for n in range(2)]
+
+
+def joint_ticket(stages):
+    return akv.Ticket("req", source=[stage.runtime.endpoint for stage in stages], tokens=20)
+
+
+def session_of(sender):
+    (session,) = sender.runtime._lifetime.driver.core._listener.sessions.values()
+    return session
+
+
+def forge(sender, message):
+    with sender.runtime._lifetime.driver.step():
+        session_of(sender).post(message)
+
+
+async def is_served(prefill, decode, attempt=1):
+    ticket = prefill.ticket(attempt=attempt)
+    await asyncio.gather(prefill.send(ticket, salt=attempt), decode.receive(ticket))
+    return decode.holds(ticket, salt=attempt)
+
+
+async def test_one_writer_fails_while_its_sibling_still_writes(start, stages):
+    failing, slow = stages[0], await start(Kv(layers=1, first_layer=1), gate=Gate())
+    decode, ticket = await start(rotation_timeout=0.05, **HASTY), joint_ticket([failing, slow])
+    failing.gate.shut(), slow.gate.shut()
+    failed, _, receive = failing.send(ticket), slow.send(ticket), decode.receive(ticket)
+    await asyncio.gather(failing.gate.reached.wait(), slow.gate.reached.wait())
+
+    failed.cancel()
+    await fails(akv.TransferCancelledError, receive)
+    await failed.released()
+    await until(lambda: decode.gate.revoked["inlet"])
+    await round_trip(decode, failing)
+
+    assert [held.peer for held in decode.runtime.held()] == [slow.runtime.endpoint]
+    assert decode.leased == 3
+    slow.gate.open()
+    await receive.released()
+
+
+async def test_a_receive_is_cancelled_before_publication_and_nothing_is_ever_published(
+    prefill, decode, gate
+):
+    ticket, offers, grants = prefill.ticket(), Tap(prefill), Tap(decode)
+    offers.hold(Offer)
+    send, receive = prefill.send(ticket), decode.receive(ticket)
+    await until(lambda: offers.held)
+
+    receive.cancel()
+
+    assert receive.is_released()
+    offers.lift(), offers.replay(offers.held)
+    await fails(akv.TransferCancelledError, send)
+    await round_trip(decode, prefill)
+    assert (grants.let_pass(Grant), gate.allowed, gate.writes) == (False, [], [])
+
+
+async def test_a_fence_overtakes_the_grant_it_names(prefill, decode, gate):
+    ticket, tap = prefill.ticket(), Tap(decode)
+    send, receive = prefill.send(ticket), decode.receive(ticket)
+
+    def cancel_behind_the_grant(to, data):
+        if Grant in kinds_in(data):
+            asyncio.get_running_loop().call_soon(receive.cancel)
+            return True
+        return False
+
+    tap.holds = cancel_behind_the_grant
+    await until(lambda: tap.let_pass(Fence))
+    await pause()
+    assert (receive.is_released(), gate.writes) == (False, [])
+
+    tap.lift(), tap.replay(tap.held)
+    await asyncio.gather(receive.released(), send.released())
+
+    decode.kv.poison(decode.table(ticket))
+    tap.replay(tap.held)
+    await round_trip(decode, prefill)
+    assert decode.kv.written() == 0
+    assert len(gate.writes) <= 1
+
+
+def listening_ports():
+    rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
+    return {int(row[1].split(":")[1], 16) for row in rows if row[3] == "0A"}
+
+
+def four_free_ports():
+    """Below the kernel's own range, where nothing else is given one meanwhile."""
+    for first in range(20000 + os.getpid() % 1000 * 8, 30000, 4):
+        try:
+            for port in range(first, first + 4):
+                with socket.socket() as probe:
+                    probe.bind(("127.0.0.1", port))
+        except OSError:
+            continue
+        return set(range(first, first + 4))
+    raise AssertionError("no free ports")
+
+
+@pytest.mark.parametrize("case", ["plain", "tcp", "tcp, and a new agent has the old one's port"])
+async def test_a_delayed_grant_arrives_after_a_rotation(start, case):
+    path, ports, options = case.partition(",")[0], four_free_ports(), {}
+    if "port" in case:  # two send, one receives, and one is for its successor
+        config = f"TLS=tcp,TCP_PORT_RANGE={min(ports)}-{max(ports)}"
+        options = {"transport_options": {"engine_config": config}}
+    prefill = await start(path=path, gate=Gate(), **HASTY)
+    decode, other = await start(path=path, **HASTY, **options), await start(path=path)
+    first_ports, ticket, tap = ports & listening_ports(), prefill.ticket(), Tap(decode)
+    await round_trip(decode, prefill)
+    address = prefill.runtime.address
+    tap.holds = lambda to, data: to == address and bool(decode.gate.allowed)
+    send, receive = prefill.send(ticket), decode.receive(ticket)
+    await until(lambda: tap.held)
+    receive.cancel()
+    await receive.released()
+    if "port" in case:
+        assert ports & listening_ports() != first_ports
+        _, second = await stall(other, decode, pages=[0, 1, 2])
+        second.cancel()
+        await second.released()
+        assert (len(first_ports), ports & listening_ports()) == (3, first_ports)
+    decode.receive(prefill.ticket("keeps the new inlet polling", 0), [])
+
+    tap.replay(tap.held[:1])
+    await fails(akv.TransportError, send)
+    await send.released()
+
+    assert (len(prefill.gate.writes), decode.kv.written()) == (1, 0)
+    tap.lift()
+    assert await is_served(prefill, decode)
+
+
+async def test_a_done_report_is_lost(prefill, decode):
+    ticket, tap = prefill.ticket(), Tap(prefill)
+    tap.hold(Report)
+    send, receive = prefill.send(ticket), decode.receive(ticket)
+    await until(lambda: tap.held)
+    assert (decode.holds(ticket), receive.done(), decode.leased) == (True, False, 3)
+    tap.lift()
+    await asyncio.gather(send, receive)
+    assert len(prefill.gate.writes) == 1
+
+
+@pytest.mark.parametrize("path", ["tcp", "plain"])
+async def test_a_done_report_cannot_overtake_its_bytes(start, path):
+    prefill, decode = await start(path=path), await start(path=path)
+    ticket, tap = prefill.ticket(), Tap(prefill)
+    await round_trip(decode, prefill)
+    decode.gate.deafen()
+    send, receive = prefill.send(ticket), decode.receive(ticket)
+    await prefill.gate.reached.wait()
+    await pause()  # the socket has room for all of it
+
+    assert (tap.let_pass(Report), receive.done(), decode.kv.written()) == (False, False, 0)
+    decode.gate.open()
+    await asyncio.gather(send, receive)
+    assert decode.holds(ticket)
+
+
+async def test_a_page_shared_by_two_sends_is_released_by_one(prefill, decode, gate):
+    pool = akv.PagePool(prefill.kv.cache)
+    pages = await pool.allocate(tokens=64 * 8)
+    slow, _ = await stall(prefill, decode, source=[0, 1, 2])
+    quick = prefill.runtime.send(prefill.ticket("shares a prefix"), [0, 1, 3])
+    pool.free(pages)
+    slow.cancel(), quick.cancel()
+
+    assert (quick.is_released(), slow.is_released()) == (True, False)
+    assert (pool.free_pages, await pool.allocate(tokens=8)) == (61, [3])
+    gate.open()
+    assert await pool.allocate(tokens=63 * 8) == [0, 1, 2, *range(4, 64)]
+
+
+async def test_a_retry_tries_to_receive_into_quarantined_pages(prefill, decode, gate):
+    _, receive = await stall(prefill, decode, pages=[0, 1, 2])
+    receive.cancel()
+    retry = prefill.ticket(attempt=1)
+    with pytest.raises(akv.PageBusyError, match="page 2 is already being written"):
+        decode.receive(retry, [5, 4, 2])
+    assert decode.leased == 3
+    gate.open()
+    await receive.released()
+    await asyncio.gather(prefill.send(retry, [7, 8, 9], salt=1), decode.receive(retry, [5, 4, 2]))
+    assert decode.kv.holds([5, 4, 2], 20, salt=1)
+
+
+@pytest.mark.parametrize("differs", ["namespace", "started", None])
+async def test_a_peers_process_id_belongs_to_another_pid_namespace(
+    start, decode, monkeypatch, differs
+):
+    """The peer gives the number of a bystander, which exits. `None` shows that it is noticed."""
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as bystander:  # noqa: ASYNC220
+        fields = {"pid": bystander.pid, "started": processes._start_time(str(bystander.pid))}
+        fields |= {"namespace": {"namespace": "pid:[1]"}, "started": {"started": 1}, None: {}}[
+            differs
+        ]
+        process = msgspec.structs.replace(processes.this_process(), **fields)
+        monkeypatch.setattr(assembly, "this_process", lambda: process)
+        prefill = await start()
+        _, receive = await stall(prefill, decode)
+    if differs is None:
+        await fails(akv.PeerLostError, receive, "exited")
+    else:
+        await pause()
+        assert not receive.done()
+        prefill.gate.open()
+        await receive
+
+
+async def test_publication_fails_for_one_writer_after_it_succeeded_for_another(stages, decode):
+    ticket, tap, unreached = joint_ticket(stages), Tap(decode), stages[1].runtime.address
+
+    def fail_halfway(to, data):
+        if to == unreached and decode.gate.allowed:
+            tap.held.append((to, data))
+            raise OSError("no buffer space")
+
+    tap.holds = fail_halfway
+    sends, receive = [stage.send(ticket) for stage in stages], decode.receive(ticket)
+    await until(lambda: tap.held and decode.kv.written())
+    receive.cancel()
+    await sends[0].released()
+    await round_trip(decode, stages[0])
+
+    # For all that the receiver knows, the grant got out.
+    assert [held.peer for held in decode.runtime.held()] == [stages[1].runtime.endpoint]
+    tap.lift()
+    await receive.released()
+
+
+async def test_a_report_comes_from_a_writer_that_holds_no_grant(start, prefill, decode):
+    impostor = await start()
+    innocent = decode.receive(impostor.ticket(tokens=0), [])
+    await round_trip(decode, impostor)
+    _, receive = await stall(prefill, decode)
+
+    forge(impostor, Report(decode.gate.allowed[0], Fate.DONE))
+
+    await fails(akv.ProtocolError, innocent, "not its own")
+    assert (receive.done(), decode.leased) == (False, 3)
+    prefill.gate.open()
+    await receive
+    assert decode.holds(receive.ticket)
+
+
+async def test_a_report_is_not_final(start, path):
+    prefill, decode = await start(path=path, **HASTY), await start(path=path, gate=Gate())
+    decode.gate.close_error = OSError("not yet")
+    send, receive = await stall(prefill, decode)
+    send.cancel()
+    await send.released()  # revoked, which says nothing of the bytes that the network has
+    await until(lambda: "carried grant" in "".join(map(str, decode.runtime.held())))
+    await pause()
+
+    assert not receive.is_released()
+    decode.gate.close_error = None
+    await receive.released()
+
+
+async def test_every_message_is_duplicated(prefill, decode, gate):
+    for worker in prefill, decode:
+        Tap(worker).copies = 3
+    assert await is_served(prefill, decode)
+    assert len(gate.writes) == 1
+    send, receive = await stall(prefill, decode)
+    receive.cancel()
+    await fails(akv.TransferCancelledError, send)
+    gate.open()
+    await asyncio.gather(send.released(), receive.released())
+    assert len(gate.writes) == 2
+
+
+async def test_every_message_is_delayed_past_its_attempt(prefill, decode, gate):
+    taps = Tap(prefill), Tap(decode)
+    assert await is_served(prefill, decode, attempt=1)
+    send, receive = await stall(prefill, decode, attempt=2)
+    receive.cancel(), gate.open()
+    await asyncio.gather(send.released(), receive.released())
+    earlier = [list(tap.passed) for tap in taps]
+    decode.kv.poison(decode.table(send.ticket))
+
+    send, receive = await stall(prefill, decode, attempt=3, salt=3)
+    for tap, packets in zip(taps, earlier, strict=True):
+        tap.replay(packets), tap.replay(reversed(packets))
+    await round_trip(decode, prefill)
+
+    assert (send.done(), receive.done(), len(gate.writes)) == (False, False, 3)
+    gate.open()
+    await asyncio.gather(send, receive)
+    assert decode.holds(send.ticket, salt=3)
+
+
+@pytest.mark.parametrize("restarted", ["sender", "receiver"])
+async def test_every_message_comes_from_an_earlier_incarnation(start, gate, restarted):
+    workers = {"sender": await start(), "receiver": await start()}
+    old, tap = workers[restarted], Tap(workers[restarted])
+    assert await is_served(*workers.values())
+    await old.runtime.__aexit__(None, None, None)
+    workers[restarted] = await start(listen=old.runtime.address)
+    new = Tap(workers[restarted])
+    send, receive = await stall(*workers.values(), attempt=1 + (restarted == "receiver"), salt=2)
+
+    new.replay((new.passed[-1][0], data) for _, data in tap.passed)
+    await round_trip(workers["receiver"], workers["sender"])
+
+    assert any(isinstance(decode_packet(data), Batch) for _, data in tap.passed)
+    assert (send.done(), receive.done(), len(gate.writes)) == (False, False, 2)
+    gate.open()
+    await asyncio.gather(send, receive)
+    assert workers["receiver"].holds(send.ticket, salt=2)
+
+
+@pytest.mark.parametrize("call", ["submit", "poll"], ids=["submission raises", "polling raises"])
+async def test_an_error_frees_nothing_until_both_sides_have_revoked(start, gate, path, call):
+    prefill, decode = await start(path=path), await start(path=path)
+    setattr(gate, f"{call}_error", OSError("link flapped"))
+    gate.close_error = OSError("not yet")
+    transfers = prefill.send(prefill.ticket()), decode.receive(prefill.ticket())
+    for transfer in transfers:
+        await fails(akv.TransportError, transfer, "link flapped")
+    await pause()
+    assert (prefill.leased, decode.leased) == (3, 3)
+    assert "after an error" in prefill.runtime.held()[0].missing
+
+    gate.close_error = None
+    await asyncio.gather(*(transfer.released() for transfer in transfers))
+
+    assert gate.revoked == {"outlet": 1, "inlet": 1}
+    setattr(gate, f"{call}_error", None)
+    assert await is_served(prefill, decode)
+
+
+async def test_a_handle_never_settles(start, gate, path):
+    prefill, decode = await start(path=path, **HASTY), await start(path=path)
+    send, receive = await stall(prefill, decode)
+    receive.cancel()
+    await asyncio.gather(send.released(), receive.released())
+    assert gate.revoked == {"outlet": 1, "inlet": 1}
+    gate.open()
+    await pause()
+    assert decode.kv.written() == 0
+
+
+async def test_done_arrives_after_the_timeout(start, gate, path):
+    prefill, decode = await start(path=path), await start(path=path)
+    await round_trip(decode, prefill)
+    send, receive = await stall(prefill, decode, timeout=1.5)
+    await fails(akv.TransferTimeoutError, send)
+    assert (send.is_released(), receive.is_released()) == (False, False)
+    gate.open()
+    for transfer in send, receive:
+        await transfer.released()
+        await fails(akv.TransferTimeoutError, transfer)
+    assert (decode.holds(send.ticket), gate.revoked) == (True, {})
+
+
+async def test_the_pages_finish_before_the_auxiliary_payload(prefill, decode):
+    """The payload travels ahead of any grant, so only pages that are there already can."""
+    ticket, tap = prefill.ticket(), Tap(prefill)
+    tap.hold(Offer)
+    prefill.send(ticket, aux="first token")
+    receive = decode.receive(ticket, have=ticket.tokens)
+    await until(lambda: tap.held)
+    await pause()
+    assert not receive.done()
+    tap.lift()
+    assert (await receive).aux == "first token"
+
+
+async def test_the_auxiliary_payload_finishes_before_the_pages(stages, decode):
+    ticket = joint_ticket(stages)
+    stages[1].gate.shut()
+    stages[0].send(ticket, aux="first token"), stages[1].send(ticket)
+    receive = decode.receive(ticket)
+    await until(decode.kv.written)
+    await round_trip(decode, stages[0])
+    assert not receive.done()
+    stages[1].gate.open()
+    assert ((await receive).aux, decode.holds(ticket)) == ("first token", True)
+
+
+async def test_decode_aborts_while_prefill_writes(start, gate, path):
+    prefill, decode = await start(path=path), await start(path=path)
+    send, receive = await stall(prefill, decode)
+    receive.cancel()
+    await fails(akv.TransferCancelledError, send, "the receiver cancelled")
+    assert (prefill.leased, decode.leased) == (3, 3)
+    gate.open()
+    await asyncio.gather(send.released(), receive.released())
+    assert await is_served(prefill, decode)
+
+
+async def test_decode_aborts_when_prefill_is_dead(start, path):
+    decode = await start(Kv(**SHAPE), path=path)
+    async with remote(path) as child:
+        receive = await child.stall_a_write(decode)
+        os.kill(child.pid, signal.SIGKILL)
+        receive.cancel()
+        await fails(akv.TransferCancelledError, receive)
+        await receive.released()
+        await child.kill()
+    assert decode.kv.written() == 0
+
+
+async def test_decode_rejects_a_request_that_prefill_holds(prefill, decode, gate):
+    ticket = prefill.ticket()
+    send = prefill.send(ticket, claim_timeout=600)
+    await decode.runtime.expect(ticket)
+    decode.runtime.decline(ticket)
+    await fails(akv.DeclinedError, send)
+    assert (send.is_released(), prefill.leased, gate.writes) == (True, 0, [])
+
+
+@pytest.mark.parametrize("leaving", ["sender", "receiver"])
+async def test_shutdown_races_first_contact(start, path, leaving):
+    """One side leaves after each of the packets that a first transfer takes."""
+    staying = await start(path=path, **HASTY)
+    tap = Tap(staying)
+    for packets in range(5):
+        leaver = await start(path=path, fence_timeout=1)
+        sender, receiver = (leaver, staying) if leaving == "sender" else (staying, leaver)
+        ticket, before = sender.ticket(attempt=packets), len(tap.passed)
+        send, receive = sender.send(ticket), receiver.receive(ticket)
+        while len(tap.passed) < before + packets and not receive.done():  # noqa: ASYNC110
+            await asyncio.sleep(0)
+
+        await leaver.runtime.__aexit__(None, None, None)
+
+        assert leaver.leased == 0
+        for transfer in send, receive:
+            transfer.cancel()
+            await transfer.released()
+
+
+async def test_admission_is_full_on_both_sides_of_a_two_way_exchange(start, path):
+    limits = {"max_sends": 2, "max_receives": 2, "peer_claims": 2, "isolation": "always"}
+    limits |= {"staging_bytes": 8192, "slot_bytes": 4096, "spare_bytes": 0, "path": path}
+    pair, transfers, expected = [await start(**limits) for _ in range(2)], [], []
+    for sender, receiver in pair, pair[::-1]:
+        for number in range(2):
+            ticket, pages = sender.ticket(str(number), 80), [*range(10 * number, 10 * number + 10)]
+            theirs = [32 + page for page in pages]
+            transfers += sender.send(ticket, pages, number), receiver.receive(ticket, theirs)
+            expected.append((receiver.kv, theirs, number))
+    for worker, peer in pair, pair[::-1]:
+        with pytest.raises(akv.OverloadedError):
+            worker.runtime.send(worker.ticket("one more", 0), [])
+        with pytest.raises(akv.OverloadedError):
+            worker.receive(peer.ticket("one more", 0), [])
+
+    await asyncio.gather(*transfers)
+
+    assert all(kv.holds(pages, 80, salt) for kv, pages, salt in expected)
