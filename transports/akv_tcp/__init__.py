@@ -1,1 +1,13 @@
-"""akv's plain TCP transport."""
+"""akv's plain TCP transport, for host memory.
+
+Its one option, `port`, is where it listens: `"0"`, the default, takes any free one.
+"""
+
+from akv.backends import Transport, TransportSpec
+from akv_tcp.transport import TcpTransport
+
+__all__ = ["create"]
+
+
+def create(spec: TransportSpec) -> Transport:
+    return TcpTransport(spec)
