@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import gc
 import socket
 import subprocess
 import sys
@@ -234,6 +235,18 @@ async def test_ranges_longer_than_one_system_call_land_whole(make):
     await pair.write(1, (size, size), (0, 7), (7, size - 7))
     expected = np.concatenate([pair.source[:7], pair.source[: size - 7], pair.source[:size]])
     assert (pair.memory[size : 3 * size] == expected).all()
+
+
+async def test_many_ranges_do_not_set_off_the_garbage_collector(make):
+    count = 100_000
+    pair = await make(size=count)
+    await pair.connect()
+    pair.allow(1, (0, count))
+    offsets = np.arange(count)
+    ranges = Ranges(offsets + pair.source.ctypes.data, offsets + pair.base, np.ones_like(offsets))
+    before = gc.get_stats()[0]["collections"]
+    await (await pair.connection.submit(1, ranges)).done()
+    assert gc.get_stats()[0]["collections"] - before < 10
 
 
 async def test_a_source_that_is_not_registered_is_never_read(pair):

@@ -10,7 +10,7 @@ import numpy as np
 from akv.backends import MAX_RANGES, Revokes, Spans
 from akv_tcp.line import Line
 from akv_tcp.listener import Listener
-from akv_tcp.memory import Cover, Memory
+from akv_tcp.memory import Bytes, Cover, Memory
 from akv_tcp.wire import HEADER, TABLE, TOKEN_BYTES, Card, Verdict
 
 Grants = dict[int, Callable[[], Spans]]
@@ -72,9 +72,7 @@ class _Reader(Line):
             verdict = self._take_write()
 
     def _take_write(self) -> Verdict:
-        header = bytearray(HEADER.size)
-        self._fill(memoryview(header))
-        grant, count = HEADER.unpack(header)
+        grant, count = HEADER.unpack(self._read(HEADER.size))
         if (find_spans := self._grants.get(grant)) is None:
             return Verdict.NOT_ALLOWED
         try:
@@ -84,9 +82,7 @@ class _Reader(Line):
             return Verdict.NO_SPANS
         if not 0 < count <= min(size, MAX_RANGES):  # each range has at least a byte
             return Verdict.WRONG_SIZE
-        table = np.empty((2, count), TABLE)
-        self._fill(table.data.cast("B"))
-        starts, lengths = table
+        starts, lengths = self._read(2 * count * TABLE.itemsize).view(TABLE).reshape(2, count)
         if not granted.holds(starts, lengths):
             return Verdict.OUTSIDE_GRANT
         if not self._memory.cover.holds(starts, lengths):
@@ -98,11 +94,13 @@ class _Reader(Line):
         self._memory.move(starts, lengths, self._receive)
         return Verdict.OK
 
-    def _fill(self, view: memoryview) -> None:
-        while view:
-            view = view[self._receive([view]) :]
+    def _read(self, size: int) -> Bytes:
+        rest = data = np.empty(size, np.uint8)
+        while len(rest):
+            rest = rest[self._receive([rest]) :]
+        return data
 
-    def _receive(self, views: list[memoryview]) -> int:
+    def _receive(self, views: list[Bytes]) -> int:
         # A socket that is shut down still gives up what it has buffered.
         if self._stopping or not (size := self._sock.recvmsg_into(views, 0, socket.MSG_WAITALL)[0]):
             raise EOFError

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from akv.backends import Region, Spans
 
 Int64s = NDArray[np.int64]
+Bytes = NDArray[np.uint8]
 
 _IOV_MAX = os.sysconf("SC_IOV_MAX")
 _CALL_BYTES = 8 << 20  # a call may hold the socket's lock throughout, and `shutdown` waits for it
@@ -45,11 +46,11 @@ class Memory:
         # One view over the regions and the gaps between them makes each range a single slice.
         self._base = min((region.address for region in regions), default=0)
         end = max((region.address + region.length for region in regions), default=0)
-        self._view = memoryview((ctypes.c_char * (end - self._base)).from_address(self._base))
+        extent = (ctypes.c_char * (end - self._base)).from_address(self._base)
+        # Not a memoryview: the collector tracks its slices, and so many set off full collections.
+        self._view = np.frombuffer(extent, np.uint8)
 
-    def move(
-        self, starts: Int64s, lengths: Int64s, call: Callable[[list[memoryview]], int]
-    ) -> None:
+    def move(self, starts: Int64s, lengths: Int64s, call: Callable[[list[Bytes]], int]) -> None:
         """Pass ranges that `cover` holds to `call`, which says how many bytes it has moved."""
         view, ends = self._view, np.cumsum(lengths)
         lows = starts - self._base

@@ -9,11 +9,12 @@ from enum import IntEnum
 from typing import Annotated
 
 import msgspec
+import numpy as np
 
 MAGIC = b"akv-tcp1"
 TOKEN_BYTES = 16
 HEADER = struct.Struct("<QQ")  # the grant, and how many ranges
-TABLE = "<i8"
+TABLE = np.dtype("<i8")
 
 
 class Card(msgspec.Struct, frozen=True, array_like=True):
