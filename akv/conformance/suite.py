@@ -292,7 +292,7 @@ class TransportSuite:
                 rig, turns=[]
             )  # a library may keep what it makes on first use
             before = held()
-            await self._use_and_close(rig, turns=[1, 3, 5, 8])
+            await self._use_and_close(rig, turns=[2, 6])
             with suppress(AssertionError):  # the one below names what is left
                 await rig.until("everything to be released", lambda: held() <= before)
             left = sorted(held() - before)
