@@ -6,11 +6,12 @@ from collections.abc import Callable
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from akv.backends import MAX_RANGES, Revokes, Spans
 from akv_tcp.line import Line
 from akv_tcp.listener import Listener
-from akv_tcp.memory import Bytes, Cover, Memory
+from akv_tcp.memory import Cover, Memory, Views
 from akv_tcp.wire import HEADER, TABLE, TOKEN_BYTES, Card, Verdict
 
 Grants = dict[int, Callable[[], Spans]]
@@ -72,7 +73,7 @@ class _Reader(Line):
             verdict = self._take_write()
 
     def _take_write(self) -> Verdict:
-        grant, count = HEADER.unpack(self._read(HEADER.size))
+        grant, count = HEADER.unpack(self._read(HEADER.size).data)
         if (find_spans := self._grants.get(grant)) is None:
             return Verdict.NOT_ALLOWED
         try:
@@ -94,13 +95,13 @@ class _Reader(Line):
         self._memory.move(starts, lengths, self._receive)
         return Verdict.OK
 
-    def _read(self, size: int) -> Bytes:
+    def _read(self, size: int) -> NDArray[np.uint8]:
         rest = data = np.empty(size, np.uint8)
         while len(rest):
             rest = rest[self._receive([rest]) :]
         return data
 
-    def _receive(self, views: list[Bytes]) -> int:
+    def _receive(self, views: Views) -> int:
         # A socket that is shut down still gives up what it has buffered.
         if self._stopping or not (size := self._sock.recvmsg_into(views, 0, socket.MSG_WAITALL)[0]):
             raise EOFError

@@ -4,6 +4,7 @@ import ctypes
 import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from akv.backends import Region, Spans
 
 Int64s = NDArray[np.int64]
-Bytes = NDArray[np.uint8]
+Views = list[Any]  # arrays of bytes, which NumPy declares to be buffers only from Python 3.12
 
 _IOV_MAX = os.sysconf("SC_IOV_MAX")
 _CALL_BYTES = 8 << 20  # a call may hold the socket's lock throughout, and `shutdown` waits for it
@@ -48,9 +49,9 @@ class Memory:
         end = max((region.address + region.length for region in regions), default=0)
         extent = (ctypes.c_char * (end - self._base)).from_address(self._base)
         # Not a memoryview: the collector tracks its slices, and so many set off full collections.
-        self._view = np.frombuffer(extent, np.uint8)
+        self._view = np.frombuffer(memoryview(extent), np.uint8)
 
-    def move(self, starts: Int64s, lengths: Int64s, call: Callable[[list[Bytes]], int]) -> None:
+    def move(self, starts: Int64s, lengths: Int64s, call: Callable[[Views], int]) -> None:
         """Pass ranges that `cover` holds to `call`, which says how many bytes it has moved."""
         view, ends = self._view, np.cumsum(lengths)
         lows = starts - self._base

@@ -16,7 +16,7 @@ import numpy as np
 from akv.backends import Ranges
 from akv_tcp.addresses import resolve
 from akv_tcp.line import Line
-from akv_tcp.memory import Bytes, Memory
+from akv_tcp.memory import Memory, Views
 from akv_tcp.wire import HEADER, MAGIC, REASONS, TABLE, Card, Verdict
 
 # Otherwise the kernel keeps a closed socket's unsent bytes for as long as its peer stays frozen.
@@ -134,7 +134,7 @@ class TcpConnection(Line):
                 self._sock.sendall(part, socket.MSG_NOSIGNAL | socket.MSG_MORE)
             self._memory.move(sources, lengths, self._send)
 
-    def _send(self, views: list[Bytes]) -> int:
+    def _send(self, views: Views) -> int:
         return self._sock.sendmsg(views, (), socket.MSG_NOSIGNAL)
 
     def _read(self) -> None:
