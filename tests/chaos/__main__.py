@@ -1,0 +1,135 @@
+"""Run workers under load, while killing, freezing, restarting and cutting them off.
+
+transfers       receives that succeeded, each checked word by word
+faults          kills, freezes, restarts and cut links; `mid_write` of them were seen to take
+                effect with a write partly landed
+corrupt         checks that failed: a receive with wrong bytes, or a change to a free page or to
+                another owner's
+leaked          bytes still leased or held 15 s after the faults, or after a worker's drain
+recovery_p99_s  from a failed outcome to its release, less the time for which a freeze ruled out
+                any proof
+
+The exit status is 0 if nothing is corrupt or leaked, recovery is within 5 s, and no worker failed.
+"""
+
+import argparse
+import asyncio
+import json
+import sys
+import time
+from contextlib import ExitStack
+
+from tests.chaos import report
+from tests.chaos.cluster import PAGES, SETTINGS, Cluster
+from tests.chaos.member import Record, WorkerError, say
+from tests.chaos.network import Network, UnavailableError, loopback_address
+from tests.chaos.schedule import WORKERS, schedule
+from tests.chaos.worker import Config
+from tests.support.workers import PATHS
+
+_PROGRESS_EVERY = 10
+
+
+def parse():
+    parser = argparse.ArgumentParser(
+        "python -m tests.chaos", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    add = parser.add_argument
+    add("--seconds", type=float, default=60, help="how long the faults go on (default: 60)")
+    add("--seed", type=int, default=0, help="fixes the schedule of faults (default: 0)")
+    add("--path", choices=PATHS, action="append", help="may be repeated (default: all at once)")
+    add("--loopback", action="store_true", help="make no namespaces, and so cut no links")
+    add("--free-on-timeout", action="store_true", help="reuse pages at the outcome: this must fail")
+    add("--json", action="store_true", help="print one JSON object")
+    add("--verbose", action="store_true", help="show each fault, and the workers' logs")
+    return parser.parse_args()
+
+
+def make_networks(options, paths, stack):
+    """Return a network for each path that can have one, and a line that says how that went."""
+    remote = [path for path in paths if path != "local"]
+    if options.loopback or not remote:
+        return {}, "not cut: all workers are on loopback"
+    try:
+        networks = {}
+        for path in remote:
+            networks[path] = Network(WORKERS)
+            stack.callback(networks[path].close)
+    except UnavailableError as error:
+        return {}, f"not cut: no network namespaces, so all workers are on loopback ({error})"
+    return networks, f"cut between network namespaces on {' and '.join(remote)}"
+
+
+def configs_for(options, path, network):
+    for number in range(WORKERS):
+        if network is None:
+            place = {"listen": loopback_address(list(PATHS).index(path) * WORKERS + number)}
+        else:
+            place = {"listen": network.address(number), "namespace": network.namespaces[number]}
+            place["options"] = network.options
+        modes = {"free_on_timeout": options.free_on_timeout, "verbose": options.verbose}
+        yield Config(f"{path}-{number}", path, pages=PAGES, settings=SETTINGS, **place, **modes)
+
+
+async def exercise(cluster, faults, seconds, record, all_started):
+    try:
+        await cluster.start()
+        await all_started.wait()
+        await cluster.run(faults, seconds)
+        await cluster.finish()
+    except* WorkerError as errors:
+        while isinstance(errors, ExceptionGroup):
+            errors = errors.exceptions[0]
+        record.failures.append(str(errors))
+        say(f"FAILED: {errors}")
+    finally:
+        await cluster.abort()
+
+
+async def watch(runs, records, options):
+    """Show progress until the runs are over, or there is no point in going on."""
+    began = shown = time.monotonic()
+    while not all(run.done() for run in runs):
+        await asyncio.wait(runs, timeout=0.1)
+        corrupt = sum(record.counts["corrupt"] for record in records)
+        if any(record.failures for record in records) or (corrupt and options.free_on_timeout):
+            return
+        if (now := time.monotonic()) >= shown + _PROGRESS_EVERY:
+            transfers, shown = sum(record.counts["transfers"] for record in records), now
+            faults = sum(len(record.spells) for record in records)
+            say(f"{now - began:.0f} s: {transfers} transfers, {faults} faults, {corrupt} corrupt")
+
+
+async def run(options, records, networks):
+    runs, all_started = [], asyncio.Barrier(len(records))
+    async with asyncio.TaskGroup() as tasks:
+        for path, record in records.items():
+            network = networks.get(path)
+            configs = list(configs_for(options, path, network))
+            cluster = Cluster(configs, record, network, f"{options.seed} {path} load")
+            faults = schedule(options.seed, path, options.seconds, links=network is not None)
+            work = exercise(cluster, faults, options.seconds, record, all_started)
+            runs.append(tasks.create_task(work))
+        await watch(runs, records.values(), options)
+        for each in runs:
+            each.cancel()
+
+
+def main():
+    options, began = parse(), time.monotonic()
+    records = {path: Record() for path in options.path or PATHS}
+    with ExitStack() as stack:
+        networks, links = make_networks(options, records, stack)
+        say(f"links: {links}")
+        asyncio.run(run(options, records, networks))
+    about = {"seed": options.seed, "elapsed_s": round(time.monotonic() - began, 1)}
+    figures = report.build(records, **about, namespaces=bool(networks), links=links)
+    print(json.dumps(figures) if options.json else report.table(figures))
+    return 0 if figures["passed"] else 1
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit(130)

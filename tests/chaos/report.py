@@ -1,0 +1,73 @@
+"""The figures of a run, and its verdict."""
+
+from collections import Counter, defaultdict
+
+from tests.chaos import recovery
+
+RECOVERY_WITHIN = 5.0
+_COLUMNS = [
+    "transfers",
+    "faults",
+    "mid_write",
+    "cancellations",
+    "corrupt",
+    "leaked",
+    "recoveries",
+    "recovery_p99_s",
+    "recovery_max_s",
+]
+
+
+def build(records, **about):
+    """`records` maps each path to its record."""
+    report = _figures(records) | about
+    report["paths"] = {path: _figures({path: record}) for path, record in records.items()}
+    report["failures"] = [text for record in records.values() for text in record.failures]
+    spoiled = report["corrupt"] or report["leaked"] or report["failures"]
+    report["passed"] = not spoiled and report["recovery_p99_s"] <= RECOVERY_WITHIN
+    return report
+
+
+def _figures(records):
+    counts, errors, spells, holds, samples = Counter(), Counter(), [], [], defaultdict(list)
+    for path, record in records.items():
+        counts += record.counts + Counter(leaked=record.leaks.total())
+        errors += record.errors
+        spells += record.spells
+        holds += record.holds.values()
+        for hold in record.holds.values():
+            seconds = recovery.seconds(hold, record.spells, path)
+            samples[recovery.cause(hold, record.spells)].append(seconds)
+    faults = Counter(spell.kind for spell in spells)
+    hits = Counter(spell.kind for spell in spells if spell.mid_write)
+    return {
+        "transfers": counts["transfers"],
+        "faults": len(spells),
+        "corrupt": counts["corrupt"],
+        "leaked": counts["leaked"],
+        **recovery.summary([seconds for some in samples.values() for seconds in some]),
+        "recoveries_cut_short": sum(not hold.released for hold in holds),
+        "longest_hold_s": round(max((hold.stop - hold.start for hold in holds), default=0), 3),
+        "mid_write": hits.total(),
+        "cancellations": counts["cancellations"],
+        "rotations": counts["rotations"],
+        "errors": dict(errors.most_common()),
+        "by_fault": {
+            kind: {"faults": faults[kind], "mid_write": hits[kind]}
+            | recovery.summary(samples.get(kind, []))
+            for kind in sorted({*faults, *samples})
+        },
+    }
+
+
+def table(report):
+    rows = [("", {column: column for column in _COLUMNS})]
+    rows += [*report["paths"].items(), ("all", report)]
+    rows += [(f"  {kind}", figures) for kind, figures in report["by_fault"].items()]
+    lines = [
+        f"{name:<13}" + "".join(f"{row.get(key, ''):>{len(key) + 2}}" for key in _COLUMNS)
+        for name, row in rows
+    ]
+    lines.append(f"links: {report['links']}")
+    lines += [f"failure: {text.splitlines()[0]}" for text in report["failures"]]
+    return "\n".join([*lines, "passed" if report["passed"] else "FAILED"])

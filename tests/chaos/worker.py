@@ -1,0 +1,221 @@
+"""A worker process: it sends and receives as told, and checks every page that passes through it.
+
+It keeps no counts. Each fact goes to the supervisor at once, where a kill cannot take it back.
+"""
+
+import asyncio
+import ctypes
+import faulthandler
+import gc
+import logging
+import os
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+import akv
+from tests.chaos import network
+from tests.chaos.memory import AXES, PAGE_TOKENS, Allocator, Memory, stamps_of
+from tests.chaos.processes import Line
+from tests.support.caches import SCOPE
+from tests.support.workers import PATHS
+
+SETTLE_WITHIN = 15.0
+
+
+@dataclass(frozen=True)
+class Config:
+    name: str
+    path: str
+    listen: str
+    pages: int
+    settings: dict
+    options: dict = field(default_factory=dict)  # more arguments for the runtime
+    namespace: int | None = None
+    free_on_timeout: bool = False
+    verbose: bool = False
+
+
+def main(end, config, memory_path):
+    faulthandler.enable()
+    gc.freeze()  # a full collection of torch's objects would stall the loop, and copy them all
+    for name in "UCX_TLS", "UCX_NET_DEVICES":  # these would override the path
+        os.environ.pop(name, None)
+    if config.namespace is not None:
+        network.enter(config.namespace)
+    threading.excepthook = lambda info: _crash(info.exc_value)
+    sys.unraisablehook = lambda info: _crash(info.exc_value)
+    asyncio.run(_serve(end, config, Memory(memory_path)))
+
+
+def _crash(error):
+    traceback.print_exception(error)
+    os._exit(1)
+
+
+class _Log(logging.StreamHandler):
+    """Reports rotations, and errors that akv or asyncio would only log."""
+
+    def __init__(self, line, name):
+        super().__init__()
+        self.setFormatter(logging.Formatter(f"%(monotonic).3f {name} %(message)s"))
+        self._line = line
+
+    def emit(self, record):
+        record.monotonic = time.monotonic()
+        super().emit(record)
+        if record.levelno >= logging.ERROR:
+            self._line.post(event="failure", text=self.format(record))
+        elif "rotation_started" in record.getMessage():
+            self._line.post(event="rotation")
+
+
+async def _serve(end, config, memory):
+    line = Line(end)
+    logging.basicConfig(level=logging.INFO, handlers=[_Log(line, config.name)])
+    memory.poison(np.arange(memory.pages))
+    cache = akv.Cache.from_tensors(torch.from_numpy(memory.words.view(np.int32)), AXES)
+    options = PATHS[config.path] | config.options
+    settings = akv.Settings(**config.settings)
+    async with akv.Runtime(
+        cache, SCOPE, listen=config.listen, settings=settings, **options
+    ) as runtime:
+        await Worker(config, line, memory, cache, runtime).serve()
+
+
+class Worker:
+    def __init__(self, config, line, memory, cache, runtime):
+        self._config, self._line, self._memory = config, line, memory
+        self._cache, self._runtime = cache, runtime
+        self._allocator = Allocator(memory.pages)
+        self._tasks = set()
+
+    async def serve(self):
+        self._line.post(event="ready", endpoint=self._runtime.endpoint)
+        async for order in self._line:
+            if (name := order.pop("order")) == "stop":
+                break
+            task = asyncio.create_task(self._answer(getattr(self, name), order))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+        await asyncio.sleep(0)  # the last orders start before admission closes
+        await self._runtime.drain(order["drain"])
+        await self.settle(None)
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=1)
+
+    async def send(self, call, ticket, *, scattered, cancel_after=None, watched=False, **options):
+        ticket = akv.Ticket.from_dict(ticket)
+        if (table := self._allocate(call, ticket, scattered)) is None:
+            return
+        self._memory.write(table, stamps_of(ticket.key, ticket.attempt, len(table)))
+        transfer = self._runtime.send(ticket, table, aux=[ticket.key, ticket.attempt], **options)
+        if watched:
+            self._line.post(event="started", call=call)
+        error = await self._outcome(transfer, cancel_after)
+        self._line.post(event="ended", call=call, kind="send", error=error)
+        await self._retire(call, transfer, table, linger=0)
+
+    async def receive(
+        self, call, ticket, *, scattered, timeout, cancel_after=None, watched=False, linger=0
+    ):
+        ticket = akv.Ticket.from_dict(ticket)
+        if (table := self._allocate(call, ticket, scattered)) is None:
+            return
+        self._memory.disown(table)
+        if watched:
+            some = table[::16].tolist()
+            poison = self._memory.glimpse(some).tolist()
+            self._line.post(event="started", call=call, table=some, glimpse=poison)
+        transfer = self._runtime.receive(ticket, table, timeout=timeout)
+        if (error := await self._outcome(transfer, cancel_after)) is None:
+            self._memory.expect(table, stamps_of(ticket.key, ticket.attempt, len(table)))
+            self._check(table, f"{ticket} succeeded with wrong bytes")
+            if transfer.result().aux != [ticket.key, ticket.attempt]:
+                self._line.post(event="corrupt", text=f"{ticket} succeeded with a wrong payload")
+        self._line.post(event="ended", call=call, kind="receive", error=error)
+        await self._retire(call, transfer, table, linger=0 if error else linger)
+
+    async def settle(self, call):
+        """Wait a bounded time for all memory to come back, and say what has not."""
+        deadline = time.monotonic() + SETTLE_WITHIN
+        while self._outstanding() and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+        held = list(map(str, self._runtime.held()))
+        self._line.post(event="settled", call=call, bytes=self._outstanding(), held=held)
+
+    async def census(self, call):
+        gc.collect()
+        with suppress(AttributeError):  # glibc keeps freed memory, which would pass for a leak
+            ctypes.CDLL(None).malloc_trim(0)
+        tasks, objects = len(asyncio.all_tasks()), sys.getallocatedblocks()
+        self._line.post(event="census", call=call, tasks=tasks, python_blocks=objects)
+
+    async def _answer(self, method, order):
+        try:
+            await method(**order)
+        except Exception as error:
+            _crash(error)
+
+    def _outstanding(self):
+        held = self._runtime.held()
+        pages = sum(each.bytes for each in held if each.memory == "pages")
+        slots = sum(each.bytes for each in held if each.memory != "pages")
+        return max(pages, self._cache.leased_pages * self._cache.page_bytes) + slots
+
+    def _allocate(self, call, ticket, scattered):
+        table = self._allocator.take(ticket.tokens // PAGE_TOKENS, scattered=scattered)
+        if table is None:
+            self._line.post(event="ended", call=call, kind="neither", error="NoFreePages")
+        else:
+            self._check(table, "free pages changed")
+        return table
+
+    async def _outcome(self, transfer, cancel_after):
+        """Return the name of the error, or nothing for a success."""
+        if cancel_after is not None:
+            with suppress(akv.AkvError, TimeoutError):  # cancels this task's wait, and so the work
+                async with asyncio.timeout(cancel_after):
+                    await transfer
+        try:
+            await transfer
+        except akv.AkvError as error:
+            if error.retry == "give_up":  # no fault explains one of these
+                self._line.post(event="failure", text=repr(error))
+            elif cancel_after is not None and isinstance(error, akv.TransferCancelledError):
+                self._line.post(event="cancellation")
+            return type(error).__name__
+        return None
+
+    async def _retire(self, call, transfer, table, linger):
+        """Poison the pages as soon as they are released, and free them."""
+        if not transfer.is_released():
+            self._line.post(event="held", hold=call, at=time.monotonic(), **self._hold(transfer))
+            if self._config.free_on_timeout:
+                # Its next owner writes to them now. They stay off the free list only because akv
+                # would refuse to lease them again.
+                self._memory.poison(table)
+            await transfer.released()
+            self._line.post(event="released", hold=call, at=time.monotonic())
+        if linger:  # as a decode would
+            await asyncio.sleep(linger)
+        self._check(table, "pages changed under their owner")
+        self._memory.poison(table)
+        self._allocator.give_back(table)
+
+    def _hold(self, transfer):
+        ticket = transfer.ticket
+        peers = [held.peer for held in self._runtime.held() if held.ticket == ticket]
+        if ticket.source == self._runtime.endpoint:
+            return {"kind": "send", "peer": peers[0] if peers else None}
+        return {"kind": "receive", "peer": ticket.source}
+
+    def _check(self, table, text):
+        if spoiled := self._memory.spoiled(table):
+            self._line.post(event="corrupt", text=f"{text} ({len(spoiled)} pages)")
