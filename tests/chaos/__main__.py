@@ -21,11 +21,10 @@ from contextlib import ExitStack
 
 from tests.chaos import report
 from tests.chaos.cluster import PAGES, SETTINGS, Cluster
+from tests.chaos.config import PATHS, Config
 from tests.chaos.member import Record, WorkerError, say
 from tests.chaos.network import Network, UnavailableError, loopback_address
 from tests.chaos.schedule import WORKERS, schedule
-from tests.chaos.worker import Config
-from tests.support.workers import PATHS
 
 _PROGRESS_EVERY = 10
 
@@ -63,7 +62,7 @@ def make_networks(options, paths, stack):
 def configs_for(options, path, network):
     for number in range(WORKERS):
         if network is None:
-            place = {"listen": loopback_address(list(PATHS).index(path) * WORKERS + number)}
+            place = {"listen": loopback_address(PATHS.index(path) * WORKERS + number)}
         else:
             place = {"listen": network.address(number), "namespace": network.namespaces[number]}
             place["options"] = network.options

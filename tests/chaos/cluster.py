@@ -6,15 +6,14 @@ import random
 import signal
 import time
 from contextlib import contextmanager
+from functools import partial
 
-import numpy as np
-
-from tests.chaos.member import Member, WorkerError, say
-from tests.chaos.memory import PAGE_TOKENS
+from tests.chaos.member import Member, say
 from tests.chaos.recovery import Spell
 from tests.chaos.schedule import PEER_TIMEOUT
+from tests.chaos.traffic import reach, start_long_write, ticket_for
 
-PAGES = 2048
+PAGES = 1536
 SETTINGS = {
     "peer_timeout": PEER_TIMEOUT,
     "slot_bytes": 1 << 20,
@@ -25,33 +24,8 @@ _REQUESTS_PER_SECOND = 12
 _TIMEOUTS = 0.3, 0.8
 _CANCELLED = 0.05  # of sends, and of receives
 _ATTEMPTS = 3
-_AIMED_PAGES = 512  # 16 MiB, so that a write is still going when it has been seen to start
+_BACKLOG = 6  # per worker, so that on a busy machine retries do not crowd out all success
 _AIMS = 3
-_HEAL_WITHIN = 30.0  # TCP backs off for about as long again as a link was cut
-
-
-def ticket_for(sender, key, pages, attempt=0):
-    tokens = pages * PAGE_TOKENS
-    return {"key": key, "attempt": attempt, "source": sender.endpoint, "tokens": tokens}
-
-
-async def reach(sender, receiver, key):
-    """Raise unless a transfer between two healthy workers soon succeeds."""
-    deadline, options = time.monotonic() + _HEAL_WITHIN, {"scattered": False, "timeout": 2}
-    for attempt in itertools.count():
-        ticket = ticket_for(sender, key, 8, attempt)
-        send = sender.order("send", ticket=ticket, **options)
-        receive = receiver.order("receive", ticket=ticket, **options)
-        try:
-            async with asyncio.timeout(_HEAL_WITHIN):
-                if await receive.succeeded() & await send.succeeded():
-                    return
-        except TimeoutError:
-            pass
-        if time.monotonic() > deadline or not (sender.serving and receiver.serving):
-            names = f"from {sender.config.name} to {receiver.config.name}"
-            raise WorkerError(f"nothing succeeds {names}\n{receiver.child.last_words()}")
-        await asyncio.sleep(0.1)
 
 
 class Cluster:
@@ -108,24 +82,24 @@ class Cluster:
         """Route one request as a router would, which cannot tell who is frozen or cut off."""
         chance, key = self._chance, next(self._keys)
         scattered = chance.random() < 0.5
-        pages = chance.randint(20, 64) if scattered else chance.randint(1, 160)
+        pages = chance.randint(20, 64) if scattered else chance.randint(1, 128)
         for attempt in range(_ATTEMPTS):
-            if len(serving := [member for member in self._members if member.serving]) < 2:
+            serving = [each for each in self._members if each.serving and each.backlog < _BACKLOG]
+            if len(serving) < 2:
                 return
             sender, *receivers = chance.sample(serving, len(serving))
             receivers = receivers[: chance.choice([1, 1, 2])]
             common = {"ticket": ticket_for(sender, key, pages, attempt), "scattered": scattered}
             offer = {"receivers": len(receivers), "claim_timeout": 1, **self._limits(2)}
             # Either side may be first.
-            asyncio.get_running_loop().call_later(
-                chance.choice([0, 0.01]), lambda s=sender, o=common | offer: s.order("send", **o)
-            )
+            send = partial(sender.order, "send", **common, **offer)
+            asyncio.get_running_loop().call_later(chance.choice([0, 0.01]), send)
             await asyncio.sleep(0.005)
             for receiver in receivers:
                 limits = self._limits(1)
                 call = receiver.order("receive", **common, **limits, linger=chance.random() / 4)
                 await asyncio.wait([call.ended], timeout=limits["timeout"] + 0.1)
-                if call.ended.done() and await call.succeeded():
+                if call.succeeded:
                     return
 
     def _limits(self, scale):
@@ -142,7 +116,7 @@ class Cluster:
             with self._spell(fault, victim) as spell:
                 await self._inflict(fault, victim, spell, unfinished)
             if not victim.serving:
-                self._members[fault.victim] = Member(victim.config, self._record)
+                self._members[fault.victim] = await victim.successor()
                 await self._members[fault.victim].started()
 
     @contextmanager
@@ -164,8 +138,7 @@ class Cluster:
         else:
             self._network.cut(fault.victim, carrier=fault.kind == "cut")
         if spell.frozen or fault.kind == "kill":
-            while not victim.child.halted():  # noqa: ASYNC110
-                await asyncio.sleep(0.001)
+            await victim.child.halted()
         spell.mid_write = unfinished()
         await asyncio.sleep(fault.lasts)
         if fault.kind == "freeze":
@@ -179,37 +152,13 @@ class Cluster:
             await victim.gone()
 
     async def _aim(self, fault):
-        """Start a long write, and return when its bytes are seen to be arriving.
-
-        The result tells whether that write is still unfinished.
-        """
+        """Give the fault a write to hit. Return a function that tells whether it is unfinished."""
         for _ in range(_AIMS):
-            pair = self._members[fault.victim], self._members[fault.partner]
-            if unfinished := await self._start_write(fault, *pair[:: fault.victim_writes or -1]):
+            victim, partner = self._members[fault.victim], self._members[fault.partner]
+            pair = (victim, partner) if fault.victim_writes else (partner, victim)
+            options = {"scattered": fault.scattered, "timeout": self._chance.uniform(*_TIMEOUTS)}
+            if not partner.serving:
+                await asyncio.sleep(options["timeout"])
+            elif unfinished := await start_long_write(*pair, next(self._keys), **options):
                 return unfinished
         return lambda: False
-
-    async def _start_write(self, fault, sender, receiver):
-        if not (sender.serving and receiver.serving):
-            await asyncio.sleep(_TIMEOUTS[0])
-            return None
-        ticket = ticket_for(sender, next(self._keys), _AIMED_PAGES)
-        common, memory = {"ticket": ticket, "scattered": fault.scattered}, receiver.memory
-        timeout, patience = self._chance.uniform(*_TIMEOUTS), _TIMEOUTS[1]
-        send = sender.order("send", **common, timeout=2 * timeout, watched=True)
-        await asyncio.wait([send.started], timeout=patience)
-        receive = receiver.order("receive", **common, timeout=timeout, watched=True)
-        await asyncio.wait([receive.started], timeout=patience)
-        if not receive.started.done() or "table" not in (started := receive.started.result() or {}):
-            return None
-        table, poison = started["table"], np.array(started["glimpse"], np.uint64)
-        deadline = time.monotonic() + patience
-
-        def unfinished():
-            return bool((memory.glimpse(table) == poison).any())
-
-        while not receive.ended.done() and time.monotonic() < deadline:
-            if (memory.glimpse(table) != poison).any():
-                return unfinished if unfinished() else None
-            await asyncio.sleep(0.0005)
-        return None

@@ -2,17 +2,17 @@
 
 import asyncio
 import itertools
-import os
 import signal
 import sys
 import time
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from tests.chaos import memory, worker
+from tests.chaos.config import SETTLE_WITHIN
+from tests.chaos.memory import Memory
 from tests.chaos.processes import Child, shared_path
 
-_PATIENCE = 4 * worker.SETTLE_WITHIN  # a worker that takes longer to start or answer has hung
+_PATIENCE = 4 * SETTLE_WITHIN  # a worker that takes longer to start or answer has hung
 _calls = itertools.count()
 
 
@@ -49,37 +49,47 @@ def say(text):
 
 
 class Call:
-    """An order's replies. Each is `None` if the worker has gone without giving it."""
+    """An order's replies. Each is `None` if the worker will never give it."""
 
     def __init__(self):
         loop = asyncio.get_running_loop()
         self.started, self.ended = loop.create_future(), loop.create_future()
 
     def reply(self, message):
-        last = message is None or message["event"] != "started"
-        for future in (self.started, self.ended) if last else (self.started,):
-            if not future.done():
-                future.set_result(message)
+        starts = message is not None and message["event"] == "started"
+        if not self.started.done():
+            self.started.set_result(message if starts else None)
+        if not starts and not self.ended.done():
+            self.ended.set_result(message)
 
-    async def succeeded(self):
-        ended = await self.ended
+    @property
+    def succeeded(self):
+        ended = self.ended.result() if self.ended.done() else None
         return ended is not None and ended["error"] is None
 
 
 class Member:
     """One incarnation of a worker. Nothing but `kill` and `stop` may end it."""
 
-    def __init__(self, config, record):
+    def __init__(self, config, record, memory=None):
         self.config, self.endpoint, self.serving = config, None, False
         self._record = record
-        self._descriptor = memory.create(config.pages)
-        path = shared_path(self._descriptor)
-        self.memory = memory.Memory(path)
-        self.child = Child(worker.main, config, path, verbose=config.verbose)
+        self.memory = memory or Memory.create(config.pages)
+        path = shared_path(self.memory.file.fileno())
+        self.child = Child("tests.chaos.worker:main", config, path, verbose=config.verbose)
         self._calls = {}
         self._expected_status = None
         self._ready = asyncio.Event()
         self._life = asyncio.create_task(self._live())
+
+    @property
+    def backlog(self):
+        return len(self._calls)
+
+    async def successor(self, **changes):
+        """Start the next incarnation. It inherits the memory, which is slow to fault in."""
+        await self.gone()
+        return Member(replace(self.config, **changes), self._record, self.memory)
 
     async def started(self):
         await self._within("start", self._ready.wait())
@@ -136,12 +146,11 @@ class Member:
             if spoiled := await asyncio.to_thread(self.memory.spoiled, everything):
                 self._note({"event": "corrupt", "text": f"{len(spoiled)} pages changed by its end"})
         finally:
-            self.serving, self.memory = False, None
+            self.serving = False
             self._ready.set()
             for call in self._calls.values():
                 call.reply(None)
             self.child.close()
-            os.close(self._descriptor)
 
     def _note(self, message):
         record = self._record

@@ -22,12 +22,6 @@ _FACTORS = np.random.default_rng(0).integers(2**64, size=_PAGE, dtype=np.uint64)
 _IN_FLUX = 0
 
 
-def create(pages):
-    descriptor = os.memfd_create("pages")
-    os.ftruncate(descriptor, pages * (PAGE_BYTES + 8))
-    return descriptor
-
-
 def stamps_of(key, attempt, count):
     """What the pages of one attempt of one request hold, in order."""
     digest = hashlib.shake_128(f"{key} {attempt}".encode()).digest(8 * count)
@@ -36,11 +30,17 @@ def stamps_of(key, attempt, count):
 
 class Memory:
     def __init__(self, path):
-        with open(path, "r+b") as file:
-            words = np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint64)
+        self.file = open(path, "r+b")  # noqa: SIM115 - it lives as long as the process
+        words = np.frombuffer(mmap.mmap(self.file.fileno(), 0), np.uint64)
         self.pages = len(words) // (_WORDS + 1)
         self.words = words[: -self.pages].reshape(*_PAGE[:2], self.pages, *_PAGE[2:])
         self._stamps = words[-self.pages :]
+
+    @classmethod
+    def create(cls, pages):
+        descriptor = os.memfd_create("pages")
+        os.ftruncate(descriptor, pages * (PAGE_BYTES + 8))
+        return cls(descriptor)
 
     def write(self, table, stamps):
         self.disown(table)  # a kill halfway must not look like corruption

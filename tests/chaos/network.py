@@ -10,8 +10,7 @@ import subprocess
 import tempfile
 from contextlib import ExitStack
 
-from akv.runtime.keys import generate
-from tests.chaos.processes import shared_path
+from tests.chaos.processes import run_once, shared_path
 
 _SUBNET = "10.77.0"
 # UCX finds devices in /sys, which shows the namespace of whoever mounted it.
@@ -82,7 +81,7 @@ class Network:
             inside.run(f"address add {_SUBNET}.{number + 1}/24 dev eth0", "link set dev eth0 up")
             self.namespaces.append(inside.pid)
         with tempfile.TemporaryDirectory() as directory:
-            generate(f"{directory}/key")
+            run_once("akv.runtime.keys:generate", f"{directory}/key")
             key = os.open(f"{directory}/key", os.O_RDONLY)
         stack.callback(os.close, key)
         self.options = {"key": shared_path(key), "peers": [f"{_SUBNET}.0/24"]}

@@ -5,6 +5,7 @@ import fcntl
 import json
 import multiprocessing
 import os
+import pkgutil
 import signal
 import socket
 from contextlib import suppress
@@ -17,6 +18,15 @@ _FORKS.set_forkserver_preload(["akv", "tests.chaos.worker"])
 def shared_path(descriptor):
     """A name by which children can open one of our files that has no other, and so leaves none."""
     return f"/proc/{os.getpid()}/fd/{descriptor}"
+
+
+def run_once(function, *arguments):
+    """Call a function, named as "module:name", in a child."""
+    process = _FORKS.Process(target=_call, args=(function, *arguments))
+    process.start()
+    process.join()
+    if process.exitcode:
+        raise RuntimeError(f"{function} failed")
 
 
 class Line:
@@ -61,11 +71,11 @@ class Line:
 
 
 class Child:
-    """Runs `target(socket, *arguments)`. What it prints is kept, unless `verbose`."""
+    """Calls the function named `target` with a socket. Its output is kept, unless `verbose`."""
 
     def __init__(self, target, *arguments, verbose=False):
-        self._output = os.memfd_create("output")
-        output = None if verbose else shared_path(self._output)
+        self._output = open(os.memfd_create("output"), "rb")  # noqa: SIM115 - read after the end
+        output = None if verbose else shared_path(self._output.fileno())
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = _FORKS.Process(
@@ -80,13 +90,10 @@ class Child:
             with suppress(ProcessLookupError):
                 os.kill(self.pid, number)
 
-    def halted(self):
-        """Whether no thread runs. A signal takes effect some time after it is sent."""
-        try:
-            stats = [path.read_text() for path in Path(f"/proc/{self.pid}/task").glob("*/stat")]
-        except OSError:
-            return False
-        return all(stat.rpartition(") ")[2][0] in "TZX" for stat in stats)
+    async def halted(self):
+        """Return once no thread runs. A signal takes effect some time after it is sent."""
+        while not _halted(self.pid):  # noqa: ASYNC110
+            await asyncio.sleep(0.001)
 
     async def exit_status(self):
         while self._process.exitcode is None:  # noqa: ASYNC110
@@ -94,14 +101,21 @@ class Child:
         return self._process.exitcode
 
     def last_words(self, size=4000):
-        start = max(0, os.fstat(self._output).st_size - size)
-        return os.pread(self._output, size, start).decode(errors="replace")
+        start = max(0, os.fstat(self._output.fileno()).st_size - size)
+        return os.pread(self._output.fileno(), size, start).decode(errors="replace")
 
     def close(self):
         self.signal(signal.SIGKILL)
         self._process.join()
         self.line.close()
-        os.close(self._output)
+
+
+def _halted(pid):
+    try:
+        stats = [path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/stat")]
+    except OSError:  # a thread has just ended
+        return False
+    return all(stat.rpartition(") ")[2][0] in "TZX" for stat in stats)
 
 
 def _run(target, end, arguments, output):
@@ -110,7 +124,11 @@ def _run(target, end, arguments, output):
     if output is not None:
         os.dup2(os.open(output, os.O_WRONLY | os.O_APPEND), 2)
     os.dup2(2, 1)  # the parent's standard output is for its report
-    target(end, *arguments)
+    _call(target, end, *arguments)
+
+
+def _call(function, *arguments):
+    pkgutil.resolve_name(function)(*arguments)
 
 
 def _die_with_parent():

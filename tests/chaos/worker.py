@@ -14,32 +14,17 @@ import threading
 import time
 import traceback
 from contextlib import suppress
-from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 
 import akv
 from tests.chaos import network
+from tests.chaos.config import SETTLE_WITHIN
 from tests.chaos.memory import AXES, PAGE_TOKENS, Allocator, Memory, stamps_of
 from tests.chaos.processes import Line
 from tests.support.caches import SCOPE
 from tests.support.workers import PATHS
-
-SETTLE_WITHIN = 15.0
-
-
-@dataclass(frozen=True)
-class Config:
-    name: str
-    path: str
-    listen: str
-    pages: int
-    settings: dict
-    options: dict = field(default_factory=dict)  # more arguments for the runtime
-    namespace: int | None = None
-    free_on_timeout: bool = False
-    verbose: bool = False
 
 
 def main(end, config, memory_path):

@@ -1,0 +1,65 @@
+"""Single transfers with a purpose: to show that a pair works, or to give a fault a write to hit."""
+
+import asyncio
+import itertools
+import time
+
+import numpy as np
+
+from tests.chaos.member import WorkerError
+from tests.chaos.memory import PAGE_TOKENS
+
+LONG_PAGES = 512  # 16 MiB, so that a write is still going when it has been seen to start
+_STARTS_WITHIN = 0.8
+_HEALS_WITHIN = 30.0  # TCP backs off for about as long again as a link was cut
+
+
+def ticket_for(sender, key, pages, attempt=0):
+    tokens = pages * PAGE_TOKENS
+    return {"key": key, "attempt": attempt, "source": sender.endpoint, "tokens": tokens}
+
+
+async def reach(sender, receiver, key):
+    """Raise unless a transfer between two healthy workers soon succeeds."""
+    deadline, options = time.monotonic() + _HEALS_WITHIN, {"scattered": False, "timeout": 2}
+    for attempt in itertools.count():
+        ticket = ticket_for(sender, key, 8, attempt)
+        send = sender.order("send", ticket=ticket, **options)
+        receive = receiver.order("receive", ticket=ticket, **options)
+        await asyncio.wait([send.ended, receive.ended], timeout=_HEALS_WITHIN)
+        if send.succeeded and receive.succeeded:
+            return
+        if time.monotonic() > deadline or not (sender.serving and receiver.serving):
+            names = f"from {sender.config.name} to {receiver.config.name}"
+            logs = f"{sender.child.last_words()}\n{receiver.child.last_words()}"
+            raise WorkerError(f"nothing succeeds {names}\n{logs}")
+        await asyncio.sleep(0.1)
+
+
+async def start_long_write(sender, receiver, key, *, scattered, timeout):
+    """Return as soon as bytes are seen to arrive, with a function that tells if some still lack.
+
+    Return nothing if the write did not start, or was over before it was seen.
+    """
+    common = {"ticket": ticket_for(sender, key, LONG_PAGES), "scattered": scattered}
+    send = sender.order("send", **common, timeout=2 * timeout, watched=True)
+    if not await _started(send):
+        return None
+    receive = receiver.order("receive", **common, timeout=timeout, watched=True)
+    if not (started := await _started(receive)):
+        return None
+    poison, deadline = np.array(started["glimpse"], np.uint64), time.monotonic() + _STARTS_WITHIN
+
+    def untouched():
+        return receiver.memory.glimpse(started["table"]) == poison
+
+    while not receive.ended.done() and time.monotonic() < deadline:
+        if not (seen := untouched()).all():
+            return (lambda: bool(untouched().any())) if seen.any() else None
+        await asyncio.sleep(0.0005)
+    return None
+
+
+async def _started(call):
+    await asyncio.wait([call.started], timeout=_STARTS_WITHIN)
+    return call.started.result() if call.started.done() else None

@@ -1,0 +1,254 @@
+"""Check that a long-lived worker's memory, descriptors, threads and tasks stay flat.
+
+It sends and receives small transfers, each checked, while its peers are killed mid-traffic or
+closed, and restarted on the same address or a new one. It is sampled at quiet points: first after a
+warm-up that fills its bounded caches, and last at the end. Between the two it may gain
+
+    resident memory    50 bytes a transfer, or 2 MiB if that is more
+    Python's blocks    1 for every 10 transfers, or 500 if that is more
+    the others         2 each, and never as many as there were restarts
+
+So one descriptor, thread or task lost per restart fails any run, and so does an object lost per
+transfer. 100 bytes lost per transfer outside Python fail a run of over 21,000.
+"""
+
+import argparse
+import asyncio
+import itertools
+import json
+import os
+import random
+import sys
+import time
+from pathlib import Path
+
+from tests.chaos.config import PATHS, Config
+from tests.chaos.member import Member, Record, WorkerError, say
+from tests.chaos.network import loopback_address
+from tests.chaos.traffic import LONG_PAGES, reach, start_long_write, ticket_for
+
+_PEERS = 2
+_LANES = 8  # transfers under way at once
+_PAGES = LONG_PAGES + 256
+# The bounded caches are small, so that a short warm-up fills them.
+_SETTINGS = {
+    "remembered_tickets": 64,
+    "slot_bytes": 256 << 10,
+    "staging_bytes": 1 << 20,
+    "spare_bytes": 512 << 10,
+}
+_WARM_UP_SHARE, _LEAST_WARM_UP = 0.05, (400, 3)  # transfers and restarts
+_STAGED = 0.02  # of the transfers; these have the 20 pages that it takes
+_SAMPLES = 5
+_AIMS = 5
+_ENDINGS = "killed writing", "closed", "killed receiving"
+
+
+def tolerances(transfers, restarts):
+    few = max(0, min(2, restarts - 1))
+    sizes = {"resident_bytes": max(50 * transfers, 2 << 20)}
+    sizes["python_blocks"] = max(transfers // 10, 500)
+    return sizes | {"descriptors": few, "threads": few, "tasks": few}
+
+
+def grown(first, last, allowed):
+    return [name for name, most in allowed.items() if last[name] - first[name] > most]
+
+
+class Soak:
+    def __init__(self, path, verbose):
+        self.record, self._others = Record(), Record()
+        self.restarts = 0
+        self._chance = random.Random(0)
+        self._keys = (f"request-{number}" for number in itertools.count())
+        self._addresses = map(loopback_address, itertools.count(PATHS.index(path), len(PATHS)))
+        self._delivered = 0
+        self._progress = asyncio.Event()
+
+        def member(name, record):
+            config = Config(name, path, next(self._addresses), _PAGES, _SETTINGS, verbose=verbose)
+            return Member(config, record)
+
+        self._subject = member(path, self.record)
+        self._peers = [member(f"{path}-peer-{number}", self._others) for number in range(_PEERS)]
+
+    async def run(self, transfers, restarts):
+        """Return the samples. The first is after the warm-up, which does not count."""
+        for member in self._subject, *self._peers:
+            await member.started()
+        least_transfers, least_restarts = _LEAST_WARM_UP
+        await self._stretch(
+            max(least_transfers, int(transfers * _WARM_UP_SHARE)),
+            max(least_restarts, int(restarts * _WARM_UP_SHARE)),
+        )
+        self._delivered = self.restarts = self.record.counts["rotations"] = 0
+        samples, parts = [await self._sample()], max(1, min(_SAMPLES, transfers // 2000))
+        for part in range(1, parts + 1):
+            await self._stretch(
+                transfers * part // parts - self._delivered,
+                restarts * part // parts - self.restarts,
+            )
+            samples.append(await self._sample())
+        for member in self._subject, *self._peers:
+            member.stop(drain=1)
+            await member.gone()
+        return samples
+
+    async def abort(self):
+        for member in self._subject, *self._peers:
+            member.kill()
+            await member.gone()
+
+    def problems(self):
+        for record in self.record, self._others:
+            yield from record.failures
+            if record.counts["corrupt"]:
+                yield f"{record.counts['corrupt']} checks found corrupt pages"
+            if record.leaks:
+                yield f"{record.leaks.total()} bytes stayed held"
+
+    async def _stretch(self, transfers, restarts):
+        """Keep traffic up until that many have succeeded, with restarts spread among them."""
+        start = self._delivered
+        async with asyncio.TaskGroup() as tasks:
+            over = asyncio.Event()
+            for _ in range(_LANES):
+                tasks.create_task(self._lane(over))
+            for number in range(restarts):
+                await self._until(start + transfers * number // restarts + _LANES)
+                await self._restart()
+            await self._until(start + transfers)
+            over.set()
+
+    async def _until(self, delivered):
+        while self._delivered < delivered:
+            self._progress.clear()
+            try:
+                await asyncio.wait_for(self._progress.wait(), 30)
+            except TimeoutError:
+                raise WorkerError(f"{self._subject.config.name}: nothing succeeds") from None
+
+    async def _lane(self, over):
+        while not over.is_set():
+            if not self._subject.serving:
+                raise WorkerError(f"{self._subject.config.name} has gone")
+            if not (peers := [peer for peer in self._peers if peer.serving]):
+                raise WorkerError(f"the peers of {self._subject.config.name} have gone")
+            sender, receiver = self._chance.sample([self._subject, self._chance.choice(peers)], 2)
+            staged = self._chance.random() < _STAGED
+            ticket = ticket_for(sender, next(self._keys), 20 if staged else 1)
+            options = {"ticket": ticket, "scattered": staged, "timeout": 0.5}
+            sender.order("send", **options)
+            await (receive := receiver.order("receive", **options)).ended
+            if receive.succeeded:
+                self._delivered += 1
+                self._progress.set()
+
+    async def _restart(self):
+        index, ending = self.restarts % _PEERS, _ENDINGS[self.restarts % len(_ENDINGS)]
+        peer = self._peers[index]
+        if ending == "closed":
+            peer.stop(drain=0.5)
+        else:  # a small write is seldom caught in flight, and only one that is forces a rotation
+            pair = (peer, self._subject) if ending == "killed writing" else (self._subject, peer)
+            for _ in range(_AIMS):
+                if await start_long_write(*pair, next(self._keys), scattered=False, timeout=1):
+                    break
+            peer.kill()
+        moved = {"listen": next(self._addresses)} if self._chance.random() < 0.5 else {}
+        self._peers[index] = await peer.successor(**moved)
+        await self._peers[index].started()
+        await self._connect(self._peers[index])
+        self.restarts += 1
+
+    async def _connect(self, peer):
+        await reach(self._subject, peer, next(self._keys))
+        await reach(peer, self._subject, next(self._keys))
+
+    async def _sample(self):
+        """Each figure is the least of a few readings: what is merely slow to close is no leak."""
+        await self._subject.ask("settle")
+        for peer in self._peers:
+            await self._connect(peer)
+        process, readings = Path("/proc", str(self._subject.child.pid)), []
+        for _ in range(4):
+            await asyncio.sleep(0.15)
+            census = await self._subject.ask("census")
+            readings.append(
+                _read(process) | {key: census[key] for key in ("python_blocks", "tasks")}
+            )
+        sample = {"transfers": self._delivered, "restarts": self.restarts}
+        sample |= {name: min(reading[name] for reading in readings) for name in readings[0]}
+        say(f"{self._subject.config.name}: {sample}")
+        return sample
+
+
+def _read(process):
+    status = dict(line.split(":", 1) for line in (process / "status").read_text().splitlines())
+    return {
+        # Not the cache's pages or the libraries' code: both are of a fixed size, and fault in late.
+        "resident_bytes": int(status["RssAnon"].split()[0]) << 10,
+        "descriptors": len(os.listdir(process / "fd")),
+        "threads": int(status["Threads"]),
+    }
+
+
+async def soak(path, options):
+    run, samples, problems = Soak(path, options.verbose), [], []
+    try:
+        samples = await run.run(options.transfers, options.restarts)
+    except* WorkerError as errors:
+        problems.append(str(errors.exceptions[0]))
+    finally:
+        await run.abort()
+    problems += run.problems()
+    allowed, growth = tolerances(options.transfers, options.restarts), {}
+    if samples:
+        growth = {name: samples[-1][name] - samples[0][name] for name in allowed}
+        problems += [f"{name} grew" for name in grown(samples[0], samples[-1], allowed)]
+    rotations = run.record.counts["rotations"]
+    figures = {"samples": samples, "growth": growth, "allowed": allowed, "rotations": rotations}
+    return figures | {"problems": problems}
+
+
+async def soak_all(options):
+    paths = list(dict.fromkeys(options.path or PATHS))
+    return dict(zip(paths, await asyncio.gather(*(soak(p, options) for p in paths)), strict=True))
+
+
+def table(report):
+    for path, figures in report["paths"].items():
+        if samples := figures["samples"]:
+            first, last = samples[0], samples[-1]
+            counts = f"{last['transfers']} transfers, {last['restarts']} restarts"
+            yield f"{path}: {counts}, {figures['rotations']} rotations"
+            for name, most in figures["allowed"].items():
+                change = f"{figures['growth'][name]:+}"
+                yield f"  {name:<15}{first[name]:>11}{last[name]:>11}{change:>10} (at most +{most})"
+        yield from (f"{path}: {problem}" for problem in figures["problems"])
+    yield "flat" if report["flat"] else "FAILED"
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        "python -m tests.soak", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    add = parser.add_argument
+    add("--transfers", type=int, default=100_000, help="on each path (default: 100000)")
+    add("--restarts", type=int, default=100, help="on each path (default: 100)")
+    add("--path", choices=PATHS, action="append", help="may be repeated (default: all at once)")
+    add("--json", action="store_true", help="print one JSON object")
+    add("--verbose", action="store_true", help="show the workers' logs")
+    options, began = parser.parse_args(), time.monotonic()
+    paths = asyncio.run(soak_all(options))
+    report = {"flat": not any(figures["problems"] for figures in paths.values()), "paths": paths}
+    report["elapsed_s"] = round(time.monotonic() - began, 1)
+    print(json.dumps(report) if options.json else "\n".join(table(report)))
+    return 0 if report["flat"] else 1
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit(130)
