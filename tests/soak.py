@@ -4,12 +4,13 @@ It sends and receives small transfers, each checked, while its peers are killed 
 closed, and restarted on the same address or a new one. It is sampled at quiet points: first after a
 warm-up that fills its bounded caches, and last at the end. Between the two it may gain
 
-    resident memory    50 bytes a transfer, or 2 MiB if that is more
-    Python's blocks    1 for every 10 transfers, or 500 if that is more
-    the others         2 each, and never as many as there were restarts
+    resident_bytes  8 MiB: malloc keeps about 6 in the arenas of threads that come and go
+    heap_bytes      what malloc has handed out: 20 bytes a transfer, or 512 KiB if that is more
+    python_blocks   Python's small allocations: 1 in 20 transfers, or 1,000 if that is more
+    the others      2 each, and fewer than there were restarts
 
-So one descriptor, thread or task lost per restart fails any run, and so does an object lost per
-transfer. 100 bytes lost per transfer outside Python fail a run of over 21,000.
+So a descriptor, thread or task lost per restart fails any run. An object lost per transfer fails a
+run of over 1,000, and 100 bytes lost per transfer in C fail a run of over 5,300.
 """
 
 import argparse
@@ -28,8 +29,8 @@ from tests.chaos.network import loopback_address
 from tests.chaos.traffic import LONG_PAGES, reach, start_long_write, ticket_for
 
 _PEERS = 2
-_LANES = 8  # transfers under way at once
-_PAGES = LONG_PAGES + 256
+_LANES = 24  # transfers under way at once
+_PAGES = LONG_PAGES + 512
 # The bounded caches are small, so that a short warm-up fills them.
 _SETTINGS = {
     "remembered_tickets": 64,
@@ -37,18 +38,23 @@ _SETTINGS = {
     "staging_bytes": 1 << 20,
     "spare_bytes": 512 << 10,
 }
-_WARM_UP_SHARE, _LEAST_WARM_UP = 0.05, (400, 3)  # transfers and restarts
+_WARM_UP_SHARE, _LEAST_WARM_UP = 0.1, (400, 2)  # transfers and restarts
 _STAGED = 0.02  # of the transfers; these have the 20 pages that it takes
 _SAMPLES = 5
 _AIMS = 5
-_ENDINGS = "killed writing", "closed", "killed receiving"
+_ENDINGS = "killed writing", "killed receiving", "closed"
 
 
 def tolerances(transfers, restarts):
     few = max(0, min(2, restarts - 1))
-    sizes = {"resident_bytes": max(50 * transfers, 2 << 20)}
-    sizes["python_blocks"] = max(transfers // 10, 500)
-    return sizes | {"descriptors": few, "threads": few, "tasks": few}
+    return {
+        "resident_bytes": 8 << 20,
+        "heap_bytes": max(20 * transfers, 512 << 10),
+        "python_blocks": max(transfers // 20, 1000),
+        "descriptors": few,
+        "threads": few,
+        "tasks": few,
+    }
 
 
 def grown(first, last, allowed):
@@ -174,9 +180,7 @@ class Soak:
         for _ in range(4):
             await asyncio.sleep(0.15)
             census = await self._subject.ask("census")
-            readings.append(
-                _read(process) | {key: census[key] for key in ("python_blocks", "tasks")}
-            )
+            readings.append(_read(process) | census["counts"])
         sample = {"transfers": self._delivered, "restarts": self.restarts}
         sample |= {name: min(reading[name] for reading in readings) for name in readings[0]}
         say(f"{self._subject.config.name}: {sample}")

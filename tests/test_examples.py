@@ -19,7 +19,17 @@ LAST_LINES = {
 
 
 def test_every_example_is_run_here():
-    assert {path.name for path in (ROOT / "examples").glob("*.py")} == set(LAST_LINES)
+    assert {path.name for path in (ROOT / "examples").glob("*.py")} == {
+        *LAST_LINES,
+        "frozen_peer.py",
+    }
+
+
+def test_a_frozen_peers_late_write_harms_nobody():
+    command = [sys.executable, ROOT / "examples/frozen_peer.py"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.splitlines()[-1].endswith("all 160 pages are free.")
 
 
 @pytest.mark.parametrize("order", [list(LAST_LINES), list(LAST_LINES)[::-1]], ids=lambda o: o[0])

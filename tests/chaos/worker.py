@@ -44,6 +44,19 @@ def _crash(error):
     os._exit(1)
 
 
+class _MallocInfo(ctypes.Structure):
+    _fields_ = [("sizes", ctypes.c_size_t * 10)]
+
+
+def _heap_in_use():
+    """What glibc's malloc has handed out. It is first made to return what it can of the rest."""
+    libc = ctypes.CDLL(None)
+    libc.malloc_trim(0)
+    libc.mallinfo2.restype = _MallocInfo
+    sizes = libc.mallinfo2().sizes
+    return sizes[4] + sizes[7]  # hblkhd and uordblks
+
+
 class _Log(logging.StreamHandler):
     """Reports rotations, and errors that akv or asyncio would only log."""
 
@@ -137,10 +150,8 @@ class Worker:
 
     async def census(self, call):
         gc.collect()
-        with suppress(AttributeError):  # glibc keeps freed memory, which would pass for a leak
-            ctypes.CDLL(None).malloc_trim(0)
-        tasks, objects = len(asyncio.all_tasks()), sys.getallocatedblocks()
-        self._line.post(event="census", call=call, tasks=tasks, python_blocks=objects)
+        counts = {"python_blocks": sys.getallocatedblocks(), "tasks": len(asyncio.all_tasks())}
+        self._line.post(event="census", call=call, counts={"heap_bytes": _heap_in_use()} | counts)
 
     async def _answer(self, method, order):
         try:

@@ -1,0 +1,39 @@
+"""A short soak, and the leaks that a full one is sure to notice."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.soak import grown, tolerances
+
+
+def test_a_worker_stays_flat_while_its_peers_restart():
+    command = [sys.executable, "-m", "tests.soak", "--json", "--path=tcp"]  # the most to rotate
+    command += ["--transfers=1200", "--restarts=3"]
+    done = subprocess.run(command, stdout=subprocess.PIPE, cwd=Path(__file__).parents[1])
+    figures = json.loads(done.stdout)["paths"]["tcp"]
+
+    assert (done.returncode, figures["problems"]) == (0, []), figures
+    assert figures["samples"][-1]["transfers"] >= 1200
+    assert figures["samples"][-1]["restarts"] == 3
+    assert figures["rotations"] > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "leak"),
+    [
+        ("resident_bytes", 100 * 100_000),
+        ("heap_bytes", 100 * 100_000),
+        ("python_blocks", 100_000),
+        ("descriptors", 100),
+        ("threads", 100),
+        ("tasks", 100),
+    ],
+)
+def test_a_small_leak_per_transfer_or_restart_is_not_flat(name, leak):
+    allowed = tolerances(transfers=100_000, restarts=100)
+    first = dict.fromkeys(allowed, 7)
+    assert grown(first, first | {name: 7 + leak}, allowed) == [name]
