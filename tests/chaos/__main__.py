@@ -24,7 +24,7 @@ from tests.chaos.cluster import PAGES, SETTINGS, Cluster
 from tests.chaos.config import PATHS, Config
 from tests.chaos.member import Record, WorkerError, say
 from tests.chaos.network import Network, UnavailableError, loopback_address
-from tests.chaos.schedule import WORKERS, schedule
+from tests.chaos.schedule import KINDS, WORKERS, schedule
 
 _PROGRESS_EVERY = 10
 
@@ -37,6 +37,7 @@ def parse():
     add("--seconds", type=float, default=60, help="how long the faults go on (default: 60)")
     add("--seed", type=int, default=0, help="fixes the schedule of faults (default: 0)")
     add("--path", choices=PATHS, action="append", help="may be repeated (default: all at once)")
+    add("--fault", choices=KINDS, action="append", help="may be repeated (default: all)")
     add("--loopback", action="store_true", help="make no namespaces, and so cut no links")
     add("--free-on-timeout", action="store_true", help="reuse pages at the outcome: this must fail")
     add("--json", action="store_true", help="print one JSON object")
@@ -106,7 +107,9 @@ async def run(options, records, networks):
             network = networks.get(path)
             configs = list(configs_for(options, path, network))
             cluster = Cluster(configs, record, network, f"{options.seed} {path} load")
-            faults = schedule(options.seed, path, options.seconds, links=network is not None)
+            faults = schedule(
+                options.seed, path, options.seconds, links=bool(network), kinds=options.fault
+            )
             work = exercise(cluster, faults, options.seconds, record, all_started)
             runs.append(tasks.create_task(work))
         await watch(runs, records.values(), options)

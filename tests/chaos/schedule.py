@@ -25,6 +25,7 @@ _PROCESS_FAULTS = [
     ("restart", _AT_ONCE),
 ]
 _LINK_FAULTS = [("cut", (0.1, 3.4)), ("cut", _PAST_ALL), ("unplug", (0.1, PEER_TIMEOUT + 2))]
+KINDS = list(dict(_PROCESS_FAULTS + _LINK_FAULTS))
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,12 @@ class Fault:
     scattered: bool
 
 
-def schedule(seed, path, seconds, *, links):
+def schedule(seed, path, seconds, *, links, kinds=None):
     """Faults overlap, but each starts between two workers that are expected to be well."""
     chance = random.Random(f"{seed} {path}")
-    deck = _PROCESS_FAULTS + _LINK_FAULTS * links
+    possible = _PROCESS_FAULTS + _LINK_FAULTS * links
+    if not (deck := [card for card in possible if card[0] in (kinds or KINDS)]):
+        return
     well_at, at = [0.0] * WORKERS, 0.0
     # Dealt and not drawn, so that a short run has most kinds.
     deals = itertools.chain.from_iterable(chance.sample(deck, len(deck)) for _ in itertools.count())
