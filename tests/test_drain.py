@@ -26,6 +26,12 @@ async def worker(kv=None, path="local", **settings):
         yield Worker(kv, runtime)
 
 
+@pytest.fixture
+async def left_behind(start):
+    """A sender that revokes nothing, and does not wait long for a receiver that has gone."""
+    return await start(peer_timeout=3)
+
+
 async def test_drain_lets_a_send_be_claimed_by_a_new_peer_and_refuses_the_rest(prefill, decode):
     ticket = prefill.ticket()
     send = prefill.send(ticket)
@@ -88,7 +94,8 @@ async def test_drain_revokes_a_write_that_does_not_end(start, path):
     assert (receive.is_released(), decode.gate.revoked["inlet"]) == (True, 1)
 
 
-async def test_closing_with_memory_in_doubt_raises_and_keeps_it_leased_and_alive(prefill, gate):
+async def test_closing_with_memory_in_doubt_raises_and_keeps_it_leased_and_alive(left_behind, gate):
+    prefill = left_behind
     kv, ticket = Kv(), prefill.ticket()
     storage, lender = weakref.ref(kv.cache), kv.cache._lender
     gate.shut()
@@ -108,7 +115,8 @@ async def test_closing_with_memory_in_doubt_raises_and_keeps_it_leased_and_alive
     assert lender.leased().sum() == 3
 
 
-async def test_held_memory_does_not_hide_the_bodys_exception(prefill, gate):
+async def test_held_memory_does_not_hide_the_bodys_exception(left_behind, gate):
+    prefill = left_behind
     gate.shut()
     with pytest.raises(KeyError, match="the body") as caught:  # noqa: PT012
         async with worker(**HASTY) as decode:
@@ -153,7 +161,8 @@ async def test_an_error_in_a_background_task_reaches_transfers_and_the_owner(gat
     assert [held.bytes for held in prefill.runtime.held()] == [3 * prefill.kv.cache.page_bytes]
 
 
-async def test_a_cancelled_exit_still_tells_of_held_memory(prefill, gate, caplog):
+async def test_a_cancelled_exit_still_tells_of_held_memory(left_behind, gate, caplog):
+    prefill = left_behind
     gate.shut()
     with anyio.CancelScope() as scope:
         async with worker(**HASTY) as decode:

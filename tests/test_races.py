@@ -11,7 +11,7 @@ import msgspec
 import pytest
 
 import akv
-from akv.protocol.messages import Batch, Fate, Fence, Grant, Offer, Report
+from akv.protocol.messages import Batch, Connect, Connected, Fate, Fence, Grant, Offer, Report
 from akv.protocol.wire import decode as decode_packet
 from akv.runtime import assembly, processes
 from tests.support.caches import Kv
@@ -128,29 +128,51 @@ def four_free_ports():
     raise AssertionError("no free ports")
 
 
+async def on_four_ports(start):
+    """Two agents send and one receives, so that every other rotation takes the same port."""
+    ports = four_free_ports()
+    config = {"engine_config": f"TLS=tcp,TCP_PORT_RANGE={min(ports)}-{max(ports)}"}
+    decode = await start(transport_options=config, gate=Gate(), **HASTY)
+    return decode, lambda: ports & listening_ports()
+
+
+async def rotate(decode):
+    before = decode.gate.revoked["inlet"]
+    with decode.runtime._lifetime.driver.step() as core:
+        core._grants.inlets.retire(core._grants.inlets._current)
+    await until(lambda: decode.gate.revoked["inlet"] > before)
+
+
+async def leave_bytes_unread(prefill, decode):
+    """Closing over them resets the connection. Otherwise it would keep its port for a minute."""
+    decode.gate.deafen()
+    ((_, connection),) = prefill.runtime._lifetime.driver._gateways._connections.values()
+    for lane in connection._lanes:
+        agent = lane.writer.agent
+        await lane.writer.worker.call(lambda a=agent, c=lane._card: a.post(a.prepare(c, None)))
+
+
 @pytest.mark.parametrize("case", ["plain", "tcp", "tcp, and a new agent has the old one's port"])
 async def test_a_delayed_grant_arrives_after_a_rotation(start, case):
-    path, ports, options = case.partition(",")[0], four_free_ports(), {}
-    if "port" in case:  # two send, one receives, and one is for its successor
-        config = f"TLS=tcp,TCP_PORT_RANGE={min(ports)}-{max(ports)}"
-        options = {"transport_options": {"engine_config": config}}
+    path, retaken = case.partition(",")[0], "port" in case
     prefill = await start(path=path, gate=Gate(), **HASTY)
-    decode, other = await start(path=path, **HASTY, **options), await start(path=path)
-    first_ports, ticket, tap = ports & listening_ports(), prefill.ticket(), Tap(decode)
+    decode, ports = (
+        await on_four_ports(start) if retaken else (await start(path=path, **HASTY), set)
+    )
+    first_ports, ticket, tap = ports(), prefill.ticket(), Tap(decode)
     await round_trip(decode, prefill)
-    address = prefill.runtime.address
-    tap.holds = lambda to, data: to == address and bool(decode.gate.allowed)
+    if retaken:
+        await leave_bytes_unread(prefill, decode)
+    tap.holds = lambda to, data: bool(decode.gate.allowed)
     send, receive = prefill.send(ticket), decode.receive(ticket)
     await until(lambda: tap.held)
     receive.cancel()
     await receive.released()
-    if "port" in case:
-        assert ports & listening_ports() != first_ports
-        _, second = await stall(other, decode, pages=[0, 1, 2])
-        second.cancel()
-        await second.released()
-        assert (len(first_ports), ports & listening_ports()) == (3, first_ports)
-    decode.receive(prefill.ticket("keeps the new inlet polling", 0), [])
+    if retaken:
+        decode.gate.open()
+        assert ports() != first_ports
+        await rotate(decode)
+        assert (len(first_ports), ports()) == (3, first_ports)
 
     tap.replay(tap.held[:1])
     await fails(akv.TransportError, send)
@@ -159,6 +181,25 @@ async def test_a_delayed_grant_arrives_after_a_rotation(start, case):
     assert (len(prefill.gate.writes), decode.kv.written()) == (1, 0)
     tap.lift()
     assert await is_served(prefill, decode)
+
+
+async def test_a_delayed_probe_lands_in_the_agent_that_has_taken_the_port_and_earns_no_grant(start):
+    prefill, (decode, ports) = await start(path="tcp"), await on_four_ports(start)
+    first_ports, ticket, tap, answers = ports(), prefill.ticket(), Tap(decode), Tap(prefill)
+    tap.hold(Connect)
+    send, receive = prefill.send(ticket), decode.receive(ticket)
+    await until(lambda: tap.held)
+    await rotate(decode)
+    await rotate(decode)
+    assert ports() == first_ports
+
+    tap.replay(tap.held[:1])
+    await until(lambda: answers.let_pass(Connected))
+    await pause()
+
+    assert (decode.gate.allowed, receive.done()) == ([], False)
+    tap.lift()
+    await asyncio.gather(send, receive)
 
 
 async def test_a_done_report_is_lost(prefill, decode):

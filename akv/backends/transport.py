@@ -28,7 +28,8 @@ class Region(NamedTuple):
 class Ranges(NamedTuple):
     """Write `lengths[i]` bytes from address `sources[i]` to the peer's `destinations[i]`.
 
-    There is at least one, none is empty, and each lies within one region on each side.
+    There is at least one, none is empty, and each lies within one region on each side. The arrays
+    do not change once they are submitted.
     """
 
     sources: NDArray[np.int64]
@@ -119,7 +120,7 @@ class Inlet(Protocol):
 
     @property
     def metadata(self) -> bytes:
-        """What a writer needs to `connect`. It leads to this inlet, and never to a later one."""
+        """What a writer needs to `connect`. After its probe, that reaches no later inlet."""
 
     @property
     def revokes(self) -> Revokes:
@@ -128,7 +129,8 @@ class Inlet(Protocol):
     def allow(self, grant: int, spans: Callable[[], Spans]) -> None:
         """One write may now fill `spans()`, which blocks and may be called on any thread.
 
-        A transport that sees writes arrive should refuse all others.
+        A transport that sees writes arrive should refuse all others. No two grants of one
+        transport have the same number.
         """
 
     def withdraw(self, grant: int) -> None:
