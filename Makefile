@@ -8,7 +8,7 @@ demo: .venv/installed
 	@$(BIN)/akv demo $(ARGS)
 
 test: .venv/installed
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 bench: .venv/installed
 	@$(BIN)/akv bench $(ARGS)

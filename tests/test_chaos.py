@@ -1,5 +1,6 @@
 """A short run of the chaos harness, and proof that it can tell right from wrong."""
 
+import asyncio
 import json
 import subprocess
 import sys
@@ -8,9 +9,11 @@ from pathlib import Path
 import pytest
 
 from tests.chaos import config, recovery, report
-from tests.chaos.member import Hold, Record
+from tests.chaos.member import Hold, Member, Record
+from tests.chaos.network import Network, UnavailableError
 from tests.chaos.recovery import Spell
 from tests.chaos.schedule import schedule
+from tests.chaos.traffic import reach
 from tests.support.workers import PATHS
 
 
@@ -36,6 +39,29 @@ def test_reusing_pages_at_the_outcome_is_caught():
 
     assert (status, run["failures"]) == (1, [])
     assert run["corrupt"] > 0
+
+
+@pytest.mark.parametrize("side", ["sender", "receiver"])
+async def test_an_agent_that_was_made_while_its_link_was_down_is_replaced(side):
+    try:
+        network = Network(2)
+    except UnavailableError as error:
+        pytest.skip(f"this machine does not allow network namespaces: {error}")
+    network.cut(0, carrier=False)
+    members = [
+        Member(config.Config(side, "tcp", network.address(n), 8, {}, network.options, ns), Record())
+        for n, ns in enumerate(network.namespaces)
+    ]
+    try:
+        await asyncio.gather(*(member.started() for member in members))
+        network.mend(0)
+        await reach(*(members if side == "sender" else members[::-1]), "req")
+        assert members[0].record.counts["rotations"] > 0
+    finally:
+        for member in members:
+            member.kill()
+            await member.gone()
+        network.close()
 
 
 def test_the_harness_knows_every_path():

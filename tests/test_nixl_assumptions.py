@@ -23,6 +23,7 @@ from tests.support.bare_nixl import (
     until,
     write,
 )
+from tests.support.ports import reset_on_close
 
 DISCONNECTED = "nixlRemoteDisconnectError"
 
@@ -112,6 +113,17 @@ def test_done_means_that_every_byte_is_visible(host, config):
         writer.release(handle)
 
 
+@both_paths
+def test_a_probe_of_no_bytes_still_needs_an_answer(host, config):
+    """Otherwise it would not show that the connection leads to the agent on the card."""
+    receiver, writer = host(Host, config), host(Child, config)
+    probe = writer.prepare_probe(writer.load(receiver.card()))
+    assert writer.post(probe) == PENDING
+    linger(writer)
+    assert writer.check(probe) == PENDING
+    assert finish(writer, probe, receiver) == DONE
+
+
 def test_bytes_that_only_a_socket_has_accepted_are_not_done(host):
     """A small grant fits in a socket buffer, and must not be reported done from there."""
     receiver, writer = host(Host, TCP), host(Host, TCP, fill=1)
@@ -145,18 +157,16 @@ def test_destroying_a_tcp_receiving_agent_revokes_a_frozen_writer(host, new_port
 
 
 @any_writer
-@pytest.mark.parametrize("unread", ["a probe", "half a write"])
-def test_a_used_connection_stays_dead_when_a_new_agent_takes_its_port(host, config, unread):
+@pytest.mark.parametrize("use", ["only a probe", "half a write"])
+def test_a_used_connection_stays_dead_when_a_new_agent_takes_its_port(host, config, use):
     """Rotation is final for a connection whose probe has landed, whichever port comes next."""
     receiver, writer = host(Host, TCP), host(Host, config, fill=1)
     remote = connect(writer, receiver)
     early = [writer.prepare(remote, size) for size in [64, SIZE] * 10]
-    # Closing over unread bytes resets the connection. Otherwise it keeps the port for a minute.
-    if unread == "a probe":
-        assert writer.post(writer.prepare_probe(remote)) == PENDING
-    else:
+    if use == "half a write":
         stall(writer, receiver, remote)
 
+    reset_on_close({receiver.port})
     receiver.destroy()
     receiver.fill(0)
     receiver.open(receiver.port)
@@ -437,5 +447,6 @@ def test_an_unused_connection_reaches_a_later_agent_on_the_same_port(
 
     # Nothing tells the writer that this is not the agent on the card.
     assert write(writer, writer.prepare_probe(remote), receiver) == DONE
+    assert receiver.count(0) == SIZE  # which is why a probe has no bytes
     assert write(writer, writer.prepare(remote), receiver) == DONE
     assert receiver.count(1) == SIZE

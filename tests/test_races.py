@@ -16,6 +16,7 @@ from akv.protocol.wire import decode as decode_packet
 from akv.runtime import assembly, processes
 from tests.support.caches import Kv
 from tests.support.gate import Gate
+from tests.support.ports import reset_on_close
 from tests.support.remote import SHAPE, remote
 from tests.support.tap import Tap, kinds_in
 from tests.support.workers import fails, pause, round_trip, stall, until
@@ -143,15 +144,6 @@ async def rotate(decode):
     await until(lambda: decode.gate.revoked["inlet"] > before)
 
 
-async def leave_bytes_unread(prefill, decode):
-    """Closing over them resets the connection. Otherwise it would keep its port for a minute."""
-    decode.gate.deafen()
-    ((_, connection),) = prefill.runtime._lifetime.driver._gateways._connections.values()
-    for lane in connection._lanes:
-        agent = lane.writer.agent
-        await lane.writer.worker.call(lambda a=agent, c=lane._card: a.post(a.prepare(c, None)))
-
-
 @pytest.mark.parametrize("case", ["plain", "tcp", "tcp, and a new agent has the old one's port"])
 async def test_a_delayed_grant_arrives_after_a_rotation(start, case):
     path, retaken = case.partition(",")[0], "port" in case
@@ -162,14 +154,13 @@ async def test_a_delayed_grant_arrives_after_a_rotation(start, case):
     first_ports, ticket, tap = ports(), prefill.ticket(), Tap(decode)
     await round_trip(decode, prefill)
     if retaken:
-        await leave_bytes_unread(prefill, decode)
+        reset_on_close(first_ports)
     tap.holds = lambda to, data: bool(decode.gate.allowed)
     send, receive = prefill.send(ticket), decode.receive(ticket)
     await until(lambda: tap.held)
     receive.cancel()
     await receive.released()
     if retaken:
-        decode.gate.open()
         assert ports() != first_ports
         await rotate(decode)
         assert (len(first_ports), ports()) == (3, first_ports)

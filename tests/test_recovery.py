@@ -70,7 +70,7 @@ async def test_healthy_transfers_carry_on_through_a_rotation(start, path, side):
 
 async def test_a_rotation_waits_for_a_slow_healthy_write(start):
     decode = await start(path="tcp", **HASTY)
-    failing, slow = [await start(path="tcp", gate=Gate()) for _ in range(2)]
+    failing, slow = [await start(path="tcp", gate=Gate(), **HASTY) for _ in range(2)]
     send, receive = await stall(slow, decode, pages=[0, 1, 2])
     _, doomed = await stall(failing, decode, pages=[3, 4, 5])
     doomed.cancel()
@@ -106,8 +106,16 @@ async def test_revoking_a_plain_connection_disturbs_no_other(start):
     await asyncio.gather(*transfers)
 
 
+async def test_a_peer_that_cannot_be_reached_starts_no_rotation(start):
+    prefill, decode = [await start(path="tcp", gate=Gate()) for _ in range(2)]
+    prefill.gate.connect_error = OSError("no route")
+    await fails(akv.TransportError, decode.receive(prefill.ticket()), "no route")
+    await pause()
+    assert not prefill.gate.revoked + decode.gate.revoked
+
+
 async def test_an_agent_that_is_still_referenced_proves_nothing(start, caplog):
-    prefill, decode = await start(path="tcp"), await start(path="tcp", gate=Gate(), **HASTY)
+    prefill, decode = [await start(path="tcp", gate=Gate(), **HASTY) for _ in range(2)]
     _, receive = await stall(prefill, decode)
     references = [inlet._agent._agent for inlet in decode.gate.inlets]
     receive.cancel()

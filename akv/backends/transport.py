@@ -103,8 +103,12 @@ class Outlet(Protocol):
     async def connect(self, host: str, metadata: bytes) -> Connection:
         """Connect to an inlet, and return once a probe has landed. This may be cancelled.
 
-        `host` is the peer's, and is trusted: dial no other. The probe must touch no region.
+        `host` is the peer's, and is trusted: dial no other. The probe must store no byte, since
+        a stranger may have taken the inlet's port.
         """
+
+    async def outdated(self) -> bool:
+        """See `Inlet.outdated`."""
 
     async def close(self) -> None:
         """Return once no write that was submitted here can read its source or store to a peer.
@@ -138,6 +142,12 @@ class Inlet(Protocol):
 
     def expect(self, writes: int) -> None:
         """Learn how many writes and probes may now arrive. With none, use no CPU."""
+
+    async def outdated(self) -> bool:
+        """Whether a new one might reach a peer that this cannot, as after a link has come back.
+
+        It is asked when a connection has failed. True starts a rotation, which all peers feel.
+        """
 
     async def close(self) -> None:
         """Return once nothing can arrive here, not even from a socket's buffer.

@@ -53,6 +53,13 @@ class CloseGateway:
 
 
 @dataclass(slots=True)
+class ExamineGateway:
+    """If the transport finds it outdated, call `Core.gateway_outdated`."""
+
+    gateway: int
+
+
+@dataclass(slots=True)
 class OpenConnection:
     """Connect and probe, then call `Core.connected`."""
 
@@ -167,6 +174,7 @@ Action = (
     | Unwatch
     | OpenGateway
     | CloseGateway
+    | ExamineGateway
     | OpenConnection
     | CloseConnection
     | Expect

@@ -208,6 +208,9 @@ class Core:
     def gateway_failed(self, gateway: int, error: str) -> None:
         self._gateways(gateway).failed(gateway, error)
 
+    def gateway_outdated(self, gateway: int) -> None:
+        self._gateways(gateway).outdated(gateway)
+
     def gateway_closed(self, gateway: int) -> None:
         self._gateways(gateway).closed(gateway)
 

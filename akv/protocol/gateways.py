@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
 from akv.backends import Revokes
-from akv.protocol.actions import CloseGateway, Direction, OpenGateway
+from akv.protocol.actions import CloseGateway, Direction, ExamineGateway, OpenGateway
 from akv.protocol.context import Context
 from akv.protocol.states import GATEWAY, GatewayState, Machine
 
@@ -87,10 +87,12 @@ class Gateways(Generic[A]):
         gateway.users[user] = None
         return gateway
 
-    def leave(self, user: User, gateway: Gateway[A]) -> None:
+    def leave(self, user: User, gateway: Gateway[A], *, connected: bool) -> None:
         gateway.users.pop(user, None)
         if not self._shared:
             self.retire(gateway)
+        elif not connected and gateway.machine.state is GatewayState.OPEN:
+            self._context.actions.append(ExamineGateway(gateway.id))  # the fault may be ours
 
     def retire(self, gateway: Gateway[A]) -> None:
         """Start to rotate `gateway` out, unless that has begun."""
@@ -136,6 +138,9 @@ class Gateways(Generic[A]):
         self._current = None
         for user in list(gateway.users):
             user.gateway_failed(error)
+
+    def outdated(self, number: int) -> None:
+        self.retire(self._all[number])
 
     def closed(self, number: int) -> None:
         gateway = self._all.pop(number)

@@ -1,6 +1,7 @@
 """Feeding the core with events, and carrying out its actions."""
 
 import asyncio
+import math
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from contextvars import Context
@@ -90,7 +91,9 @@ class Driver:
             await anyio.lowlevel.checkpoint()  # lets the flush run
         await self._until(lambda: self.core.quiet, settings.fence_timeout)
         if self.core.held():  # by now their rotations are starting
-            await self._until(lambda: self.core.quiet, settings.rotation_timeout)
+            with anyio.move_on_after(settings.rotation_timeout):
+                await self._until(lambda: not self.core.held(), math.inf)
+                await self._until(lambda: self.core.quiet, settings.fence_timeout)
         with self.step() as core:
             core.repeat_all()
         await anyio.lowlevel.checkpoint()
@@ -184,6 +187,8 @@ class Driver:
                 self._gateways.open(action)
             case actions.CloseGateway():
                 self._gateways.close(action.gateway)
+            case actions.ExamineGateway():
+                self._gateways.examine(action.gateway)
             case actions.OpenConnection():
                 self._gateways.connect(action)
             case actions.CloseConnection():

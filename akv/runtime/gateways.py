@@ -61,6 +61,9 @@ class Gateways:
     def close(self, gateway: int) -> None:
         self._groups.pop(gateway).cancel_scope.cancel()
 
+    def examine(self, gateway: int) -> None:
+        self._groups[gateway].start_soon(self._examine, gateway)
+
     def connect(self, action: OpenConnection) -> None:
         self._connecting[action.connection] = scope = anyio.CancelScope()
         self._groups[action.outlet].start_soon(self._connect, action, scope)
@@ -109,6 +112,11 @@ class Gateways:
             with self._step() as core:
                 announce(core)
             await anyio.sleep_forever()
+
+    async def _examine(self, number: int) -> None:
+        if await (self.inlets.get(number) or self._outlets[number]).outdated():
+            with self._step() as core:
+                core.gateway_outdated(number)
 
     async def _revoke(self, number: int, gateway: Inlet | Outlet) -> None:
         for pause in pauses():

@@ -12,9 +12,10 @@ from akv.runtime.keys import Keys
 
 _ZAP = "inproc://zeromq.zap.01"
 _HANG_UPS = 3  # in a row; one may be a source that is exiting
+_ONE_KEY = "only one side has a key, or the source is not akv"
 _CAUSES = {
     zmq.EVENT_HANDSHAKE_FAILED_AUTH: "the source does not accept this runtime's key",
-    zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL: "only one side has a key, or the source is not akv",
+    zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL: _ONE_KEY,
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL: (
         "the source hangs up on the handshake: its key is not the one that peers= gives for it"
     ),
@@ -69,6 +70,6 @@ async def refusal(monitor: zmq.asyncio.Socket, *, keyed: bool) -> str:
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             hang_ups = 0
             continue
-        hang_ups += keyed
+        hang_ups += 1
         if event != zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL or hang_ups >= _HANG_UPS:
-            return _CAUSES[zmq.Event(event)]
+            return _CAUSES[zmq.Event(event)] if keyed else _ONE_KEY

@@ -73,7 +73,7 @@ class Member:
 
     def __init__(self, config, record, memory=None):
         self.config, self.endpoint, self.serving = config, None, False
-        self._record = record
+        self.record = record
         self.memory = memory or Memory.create(config.pages)
         path = shared_path(self.memory.file.fileno())
         self.child = Child("tests.chaos.worker:main", config, path, verbose=config.verbose)
@@ -89,7 +89,7 @@ class Member:
     async def successor(self, **changes):
         """Start the next incarnation. It inherits the memory, which is slow to fault in."""
         await self.gone()
-        return Member(replace(self.config, **changes), self._record, self.memory)
+        return Member(replace(self.config, **changes), self.record, self.memory)
 
     async def started(self):
         await self._within("start", self._ready.wait())
@@ -139,7 +139,7 @@ class Member:
             self.serving = False
             if (status := await self.child.exit_status()) != self._expected_status:
                 self._fail(f"exited with status {status}\n{self.child.last_words()}")
-            for hold in self._record.holds.values():
+            for hold in self.record.holds.values():
                 if hold.owner == self.endpoint and hold.stop is None:
                     hold.stop = time.monotonic()
             everything = list(range(self.memory.pages))
@@ -153,7 +153,7 @@ class Member:
             self.child.close()
 
     def _note(self, message):
-        record = self._record
+        record = self.record
         match message:
             case {"event": "ready", "endpoint": endpoint}:
                 self.endpoint, self.serving = endpoint, True
@@ -178,5 +178,5 @@ class Member:
                 record.counts[f"{event}s"] += 1
 
     def _fail(self, text):
-        self._record.failures.append(f"{self.config.name}: {text}")
-        say(f"FAILED: {self._record.failures[-1]}")
+        self.record.failures.append(f"{self.config.name}: {text}")
+        say(f"FAILED: {self.record.failures[-1]}")

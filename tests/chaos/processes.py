@@ -11,8 +11,9 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["akv", "tests.chaos.worker"])
+from tests.support.forks import forks, preload
+
+preload("tests.chaos.worker")
 
 
 def shared_path(descriptor):
@@ -22,7 +23,7 @@ def shared_path(descriptor):
 
 def run_once(function, *arguments):
     """Call a function, named as "module:name", in a child."""
-    process = _FORKS.Process(target=_call, args=(function, *arguments))
+    process = forks().Process(target=_call, args=(function, *arguments))
     process.start()
     process.join()
     if process.exitcode:
@@ -78,7 +79,7 @@ class Child:
         output = None if verbose else shared_path(self._output.fileno())
         ours, theirs = socket.socketpair()
         with theirs:
-            self._process = _FORKS.Process(
+            self._process = forks().Process(
                 target=_run, args=(target, theirs, arguments, output), daemon=True
             )
             self._process.start()

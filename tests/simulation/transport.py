@@ -51,6 +51,14 @@ class Transport:
             case actions.CloseGateway():
                 self._gateways[action.gateway].closing = True
                 self.world.soon(self.node, lambda core: self._close(action.gateway))
+            case actions.ExamineGateway():
+                gateway = self._gateways[action.gateway]
+                assert not gateway.closing
+                if self.node.error():
+                    self.world.soon(
+                        self.node,
+                        lambda core: gateway.closing or core.gateway_outdated(action.gateway),
+                    )
             case actions.OpenConnection():
                 assert not self._gateways[action.outlet].closing
                 connection = Connection(self._gateways[action.outlet])

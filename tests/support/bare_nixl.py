@@ -3,36 +3,33 @@
 No agent has a progress thread, so each moves only while a test calls into it.
 """
 
-import multiprocessing
 import os
 import random
 import signal
 import socket
-import sys
 import time
 import uuid
 import weakref
 from contextlib import contextmanager, suppress
-from functools import cache, partial
-from multiprocessing import forkserver
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
-from unittest import mock
 
 import numpy as np
 
 from akv_nixl.library import bindings
+from tests.support.forks import forks, preload
+
+preload("pytest", __name__)  # a child imports `__main__` again
 
 TCP, DEFAULTS = "TLS=tcp", ""
 DONE, PENDING = "done", "pending"  # any other state is the name of NIXL's exception
 SIZE = 16 << 20  # several times what Linux buffers for a socket that is not being read
 PATIENCE = 30
 
-_PROBE = 64
-
 # The fork server imports this module, so every child has its own memory at this one address,
 # and none pays for loading NIXL or its plug-in. Neither starts a thread of UCX's.
-_INHERITED = np.zeros(SIZE + _PROBE, np.uint8)
+_INHERITED = np.zeros(SIZE, np.uint8)
 _nixl = bindings()
 _BARE = _nixl.nixlAgentConfig()
 _BARE.useProgThread = _BARE.useListenThread = False
@@ -47,23 +44,22 @@ class Card(NamedTuple):
 class Host:
     """Memory, and the agent that serves it. The memory outlives any agent, as a cache does."""
 
-    def __init__(self, config, block=None):
+    def __init__(self, config, memory=None):
         self._config = config
-        self._block = np.zeros(SIZE + _PROBE, np.uint8) if block is None else block
-        self.memory = self._block[:SIZE]
+        self.memory = np.zeros(SIZE, np.uint8) if memory is None else memory
         self._agent = None
 
     def open(self, port):
         ucx = ["TCP_CONN_NB=y", "NET_DEVICES=lo", f"TCP_PORT_RANGE={port}", self._config]
         self._agent = _nixl.nixlAgent(uuid.uuid4().hex, _BARE)
         self._agent.createBackend("UCX", {"engine_config": ",".join(filter(None, ucx))})
-        entry = (self._block.ctypes.data, len(self._block), 0, "")
+        entry = (self.memory.ctypes.data, len(self.memory), 0, "")
         self._registered = _nixl.nixlRegDList(_nixl.DRAM_SEG, [entry])
         self._agent.registerMem(self._registered)
         self._addresses, self.port = {}, port
 
     def card(self):
-        return Card(self._agent.getLocalMD(), self._block.ctypes.data)
+        return Card(self._agent.getLocalMD(), self.memory.ctypes.data)
 
     def load(self, card):
         remote = self._agent.loadRemoteMD(card.metadata).decode()
@@ -73,19 +69,19 @@ class Host:
     def unload(self, remote):
         self._agent.invalidateRemoteMD(remote)
 
-    def prepare(self, remote, size=SIZE, piece=1 << 20, start=0):
+    def prepare(self, remote, size=SIZE, piece=1 << 20):
         """Return the handle of a write to the same place in the peer's memory."""
         piece = min(piece, size)
-        offsets = np.arange(start, start + size, piece, dtype=np.uint64)
+        offsets = np.arange(0, size, piece, dtype=np.uint64) if size else np.zeros(1, np.uint64)
         sides = []
-        for base in self._block.ctypes.data, self._addresses[remote]:
+        for base in self.memory.ctypes.data, self._addresses[remote]:
             table = np.zeros((len(offsets), 3), np.uint64)
             table[:, 0], table[:, 1] = offsets + base, piece
             sides.append(_nixl.nixlXferDList(_nixl.DRAM_SEG, table))
         return self._agent.createXferReq(_nixl.NIXL_WRITE, *sides, remote)
 
     def prepare_probe(self, remote):
-        return self.prepare(remote, _PROBE, start=SIZE)
+        return self.prepare(remote, 0)
 
     def post(self, handle):
         return self._state("postXferReq", handle)
@@ -133,9 +129,8 @@ class Child:
     """A `Host` in a process of its own. It has the same methods."""
 
     def __init__(self, config):
-        forks = _fork_server()
-        self._pipe, theirs = forks.Pipe()
-        self._process = forks.Process(target=_serve, args=(theirs, config), daemon=True)
+        self._pipe, theirs = forks().Pipe()
+        self._process = forks().Process(target=_serve, args=(theirs, config), daemon=True)
         self._process.start()
         theirs.close()
 
@@ -166,16 +161,6 @@ class Child:
     def _call(self, method, *arguments, **keywords):
         self.begin(method, *arguments, **keywords)
         return self.result()
-
-
-@cache
-def _fork_server():
-    forks = multiprocessing.get_context("forkserver")
-    forks.set_forkserver_preload(["pytest", __name__])  # a child imports `__main__` again
-    # Older fork servers ignore their parent's path, and skip in silence what they cannot import.
-    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
-        forkserver.ensure_running()
-    return forks
 
 
 def _serve(pipe, config):

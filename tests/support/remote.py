@@ -2,7 +2,6 @@
 
 import asyncio
 import ctypes
-import multiprocessing
 import os
 import signal
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -12,8 +11,11 @@ import pytest
 
 import akv
 from tests.support.caches import SCOPE, Kv
+from tests.support.forks import forks, preload
 from tests.support.gate import Gate, install
 from tests.support.workers import PATHS, Worker, until
+
+preload(__name__)
 
 SHAPE = {"pages": 256, "page_tokens": 16, "heads": 4, "dim": 128}  # written in place
 _NEW_USER_AND_PID_NAMESPACES = 0x10000000 | 0x20000000
@@ -134,10 +136,8 @@ class Child:
 
 @asynccontextmanager
 async def remote(path, shape=SHAPE, own_namespace=False, **options):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["akv", __name__])  # importing torch takes seconds
-    ours, theirs = context.Pipe()
-    process = context.Process(target=_main, args=(theirs, own_namespace))
+    ours, theirs = forks().Pipe()
+    process = forks().Process(target=_main, args=(theirs, own_namespace))
     await asyncio.to_thread(process.start)
     theirs.close()
     child = Child(ours, process)

@@ -11,11 +11,13 @@ import torch
 from numpy.typing import NDArray
 
 from akv.backends import Ranges, Region, TransportSpec
+from akv_nixl.devices import devices
 from akv_nixl.library import bindings
 
 SEGMENTS = {"cpu": "DRAM_SEG", "cuda": "VRAM_SEG"}
 
-# Probes read and write here. It lives as long as the process, so a probe never needs a proof.
+# A probe is a write of no bytes, from here to here. It still needs an answer, and it harms nobody
+# if another process has taken its target's port: UCX would store any bytes at the address given.
 _PROBE = np.zeros(64, np.uint8)
 
 
@@ -54,6 +56,7 @@ class Agent:
         config.useProgThread = config.useListenThread = False
         # Without TCP_CONN_NB, one unreachable peer blocks this thread for seconds.
         ucx = ["TCP_CONN_NB=y", "NET_DEVICES=lo" * spec.loopback, spec.options.get("engine_config")]
+        self._devices = devices()
         self._agent = self._nixl.nixlAgent(self._name, config)
         self._survivor = weakref.ref(self._agent)
         self._agent.createBackend("UCX", {"engine_config": ",".join(filter(None, ucx))})
@@ -61,6 +64,9 @@ class Agent:
             entries = [(address, length, place.device, "") for address, length in memory]
             self._agent.registerMem(self._nixl.nixlRegDList(self._segment(place), entries))
         return Card(self._name, self._agent.getLocalMD(), self._place, _PROBE.ctypes.data)
+
+    def outdated(self) -> bool:
+        return not self._spec.loopback and devices() != self._devices
 
     def progress(self) -> None:
         self._agent.getNotifs({})
@@ -76,7 +82,7 @@ class Agent:
         here, there = self._place, card.place
         if ranges is None:
             here = there = _HOST
-            ranges = Ranges(*np.array([[_PROBE.ctypes.data], [card.probe], [len(_PROBE)]]))
+            ranges = Ranges(*np.array([[_PROBE.ctypes.data], [card.probe], [0]]))
         sources = self._describe(here, ranges.sources, ranges.lengths)
         targets = self._describe(there, ranges.destinations, ranges.lengths)
         handle = int(self._agent.createXferReq(self._nixl.NIXL_WRITE, sources, targets, card.name))

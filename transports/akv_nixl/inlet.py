@@ -42,6 +42,9 @@ class NixlInlet:
         if writes:
             self._worker.hurry(0 if was_idle else _BUSY_NAP)
 
+    async def outdated(self) -> bool:
+        return await self._worker.call(self._agent.outdated)
+
     async def close(self) -> None:
         self._expected = 0
         if not self.stopped:

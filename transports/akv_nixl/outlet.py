@@ -10,7 +10,7 @@ from akv.backends import Ranges, Region, TransportSpec
 from akv_nixl.agent import Agent, Card
 from akv_nixl.worker import Answer, Worker
 
-_TCP_PROBE_US = 5  # UCX expects a probe to take 16 us over TCP, and under 1 within a host
+_TCP_PROBE_US = 5  # UCX expects a probe to take 10 us over TCP, and under 1 within a host
 _WRITERS = {"cpu": 2, "cuda": 1}  # a device copies without the posting thread
 
 
@@ -33,6 +33,10 @@ class NixlOutlet:
         connection = NixlConnection(self._writers, msgspec.msgpack.decode(metadata, type=Card))
         await connection.open()
         return connection
+
+    async def outdated(self) -> bool:
+        oldest = self._writers[0]
+        return await oldest.worker.call(oldest.agent.outdated)
 
     async def close(self) -> None:
         if not self.stopped:

@@ -47,6 +47,9 @@ class TcpInlet:
         if self._reader:
             self._reader.stop()
 
+    async def outdated(self) -> bool:
+        return False
+
     async def close(self) -> None:
         self.stop()
         if self._reader:

@@ -52,6 +52,9 @@ class TcpOutlet:
         for connection in self._connections:
             connection.stop()
 
+    async def outdated(self) -> bool:
+        return False
+
     async def close(self) -> None:
         self.stop()
         for connection in self._connections:

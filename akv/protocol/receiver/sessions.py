@@ -103,10 +103,10 @@ class ReceiverSession(Session):
     def _disconnect(self) -> None:
         connection, self._connection = self._connection, None
         if connection is not None and self._feed is not None:
-            if self._feed.connection is None:
+            if not (connected := self._feed.connection is not None):
                 self._grants.count_probes(connection.inlet, -1)
             self._feed.connection = None
-            self._grants.inlets.leave(self, connection.inlet)
+            self._grants.inlets.leave(self, connection.inlet, connected=connected)
 
     def _on_connected(self, feed: Feed, connection: Connection, error: str | None) -> None:
         if feed.connection is not None or not connection.inlet.usable:

@@ -184,7 +184,7 @@ class SenderSession(Session):
         if (connection := self._connection) is not None and not connection.retired:
             self._listener.connecting.pop(connection.id, None)
             self._writes.retire(self._inbox, connection)
-            self._writes.outlets.leave(self, connection.outlet)
+            self._writes.outlets.leave(self, connection.outlet, connected=connection.landed)
 
     def _closing(self, failure: Failure, *, recoverable: bool) -> None:
         self.post(Bye(failure, self._inbox.admitted))
