@@ -25,6 +25,8 @@ class _Rule(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> "_Rule":
         host, port = str(text).strip().lower(), None
+        if host.startswith(("akv-public-", "akv-secret-")):
+            raise AddressError("peers= lists a key as a host: pass {host: public_key}")
         try:
             if "://" in host:
                 host, port, _ = Endpoint.parse(host)

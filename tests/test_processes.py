@@ -209,6 +209,27 @@ async def test_a_sender_that_closes_in_a_living_process_leaves_a_frozen_receiver
         await child.call("released")
 
 
+async def test_a_sender_that_gives_up_and_then_closes_leaves_a_frozen_receiver_its_reports(start):
+    prefill = await start(Kv(**SHAPE), peer_timeout=3)
+    async with remote("local") as child:
+        await child.call("receive", ticket=(other := prefill.ticket("other", 1)), pages=[255])
+        await child.call("receive", ticket=(ticket := prefill.ticket(tokens=100)), timeout=None)
+        prefill.gate.shut()
+        send = prefill.send(ticket)
+        await prefill.gate.reached.wait()
+        await child.freeze()
+        prefill.send(other, [255])  # its offer is repeated, and the report queues behind it
+        await asyncio.sleep(1)
+        prefill.gate.open()
+        await send.released()
+        await until(lambda: prefill.runtime._lifetime.driver.core.quiet)
+
+        await prefill.runtime.__aexit__(None, None, None)
+
+        child.thaw()
+        await child.call("released")
+
+
 async def test_an_idle_runtime_neither_polls_its_transport_nor_spins_its_loop(
     prefill, decode, monkeypatch
 ):

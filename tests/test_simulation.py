@@ -16,6 +16,7 @@ from akv.protocol.receiver.sessions import ReceiverSession
 from akv.protocol.request import Request
 from akv.protocol.sender import records as sender_records
 from akv.protocol.sender import sends
+from tests.simulation import storm as scenarios
 from tests.simulation.storm import Storm, run, small_pieces
 from tests.simulation.world import Faults
 from tests.test_states import TABLES
@@ -107,7 +108,6 @@ def trust_an_error_status(patch):
 
 def ignore_the_attempt(patch):
     patch(sends, "id_of", lambda ticket: (ticket.key, 0))
-    patch(sends, "_mismatch", lambda *_: None)
     patch(sender_records.Claim, "ticket_id", property(lambda claim: (claim.wish.key, 0)))
 
 
@@ -141,6 +141,7 @@ def take_silence_for_death(patch):
         self._report_from(0, Fate.REVOKED)
 
     patch(ReceiverSession, "_closing", presume)
+    patch(scenarios, "PATHS", ["mapped"])  # the one path on which it matters
 
 
 def forget_the_budget(patch):
@@ -166,7 +167,7 @@ def drop_a_report(patch):
     [
         (free_on_timeout, "after its release"),
         (trust_an_error_status, "after its release"),
-        (ignore_the_attempt, "wrong bytes"),
+        (ignore_the_attempt, "wrong (bytes|payload)"),
         (trust_the_writers_revocation, "after its release"),
         (trust_a_rotation_on_any_path, "after its release"),
         (trust_a_rotation_before_it_is_over, "after its release"),

@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import re
 import socket
+import threading
 
 import pytest
 
@@ -13,7 +15,7 @@ from akv.runtime import keys
 from akv.ticket import Endpoint
 from tests.support.caches import SCOPE, Kv
 from tests.support.tap import Tap
-from tests.support.workers import fails, round_trip
+from tests.support.workers import fails, free_address, round_trip, until
 
 
 @pytest.fixture
@@ -47,6 +49,8 @@ def test_beyond_loopback_needs_a_key_or_an_explicit_choice(key):
         ({"key": path, "insecure": True}, "contradict"),
         ({"peers": {"localhost": public}}, "needs a key= of its own"),
         ({"key": path, "peers": {"localhost": path.read_text()}}, "not a public key"),
+        ({"key": path, "peers": [public]}, "lists a key as a host"),
+        ({"transport_options": {"engine_config": "NET_DEVICES=all"}}, "listens on loopback"),
         ({"key": path.read_text()}, "must be the path"),
         ({"key": path.with_name("absent")}, "No such file"),
         ({"peers": "127.0.0.1"}, "must be a list or a mapping"),
@@ -119,20 +123,52 @@ async def test_workers_that_list_each_others_keys_are_served(start, key):
     [
         ("a", "b", "a", "does not accept this runtime's key"),
         ("a", "b", "b", "its key is not the one"),
-        ("a", None, None, "only one side has a key"),
+        ("a", None, None, "has a key"),
         (None, "b", "b", "has a key|its key is not the one"),
     ],
 )
-async def test_keys_that_do_not_match_fail_at_once_and_nothing_is_said(
-    start, key, sender, receiver, expected, cause
+async def test_keys_that_do_not_match_are_reported_and_nothing_is_said(
+    start, key, caplog, sender, receiver, expected, cause
 ):
     prefill = await start(key=sender and key(sender)[0])
     peers = expected and {"127.0.0.1": key(expected)[1]}
     stranger, answers = await start(key=receiver and key(receiver)[0], peers=peers), Tap(prefill)
-    for _ in range(2):
-        await fails(akv.UntrustedPeerError, stranger.receive(prefill.ticket(), timeout=None), cause)
+    receive = stranger.receive(prefill.ticket(), timeout=None)
+    # A source that only hangs up may be a proxy's, and not up yet.
+    await until(lambda: receive.done() or re.search(cause, caplog.text))
+    if receive.done() or "does not accept" in cause:
+        await fails(akv.UntrustedPeerError, receive, cause)
     assert answers.passed == []
     assert await is_served(prefill, await start(key=sender and key(sender)[0]))
+
+
+async def test_a_proxy_that_hangs_up_until_its_source_starts_is_waited_for(start, decode, caplog):
+    address = free_address()
+    proxy = await asyncio.start_server(lambda _, w: w.close(), *Endpoint.parse(address)[:2])
+    receive = decode.receive(ticket := akv.Ticket("req", source=address, tokens=20))
+    await until(lambda: "hangs up on the handshake" in caplog.text)
+    proxy.close()
+    await asyncio.gather((await start(listen=address)).send(ticket), receive)
+
+
+async def test_a_stalled_name_holds_up_no_other_peer_and_is_followed_when_it_moves(
+    start, prefill, monkeypatch
+):
+    look_up, answer, hosts = socket.getaddrinfo, threading.Event(), ["127.0.0.2", "127.0.0.1"]
+
+    def name_server(host, *arguments, flags=0, **options):
+        if host == "prefill.test" and not flags:
+            answer.wait()
+            host = hosts.pop(0) if hosts[1:] else hosts[0]
+        return look_up(host, *arguments, flags=socket.AI_NUMERICHOST, **options)
+
+    decode = await start(peers=["*.test", "127.0.0.1"], insecure=True)
+    monkeypatch.setattr(socket, "getaddrinfo", name_server)
+    named = decode.runtime.connect(prefill.runtime.endpoint.replace("127.0.0.1", "prefill.test"))
+    assert await is_served(prefill, decode)
+    assert not named.done()
+    answer.set()
+    await named
 
 
 async def test_with_keys_a_relay_sees_no_request_and_no_metadata(start, key):

@@ -5,6 +5,7 @@ it never sees a cache, a lease or a ticket. Its methods are called on the runtim
 not block it.
 """
 
+from akv.backends.addresses import Addresses, resolve
 from akv.backends.threads import defer_to_loop
 from akv.backends.transport import (
     ENTRY_POINTS,
@@ -25,6 +26,7 @@ from akv.backends.transport import (
 __all__ = [
     "ENTRY_POINTS",
     "MAX_RANGES",
+    "Addresses",
     "Connection",
     "Handle",
     "Inlet",
@@ -37,4 +39,5 @@ __all__ = [
     "TransportFactory",
     "TransportSpec",
     "defer_to_loop",
+    "resolve",
 ]

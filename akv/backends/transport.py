@@ -103,8 +103,8 @@ class Outlet(Protocol):
     async def connect(self, host: str, metadata: bytes) -> Connection:
         """Connect to an inlet, and return once a probe has landed. This may be cancelled.
 
-        `host` is the peer's, and is trusted: dial no other. The probe must store no byte, since
-        a stranger may have taken the inlet's port.
+        `host` is the peer's, and is trusted: dial no other, where the transport has a choice. The
+        probe must store no byte, since a stranger may have taken the inlet's port.
         """
 
     async def outdated(self) -> bool:

@@ -39,6 +39,8 @@ async def spawn(
     name: str, module: str, env: Mapping[str, str] | None = None
 ) -> AsyncIterator[Child]:
     """Run `python -m module`, which calls `serve`."""
+    env = dict(os.environ if env is None else env)
+    env.pop("UCX_NET_DEVICES", None)  # a cluster's usual setting would take workers off loopback
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", module),
         stdin=asyncio.subprocess.PIPE,

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from akv.backends import Ranges, Spans
+from akv.backends.transport import Ranges, Spans
 from akv.cache.layout import Ints, Layout
 from akv.planning.pattern import Geometry
 

@@ -2,7 +2,7 @@
 
 from itertools import islice
 
-from akv.backends import Revokes
+from akv.backends.transport import Revokes
 from akv.cache.layout import Ints
 from akv.errors import (
     ClosedError,
@@ -190,8 +190,8 @@ class Core:
     def cannot_dial(self, address: str, failure: Failure) -> None:
         self._dialler.refuse_greeting(address, failure)
 
-    def stranger(self, host: str) -> None:
-        self._context.warn_rarely("peer_refused", peer=host, cause="its key is not in peers=")
+    def warn_of(self, peer: str, cause: str) -> None:
+        self._context.warn_rarely("peer_refused", peer=peer, cause=cause)
 
     def exited(self, incarnation: str, cause: str) -> None:
         """There is proof that the process of `incarnation` has exited."""

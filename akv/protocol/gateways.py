@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
-from akv.backends import Revokes
+from akv.backends.transport import Revokes
 from akv.protocol.actions import CloseGateway, Direction, ExamineGateway, OpenGateway
 from akv.protocol.context import Context
 from akv.protocol.states import GATEWAY, GatewayState, Machine

@@ -159,11 +159,14 @@ class Session(ABC):
             return
         now, closing = self._context.now, self.state is SessionState.CLOSING
         insist = now >= self._beat_due or (closing and self._stream.owes_ack)
+        unreachable = not self._has_listener or now >= self._silence_due
+        over = closing and self.settled and (self._stream.delivered or unreachable)
+        if over:  # a frozen peer will find its proofs in the socket, even if we have gone by then
+            self._stream.rewind()
         for batch in self._stream.batches(self.name, now, insist=insist):
             self._context.transmit(self.origin, batch)
             self._spoke = now
-        unreachable = not self._has_listener or now >= self._silence_due
-        if closing and self.settled and (self._stream.delivered or unreachable):
+        if over:
             self._machine.move(SessionState.CLOSED)
             self._context.timers.cancel(self._timer)
             self._peers.leave(self, self.counterpart)

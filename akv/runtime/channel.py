@@ -3,8 +3,8 @@
 import secrets
 import socket
 from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 
 import anyio
 import anyio.lowlevel
@@ -16,6 +16,7 @@ from akv.errors import AddressError
 from akv.protocol.actions import Origin
 from akv.protocol.wire import MAX_PACKET_BYTES
 from akv.runtime import handshakes
+from akv.runtime.dealer import Dealer, send_or_drop
 from akv.runtime.keys import Keys
 from akv.settings import Settings
 from akv.ticket import Endpoint
@@ -30,20 +31,7 @@ _CATCH_UP_STEPS = 256  # bounded, or a flood of packets would put deadlines off 
 class Handlers:
     packet: Callable[[Origin, bytes], None]
     refused: Callable[[str, str], None]  # by an address that we dialled, and why
-    stranger: Callable[[str], None]  # the host of a caller whose key we do not accept
-
-
-@dataclass
-class _Dealer:
-    socket: zmq.asyncio.Socket
-    monitor: zmq.asyncio.Socket
-    readers: anyio.CancelScope = field(default_factory=anyio.CancelScope)
-
-    def close(self) -> None:
-        self.readers.cancel()
-        self.socket.disable_monitor()  # first, or an event would block ZeroMQ's thread for ever
-        self.monitor.close()
-        self.socket.close()
+    warn: Callable[[str, str], None]  # of a caller that we refuse, or a source that hangs up
 
 
 class Channel:
@@ -62,7 +50,7 @@ class Channel:
         self._router = context.socket(zmq.ROUTER)
         self._router.router_handover = 1  # a peer that reconnects keeps its routing id
         self._doorman = keys and handshakes.guard(self._router, keys)
-        self._dealers: dict[str, _Dealer] = {}
+        self._dealers: dict[str, Dealer] = {}
         self._names: dict[str, bytes] = {}  # a session is bound to its routing id
 
     async def bind(self, listen: Endpoint) -> Endpoint:
@@ -82,17 +70,14 @@ class Channel:
         self._tasks, self._handlers = tasks, handlers
         tasks.start_soon(self._read, self._router, None)
         if self._keys and self._doorman:
-            tasks.start_soon(handshakes.admit, self._doorman, self._keys, handlers.stranger)
+            tasks.start_soon(handshakes.admit, self._doorman, self._keys, handlers.warn)
 
     def send(self, to: Origin, data: bytes) -> None:
         """Raise `OSError` if `to` needs a socket and none can be opened."""
         if isinstance(to, bytes):
-            sent = self._router.send_multipart([to, data], zmq.DONTWAIT)
+            send_or_drop(self._router, [to, data])
         else:
-            sent = (self._dealers.get(to) or self._dial(to)).socket.send(data, zmq.DONTWAIT)
-        error = sent.exception()  # type: ignore[attr-defined]
-        if error is not None and not isinstance(error, zmq.Again):
-            raise error
+            (self._dealers.get(to) or self._dial(to)).send(data)
 
     def hang_up(self, address: str) -> None:
         self._names.pop(address, None)
@@ -116,27 +101,18 @@ class Channel:
             self._doorman.close()
         await anyio.to_thread.run_sync(self._context.term)
 
-    def _dial(self, address: str) -> _Dealer:
-        try:
-            with ExitStack() as on_error:
-                opened = on_error.enter_context(self._context.socket(zmq.DEALER))
-                opened.routing_id = self._names.setdefault(address, secrets.token_hex(8).encode())
-                opened.ipv6 = "[" in address
-                dealer = _Dealer(opened, handshakes.prepare(opened, address, self._keys))
-                on_error.callback(dealer.close)
-                opened.connect(address)
-                on_error.pop_all()
-        except zmq.ZMQError as error:
-            raise OSError(error.errno, error.strerror) from None
-        self._dealers[address] = dealer
+    def _dial(self, address: str) -> Dealer:
+        name = self._names.setdefault(address, secrets.token_hex(8).encode())
+        self._dealers[address] = dealer = Dealer(self._context, address, name, self._keys)
         self._tasks.start_soon(self._attend, dealer, address)
         return dealer
 
-    async def _attend(self, dealer: _Dealer, address: str) -> None:
-        with dealer.readers:
-            async with anyio.create_task_group() as readers:
-                readers.start_soon(self._read, dealer.socket, address)
-                cause = await handshakes.refusal(dealer.monitor, keyed=self._keys is not None)
+    async def _attend(self, dealer: Dealer, address: str) -> None:
+        with dealer.tasks:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(dealer.follow)
+                tasks.start_soon(self._read, dealer.socket, address)
+                cause = await dealer.refusal(partial(self._handlers.warn, address))
                 self._dealers.pop(address).close()  # ZeroMQ would not dial again by itself
                 self._handlers.refused(address, cause)
 

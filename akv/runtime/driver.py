@@ -55,7 +55,7 @@ class Driver:
         self._clock = anyio.CancelScope()
         self._error: Exception | None = None
         self._marks: dict[int, Callable[[], bool]] = {}
-        channel.serve(tasks, Handlers(self._deliver, self._refused, self._stranger))
+        channel.serve(tasks, Handlers(self._deliver, self._refused, self._warn))
         tasks.start_soon(self._keep_time)
 
     @contextmanager
@@ -122,9 +122,9 @@ class Driver:
         with self.step() as core:
             core.cannot_dial(address, Failure.of(UntrustedPeerError, cause))
 
-    def _stranger(self, host: str) -> None:
+    def _warn(self, peer: str, cause: str) -> None:
         with self.step() as core:
-            core.stranger(host)
+            core.warn_of(peer, cause)
 
     async def _exited(self, incarnation: str) -> None:
         await self._channel.catch_up()  # its last reports may spare a rotation, or a request

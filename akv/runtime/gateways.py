@@ -1,7 +1,7 @@
 """The tasks that own the transport's inlets, outlets and connections, from opening to proof."""
 
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any, TypeVar
 
 import anyio
@@ -114,7 +114,10 @@ class Gateways:
             await anyio.sleep_forever()
 
     async def _examine(self, number: int) -> None:
-        if await (self.inlets.get(number) or self._outlets[number]).outdated():
+        outdated = False
+        with suppress(Exception):  # the connection's failure has been reported, and this is a guess
+            outdated = await (self.inlets.get(number) or self._outlets[number]).outdated()
+        if outdated:
             with self._step() as core:
                 core.gateway_outdated(number)
 

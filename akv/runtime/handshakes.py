@@ -12,14 +12,14 @@ from akv.runtime.keys import Keys
 
 _ZAP = "inproc://zeromq.zap.01"
 _HANG_UPS = 3  # in a row; one may be a source that is exiting
-_ONE_KEY = "only one side has a key, or the source is not akv"
-_CAUSES = {
+_REFUSALS = {
     zmq.EVENT_HANDSHAKE_FAILED_AUTH: "the source does not accept this runtime's key",
-    zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL: _ONE_KEY,
-    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL: (
-        "the source hangs up on the handshake: its key is not the one that peers= gives for it"
-    ),
+    zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL: "only one side has a key, or the source is not akv",
 }
+_OTHER_EVENTS = (
+    zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_CONNECT_RETRIED
+)
+_OTHER_KEY = "its key is not the one that peers= gives for it, which by default is our own"
 
 
 def guard(router: zmq.asyncio.Socket, keys: Keys) -> zmq.asyncio.Socket:
@@ -34,14 +34,14 @@ def guard(router: zmq.asyncio.Socket, keys: Keys) -> zmq.asyncio.Socket:
     return doorman
 
 
-async def admit(doorman: zmq.asyncio.Socket, keys: Keys, stranger: Callable[[str], None]) -> None:
+async def admit(doorman: zmq.asyncio.Socket, keys: Keys, warn: Callable[[str, str], None]) -> None:
     while True:
         await anyio.lowlevel.checkpoint()
         version, request, _, host, _, mechanism, *credentials = await doorman.recv_multipart()
         accepted = mechanism == b"CURVE" and credentials[0] in keys.accepted
         await doorman.send_multipart([version, request, b"200" if accepted else b"400", *[b""] * 3])
         if not accepted:
-            stranger(host.decode())
+            warn(host.decode(), "its key is not in peers=")
 
 
 def prepare(dealer: zmq.asyncio.Socket, address: str, keys: Keys | None) -> zmq.asyncio.Socket:
@@ -52,7 +52,7 @@ def prepare(dealer: zmq.asyncio.Socket, address: str, keys: Keys | None) -> zmq.
     monitor: zmq.asyncio.Socket = dealer.context.socket(zmq.PAIR)
     name = f"inproc://{secrets.token_hex(8)}"
     try:
-        dealer.monitor(name, sum(_CAUSES) | zmq.EVENT_HANDSHAKE_SUCCEEDED)
+        dealer.monitor(name, sum(_REFUSALS) | _OTHER_EVENTS)
         monitor.connect(name)
     except zmq.ZMQError:
         monitor.close()
@@ -60,16 +60,29 @@ def prepare(dealer: zmq.asyncio.Socket, address: str, keys: Keys | None) -> zmq.
     return monitor
 
 
-async def refusal(monitor: zmq.asyncio.Socket, *, keyed: bool) -> str:
-    """Return the cause, if the source ever refuses a handshake."""
+async def refusal(
+    monitor: zmq.asyncio.Socket,
+    retried: Callable[[], None],
+    suspect: Callable[[str], None],
+    *,
+    keyed: bool,
+) -> str:
+    """Return the cause, if the source ever refuses a handshake.
+
+    Hanging up is no refusal. A source does so on a wrong key, but so does a proxy before its source
+    has started.
+    """
     hang_ups = 0
     while True:
         await anyio.lowlevel.checkpoint()
-        event = parse_monitor_message(await monitor.recv_multipart())["event"]
+        event = zmq.Event(parse_monitor_message(await monitor.recv_multipart())["event"])
         await anyio.lowlevel.checkpoint_if_cancelled()
+        if event in _REFUSALS:
+            return _REFUSALS[event]
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             hang_ups = 0
-            continue
-        hang_ups += 1
-        if event != zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL or hang_ups >= _HANG_UPS:
-            return _CAUSES[zmq.Event(event)] if keyed else _ONE_KEY
+        elif event == zmq.EVENT_CONNECT_RETRIED:
+            retried()
+        elif (hang_ups := hang_ups + 1) == _HANG_UPS:
+            keys = _OTHER_KEY if keyed else "it has a key and we have none"
+            suspect(f"the source hangs up on the handshake: either it is not up yet, or {keys}")

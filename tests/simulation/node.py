@@ -66,7 +66,7 @@ class Node:
 
     def send(self, ticket, receivers=1, claim_timeout=3.0, timeout=None):
         if (pages := self._allocate(ticket)) is not None:
-            self.kv.fill(pages, ticket.tokens, salt=int(ticket.content))
+            self.kv.fill(pages, ticket.tokens, salt=ticket.attempt)
             options = {"receivers": receivers, "claim_timeout": claim_timeout, "timeout": timeout}
             self._start(self.core.send, Job(ticket, pages, None), aux=_aux(ticket), **options)
 
@@ -168,7 +168,7 @@ class Node:
         self.ended.append(job)
         self.world.note(self, "ended", end.transfer, str(end.error))
         if job.have is not None and end.error is None:
-            salt = int(job.ticket.content)
+            salt = job.ticket.attempt
             assert self.kv.holds(job.pages, job.ticket.tokens, salt, job.have), "wrong bytes"
             assert end.aux == _aux(job.ticket), "wrong payload"
         elif job.have is not None:

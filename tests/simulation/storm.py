@@ -72,12 +72,17 @@ class Storm:
         self.world.later(delay, None, begin)
 
     def request(self, number, *, gentle=False):
-        """Keys repeat under other attempts and contents: confusing them shows as wrong bytes."""
+        """Only the attempt tells requests apart, and confusing them shows as wrong bytes."""
         rng, world = self.rng, self.world
         sources = _STAGES if world.chance(0.15) else [rng.choice(_WHOLE)]
-        named = [world.listening[a].endpoint if world.chance(0.7) else a for a in sources]
         tokens = rng.choice([1, 7, 12])
-        ticket = akv.Ticket("r", source=named, tokens=tokens, attempt=number, content=str(number))
+        for attempt in [number] if gentle or world.chance(0.8) else [number, number + 10]:
+            self._attempt(attempt, sources, tokens, gentle)
+
+    def _attempt(self, number, sources, tokens, gentle):
+        rng, world = self.rng, self.world
+        named = [world.listening[a].endpoint if world.chance(0.7) else a for a in sources]
+        ticket = akv.Ticket("r", source=named, tokens=tokens, attempt=number)
         receivers = rng.sample(_WHOLE, 1 if gentle else rng.choice([1, 1, 2]))
         sending = (1, 60, None) if gentle else (len(receivers), 3, rng.choice([None, 1.5]))
         for address in sources:
@@ -97,7 +102,7 @@ class Storm:
             number = rng.choice(list(node.jobs))
             world.later(0, node, lambda core: core.cancel(number))
         elif kind == "freeze":
-            node.frozen_until = world.now + rng.choice([0.5, 2, 4, 10, 12])
+            node.frozen_until = world.now + rng.choice([0.5, 2, 4, 10, 12, 14])
         elif kind == "cut":
             node.cut_until = world.now + rng.choice([2, 4, 10])
         elif kind == "crash" and not node.dead:

@@ -1,5 +1,6 @@
 """One NIXL agent and its registrations."""
 
+import os
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -36,6 +37,13 @@ class Card(msgspec.Struct, frozen=True, array_like=True):
 
 
 _HOST = Place("cpu", 0)
+
+
+def ucx_setting(spec: TransportSpec, name: str, default: str) -> str:
+    """Return what UCX will use. The environment overrides an agent's own settings."""
+    given = spec.options.get("engine_config", "").split(",")
+    settings = dict(setting.partition("=")[::2] for setting in given)
+    return os.environ.get(f"UCX_{name}", settings.get(name, default))
 
 
 class Agent:

@@ -1,13 +1,12 @@
 """Receiving: one agent, whose destruction revokes every connection to it."""
 
-import os
 from collections.abc import Callable
 from contextlib import suppress
 
 import msgspec
 
 from akv.backends import Region, Revokes, Spans, TransportSpec
-from akv_nixl.agent import Agent
+from akv_nixl.agent import Agent, ucx_setting
 from akv_nixl.worker import Worker
 
 # Where writes need our polls, their traffic keeps the naps short. Elsewhere polls only cost CPU.
@@ -64,11 +63,7 @@ class NixlInlet:
 
 def _revokes(spec: TransportSpec) -> Revokes:
     """No NIXL call names the path that a writer uses, so go by the paths that UCX may choose."""
-    settings = dict(
-        setting.partition("=")[::2] for setting in spec.options.get("engine_config", "").split(",")
-    )
-    paths = os.environ.get("UCX_TLS", settings.get("TLS", "all"))
-    if set(paths.split(",")) <= _CANNOT_MAP:
+    if set(ucx_setting(spec, "TLS", "all").split(",")) <= _CANNOT_MAP:
         return Revokes.ANY_WRITER
     # NVLink can map a device's memory into another host.
     return Revokes.OTHER_HOSTS if spec.memory == "cpu" else Revokes.NO_WRITER

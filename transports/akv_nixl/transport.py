@@ -4,7 +4,7 @@ import itertools
 from typing import TypeVar
 
 from akv.backends import Region, TransportSpec
-from akv_nixl.agent import SEGMENTS
+from akv_nixl.agent import SEGMENTS, ucx_setting
 from akv_nixl.inlet import NixlInlet
 from akv_nixl.outlet import NixlOutlet
 
@@ -28,6 +28,11 @@ class NixlTransport:
                     f"the nixl transport has one option, the string engine_config: "
                     f"got {name}={value!r}"
                 )
+        if spec.loopback and (devices := ucx_setting(spec, "NET_DEVICES", "lo")) != "lo":
+            raise ValueError(
+                f"this runtime listens on loopback, and UCX_NET_DEVICES or engine_config would "
+                f"open its memory on {devices!r}: unset that, or listen beyond loopback"
+            )
         self._spec = spec
         self._names = (f"akv-{spec.name}-{number}" for number in itertools.count())
         self._gateways: list[NixlInlet | NixlOutlet] = []

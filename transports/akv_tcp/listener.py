@@ -4,7 +4,7 @@ import asyncio
 import socket
 from collections.abc import Callable
 
-from akv_tcp.addresses import Addresses
+from akv.backends import Addresses
 from akv_tcp.wire import MAGIC, TOKEN_BYTES
 
 MAX_STRANGERS = 128

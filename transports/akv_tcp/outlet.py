@@ -13,8 +13,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from akv.backends import Ranges
-from akv_tcp.addresses import resolve
+from akv.backends import Ranges, resolve
 from akv_tcp.line import Line
 from akv_tcp.memory import Memory, Views
 from akv_tcp.wire import HEADER, MAGIC, REASONS, TABLE, Card, Verdict

@@ -2,8 +2,7 @@
 
 import re
 
-from akv.backends import Region, TransportSpec
-from akv_tcp.addresses import resolve
+from akv.backends import Region, TransportSpec, resolve
 from akv_tcp.inlet import TcpInlet
 from akv_tcp.listener import Listener
 from akv_tcp.memory import Memory

@@ -89,7 +89,11 @@ class Publisher:
         claim, piece = next(iter(self._lanes[lane].items()))
         gets_slot = staged and budget.fits_slot(peer) and slots.available_to(peer)
         if not gets_slot:
-            if staged and (claim.isolated or not slots.lost_to(peer)):
+            if staged and not slots.lost_to(peer):
+                return False
+            if claim.isolated:
+                cause = "stalled peers hold every slot, so isolated receives wait: see spare_bytes"
+                self._context.warn_rarely("slots_exhausted", cause=cause)
                 return False
             if not claim.in_place and not budget.fits_pages(peer, claim.receive.size):
                 return not staged and self._stage_instead(claim, feed)

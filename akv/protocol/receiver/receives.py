@@ -195,7 +195,7 @@ class Receives:
         # The claim that has come least far is the one that the others wait for.
         claim = min(receive.claims, key=lambda claim: (claim.complete, claim.machine.state.value))
         awaited = {
-            ClaimState.QUEUED: "first contact: is the source running, and at that address?",
+            ClaimState.QUEUED: "first contact: is the source running there, and do the keys match?",
             ClaimState.WAITING: "the source to send it",
             ClaimState.OFFERED: f"{claim.lacking} bytes",
         }[claim.machine.state]

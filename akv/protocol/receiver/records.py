@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from akv.backends import Revokes
+from akv.backends.transport import Revokes
 from akv.cache.layout import Ints
 from akv.planning.route import Piece, Route
 from akv.protocol.context import Context

@@ -94,6 +94,7 @@ class Listener:
         endpoint, limit = Endpoint.parse(peer.endpoint), self.context.settings.max_peers
         if not self.context.registry.trusts(endpoint):
             cause = f"the receiver, {endpoint.address}, is not among the sender's peers="
+            cause += ": list it in that form, or have it advertise= a name that is listed"
             return Failure.of(UntrustedPeerError, cause)
         if self.peers.is_dead(peer.incarnation):
             return Failure.of(PeerLostError, "the sender has been told that this receiver is dead")

@@ -30,7 +30,7 @@ async def resolve(host: str, port: int) -> Addresses:
                 answer.set_exception(error)
 
     # Not the loop's executor: a name server that stalls would then hold up the process's exit.
-    thread = threading.Thread(target=ask, name="akv-tcp-resolve", daemon=True)
+    thread = threading.Thread(target=ask, name="akv-resolve", daemon=True)
     thread.start()
     try:
         return await asyncio.wrap_future(answer)
