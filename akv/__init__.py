@@ -3,9 +3,12 @@
 A timeout never authorises memory reuse: pages come back only on proof that nothing can touch them.
 """
 
+from akv.cache.buffers import Buffers
 from akv.cache.cache import Cache
-from akv.cache.pages import NO_PAGE
+from akv.cache.group import Group
+from akv.cache.layout import NO_PAGE
 from akv.cache.pool import PagePool
+from akv.cache.reservation import Reservation
 from akv.cache.scope import Scope
 from akv.errors import (
     AddressError,
@@ -33,8 +36,11 @@ from akv.errors import (
     UntrustedPeerError,
 )
 from akv.protocol.request import Held
+from akv.runtime.ranks import Ranks
 from akv.runtime.runtime import Runtime
+from akv.runtime.stream import Stream
 from akv.runtime.transfer import Result, Transfer
+from akv.runtime.verdicts import Verdict
 from akv.settings import Settings
 from akv.ticket import Ticket
 
@@ -42,10 +48,12 @@ __all__ = [
     "NO_PAGE",
     "AddressError",
     "AkvError",
+    "Buffers",
     "Cache",
     "ClosedError",
     "ConfigError",
     "DeclinedError",
+    "Group",
     "Held",
     "IncompatiblePeerError",
     "LayoutError",
@@ -57,11 +65,14 @@ __all__ = [
     "PayloadError",
     "PeerLostError",
     "ProtocolError",
+    "Ranks",
+    "Reservation",
     "Result",
     "Runtime",
     "Scope",
     "Settings",
     "SourceRestartedError",
+    "Stream",
     "Ticket",
     "TicketError",
     "TicketExpiredError",
@@ -72,4 +83,5 @@ __all__ = [
     "TransferTimeoutError",
     "TransportError",
     "UntrustedPeerError",
+    "Verdict",
 ]

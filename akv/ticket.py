@@ -57,8 +57,8 @@ class Ticket(_Keyed, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     Attributes:
         key: The request's id.
-        source: The sending runtime's `endpoint`, or one for each pipeline stage. A bare address
-            works too, and then means whichever runtime listens there.
+        source: The sending runtime's `endpoint`, or that of each of its ranks: its `sources`. A
+            bare address works too, and then means whichever runtime listens there.
         tokens: How many tokens of cache the transfer covers.
         content: A tag for what the pages hold, such as a hash of the prompt, adapter and salt.
         attempt: Tells apart prefills of one request. A key and an attempt are sent once.

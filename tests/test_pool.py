@@ -31,7 +31,7 @@ async def test_pages_cover_the_tokens_and_are_handed_out_once(pool):
 
 async def test_a_freed_page_returns_only_when_its_last_lease_is_released(pool, cache):
     pages = await pool.allocate(tokens=32)
-    one, other = (cache._lender.lease(np.array([2, 2, 3]), writes=False) for _ in range(2))
+    one, other = (cache._lender.lease((np.array([2, 2, 3]),), writes=False) for _ in range(2))
     pool.free(pages)
     waiting = await started(pool.allocate(tokens=32))
     cache._lender.release(one)
@@ -68,7 +68,7 @@ async def test_an_impossible_allocation_fails_at_once(pool, tokens, cause):
     [
         ([0, 5], "not allocated"),
         ([0, 0], "twice"),
-        ([0, -1], "out of range"),
+        ([0, -2], "out of range"),
         ([8], "out of range"),
     ],
 )
@@ -86,14 +86,14 @@ def test_a_cache_has_one_pool(pool, cache):
 
 @pytest.mark.parametrize(("first", "second"), [(True, True), (True, False), (False, True)])
 def test_a_write_excludes_every_other_lease_and_a_refused_lease_takes_nothing(cache, first, second):
-    cache._lender.lease(np.array([3]), writes=first)
+    cache._lender.lease((np.array([3]),), writes=first)
     with pytest.raises(akv.PageBusyError, match="page 3"):
-        cache._lender.lease(np.array([1, 3]), writes=second)
+        cache._lender.lease((np.array([1, 3]),), writes=second)
     assert cache.leased_pages == 1
 
 
 def test_releasing_twice_raises(cache):
-    lease = cache._lender.lease(np.array([3]), writes=False)
+    lease = cache._lender.lease((np.array([3]),), writes=False)
     cache._lender.release(lease)
     with pytest.raises(RuntimeError, match="not held"):
         cache._lender.release(lease)

@@ -45,21 +45,23 @@ def test_a_seed_replays_its_run():
     assert run(7).trace == run(7).trace != run(8).trace
 
 
-def survivors(storm):
-    """Run a few requests that nothing cancels or hurries, and return the receives' errors."""
+def survive(storm):
+    """Run a few requests that nothing cancels or hurries, and say whether all were received."""
     before = {job for node in storm.living for job in node.ended}
     for number in range(100, 104):
         storm.world.later((number - 100) * 5, None, partial(storm.request, number, gentle=True))
     storm.world.run(21)
     storm.settle()
     ended = [job for node in storm.living for job in node.ended if job not in before]
-    return [job.end.error for job in ended if job.have is not None and job.ticket.attempt >= 100]
+    receives = [job for job in ended if job.have is not None and job.ticket.attempt >= 100]
+    assert [job.end.error for job in receives if job.end.error] == []
+    return {job.ticket.attempt for job in receives} == {100, 101, 102, 103}
 
 
 def test_a_lossy_network_alone_fails_no_transfer():
     for seed in range(30):
         storm = Storm(seed, Faults(loss=0.03, repeat=0.2, delay=0.03))
-        assert survivors(storm) == [None] * 4, seed
+        assert survive(storm), seed
 
 
 def test_rotations_alone_fail_no_transfer():
@@ -75,7 +77,7 @@ def test_rotations_alone_fail_no_transfer():
             moment = 5 * storm.rng.randrange(4) + storm.rng.uniform(0.2, 1)
             storm.at(moment, storm.rng.choice(list(storm.world.listening)), rotate)
         with small_pieces():
-            assert survivors(storm) == [None] * 4, seed
+            assert survive(storm), seed
         rotations += sum(step[2] == "closed" for step in storm.world.trace)
     assert rotations > 500
 
@@ -86,7 +88,7 @@ def test_restarted_and_thawed_peers_are_served_again():
         storm.blow()
         storm.calm()
         storm.world.run(10)  # by then, each session that the storm broke has been given up
-        assert survivors(storm) == [None] * 4, seed
+        assert survive(storm), seed
 
 
 def free_on_timeout(patch):

@@ -19,7 +19,7 @@ MAX_RANGES = 1 << 24
 
 
 class Region(NamedTuple):
-    """Memory to register. It stays allocated until the transport has closed."""
+    """Memory to register. It stays allocated until all that was opened with it has closed."""
 
     address: int
     length: int
@@ -165,7 +165,13 @@ class Transport(Protocol):
         """Whether one inlet and one outlet serve all peers. If not, each has one connection."""
 
     async def start(self, regions: list[Region]) -> None:
-        """Learn the memory that every inlet and outlet serves."""
+        """Learn the memory that inlets and outlets serve. There may be none yet."""
+
+    def remap(self, regions: list[Region]) -> None:
+        """Learn the memory that inlets and outlets serve if they are opened from now on.
+
+        Those that are open keep theirs. The runtime closes them before any of it is unmapped.
+        """
 
     async def open_inlet(self) -> Inlet:
         """Open an inlet beside any that are open or closing."""

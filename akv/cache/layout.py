@@ -1,6 +1,7 @@
 """Where a cache's bytes are, as plain data that peers can exchange."""
 
 import math
+from functools import cached_property
 from typing import Annotated
 
 import numpy as np
@@ -8,74 +9,175 @@ from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
+Tables = tuple[Ints, ...]
+"""A page table for each group, with `NO_PAGE` wherever a transfer has no business."""
+Span = tuple[int, int]
+"""A start and a stop."""
 
-MAX_BUFFERS, MAX_AXES = 4096, 16
+NO_PAGE = -1
+"""Stands in a page table where there is no page: under a prefix, or behind a window."""
+
+MAX_GROUPS, MAX_BUFFERS, MAX_AXES, MAX_NAME = 256, 4096, 16, 128
 
 # The bounds keep a peer's layout inside 64-bit arithmetic.
+Index = Annotated[int, Meta(ge=0, lt=2**31)]
 Size = Annotated[int, Meta(ge=1, lt=2**31)]
 Offset = Annotated[int, Meta(ge=0, lt=2**62)]
+Name = Annotated[str, Meta(max_length=MAX_NAME)]
 
 
-class Axis(Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
-    """A named axis. Its stride is in bytes."""
+class _Data(Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
+    pass
 
-    name: str
+
+class Axis(_Data, frozen=True):
+    """`size` of the model's `total` indices, from `first` on. The stride is in bytes."""
+
+    name: Name
     size: Size
     stride: Offset
+    first: Index
+    total: Size
+
+    @property
+    def stop(self) -> int:
+        return self.first + self.size
 
 
-class Buffer(Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
-    """One role of one layer. An element is at `address` plus each index times its stride."""
+class Buffer(_Data, frozen=True):
+    """One role of one layer. An element is at `address` plus each index times its stride.
 
-    layer: int
-    role: str
-    dtype: str
+    A *cell* is the least of it that can move: one token or, with no token axis, one page.
+    """
+
+    layer: Index
+    role: Name
+    dtype: Name
+    format: Name
     itemsize: Size
     address: Offset
     page_stride: Offset
-    token_stride: Offset
+    token_stride: Offset | None
     axes: Annotated[tuple[Axis, ...], Meta(max_length=MAX_AXES)]
 
     def __post_init__(self) -> None:
-        if len(self.shape) < len(self.axes):
-            raise ValueError(f"{self.name} names an axis twice")
+        if len(self.shape) < len(self.axes) or any(axis.stop > axis.total for axis in self.axes):
+            raise ValueError(f"{self.name} names an axis twice, or has more of one than there is")
+
+    @property
+    def key(self) -> tuple[int, str]:
+        """What makes two ranks' buffers the same buffer."""
+        return self.layer, self.role
 
     @property
     def name(self) -> str:
         return f"layer {self.layer} {self.role}"
 
     @property
-    def token_bytes(self) -> int:
+    def cell_bytes(self) -> int:
         return self.itemsize * math.prod(axis.size for axis in self.axes)
 
     @property
     def shape(self) -> dict[str, int]:
-        """The size of each axis within a token, whatever their order in memory."""
-        return dict(sorted((axis.name, axis.size) for axis in self.axes))
+        """The whole model's size of each axis within a cell, whatever their order in memory."""
+        return dict(sorted((axis.name, axis.total) for axis in self.axes))
 
 
-class Layout(Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
-    """Buffers that share one page table.
+class GroupLayout(_Data, frozen=True, dict=True):
+    """Buffers that share a page table. With no `page_tokens`, one page holds a request's state."""
 
-    `regions` are the address and length of each allocation that holds them. A range never spans
-    two, even adjacent ones, because a transport registers each by itself.
-    """
-
+    name: Name
     pages: Size
-    page_tokens: Size
+    page_tokens: Size | None
+    window: Size | None
+    sinks: Index
     buffers: Annotated[tuple[Buffer, ...], Meta(min_length=1, max_length=MAX_BUFFERS)]
-    regions: Annotated[
-        tuple[tuple[Offset, Offset], ...], Meta(min_length=1, max_length=MAX_BUFFERS)
-    ]
 
-    @property
+    def __post_init__(self) -> None:
+        by_token = any(buffer.token_stride is not None for buffer in self.buffers)
+        if self.page_tokens is None and (by_token or self.window):
+            raise ValueError("state has no token axis and no window")
+
+    @cached_property
     def page_bytes(self) -> int:
-        return self.page_tokens * sum(buffer.token_bytes for buffer in self.buffers)
+        return sum(
+            buffer.cell_bytes * (1 if buffer.token_stride is None else self.page_tokens or 1)
+            for buffer in self.buffers
+        )
+
+    @cached_property
+    def layers(self) -> frozenset[int]:
+        return frozenset(buffer.layer for buffer in self.buffers)
 
     def pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_tokens)
+        return min(tokens, 1) if self.page_tokens is None else -(-tokens // self.page_tokens)
 
-    def positions(self, start: int, stop: int) -> slice:
+    def entries(self, start: int, stop: int) -> slice:
         """The entries of a page table that hold the tokens `[start, stop)`."""
-        first = start // self.page_tokens
+        first = 0 if self.page_tokens is None else start // self.page_tokens
         return slice(first, self.pages_for(stop) if stop > start else first)
+
+    def stale(self, history: int) -> Span | None:
+        """The tokens, in whole pages, that no query after `history` tokens attends to."""
+        if self.window is None or (size := self.page_tokens) is None:
+            return None
+        first = self.pages_for(min(history, self.sinks))
+        stop = (history + 1 - self.window) // size
+        return (first * size, stop * size) if stop > first else None
+
+    def meaning(self, buffer: Buffer) -> str:
+        """All that must be equal for `buffer` to be exchanged. Placement is no part of it."""
+        parts = [buffer.dtype, str(buffer.shape)]
+        if self.page_tokens is None:
+            parts.append("of state")
+        elif buffer.token_stride is None:  # it cannot be cut, so the page size is part of it
+            parts.append(f"for each {self.page_tokens} tokens")
+        if buffer.format:
+            parts.append(f"in format {buffer.format!r}")
+        if self.window is not None:
+            parts.append(f"with a window of {self.window} and {self.sinks} sinks")
+        return " ".join(parts)
+
+
+class Layout(_Data, frozen=True, dict=True):
+    """One rank's cache.
+
+    `borders` are the addresses at which its allocations start. A range never spans two, even
+    adjacent ones, because a transport registers each by itself.
+    """
+
+    groups: Annotated[tuple[GroupLayout, ...], Meta(min_length=1, max_length=MAX_GROUPS)]
+    borders: Annotated[tuple[Offset, ...], Meta(min_length=1, max_length=MAX_BUFFERS)]
+
+    def __post_init__(self) -> None:
+        buffers = [buffer for group in self.groups for buffer in group.buffers]
+        if not len({buffer.key for buffer in buffers}) == len(buffers) <= MAX_BUFFERS:
+            raise ValueError(f"a layout has at most {MAX_BUFFERS} buffers, each once")
+
+    @cached_property
+    def buffers(self) -> list[Buffer]:
+        """Those of all groups. A buffer's *number* is its place here."""
+        return [buffer for group in self.groups for buffer in group.buffers]
+
+    @cached_property
+    def homes(self) -> list[int]:
+        """The group of each buffer."""
+        return [index for index, group in enumerate(self.groups) for _ in group.buffers]
+
+    @cached_property
+    def layers(self) -> list[int]:
+        return sorted({buffer.layer for buffer in self.buffers})
+
+    def size(self, tables: Tables) -> int:
+        """The bytes of the pages in `tables`."""
+        return sum(
+            group.page_bytes * int(np.count_nonzero(table != NO_PAGE))
+            for group, table in zip(self.groups, tables, strict=False)
+        )
+
+
+def without(span: Span, gap: Span | None) -> list[Span]:
+    """Return what is left of `span`."""
+    start, stop = span
+    parts = [span] if gap is None else [(start, min(stop, gap[0])), (max(start, gap[1]), stop)]
+    return [part for part in parts if part[0] < part[1]]

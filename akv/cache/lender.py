@@ -1,20 +1,35 @@
 """Leases: who may touch which pages."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import anyio
 import numpy as np
 from numpy.typing import NDArray
 
-from akv.cache.layout import Ints
-from akv.errors import PageBusyError
+from akv.cache.layout import NO_PAGE, Ints, Tables
+from akv.errors import PageBusyError, PageError
 
 _WRITING = -1
 
 
+class Space:
+    """The page numbers of one group, or of several that share them."""
+
+    def __init__(self, label: str, domains: Ints, *, usable: bool) -> None:
+        self.label = label  # for messages
+        self.domains = domains
+        self.usable = np.full(len(domains), usable)  # mapped, registered, and not being shrunk
+        self.allocated = np.zeros(len(domains), np.bool_)  # by a `PagePool`
+        self.readers = np.zeros(len(domains), np.int32)
+
+    def available(self) -> NDArray[np.bool_]:
+        return np.where(self.readers, False, self.usable & ~self.allocated)
+
+
 @dataclass(eq=False)
 class Lease:
-    pages: Ints
+    tables: Tables  # with no `NO_PAGE`, and so no longer positional
     writes: bool
 
 
@@ -23,30 +38,24 @@ class Lender:
 
     The lender belongs to the cache and not to a runtime, so a lease that a runtime could not
     release outlives it.
+
+    Args:
+        spaces: The space of each group.
     """
 
-    def __init__(self, pages: int) -> None:
-        self._readers = np.zeros(pages, np.int32)
+    def __init__(self, spaces: Sequence[Space]) -> None:
+        self.spaces = spaces
         self._leases: set[Lease] = set()
-        self.on_release: Callable[[], None] | None = None
+        self._changed: anyio.Event | None = None
 
-    def lease(self, pages: Ints, *, writes: bool) -> Lease:
-        """Lease all of `pages` or none of them. Pages to be written must be distinct."""
-        readers = self._readers[pages]
-        busy = readers != 0 if writes else readers == _WRITING
-        if busy.any():
-            at = busy.argmax()
-            use = "written by a receive" if readers[at] == _WRITING else "read by a send"
-            raise PageBusyError(
-                f"page {pages[at]} is already being {use}: "
-                "wait for that transfer's release, or use other pages"
-            )
-        if writes:
-            self._readers[pages] = _WRITING
-        else:
+    def lease(self, tables: Tables, *, writes: bool) -> Lease:
+        """Lease all pages of `tables` or none of them. Pages to be written must be distinct."""
+        lease = Lease(tuple(table[table != NO_PAGE] for table in tables), writes)
+        for space, pages in zip(self.spaces, lease.tables, strict=False):
+            _check_free(space, pages, writes=writes)
+        for space, pages in zip(self.spaces, lease.tables, strict=False):
             # Assignment counts a page that is listed twice once, here and on release alike.
-            self._readers[pages] = readers + 1
-        lease = Lease(pages, writes)
+            space.readers[pages] = _WRITING if writes else space.readers[pages] + 1
         self._leases.add(lease)
         return lease
 
@@ -54,13 +63,37 @@ class Lender:
         if lease not in self._leases:
             raise RuntimeError("released a lease that is not held")
         self._leases.remove(lease)
-        if lease.writes:
-            self._readers[lease.pages] = 0
-        else:
-            self._readers[lease.pages] -= 1
-        if self.on_release is not None:
-            self.on_release()
+        for space, pages in zip(self.spaces, lease.tables, strict=False):
+            space.readers[pages] = 0 if lease.writes else space.readers[pages] - 1
+        self.notify()
 
-    def leased(self) -> NDArray[np.bool_]:
-        """For each page, whether it has a lease."""
-        return np.not_equal(self._readers, 0)
+    def count(self) -> int:
+        """How many pages have a lease."""
+        return sum(int(np.count_nonzero(space.readers)) for space in set(self.spaces))
+
+    def notify(self) -> None:
+        """Some page may have become available."""
+        if self._changed is not None:
+            self._changed.set()
+            self._changed = None
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            self._changed = self._changed or anyio.Event()
+            await self._changed.wait()
+
+
+def _check_free(space: Space, pages: Ints, *, writes: bool) -> None:
+    if not (usable := space.usable[pages]).all():
+        raise PageError(
+            f"page {pages[usable.argmin()]}{space.label} is not mapped, or is being shrunk away"
+        )
+    readers = space.readers[pages]
+    busy = readers != 0 if writes else readers == _WRITING
+    if busy.any():
+        at = busy.argmax()
+        use = "written by a receive" if readers[at] == _WRITING else "read by a send"
+        raise PageBusyError(
+            f"page {pages[at]}{space.label} is already being {use}: "
+            "wait for that transfer's release, or use other pages"
+        )

@@ -1,70 +1,127 @@
 """Checking the page numbers that callers pass."""
 
 import reprlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from akv.cache.layout import Ints, Layout
+from akv.cache.layout import NO_PAGE, GroupLayout, Ints, Layout, Tables, without
+from akv.cache.lender import Space
 from akv.errors import PageError
 from akv.ticket import is_count
 
-Pages = Sequence[int] | NDArray[np.integer[Any]] | torch.Tensor
+Table = Sequence[int] | NDArray[np.integer[Any]] | torch.Tensor
+Pages = Table | Mapping[str, Table]
+"""A page table for each group, by name. With one group, the table alone will do."""
 
-NO_PAGE = -1
-"""Stands in a page table where there is no page, such as under a prefix that is not wanted."""
+T = TypeVar("T")
 
 
-def page_numbers(pages: Pages, total: int, *, entries: int | None = None) -> Ints:
-    """Copy `pages` into an array, so that the caller may go on changing its own.
+def label(group: GroupLayout) -> str:
+    return f" of group {group.name!r}" if group.name else ""
 
-    With `entries`, it is a page table: it may hold `NO_PAGE`, and engines pad it with anything.
+
+def by_group(given: T | Mapping[str, T], groups: Sequence[GroupLayout], what: str) -> list[T]:
+    """Names of other groups are ignored, so that all pipeline stages can pass one mapping."""
+    if not isinstance(given, Mapping):
+        return [given] * len(groups)
+    if missing := [group.name for group in groups if group.name not in given]:
+        wanted = f"the groups {missing}" if missing[0] else "no names: this cache's group has none"
+        raise PageError(f"{what} has {reprlib.repr(list(given))}, and needs {wanted}")
+    return [given[group.name] for group in groups]
+
+
+def tables_in(pages: Pages, layout: Layout) -> list[Table]:
+    if not isinstance(pages, Mapping) and len(layout.groups) > 1:
+        names = [group.name for group in layout.groups]
+        raise PageError(f"pages must map each of the groups {names} to its page table")
+    return by_group(pages, layout.groups, "pages")
+
+
+def page_numbers(table: Table, group: GroupLayout, entries: int | None = None) -> Ints:
+    """Copy `table`, so that the caller may go on changing its own. It may hold `NO_PAGE`.
+
+    Past `entries`, engines pad a table with anything.
     """
     try:
-        given = np.asarray(pages.cpu() if isinstance(pages, torch.Tensor) else pages)
+        given = np.asarray(table.cpu() if isinstance(table, torch.Tensor) else table)
     except (TypeError, ValueError, RuntimeError) as error:
         raise PageError(f"pages must be a flat sequence of integers: {error}") from None
     if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
-        raise PageError(f"pages must be a flat sequence of integers, not {reprlib.repr(pages)}")
+        raise PageError(f"pages must be a flat sequence of integers, not {reprlib.repr(table)}")
     given = given[:entries]
-    outside = (given < (0 if entries is None else NO_PAGE)) | (given >= total)
+    outside = (given < NO_PAGE) | (given >= group.pages)
     if outside.any():
         at = outside.argmax()
         raise PageError(
-            f"page {given[at]} at position {at} is out of range: "
-            f"the cache has pages 0 to {total - 1}"
+            f"page {given[at]} at position {at}{label(group)} is out of range: "
+            f"the cache has pages 0 to {group.pages - 1}"
         )
     return given.astype(np.int64)
 
 
-def page_table(pages: Pages, layout: Layout, tokens: int, have: int = 0) -> Ints:
-    """Return `pages` as a table with a page for each of the tokens `[have, tokens)`."""
-    if not is_count(have) or have > tokens:
-        raise PageError(f"have must be an integer from 0 to the {tokens} tokens, not {have!r}")
-    if have % layout.page_tokens and have != tokens:
-        raise PageError(f"have={have} is not on a boundary of the {layout.page_tokens}-token pages")
-    table = page_numbers(pages, layout.pages, entries=layout.pages_for(tokens))
-    needed = layout.positions(have, tokens)
-    if have < tokens and len(table) < needed.stop:
-        prefix = ", counting those of the prefix" if have else ""
-        raise PageError(
-            f"too few pages: {tokens} tokens need {needed.stop} pages of {layout.page_tokens}"
-            f"{prefix}, and {len(table)} were given"
-        )
-    missing = table[needed] == NO_PAGE
-    if missing.any():
-        raise PageError(
-            f"page {NO_PAGE} (NO_PAGE) at position {needed.start + missing.argmax()} "
-            "is out of range: tokens there need a page"
-        )
-    return table
+def page_table(table: Table, group: GroupLayout, history: int, have: int, stop: int) -> Ints:
+    """Check that `table` has a page for each of the tokens `[have, stop)` that is not stale.
+
+    Stale entries come back as `NO_PAGE`: an engine may have left anything there.
+    """
+    numbers = page_numbers(table, group, group.pages_for(stop))
+    stale = group.stale(history)
+    for needed in (group.entries(*span) for span in without((have, stop), stale)):
+        if len(numbers) < needed.stop:
+            size = f" of {group.page_tokens}" if group.page_tokens else ""
+            prefix = ", counting those of the prefix" if have else ""
+            raise PageError(
+                f"too few pages{label(group)}: {stop} tokens need {group.pages_for(stop)} pages"
+                f"{size}{prefix}, and {len(numbers)} were given"
+            )
+        if (missing := numbers[needed] == NO_PAGE).any():
+            raise PageError(
+                f"page {NO_PAGE} (NO_PAGE) at position {needed.start + missing.argmax()}"
+                f"{label(group)} is out of range: tokens there need a page"
+            )
+    if stale is not None:
+        numbers[group.entries(*stale)] = NO_PAGE
+    return numbers
 
 
-def check_distinct(pages: Ints) -> None:
-    ordered = np.sort(pages[pages != NO_PAGE].astype(np.int32))
-    repeats = ordered[1:] == ordered[:-1]
-    if repeats.any():
-        raise PageError(f"page {ordered[repeats.argmax()]} is listed twice")
+def source_tables(pages: Pages, layout: Layout, tokens: int) -> Tables:
+    pairs = zip(tables_in(pages, layout), layout.groups, strict=True)
+    return tuple(page_table(table, group, tokens, 0, tokens) for table, group in pairs)
+
+
+def destination_tables(
+    pages: Pages,
+    layout: Layout,
+    spaces: Sequence[Space],
+    tokens: int,
+    have: int | Mapping[str, int],
+) -> tuple[Tables, tuple[int, ...]]:
+    """Return the pages to be written, and how many tokens each group has."""
+    haves = by_group(have, layout.groups, "have")
+    tables = []
+    for table, group, had in zip(tables_in(pages, layout), layout.groups, haves, strict=True):
+        if not is_count(had) or had > tokens:
+            raise PageError(f"have must be an integer from 0 to the {tokens} tokens, not {had!r}")
+        if had % (group.page_tokens or 1) and had != tokens:
+            raise PageError(
+                f"have={had} is not on a boundary of the {group.page_tokens}-token pages"
+                f"{label(group)}"
+            )
+        tables.append(page_table(table, group, tokens, int(had), tokens))
+    check_distinct(tables, spaces)  # with the prefix, which must not be overwritten
+    for numbers, group, had in zip(tables, layout.groups, haves, strict=True):
+        numbers[: len(numbers) if had == tokens else group.entries(had, tokens).start] = NO_PAGE
+    return tuple(tables), tuple(map(int, haves))
+
+
+def check_distinct(tables: Sequence[Ints], spaces: Sequence[Space]) -> None:
+    for space in dict.fromkeys(spaces):
+        pages = np.concatenate([t for t, s in zip(tables, spaces, strict=True) if s is space])
+        ordered = np.sort(pages[pages != NO_PAGE].astype(np.int32))
+        repeats = ordered[1:] == ordered[:-1]
+        if repeats.any():
+            raise PageError(f"page {ordered[repeats.argmax()]}{space.label} is listed twice")

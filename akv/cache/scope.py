@@ -2,7 +2,7 @@
 
 import hashlib
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -21,15 +21,16 @@ _SHOWN = 200
 class Scope:
     """Everything that changes what a cache's bytes mean, and that its tensors do not show.
 
-    Peers exchange pages only if their scopes, dtypes and head geometry are equal. Placement, page
-    size and axis order are no part of the meaning. The optional fields take any JSON-like value.
+    Peers exchange pages only if their scopes, dtypes, head geometry and windows are equal.
+    Placement, parallelism, page size and axis order are no part of the meaning. The optional fields
+    take any JSON-like value.
 
     Attributes:
         model: The checkpoint's name.
         revision: Its exact version, such as a commit hash.
         quantization: How weights and the cache are quantised, with the cache's scales.
         rope: RoPE settings that override the checkpoint's.
-        attention: Windows, sinks and sparsity.
+        attention: Sparsity, and whatever else of attention its groups do not state.
         lora: An adapter that applies to every request. Put a request's own in `Ticket.content`.
         speculation: The speculative mode and its drafter.
         extra: Anything else that peers must agree on.
@@ -55,15 +56,18 @@ class Scope:
         _encode(self)
 
 
-def meaning_of(scope: Scope, layout: Layout) -> Meaning:
-    # Sets, because stages of a pipeline hold different numbers of layers. The planner compares
-    # each layer by itself.
-    dtypes = {buffer.dtype for buffer in layout.buffers}
-    shapes = {f"{buffer.role} {buffer.shape}" for buffer in layout.buffers}
-    return _encode(scope) | {
-        "dtype": _canonical("dtype", ", ".join(sorted(dtypes))),
-        "geometry": _canonical("geometry", ", ".join(sorted(shapes))),
+def geometry_of(layout: Layout) -> set[str]:
+    """Describe each kind of buffer, whichever layers and shards of it this rank has."""
+    return {
+        f"{buffer.role} {group.meaning(buffer)}"
+        for group in layout.groups
+        for buffer in group.buffers
     }
+
+
+def meaning_of(scope: Scope, geometry: Iterable[str]) -> Meaning:
+    """`geometry` is that of all an engine's ranks. The planner compares each layer by itself."""
+    return _encode(scope) | {"geometry": _canonical("geometry", ", ".join(sorted(set(geometry))))}
 
 
 def digest_of(meaning: Meaning) -> str:

@@ -55,5 +55,5 @@ class PagedKV:
         return past
 
     def _locate(self, pages: Sequence[int], tokens: int) -> tuple[torch.Tensor, torch.Tensor]:
-        positions, size = torch.arange(tokens), self.cache.page_tokens
+        positions, size = torch.arange(tokens), self.cache.page_tokens or 1
         return torch.as_tensor(pages)[positions // size], positions % size

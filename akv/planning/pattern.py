@@ -1,10 +1,21 @@
-"""How a run of tokens within one page breaks into ranges that are contiguous on both sides."""
+"""How a run of cells within one page breaks into ranges that are contiguous on both sides."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
-from akv.cache.layout import Buffer, Ints
+from akv.cache.layout import Buffer, Ints, Span
+
+Box = tuple[Span, ...]
+"""A part of a cell: a range of the model's indices on each axis, in order of the axes' names."""
+
+
+def overlap(source: Buffer, destination: Buffer) -> Box | None:
+    """Return what both ranks have of one buffer, if that is anything."""
+    pairs = zip(*(sorted(b.axes, key=lambda a: a.name) for b in (source, destination)), strict=True)
+    box = tuple((max(a.first, b.first), min(a.stop, b.stop)) for a, b in pairs)
+    return box if all(start < stop for start, stop in box) else None
 
 
 class Dimension(NamedTuple):
@@ -20,24 +31,34 @@ class Geometry(NamedTuple):
     """
 
     itemsize: int
+    origins: tuple[int, int]  # where the part that they have in common starts in a cell
     page_strides: tuple[int, int]
-    token_strides: tuple[int, int]
+    cell_strides: tuple[int, int]
     inner: tuple[Dimension, ...]
 
     @classmethod
-    def of(cls, source: Buffer, destination: Buffer) -> "Geometry":
-        strides = {axis.name: axis.stride for axis in destination.axes}
+    def of(cls, source: Buffer, destination: Buffer, box: Box) -> "Geometry":
+        ours, theirs = (sorted(b.axes, key=lambda a: a.name) for b in (source, destination))
+        shared = list(zip(box, ours, theirs, strict=True))
         return cls(
             source.itemsize,
+            (
+                sum((start - axis.first) * axis.stride for (start, _), axis, _ in shared),
+                sum((start - axis.first) * axis.stride for (start, _), _, axis in shared),
+            ),
             (source.page_stride, destination.page_stride),
-            (source.token_stride, destination.token_stride),
-            tuple(Dimension(axis.size, axis.stride, strides[axis.name]) for axis in source.axes),
+            (source.token_stride or 0, destination.token_stride or 0),
+            tuple(Dimension(stop - start, a.stride, b.stride) for (start, stop), a, b in shared),
         )
 
-    def fold(self, tokens: int) -> tuple[int, list[Dimension]]:
-        """Return the width of the ranges in `tokens` tokens, and the dimensions left over."""
+    @property
+    def cell_bytes(self) -> int:
+        return self.itemsize * math.prod(dimension.size for dimension in self.inner)
+
+    def fold(self, cells: int) -> tuple[int, list[Dimension]]:
+        """Return the width of the ranges in `cells` cells, and the dimensions left over."""
         width, outer = self.itemsize, []
-        dimensions = [Dimension(tokens, *self.token_strides), *self.inner]
+        dimensions = [Dimension(cells, *self.cell_strides), *self.inner]
         for dimension in sorted(dimensions, key=lambda dimension: dimension.source_stride):
             if dimension.source_stride == dimension.destination_stride == width:
                 width *= dimension.size
@@ -45,10 +66,10 @@ class Geometry(NamedTuple):
                 outer.append(dimension)
         return width, outer
 
-    def pattern(self, tokens: int, side: int) -> tuple[int, Ints]:
-        """Return the ranges' width, and their offsets on one side from the first token."""
-        width, outer = self.fold(tokens)
-        offsets = np.zeros(1, np.int64)
+    def pattern(self, cells: int, side: int) -> tuple[int, Ints]:
+        """Return the ranges' width, and their offsets on one side from the first cell."""
+        width, outer = self.fold(cells)
+        offsets = np.array([self.origins[side]], np.int64)
         for size, *strides in outer:
             offsets = (np.arange(size)[:, None] * strides[side] + offsets).ravel()
         return width, offsets

@@ -5,7 +5,7 @@ from typing import Literal
 
 from akv.cache.layout import Ints
 from akv.errors import AkvError
-from akv.planning.route import Piece, Route
+from akv.planning.leg import Leg, Piece
 from akv.protocol.messages import Process
 
 Direction = Literal["inlet", "outlet"]
@@ -90,7 +90,7 @@ class Allow:
 
     inlet: int
     grant: int
-    route: Route
+    leg: Leg
     piece: Piece
     pages: Ints
     slot: int | None
@@ -124,7 +124,7 @@ class StartWrite:
     write: int
     connection: int
     grant: int
-    route: Route
+    leg: Leg
     piece: Piece
     pages: Ints
     target: InPlace | Staged
@@ -135,10 +135,17 @@ class Scatter:
     """Copy a receive slot into pages, then call `Core.scattered`."""
 
     grant: int
-    route: Route
+    leg: Leg
     piece: Piece
     pages: Ints
     slot: int
+
+
+@dataclass(slots=True)
+class Progress:
+    """More of a receive has arrived since `Core.has_layer` last said no."""
+
+    transfer: int
 
 
 @dataclass(slots=True)
@@ -182,6 +189,7 @@ Action = (
     | Withdraw
     | StartWrite
     | Scatter
+    | Progress
     | End
     | Release
     | Log

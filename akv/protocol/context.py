@@ -24,7 +24,6 @@ class Context:
         self.settings = settings
         self.registry = registry
         self.shared = shared  # whether all peers go through one inlet and one outlet
-        self.page_bytes = profile.layout.page_bytes
         self.now = 0.0
         self.timers = Timers()
         self.actions: deque[Action] = deque()

@@ -1,9 +1,10 @@
 """The core's one door: events and the time go in, actions come out."""
 
+from collections.abc import Iterable
 from itertools import islice
 
 from akv.backends.transport import Revokes
-from akv.cache.layout import Ints
+from akv.cache.layout import Tables
 from akv.errors import (
     ClosedError,
     IncompatiblePeerError,
@@ -81,30 +82,31 @@ class Core:
     # From the host.
 
     def send(
-        self,
-        ticket: Ticket,
-        table: Ints,
-        *,
-        aux: bytes,
-        receivers: int,
-        claim_timeout: float,
-        timeout: float | None,
-        ready: bool = True,
+        self, ticket: Ticket, *, receivers: int, claim_timeout: float, timeout: float | None
     ) -> int:
-        """Start a send and return its id, or raise having changed nothing."""
+        """Start a send with nothing ready and return its id, or raise having changed nothing."""
         self._check_admitting(ticket)
         self._sends.check(ticket)
-        send = Send(self._context, self._requests, ticket, table, aux, receivers, claim_timeout)
-        send.ready = ready
+        send = Send(self._context, self._requests, ticket, receivers, claim_timeout)
         self._sends.start(send, timeout)
         return send.id
+
+    def offer(
+        self, transfer: int, tables: Tables, layers: Iterable[int], tokens: int, aux: bytes | None
+    ) -> None:
+        """The first `tokens` of `layers` may be read. With `aux`, that completes the send.
+
+        `tables` has the pages of all that is ready, and never changes those of an earlier offer.
+        """
+        if isinstance(send := self._requests.get(transfer), Send) and send.open:
+            self._sends.offer(send, tables, layers, tokens, aux)
 
     def receive(
         self,
         ticket: Ticket,
-        table: Ints,
+        tables: Tables,
         *,
-        have: int,
+        have: tuple[int, ...],
         intent: Intent,
         timeout: float | None,
         ready: bool = True,
@@ -113,7 +115,7 @@ class Core:
         self._check_admitting(ticket)
         self._dialler.check(ticket)
         self._receives.check(ticket, intent)
-        receive = Receive(self._context, self._requests, ticket, table, have, intent)
+        receive = Receive(self._context, self._requests, ticket, tables, have, intent)
         receive.ready = ready
         self._receives.start(receive, timeout)
         for claim in list(receive.claims):
@@ -122,19 +124,34 @@ class Core:
         return receive.id
 
     def ready(self, transfer: int) -> None:
-        """The work that was queued on the device before a transfer that is not `ready` is over."""
-        match self._requests.get(transfer):
-            case Send() as send:
-                self._sends.ready(send)
-            case Receive() as receive:
-                self._receives.ready(receive)
+        """The work that was queued on the device before a receive that is not `ready` is over."""
+        if isinstance(receive := self._requests.get(transfer), Receive) and receive.open:
+            self._receives.ready(receive)
 
-    def cancel(self, transfer: int) -> None:
+    def has_layer(self, transfer: int, layer: int) -> bool:
+        """Whether all that a receive wants of `layer` is in its pages."""
+        receive = self._requests.get(transfer)
+        return isinstance(receive, Receive) and self._receives.has_layer(receive, layer)
+
+    def cancel(self, transfer: int, failure: Failure | None = None) -> None:
         self._end(
             self._requests.get(transfer),
-            Failure.of(TransferCancelledError, "the sender cancelled it"),
-            Failure.of(TransferCancelledError, "the receiver cancelled it"),
+            failure or Failure.of(TransferCancelledError, "the sender cancelled it"),
+            failure or Failure.of(TransferCancelledError, "the receiver cancelled it"),
         )
+
+    def renew(self) -> None:
+        """The registered memory has changed. Nothing more goes through the gateways there are.
+
+        Each peer gets the new metadata before any grant that could need it.
+        """
+        self._grants.inlets.retire_all()
+        self._writes.outlets.retire_all()
+
+    @property
+    def renewed(self) -> bool:
+        """Whether every gateway from before the last `renew` has gone."""
+        return self._grants.inlets.renewed and self._writes.outlets.renewed
 
     def drain(self) -> None:
         """Close admission. Open transfers carry on."""

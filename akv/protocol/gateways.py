@@ -44,6 +44,7 @@ class Gateway(Generic[A]):
     probes: int = 0  # that may yet arrive
     deadline: int | None = None  # while it retires
     stalled: bool = False
+    obsolete: bool = False  # it is to retire as soon as it has opened
 
     @property
     def usable(self) -> bool:
@@ -81,6 +82,10 @@ class Gateways(Generic[A]):
     def __contains__(self, gateway: int) -> bool:
         return gateway in self._all
 
+    @property
+    def renewed(self) -> bool:
+        return not any(gateway.obsolete for gateway in self._all.values())
+
     def join(self, user: User) -> Gateway[A]:
         """Return the gateway for a new connection. If it is not `usable` yet, `user` is told."""
         gateway = self._current or self._open()
@@ -107,6 +112,11 @@ class Gateways(Generic[A]):
         for user in list(gateway.users):
             user.gateway_retired()
 
+    def retire_all(self) -> None:
+        for gateway in list(self._all.values()):
+            gateway.obsolete = True
+            self.retire(gateway)
+
     def finished(self, gateway: Gateway[A], access: A) -> None:
         del gateway.accesses[access]
         if gateway in self._retiring and not access.overdue:
@@ -126,10 +136,11 @@ class Gateways(Generic[A]):
         gateway = self._all[number]
         gateway.machine.move(GatewayState.OPEN)
         gateway.metadata, gateway.revokes = metadata, revokes
-        for user in list(gateway.users):
-            user.gateway_opened()
-        if not self._shared and not gateway.users:
+        if gateway.obsolete or not (self._shared or gateway.users):
             self.retire(gateway)
+        else:
+            for user in list(gateway.users):
+                user.gateway_opened()
 
     def failed(self, number: int, error: str) -> None:
         """It did not open. The next session tries again."""

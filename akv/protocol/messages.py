@@ -9,10 +9,10 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from akv.cache.layout import Layout, Offset
+from akv.cache.layout import MAX_BUFFERS, MAX_GROUPS, Layout, Offset
 from akv.cache.scope import Meaning
 from akv.errors import AkvError
-from akv.planning.route import Piece
+from akv.planning.leg import Piece
 from akv.settings import MAX_SLOT_BYTES, MAX_SLOTS
 from akv.ticket import MAX_TEXT, Endpoint
 
@@ -23,7 +23,7 @@ MAX_AUX_BYTES = 1 << 20
 MAX_OPEN_GRANTS = 64
 """How many unreported grants one session may have."""
 MAX_GRANT_RANGES = 1 << 22
-"""A grant's size, in units of its route's narrowest range."""
+"""A grant's size, in units of its leg's narrowest range."""
 MAX_BATCH_MESSAGES = 32
 """Handling one batch is one step of the peer's loop."""
 _MAX_CAUSE = 8192
@@ -64,6 +64,18 @@ class Process(_Closed, frozen=True):
     started: Count
 
 
+class Team(_Closed, frozen=True):
+    """The ranks that serve the same requests, and which of them a runtime is."""
+
+    name: Text
+    rank: Count
+    size: Count
+
+    def __post_init__(self) -> None:
+        if self.rank >= self.size:
+            raise ValueError(f"a team of {self.size} has no rank {self.rank}")
+
+
 class Profile(_Closed, frozen=True):
     """What a runtime says of itself at first contact."""
 
@@ -75,6 +87,7 @@ class Profile(_Closed, frozen=True):
     staging: Staging
     peer_timeout: Annotated[float, Meta(ge=0.1)]
     process: Process | None
+    team: Team
 
     def __post_init__(self) -> None:
         if Endpoint.parse(self.endpoint).incarnation != self.incarnation:
@@ -127,7 +140,10 @@ class Reconnect(_Tagged, frozen=True):
 
 
 class Claim(_Tagged, frozen=True):
-    """Receiver: I want this send, will want it, or decline it for `failure`."""
+    """Receiver: I want this send, will want it, or decline it for `failure`.
+
+    The claims of a team's ranks that have the same `turn` are one receiver.
+    """
 
     claim: Count
     intent: Intent
@@ -136,6 +152,7 @@ class Claim(_Tagged, frozen=True):
     tokens: Count
     content: Text
     incarnation: Text | None
+    turn: Count
     failure: Failure | None = None
 
 
@@ -146,11 +163,15 @@ class Noted(_Tagged, frozen=True):
 
 
 class Offer(_Tagged, frozen=True):
-    """Sender: the pages are ready, in this many runs of consecutive numbers."""
+    """Sender: so many tokens of each of my layers are ready. More follow until one has `aux`.
+
+    `runs` counts the runs of consecutive page numbers in each of its groups.
+    """
 
     claim: Count
-    runs: Count
-    aux: Annotated[bytes, Meta(max_length=MAX_AUX_BYTES)]
+    ready: Annotated[list[Count], Meta(max_length=MAX_BUFFERS)]
+    runs: Annotated[list[Count], Meta(max_length=MAX_GROUPS)]
+    aux: Annotated[bytes, Meta(max_length=MAX_AUX_BYTES)] | None
 
 
 class Refuse(_Tagged, frozen=True):

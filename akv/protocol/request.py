@@ -1,10 +1,9 @@
 """The two ends that sends and receives share: the outcome and the release."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Literal, Protocol
 
-from akv.cache.layout import Ints
+from akv.cache.layout import Tables
 from akv.protocol.actions import End, Release
 from akv.protocol.context import Context
 from akv.protocol.messages import Failure
@@ -63,14 +62,11 @@ class Request:
         context: Context,
         registry: dict[int, "Request"],
         ticket: Ticket,
-        table: Ints,
-        have: int,
+        tables: Tables,
     ) -> None:
         self.id = next(context.ids)
         self.ticket = ticket
-        self.table = table
-        self.have = have
-        self.ready = True
+        self.tables = tables
         self.moved = 0
         self.deadline: int | None = None
         self._context = context
@@ -83,15 +79,6 @@ class Request:
     @property
     def open(self) -> bool:
         return self._machine.state is TransferState.OPEN
-
-    @cached_property
-    def size(self) -> int:
-        """The size of its leased pages."""
-        layout = self._context.profile.layout
-        return (
-            len(self.table[layout.positions(self.have, self.ticket.tokens)])
-            * self._context.page_bytes
-        )
 
     def add_accessor(self, accessor: Accessor) -> None:
         if not self.open:
@@ -121,8 +108,8 @@ class Request:
         """Describe the pages, if the request has ended and they are not released."""
         if self.open or not self._accessors:
             return None
-        oldest = next(iter(self._accessors))
-        return Held(self.ticket, oldest.peer, "pages", self.size, oldest.missing)
+        oldest, size = next(iter(self._accessors)), self._context.profile.layout.size(self.tables)
+        return Held(self.ticket, oldest.peer, "pages", size, oldest.missing)
 
     def _release_if_unused(self) -> None:
         if not self.open and not self._accessors:

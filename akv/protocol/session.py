@@ -14,7 +14,6 @@ from akv.protocol.states import SESSION, Machine, SessionState
 from akv.protocol.stream import Stream
 
 _BEATS_PER_TIMEOUT = 4
-_REASONS_SHOWN = 8
 _MAX_BACKLOG = 65536  # unacknowledged messages, beside those about open claims
 
 
@@ -24,12 +23,10 @@ def refusal(sender: Profile, receiver: Profile) -> Failure | None:
         sender.meaning | {"transport": sender.transport},
         receiver.meaning | {"transport": receiver.transport},
     )
-    return incompatible(reasons or obstacles(sender.layout, receiver.layout))
+    return incompatible(reasons + obstacles(sender.layout, receiver.layout))
 
 
 def incompatible(reasons: list[str]) -> Failure | None:
-    if len(reasons) > _REASONS_SHOWN:
-        reasons = [*reasons[:_REASONS_SHOWN], f"and {len(reasons) - _REASONS_SHOWN} more"]
     return Failure.of(IncompatiblePeerError, "; ".join(reasons)) if reasons else None
 
 

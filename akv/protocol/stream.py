@@ -98,6 +98,6 @@ class Stream:
 
 def _bulk(message: Message) -> int:
     match message:
-        case Offer(aux=data) | Grant(target=bytes() as data):
+        case Offer(aux=bytes() as data) | Grant(target=bytes() as data):
             return len(data)
     return 0

@@ -6,8 +6,8 @@ import anyio
 from anyio.abc import TaskGroup
 
 from akv.backends import Region
-from akv.cache.scope import digest_of, meaning_of
-from akv.errors import TransportError
+from akv.cache.scope import Meaning, digest_of, geometry_of, meaning_of
+from akv.errors import ClosedError, TransportError
 from akv.protocol.core import Core
 from akv.protocol.messages import Profile
 from akv.runtime.channel import Channel
@@ -18,6 +18,7 @@ from akv.runtime.gateways import Doors
 from akv.runtime.ledger import Ledger
 from akv.runtime.log import log
 from akv.runtime.processes import this_process
+from akv.runtime.ranks import Card, Ranks, Roster
 from akv.ticket import Endpoint
 
 _HOLDS: set["Assembly"] = set()
@@ -27,44 +28,66 @@ _HOLDS: set["Assembly"] = set()
 class Assembly:
     """The order is: hold the memory, register, use, prove that access has ended, deregister."""
 
-    def __init__(self, config: Configuration) -> None:
-        self._config = config
+    def __init__(self, config: Configuration, ranks: Ranks | None) -> None:
+        self._config, self._ranks, self._extents = config, ranks, config.cache._extents
         self._channel: Channel | None = None
-        self._meaning = meaning_of(config.scope, config.cache._layout)
-        self.digest = digest_of(self._meaning)
+        self._driver: Driver | None = None
+        self._waiting: anyio.CancelScope | None = None
+        self._closed = anyio.Event()
+        self._geometry = geometry_of(config.cache._layout)
+        self.roster: Roster | None = None  # once it has started
         self.endpoint: Endpoint | None = None
+
+    @property
+    def meaning(self) -> Meaning:
+        return meaning_of(
+            self._config.scope, self.roster.geometry if self.roster else self._geometry
+        )
 
     async def start(self, ledger: Ledger, tasks: TaskGroup) -> Driver:
         _HOLDS.add(self)
-        config, settings = self._config, self._config.settings
-        self._channel = Channel(settings, config.keys)
-        bound = await self._channel.bind(config.listen)
-        self._copier = await anyio.to_thread.run_sync(copier_for, config.cache, settings)
-        layout, doors = config.cache._layout, Doors(config.transport)
-        regions = [*(Region(*region) for region in layout.regions), *self._copier.regions]
-        try:
-            await config.transport.start(regions)
-            await doors.prepare()
-        except Exception as error:
-            name = config.transport_name
-            raise TransportError(f"the {name} transport did not start: {error}") from error
-        self.endpoint = Endpoint(config.advertise or bound.host, bound.port, config.incarnation)
-        profile = Profile(
-            incarnation=config.incarnation,
-            endpoint=str(self.endpoint),
-            transport=config.transport_name,
-            meaning=self._meaning,
-            layout=layout,
-            staging=self._copier.staging,
-            peer_timeout=float(settings.peer_timeout),
-            process=this_process(),
-        )
-        fields = {"endpoint": profile.endpoint, "transport": profile.transport}
-        log("info", "runtime_started", **fields, digest=self.digest, keys=bool(config.keys))
-        core = Core(profile, settings, config.registry, shared=config.transport.shared)
-        return Driver(core, ledger, self._channel, doors, self._copier, tasks)
+        config, doors = self._config, Doors(self._config.transport)
+        async with self._extents.lock:  # no range comes or goes before the registrar is in place
+            try:
+                endpoint = await self._acquire(doors)
+            except Exception as error:
+                if self._ranks is not None:
+                    await self._meet(self._ranks, error)
+                raise
+            scope, transport = meaning_of(config.scope, ()), config.transport_name
+            card = Card(str(endpoint), scope, self._geometry, transport)
+            roster = await self._meet(self._ranks, card) if self._ranks else Roster.of({0: card}, 0)
+            self.endpoint, self.roster = endpoint, roster
+            profile = Profile(
+                incarnation=config.incarnation,
+                endpoint=str(endpoint),
+                transport=transport,
+                meaning=self.meaning,
+                layout=config.cache._layout,
+                staging=self._copier.staging,
+                peer_timeout=float(config.settings.peer_timeout),
+                process=this_process(),
+                team=roster.team,
+            )
+            fields = {
+                "endpoint": profile.endpoint,
+                "transport": transport,
+                "keys": bool(config.keys),
+            }
+            log("info", "runtime_started", **fields, digest=digest_of(profile.meaning))
+            core = Core(profile, config.settings, config.registry, shared=config.transport.shared)
+            assert self._channel is not None
+            self._driver = Driver(core, ledger, self._channel, doors, self._copier, tasks)
+            self._extents.registrars.append(self._register)
+            return self._driver
+
+    def give_up_waiting(self) -> None:
+        """Fail the start, if it waits for other ranks or is going to."""
+        self._waiting = self._waiting or anyio.CancelScope()
+        self._waiting.cancel()
 
     async def close(self, *, in_doubt: bool) -> None:
+        deregistered = False
         try:
             if in_doubt:
                 self._config.transport.abandon()
@@ -72,7 +95,42 @@ class Assembly:
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
             else:
                 await self._config.transport.close()
+                deregistered = True
                 _HOLDS.discard(self)
         finally:
+            self._extents.abandoned |= not deregistered
+            if self._driver is not None:
+                self._extents.registrars.remove(self._register)
+            self._driver = None
+            self._closed.set()
             if self._channel is not None:
                 await self._channel.close()
+
+    async def _acquire(self, doors: Doors) -> Endpoint:
+        config = self._config
+        self._channel = Channel(config.settings, config.keys)
+        bound = await self._channel.bind(config.listen)
+        self._copier = await anyio.to_thread.run_sync(copier_for, config.cache, config.settings)
+        try:
+            await config.transport.start(self._regions())
+            await doors.prepare()
+        except Exception as error:
+            name = config.transport_name
+            raise TransportError(f"the {name} transport did not start: {error}") from error
+        return Endpoint(config.advertise or bound.host, bound.port, config.incarnation)
+
+    async def _meet(self, ranks: Ranks, own: Card | Exception) -> Roster:
+        self._waiting = self._waiting or anyio.CancelScope()
+        with self._waiting:
+            return await ranks._join(own)
+        raise ClosedError("the runtime was closed before the other ranks had started")
+
+    def _regions(self) -> list[Region]:
+        own = (Region(start, stop - start) for start, stop in self._extents.regions())
+        return [*own, *self._copier.regions]
+
+    async def _register(self) -> None:
+        if (driver := self._driver) is not None and not driver.stopped:
+            await driver.register(self._regions())
+        if driver is None or driver.stopped:
+            await self._closed.wait()

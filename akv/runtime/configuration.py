@@ -79,9 +79,9 @@ class Configuration:
 
     def _misfits(self) -> Iterator[str]:
         if isinstance(self.cache, Cache) and self.settings.isolation != "off":
-            widest = max(buffer.token_bytes for buffer in self.cache._layout.buffers)
+            widest = max(buffer.cell_bytes for buffer in self.cache._layout.buffers)
             if widest > self.settings.slot_bytes:
-                yield f"isolation needs slot_bytes of at least {widest}, one token of one buffer"
+                yield f"isolation needs slot_bytes of at least {widest}, for one token of a buffer"
 
     def _check_exposure(self, *, keyed: bool, insecure: bool) -> None:
         if keyed and insecure:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from akv.backends import Region
 from akv.cache.cache import Cache
 from akv.cache.layout import Ints
-from akv.planning.route import Rows
+from akv.planning.leg import Rows
 from akv.protocol.messages import Staging
 from akv.settings import Settings, slots_per_direction, spare_slots
 

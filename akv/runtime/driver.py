@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from collections import deque
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from contextvars import Context
@@ -12,6 +13,7 @@ import anyio
 import anyio.lowlevel
 from anyio.abc import TaskGroup
 
+from akv.backends import Region
 from akv.errors import TransportError, UntrustedPeerError
 from akv.protocol import actions
 from akv.protocol.actions import Action, Origin
@@ -27,6 +29,8 @@ from akv.runtime.processes import Watcher
 from akv.settings import Settings
 
 _DEVICE_POLL = 0.0005
+
+_Mark = tuple[Callable[[], bool] | None, Callable[[Core], None]]
 
 
 class Driver:
@@ -54,7 +58,8 @@ class Driver:
         self._flushed: anyio.Event | None = None
         self._clock = anyio.CancelScope()
         self._error: Exception | None = None
-        self._marks: dict[int, Callable[[], bool]] = {}
+        self._marks: dict[int, deque[_Mark]] = {}
+        self.stopped = False
         channel.serve(tasks, Handlers(self._deliver, self._refused, self._warn))
         tasks.start_soon(self._keep_time)
 
@@ -74,12 +79,29 @@ class Driver:
         if self._flush_soon is not None:
             self._flush_soon.cancel()
         self._mover.stop()
+        self.stopped = True
+        self._wake()
 
-    def await_device(self, transfer: int, fired: Callable[[], bool]) -> None:
-        """Tell the core when the work queued before `transfer` is over."""
+    def after_device(
+        self, transfer: int, fired: Callable[[], bool] | None, event: Callable[[Core], None]
+    ) -> None:
+        """Give the core `event` once `fired()`, and after the earlier events of `transfer`."""
+        if fired is None and transfer not in self._marks:
+            with self.step() as core:
+                event(core)
+            return
         if not self._marks:
             self.spawn(self._poll_device)
-        self._marks[transfer] = fired
+        self._marks.setdefault(transfer, deque()).append((fired, event))
+
+    async def register(self, regions: list[Region]) -> None:
+        """Serve `regions` from now on. Return once no gateway has the old ones, or on `stop`."""
+        Context().run(self._gateways.remap, regions)
+        with self.step() as core:
+            core.renew()
+        await self._until(
+            lambda: self.stopped or (core.renewed and not self._gateways.discarding), math.inf
+        )
 
     async def drain(self, timeout: float, settings: Settings) -> None:
         """Let open transfers finish, fence the rest, and revoke what peers do not answer for."""
@@ -106,10 +128,12 @@ class Driver:
 
     async def _poll_device(self) -> None:
         while True:
-            for transfer in [transfer for transfer, fired in self._marks.items() if fired()]:
-                del self._marks[transfer]
-                with self.step() as core:
-                    core.ready(transfer)
+            for transfer, marks in list(self._marks.items()):
+                while marks and ((fired := marks[0][0]) is None or fired()):
+                    with self.step() as core:
+                        marks.popleft()[1](core)
+                if not marks:
+                    del self._marks[transfer]
             if not self._marks:
                 return
             await anyio.sleep(_DEVICE_POLL)
@@ -152,6 +176,9 @@ class Driver:
             self._clock.cancel()
         if self.core.deadline < self._clock.deadline:
             self._clock.deadline = self.core.deadline
+        self._wake()
+
+    def _wake(self) -> None:
         if self._flushed is not None:
             self._flushed.set()
             self._flushed = None
@@ -181,6 +208,8 @@ class Driver:
                 self._gateways.inlets[action.inlet].withdraw(action.grant)
             case actions.End():
                 self._ledger.end(action)
+            case actions.Progress():
+                self._ledger.progress(action.transfer)
             case actions.Release():
                 self._ledger.release(action.transfer)
             case actions.OpenGateway():

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import anyio
 from anyio.abc import TaskGroup
 
-from akv.backends import Connection, Inlet, Outlet, Transport
+from akv.backends import Connection, Inlet, Outlet, Region, Transport
 from akv.protocol.actions import OpenConnection, OpenGateway
 from akv.protocol.core import Core
 from akv.runtime.log import log
@@ -29,6 +29,13 @@ class Doors:
             self._outlet = await self._transport.open_outlet()
             self._inlet = await self._transport.open_inlet()
 
+    def remap(self, regions: list[Region]) -> list[Inlet | Outlet]:
+        """Return the early ones that nobody has used. They have the old regions, and must close."""
+        self._transport.remap(regions)
+        unused = [each for each in (self._inlet, self._outlet) if each is not None]
+        self._inlet = self._outlet = None
+        return unused
+
     async def open_inlet(self) -> Inlet:
         inlet, self._inlet = self._inlet, None
         return inlet or await self._transport.open_inlet()
@@ -43,6 +50,7 @@ class Gateways:
         self, doors: Doors, tasks: TaskGroup, step: Step, catch_up: Callable[[], Awaitable[None]]
     ) -> None:
         self.inlets: dict[int, Inlet] = {}
+        self.discarding = 0
         self._doors = doors
         self._tasks = tasks
         self._step = step
@@ -60,6 +68,11 @@ class Gateways:
 
     def close(self, gateway: int) -> None:
         self._groups.pop(gateway).cancel_scope.cancel()
+
+    def remap(self, regions: list[Region]) -> None:
+        for gateway in self._doors.remap(regions):
+            self.discarding += 1
+            self._tasks.start_soon(self._discard, gateway)
 
     def examine(self, gateway: int) -> None:
         self._groups[gateway].start_soon(self._examine, gateway)
@@ -122,15 +135,14 @@ class Gateways:
                 core.gateway_outdated(number)
 
     async def _revoke(self, number: int, gateway: Inlet | Outlet) -> None:
-        for pause in pauses():
-            try:
-                await gateway.close()
-                break
-            except Exception as error:
-                log("error", "revocation_failed", cause=describe(error))
-                await anyio.sleep(pause)
+        await _close(gateway)
         with self._step() as core:
             core.gateway_closed(number)
+
+    async def _discard(self, gateway: Inlet | Outlet) -> None:
+        await _close(gateway)
+        with self._step():  # the core never knew of it, but a step wakes whoever waits
+            self.discarding -= 1
 
     async def _connect(self, action: OpenConnection, scope: anyio.CancelScope) -> None:
         connection = failure = None
@@ -150,6 +162,16 @@ class Gateways:
             self._connections[action.connection] = action.outlet, connection
         with self._step() as core:
             core.connected(action.connection, failure)
+
+
+async def _close(gateway: Inlet | Outlet) -> None:
+    for pause in pauses():
+        try:
+            await gateway.close()
+            return
+        except Exception as error:
+            log("error", "revocation_failed", cause=describe(error))
+            await anyio.sleep(pause)
 
 
 def pauses() -> Iterator[float]:

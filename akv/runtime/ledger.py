@@ -14,26 +14,35 @@ from akv.runtime.transfer import Result, Transfer
 
 @dataclass
 class _Entry:
-    kind: str
     transfer: Transfer
-    lease: Lease
+    leases: list[Lease]
     peer: str | None
 
     def log(self, event: str, *, failed: bool = False, **fields: object) -> None:
         ticket = self.transfer.ticket
         bound = {"request": ticket.key, "attempt": ticket.attempt, "peer": self.peer}
-        log("info" if failed else "debug", event, kind=self.kind, **bound, **fields)
+        log("info" if failed else "debug", event, kind=self.transfer._kind, **bound, **fields)
 
 
 class Ledger:
     def __init__(self, cache: Cache) -> None:
-        self._lender, self._page_bytes = cache._lender, cache.page_bytes
+        self._cache = cache
         self._entries: dict[int, _Entry] = {}
 
-    def open(self, number: int, kind: str, transfer: Transfer, lease: Lease) -> None:
-        peer = None if kind == "send" else str(transfer.ticket.source)
-        self._entries[number] = entry = _Entry(kind, transfer, lease, peer)
+    def open(self, number: int, transfer: Transfer, lease: Lease) -> None:
+        peer = None if transfer._kind == "send" else str(transfer.ticket.source)
+        self._entries[number] = entry = _Entry(transfer, [lease], peer)
         entry.log("transfer_started", tokens=transfer.ticket.tokens)
+
+    def add(self, number: int, lease: Lease) -> None:
+        """Keep more pages for a transfer that is open."""
+        self._entries[number].leases.append(lease)
+
+    def unreleased(self) -> list[Transfer]:
+        return [entry.transfer for entry in self._entries.values()]
+
+    def progress(self, number: int) -> None:
+        self._entries[number].transfer._progress()
 
     def end(self, end: End) -> None:
         entry = self._entries[end.transfer]
@@ -55,9 +64,10 @@ class Ledger:
             entry.log("transfer_succeeded", bytes=end.moved)
 
     def release(self, number: int) -> None:
-        """The one place where a transfer's lease ends."""
+        """The one place where a transfer's leases end."""
         entry = self._entries.pop(number)
-        self._lender.release(entry.lease)
+        for lease in entry.leases:
+            self._cache._lender.release(lease)
         entry.transfer._release()
         entry.log("transfer_released")
 
@@ -68,7 +78,8 @@ class Ledger:
         """
         known, stranded = {held.ticket for held in reported if held.memory == "pages"}, []
         for entry in self._entries.values():
-            ticket, size = entry.transfer.ticket, len(entry.lease.pages) * self._page_bytes
+            ticket = entry.transfer.ticket
+            size = sum(self._cache._layout.size(lease.tables) for lease in entry.leases)
             if not entry.transfer.done():
                 entry.transfer._end(ClosedError(f"{ticket}: the runtime stopped without draining"))
             if ticket not in known:

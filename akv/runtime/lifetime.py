@@ -47,6 +47,7 @@ class Lifetime:
 
     async def close(self, timeout: float) -> None:
         """Drain and close. A cancellation cuts the draining short, and waits for the rest."""
+        self._assembly.give_up_waiting()
         self._start_drain(timeout, then_stop=True)
         try:
             await asyncio.wait([self._task])  # unlike awaiting the task, this never cancels it

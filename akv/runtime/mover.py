@@ -9,7 +9,7 @@ import anyio
 import numpy as np
 
 from akv.backends import Connection, Handle, Ranges, Spans, defer_to_loop
-from akv.planning.route import DESTINATION, SOURCE
+from akv.planning.leg import DESTINATION, SOURCE
 from akv.protocol.actions import Allow, InPlace, Scatter, StartWrite
 from akv.runtime.copying import Copier
 from akv.runtime.gateways import Gateways, Step, describe, pauses
@@ -46,14 +46,14 @@ class Mover:
 
     def spans(self, job: Allow) -> Spans:
         if job.slot is None:
-            return job.route.spans(job.piece, job.pages)
+            return job.leg.spans(job.piece, job.pages)
         staging = self._copier.staging
         start = staging.address + job.slot * staging.slot_bytes
-        return Spans(*np.array([[start], [job.route.size(job.piece)]], np.int64))
+        return Spans(*np.array([[start], [job.leg.size(job.piece)]], np.int64))
 
     async def scatter(self, job: Scatter) -> None:
         def copy() -> None:
-            self._copier.scatter(job.route.rows(DESTINATION, job.piece, job.pages), job.slot)
+            self._copier.scatter(job.leg.rows(DESTINATION, job.piece, job.pages), job.slot)
 
         failure = None
         try:
@@ -82,17 +82,17 @@ class Mover:
             core.write_done(job.write)
 
     async def _prepare(self, job: StartWrite) -> Ranges:
-        route, piece, target = job.route, job.piece, job.target
+        leg, piece, target = job.leg, job.piece, job.target
 
         def prepare() -> Ranges:
             if isinstance(target, InPlace):
-                return route.plan(piece, job.pages, target.pages)
+                return leg.plan(piece, job.pages, target.pages)
             if target.slot is None:
-                return route.pack(piece, job.pages, target.address)
-            slot = self._copier.gather(route.rows(SOURCE, piece, job.pages), target.slot)
-            return Ranges(*np.array([[slot], [target.address], [route.size(piece)]], np.int64))
+                return leg.pack(piece, job.pages, target.address)
+            slot = self._copier.gather(leg.rows(SOURCE, piece, job.pages), target.slot)
+            return Ranges(*np.array([[slot], [target.address], [leg.size(piece)]], np.int64))
 
-        if isinstance(target, InPlace) and route.estimate_fragments(piece) <= _INLINE_FRAGMENTS:
+        if isinstance(target, InPlace) and leg.estimate_fragments(piece) <= _INLINE_FRAGMENTS:
             async with self._planning:  # one plan for each turn of the loop, however many wait
                 return prepare()
         return await self._in_thread(self._sending, prepare)

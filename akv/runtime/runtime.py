@@ -1,38 +1,33 @@
-"""The runtime's public face: checking a caller's input, leasing pages, and starting transfers."""
+"""The runtime's public face."""
 
 import asyncio
-import math
 import os
 import re
-from collections.abc import Callable, Mapping
-from functools import partial
-from numbers import Real
+from collections.abc import Iterable, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Self
 
-import numpy as np
-
 from akv.cache.cache import Cache
-from akv.cache.layout import Ints
-from akv.cache.pages import Pages, check_distinct, page_table
-from akv.cache.scope import Scope
-from akv.errors import ClosedError, ConfigError, MemoryHeldError, TicketError
-from akv.protocol.core import Core
+from akv.cache.pages import Pages
+from akv.cache.scope import Scope, digest_of
+from akv.errors import ClosedError, ConfigError, MemoryHeldError
 from akv.protocol.messages import Intent
 from akv.protocol.request import Held
 from akv.registry import Peers
-from akv.runtime import payload
+from akv.runtime.admission import Admission, seconds
 from akv.runtime.assembly import Assembly
 from akv.runtime.configuration import Configuration
 from akv.runtime.driver import Driver
 from akv.runtime.ledger import Ledger
 from akv.runtime.lifetime import Lifetime
 from akv.runtime.log import log
+from akv.runtime.ranks import Ranks, Roster
+from akv.runtime.stream import Stream
 from akv.runtime.transfer import Transfer
+from akv.runtime.verdicts import Account, Hearing, Verdict
 from akv.settings import Settings
-from akv.ticket import Endpoint, Ticket, is_count
+from akv.ticket import Endpoint, Ticket
 
-_NO_PAGES = np.empty(0, np.int64)
 _HELD_SHOWN = 5
 
 
@@ -55,6 +50,8 @@ class Runtime:
             default is loopback.
         insecure: Allow addresses beyond loopback with no key. Whoever can reach a runtime can then
             read and write its cache.
+        ranks: The other processes of this engine. All then start or none does, and every error of
+            one, even in these arguments, is raised on entry by all.
         settings: Limits and deadlines.
         transport: The entry point name of the transport.
         transport_options: Passed to the transport.
@@ -77,31 +74,45 @@ class Runtime:
         key: str | os.PathLike[str] | None = None,
         peers: Peers | None = None,
         insecure: bool = False,
+        ranks: Ranks | None = None,
         settings: Settings = Settings(),  # noqa: B008 - it is frozen
         transport: str = "nixl",
         transport_options: Mapping[str, str] | None = None,
     ) -> None:
-        config = Configuration(
-            cache,
-            scope,
-            listen=listen,
-            advertise=advertise,
-            key=key,
-            peers=peers,
-            insecure=insecure,
-            settings=settings,
-            transport=transport,
-            options=transport_options or {},
-        )
-        self._assembly = Assembly(config)
-        self._cache = cache
-        self._settings = settings
-        self._ledger = Ledger(cache)
+        if not isinstance(ranks, Ranks | None):
+            raise ConfigError(f"ranks must be an akv.Ranks, not a {type(ranks).__name__}")
+        self._ranks, self._settings = ranks, settings
         self._lifetime: Lifetime | None = None
+        self._mistake: ConfigError | None = None
+        self._entered = False
+        self._ledger = Ledger(cache)
+        self._admission = Admission(cache, self._ledger, self._driver)
+        try:
+            config = Configuration(
+                cache,
+                scope,
+                listen=listen,
+                advertise=advertise,
+                key=key,
+                peers=peers,
+                insecure=insecure,
+                settings=settings,
+                transport=transport,
+                options=transport_options or {},
+            )
+        except ConfigError as error:
+            if ranks is None:
+                raise
+            self._mistake = error  # the others must hear of it, or they would wait for this rank
+        else:
+            self._assembly = Assembly(config, ranks)
 
     async def __aenter__(self) -> Self:
-        if self._lifetime is not None:
+        if self._entered:
             raise ClosedError("a runtime is entered once: build a new one")
+        self._entered = True
+        if self._ranks is not None and self._mistake is not None:
+            await self._ranks._join(self._mistake)
         self._lifetime = Lifetime(self._assembly, self._ledger, self._settings)
         await self._lifetime.started()
         return self
@@ -137,8 +148,15 @@ class Runtime:
 
     @property
     def digest(self) -> str:
-        """The meaning digest: a hash of the scope, dtype and head geometry."""
-        return self._assembly.digest
+        """A hash of the scope, dtypes, head geometry and windows. With ranks, it needs a start."""
+        if self._ranks is not None:
+            self._roster()
+        return digest_of(self._assembly.meaning)
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        """The endpoints of all the ranks that serve this one's requests: a ticket's `source`."""
+        return self._roster().endpoints
 
     def send(
         self,
@@ -156,34 +174,41 @@ class Runtime:
 
         Args:
             ticket: Names the transfer.
-            pages: The page table: entry `i` holds tokens from `i * cache.page_tokens`.
-            aux: Any msgspec value of up to 1 MiB. It arrives with the pages or not at all.
-            receivers: How many receives may claim this send. Each uses one place, even if it fails
-                or declines, so allow 2 for a retry.
+            pages: The page table, or one for each group by name. Entry `i` holds the tokens from
+                `i * page_tokens`. Entries behind a window are ignored, and may be `NO_PAGE`.
+            aux: Any msgspec value of up to 1 MiB. It arrives with the pages or not at all. One rank
+                may give it for all: receivers get that of the first source that has one.
+            receivers: How many receives may claim this send, counting an engine's ranks as one.
+                Each uses one place, even if it fails or declines, so allow 2 for a retry.
             claim_timeout: How long to wait for the next receiver, while none claims or expects it.
             timeout: A deadline for the outcome, whatever the receivers do.
 
         Raises:
             PageError, TicketError, PayloadError, OverloadedError, ClosedError: Nothing was started.
         """
-        driver = self._driver()
-        if not is_count(receivers) or receivers < 1:
-            raise ConfigError(f"receivers must be an integer of at least 1, not {receivers!r}")
-        table = page_table(pages, self._cache._layout, _checked(ticket).tokens)
-        admit = partial(
-            Core.send,
-            ticket=ticket,
-            table=table,
-            aux=payload.encode(aux),
-            receivers=int(receivers),
-            claim_timeout=_seconds("claim_timeout", claim_timeout),
-            timeout=_deadline(timeout),
-        )
-        leased = table[self._cache._layout.positions(0, ticket.tokens)]
-        return self._start(driver, "send", ticket, admit, leased)
+        return self._admission.send(ticket, pages, aux, receivers, claim_timeout, timeout)
+
+    def stream(
+        self,
+        ticket: Ticket,
+        *,
+        receivers: int = 1,
+        claim_timeout: float = 60.0,
+        timeout: float | None = None,
+    ) -> Stream:
+        """Open a send before its pages exist, to `feed` by layer or chunk and then `finish`.
+
+        The arguments are those of `send`.
+        """
+        return self._admission.stream(ticket, receivers, claim_timeout, timeout)
 
     def receive(
-        self, ticket: Ticket, pages: Pages, *, have: int = 0, timeout: float | None = 60.0
+        self,
+        ticket: Ticket,
+        pages: Pages,
+        *,
+        have: int | Mapping[str, int] = 0,
+        timeout: float | None = 60.0,
     ) -> Transfer:
         """Fill pages with the ticket's tokens. It may start before the send, or its runtime, does.
 
@@ -192,28 +217,16 @@ class Runtime:
 
         Args:
             ticket: Names the transfer.
-            pages: The page table: entry `i` gets tokens from `i * cache.page_tokens`.
-            have: How many leading tokens are here already: whole pages, or all tokens. Their
-                entries are neither leased nor written, and may be `NO_PAGE`.
+            pages: The page table, or one for each group by name, as for `send`.
+            have: How many leading tokens are here already, in all groups or by name: whole pages
+                or all tokens. Their entries are neither leased nor written, and may be `NO_PAGE`.
             timeout: A deadline for the outcome, or `None` for none.
 
         Raises:
             PageError, TicketError, UntrustedPeerError, OverloadedError, ClosedError: Nothing was
                 started.
         """
-        driver = self._driver()
-        table = page_table(pages, self._cache._layout, _checked(ticket).tokens, have)
-        check_distinct(table)
-        admit = partial(
-            Core.receive,
-            ticket=ticket,
-            table=table,
-            have=int(have),
-            intent=Intent.TAKE,
-            timeout=_deadline(timeout),
-        )
-        leased = table[self._cache._layout.positions(have, ticket.tokens)]
-        return self._start(driver, "receive", ticket, admit, leased)
+        return self._admission.receive(ticket, pages, have, timeout)
 
     def expect(self, ticket: Ticket, *, timeout: float | None = 600.0) -> Transfer:
         """Keep the ticket's send from expiring while the request waits in a queue here.
@@ -222,22 +235,40 @@ class Runtime:
         until this runtime goes silent. Awaiting is optional: it returns once the source has taken
         note, and raises if the send is already over.
         """
-        return self._ask(ticket, Intent.EXPECT, timeout)
+        return self._admission.ask(ticket, Intent.EXPECT, timeout)
 
     def decline(self, ticket: Ticket, *, timeout: float | None = 60.0) -> Transfer:
         """Give up one receiver's place, so that the sender need not wait for its claim timeout.
 
         Awaiting is optional: it returns once the source has taken note.
         """
-        return self._ask(ticket, Intent.DECLINE, timeout)
+        return self._admission.ask(ticket, Intent.DECLINE, timeout)
 
-    def connect(self, source: str, *, timeout: float | None = 60.0) -> Transfer:
+    def connect(self, source: str | Sequence[str], *, timeout: float | None = 60.0) -> Transfer:
         """Make first contact with a source now, so that the first receive need not.
 
         Awaiting is optional: it returns once a probe has landed, and raises if the peer is refused.
+        Given all of an engine's `sources`, it also raises if they cannot fill this rank's cache.
         """
-        ticket = Ticket("first contact", source=source, tokens=0)
-        return self._ask(ticket, Intent.CONTACT, timeout)
+        ticket = Ticket("first contact", source=source, tokens=0)  # type: ignore[arg-type]
+        return self._admission.ask(ticket, Intent.CONTACT, timeout)
+
+    async def agree(self, transfers: Iterable[Transfer]) -> list[Verdict]:
+        """Say where each of these sends and receives stands on all ranks, the same on every one.
+
+        Every rank of the group must call it, as often, with the requests of its own replica. List a
+        transfer until its verdict says `released`. A request that has failed on one rank, or that
+        one has not listed, is ended on the others too. It does not wait for any transfer.
+
+        Raises:
+            PeerLostError: A rank has died, or did not call in time. Nothing is known of its pages.
+        """
+        roster = self._roster()
+        rank = roster.members[roster.team.rank]
+        hearing = Hearing(transfers, self._ledger.unreleased(), rank)
+        own = hearing.account
+        accounts = await self._ranks._gather(own, Account) if self._ranks else [own]
+        return hearing.verdicts({member: accounts[member] for member in roster.members})
 
     def held(self) -> tuple[Held, ...]:
         """List the memory that ended requests have not released, with the proof that each lacks."""
@@ -276,15 +307,20 @@ class Runtime:
         Late proofs keep releasing memory until the runtime is left, and drain may be called again.
         Cancelling the call does not stop the drain.
         """
-        seconds = self._settings.drain_timeout if timeout is None else _seconds("timeout", timeout)
+        allowed = self._settings.drain_timeout if timeout is None else seconds("timeout", timeout)
         if self._lifetime is not None:
-            await self._lifetime.drain(seconds)
+            await self._lifetime.drain(allowed)
         return self.held()
 
     def _started(self) -> Endpoint:
-        if self._assembly.endpoint is None:
+        if self._lifetime is None or self._assembly.endpoint is None:
             raise ClosedError("the runtime has not started: enter it with `async with`")
         return self._assembly.endpoint
+
+    def _roster(self) -> Roster:
+        self._started()
+        assert self._assembly.roster is not None
+        return self._assembly.roster
 
     def _driver(self) -> Driver:
         self._started()
@@ -295,58 +331,8 @@ class Runtime:
             raise RuntimeError("call a runtime only on the loop that entered it")
         return self._lifetime.driver
 
-    def _ask(self, ticket: Ticket, intent: Intent, timeout: float | None) -> Transfer:
-        admit = partial(
-            Core.receive,
-            ticket=_checked(ticket),
-            table=_NO_PAGES,
-            have=ticket.tokens,
-            intent=intent,
-            timeout=_deadline(timeout),
-        )
-        return self._start(self._driver(), intent.name.lower(), ticket, admit, _NO_PAGES)
-
-    def _start(
-        self, driver: Driver, kind: str, ticket: Ticket, admit: Callable[..., int], pages: Ints
-    ) -> Transfer:
-        lender = self._cache._lender
-        fired = driver.copier.mark() if len(pages) else None
-        lease = lender.lease(pages, writes=kind == "receive")
-        with driver.step() as core:
-            try:
-                number = admit(core, ready=fired is None)
-            except Exception:
-                lender.release(lease)  # nothing was started, so nothing can have touched the pages
-                raise
-            transfer = Transfer(ticket, partial(self._cancel, number))
-            self._ledger.open(number, kind, transfer, lease)
-        if fired is not None:
-            driver.await_device(number, fired)
-        return transfer
-
-    def _cancel(self, transfer: int) -> None:
-        if self._lifetime is not None and self._lifetime.driver is not None:
-            with self._driver().step() as core:
-                core.cancel(transfer)
-
 
 def _still_held(held: tuple[Held, ...]) -> MemoryHeldError | None:
     more = [f"and {len(held) - _HELD_SHOWN} more"] if len(held) > _HELD_SHOWN else []
     listed = "; ".join([*map(str, held[:_HELD_SHOWN]), *more])
     return MemoryHeldError(f"the runtime closed with memory in doubt: {listed}") if held else None
-
-
-def _checked(ticket: Ticket) -> Ticket:
-    if not isinstance(ticket, Ticket):
-        raise TicketError(f"expected an akv.Ticket, not a {type(ticket).__name__}: see from_dict")
-    return ticket
-
-
-def _seconds(name: str, value: float) -> float:
-    if not isinstance(value, Real) or math.isnan(value):
-        raise ConfigError(f"{name} must be a number of seconds, not {value!r}")
-    return max(0.0, float(value))  # a deadline computed by subtraction may have passed already
-
-
-def _deadline(timeout: float | None) -> float | None:
-    return None if timeout is None else _seconds("timeout", timeout)

@@ -2,13 +2,15 @@
 
 import asyncio
 import copy
-from collections.abc import Callable, Generator
+import reprlib
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import anyio
 
-from akv.errors import AkvError
+from akv.errors import AkvError, ConfigError
+from akv.protocol.messages import Failure
 from akv.ticket import Ticket
 
 
@@ -40,9 +42,19 @@ class Transfer:
     first runs, as by `asyncio.wait_for(transfer, 0)`, has not awaited it.
     """
 
-    def __init__(self, ticket: Ticket, cancel: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        ticket: Ticket,
+        kind: str,
+        cancel: Callable[[Failure | None], None],
+        layers: Sequence[int] = (),
+        has_layer: Callable[[int], bool] = lambda _: False,
+    ) -> None:
         self.ticket = ticket
-        self._cancel = cancel
+        self._kind, self._cancel = kind, cancel
+        self._layers, self._has_layer = layers, has_layer
+        self._agreed: Failure | None = None
+        self._progressed: anyio.Event | None = None
         self._outcome: Result | AkvError | None = None
         self._ended = anyio.Event()
         self._released = anyio.Event()
@@ -58,6 +70,23 @@ class Transfer:
             self.cancel()
             raise
         return self.result()
+
+    async def layer(self, layer: int) -> None:
+        """Return once this receive has all of one layer in its pages, or raise its failure.
+
+        The layer may then be read, though the receive can still fail. Cancelling this wait leaves
+        the transfer alone.
+        """
+        if layer not in self._layers:
+            raise ConfigError(
+                f"this {self._kind} fills the layers {reprlib.repr(self._layers)}, not {layer!r}"
+            )
+        while not self.done():
+            if self._has_layer(layer):
+                return
+            self._progressed = self._progressed or anyio.Event()
+            await self._progressed.wait()
+        self.result()
 
     def done(self) -> bool:
         """Whether the outcome is fixed. That says nothing about the pages: see `is_released`."""
@@ -77,7 +106,7 @@ class Transfer:
         A send that some receiver has already received in full succeeds instead.
         """
         if not self.done():
-            self._cancel()
+            self._cancel(None)
 
     async def released(self) -> None:
         """Return once the pages may be reused. Cancelling this wait leaves the transfer alone."""
@@ -97,6 +126,18 @@ class Transfer:
     def _end(self, outcome: Result | AkvError) -> None:
         self._outcome = outcome
         self._ended.set()
+        self._progress()
+
+    def _progress(self) -> None:
+        if self._progressed is not None:
+            self._progressed.set()
+            self._progressed = None
+
+    def _overrule(self, failure: Failure) -> None:
+        """The ranks have agreed that the request failed."""
+        self._agreed = failure
+        if not self.done():
+            self._cancel(failure)
 
     def _release(self) -> None:
         self._released.set()

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 import akv
-from akv.cache.scope import meaning_of
-from akv.planning.route import DESTINATION, SOURCE
+from akv.cache.scope import geometry_of, meaning_of
+from akv.planning.leg import DESTINATION, SOURCE
 from akv.protocol import actions
 from akv.protocol.core import Core
-from akv.protocol.messages import Intent, Process, Profile
+from akv.protocol.messages import Intent, Process, Profile, Team
 from akv.registry import Registry
 from akv.runtime.copying import HostCopier
 from tests.simulation.transport import Transport
@@ -27,12 +27,13 @@ class Job:
     have: int | None  # none unless it receives pages
     end: actions.End | None = None
     released: bool = False
+    fed: list | None = None  # for a send, how many tokens of each layer are ready
 
 
 class Node:
     """Pages are poisoned on release and reused at once. Every read and store is checked."""
 
-    def __init__(self, world, address, kv, settings, path, host="a", namespace="1"):
+    def __init__(self, world, address, kv, settings, path, host="a", namespace="1", team=None):
         self.world, self.address, self.kv, self.settings = world, address, kv, settings
         world.nodes.append(self)
         world.listening[address] = self
@@ -41,9 +42,11 @@ class Node:
         self.process = Process(host, namespace, len(world.nodes), 0)
         self.copier, self.transport = HostCopier(kv.cache, settings), Transport(self, path)
         layout = kv.cache._layout
+        meaning = meaning_of(SCOPE, geometry_of(layout))
         profile = Profile(
-            *(self.incarnation, self.endpoint, "sim", meaning_of(SCOPE, layout), layout),
+            *(self.incarnation, self.endpoint, "sim", meaning, layout),
             *(self.copier.staging, settings.peer_timeout, self.process),
+            team or Team(self.incarnation, 0, 1),
         )
         self.core = Core(profile, settings, _ANYONE, shared=self.transport.shared)
         self.free = list(range(kv.cache.pages))
@@ -66,15 +69,30 @@ class Node:
 
     def send(self, ticket, receivers=1, claim_timeout=3.0, timeout=None):
         if (pages := self._allocate(ticket)) is not None:
-            self.kv.fill(pages, ticket.tokens, salt=ticket.attempt)
+            job = Job(ticket, pages, None, fed=[0] * len(self.kv.logical))
             options = {"receivers": receivers, "claim_timeout": claim_timeout, "timeout": timeout}
-            self._start(self.core.send, Job(ticket, pages, None), aux=_aux(ticket), **options)
+            if (number := self._start(job, lambda: self.core.send(ticket, **options))) is not None:
+                self._feed(number, job, at_once=self.world.chance(0.6))
 
     def receive(self, ticket, have=0, timeout=8.0, intent=Intent.TAKE):
         takes = intent is Intent.TAKE
         if (pages := self._allocate(ticket) if takes else []) is not None:
+            ready, tables = (
+                not pages or self.world.chance(0.8),
+                (np.array(pages, np.int64),) * takes,
+            )
+            options = {
+                "have": (have,) * takes,
+                "intent": intent,
+                "timeout": timeout,
+                "ready": ready,
+            }
             job = Job(ticket, pages, have if takes else None)
-            self._start(self.core.receive, job, have=have, intent=intent, timeout=timeout)
+            number = self._start(job, lambda: self.core.receive(ticket, tables, **options))
+            if number is not None and not ready:
+                self.world.soon(self, lambda core: core.ready(number))
+            if number is not None and takes:
+                self._check_layers(number)
 
     def crash(self):
         self.dead, self.frozen_until = True, 0.0
@@ -93,17 +111,42 @@ class Node:
     def error(self):
         return "injected" if self.world.chance(self.world.faults.errors) else None
 
-    def _start(self, call, job, **options):
-        ready = not job.pages or self.world.chance(0.8)
+    def _start(self, job, admit):
         try:
-            number = call(job.ticket, np.array(job.pages, np.int64), ready=ready, **options)
+            number = admit()
         except akv.AkvError:
             self._free(job)
-            return
+            return None
         self.jobs[number] = job
         self._owners.update(dict.fromkeys(job.pages, job))
-        if not ready:
-            self.world.soon(self, lambda core: core.ready(number))
+        return number
+
+    def _feed(self, number, job, *, at_once):
+        """What has not been fed is still poison, so reading it early shows as wrong bytes."""
+        if job.end is not None:
+            return
+        rng, total, count = self.world.rng, job.ticket.tokens, len(job.fed)
+        last = at_once or self.world.chance(0.3)
+        tokens = total if last else rng.randint(0, total)
+        indices = range(count) if last else rng.sample(range(count), rng.randint(1, count))
+        self.kv.fill(job.pages, tokens, job.ticket.attempt, layers=indices)
+        for index in indices:
+            job.fed[index] = max(job.fed[index], tokens)
+        table = np.array(job.pages[: -(-max(job.fed) // self.kv.page_tokens)], np.int64)
+        layers = [self.kv.first_layer + index for index in indices]
+        self.core.offer(number, (table,), layers, tokens, _aux(job.ticket) if last else None)
+        if not last:
+            self.world.soon(self, lambda _: self._feed(number, job, at_once=False))
+
+    def _check_layers(self, number):
+        if (job := self.jobs.get(number)) is not None and job.end is None:
+            first, ticket = self.kv.first_layer, job.ticket
+            whole = [
+                n for n in range(len(self.kv.logical)) if self.core.has_layer(number, first + n)
+            ]
+            assert self.kv.holds(job.pages, ticket.tokens, ticket.attempt, job.have, whole), (
+                "wrong bytes in a layer that has arrived"
+            )
 
     def _allocate(self, ticket):
         count = -(-ticket.tokens // self.kv.page_tokens)
@@ -138,6 +181,8 @@ class Node:
                 self.world.soon(self, lambda core: self._scatter(action, check))
             case actions.End():
                 self._end(self.jobs[action.transfer], action)
+            case actions.Progress():
+                self._check_layers(action.transfer)
             case actions.Release():
                 job = self.jobs.pop(action.transfer)
                 assert job.end is not None, "a release came before its outcome"
@@ -189,15 +234,15 @@ class Node:
         )
 
     def _prepare(self, job, check):
-        route, target = job.route, job.target
+        leg, target = job.leg, job.target
         if isinstance(target, actions.InPlace):
-            ranges = route.plan(job.piece, job.pages, target.pages)
+            ranges = leg.plan(job.piece, job.pages, target.pages)
         elif target.slot is None:
-            ranges = route.pack(job.piece, job.pages, target.address)
+            ranges = leg.pack(job.piece, job.pages, target.address)
         else:
             check()
-            slot = self.copier.gather(route.rows(SOURCE, job.piece, job.pages), target.slot)
-            ranges = [slot], [target.address], [route.size(job.piece)]
+            slot = self.copier.gather(leg.rows(SOURCE, job.piece, job.pages), target.slot)
+            ranges = [slot], [target.address], [leg.size(job.piece)]
             check = self._guard(job, ("send slot", target.slot))
         if self.core.may_submit(job.write, self.error()):
             self.transport.submit(job, np.transpose(ranges).tolist(), check)
@@ -205,7 +250,7 @@ class Node:
     def _scatter(self, job, check):
         if (error := self.error()) is None:
             check()
-            self.copier.scatter(job.route.rows(DESTINATION, job.piece, job.pages), job.slot)
+            self.copier.scatter(job.leg.rows(DESTINATION, job.piece, job.pages), job.slot)
             self._check_free_pages()
         self.core.scattered(job.grant, error)
 

@@ -1,17 +1,18 @@
 """The scenario that a seed draws: a cluster, its requests and its faults, and then a calm."""
 
 import functools
+import itertools
 from unittest.mock import patch
 
 import akv
-from akv.protocol.messages import Intent
+from akv.protocol.messages import Intent, Team
 from akv.protocol.receiver import publication
 from tests.simulation.node import Node
 from tests.simulation.transport import PATHS
 from tests.simulation.world import Faults, World
 from tests.support.caches import Kv
 
-_SHAPES = {  # two whole workers, and two pipeline stages that send together
+_SHAPES = {  # two whole workers, and two pipeline stages that send and receive together
     "tcp://whole:1": {"page_tokens": 2},
     "tcp://whole:2": {"page_tokens": 3},
     "tcp://stage:1": {"page_tokens": 2, "layers": 1},
@@ -60,7 +61,9 @@ class Storm:
             quarantine_bytes=choice([2048, 1 << 20]),
             peer_timeout=8.0,
         )
-        Node(self.world, address, _memory(address), settings, self.path, *self._places[address])
+        team = Team("stages", _STAGES.index(address), 2) if address in _STAGES else None
+        place = self._places[address]
+        Node(self.world, address, _memory(address), settings, self.path, *place, team)
 
     def at(self, delay, address, call):
         """Have whichever incarnation then listens at `address` run `call(node)`."""
@@ -83,11 +86,12 @@ class Storm:
         rng, world = self.rng, self.world
         named = [world.listening[a].endpoint if world.chance(0.7) else a for a in sources]
         ticket = akv.Ticket("r", source=named, tokens=tokens, attempt=number)
-        receivers = rng.sample(_WHOLE, 1 if gentle else rng.choice([1, 1, 2]))
+        engines = [[address] for address in _WHOLE] + [_STAGES] * world.chance(0.4)
+        receivers = rng.sample(engines, 1 if gentle else rng.choice([1, 1, 2]))
         sending = (1, 60, None) if gentle else (len(receivers), 3, rng.choice([None, 1.5]))
         for address in sources:
             self.at(rng.uniform(0, 0.3), address, lambda node: node.send(ticket, *sending))
-        for address in receivers:
+        for address in itertools.chain(*receivers):
             have = rng.choice([0, 0, 0, 6 * (tokens // 12), tokens])
             intent = rng.choice([Intent.TAKE] * 10 + [Intent.EXPECT, Intent.DECLINE])
             how = (0, 60) if gentle else (have, rng.choice([0.7, 6]), intent)

@@ -32,17 +32,17 @@ class Kv:
         self.logical = [tensor.permute(order).numpy() for tensor in tensors]
         self.page_tokens, self.first_layer = page_tokens, first_layer
 
-    def fill(self, pages, tokens, salt=0):
-        """Write what a request with this salt holds."""
+    def fill(self, pages, tokens, salt=0, layers=None):
+        """Write what a request with this salt holds. `layers` counts from this cache's first."""
         where = self._locate(pages, 0, tokens)
-        for index, layer in enumerate(self.logical):
-            layer[where] = self._values(index, 0, tokens, salt)
+        for index in range(len(self.logical)) if layers is None else layers:
+            self.logical[index][where] = self._values(index, 0, tokens, salt)
 
-    def holds(self, pages, tokens, salt=0, have=0):
+    def holds(self, pages, tokens, salt=0, have=0, layers=None):
         where = self._locate(pages, have, tokens)
         return all(
-            np.array_equal(layer[where], self._values(index, have, tokens, salt))
-            for index, layer in enumerate(self.logical)
+            np.array_equal(self.logical[index][where], self._values(index, have, tokens, salt))
+            for index in (range(len(self.logical)) if layers is None else layers)
         )
 
     def written(self):

@@ -69,8 +69,8 @@ class Agent:
         self._survivor = weakref.ref(self._agent)
         self._agent.createBackend("UCX", {"engine_config": ",".join(filter(None, ucx))})
         for place, memory in (self._place, regions), (_HOST, [(_PROBE.ctypes.data, len(_PROBE))]):
-            entries = [(address, length, place.device, "") for address, length in memory]
-            self._agent.registerMem(self._nixl.nixlRegDList(self._segment(place), entries))
+            if entries := [(address, length, place.device, "") for address, length in memory]:
+                self._agent.registerMem(self._nixl.nixlRegDList(self._segment(place), entries))
         return Card(self._name, self._agent.getLocalMD(), self._place, _PROBE.ctypes.data)
 
     def outdated(self) -> bool:

@@ -38,6 +38,9 @@ class NixlTransport:
         self._gateways: list[NixlInlet | NixlOutlet] = []
 
     async def start(self, regions: list[Region]) -> None:
+        self.remap(regions)
+
+    def remap(self, regions: list[Region]) -> None:
         self._regions = regions
 
     async def open_inlet(self) -> NixlInlet:

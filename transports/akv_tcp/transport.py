@@ -26,8 +26,11 @@ class TcpTransport:
         self._open: set[TcpInlet | TcpOutlet] = set()
 
     async def start(self, regions: list[Region]) -> None:
-        self._memory = Memory(regions)
+        self.remap(regions)
         self._listener = Listener(await resolve(*self._address))
+
+    def remap(self, regions: list[Region]) -> None:
+        self._memory = Memory(regions)
 
     async def open_inlet(self) -> TcpInlet:
         self._open.add(inlet := TcpInlet(self._running(), self._memory, self._open.discard))

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from akv.planning.route import DESTINATION, Piece
+from akv.planning.leg import DESTINATION, Piece
 from akv.protocol import messages
-from akv.protocol.actions import Allow, Expect, Scatter, Withdraw
+from akv.protocol.actions import Allow, Expect, Progress, Scatter, Withdraw
 from akv.protocol.context import Context
 from akv.protocol.gateways import Gateways
 from akv.protocol.receiver.budget import Budget
@@ -33,10 +33,10 @@ class Grants:
         self, claim: Claim, feed: Feed, connection: Connection, piece: Piece, *, gets_slot: bool
     ) -> None:
         """Record a grant, and only then send it."""
-        route, peer, inlet = feed.route, feed.session.counterpart, connection.inlet
-        pages = claim.receive.table[route.positions(DESTINATION, piece)]
+        leg, peer, inlet = feed.route.legs[piece.leg], feed.session.counterpart, connection.inlet
+        pages = leg.pages(DESTINATION, piece, claim.receive.tables)
         number = next(self._context.ids)
-        grant = Grant(number, claim, feed, connection, piece, route.size(piece), pages)
+        grant = Grant(number, claim, feed, connection, leg, piece, pages)
         self._grants[number] = feed.grants[number] = grant
         feed.unreported.add(number)
         feed.granted += grant.size
@@ -44,13 +44,11 @@ class Grants:
         target: int | bytes
         if gets_slot:  # then only the slot is exposed, and not the pages
             target = grant.slot = self.slots.take(peer, grant)
-            self.budget.charge(peer, self._context.settings.slot_bytes)
         else:
             target = pages.astype("<u4").tobytes()
             claim.receive.add_accessor(grant)
-            self.budget.charge(peer, 0 if claim.in_place else claim.receive.size)
-            claim.in_place += 1
-        self._context.actions.append(Allow(inlet.id, number, route, piece, pages, grant.slot))
+        self.budget.charge(grant)
+        self._context.actions.append(Allow(inlet.id, number, leg, piece, pages, grant.slot))
         feed.session.post(messages.Grant(number, claim.id, connection.number, piece, target))
 
     def count_probes(self, inlet: Inlet, change: int) -> None:
@@ -91,18 +89,13 @@ class Grants:
         self._changed[inlet] = None
         if inlet.usable:
             self._context.actions.append(Withdraw(inlet.id, grant.id))
-        if grant.slot is not None:
-            self.budget.refund(feed.session.counterpart, self._context.settings.slot_bytes)
-        else:
-            claim.in_place -= 1
-            last = not claim.in_place
-            self.budget.refund(feed.session.counterpart, claim.receive.size if last else 0)
+        self.budget.refund(grant)
         wanted = done and grant.machine.state is GrantState.PUBLISHED
         if wanted and grant.slot is not None:
             grant.machine.move(GrantState.SCATTERING)
             claim.receive.add_accessor(grant)
             self._context.actions.append(
-                Scatter(grant.id, feed.route, grant.piece, grant.pages, grant.slot)
+                Scatter(grant.id, grant.leg, grant.piece, grant.pages, grant.slot)
             )
         else:
             self.settle(grant, arrived=wanted)
@@ -112,8 +105,13 @@ class Grants:
         grant.machine.move(GrantState.SETTLED)
         del self._grants[grant.id]
         if arrived:
+            receive = grant.claim.receive
             grant.claim.lacking -= grant.size
-            grant.claim.receive.moved += grant.size
+            grant.leg.count(grant.piece, receive.lacking, -1)
+            receive.moved += grant.size
+            if receive.watched and receive.open:
+                receive.watched = False
+                self._context.actions.append(Progress(receive.id))
         if grant.slot is not None:
             self.slots.give_back(grant.slot)
         if touched_pages:

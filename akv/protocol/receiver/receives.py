@@ -1,15 +1,15 @@
 """Admitting receives, following their claims, and ending them."""
 
-from collections import Counter
+from collections import OrderedDict
 
 from akv.errors import OverloadedError, ProtocolError, TransferTimeoutError, TransportError
 from akv.protocol import messages
 from akv.protocol.context import Context
 from akv.protocol.messages import Failure, Fate, Fence, Finish, Intent, Offer
+from akv.protocol.receiver import filling
 from akv.protocol.receiver.grants import Grants
 from akv.protocol.receiver.publication import Publisher
 from akv.protocol.receiver.records import Claim, Feed, Grant, Receive
-from akv.protocol.session import incompatible
 from akv.protocol.states import ClaimState
 from akv.ticket import Ticket, TicketId, endpoints_of, id_of
 
@@ -25,6 +25,7 @@ class Receives:
         self._open: dict[Receive, None] = {}
         self._expecting: dict[TicketId, Receive] = {}
         self._claims: dict[str, dict[int, Claim]] = {}  # the open ones, by their source's address
+        self._turns: OrderedDict[TicketId, int] = OrderedDict()
 
     def __len__(self) -> int:
         return len(self._open)
@@ -59,6 +60,8 @@ class Receives:
     def start(self, receive: Receive, timeout: float | None) -> None:
         """Queue a claim on each source. The dialler announces them."""
         self._open[receive] = None
+        if self._context.profile.team.size > 1 and receive.intent in (Intent.TAKE, Intent.DECLINE):
+            receive.turn = self._next_turn(id_of(receive.ticket))
         for source in endpoints_of(receive.ticket):
             claim = Claim(next(self._context.ids), receive, source)
             self._claims.setdefault(source.address, {})[claim.id] = claim
@@ -78,7 +81,16 @@ class Receives:
     def announce(self, claim: Claim, feed: Feed) -> None:
         claim.machine.move(ClaimState.WAITING)
         claim.feed = feed
-        feed.session.post(wish_of(claim, claim.receive.intent))
+        receive = claim.receive
+        feeds = [each.feed for each in receive.claims if each.feed is not None]
+        feed.session.post(wish_of(claim, receive.intent))
+        # A lone source of a first contact may be one rank of several.
+        whole = receive.intent is Intent.CONTACT and isinstance(receive.ticket.source, tuple)
+        if len(feeds) == len(receive.claims) and (whole or receive.intent is Intent.TAKE):
+            if failure := filling.share_out(receive, feeds, self._context.profile):
+                self.end(receive, failure, claim)
+            else:
+                self._advance(receive)
 
     def on_noted(self, claim: Claim) -> None:
         receive = claim.receive
@@ -92,17 +104,34 @@ class Receives:
         elif receive.open:  # its claims stay, and keep the offer from expiring
             receive.fix_outcome(None, claim.peer)
 
-    def on_offer(self, claim: Claim, offer: Offer) -> None:
-        if claim.receive.intent is not Intent.TAKE or claim.offer is not None:
+    def on_offer(self, claim: Claim, feed: Feed, offer: Offer) -> None:
+        last, receive, source = claim.offer, claim.receive, feed.route.source
+        if receive.intent is not Intent.TAKE or (last and last.aux is not None):
             raise ProtocolError(f"claim {claim.id} did not ask for an offer")
-        claim.machine.move(ClaimState.OFFERED)
+        tokens, least = receive.ticket.tokens, last.ready if last else [0] * len(source.layers)
+        if (
+            (len(offer.ready), len(offer.runs)) != (len(source.layers), len(source.groups))
+            or max(offer.ready) > tokens
+            or any(map(int.__lt__, offer.ready, least))
+            or (offer.aux is not None and min(offer.ready) < tokens)
+        ):
+            raise ProtocolError(f"the offer for claim {claim.id} does not fit its ticket")
+        if last is None:
+            claim.machine.move(ClaimState.OFFERED)
         claim.offer = offer
-        self._begin(claim.receive)
+        self._advance(receive, claim)
 
     def ready(self, receive: Receive) -> None:
         receive.ready = True
-        if receive.open:
-            self._begin(receive)
+        self._advance(receive)
+
+    def has_layer(self, receive: Receive, layer: int) -> bool:
+        """If it has not, a `Progress` follows when that may have changed."""
+        buffers = self._context.profile.layout.buffers
+        numbers = [number for number, buffer in enumerate(buffers) if buffer.layer == layer]
+        arrived = receive.begun and not receive.lacking[numbers].any()
+        receive.watched |= not arrived
+        return arrived
 
     def on_report(self, feed: Feed, number: int, fate: Fate) -> None:
         feed.unreported.remove(number)
@@ -116,7 +145,9 @@ class Receives:
         if fate is Fate.NOT_SUBMITTED and grant.connection is feed.connection:
             self._fail(grant, _NOT_WRITTEN)
         elif fate is Fate.NOT_SUBMITTED and not grant.orphaned:  # a rotation overtook it
-            self._publisher.grant_again(grant.claim, feed, grant.piece)
+            self._publisher.grant_again(
+                grant.claim, feed, grant.piece, staged=grant.slot is not None
+            )
         self.grants.writer_finished(grant, done=fate is Fate.DONE)
         self._complete_if_whole(grant.claim)
 
@@ -151,29 +182,33 @@ class Receives:
     def _fail(self, grant: Grant, failure: Failure) -> None:
         self.end(grant.claim.receive, failure, grant.claim)
 
-    def _begin(self, receive: Receive) -> None:
-        offered = [(c, c.feed, c.offer) for c in receive.claims if c.feed and c.offer]
-        if not receive.ready or len(offered) < len(receive.claims):
-            return
-        writers = Counter(target for _, feed, _ in offered for target in feed.route.targets)
-        buffers = self._context.profile.layout.buffers
-        if not len(writers) == writers.total() == len(buffers):
-            reasons = [
-                f"{writers[index] or 'none'} of the ticket's sources have {buffer.name}"
-                for index, buffer in enumerate(buffers)
-                if writers[index] != 1
-            ]
-            self.end(receive, incompatible(reasons))
-            return
-        for claim, feed, offer in offered:
-            if failure := self._publisher.schedule(claim, feed, offer.runs):
-                self.end(receive, failure, claim)
+    def _next_turn(self, ticket: TicketId) -> int:
+        """The ranks of a team make the same calls, so each counts to the same number."""
+        self._turns[ticket] = turn = self._turns.pop(ticket, -1) + 1
+        if len(self._turns) > self._context.settings.remembered_tickets:
+            self._turns.popitem(last=False)
+        return turn
+
+    def _advance(self, receive: Receive, offered: Claim | None = None) -> None:
+        """Queue what has been offered, once every source is known and the pages may be written."""
+        claims = [offered] if offered and receive.begun else list(receive.claims)
+        if not receive.begun:
+            if not (receive.ready and all(c.feed for c in claims) and any(c.offer for c in claims)):
                 return
-        for claim, _, _ in offered:
-            self._complete_if_whole(claim)
+            filling.begin(receive)
+        for claim in claims:
+            if claim.feed is not None and claim.offer is not None:
+                layers = claim.feed.route.source.layers
+                for piece in filling.newly_ready(claim, layers, claim.offer.ready):
+                    failure = self._publisher.schedule(claim, claim.feed, piece, claim.offer.runs)
+                    if failure is not None:
+                        self.end(receive, failure, claim)
+                        return
+                self._complete_if_whole(claim)
 
     def _complete_if_whole(self, claim: Claim) -> None:
-        if not claim.closed and not claim.lacking:
+        """A source with no share is waited for too: it may have the payload."""
+        if not claim.closed and not claim.lacking and claim.offer and claim.offer.aux is not None:
             claim.complete = True
             if all(claim.complete for claim in claim.receive.claims):
                 self.end(claim.receive, None, claim)
@@ -197,7 +232,7 @@ class Receives:
         awaited = {
             ClaimState.QUEUED: "first contact: is the source running there, and do the keys match?",
             ClaimState.WAITING: "the source to send it",
-            ClaimState.OFFERED: f"{claim.lacking} bytes",
+            ClaimState.OFFERED: f"{claim.lacking} bytes" if claim.lacking else "the send to finish",
         }[claim.machine.state]
         cause = f"the receiver timed out after {timeout:g} s, waiting for {awaited}"
         self.end(receive, Failure.of(TransferTimeoutError, cause), claim)
@@ -213,6 +248,7 @@ def wish_of(claim: Claim, intent: Intent, failure: Failure | None = None) -> mes
         ticket.tokens,
         ticket.content,
         claim.source.incarnation,
+        claim.receive.turn,
         failure,
     )
 

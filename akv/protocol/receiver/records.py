@@ -1,11 +1,14 @@
 """The receiver's records: a receive, its claim on each source, and the grants that fill it."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from akv.backends.transport import Revokes
-from akv.cache.layout import Ints
-from akv.planning.route import Piece, Route
+from akv.cache.layout import Ints, Tables
+from akv.planning.leg import Leg, Piece
+from akv.planning.route import Route
+from akv.planning.shares import Deal, Share
 from akv.protocol.context import Context
 from akv.protocol.gateways import Gateway
 from akv.protocol.messages import Intent, Offer
@@ -24,12 +27,21 @@ class Receive(Request):
         context: Context,
         registry: dict[int, Request],
         ticket: Ticket,
-        table: Ints,
-        have: int,
+        tables: Tables,
+        have: tuple[int, ...],
         intent: Intent,
     ) -> None:
-        super().__init__(context, registry, ticket, table, have)
+        super().__init__(context, registry, ticket, tables)
+        layout = context.profile.layout
+        self.size = layout.size(tables)
+        self.have = have  # tokens, in each group
         self.intent = intent
+        self.turn = self.id
+        self.ready = True  # the device has finished with its pages
+        self.begun = False
+        self.lacking = np.zeros(len(layout.buffers) if tables else 0, np.int64)  # once it has begun
+        self.watched = False  # someone awaits a layer
+        self.in_place = 0  # claims that have unsettled grants of its pages
         self.claims: list[Claim] = []
 
 
@@ -60,6 +72,7 @@ class Feed:
     grants: dict[int, "Grant"] = field(default_factory=dict)  # those whose bytes may arrive
     granted: int = 0  # bytes in those
     unreported: set[int] = field(default_factory=set)  # a revoked grant may still be reported
+    deals: dict[tuple[Route, ...], Deal] = field(default_factory=dict)  # where it is listed first
 
 
 @dataclass(eq=False)
@@ -69,11 +82,10 @@ class Claim:
     source: Endpoint
     machine: Machine[ClaimState] = field(default_factory=lambda: Machine(CLAIM))
     feed: Feed | None = None  # none while it is queued
-    offer: Offer | None = None
+    shares: list[Share] = field(default_factory=list)
+    offer: Offer | None = None  # the latest
+    asked: list[int] | None = None  # how much of each layer has been queued
     complete: bool = False
-    staged: bool = False
-    isolated: bool = False  # its pages may never be granted
-    pieces: Iterator[Piece] = field(default_factory=lambda: iter(()))  # those not yet granted
     in_place: int = 0  # unsettled grants of its pages
     lacking: int = 0  # bytes not yet in the pages
 
@@ -92,14 +104,18 @@ class Grant:
     claim: Claim
     feed: Feed
     connection: Connection
+    leg: Leg
     piece: Piece
-    size: int
     pages: Ints
     slot: int | None = None
     machine: Machine[GrantState] = field(default_factory=lambda: Machine(GRANT))
     timer: int | None = None
     overdue: bool = False
     writer_stopped: bool = False  # it stores no more, but the network may still have its bytes
+
+    @property
+    def size(self) -> int:
+        return self.leg.size(self.piece)
 
     @property
     def inlet(self) -> Inlet:

@@ -64,7 +64,7 @@ class ReceiverSession(Session):
         return self._feed is None or not self._feed.grants
 
     def announce(self, claim: Claim) -> None:
-        if self._feed is not None and self.state is SessionState.OPEN:
+        if self._feed is not None and self.state is SessionState.OPEN and not claim.closed:
             self._receives.announce(claim, self._feed)
 
     def on_reset(self, incarnation: str) -> None:
@@ -153,16 +153,16 @@ class ReceiverSession(Session):
             case Noted() | Offer() | Refuse() if self.state is SessionState.OPEN:
                 claim = self._receives.claim(self._address, message.claim)
                 if claim is not None:  # otherwise it has ended here, and the sender will hear so
-                    self._answer(claim, message)
+                    self._answer(claim, feed, message)
             case _:
                 raise ProtocolError(f"the sender sent {type(message).__name__} out of turn")
 
-    def _answer(self, claim: Claim, message: Noted | Offer | Refuse) -> None:
+    def _answer(self, claim: Claim, feed: Feed, message: Noted | Offer | Refuse) -> None:
         match message:
             case Noted():
                 self._receives.on_noted(claim)
             case Offer():
-                self._receives.on_offer(claim, message)
+                self._receives.on_offer(claim, feed, message)
             case Refuse():
                 self._receives.end(claim.receive, message.failure, claim)
 
@@ -178,7 +178,7 @@ class ReceiverSession(Session):
             orphaned = (
                 self.counterpart.dead and claim.source.incarnation == self.profile.incarnation
             )
-            if not recoverable or orphaned or claim.offer is not None:
+            if not recoverable or orphaned or claim.offer is not None or claim.receive.begun:
                 self._receives.end(claim.receive, failure, claim)
                 continue
             if claim.machine.state is ClaimState.WAITING:

@@ -2,39 +2,39 @@
 
 from dataclasses import dataclass, field
 
-from akv.cache.layout import Ints
-from akv.planning.route import Piece, Route
+from akv.planning.leg import Leg, Piece
+from akv.planning.route import Route
 from akv.protocol import messages
 from akv.protocol.actions import InPlace
 from akv.protocol.context import Context
 from akv.protocol.gateways import Gateway
 from akv.protocol.messages import Failure
 from akv.protocol.request import Request
+from akv.protocol.sender.parties import Party, Seats
 from akv.protocol.session import Session
 from akv.protocol.states import CLAIM, WRITE, ClaimState, Machine, WriteState
 from akv.ticket import Ticket, TicketId
 
 
 class Send(Request):
-    """Each claim that takes or declines uses up a seat, whatever becomes of it."""
+    """It starts with no pages. They come with its offers."""
 
     def __init__(
         self,
         context: Context,
         registry: dict[int, Request],
         ticket: Ticket,
-        table: Ints,
-        aux: bytes,
         seats: int,
         claim_timeout: float,
     ) -> None:
-        super().__init__(context, registry, ticket, table, have=0)
-        self.aux = aux
-        self.seats = seats
+        super().__init__(context, registry, ticket, tables=())
+        self.ready: dict[int, int] = {}  # how many tokens of each layer, from the first offer on
+        self.runs: list[int] = []
+        self.aux: bytes | None = None  # until it is finished
+        self.seats = Seats(seats)
         self.claim_timeout = claim_timeout
         self.claims: dict[Claim, None] = {}
         self.expiry: int | None = None
-        self.delivered = 0
         self.failure: Failure | None = None
         self.peer: str | None = None
 
@@ -68,11 +68,16 @@ class Claim:
     wish: messages.Claim
     machine: Machine[ClaimState] = field(default_factory=lambda: Machine(CLAIM))
     send: Send | None = None
+    party: Party | None = None
     writes: dict["Write", None] = field(default_factory=dict)
 
     @property
     def ticket_id(self) -> TicketId:
         return self.wish.key, self.wish.attempt
+
+    @property
+    def team(self) -> messages.Team:
+        return self.inbox.session.profile.team
 
     @property
     def takes(self) -> bool:
@@ -90,7 +95,7 @@ class Write:
     claim: Claim
     connection: Connection
     send: Send
-    route: Route
+    leg: Leg
     piece: Piece
     target: InPlace | int  # the receiver's pages, or the address of its slot
     slot: int | None = None

@@ -1,8 +1,11 @@
 """Admitting sends, matching them with claims in either order, and ending them."""
 
 from collections import OrderedDict
+from collections.abc import Iterable
 from functools import partial
+from typing import NamedTuple
 
+from akv.cache.layout import Tables
 from akv.errors import (
     ClosedError,
     DeclinedError,
@@ -14,21 +17,31 @@ from akv.errors import (
     TicketMismatchError,
     TransferTimeoutError,
 )
-from akv.planning.route import SOURCE, count_runs
+from akv.planning.leg import count_runs
 from akv.protocol import messages
 from akv.protocol.context import Context
-from akv.protocol.messages import Failure, Intent, Noted, Offer, Refuse
+from akv.protocol.messages import Failure, Intent, Noted, Offer, Refuse, Team
+from akv.protocol.sender.parties import Party
 from akv.protocol.sender.records import Claim, Inbox, Send
 from akv.protocol.sender.writes import Writes
 from akv.protocol.states import ClaimState
 from akv.ticket import Ticket, TicketId, endpoints_of, id_of
 
+_KEPT_DECLINES = 64  # for one send that has not started
 _DECLINED = Failure.of(DeclinedError, "the receiver declined it")
 _DRAINING = Failure.of(ClosedError, "the sender is draining, and has no such send")
 _NO_SEAT = Failure.of(
     TicketInUseError, "the ticket is already in use by as many receivers as its send allows"
 )
 _USED_UP = Failure.of(TicketExpiredError, "the ticket has expired: its send is over")
+
+
+class _Refusal(NamedTuple):
+    """A decline. It may come before its send, and outlive its session."""
+
+    wish: messages.Claim
+    team: Team
+    peer: str
 
 
 class Sends:
@@ -40,7 +53,7 @@ class Sends:
         self._unmatched = 0  # claims in `_early`
         # Both are bounded. Forgetting an entry turns a prompt failure into a timeout, no more.
         self._ended: OrderedDict[TicketId, Failure] = OrderedDict()
-        self._declined: OrderedDict[TicketId, tuple[int, messages.Claim, str]] = OrderedDict()
+        self._declined: OrderedDict[TicketId, list[_Refusal]] = OrderedDict()
         self._draining = False
 
     def __len__(self) -> int:
@@ -71,14 +84,21 @@ class Sends:
         for claim in self._early.pop(ticket_id, {}):
             self._unmatched -= 1
             self._seat(send, claim)
-        if declined := self._declined.pop(ticket_id, None):
-            self._decline(send, *declined)
+        for refusal in self._declined.pop(ticket_id, ()):
+            self._decline(send, refusal)
         self._review(send)
 
-    def ready(self, send: Send) -> None:
-        send.ready = True
+    def offer(
+        self, send: Send, tables: Tables, layers: Iterable[int], tokens: int, aux: bytes | None
+    ) -> None:
+        send.ready = send.ready or dict.fromkeys(self._context.profile.layout.layers, 0)
+        send.ready.update((layer, max(send.ready[layer], tokens)) for layer in layers)
+        if tables is not send.tables:
+            send.tables, send.runs = tables, list(map(count_runs, tables))
+        send.aux = aux
         for claim in send.claims:
             self._offer(send, claim)
+        self._review(send)
 
     def on_claim(self, inbox: Inbox, wish: messages.Claim) -> None:
         if wish.claim in inbox.claims:
@@ -114,7 +134,8 @@ class Sends:
         """Fail the open claims, and the send too unless it has been delivered to someone."""
         if not send.open:
             return
-        outcome = None if send.delivered else failure
+        delivered = send.seats.delivered
+        outcome = None if delivered else failure
         ticket_id = id_of(send.ticket)
         del self._open[ticket_id]
         self._context.timers.cancel(send.deadline)
@@ -126,9 +147,9 @@ class Sends:
         )
         if len(self._ended) > self._context.settings.remembered_tickets:
             self._ended.popitem(last=False)
-        for claim in list(send.claims):
+        while claim := next(iter(send.claims), None):
             self._close(claim, failure if claim.takes else self._ended[ticket_id], refuse=True)
-        send.fix_outcome(outcome, send.peer, receivers=send.delivered)
+        send.fix_outcome(outcome, send.peer, receivers=delivered)
 
     def drain(self) -> None:
         """No more sends will start, so claims that wait for one have failed."""
@@ -165,41 +186,55 @@ class Sends:
         return [other.takes for other in others if other.inbox is claim.inbox] == [False]
 
     def _seat(self, send: Send, claim: Claim) -> None:
-        if not send.seats:
+        seats = send.seats
+        if claim.takes:
+            claim.party = seats.take(claim.team, claim.wish.turn)
+        if not (claim.party if claim.takes else seats.free or seats.awaiting(claim.team)):
             self._close(claim, _NO_SEAT, refuse=True)
             return
         claim.send, send.claims[claim] = send, None
         if claim.takes:
-            send.seats -= 1
             send.peer = claim.inbox.session.peer
         if mismatch := _mismatch(send.ticket, claim.wish):
             send.failure = mismatch  # an expectation uses no seat, but may be why nobody comes
             self._close(claim, mismatch, refuse=True)
+        elif claim.party is not None and claim.party.failure is not None:
+            self._close(claim, claim.party.failure, refuse=True)
         else:
             self._offer(send, claim)
 
     def _offer(self, send: Send, claim: Claim) -> None:
-        route = claim.inbox.route
-        if send.ready and claim.takes and route is not None:
-            claim.machine.move(ClaimState.OFFERED)
-            pages = send.table[route.positions(SOURCE, route.whole(0, send.ticket.tokens))]
-            claim.inbox.session.post(Offer(claim.wish.claim, count_runs(pages), send.aux))
+        if send.ready and claim.takes:
+            if claim.machine.state is ClaimState.WAITING:
+                claim.machine.move(ClaimState.OFFERED)
+            offer = Offer(claim.wish.claim, list(send.ready.values()), send.runs, send.aux)
+            claim.inbox.session.post(offer)
 
     def _on_decline(self, claim: Claim, send: Send | None) -> None:
-        peer = claim.inbox.session.peer
+        refusal = _Refusal(claim.wish, claim.team, claim.inbox.session.peer)
         if send is not None:
-            self._decline(send, 1, claim.wish, peer)
+            self._decline(send, refusal)
         elif claim.ticket_id not in self._ended:
-            count, *_ = self._declined.get(claim.ticket_id, (0,))
-            self._declined[claim.ticket_id] = count + 1, claim.wish, peer
+            earlier = self._declined.setdefault(claim.ticket_id, [])
+            parties = {(each.team.name, each.wish.turn) for each in earlier}
+            if (claim.team.name, claim.wish.turn) not in parties and len(earlier) < _KEPT_DECLINES:
+                earlier.append(refusal)
             if len(self._declined) > self._context.settings.remembered_tickets:
                 self._declined.popitem(last=False)
 
-    def _decline(self, send: Send, seats: int, wish: messages.Claim, peer: str) -> None:
-        if send.seats:
-            send.seats = max(0, send.seats - seats)
-            send.failure = wish.failure or _mismatch(send.ticket, wish) or _DECLINED
+    def _decline(self, send: Send, refusal: _Refusal) -> None:
+        wish, team, peer = refusal
+        party = send.seats.take(team, wish.turn) or send.seats.awaiting(team)
+        if party is not None and not party.over:
             send.peer = peer
+            self._fail(send, party, wish.failure or _mismatch(send.ticket, wish) or _DECLINED)
+
+    def _fail(self, send: Send, party: Party, failure: Failure) -> None:
+        """A receiver needs all of its ranks, so the failure of one ends the others' claims."""
+        if not party.over:
+            party.failure = send.failure = failure
+            for claim in [claim for claim in send.claims if claim.party is party]:
+                self._close(claim, failure, refuse=True)
 
     def _close(self, claim: Claim, failure: Failure | None, *, refuse: bool) -> None:
         claim.machine.move(ClaimState.CLOSED)
@@ -209,10 +244,12 @@ class Sends:
         self.writes.withdraw(claim)
         if (send := claim.send) is not None:
             del send.claims[claim]
-            if claim.takes:
+            if claim.party is not None and not claim.party.over:
                 send.peer = claim.inbox.session.peer
-                send.delivered += failure is None
-                send.failure = failure or send.failure
+                if failure is None:
+                    claim.party.finished += 1
+                else:
+                    self._fail(send, claim.party, failure)
         elif claim in (early := self._early.get(claim.ticket_id, {})):
             del early[claim]
             self._unmatched -= 1
@@ -223,17 +260,21 @@ class Sends:
         """End a send that has nobody left to serve. Its claim timeout runs between claims."""
         if not send.open:
             return
-        if not send.seats and not any(claim.takes for claim in send.claims):
+        if not send.seats.free and not send.seats.busy:
             self._conclude(send)
-        elif send.claims:
+        elif send.claims or send.aux is None:
             self._context.timers.cancel(send.expiry)
             send.expiry = None
         elif send.expiry is None:
             send.expiry = self._context.after(send.claim_timeout, lambda: self._conclude(send))
 
     def _conclude(self, send: Send) -> None:
-        unclaimed = f"nobody claimed the send within {send.claim_timeout:g} s"
-        self.end(send, send.failure or Failure.of(TicketExpiredError, unclaimed))
+        absent = send.seats.absentees()
+        who = f"{absent} did not claim" if absent else "nobody claimed"
+        unclaimed = Failure.of(
+            TicketExpiredError, f"{who} the send within {send.claim_timeout:g} s"
+        )
+        self.end(send, unclaimed if absent else send.failure or unclaimed)
 
 
 def _mismatch(ticket: Ticket, wish: messages.Claim) -> Failure | None:

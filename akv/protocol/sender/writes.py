@@ -6,7 +6,8 @@ from collections.abc import Callable
 import numpy as np
 
 from akv.errors import ProtocolError, TransportError
-from akv.planning.route import DESTINATION, SOURCE, Route
+from akv.planning.leg import DESTINATION, SOURCE, Leg, Piece
+from akv.planning.route import Route
 from akv.protocol.actions import CloseConnection, InPlace, Staged, StartWrite
 from akv.protocol.context import Context
 from akv.protocol.gateways import Gateways
@@ -50,8 +51,13 @@ class Writes:
         send, route = claim.send, inbox.route
         if send is None or route is None or claim.machine.state is not ClaimState.OFFERED:
             raise ProtocolError(f"grant {grant.grant} answers no offer")
-        target, number = self._target(inbox, route, send, grant), next(self._context.ids)
-        write = Write(number, grant.grant, claim, connection, send, route, grant.piece, target)
+        if not _offered(send, route, grant.piece):
+            raise ProtocolError(
+                f"grant {grant.grant} asks for {grant.piece}, which was not offered"
+            )
+        leg = route.legs[grant.piece.leg]
+        target, number = _target(inbox, leg, grant), next(self._context.ids)
+        write = Write(number, grant.grant, claim, connection, send, leg, grant.piece, target)
         send.add_accessor(write)
         self._writes[write.id], claim.writes[write] = write, None
         inbox.admitted = grant.grant + 1
@@ -118,7 +124,7 @@ class Writes:
         self._pursue(write)
 
     def done(self, write: Write) -> None:
-        write.send.moved += write.route.size(write.piece)
+        write.send.moved += write.leg.size(write.piece)
         self._settle(write, WriteState.DONE)
 
     def _await_handle(self, write: Write) -> None:
@@ -140,7 +146,7 @@ class Writes:
         peer = write.claim.inbox.session.counterpart
         if isinstance(write.target, InPlace):
             return write.target
-        if write.route.size(write.piece) > self._context.settings.slot_bytes:
+        if write.leg.size(write.piece) > self._context.settings.slot_bytes:
             return Staged(None, write.target)
         if self.slots.available_to(peer):
             write.slot = self.slots.take(peer, write)
@@ -149,12 +155,12 @@ class Writes:
         return Staged(write.slot, write.target)
 
     def _start(self, write: Write, target: InPlace | Staged) -> None:
-        route, piece, connection = write.route, write.piece, write.connection
+        leg, piece, connection = write.leg, write.piece, write.connection
         write.started = True
         write.claim.inbox.started += 1
-        pages = write.send.table[route.positions(SOURCE, piece)]
+        pages = leg.pages(SOURCE, piece, write.send.tables)
         self._context.actions.append(
-            StartWrite(write.id, connection.id, write.grant, route, piece, pages, target)
+            StartWrite(write.id, connection.id, write.grant, leg, piece, pages, target)
         )
 
     def _settle(self, write: Write, state: WriteState) -> None:
@@ -178,24 +184,34 @@ class Writes:
         if connection.retired and not connection.writes and connection.outlet.usable:
             self._context.actions.append(CloseConnection(connection.id))
 
-    def _target(self, inbox: Inbox, route: Route, send: Send, grant: Grant) -> InPlace | int:
-        piece = grant.piece
-        if not (
-            0 <= piece.first_buffer < piece.stop_buffer <= len(route.targets)
-            and 0 <= piece.first_token < piece.stop_token <= send.ticket.tokens
-        ):
-            raise ProtocolError(f"grant {grant.grant} asks for {piece}, which was not offered")
-        if route.size(piece) > route.narrowest * MAX_GRANT_RANGES:
-            raise ProtocolError(f"grant {grant.grant} has over {MAX_GRANT_RANGES} ranges")
-        if isinstance(grant.target, int):
-            theirs = inbox.session.profile.staging
-            if grant.target >= theirs.slots or route.size(piece) > theirs.slot_bytes:
-                raise ProtocolError(f"grant {grant.grant} does not fit a slot")
-            return theirs.address + grant.target * theirs.slot_bytes
-        positions = route.positions(DESTINATION, piece)
-        if len(grant.target) != 4 * (positions.stop - positions.start):
-            raise ProtocolError(f"grant {grant.grant} lists the wrong number of pages")
-        pages = np.frombuffer(grant.target, "<u4").astype(np.int64)
-        if pages.max() >= route.layouts[DESTINATION].pages:
-            raise ProtocolError(f"grant {grant.grant} lists a page that its cache does not have")
-        return InPlace(pages)
+
+def _offered(send: Send, route: Route, piece: Piece) -> bool:
+    """Whether all of `piece` is ready and none of it stale, so that every entry has a page."""
+    if not 0 <= piece.leg < len(route.legs):
+        return False
+    leg = route.legs[piece.leg]
+    if not 0 <= piece.first_pair < piece.stop_pair <= len(leg.pairs):
+        return False
+    ready = min(map(send.ready.__getitem__, leg.layers(piece)))
+    return any(
+        whole.first_cell <= piece.first_cell < piece.stop_cell <= whole.stop_cell
+        for whole in leg.wanted((piece.first_pair, piece.stop_pair), 0, ready, send.ticket.tokens)
+    )
+
+
+def _target(inbox: Inbox, leg: Leg, grant: Grant) -> InPlace | int:
+    size = leg.size(grant.piece)
+    if size > leg.narrowest * MAX_GRANT_RANGES:
+        raise ProtocolError(f"grant {grant.grant} has over {MAX_GRANT_RANGES} ranges")
+    if isinstance(grant.target, int):
+        theirs = inbox.session.profile.staging
+        if grant.target >= theirs.slots or size > theirs.slot_bytes:
+            raise ProtocolError(f"grant {grant.grant} does not fit a slot")
+        return theirs.address + grant.target * theirs.slot_bytes
+    entries = leg.entries(DESTINATION, grant.piece)
+    if len(grant.target) != 4 * (entries.stop - entries.start):
+        raise ProtocolError(f"grant {grant.grant} lists the wrong number of pages")
+    pages = np.frombuffer(grant.target, "<u4").astype(np.int64)
+    if pages.max() >= leg.groups[DESTINATION].pages:
+        raise ProtocolError(f"grant {grant.grant} lists a page that its cache does not have")
+    return InPlace(pages)

@@ -1,0 +1,140 @@
+"""Reading buffers out of an engine's tensors."""
+
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from akv.cache.layout import MAX_AXES, MAX_NAME
+from akv.cache.reservation import Reservation
+from akv.cache.views import ROLES, View
+from akv.errors import LayoutError
+from akv.ticket import is_count
+
+_Memory = torch.Tensor | Reservation
+_Layer = _Memory | Sequence[_Memory]
+Layers = _Memory | Sequence[_Layer] | Mapping[int, _Layer]
+Shards = Mapping[str, tuple[int, int]]
+
+_UNSHARDED = ("layer", "kv", "page", "token")
+
+
+class Buffers:
+    """Tensors that are described alike. Nothing is copied, and addresses come from the strides.
+
+    A layer number and a role name a buffer among all ranks of both sides. A drafter's layers
+    continue its target's numbers.
+
+    Args:
+        layers: A tensor for each layer, a (key, value) pair for each layer, or one tensor with a
+            `layer` axis. A mapping gives each its layer number.
+        axes: The tensors' axes in order, such as `"kv page token head dim"`. `page` is required,
+            `token` is the position in a page, and `kv` separates keys from values. Other names are
+            free, and peers must agree on them. Without `token`, a page moves whole.
+        first_layer: The model's number for the first of these layers.
+        role: Such as "scale" or "conv". Keys and values add theirs: "key scale". A tensor that has
+            neither is a "latent".
+        shards: For each axis of which this rank has a part, its first index and the model's total.
+            `{"head": (rank * heads // ranks, heads)}` covers split and replicated heads alike.
+        format: A tag for an encoding that dtype and axes do not show. Only equal tags match.
+
+    Raises:
+        LayoutError: The tensors do not fit the description.
+    """
+
+    def __init__(
+        self,
+        layers: Layers,
+        axes: str,
+        *,
+        first_layer: int = 0,
+        role: str = "",
+        shards: Shards | None = None,
+        format: str = "",  # noqa: A002 - it is the word for it
+    ) -> None:
+        self._axes = _names(axes)
+        for name, text in ("role", role), ("format", format):
+            if not isinstance(text, str) or len(text) > MAX_NAME // 2:
+                raise LayoutError(f"{name} must be a short string, not {reprlib.repr(text)}")
+        self._role, self._format, self._shards = role, format, _shards(shards, self._axes)
+        self._views: list[View] = []
+        if isinstance(layers, Mapping):
+            for layer, entry in layers.items():
+                self._views += self._split(_layer_number("a layer's number", layer), entry)
+        else:
+            layer = _layer_number("first_layer", first_layer)
+            several = isinstance(layers, Iterable) and not torch.is_tensor(layers)
+            entries: Any = layers if several else [layers]
+            for entry in entries:
+                self._views += self._split(layer, entry)
+                layer = self._views[-1].layer + 1
+        if not self._views:
+            raise LayoutError("a cache needs at least one tensor")
+
+    def _split(self, layer: int, entry: Any) -> Iterator[View]:
+        if isinstance(entry, Sequence) and len(entry) == 2 and "kv" not in self._axes:
+            roles = zip((f"{half} {self._role}".strip() for half in ROLES), entry, strict=True)
+        else:
+            alone = self._role or ("" if "kv" in self._axes else "latent")
+            roles = zip([alone], [entry], strict=True)
+        for role, memory in roles:
+            reservation = memory if isinstance(memory, Reservation) else None
+            tensor = memory if reservation is None else reservation._whole
+            self._check(layer, tensor, reserved=reservation is not None)
+            view = View(layer, role, tensor, self._axes, self._shards, self._format, reservation)
+            yield from view.unbind()
+
+    def _check(self, layer: int, tensor: object, *, reserved: bool) -> None:
+        if not isinstance(tensor, torch.Tensor):
+            raise LayoutError(
+                f"layer {layer} is a {type(tensor).__name__}: expected a tensor, "
+                "or a (key, value) pair of tensors without a 'kv' axis"
+            )
+        shape, axes = tuple(tensor.shape), self._axes
+        if len(shape) != len(axes):
+            raise LayoutError(
+                f"layer {layer} has shape {shape}, which does not fit the axes {axes}"
+            )
+        if tensor.layout != torch.strided or tensor.is_meta or 0 in shape:
+            raise LayoutError(f"layer {layer} is empty, sparse or a meta tensor: it has no pages")
+        sizes = dict(zip(axes, shape, strict=True))
+        if sizes.get("kv", 2) != 2:
+            raise LayoutError(f"the kv axis of layer {layer} must have size 2: {shape}, {axes}")
+        if reserved and axes[0] != "page":
+            raise LayoutError(f"the first axis of a reservation must be 'page', not {axes[0]!r}")
+        for name, (first, total) in self._shards.items():
+            if first + sizes[name] > total:
+                raise LayoutError(
+                    f"layer {layer} has {sizes[name]} of the {name} axis from index {first}, "
+                    f"and shards= says that there are only {total}"
+                )
+
+
+def _names(axes: str) -> tuple[str, ...]:
+    if not isinstance(axes, str):
+        raise LayoutError(f"axes must be a string such as 'kv page token head dim', not {axes!r}")
+    names = tuple(axes.split())
+    if len(set(names)) < len(names) or "page" not in names:
+        raise LayoutError(f"axes {axes!r} must name 'page', and no axis twice")
+    if len(names) > MAX_AXES or max(map(len, names)) > MAX_NAME:
+        raise LayoutError(f"there may be at most {MAX_AXES} axes, of {MAX_NAME} characters each")
+    return names
+
+
+def _shards(shards: Shards | None, axes: tuple[str, ...]) -> Shards:
+    if not isinstance(shards, Mapping | None):
+        raise LayoutError(f"shards must be a mapping such as {{'head': (4, 8)}}, not {shards!r}")
+    for name, shard in (shards or {}).items():
+        if name not in axes or name in _UNSHARDED:
+            free = [axis for axis in axes if axis not in _UNSHARDED]
+            raise LayoutError(f"{name!r} cannot be sharded: of these axes, only {free} can")
+        if not isinstance(shard, Sequence) or len(shard) != 2 or not all(map(is_count, shard)):
+            raise LayoutError(f"the shard of {name!r} must be (first, total), not {shard!r}")
+    return {name: (int(first), int(total)) for name, (first, total) in (shards or {}).items()}
+
+
+def _layer_number(what: str, number: object) -> int:
+    if not is_count(number):
+        raise LayoutError(f"{what} must be an integer of at least 0, not {number!r}")
+    return int(number)  # type: ignore[call-overload, no-any-return]

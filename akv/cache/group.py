@@ -1,0 +1,100 @@
+"""Buffers that share a page table."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from akv.cache.buffers import Buffers
+from akv.cache.layout import MAX_BUFFERS, GroupLayout, Ints
+from akv.errors import LayoutError
+from akv.ticket import is_count
+
+
+class Group:
+    """The buffers of one page table: full attention, one window size, state, or a drafter.
+
+    Args:
+        buffers: Its tensors. All have the same number of pages.
+        window: How many tokens a query attends to, itself included. Pages behind that do not move.
+        sinks: How many leading tokens are attended to regardless of the window.
+        state: A request has one page here, which holds its state after all of its tokens.
+        page_tokens: How many tokens a page holds, where no buffer has a `token` axis to show it.
+        shares: The name of an earlier group whose pages this one draws on. A page number then
+            serves one of them at a time, and their pages of equal number may overlap in memory.
+        domains: The locality domain of each page, such as its NUMA node. The default is 0.
+
+    Raises:
+        LayoutError: The buffers disagree on their pages, or the arguments contradict them.
+    """
+
+    def __init__(
+        self,
+        *buffers: Buffers,
+        window: int | None = None,
+        sinks: int = 0,
+        state: bool = False,
+        page_tokens: int | None = None,
+        shares: str | None = None,
+        domains: Sequence[int] | None = None,
+    ) -> None:
+        if not buffers or not all(isinstance(each, Buffers) for each in buffers):
+            raise LayoutError("a group is made of one or more akv.Buffers")
+        views = [view for each in buffers for view in each._views]
+        if len(views) > MAX_BUFFERS:
+            raise LayoutError(f"a cache may have at most {MAX_BUFFERS} buffers")
+        self._views = sorted(views, key=lambda view: (view.layer, view.role))
+        self._shares = shares
+        window, sinks = _count("window", window, 1), _count("sinks", sinks or 0, 0) or 0
+        tokens = self._common("token") or _count("page_tokens", page_tokens, 1)
+        if page_tokens not in (None, tokens):
+            raise LayoutError(f"page_tokens is {page_tokens}, and the token axis has size {tokens}")
+        if state and (tokens or window):
+            raise LayoutError("a group of state has no token axis, no page_tokens and no window")
+        if not state and not tokens:
+            raise LayoutError("no axis is named 'token': name one, or give page_tokens or state")
+        if sinks and window is None:
+            raise LayoutError("sinks mean nothing without a window")
+        described = tuple(view.describe() for view in self._views)
+        self._layout = GroupLayout("", self._common("page") or 0, tokens, window, sinks, described)
+        self._domains = None if domains is None else self._checked(domains)
+
+    @property
+    def pages(self) -> int:
+        """How many page numbers there are."""
+        return self._layout.pages
+
+    @property
+    def page_tokens(self) -> int | None:
+        """How many tokens a page holds, or `None` for state."""
+        return self._layout.page_tokens
+
+    @property
+    def page_bytes(self) -> int:
+        """The size of one page, over all buffers."""
+        return self._layout.page_bytes
+
+    def _common(self, axis: str) -> int | None:
+        views = [view for view in self._views if axis in view.axes]
+        for view in views:
+            if view.size(axis) != views[0].size(axis):
+                raise LayoutError(
+                    f"the {axis} axis has size {views[0].size(axis)} in {views[0]} "
+                    f"and {view.size(axis)} in {view}"
+                )
+        return views[0].size(axis) if views else None
+
+    def _checked(self, domains: Sequence[int]) -> Ints:
+        if self._shares is not None or any(view.reservation for view in self._views):
+            raise LayoutError("shared pages have their owner's domains, and reserved ones grow's")
+        given = np.asarray(domains)
+        if given.shape != (self.pages,) or given.dtype.kind not in "iu" or given.min() < 0:
+            raise LayoutError(
+                f"domains must have a number from 0 up for each of {self.pages} pages"
+            )
+        return given.astype(np.int64)
+
+
+def _count(name: str, value: int | None, least: int) -> int | None:
+    if value is not None and (not is_count(value) or value < least):
+        raise LayoutError(f"{name} must be an integer of at least {least}, not {value!r}")
+    return None if value is None else int(value)

@@ -1,0 +1,111 @@
+"""Host addresses for the pages of an elastic pool, with memory behind only some of them."""
+
+import ctypes
+import math
+import mmap
+import os
+import platform
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from akv.errors import ConfigError, LayoutError, PageError
+from akv.ticket import is_count
+
+_NODES = Path("/sys/devices/system/node")
+_MAP_FIXED, _MAP_NORESERVE, _PROT_NONE, _MPOL_BIND = 0x10, 0x4000, 0, 2
+_MBIND = {"x86_64": 237, "aarch64": 235}  # libc has no wrapper
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+
+
+class Reservation:
+    """Stands in for a tensor whose first axis is `page`, and at first takes no memory.
+
+    Page `n` is at `address + n * page_stride` for good. `Cache.grow` puts memory behind a range of
+    pages, and `Cache.shrink` takes it away.
+
+    Attributes:
+        address: Where page 0 is.
+        page_stride: The bytes from one page to the next.
+        alignment: A range starts and stops at multiples of this many pages.
+    """
+
+    def __init__(self, shape: Sequence[int], dtype: torch.dtype) -> None:
+        sizes = isinstance(shape, Sequence) and shape and all(is_count(n) and n for n in shape)
+        if not sizes or not isinstance(dtype, torch.dtype):
+            raise LayoutError(
+                f"expected positive sizes and a torch dtype, not {shape!r}, {dtype!r}"
+            )
+        self.page_stride: int = math.prod(map(int, shape[1:])) * dtype.itemsize
+        self.alignment = mmap.PAGESIZE // math.gcd(mmap.PAGESIZE, self.page_stride)
+        size = int(shape[0]) * self.page_stride
+        try:
+            self.address = _map(0, size, _PROT_NONE, _MAP_NORESERVE)
+        except OSError as error:
+            raise LayoutError(f"cannot reserve addresses for {size} bytes: {error}") from None
+        addresses = (ctypes.c_uint8 * size).from_address(self.address)
+        # Not at exit, when a write in doubt may still be landing.
+        weakref.finalize(addresses, _libc.munmap, self.address, size).atexit = False
+        self._whole = torch.frombuffer(addresses, dtype=dtype).view(*map(int, shape))
+        self._mapped = np.zeros(shape[0], np.bool_)
+
+    def tensor(self, pages: range) -> torch.Tensor:
+        """View mapped pages. Touching the view after they are shrunk away is a segmentation fault.
+
+        Raises:
+            PageError: One of them is not mapped.
+        """
+        inside = isinstance(pages, range) and pages.step == 1 and pages.start >= 0
+        if not inside or np.count_nonzero(self._mapped[pages.start : pages.stop]) < len(pages):
+            raise PageError(f"{pages!r} is not a range of mapped pages")
+        return self._whole[pages.start : pages.start + len(pages)]
+
+    def _commit(self, pages: range, domain: int) -> None:
+        """This blocks while it faults the memory in, so that no transfer has to."""
+        start, size = self._extent(pages)
+        _map(start, size, mmap.PROT_READ | mmap.PROT_WRITE, _MAP_FIXED)
+        if len(numa_nodes()) > 1:
+            bind(start, size, domain)
+        ctypes.memset(start, 0, size)
+        self._mapped[pages.start : pages.stop] = True
+
+    def _decommit(self, pages: range) -> None:
+        self._mapped[pages.start : pages.stop] = False
+        _map(*self._extent(pages), _PROT_NONE, _MAP_FIXED | _MAP_NORESERVE)
+
+    def _extent(self, pages: range) -> tuple[int, int]:
+        return self.address + pages.start * self.page_stride, len(pages) * self.page_stride
+
+
+def numa_nodes() -> list[int]:
+    return sorted(int(path.name.removeprefix("node")) for path in _NODES.glob("node[0-9]*"))
+
+
+def bind(start: int, size: int, node: int) -> None:
+    """Have memory that has not been touched yet come from one NUMA node."""
+    if node not in (nodes := numa_nodes()):
+        raise ConfigError(f"domain {node} is not one of this host's NUMA nodes, {nodes}")
+    mask = ctypes.create_string_buffer((1 << node).to_bytes(node // 64 * 8 + 8, "little"))
+    call, *arguments, bits, flags = map(
+        ctypes.c_long, (_MBIND[platform.machine()], start, size, _MPOL_BIND, node + 2, 0)
+    )
+    if _libc.syscall(call, *arguments, mask, bits, flags):
+        raise _last_error()
+
+
+def _map(start: int, size: int, protection: int, flags: int) -> int:
+    flags |= mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    if (address := int(_libc.mmap(start, size, protection, flags, -1, 0))) == -1:
+        raise _last_error()
+    return address
+
+
+def _last_error() -> OSError:
+    return OSError(number := ctypes.get_errno(), os.strerror(number))

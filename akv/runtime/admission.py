@@ -1,0 +1,186 @@
+"""Starting transfers: checking a caller's input, leasing the pages, and telling the core."""
+
+import math
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from numbers import Real
+from typing import TypeVar
+
+from akv.cache.cache import Cache
+from akv.cache.layout import Tables
+from akv.cache.lender import Lease
+from akv.cache.pages import Pages, destination_tables, source_tables
+from akv.errors import ClosedError, ConfigError, TicketError
+from akv.protocol.core import Core
+from akv.protocol.messages import Failure, Intent
+from akv.runtime import payload
+from akv.runtime.driver import Driver
+from akv.runtime.ledger import Ledger
+from akv.runtime.stream import Portion, Stream
+from akv.runtime.transfer import Transfer
+from akv.ticket import Ticket, is_count
+
+_T = TypeVar("_T", bound=Transfer)
+
+
+class Admission:
+    """Each call starts its transfer, or raises with nothing leased.
+
+    Args:
+        driver: Returns the driver, or raises if the runtime cannot be called from here and now.
+    """
+
+    def __init__(self, cache: Cache, ledger: Ledger, driver: Callable[[], Driver]) -> None:
+        self._cache, self._ledger, self._driver = cache, ledger, driver
+
+    def send(
+        self,
+        ticket: Ticket,
+        pages: Pages,
+        aux: object,
+        receivers: int,
+        claim_timeout: float,
+        timeout: float | None,
+    ) -> Transfer:
+        admit, layout = (
+            self._sending(ticket, receivers, claim_timeout, timeout),
+            self._cache._layout,
+        )
+        tables = source_tables(pages, layout, ticket.tokens)
+        whole = Portion(tables, tables, layout.layers, ticket.tokens, payload.encode(aux))
+        fired = self._mark(tables)
+        transfer, number = self._start(
+            admit, self._lease(tables), lambda n: Transfer(ticket, "send", partial(self._cancel, n))
+        )
+        self._offer(number, whole, fired)
+        return transfer
+
+    def stream(
+        self, ticket: Ticket, receivers: int, claim_timeout: float, timeout: float | None
+    ) -> Stream:
+        def make(number: int) -> Stream:
+            cancel, feed = partial(self._cancel, number), partial(self._feed, number)
+            return Stream(ticket, cancel, self._cache._layout, feed)
+
+        admit = self._sending(ticket, receivers, claim_timeout, timeout)
+        return self._start(admit, self._lease(()), make)[0]
+
+    def receive(
+        self, ticket: Ticket, pages: Pages, have: int | Mapping[str, int], timeout: float | None
+    ) -> Transfer:
+        def make(number: int) -> Transfer:
+            cancel, arrived = partial(self._cancel, number), partial(self._has_layer, number)
+            return Transfer(ticket, "receive", cancel, layout.layers, arrived)
+
+        driver, layout, spaces = self._driver(), self._cache._layout, self._cache._lender.spaces
+        tables, haves = destination_tables(
+            pages, layout, spaces, self._checked(ticket).tokens, have
+        )
+        fired = self._mark(tables)
+        admit = partial(
+            Core.receive,
+            ticket=ticket,
+            tables=tables,
+            have=haves,
+            intent=Intent.TAKE,
+            timeout=_deadline(timeout),
+            ready=fired is None,
+        )
+        transfer, number = self._start(admit, self._lease(tables, writes=True), make)
+        if fired is not None:
+            driver.after_device(number, fired, partial(Core.ready, transfer=number))
+        return transfer
+
+    def ask(self, ticket: Ticket, intent: Intent, timeout: float | None) -> Transfer:
+        """Start an expect, a decline or a first contact. None of them has pages."""
+
+        def make(number: int) -> Transfer:
+            return Transfer(ticket, intent.name.lower(), partial(self._cancel, number))
+
+        self._driver()
+        admit = partial(
+            Core.receive,
+            ticket=_ticket(ticket),
+            tables=(),
+            have=(),
+            intent=intent,
+            timeout=_deadline(timeout),
+        )
+        return self._start(admit, self._lease(()), make)[0]
+
+    def _sending(
+        self, ticket: Ticket, receivers: int, claim_timeout: float, timeout: float | None
+    ) -> Callable[[Core], int]:
+        self._driver()
+        if not is_count(receivers) or receivers < 1:
+            raise ConfigError(f"receivers must be an integer of at least 1, not {receivers!r}")
+        return partial(
+            Core.send,
+            ticket=self._checked(ticket),
+            receivers=int(receivers),
+            claim_timeout=seconds("claim_timeout", claim_timeout),
+            timeout=_deadline(timeout),
+        )
+
+    def _start(
+        self, admit: Callable[[Core], int], lease: Lease, make: Callable[[int], _T]
+    ) -> tuple[_T, int]:
+        with self._driver().step() as core:
+            try:
+                number = admit(core)
+            except Exception:
+                self._cache._lender.release(lease)  # nothing started, so nothing has touched them
+                raise
+            self._ledger.open(number, transfer := make(number), lease)
+        return transfer, number
+
+    def _feed(self, number: int, portion: Portion) -> None:
+        fired = self._mark(portion.tables)
+        if portion.added:
+            self._ledger.add(number, self._lease(portion.added))
+        self._offer(number, portion, fired)
+
+    def _offer(self, number: int, portion: Portion, fired: Callable[[], bool] | None) -> None:
+        tables, _, layers, tokens, aux = portion
+        self._driver().after_device(
+            number, fired, lambda core: core.offer(number, tables, layers, tokens, aux)
+        )
+
+    def _mark(self, tables: Tables) -> Callable[[], bool] | None:
+        copier = self._driver().copier
+        return copier.mark() if any(map(len, tables)) else None
+
+    def _lease(self, tables: Tables, *, writes: bool = False) -> Lease:
+        return self._cache._lender.lease(tables, writes=writes)
+
+    def _cancel(self, number: int, failure: Failure | None = None) -> None:
+        with suppress(ClosedError), self._driver().step() as core:  # closing ends every transfer
+            core.cancel(number, failure)
+
+    def _has_layer(self, number: int, layer: int) -> bool:
+        with suppress(ClosedError):
+            return self._driver().core.has_layer(number, layer)
+        return False
+
+    def _checked(self, ticket: Ticket) -> Ticket:
+        limit = self._cache._max_tokens
+        if _ticket(ticket).tokens > (math.inf if limit is None else limit):
+            raise TicketError(f"{ticket} has {ticket.tokens} tokens, and max_tokens is {limit}")
+        return ticket
+
+
+def seconds(name: str, value: float) -> float:
+    if not isinstance(value, Real) or math.isnan(value):
+        raise ConfigError(f"{name} must be a number of seconds, not {value!r}")
+    return max(0.0, float(value))  # a deadline computed by subtraction may have passed already
+
+
+def _deadline(timeout: float | None) -> float | None:
+    return None if timeout is None else seconds("timeout", timeout)
+
+
+def _ticket(ticket: Ticket) -> Ticket:
+    if not isinstance(ticket, Ticket):
+        raise TicketError(f"expected an akv.Ticket, not a {type(ticket).__name__}: see from_dict")
+    return ticket

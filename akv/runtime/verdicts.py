@@ -1,0 +1,101 @@
+"""From what each rank knows of its own transfers, to one answer for all."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import msgspec
+
+from akv.errors import AkvError, ConfigError, TransferCancelledError
+from akv.protocol.messages import Failure
+from akv.runtime.transfer import Transfer
+from akv.ticket import Ticket
+
+_Key = tuple[str, Ticket, int]
+"""A transfer's kind, its ticket, and how many like it were listed before: a retry is another."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Where one request stands on all the ranks that serve it.
+
+    Attributes:
+        ticket: The request.
+        ended: It has succeeded on every rank, or failed on one. That never changes.
+        error: Why it failed, with the rank, or `None`.
+        released: It has ended, and no rank's pages can be touched any more.
+        transfer: This rank's part, or `None` if this rank listed none.
+    """
+
+    ticket: Ticket
+    ended: bool
+    error: AkvError | None
+    released: bool
+    transfer: Transfer | None
+
+
+class _State(msgspec.Struct, array_like=True):
+    done: bool
+    released: bool
+    failure: Failure | None = None
+    agreed: bool = False  # the failure is that of an earlier verdict
+
+
+class Account(msgspec.Struct):
+    """One rank's side of the story."""
+
+    states: list[tuple[_Key, _State]]
+    unlisted: set[tuple[str, Ticket]]  # not released either
+
+
+class Hearing:
+    """One call of `Runtime.agree`, on one rank."""
+
+    def __init__(
+        self, transfers: Iterable[Transfer], unreleased: Iterable[Transfer], rank: int
+    ) -> None:
+        seen: Counter[tuple[str, Ticket]] = Counter()
+        self._own: dict[_Key, Transfer] = {}
+        for transfer in dict.fromkeys(transfers):
+            if not isinstance(transfer, Transfer) or transfer._kind not in ("send", "receive"):
+                raise ConfigError(f"ranks agree on sends and receives, not on {transfer!r}")
+            name = transfer._kind, transfer.ticket
+            self._own[*name, seen[name]] = transfer
+            seen[name] += 1
+        self.account = Account(
+            [(key, _state_of(transfer, rank)) for key, transfer in self._own.items()],
+            {(each._kind, each.ticket) for each in set(unreleased) - set(self._own.values())},
+        )
+
+    def verdicts(self, accounts: Mapping[int, Account]) -> list[Verdict]:
+        """Judge each request, and end this rank's part in those that have failed."""
+        states = {rank: dict(account.states) for rank, account in accounts.items()}
+        verdicts = []
+        for key in dict.fromkeys(key for listed in states.values() for key in listed):
+            kind, ticket, _ = key
+            parts = [
+                listed.get(key) or _missing(kind, ticket, rank, accounts[rank])
+                for rank, listed in states.items()
+            ]
+            failure = max(parts, key=lambda part: (part.agreed, part.failure is not None)).failure
+            ended = failure is not None or all(part.done for part in parts)
+            if (own := self._own.get(key)) is not None and failure is not None:
+                own._overrule(failure)
+            error = failure.error(str(ticket)) if failure else None
+            verdicts.append(Verdict(ticket, ended, error, all(p.released for p in parts), own))
+        return verdicts
+
+
+def _state_of(transfer: Transfer, rank: int) -> _State:
+    state = _State(transfer.done(), transfer.is_released())
+    if transfer._agreed is not None:
+        state.failure, state.agreed = transfer._agreed, True
+    elif isinstance(error := transfer._outcome, AkvError):
+        cause = str(error).removeprefix(str(transfer.ticket))
+        state.failure = Failure.of(type(error), f"it failed on rank {rank}{cause}")
+    return state
+
+
+def _missing(kind: str, ticket: Ticket, rank: int, account: Account) -> _State:
+    failure = Failure.of(TransferCancelledError, f"rank {rank} has listed no such {kind}")
+    return _State(True, (kind, ticket) not in account.unlisted, failure)
