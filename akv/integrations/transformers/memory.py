@@ -1,0 +1,88 @@
+"""Laying the parts of a model's cache out in pages, as akv's groups."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from akv.cache.buffers import Buffers
+from akv.cache.group import Group
+from akv.integrations.transformers.parts import Part
+
+_ALIGNMENT = 16  # of a page, so that it can be viewed as any dtype
+
+
+class Place(NamedTuple):
+    """Where a part is kept: `tensor` is indexed by the group's page numbers, and then by token."""
+
+    group: str
+    tensor: torch.Tensor
+
+
+class Memory:
+    """The pages of a model and its drafter. A page holds all layers of its group, end to end.
+
+    Attributes:
+        groups: For an `akv.Cache`.
+        slabs: The bytes of each of the model's groups, a row for each page.
+        places: By part. The drafter's layer numbers must continue the model's.
+    """
+
+    def __init__(
+        self,
+        model: Sequence[Part],
+        drafter: Sequence[Part],
+        pages: int,
+        page_tokens: int,
+        states: int,
+        device: torch.device,
+    ) -> None:
+        self.groups: dict[str, Group] = {}
+        self.slabs: dict[str, torch.Tensor] = {}
+        self.places: dict[Part, Place] = {}
+        guests = {
+            "drafter" if name == "full" else f"drafter {name}": parts
+            for name, parts in _grouped(drafter).items()
+        }
+        for name, parts in _grouped(model).items():
+            count, tokens = (states, 1) if parts[0].is_state else (pages, page_tokens)
+            width = max([tokens * _bytes(parts), *map(_bytes, guests.values())])
+            width += -width % _ALIGNMENT
+            self.slabs[name] = torch.zeros((count, width), dtype=torch.uint8, device=device)
+            self._carve(name, parts, tokens, name)
+            for guest, theirs in guests.items():
+                self._carve(guest, theirs, width // _bytes(theirs), name)
+            guests = {}  # they draw on the first group alone
+
+    def _carve(self, name: str, parts: list[Part], tokens: int, owner: str) -> None:
+        slab, offset, buffers = self.slabs[owner], 0, []
+        for part in sorted(parts, key=lambda part: -part.dtype.itemsize):  # so all are aligned
+            if part.is_state:
+                shape, size, role = part.shape, part.nbytes, f"{part.kind} {part.slot}"
+                axes = " ".join(["page", *(f"dim{axis}" for axis in range(len(shape)))])
+            else:
+                shape, size, role = (tokens, *part.shape), tokens * part.nbytes, part.kind
+                axes = "page token head dim"
+            tensor = slab[:, offset : offset + size].view(part.dtype).view(-1, *shape)
+            offset += size
+            self.places[part] = Place(name, tensor)
+            buffers.append(Buffers({part.layer: tensor}, axes, role=role))
+        self.groups[name] = Group(
+            *buffers,
+            window=parts[0].window,
+            state=parts[0].is_state,
+            shares=None if owner == name else owner,
+        )
+
+
+def _grouped(parts: Sequence[Part]) -> dict[str, list[Part]]:
+    """Full attention comes first, then windows, then state."""
+    groups: dict[str, list[Part]] = {}
+    for part in sorted(parts, key=lambda part: (part.is_state, part.window or 0)):
+        name = "state" if part.is_state else f"window {part.window}" if part.window else "full"
+        groups.setdefault(name, []).append(part)
+    return groups
+
+
+def _bytes(parts: Sequence[Part]) -> int:
+    return sum(part.nbytes for part in parts)

@@ -1,0 +1,211 @@
+"""Running a transformers model on a cache that is kept in pages."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from transformers import DynamicCache, PreTrainedModel
+
+from akv.cache.cache import Cache
+from akv.cache.layout import NO_PAGE
+from akv.errors import ConfigError, LayoutError, PageError
+from akv.integrations.transformers.memory import Memory
+from akv.integrations.transformers.parts import Part, Survey, states_of
+from akv.ticket import is_count
+
+Tables = Mapping[str, Sequence[int]]
+
+
+class PagedKV:
+    """Pages shaped for `model`, and forward passes that read and write them.
+
+    The groups are "full", "window N" and "state", as far as the model has such layers. A drafter's
+    are "drafter", "drafter window N" and "drafter state". Those take their pages from the model's
+    first group, in the same memory, and fit as many tokens into a page as it has room for.
+
+    Args:
+        model: A causal language model on one device.
+        pages: How many pages each group of attention has.
+        page_tokens: How many tokens one of them holds.
+        states: How many pages the group of state has. A request takes one.
+        drafter: A second model, for speculative decoding. Its layer numbers continue the first's.
+
+    Attributes:
+        cache: The pages, for a `Runtime` and a `PagePool`.
+        memory: The bytes behind each of the model's groups, a row for each page.
+
+    Raises:
+        LayoutError: A model caches something other than full attention, sliding windows, and
+            convolution or recurrent state.
+    """
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        pages: int,
+        page_tokens: int = 16,
+        *,
+        states: int = 8,
+        drafter: PreTrainedModel | None = None,
+    ) -> None:
+        for name, count in ("pages", pages), ("page_tokens", page_tokens), ("states", states):
+            if not is_count(count) or count < 1:
+                raise LayoutError(f"{name} must be an integer of at least 1, not {count!r}")
+        self._target = _Model(model, 0)
+        self._drafter = None if drafter is None else _Model(drafter, self._target.survey.layers)
+        drafted = self._drafter.parts if self._drafter else []
+        memory = Memory(self._target.parts, drafted, pages, page_tokens, states, model.device)
+        self._places = memory.places
+        self.memory = memory.slabs
+        self.cache = Cache(memory.groups)
+
+    @torch.inference_mode()
+    def run(
+        self,
+        ids: Sequence[int],
+        pages: Tables,
+        *,
+        history: int = 0,
+        drafter: bool = False,
+        on_layer: Callable[[int], object] = lambda _: None,
+        **options: Any,
+    ) -> torch.Tensor:
+        """Run one request's next tokens, write their cache into `pages`, and return their logits.
+
+        Attention can be taken back by running with a shorter `history`. State cannot: its page
+        holds that of the last run.
+
+        Args:
+            ids: The tokens.
+            pages: Page tables that cover them and the history, as from a `PagePool`.
+            history: How many tokens come before these, and are in the pages already.
+            drafter: Run the drafter instead of the model.
+            on_layer: Called on this thread with each layer's number, as soon as the layer is in
+                its pages for good: the cue for `Stream.feed`.
+            options: For the model, such as `logits_to_keep=1`.
+
+        Raises:
+            PageError: A token has no page, and is not behind a window. Nothing was written.
+        """
+        if len(ids) == 0:
+            raise ConfigError("there are no tokens to run")
+        model = self._model(drafter)
+        past, stop = self._fill(_Watched(), model, pages, history), history + len(ids)
+        slots = self._slots(model, pages, history, stop)
+        waiting = dict(model.layers)
+
+        def finish(number: int) -> None:
+            layer = past.layers[number - model.first]
+            for part in waiting.pop(number):
+                if part.is_state:
+                    group, tensor = self._places[part]
+                    tensor[slots[group][0]] = states_of(layer, part.kind)[part.slot]
+            if self.cache.device.type == "cuda":
+                torch.cuda.current_stream(self.cache.device).synchronize()
+            on_layer(number)
+
+        def write(index: int, new: dict[str, torch.Tensor]) -> None:
+            number = model.first + index
+            for part in waiting[number]:
+                if not part.is_state:
+                    group, tensor = self._places[part]
+                    page, offset, token = slots[group]
+                    tensor[page, offset] = new[part.kind][0].transpose(0, 1)[token]
+            # Models update state in place, unseen. It is final once a later layer is running.
+            for other, parts in list(waiting.items()):
+                if any(part.is_state for part in parts):
+                    seen = past.layers[other - model.first].cumulative_length_linear
+                    if other < number and seen == stop:
+                        finish(other)
+                elif other == number:
+                    finish(other)
+
+        past.watcher = write
+        prompt = torch.as_tensor(ids, device=self.cache.device)[None]
+        logits: torch.Tensor = model.module(prompt, cache=past, use_cache=True, **options).logits
+        past.watcher = None  # or a cycle would keep its tensors until the next collection
+        for number in list(waiting):
+            finish(number)
+        return logits[0]
+
+    @torch.inference_mode()
+    def load(self, pages: Tables, tokens: int, *, drafter: bool = False) -> DynamicCache:
+        """Copy a request of `tokens` tokens out of `pages`, for transformers to continue.
+
+        Raises:
+            PageError: A token has no page, and is not behind a window.
+        """
+        return self._fill(DynamicCache(), self._model(drafter), pages, tokens)
+
+    def _model(self, drafter: bool) -> "_Model":
+        if (model := self._drafter if drafter else self._target) is None:
+            raise ConfigError("this PagedKV was given no drafter")
+        return model
+
+    def _fill(self, past: Any, model: "_Model", pages: Tables, tokens: int) -> Any:
+        if not is_count(tokens):
+            raise PageError(f"a count of tokens must be an integer of at least 0, not {tokens!r}")
+        past.layers = model.survey.empty_layers()
+        if not tokens:
+            return past
+        slots = self._slots(model, pages, 0, tokens)
+        for number, parts in model.layers.items():
+            layer, attention = past.layers[number - model.first], []
+            for part in parts:
+                group, tensor = self._places[part]
+                page, offset, _ = slots[group]
+                if part.is_state:
+                    getattr(layer, f"update_{part.kind}_state")(tensor[page], part.slot)
+                    layer.cumulative_length_linear.fill_(tokens)
+                else:
+                    attention.append(tensor[page, offset].transpose(0, 1)[None])
+            if attention:
+                layer.update(*attention)  # a window keeps only the tokens that it sees
+                if layer.is_sliding:
+                    layer.cumulative_length = tokens
+        return past
+
+    def _slots(
+        self, model: "_Model", pages: Tables, start: int, stop: int
+    ) -> dict[str, tuple[torch.Tensor, ...]]:
+        """For each group, the page and offset of the tokens that have one, and which those are."""
+        slots: dict[str, tuple[torch.Tensor, ...]] = {}
+        for name, part in {self._places[part].group: part for part in model.parts}.items():
+            if not isinstance(pages, Mapping) or name not in pages:
+                raise PageError(f"pages must map the group {name!r} to its page table")
+            group, table = self.cache.groups[name], torch.tensor([*pages[name], NO_PAGE])
+            size = group.page_tokens or 1
+            positions = torch.arange(1) if part.is_state else torch.arange(start, stop)
+            page = table[(positions // size).clamp(max=len(table) - 1)]
+            stale = (page == NO_PAGE) & (positions <= stop - (part.window or stop + 1))
+            if (bad := ~stale & ((page < 0) | (page >= group.pages))).any():
+                raise PageError(
+                    f"token {int(positions[bad][0])} has no page in group {name!r}, which has "
+                    f"pages 0 to {group.pages - 1}: its table gives {int(page[bad][0])}"
+                )
+            (kept,) = torch.where(~stale)
+            slots[name] = page[kept], positions[kept] % size, kept
+        return slots
+
+
+class _Model:
+    """A model and the parts of its cache, with its layers numbered from `first`."""
+
+    def __init__(self, module: PreTrainedModel, first: int) -> None:
+        self.module, self.first, self.survey = module, first, Survey(module)
+        self.parts = [part._replace(layer=first + part.layer) for part in self.survey.parts]
+        self.layers: dict[int, list[Part]] = {}
+        for part in self.parts:
+            self.layers.setdefault(part.layer, []).append(part)
+
+
+class _Watched(DynamicCache):  # type: ignore[misc]
+    """Shows new keys and values to a watcher, before a window can drop any."""
+
+    watcher: Callable[[int, dict[str, torch.Tensor]], None]
+
+    def update(
+        self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        self.watcher(layer_idx, {"key": key_states, "value": value_states})
+        return super().update(key_states, value_states, layer_idx, *args, **kwargs)

@@ -1,0 +1,127 @@
+"""PagedKV, on each kind of cache layer that transformers has."""
+
+import asyncio
+
+import pytest
+import torch
+import transformers
+
+import akv
+from akv.integrations.transformers import PagedKV
+
+TINY = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
+TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2}
+MAMBA = {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8}
+MODELS = {  # the model type, its options and its groups
+    "full": ("llama", {}, ["full"]),
+    "window": ("mistral", {"sliding_window": 8}, ["window 8"]),
+    "state": ("mamba", {"state_size": 4}, ["state"]),
+    "convolution": ("lfm2", {"layer_types": ["conv", "full_attention"]}, ["full", "state"]),
+    "both in a layer": ("falcon_h1", MAMBA, ["full", "state"]),
+}
+IDS = torch.randint(64, (36,), generator=torch.Generator().manual_seed(0)).tolist()
+PROMPT = 29
+
+
+def build(kind, **changes):
+    name, options, _ = MODELS[kind]
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(name, **TINY | options | changes)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def poisoned(*arguments, **options):
+    kv = PagedKV(*arguments, **options)
+    for memory in kv.memory.values():
+        memory.fill_(0xFF)
+    return kv, akv.PagePool(kv.cache)
+
+
+@torch.inference_mode()
+def assert_logits(logits, model, start, stop=None):
+    """They must be those of a run with no cache at all."""
+    expected = model(torch.tensor([IDS]), use_cache=False).logits[0, start:stop]
+    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", MODELS)
+async def test_a_streamed_request_continues_in_pages_of_another_size(kind):
+    model, scope = build(kind), akv.Scope(model=kind, revision="1")
+    (here, ours), (there, theirs) = poisoned(model, 16, 4), poisoned(model, 16, 3)
+    assert list(here.cache.groups) == MODELS[kind][2]
+    sent, pages = await ours.allocate(PROMPT), await theirs.allocate(PROMPT)
+    loop, fed = asyncio.get_running_loop(), []
+    async with akv.Runtime(here.cache, scope) as prefill, akv.Runtime(there.cache, scope) as decode:
+        ticket = akv.Ticket("r", source=prefill.endpoint, tokens=PROMPT)
+        stream, receive = prefill.stream(ticket), decode.receive(ticket, pages)
+
+        async def move(layer):
+            stream.feed(sent, layers=[layer])
+            await receive.layer(layer)  # so whatever is written later is lost
+            fed.append(layer)
+
+        def on_layer(layer):
+            asyncio.run_coroutine_threadsafe(move(layer), loop).result()
+
+        await asyncio.to_thread(here.run, IDS[:PROMPT], sent, on_layer=on_layer)
+        stream.finish()
+        await asyncio.gather(stream, receive)
+    assert fed == [0, 1]
+
+    with torch.inference_mode():
+        past = there.load(pages, PROMPT)
+        output = model(torch.tensor([IDS[PROMPT : PROMPT + 1]]), cache=past, use_cache=True)
+    assert_logits(output.logits[0], model, PROMPT, PROMPT + 1)
+    logits = []
+    for history in range(PROMPT, len(IDS)):
+        pages = await theirs.resize(pages, history + 1, history=history)
+        logits.append(there.run([IDS[history]], pages, history=history))
+    assert_logits(torch.cat(logits), model, PROMPT)
+
+
+async def test_a_window_takes_chunks_and_rejected_drafts_in_fewer_pages_than_the_prompt_has():
+    model = build("window")
+    kv, pool = poisoned(model, 8, 2)
+    pages, logits = await pool.allocate(0), []
+    for history in range(0, len(IDS), 4):
+        pages = await pool.resize(pages, history + 7, history=history, wait=False)
+        logits.append(kv.run([*IDS[history : history + 4], 1, 2, 3], pages, history=history)[:4])
+    assert_logits(torch.cat(logits), model, 0)
+
+
+@pytest.mark.parametrize("kind", ["full", "window", "both in a layer"])
+async def test_a_drafter_lives_in_its_targets_memory(kind):
+    target, drafter = build("full", num_hidden_layers=4), build(kind)
+    kv, pool = poisoned(target, 16, 4, drafter=drafter)
+    assert list(kv.memory) == ["full"]
+    pages, layers = await pool.allocate(len(IDS), history=0), []
+    assert pool.free_pages == 16 - sum(map(len, pages.values()))
+    for is_drafter in False, True:
+        kv.run(IDS[:-1], pages, drafter=is_drafter, on_layer=layers.append)
+    assert layers == list(range(6))
+    for model in target, drafter:
+        logits = kv.run(IDS[-1:], pages, history=len(IDS) - 1, drafter=model is drafter)
+        assert_logits(logits, model, -1)
+
+
+@pytest.mark.parametrize(
+    ("pages", "message"),
+    [
+        ([0, 1], "must map the group 'full'"),
+        ({"full": [0]}, "token 4 has no page"),
+        ({"full": [akv.NO_PAGE, 1]}, "token 0 has no page"),
+        ({"full": [0, 4]}, "its table gives 4"),
+    ],
+)
+def test_a_token_without_a_page_is_refused_before_anything_is_written(pages, message):
+    kv = PagedKV(build("full"), 4, 4)
+    with pytest.raises(akv.PageError, match=message):
+        kv.run(IDS[:6], pages)
+    assert not kv.memory["full"].any()
+
+
+def test_a_cache_layer_of_another_kind_is_refused_by_name():
+    options = {"num_key_value_heads": 4, "first_k_dense_replace": 2, "index_n_heads": 2}
+    config = transformers.AutoConfig.for_model("deepseek_v32", **TINY | options)
+    with pytest.raises(akv.LayoutError, match="cannot be paged: its cache has DynamicCompressed"):
+        PagedKV(transformers.AutoModelForCausalLM.from_config(config), 4)
