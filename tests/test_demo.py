@@ -1,3 +1,4 @@
+import asyncio
 import json
 import subprocess
 import sys
@@ -7,11 +8,10 @@ import tokenizers
 import torch
 import transformers
 
-import akv
 from akv.cli import children
+from akv.cli.demo.worker import Worker
 from akv.cli.main import main
 from akv.cli.terminal import printable
-from akv.integrations.transformers import PagedKV
 
 pytestmark = pytest.mark.timeout(480)  # the first run downloads the model
 
@@ -43,6 +43,33 @@ def test_the_real_model_decodes_the_same_text_in_another_process():
     assert report["match"] is True
     assert "Paris" in report["text"] == report["expected"]
     assert report["bytes"] == 46_080 * report["prompt_tokens"]
+    assert report["streamed"] is True
+    assert report["exposed_ms"] > 0  # the first token travels last
+
+
+@pytest.mark.parametrize("stream", [True, False])
+async def test_layers_land_while_prefill_runs_only_if_it_streams(tiny_model, stream):
+    prefill, decode, ids = Worker(), Worker(), [0, 1, 2, 1] * 10
+    loop, landed = asyncio.get_running_loop(), []
+
+    async def first_layer_lands():
+        done, _ = await asyncio.wait([layer], timeout=60 if stream else 0.2)
+        landed.append(bool(done))
+
+    def hold_up_prefill(*_):
+        asyncio.run_coroutine_threadsafe(first_layer_lands(), loop).result()
+
+    async with prefill._exits, decode._exits:
+        for worker in prefill, decode:
+            await worker.load(tiny_model)
+        await decode.start(len(ids))
+        await decode.connect(await prefill.start(len(ids)))
+        await decode.receive(await prefill.admit(ids))
+        layer = asyncio.create_task(decode._receive.layer(0))
+        prefill._model.model.layers[1].register_forward_pre_hook(hold_up_prefill)
+        await asyncio.gather(prefill.prefill(stream), decode.arrival(), layer)
+        assert landed == [stream]
+        assert await decode.decode(8) == await decode.generate(ids, 8)
 
 
 def test_a_wrong_cache_is_a_mismatch_and_decode_never_sees_the_prompt(
@@ -51,15 +78,17 @@ def test_a_wrong_cache_is_a_mismatch_and_decode_never_sees_the_prompt(
     call, told_to_decode = children.Child.call, []
 
     async def prefill_another_prompt(child, method, **arguments):
-        if method == "prefill":
+        if method == "admit":
             arguments["ids"] = [2, 2, 2, *arguments["ids"][3:]]
         if child.name == "decode":
             told_to_decode.extend(arguments)
         return await call(child, method, **arguments)
 
     monkeypatch.setattr(children.Child, "call", prefill_another_prompt)
-    assert main(["demo", "--model", tiny_model, "--prompt", "a b a b a b", "--json"]) == 1
-    assert json.loads(capsys.readouterr().out)["match"] is False
+    options = ["--model", tiny_model, "--prompt", "a b a b a b", "--json", "--no-stream"]
+    assert main(["demo", *options]) == 1
+    report = json.loads(capsys.readouterr().out)
+    assert (report["match"], report["streamed"]) == (False, False)
     assert told_to_decode == ["name", "tokens", "source", "ticket", "new_tokens"]
 
 
@@ -68,12 +97,6 @@ def test_a_users_mistake_gets_a_message_and_no_traceback(tiny_model):
     assert (done.returncode, done.stdout) == (2, "")
     assert "the prompt has 3000 tokens" in done.stderr
     assert "Traceback" not in done.stderr
-
-
-def test_a_model_with_a_sliding_window_is_refused():
-    model = transformers.MistralForCausalLM(transformers.MistralConfig(**TINY, sliding_window=8))
-    with pytest.raises(akv.LayoutError, match="SlidingWindow"):
-        PagedKV(model, pages=4)
 
 
 def test_text_cannot_steer_the_terminal():

@@ -35,6 +35,12 @@ def _parser() -> argparse.ArgumentParser:
         "--model", default=demo.MODEL, help="a Hugging Face name or a folder (default: %(default)s)"
     )
     command.add_argument("--prompt", default=demo.PROMPT, help="(default: %(default)r)")
+    command.add_argument(
+        "--no-stream",
+        dest="stream",
+        action="store_false",
+        help="send the cache after prefill, instead of layer by layer during it",
+    )
     command = add("bench", "measure akv beside bare NIXL, between two local processes")
     command.add_argument("--quick", action="store_true", help="fewer sizes and rounds")
     command.add_argument(
@@ -64,7 +70,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             (args.model + args.prompt).encode()
         except UnicodeEncodeError:
             parser.error("--model and --prompt must be valid UTF-8")
-        return asyncio.run(demo.run(args.model, args.prompt, as_json=args.json))
+        return asyncio.run(demo.run(args.model, args.prompt, stream=args.stream, as_json=args.json))
     except ChildError as error:
         print(f"akv {args.command}: {printable(str(error))}", file=sys.stderr)
         return 2

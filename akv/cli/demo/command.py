@@ -12,7 +12,7 @@ NEW_TOKENS = 40
 _WORKER = "akv.cli.demo.worker"
 
 
-async def run(model: str, prompt: str, *, as_json: bool) -> int:
+async def run(model: str, prompt: str, *, stream: bool, as_json: bool) -> int:
     env = os.environ | {"TRANSFORMERS_VERBOSITY": "error"}
     quiet = env | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}  # one process shows the download
     async with (
@@ -27,12 +27,15 @@ async def run(model: str, prompt: str, *, as_json: bool) -> int:
         source, _ = await together(*(w.call("start", tokens=len(ids)) for w in (prefill, decode)))
         await decode.call("connect", source=source)
 
+        ticket = await prefill.call("admit", ids=ids)
+        await decode.call("receive", ticket=ticket)  # the ticket is all that decode gets
+
         progress(f"prefilling {len(ids)} tokens in process {prefill.process.pid}")
-        ticket = await prefill.call("prefill", ids=ids)
-        moved = await decode.call("receive", ticket=ticket)  # the ticket is all that decode gets
+        ran, moved = await together(prefill.call("prefill", stream=stream), decode.call("arrival"))
+        exposed_ms = 1e3 * (moved["at"] - ran["ended"])
         progress(
-            f"moved {moved['bytes']:,} bytes in {len(moved['pages'])} scattered pages "
-            f"over NIXL in {moved['ms']:.1f} ms"
+            f"{'streamed' if stream else 'sent'} {moved['bytes']:,} bytes in {moved['pages']} "
+            f"scattered pages over NIXL, done {exposed_ms:.1f} ms after prefill"
         )
         progress(f"decoding in process {decode.process.pid}")
         reply = await decode.call("decode", new_tokens=NEW_TOKENS)
@@ -50,7 +53,9 @@ async def run(model: str, prompt: str, *, as_json: bool) -> int:
                 "bytes": moved["bytes"],
                 "expected": expected["text"],
                 "prompt_tokens": len(ids),
-                "transfer_ms": moved["ms"],
+                "streamed": stream,
+                "prefill_ms": 1e3 * (ran["ended"] - ran["started"]),
+                "exposed_ms": exposed_ms,
             }
         )
     else:

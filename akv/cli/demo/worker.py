@@ -5,6 +5,7 @@ import hashlib
 import random
 import time
 from contextlib import AsyncExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -64,11 +65,12 @@ class Worker:
         return self._reply(output[0, len(ids) :].tolist())
 
     async def start(self, tokens: int) -> str:
-        self._kv = PagedKV(self._model, _SPARE * (tokens // _PAGE_TOKENS + 1), _PAGE_TOKENS)
+        pages = _SPARE * (tokens // _PAGE_TOKENS + 1)
+        self._kv = PagedKV(self._model, pages, _PAGE_TOKENS, states=1)
         self._pool = akv.PagePool(self._kv.cache)
         # A pool that has been serving for a while has its free pages all over.
-        taken = await self._pool.allocate(tokens=self._kv.cache.pages * _PAGE_TOKENS)
-        self._pool.free(random.sample(taken, len(taken) // _SPARE))
+        taken = await self._pool.allocate(tokens=pages * _PAGE_TOKENS, history=0)
+        self._pool.free({g: random.sample(t, len(t) // _SPARE or 1) for g, t in taken.items()})
         runtime = akv.Runtime(self._kv.cache, self._scope)
         self._runtime = await self._exits.enter_async_context(runtime)
         return runtime.endpoint
@@ -76,41 +78,60 @@ class Worker:
     async def connect(self, source: str) -> None:
         await self._runtime.connect(source)
 
-    async def prefill(self, ids: list[int]) -> dict[str, Any]:
-        pages = await self._pool.allocate(tokens=len(ids))
-        token, past = await asyncio.to_thread(self._step, ids, None)
-        self._kv.store(past, pages)
-        content = hashlib.sha256(repr(ids).encode()).hexdigest()
-        ticket = akv.Ticket("demo", source=self._runtime.endpoint, tokens=len(ids), content=content)
-        self._runtime.send(ticket, pages, aux={"first_token": token})
-        self._pool.free(pages)
-        return ticket.to_dict()
+    async def admit(self, ids: list[int]) -> dict[str, Any]:
+        self._ids, content = ids, hashlib.sha256(repr(ids).encode()).hexdigest()
+        source = self._runtime.endpoint
+        self._ticket = akv.Ticket("demo", source=source, tokens=len(ids), content=content)
+        return self._ticket.to_dict()
 
-    async def receive(self, ticket: dict[str, Any]) -> dict[str, Any]:
-        claimed = akv.Ticket.from_dict(ticket)
-        pages = await self._pool.allocate(tokens=claimed.tokens)
-        started = time.perf_counter()
-        result = await self._runtime.receive(claimed, pages)
-        elapsed = time.perf_counter() - started
-        self._past = self._kv.load(pages, claimed.tokens)
-        self._first_token = result.aux["first_token"]
+    async def prefill(self, stream: bool) -> dict[str, float]:
+        """Prefill and send. The times are on the monotonic clock, which processes share."""
+        loop, pages = asyncio.get_running_loop(), await self._pool.allocate(self._ticket.tokens)
+        opened = self._runtime.stream(self._ticket) if stream else None
+
+        def on_layer(layer: int) -> None:
+            if opened is not None:
+                loop.call_soon_threadsafe(partial(opened.feed, pages, layers=[layer]))
+
+        def run() -> tuple[int, float]:
+            logits = self._kv.run(self._ids, pages, on_layer=on_layer, logits_to_keep=1)
+            return int(logits[-1].argmax()), time.monotonic()
+
+        started = time.monotonic()
+        token, ended = await asyncio.to_thread(run)
+        if opened is not None:
+            opened.finish(pages, aux={"first_token": token})
+        await (opened or self._runtime.send(self._ticket, pages, aux={"first_token": token}))
         self._pool.free(pages)
-        return {"bytes": result.bytes, "pages": pages, "ms": 1e3 * elapsed}
+        return {"started": started, "ended": ended}
+
+    async def receive(self, ticket: dict[str, Any]) -> None:
+        self._ticket = akv.Ticket.from_dict(ticket)
+        self._pages = await self._pool.allocate(self._ticket.tokens)
+        # However long prefill takes: the router notices if it dies.
+        self._receive = self._runtime.receive(self._ticket, self._pages, timeout=None)
+
+    async def arrival(self) -> dict[str, float]:
+        result = await self._receive
+        at = time.monotonic()
+        pages = sum(page != akv.NO_PAGE for table in self._pages.values() for page in table)
+        return {"at": at, "bytes": result.bytes, "pages": pages}
 
     async def decode(self, new_tokens: int) -> dict[str, Any]:
-        ids = [self._first_token]
+        ids = [self._receive.result().aux["first_token"]]
+        past = await asyncio.to_thread(self._kv.load, self._pages, self._ticket.tokens)
+        self._pool.free(self._pages)
         while len(ids) < new_tokens and ids[-1] not in self._stop:
-            token, self._past = await asyncio.to_thread(self._step, ids[-1:], self._past)
-            ids.append(token)
+            ids.append(await asyncio.to_thread(self._step, ids[-1], past))
         return self._reply(ids)
 
     async def stop(self) -> None:
         await self._exits.aclose()
 
     @torch.inference_mode()
-    def _step(self, ids: list[int], past: Any) -> tuple[int, Any]:
-        output = self._model(torch.tensor([ids]), cache=past, use_cache=True, logits_to_keep=1)
-        return int(output.logits[0, -1].argmax()), output.cache
+    def _step(self, token: int, past: Any) -> int:
+        output = self._model(torch.tensor([[token]]), cache=past, use_cache=True)
+        return int(output.logits[0, -1].argmax())
 
     def _reply(self, ids: list[int]) -> dict[str, Any]:
         return {"ids": ids, "text": self._tokenizer.decode(ids, skip_special_tokens=True)}
