@@ -22,7 +22,55 @@ def test_every_example_is_run_here():
     assert {path.name for path in (ROOT / "examples").glob("*.py")} == {
         *LAST_LINES,
         "frozen_peer.py",
+        "hybrid_models.py",
+        "speculative.py",
     }
+
+
+def example(name, losing=()):
+    """Run an example, with receives that claim success and leave the groups in `losing` out."""
+    launcher = f"""
+import akv, runpy
+receive = akv.Runtime.receive
+
+def lossy(runtime, ticket, pages, **_):
+    have = {{group: ticket.tokens * (group in {losing!r}) for group in pages}}
+    return receive(runtime, ticket, pages, have=have)
+
+akv.Runtime.receive = lossy
+runpy.run_path({str(ROOT / "examples" / name)!r}, run_name="__main__")
+"""
+    arguments = ["-c", launcher] if losing else [ROOT / "examples" / name]
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+
+
+def test_hybrid_models_give_the_same_logits_and_stale_pages_stay_behind():
+    done = example("hybrid_models.py")
+    assert done.returncode == 0, done.stdout + done.stderr
+    token = 2 * 4 * 16 * 4  # bytes in one layer
+    moved, whole = (150 + 5 * 36) * token, 6 * 150 * token  # six pages of six cover the window
+    assert f"moved {moved:,} bytes, where full attention would take {whole:,}" in done.stdout
+
+
+def test_hybrid_models_fails_when_a_window_or_state_is_lost():
+    done = example("hybrid_models.py", losing=["window 32", "state"])
+    assert (done.returncode, done.stderr.splitlines()[-1]) == (1, "MISMATCH: Gemma3, Jamba")
+
+
+@pytest.mark.timeout(480)  # the first run downloads the models
+def test_speculation_accepts_as_much_after_a_handoff_and_less_without_the_drafters_pages():
+    done = example("speculative.py")
+    assert done.returncode == 0, done.stdout + done.stderr
+    alone, handed_off, withheld = map(float, re.findall(r"([\d.]+) tokens a round", done.stdout))
+    assert alone == handed_off > withheld
+
+
+@pytest.mark.timeout(480)
+def test_speculative_fails_when_the_drafters_cache_is_lost_though_the_text_is_right():
+    done = example("speculative.py", losing=["drafter"])
+    assert "The text is the same." in done.stdout, done.stderr
+    assert done.returncode == 1
+    assert "NOT TRUE: Every round accepts as many drafts." in done.stderr
 
 
 def test_a_frozen_peers_late_write_harms_nobody():
