@@ -56,6 +56,8 @@ class Survey:
         with torch.inference_mode():
             probe = torch.zeros((1, 1), dtype=torch.long, device=model.device)
             past: Any = getattr(model(probe, use_cache=True), "cache", None)
+        if past is None:
+            raise LayoutError(f"{type(model).__name__} cannot be paged: it returns no cache")
         found = {type(past)} - {DynamicCache} or {type(layer) for layer in past.layers}
         if unknown := sorted(kind.__name__ for kind in found - _KINDS):
             raise LayoutError(
