@@ -6,14 +6,11 @@ import pytest
 import akv
 from tests.support.caches import SCOPE, Kv
 from tests.support.gate import Gate, install
-from tests.support.workers import PATHS, Worker
+from tests.support.workers import PATHS, PATIENT, Worker
 
 # These would override the path that a test chooses.
 os.environ.pop("UCX_TLS", None)
 os.environ.pop("UCX_NET_DEVICES", None)
-
-# Nothing is revoked unless a test asks for it.
-PATIENT = {"drain_timeout": 0, "fence_timeout": 20, "rotation_timeout": 20}
 
 
 @pytest.fixture(params=PATHS)

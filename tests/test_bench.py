@@ -12,7 +12,9 @@ from akv.cli.main import main
 def test_the_quick_benchmark_reports_every_case(capsys):
     assert main(["bench", "--quick", "--json", "--mib", "1"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert set(report) == {"cases", "idle_cpu", "loop_lag_p99_ms"}
+    assert set(report) == {"cases", "idle_cpu", "loop_lag_p99_ms", "planning"}
+    assert [row.pop("tokens") for row in report["planning"]] == [128_000]
+    assert all(min(row.values()) > 0 for row in report["planning"])
     assert [(case.pop("link"), case.pop("fragment_bytes")) for case in report["cases"]] == [
         (link, size) for link in ("local", "tcp") for size in (256, 4096, 32768, 262144)
     ]

@@ -27,7 +27,7 @@ def test_addresses_come_from_strides():
     address = buffer.address + 3 * buffer.page_stride + 2 * buffer.token_stride
     assert address + head.stride + 5 * dim.stride == view[3, 2, 1, 2, 1, 5].data_ptr()
     assert len(buffers(cache)) == 6
-    assert len(cache._layout.regions) == 1
+    assert len(cache._extents.regions()) == 1
 
 
 def test_keys_and_values_may_be_pairs_of_different_widths():
@@ -66,7 +66,7 @@ def test_overlapping_buffers_are_refused(name):
         ([], PLAIN, "at least one tensor"),
         (None, PLAIN, "NoneType"),
         ([torch.zeros(4, 2)], ["page", "token"], "must be a string"),
-        ([torch.zeros(4, 2)], "page dim", "must name 'page' and 'token'"),
+        ([torch.zeros(4, 2)], "page dim", "no axis is named 'token'"),
         ([torch.zeros(4, 2, 2)], "page token token", "no axis twice"),
         ([torch.zeros(4, 2, 8)], PLAIN, r"shape \(4, 2, 8\)"),
         ([torch.zeros(3, 4, 2, 1, 8)], AXES, "kv axis"),

@@ -112,7 +112,7 @@ async def test_closing_with_memory_in_doubt_raises_and_keeps_it_leased_and_alive
     del kv, decode, receive
     gc.collect()
     assert storage() is not None
-    assert lender.leased().sum() == 3
+    assert lender.count() == 3
 
 
 async def test_held_memory_does_not_hide_the_bodys_exception(left_behind, gate):

@@ -108,5 +108,6 @@ def test_the_api_page_names_everything_public():
     code = re.findall(r"`([^`]+)`", (ROOT / "docs/api.md").read_text())
     page = set(re.findall(r"\w+", " ".join(code)))
     names = [*akv.__all__, *akv.Settings.__dataclass_fields__, *akv.Scope.__dataclass_fields__]
-    names += [name for kind in (akv.Runtime, akv.Transfer, akv.PagePool) for name in vars(kind)]
+    kinds = akv.Runtime, akv.Transfer, akv.Stream, akv.PagePool, akv.Cache, akv.Group
+    names += [name for kind in kinds for name in vars(kind)]
     assert [name for name in names if not name.startswith("_") and name not in page] == []

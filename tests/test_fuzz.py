@@ -120,6 +120,7 @@ def test_the_core_survives_whatever_it_decodes(packets, monkeypatch):
     monkeypatch.setattr(Node, "_perform", count)
     monkeypatch.setattr(Node, "_end", end)
     monkeypatch.setattr(Node, "_check_free_pages", lambda _: None)
+    monkeypatch.setattr(Node, "_check_layers", lambda node, n: node.core.has_layer(n, 0))
     for seed in range(300):
         print("seed", seed)  # shown if it fails
         storm = Storm(seed, Faults(write_delay=0.01))

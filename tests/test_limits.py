@@ -8,7 +8,7 @@ import pytest
 import zmq.asyncio
 
 import akv
-from akv.planning.route import Piece
+from akv.planning.leg import Piece
 from akv.protocol import messages, wire
 from akv.protocol.sender import writes
 from tests.support.caches import SCOPE, Kv
@@ -71,7 +71,7 @@ def test_the_decoder_refuses_what_is_too_deep_or_too_long():
         (batch([["Noted", 1]] * 33), "length <= 32"),
         (batch([["Noted", 2**63]]), "<= "),
         (batch([["Fence", 1, ["AkvError", "x" * 9000]]]), "length <= 8192"),
-        (batch([["Offer", 1, 1, bytes((1 << 20) + 1)]]), "length <= 1048576"),
+        (batch([["Offer", 1, [1], [1], bytes((1 << 20) + 1)]]), "length <= 1048576"),
         (wire.HEADER + b"\x95\xa5Batch\xa1s\x00\x00\xdd\xff\xff\xff\xff", "malformed"),
     ]:
         with pytest.raises(akv.ProtocolError, match=cause):
@@ -101,7 +101,7 @@ async def test_a_receiver_keeps_its_grants_under_that_limit(start, gate, monkeyp
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"piece": Piece(0, 4, 0, 21)}, "was not offered"),
+        ({"piece": Piece(0, 0, 4, 0, 21)}, "was not offered"),
         ({"target": bytes(8)}, "wrong number of pages"),
         ({"target": bytes(8) + b"\xff\0\0\0"}, "a page that its cache does not have"),
         ({"target": 10**6}, "does not fit a slot"),

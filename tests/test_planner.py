@@ -1,4 +1,4 @@
-"""The planner and both copiers, against an oracle that indexes tensors."""
+"""The planner and both copiers, against an oracle that indexes one logical tensor."""
 
 import ctypes
 import random
@@ -8,69 +8,104 @@ import pytest
 import torch
 
 import akv
-from akv.planning.route import DESTINATION, SOURCE, Route, count_runs, obstacles
+from akv.cache.pages import destination_tables, source_tables
+from akv.planning.leg import DESTINATION, SOURCE, count_runs
+from akv.planning.route import Route, obstacles
+from akv.planning.shares import deal
 from akv.runtime.copying import HostCopier, TorchCopier
-from tests.support.caches import AXES, Kv, scattered
+from tests.support.caches import AXES, Kv
+from tests.support.models import Family, Part, Topology, attention, draw_have, draw_model, logical
 
 SETTINGS = akv.Settings(staging_bytes=8192, slot_bytes=4096)
 
 
-def draw_cache(rng, **shape):
-    names = AXES.split() + ["layer"] * rng.randint(0, 1)
-    if rng.random() < 0.7:
-        rng.shuffle(names)
-    page_tokens, pad = rng.choice([1, 2, 3, 4, 8, 16]), rng.choice([0, 0, 1])
-    return Kv(pages=60, page_tokens=page_tokens, axes=" ".join(names), pad=pad, **shape)
+def copy(ranges):
+    for address, target, length in zip(*ranges, strict=True):
+        ctypes.memmove(int(target), int(address), int(length))
 
 
-def draw_table(rng, kv, tokens):
-    pages = scattered(kv, tokens, rng.randrange(1000))
-    return np.array(rng.choice([pages, sorted(pages), range(len(pages))]), dtype=np.int64)
+def in_place(leg, piece, pages, copiers):
+    ranges = leg.plan(piece, *pages)
+    assert ranges.lengths.sum() == leg.spans(piece, pages[DESTINATION]).lengths.sum()
+    copy(ranges)
 
 
-def in_place(route, wanted, source, destination, limit):
-    for piece in route.cut_by_tokens(wanted, limit):
-        tables = (
-            t[route.positions(side, piece)] for side, (_, t) in enumerate((source, destination))
-        )
-        for address, target, length in zip(*route.plan(piece, *tables), strict=True):
-            ctypes.memmove(int(target), int(address), int(length))
-            yield length
+def gathered(leg, piece, pages, copiers):
+    slot = copiers[SOURCE].gather(leg.rows(SOURCE, piece, pages[SOURCE]), 0)
+    copy(([slot], [copiers[DESTINATION].staging.address], [leg.size(piece)]))
+    copiers[DESTINATION].scatter(leg.rows(DESTINATION, piece, pages[DESTINATION]), 0)
 
 
-def staged(copier):
-    def move(route, wanted, source, destination, limit):
-        sender, receiver = (copier(kv.cache, SETTINGS) for kv, _ in (source, destination))
-        for piece in route.cut_by_buffers(wanted, limit):
-            assert route.size(piece) <= limit
-            ours = route.rows(SOURCE, piece, source[1][route.positions(SOURCE, piece)])
-            ctypes.memmove(receiver.staging.address, sender.gather(ours, 0), route.size(piece))
-            table = destination[1][route.positions(DESTINATION, piece)]
-            receiver.scatter(route.rows(DESTINATION, piece, table), 0)
-            yield route.size(piece)
+def packed(leg, piece, pages, copiers):
+    copy(leg.pack(piece, pages[SOURCE], copiers[DESTINATION].staging.address))
+    copiers[DESTINATION].scatter(leg.rows(DESTINATION, piece, pages[DESTINATION]), 0)
 
-    return move
+
+def pieces_of(share, have, tokens, limit, staged):
+    leg, pairs = share
+    queue = leg.wanted(pairs, have[leg.homes[DESTINATION]], tokens, tokens)
+    while queue:
+        piece, *rest = leg.cut(queue.pop(), limit, staged=staged)
+        assert leg.size(piece) <= max(limit, leg.widest_cell)
+        queue += rest
+        yield piece
 
 
 @pytest.mark.parametrize(
-    "move", [in_place, staged(HostCopier), staged(TorchCopier)], ids=["in place", "numpy", "torch"]
+    ("move", "copier"),
+    [(in_place, HostCopier), (gathered, HostCopier), (gathered, TorchCopier), (packed, HostCopier)],
 )
-def test_each_wanted_byte_moves_once_and_no_other_is_touched(move):
-    for seed in range(200):
-        rng = random.Random(seed)
-        shape = {"layers": rng.randint(1, 3), "heads": rng.randint(1, 3), "dim": rng.choice([1, 4])}
-        source, destination = draw_cache(rng, **shape), draw_cache(rng, **shape)
-        tokens = rng.randint(1, 50)
-        have = rng.randrange(0, tokens, destination.page_tokens)
-        ours, theirs = draw_table(rng, source, tokens), draw_table(rng, destination, tokens)
-        source.fill(ours, tokens)
-        route = Route(source.cache._layout, destination.cache._layout)
-        ends, limit = ((source, ours), (destination, theirs)), rng.choice([64, 500, 4096])
+def test_each_wanted_byte_has_one_writer_and_no_other_is_touched(move, copier, request):
+    for seed in range(60):
+        rng = random.Random(f"{request.node.name}/{seed}")
+        model, tokens = draw_model(rng), rng.randint(1, 48)
+        tensors, sources = logical(model, tokens), []
+        for rank in Topology.draw(rng, model).build(model, rng.random()):
+            rank.store(tensors, given := rank.draw_tables(tokens))
+            tables = source_tables(given, rank.cache._layout, tokens)
+            sources.append((rank.cache._layout, tables, copier(rank.cache, SETTINGS)))
+        for number, rank in enumerate(Topology.draw(rng, model).build(model, rng.random())):
+            given, have, layout = (
+                rank.draw_tables(tokens),
+                draw_have(rng, rank, tokens),
+                rank.cache._layout,
+            )
+            tables, haves = destination_tables(
+                given, layout, rank.cache._lender.spaces, tokens, have
+            )
+            assert not any(obstacles(source, layout) for source, _, _ in sources), seed
+            dealt = deal([Route(source, layout) for source, _, _ in sources], layout, number)
+            assert not dealt.obstacles, seed
+            moved, limit, ours = 0, rng.choice([200, 4096]), copier(rank.cache, SETTINGS)
+            for (_, their_tables, theirs), shares in zip(sources, dealt.shares, strict=True):
+                for share in shares:
+                    for piece in pieces_of(share, haves, tokens, limit, move is not in_place):
+                        sides = enumerate([their_tables, tables])
+                        pages = [share.leg.pages(side, piece, each) for side, each in sides]
+                        assert min(map(min, pages)) >= 0, seed
+                        move(share.leg, piece, pages, (theirs, ours))
+                        moved += share.leg.size(piece)
+            assert rank.check(tensors, given, tokens, have) == moved, seed
 
-        moved = sum(move(route, route.whole(have, tokens), *ends, limit))
 
-        assert destination.holds(theirs, tokens, have=have), seed
-        assert moved == destination.written() == source.bytes_of(tokens - have), seed
+@pytest.mark.parametrize("flaw", ["a missing token", "a stray byte", "the last page"])
+def test_the_oracle_notices(flaw):
+    model = [Family("full", [0], [attention()])]
+    (rank,), tensors = Topology().build(model, 0), logical(model, 5)
+    tables = rank.draw_tables(5)
+    rank.store(tensors, tables, lambda _, token: token != 3 or flaw != "a missing token")
+    if flaw == "a stray byte":
+        rank.storage[0].flat[np.argmax(rank.storage[0] == -1)] = 0
+    if flaw == "the last page":
+        rank.store(tensors, {"full": [rank.cache.pages - 1] * 5})
+    with pytest.raises(AssertionError, match=r"missing|outside"):
+        rank.check(tensors, tables, 5)
+
+
+def whole(source, destination, tokens):
+    (leg,) = Route(source._layout, destination._layout).legs
+    (piece,) = leg.wanted((0, len(leg.pairs)), 0, tokens, tokens)
+    return leg, piece
 
 
 @pytest.mark.parametrize(
@@ -86,24 +121,33 @@ def test_each_wanted_byte_moves_once_and_no_other_is_touched(move):
     ],
 )
 def test_ranges_that_are_adjacent_on_both_sides_merge(axes, ours, theirs, ranges):
-    route = Route(Kv(axes=axes).cache._layout, Kv(axes=axes).cache._layout)
-    piece, tables = route.whole(0, 32), (np.array(ours), np.array(theirs))
-    assert len(route.plan(piece, *tables).lengths) == ranges
+    leg, piece = whole(Kv(axes=axes).cache, Kv(axes=axes).cache, 32)
+    tables = np.array(ours), np.array(theirs)
+    assert len(leg.plan(piece, *tables).lengths) == ranges
     if ours == sorted(ours):
-        assert route.estimate_ranges(piece, sum(map(count_runs, tables)) - 1) == ranges
+        assert leg.estimate_ranges(piece, [count_runs(tables[0])], tables[1:]) == ranges
 
 
 def test_a_range_never_spans_two_allocations_that_happen_to_touch():
     def adjacent():
         halves = [torch.from_numpy(half) for half in np.zeros((2, 1, 4, 8), np.uint8)]
-        return akv.Cache.from_tensors(halves, "page token dim")._layout
+        return akv.Cache.from_tensors(halves, "page token dim")
 
-    route = Route(adjacent(), adjacent())
-    assert route.plan(route.whole(0, 4), np.array([0]), np.array([0])).lengths.tolist() == [32, 32]
+    leg, piece = whole(adjacent(), adjacent(), 4)
+    assert leg.plan(piece, np.array([0]), np.array([0])).lengths.tolist() == [32, 32]
 
 
-def test_every_obstacle_is_named():
-    reasons = obstacles(Kv(layers=2).cache._layout, Kv(layers=1, heads=4).cache._layout)
-    assert len(reasons) == 4
-    assert "'head': 2} on the sender" in reasons[0]
-    assert reasons[3] == "the receiver has no layer 1 value"
+@pytest.mark.parametrize(
+    ("part", "senders", "receivers"),
+    [(Part("", {"dim": 4}), 4, 1), (Part("", {"dim": 4}), 4, 4), (attention(heads=2), 8, 2)],
+    ids=["a latent to one", "a latent to four", "replicated heads"],
+)
+def test_replicas_carry_equal_shares_of_one_request(part, senders, receivers):
+    model = [Family("all", list(range(8)), [part])]
+    sources = [rank.cache._layout for rank in Topology(senders).build(model, 0)]
+    loads = np.zeros(senders, int)
+    for number, rank in enumerate(Topology(receivers).build(model, 1)):
+        layout = rank.cache._layout
+        dealt = deal([Route(source, layout) for source in sources], layout, number)
+        loads += [sum(stop - first for _, (first, stop) in shares) for shares in dealt.shares]
+    assert loads.min() == loads.max() > 0

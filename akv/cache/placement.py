@@ -40,6 +40,14 @@ def choose(needs: Mapping[Space, int], placement: Placement) -> dict[Space, Ints
     return chosen
 
 
+def could_pack(needs: Mapping[Space, int]) -> bool:
+    """Whether one domain could meet every need, were all its pages free and all others grown."""
+    return any(
+        all(np.count_nonzero((s.domains == domain) | ~s.usable) >= n for s, n in needs.items())
+        for domain in np.unique(np.concatenate([space.domains for space in needs]))
+    )
+
+
 def free_by_domain(space: Space) -> dict[int, int]:
     available = space.available()
     return {

@@ -168,6 +168,8 @@ class PagePool:
                     f"{tokens} tokens need {count} pages{space.label}, "
                     f"and the whole {whole} has {total}"
                 )
+        if domain == "pack" and not placement.could_pack(self._needs(counts)):
+            raise PageError(f"no one domain has the pages for {tokens} tokens: spread them")
         masks = [np.ones(group.pages_for(tokens), np.bool_) for group in self._groups]
         for group, mask in zip(self._groups, masks, strict=True):
             mask[group.entries(*group.stale(history) or (0, 0))] = False

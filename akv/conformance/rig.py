@@ -5,7 +5,7 @@ import itertools
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any, Self, TypeVar
 
@@ -46,6 +46,12 @@ class Subject:
 class Side:
     transport: Transport
     arena: Arena
+    earlier: list[Arena] = field(default_factory=list)  # what is open may still have them
+
+    def replace(self, arena: Arena) -> None:
+        self.earlier.append(self.arena)
+        self.arena = arena
+        self.transport.remap(list(arena.regions))
 
 
 @dataclass

@@ -56,6 +56,20 @@ class TransportSuite:
             receiver.arena.check(expected, "the write did not land as it was asked to")
             sender.arena.check(original, "the write changed its source")
 
+    async def test_what_opens_after_a_remap_serves_the_new_regions(self) -> None:
+        async with Rig(self._subject) as rig:
+            sides = sender, receiver = await rig.pair()
+            earlier, write = await rig.link(sender, receiver), sender.arena.scattered(50)
+            for side in sides:
+                side.transport.remap([])
+            await rig.link(sender, receiver)  # a probe needs no region
+            for side in sides:
+                side.replace(Arena(SMALL, source=side is sender))
+            await rig.write(await rig.link(sender, receiver), write)
+            receiver.arena.check(sender.arena.after(write), "a write missed the new regions")
+            await rig.write(earlier, write)
+            earlier.door.arena.check(earlier.source.after(write), "an open inlet lost its regions")
+
     async def test_done_means_visible(self) -> None:
         async with Rig(self._subject) as rig:
             sender, receiver = await rig.pair(LARGE)

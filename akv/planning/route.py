@@ -1,7 +1,7 @@
 """What follows from one source rank's layout and one destination rank's."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from akv.cache.layout import Buffer, Layout
 from akv.planning.leg import Leg, Pair
@@ -40,14 +40,14 @@ def summarise(findings: Iterable[tuple[Buffer, str]]) -> list[str]:
     layers: dict[tuple[str, str], list[int]] = {}
     for buffer, finding in findings:
         layers.setdefault((buffer.role, finding), []).append(buffer.layer)
-    return [f"{_listed(some)} {role}: {finding}" for (role, finding), some in layers.items()]
+    return [f"{listed(some)} {role}: {finding}" for (role, finding), some in layers.items()]
 
 
-def _listed(layers: list[int]) -> str:
+def listed(layers: Collection[int]) -> str:
     ordered = enumerate(sorted(layers))
     runs = [[n for _, n in run] for _, run in itertools.groupby(ordered, lambda x: x[1] - x[0])]
     text = ", ".join(f"{run[0]} to {run[-1]}" if run[1:] else str(run[0]) for run in runs)
-    return f"layers {text}" if layers[1:] else f"layer {text}"
+    return f"layers {text}" if len(layers) > 1 else f"layer {text}"
 
 
 def _twins(source: Layout, destination: Layout) -> list[tuple[int, int]]:

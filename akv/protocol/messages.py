@@ -65,11 +65,12 @@ class Process(_Closed, frozen=True):
 
 
 class Team(_Closed, frozen=True):
-    """The ranks that serve the same requests, and which of them a runtime is."""
+    """The ranks that serve the same requests, which of them a runtime is, and all their layers."""
 
     name: Text
     rank: Count
     size: Count
+    layers: Annotated[list[Count], Meta(max_length=MAX_BUFFERS)]
 
     def __post_init__(self) -> None:
         if self.rank >= self.size:

@@ -54,8 +54,8 @@ class Assembly:
                 if self._ranks is not None:
                     await self._meet(self._ranks, error)
                 raise
-            scope, transport = meaning_of(config.scope, ()), config.transport_name
-            card = Card(str(endpoint), scope, self._geometry, transport)
+            transport = config.transport_name
+            card = Card.of(endpoint, config.scope, transport, config.cache._layout)
             roster = await self._meet(self._ranks, card) if self._ranks else Roster.of({0: card}, 0)
             self.endpoint, self.roster = endpoint, roster
             profile = Profile(

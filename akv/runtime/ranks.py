@@ -9,7 +9,8 @@ import msgspec
 import torch
 import torch.distributed as dist
 
-from akv.cache.scope import Meaning
+from akv.cache.layout import Layout, Span
+from akv.cache.scope import Meaning, Scope, geometry_of, meaning_of
 from akv.errors import AkvError, ConfigError, PeerLostError
 from akv.protocol.messages import Failure, Team
 from akv.ticket import MAX_SOURCES, Endpoint, is_count
@@ -22,8 +23,17 @@ class Card(msgspec.Struct):
 
     endpoint: str
     scope: Meaning
-    geometry: set[str]
     transport: str
+    geometry: set[str]
+    layers: list[int]
+    shards: set[tuple[str, int, Span]]  # an axis, its total, and this rank's part
+
+    @classmethod
+    def of(cls, endpoint: Endpoint, scope: Scope, transport: str, layout: Layout) -> "Card":
+        axes = (axis for buffer in layout.buffers for axis in buffer.axes)
+        shards = {(axis.name, axis.total, (axis.first, axis.stop)) for axis in axes}
+        meaning = meaning_of(scope, ())
+        return cls(str(endpoint), meaning, transport, geometry_of(layout), layout.layers, shards)
 
 
 class Roster(NamedTuple):
@@ -39,7 +49,9 @@ class Roster(NamedTuple):
         members, endpoints = list(cards), tuple(card.endpoint for card in cards.values())
         name = str(Endpoint.parse(endpoints[0]).incarnation)
         geometry = set().union(*(card.geometry for card in cards.values()))
-        return cls(Team(name, members.index(rank), len(members)), members, endpoints, geometry)
+        layers = sorted(set().union(*(card.layers for card in cards.values())))
+        team = Team(name, members.index(rank), len(members), layers)
+        return cls(team, members, endpoints, geometry)
 
 
 class _Arrival(msgspec.Struct):
@@ -89,12 +101,8 @@ class Ranks:
             )
         cause = own if isinstance(own, Exception) else None
         arrivals = await self._gather(arrival, _Arrival)
-        if failures := {rank: a.failure for rank, a in enumerate(arrivals) if a.failure}:
-            said = "; ".join(
-                f"rank {rank} did not start: {f.cause}" for rank, f in failures.items()
-            )
-            kind_name = next(iter(failures.values())).kind
-            raise AkvError.from_dict({"error": kind_name, "message": said}) from cause
+        if error := _failure_among(arrivals):
+            raise error from cause
         cards = [arrival.card for arrival in arrivals if arrival.card]
         replicas = [arrival.replica for arrival in arrivals]
         if problems := _disagreements(cards, replicas):
@@ -124,6 +132,16 @@ class Ranks:
         return parts
 
 
+def _failure_among(arrivals: list[_Arrival]) -> AkvError | None:
+    """Name every rank that has failed, in an error of the first one's kind."""
+    ranks: dict[Failure, list[str]] = {}
+    for rank, arrival in enumerate(arrivals):
+        if arrival.failure is not None:
+            ranks.setdefault(arrival.failure, []).append(f"rank {rank}")
+    said = "; ".join(f"{', '.join(some)} did not start: {f.cause}" for f, some in ranks.items())
+    return AkvError.from_dict({"error": next(iter(ranks)).kind, "message": said}) if ranks else None
+
+
 def _disagreements(cards: Sequence[Card], replicas: list[int]) -> list[str]:
     first, *others = (card.scope | {"transport": card.transport} for card in cards)
     problems = [
@@ -132,6 +150,19 @@ def _disagreements(cards: Sequence[Card], replicas: list[int]) -> list[str]:
         for name in sorted(own.keys() | first.keys())
         if own.get(name) != first.get(name)
     ]
-    if max(map(replicas.count, replicas)) > MAX_SOURCES:
-        problems.append(f"a replica may have at most {MAX_SOURCES} ranks")
+    for replica in sorted(set(replicas)):
+        ranks = [rank for rank, own in enumerate(replicas) if own == replica]
+        if len(ranks) > MAX_SOURCES:
+            problems.append(f"replica {replica} has more than {MAX_SOURCES} ranks")
+        gaps = _gaps(set().union(*(cards[rank].shards for rank in ranks)))
+        problems += (f"none of the ranks {ranks} has {gap}: see shards=" for gap in gaps)
     return problems
+
+
+def _gaps(shards: set[tuple[str, int, Span]]) -> list[str]:
+    """Ranks that all claim the first heads would be given those, and never know."""
+    reach: dict[tuple[str, int], int] = {}
+    for name, total, (first, stop) in sorted(shards):
+        if first <= reach.setdefault((name, total), 0):
+            reach[name, total] = max(reach[name, total], stop)
+    return [f"{name} {end} of {total}" for (name, total), end in reach.items() if end < total]

@@ -61,7 +61,7 @@ class Storm:
             quarantine_bytes=choice([2048, 1 << 20]),
             peer_timeout=8.0,
         )
-        team = Team("stages", _STAGES.index(address), 2) if address in _STAGES else None
+        team = Team("stages", _STAGES.index(address), 2, [0, 1]) if address in _STAGES else None
         place = self._places[address]
         Node(self.world, address, _memory(address), settings, self.path, *place, team)
 

@@ -65,9 +65,9 @@ class _Remote:
         await self._exits.aclose()
 
 
-def _main(pipe, own_namespace):
+def _main(pipe, kind, own_namespace):
     async def serve():
-        served = _Remote()
+        served = kind()
         with suppress(EOFError):
             while True:
                 method, arguments = await _next(pipe)
@@ -135,16 +135,14 @@ class Child:
 
 
 @asynccontextmanager
-async def remote(path, shape=SHAPE, own_namespace=False, **options):
+async def child_serving(kind, own_namespace=False):
+    """Run a `kind()` in a new process. Unless it has been killed, its last call is `stop`."""
     ours, theirs = forks().Pipe()
-    process = forks().Process(target=_main, args=(theirs, own_namespace))
+    process = forks().Process(target=_main, args=(theirs, kind, own_namespace))
     await asyncio.to_thread(process.start)
     theirs.close()
     child = Child(ours, process)
     try:
-        if (started := await child.call("start", shape=shape, path=path, **options)) is None:
-            pytest.skip("this machine does not allow a PID namespace")
-        child.endpoint, child.pid = started
         yield child
         if not child.killed:
             await child.call("stop")
@@ -152,3 +150,12 @@ async def remote(path, shape=SHAPE, own_namespace=False, **options):
         await child.kill()
         ours.close()
         process.close()
+
+
+@asynccontextmanager
+async def remote(path, shape=SHAPE, own_namespace=False, **options):
+    async with child_serving(_Remote, own_namespace) as child:
+        if (started := await child.call("start", shape=shape, path=path, **options)) is None:
+            pytest.skip("this machine does not allow a PID namespace")
+        child.endpoint, child.pid = started
+        yield child

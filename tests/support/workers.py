@@ -15,6 +15,9 @@ PATHS = {
     "plain": {"transport": "tcp"},
 }
 
+# Nothing is revoked unless a test asks for it.
+PATIENT = {"drain_timeout": 0, "fence_timeout": 20, "rotation_timeout": 20}
+
 
 @dataclass
 class Worker:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from akv.cli.bench import planning
 from akv.cli.bench.workload import ENGINE_CONFIG, POOL_BYTES, transfer_bytes
 from akv.cli.children import Child, spawn, together
 from akv.cli.terminal import print_json, progress
@@ -17,6 +18,7 @@ from akv.cli.terminal import print_json, progress
 KiB = 1024
 QUICK = (256, 4 * KiB, 32 * KiB, 256 * KiB), 5, 1.0  # sizes, rounds, seconds of idling
 FULL = (256, KiB, 4 * KiB, 16 * KiB, 32 * KiB, 256 * KiB), 15, 10.0
+PLANNING = (128_000, 3), (1_280_000, 3)  # tokens, rounds
 
 # The most that each moves. One contiguous range is no faster for being longer.
 _CONTENDERS = {"akv": POOL_BYTES, "nixl": POOL_BYTES, "contiguous": 64 << 20}
@@ -102,6 +104,8 @@ async def run(*, quick: bool, mib: int, as_json: bool) -> int:
     except WrongBytesError as error:
         progress(f"akv bench: {error}")
         return 1
+    progress("planning long requests")
+    report["planning"] = [planning.measure(*case) for case in PLANNING[: 1 if quick else None]]
     if as_json:
         print_json(report)
         return 0
@@ -111,4 +115,9 @@ async def run(*, quick: bool, mib: int, as_json: bool) -> int:
         print(f"{link:5} {size:9} {akv:9.2f} {nixl:10.3f} {akv / nixl:6.2f}x {contiguous:16.2f}")
     print(f"idle: {report['idle_cpu']:.2%} of a core")
     print(f"loop lag under load: {report['loop_lag_p99_ms']:.1f} ms at p99")
+    for tokens, plan, messages, ranges in map(dict.values, report["planning"]):
+        print(
+            f"{tokens:,} tokens of 80 layers: {plan:.1f} ms to plan on the loop; while they move, "
+            f"{messages:.0f} ms of messages there and {ranges:.0f} ms of ranges on a thread"
+        )
     return 0

@@ -50,6 +50,14 @@ class Seats:
         ours = (party for (name, _), party in self._parties.items() if name == team.name)
         return next((p for p in ours if not p.over and team.rank not in p.arrived), None)
 
+    def skipped(self, team: Team, turn: int) -> list[Party]:
+        """Return the parties that a rank will never join, now that it has come with a later one."""
+        return [
+            party
+            for (name, own), party in self._parties.items()
+            if name == team.name and own < turn and team.rank not in party.arrived
+        ]
+
     def absentees(self) -> str | None:
         for party in self._parties.values():
             if not party.over and (count := party.size - len(party.arrived)):

@@ -15,6 +15,7 @@ from akv.errors import (
     TicketExpiredError,
     TicketInUseError,
     TicketMismatchError,
+    TransferCancelledError,
     TransferTimeoutError,
 )
 from akv.planning.leg import count_runs
@@ -33,6 +34,7 @@ _DRAINING = Failure.of(ClosedError, "the sender is draining, and has no such sen
 _NO_SEAT = Failure.of(
     TicketInUseError, "the ticket is already in use by as many receivers as its send allows"
 )
+_SKIPPED = Failure.of(TransferCancelledError, "a rank of the receiver gave it up before the send")
 _USED_UP = Failure.of(TicketExpiredError, "the ticket has expired: its send is over")
 
 
@@ -188,6 +190,8 @@ class Sends:
     def _seat(self, send: Send, claim: Claim) -> None:
         seats = send.seats
         if claim.takes:
+            for party in seats.skipped(claim.team, claim.wish.turn):
+                self._fail(send, party, _SKIPPED)
             claim.party = seats.take(claim.team, claim.wish.turn)
         if not (claim.party if claim.takes else seats.free or seats.awaiting(claim.team)):
             self._close(claim, _NO_SEAT, refuse=True)

@@ -1,0 +1,262 @@
+"""Models with every kind of cache, cut up among ranks in any way, and the oracle for them.
+
+A model's cache is one logical tensor for each buffer, indexed by token and then by its own axes.
+Nothing here knows a stride or an address.
+"""
+
+import itertools
+import math
+import random
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+import akv
+
+POISON = -1
+PAGES = 2 * 48 + 1  # two groups of one-token pages can share them
+_RAW = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+
+
+@dataclass
+class Part:
+    """What each layer of a family has. `unit` is what one entry of the logical tensor is for."""
+
+    role: str
+    shape: dict
+    dtype: torch.dtype = torch.float32
+    unit: str = "token"  # or "page", or "request"
+    paired: bool = False  # it has keys and values
+    sharded: str | None = None
+    format: str = ""
+
+
+@dataclass
+class Family:
+    """Layers that are alike."""
+
+    name: str
+    layers: list
+    parts: list
+    window: int | None = None
+    sinks: int = 0
+    page_tokens: int | None = None  # where it is part of the format
+    shares: str | None = None
+
+    @property
+    def state(self):
+        return self.parts[0].unit == "request"
+
+    def attends(self, token, tokens):
+        """Whether the query that follows `tokens` tokens sees `token`."""
+        return self.window is None or token < self.sinks or token > tokens - self.window
+
+
+def attention(heads=2, dim=4, **options):
+    return Part("", {"head": heads, "dim": dim}, paired=True, sharded="head", **options)
+
+
+def draw_model(rng):
+    def heads():
+        return rng.choice([1, 2, 3, 4, 6])
+
+    def quantised(dtype, unit, **options):
+        count = heads()
+        scale = Part("scale", {"head": count}, unit=unit, paired=True, sharded="head")
+        return [attention(count, dtype=dtype, **options), scale]
+
+    def state():
+        wide = rng.choice([4, 6])
+        shapes = {"conv": {"channel": wide, "tap": 3}, "recurrent": {"channel": wide, "dim": 2}}
+        return [
+            Part(role, each, unit="request", sharded="channel") for role, each in shapes.items()
+        ]
+
+    def window():
+        return {"window": rng.choice([1, 5, 8, 17, 100]), "sinks": rng.choice([0, 0, 1, 4])}
+
+    kinds = {
+        "full": ([attention(heads(), rng.choice([1, 4]))], {}),
+        "wide": ([attention(heads(), 6)], {}),
+        "short": ([attention(heads())], window()),
+        "long": ([attention(heads(), dtype=torch.bfloat16)], window()),
+        "mla": ([Part("", {"dim": 6}), Part("rope", {"dim": 2})], {}),
+        "fp8": (quantised(torch.float8_e4m3fn, "page"), {"page_tokens": rng.choice([2, 4])}),
+        "fp4": (quantised(torch.uint8, "token", format="e2m1x2"), rng.choice([{}, window()])),
+        "mamba": (state(), {}),
+    }
+    names = rng.sample(list(kinds), rng.randint(1, 4))
+    order = names + rng.choices(names, k=rng.randint(0, 3))
+    rng.shuffle(order)
+    layers = {name: [n for n, kind in enumerate(order) if kind == name] for name in names}
+    model = [Family(name, layers[name], kinds[name][0], **kinds[name][1]) for name in names]
+    if rng.random() < 0.3:
+        model.append(Family("drafter", [len(order)], [attention(heads(), 2)], shares=names[0]))
+    return model
+
+
+def logical(model, tokens, salt=0):
+    """Number every element. Types too narrow for that get a hash of the number, never poison."""
+    tensors, first = {}, salt * 1_000_003
+    for family in model:
+        for layer, part in itertools.product(family.layers, family.parts):
+            per = {"token": 1, "page": family.page_tokens, "request": max(tokens, 1)}[part.unit]
+            shape = (1 + part.paired, -(-tokens // per), *part.shape.values())
+            numbers = first + np.arange(math.prod(shape)).reshape(shape)
+            first += numbers.size
+            if (size := part.dtype.itemsize) < 4:
+                numbers = numbers * 2654435761 % 2**32 % (2 ** (8 * size - 1) - 1)
+            tensors[layer, part.role] = numbers
+    return tensors
+
+
+@dataclass
+class Topology:
+    """`cuts` are the layers at which a new pipeline stage starts."""
+
+    tensor: int = 1
+    cuts: list = field(default_factory=list)
+
+    @classmethod
+    def draw(cls, rng, model):
+        layers = sum(len(family.layers) for family in model)
+        cuts = rng.sample(range(1, layers), min(rng.choice([0, 0, 1, 2]), layers - 1))
+        return cls(rng.choice([1, 1, 2, 3, 4]), sorted(cuts))
+
+    @property
+    def size(self):
+        return self.tensor * (len(self.cuts) + 1)
+
+    def build(self, model, seed):
+        return [Rank(model, self, rank, seed) for rank in range(self.size)]
+
+
+class Rank:
+    """One rank's tensors, in axis orders, packings and page sizes that `seed` draws."""
+
+    def __init__(self, model, topology, rank, seed, pages=PAGES):
+        self._rng, self._pages = random.Random(f"{seed}/{rank}"), pages
+        stage, self._index = divmod(rank, topology.tensor)
+        self._ranks, edges = topology.tensor, [0, *topology.cuts, math.inf]
+        self.storage, self._views, self.families, groups = [], {}, {}, {}
+        for family in model:
+            if layers := [n for n in family.layers if edges[stage] <= n < edges[stage + 1]]:
+                size = family.page_tokens or self._rng.choice([1, 2, 3, 4, 8, 16])
+                size = None if family.state else size
+                self.families[family.name] = family, size
+                groups[family.name] = akv.Group(
+                    *(self._buffers(family, part, layers, size) for part in family.parts),
+                    window=family.window,
+                    sinks=family.sinks,
+                    state=family.state,
+                    shares=family.shares if family.shares in groups else None,
+                )
+        self.cache = akv.Cache(groups)
+
+    def draw_tables(self, tokens):
+        """No table has the last page, which is what `NO_PAGE` would index."""
+        tables, free = {}, {}
+        for name, (family, size) in self.families.items():
+            pool = free.setdefault(family.shares or name, list(range(self._pages - 1)))
+            count = -(-tokens // (size or max(tokens, 1)))
+            pages = self._rng.sample(pool, count)
+            pages = self._rng.choice([pages, sorted(pages), pool[:count]])
+            pool[:] = [page for page in pool if page not in pages]
+            for position in range(count if size else 0):
+                span = range(position * size, (position + 1) * size)
+                stale = not any(family.attends(token, tokens) for token in span)
+                if stale and self._rng.random() < 0.7:  # otherwise the engine has left it there
+                    pages[position] = akv.NO_PAGE
+            tables[name] = pages
+        return tables
+
+    def store(self, tensors, tables, keep=lambda name, token: True, layers=None):
+        """Put this rank's part of each token for which `keep` holds into its page."""
+        for (name, layer, role), (view, part, where) in self._views.items():
+            if layers is not None and layer not in layers:
+                continue
+            values, (_, size) = tensors[layer, role][:, :, *where], self.families[name]
+            for entry in range(values.shape[1]):
+                token = entry * (size if part.unit == "page" else 1)
+                page = tables[name][token // size if size else 0]
+                if page != akv.NO_PAGE and keep(name, token):
+                    for half, half_values in zip(view, values, strict=True):
+                        half[page, token % size if part.unit == "token" else 0] = half_values[entry]
+
+    def check(self, tensors, tables, tokens, have=None):
+        """Assert that it has what it needs, and poison outside the request. Count what it has."""
+
+        def new(name, token):
+            return (have or {}).get(name, 0) <= (
+                tokens - 1 if self.families[name][0].state else token
+            )
+
+        def needed(name, token):
+            return new(name, token) and self.families[name][0].attends(token, tokens)
+
+        def allowed(name, token):
+            family, size = self.families[name]
+            start = token - token % (size or 1)
+            page = range(start, start + (size or 1))
+            return new(name, token) and any(family.attends(each, tokens) for each in page)
+
+        actual = self._take()
+        self.store(tensors, tables, needed)
+        least = self._take()
+        self.store(tensors, tables, allowed)
+        for found, must, may in zip(actual, least, self._take(), strict=True):
+            assert np.array_equal(found[must != POISON], must[must != POISON]), "wrong or missing"
+            assert ((found == may) | (found == POISON)).all(), "a byte outside the request changed"
+        return sum(found.itemsize * np.count_nonzero(found != POISON) for found in actual)
+
+    def _take(self):
+        """Return a copy of all memory, and poison it."""
+        copies = [array.copy() for array in self.storage]
+        for array in self.storage:
+            array.fill(POISON)
+        return copies
+
+    def _buffers(self, family, part, layers, page_tokens):
+        rng, sizes, shards = self._rng, dict(part.shape), {}
+        where = [slice(None)] * len(sizes)
+        if part.sharded:
+            total = sizes[part.sharded]
+            first = self._index * total // self._ranks
+            stop = max(first + 1, (self._index + 1) * total // self._ranks)
+            where[list(sizes).index(part.sharded)] = slice(first, stop)
+            sizes[part.sharded], shards = stop - first, {part.sharded: (first, total)}
+        tokens = {"token": page_tokens} if part.unit == "token" else {}
+        usual = {"page": self._pages} | tokens | sizes
+        together = part.paired and rng.random() < 0.5
+        stacked = layers[-1] - layers[0] == len(layers) - 1 and rng.random() < 0.4
+        outer = {"layer": len(layers)} if stacked else {}
+        outer |= {"kv": 2} if together else {}
+        axes = [*outer, *usual]
+        if rng.random() < 0.7:
+            rng.shuffle(axes)
+        *shape, last = ((outer | usual)[name] for name in axes)
+        pad, entries = rng.choice([0, 0, 1]), {}
+        for start in layers[:1] if stacked else layers:
+            made, halves = [], {layer: [] for layer in (layers if stacked else [start])}
+            for _ in range(1 + (part.paired and not together)):
+                raw = torch.full([*shape, last + pad], POISON, dtype=_RAW[part.dtype.itemsize])
+                self.storage.append(raw.numpy())
+                made.append(raw.view(part.dtype)[..., :last])
+                view = raw.numpy()[..., :last].transpose([axes.index(a) for a in outer | usual])
+                for layer, own in zip(halves, view if stacked else [view], strict=True):
+                    halves[layer] += list(own) if together else [own]
+            entries[start] = made if made[1:] else made[0]
+            for layer, views in halves.items():
+                views = views if part.unit == "token" else [view[:, None] for view in views]
+                self._views[family.name, layer, part.role] = views, part, where
+        options = {"role": part.role, "shards": shards, "format": part.format}
+        return akv.Buffers(entries, " ".join(axes), **options)
+
+
+def draw_have(rng, rank, tokens):
+    """A prefix for each group: whole pages, or everything."""
+    return {
+        name: rng.choice([0, 0, rng.randrange(0, tokens, size or tokens), tokens])
+        for name, (_, size) in rank.families.items()
+    }
