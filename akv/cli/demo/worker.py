@@ -100,7 +100,7 @@ class Worker:
         started = time.monotonic()
         token, ended = await asyncio.to_thread(run)
         if opened is not None:
-            opened.finish(pages, aux={"first_token": token})
+            opened.finish(aux={"first_token": token})  # every layer has been fed
         await (opened or self._runtime.send(self._ticket, pages, aux={"first_token": token}))
         self._pool.free(pages)
         return {"started": started, "ended": ended}
