@@ -217,7 +217,7 @@ def half_precision():
         (Kv, {"revision": "2"}, 'revision differs: the sender has "1" and the receiver "2"'),
         (half_precision, {}, "layers 0 to 1 key: int32 .* on the sender, float16 .* the receiver"),
         (lambda: Kv(heads=4, dim=4), {}, "geometry differs"),
-        (lambda: Kv(layers=1), {}, "the receiver has no layer 1"),
+        (lambda: Kv(layers=1), {}, "layer 1 key: the receiver does not have it"),
     ],
 )
 async def test_a_peer_of_another_meaning_is_refused_and_both_are_told_why(
@@ -232,11 +232,14 @@ async def test_a_peer_of_another_meaning_is_refused_and_both_are_told_why(
     assert [record.message.count("peer_refused") for record in caplog.records] == [1, 1]
 
 
-async def test_sources_that_lack_a_layer_are_refused(start, prefill):
-    decode = await start(Kv(layers=3))
+async def test_sources_that_lack_a_layer_or_share_one_are_refused(start, prefill):
+    decode, twin = await start(Kv(layers=3)), await start(Kv(layers=3))
     alone = prefill.ticket()
     cause = "layer 2 key: none of the sources has it"
     await both_fail(akv.IncompatiblePeerError, cause, prefill.send(alone), decode.receive(alone))
+    both = akv.Ticket("both", source=[prefill.runtime.endpoint, twin.runtime.endpoint], tokens=20)
+    transfers = prefill.send(both), twin.send(both), decode.receive(both)
+    await both_fail(akv.IncompatiblePeerError, "layers 0 to 1 key: several sources", *transfers)
 
 
 async def test_full_admission_fails_at_once_in_that_direction_only(start, prefill):

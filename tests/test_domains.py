@@ -67,8 +67,8 @@ async def test_a_domain_that_is_short_in_one_group_gives_nothing_and_then_waits(
 @pytest.mark.parametrize(
     ("domain", "kind", "cause"),
     [
-        (0, akv.PageError, "whole domain 0 has 4"),
-        (7, akv.PageError, "whole domain 7 has 0"),
+        (0, akv.PageError, "domain=0, no one domain will ever"),
+        (7, akv.PageError, "domain=7, no one domain will ever"),
         ("near", akv.ConfigError, "'near'"),
     ],
 )
@@ -80,6 +80,29 @@ async def test_a_placement_that_can_never_be_met_fails_at_once(pool, domain, kin
 async def test_packing_that_no_domain_can_ever_hold_fails_at_once(pool):
     with pytest.raises(akv.PageError, match="no one domain"):
         await pool.allocate(14, domain="pack")
+
+
+async def test_a_full_domain_holds_up_no_other_and_a_request_grows_where_it_lives(cache, pool):
+    pages = await pool.allocate(6, domain=0)
+    waiting = asyncio.create_task(pool.allocate(4, domain=0))
+    await asyncio.sleep(0)
+    await pool.allocate(1, domain=1)
+    pages = await pool.resize(pages, 8, history=6, domain="pack")
+    assert domains(cache, pages)["b"] == [0, 0, 0, 0]
+    assert domains(cache, await pool.resize(pages, 16, history=8, domain=1))["b"][4:] == [1] * 4
+    waiting.cancel()
+
+
+async def test_pages_that_are_freed_during_a_migration_get_only_one_new_owner(pool):
+    pages = await pool.allocate(8, domain=0)
+    migration = asyncio.create_task(pool.migrate(pages, 1))
+    heir = asyncio.create_task(pool.allocate(8, domain=0))
+    await asyncio.sleep(0)
+    pool.free(pages)
+    with pytest.raises(akv.PageError, match="freed during this call"):
+        await migration
+    await heir
+    assert pool.free_by_domain("b") == {0: 0, 1: 6}
 
 
 async def test_migration_keeps_the_bytes_and_frees_the_old_pages(cache, pool, tensors):

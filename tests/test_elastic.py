@@ -1,6 +1,7 @@
 """Pools that grow and shrink, under runtimes that are serving."""
 
 import asyncio
+import itertools
 import re
 from pathlib import Path
 
@@ -18,7 +19,7 @@ AXES = "page kv token head dim"
 
 
 class Elastic(Kv):
-    """Touching a page that is not mapped ends the test run, so nothing here can do so unnoticed."""
+    """Writing to a page that is not mapped ends the test run, so that cannot go unnoticed."""
 
     def __init__(self, pages=64, dim=32):
         self.memory = [akv.Reservation((pages, 2, 8, 2, dim), torch.int32) for _ in range(2)]
@@ -65,12 +66,21 @@ async def test_both_sides_grow_and_shrink_between_transfers(start, path):
 
 async def test_transfers_carry_on_while_their_pools_change(start, path):
     prefill, decode = [await start(await grown(range(8)), path=path) for _ in range(2)]
-    count = 0
-    for method in [akv.Cache.grow, akv.Cache.shrink] * 2:
-        changing = asyncio.gather(*(method(w.kv.cache, range(8, 64)) for w in (prefill, decode)))
-        while not changing.done():
-            assert await moves(prefill, decode, str(count := count + 1), [7, 0], [1, 7])
-        await changing
+    changes, enough = 0, False
+
+    async def change_without_pause():
+        nonlocal changes
+        for method in itertools.cycle([akv.Cache.grow, akv.Cache.shrink]):
+            await asyncio.gather(*(method(w.kv.cache, range(8, 64)) for w in (prefill, decode)))
+            changes += 1
+            if enough:
+                return
+
+    changing, count = asyncio.create_task(change_without_pause()), 0
+    while changes < 3:
+        assert await moves(prefill, decode, str(count := count + 1), [7, 0], [1, 7])
+    enough = True
+    await changing
 
 
 async def test_a_shrink_lowers_the_resident_size_even_after_a_peer_has_written_there(start, path):
@@ -170,8 +180,10 @@ async def test_nothing_is_unmapped_after_a_runtime_has_closed_in_doubt(start, ga
     decode.receive(ticket)
     await gate.reached.wait()
     gate.close_error = OSError("it will not close")
+    waiting = asyncio.create_task(kv.cache.shrink(range(2)))
     await fails(akv.MemoryHeldError, runtime.__aexit__(None, None, None))
     await fails(akv.MemoryHeldError, kv.cache.shrink(range(4, 8)), "stays mapped")
+    await fails(akv.MemoryHeldError, waiting, "stays mapped")
     await kv.cache.grow(range(8, 9))
 
 

@@ -68,7 +68,11 @@ async def test_a_window_of_the_maximum_length_is_full_attention():
         ({"full": [0, 1], "window": [0], "state": [0]}, 0, "too few pages of group 'window'"),
         ({"full": [0, 1], "window": [0, NO_PAGE], "state": [0]}, 0, "position 1 of group 'window'"),
         ({"full": [0, 1], "window": [0, 1], "state": [2]}, 0, "of group 'state' is out of range"),
-        ({"full": [0, 1], "window": [0, 1], "state": [0]}, {"full": 4}, "have has"),
+        (
+            {"full": [0, 1], "window": [0, 1], "state": [0]},
+            {"full": 3},
+            "have=3 is not on a boundary",
+        ),
     ],
 )
 async def test_tables_that_do_not_fit_the_groups_are_refused(pages, have, cause):
@@ -161,6 +165,8 @@ def shared(second, shares="a"):
     [
         (lambda: akv.Group(), "one or more"),
         (lambda: akv.Group(buffers(0), window=0), "window must be"),
+        (lambda: akv.Group(buffers(0), shares=["a"]), "name of one group"),
+        (lambda: akv.Group(buffers(0), domains=[0, [1]]), "each of 16 pages"),
         (lambda: akv.Group(buffers(0), sinks=4), "without a window"),
         (lambda: akv.Group(buffers(0), state=True), "no token axis"),
         (lambda: akv.Group(buffers(0), page_tokens=8), "token axis has size 4"),

@@ -79,6 +79,16 @@ async def test_a_bad_free_frees_nothing(pool, pages, cause):
     assert pool.free_pages == 6
 
 
+async def test_a_request_that_is_freed_while_it_waits_to_grow_takes_nothing(pool):
+    one, other = await pool.allocate(16), await pool.allocate(16)
+    waits = [await started(pool.resize(pages, 20, history=16)) for pages in (other, one)]
+    pool.free(one)
+    assert await waits[0] == [4, 5, 6, 7, 0]
+    with pytest.raises(akv.PageError, match="freed during this call"):
+        await waits[1]
+    assert pool.free_pages == 3
+
+
 def test_a_cache_has_one_pool(pool, cache):
     with pytest.raises(akv.ConfigError, match="already"):
         akv.PagePool(cache)

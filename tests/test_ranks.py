@@ -7,8 +7,6 @@ from contextlib import asynccontextmanager
 import pytest
 
 import akv
-from tests.support.caches import SCOPE, Kv
-from tests.support.engines import LocalRanks
 from tests.support.models import Topology
 from tests.support.ranks import processes
 
@@ -114,11 +112,11 @@ async def test_a_rank_that_dies_before_it_starts_fails_the_others(tmp_path):
         assert await engine[0].call("attached") == (0, 0)
 
 
-async def test_a_start_that_waits_for_other_ranks_can_be_cancelled(gate):
-    runtime = akv.Runtime(Kv().cache, SCOPE, ranks=LocalRanks({}, 0, 2), transport="tcp")
-    with pytest.raises(TimeoutError):
-        await asyncio.wait_for(runtime.__aenter__(), 0.1)
-    assert gate.closed == 1
+async def test_a_rank_that_has_given_up_waiting_fails_those_that_come_later(tmp_path):
+    async with processes(TP2, tmp_path / "store") as engine:
+        await engine[0].call("give_up_starting")
+        assert "rank 0 did not start: it was cancelled" in str(await engine[1].call("start"))
+        assert set(await engine.call("attached")) == {(False, False)}
 
 
 def test_ranks_need_a_process_group():

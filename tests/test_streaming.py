@@ -44,6 +44,14 @@ async def test_chunks_move_as_their_table_grows_and_only_their_pages_are_leased(
     assert decode.holds(ticket)
 
 
+async def test_a_layer_that_the_receiver_has_already_is_not_waited_for(prefill, decode):
+    stream = prefill.runtime.stream(ticket := prefill.ticket())
+    waiting = asyncio.ensure_future(decode.receive(ticket, have=20).layer(1))
+    await round_trip(decode, prefill)
+    stream.feed(PAGES, layers=[0])
+    await waiting
+
+
 async def test_a_receiver_that_comes_late_gets_what_was_fed_before(prefill, decode):
     stream = prefill.runtime.stream(ticket := prefill.ticket(), claim_timeout=0)
     prefill.kv.fill(PAGES, 20)

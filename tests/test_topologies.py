@@ -215,6 +215,23 @@ async def test_one_ranks_failure_ends_the_request_and_frees_no_other_ranks_pages
     assert (last.released, str(last.error)) == (True, str(verdict.error))
 
 
+async def test_a_retry_is_told_from_its_first_try_in_any_order_and_after_a_call_has_raised(
+    two_by_two,
+):
+    handoff, takers, theirs = two_by_two
+    handoff.send(receivers=2)
+    first = handoff.receive(takers[0], theirs[0], timeout=0)
+    with pytest.raises(akv.PageError):
+        takers[1].receive(handoff.ticket, [])
+    await fails(akv.TransferTimeoutError, first)
+    await first.released()
+    retries = [handoff.receive(*each) for each in zip(takers, theirs, strict=True)]
+    await asyncio.gather(*retries)
+    failed, retried = await agree(takers, [[first, retries[0]], [retries[1]]])
+    assert (failed.transfer, type(failed.error)) == (first, akv.TransferTimeoutError)
+    assert (retried.transfer, retried.error, retried.released) == (retries[0], None, True)
+
+
 async def test_a_rank_that_forgets_a_transfer_does_not_have_it_called_released(two_by_two, gate):
     handoff, takers, theirs = two_by_two
     gate.shut()
@@ -248,10 +265,10 @@ async def test_sources_that_cannot_fill_a_rank_are_refused_at_first_contact_with
         buffers = akv.Buffers(tensors, "page token head dim", shards={"head": (first, 4)})
         return akv.Cache(akv.Group(buffers))
 
-    ours = [shard([0, 1, 2], 0, 2), shard([2], 1, 3)]
+    ours = [shard([0, 1, 2], 0, 2), shard([0, 1, 2], 2, 2), shard([2], 1, 3)]
     async with engine(ours) as senders, engine([shard(range(5), 0, 4)]) as (taker,):
         with pytest.raises(akv.IncompatiblePeerError) as raised:
-            await taker.connect(senders[0].sources)
+            await taker.connect(senders[0].sources[::2])
     for reason in (
         "layers 0 to 1 latent: the sources have only 50% of it",
         "layer 2 latent: two sources have shards of it that overlap",
@@ -266,12 +283,14 @@ async def test_ranks_that_all_think_they_are_the_first_are_not_given_its_part():
 
     with pytest.raises(akv.ConfigError, match=r"none of the ranks \[0, 1\] has head 2 of 4"):
         await engine(first(Topology(2))).__aenter__()
+    with pytest.raises(akv.ConfigError, match=r"the ranks \[0, 1\] must each give shards="):
+        await engine([Kv().cache, Kv().cache]).__aenter__()
     async with (
         engine(caches(Topology().build(FULL, 0))) as (sender,),
         engine(first(Topology(cuts=[2]))) as takers,
     ):
         refused = takers[1].connect(sender.sources)
-        await fails(akv.IncompatiblePeerError, refused, "the receiver has no layers 2 to 3")
+        await fails(akv.IncompatiblePeerError, refused, "layers 2 to 3 key: the receiver does not")
 
 
 async def test_buffers_that_mean_something_else_are_refused_with_every_reason():

@@ -37,6 +37,7 @@ class Buffers:
             neither is a "latent".
         shards: For each axis of which this rank has a part, its first index and the model's total.
             `{"head": (rank * heads // ranks, heads)}` covers split and replicated heads alike.
+            Ranks that all have the whole of a buffer must say so, with `{}`.
         format: A tag for an encoding that dtype and axes do not show. Only equal tags match.
 
     Raises:
@@ -103,7 +104,7 @@ class Buffers:
             raise LayoutError(f"the kv axis of layer {layer} must have size 2: {shape}, {axes}")
         if reserved and axes[0] != "page":
             raise LayoutError(f"the first axis of a reservation must be 'page', not {axes[0]!r}")
-        for name, (first, total) in self._shards.items():
+        for name, (first, total) in (self._shards or {}).items():
             if first + sizes[name] > total:
                 raise LayoutError(
                     f"layer {layer} has {sizes[name]} of the {name} axis from index {first}, "
@@ -122,16 +123,18 @@ def _names(axes: str) -> tuple[str, ...]:
     return names
 
 
-def _shards(shards: Shards | None, axes: tuple[str, ...]) -> Shards:
-    if not isinstance(shards, Mapping | None):
+def _shards(shards: Shards | None, axes: tuple[str, ...]) -> Shards | None:
+    if shards is None:
+        return None
+    if not isinstance(shards, Mapping):
         raise LayoutError(f"shards must be a mapping such as {{'head': (4, 8)}}, not {shards!r}")
-    for name, shard in (shards or {}).items():
+    for name, shard in shards.items():
         if name not in axes or name in _UNSHARDED:
             free = [axis for axis in axes if axis not in _UNSHARDED]
             raise LayoutError(f"{name!r} cannot be sharded: of these axes, only {free} can")
         if not isinstance(shard, Sequence) or len(shard) != 2 or not all(map(is_count, shard)):
             raise LayoutError(f"the shard of {name!r} must be (first, total), not {shard!r}")
-    return {name: (int(first), int(total)) for name, (first, total) in (shards or {}).items()}
+    return {name: (int(first), int(total)) for name, (first, total) in shards.items()}
 
 
 def _layer_number(what: str, number: object) -> int:

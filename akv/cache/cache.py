@@ -137,7 +137,7 @@ class Cache:
 
     def _space_for(self, layout: GroupLayout, group: Group) -> Space:
         if group._shares is None:
-            domains = np.zeros(group.pages, np.int64) if group._domains is None else group._domains
+            domains = np.zeros(group.pages, np.uint8) if group._domains is None else group._domains
             return Space(label(layout), domains.copy(), usable=not group._views[0].reservation)
         owner = self._spaces.get(group._shares)
         if owner is None or len(owner.domains) != group.pages:

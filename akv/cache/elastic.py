@@ -7,12 +7,11 @@ import anyio
 import numpy as np
 
 from akv.cache.layout import Span
-from akv.cache.lender import Lender, Space
+from akv.cache.lender import Lender, Space, check_domain
 from akv.cache.overlap import allocations
 from akv.cache.reservation import Reservation
 from akv.cache.views import View
 from akv.errors import ConfigError, LayoutError, MemoryHeldError, PageError
-from akv.ticket import is_count
 
 Registrar = Callable[[], Awaitable[None]]
 """Registers `regions()` as they are now, and returns once no earlier registration is left."""
@@ -28,7 +27,7 @@ class Extents:
     def __init__(self, views: dict[Space, list[View]], lender: Lender) -> None:
         self.lock = anyio.Lock()  # also held by a runtime while it first registers
         self.registrars: list[Registrar] = []
-        self.abandoned = False  # by a runtime that could not deregister
+        self._abandoned = False
         self._lender = lender
         self._fixed = allocations(v for some in views.values() for v in some if not v.reservation)
         self._reservations = {space: _reservations_of(some) for space, some in views.items()}
@@ -48,10 +47,14 @@ class Extents:
                 spans += zip(addresses[::2], addresses[1::2], strict=True)
         return spans
 
+    def abandon(self) -> None:
+        """A runtime has closed without deregistering, so nothing may be unmapped any more."""
+        self._abandoned = True
+        self._lender.notify()
+
     async def grow(self, space: Space, pages: range, domain: int) -> None:
         where, reservations = self._checked(space, pages), self._reservations[space]
-        if not is_count(domain):
-            raise ConfigError(f"domain must be an integer of at least 0, not {domain!r}")
+        check_domain(domain)
 
         async def change() -> None:
             async with self.lock:
@@ -73,10 +76,10 @@ class Extents:
         ):
             if wrong[where].any():
                 raise PageError(f"page {pages[wrong[where].argmax()]}{space.label} is {why}")
-        self._check_deregistered(pages)
         space.usable[where] = False
         try:
-            await self._lender.until(lambda: not space.readers[where].any())
+            await self._lender.until(lambda: self._abandoned or not space.readers[where].any())
+            self._check_deregistered(pages)
         except BaseException:
             space.usable[where] = True
             self._lender.notify()
@@ -95,7 +98,7 @@ class Extents:
         await asyncio.gather(*(registrar() for registrar in list(self.registrars)))
 
     def _check_deregistered(self, pages: range) -> None:
-        if self.abandoned:
+        if self._abandoned:
             raise MemoryHeldError(
                 f"{pages} stays mapped: a runtime has closed with memory in doubt, "
                 "and so still has all of this cache registered"

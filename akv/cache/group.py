@@ -1,13 +1,16 @@
 """Buffers that share a page table."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
+from numpy.typing import NDArray
 
 from akv.cache.buffers import Buffers
-from akv.cache.layout import MAX_BUFFERS, GroupLayout, Ints
+from akv.cache.layout import MAX_BUFFERS, GroupLayout
+from akv.cache.lender import MAX_DOMAIN
 from akv.errors import LayoutError
-from akv.ticket import is_count
+from akv.ticket import MAX_COUNT, is_count
 
 
 class Group:
@@ -43,6 +46,8 @@ class Group:
         if len(views) > MAX_BUFFERS:
             raise LayoutError(f"a cache may have at most {MAX_BUFFERS} buffers")
         self._views = sorted(views, key=lambda view: (view.layer, view.role))
+        if not isinstance(shares, str | None):
+            raise LayoutError(f"shares must be the name of one group, not {shares!r}")
         self._shares = shares
         window, sinks = _count("window", window, 1), _count("sinks", sinks or 0, 0) or 0
         tokens = self._common("token") or _count("page_tokens", page_tokens, 1)
@@ -83,18 +88,18 @@ class Group:
                 )
         return views[0].size(axis) if views else None
 
-    def _checked(self, domains: Sequence[int]) -> Ints:
+    def _checked(self, domains: Sequence[int]) -> NDArray[np.uint8]:
         if self._shares is not None or any(view.reservation for view in self._views):
             raise LayoutError("shared pages have their owner's domains, and reserved ones grow's")
-        given = np.asarray(domains)
-        if given.shape != (self.pages,) or given.dtype.kind not in "iu" or given.min() < 0:
-            raise LayoutError(
-                f"domains must have a number from 0 up for each of {self.pages} pages"
-            )
-        return given.astype(np.int64)
+        with suppress(TypeError, ValueError):
+            given = np.asarray(domains)
+            fits = given.shape == (self.pages,) and given.dtype.kind in "iu"
+            if fits and given.min() >= 0 and given.max() <= MAX_DOMAIN:
+                return given.astype(np.uint8)
+        raise LayoutError(f"domains must be from 0 to {MAX_DOMAIN}, for each of {self.pages} pages")
 
 
 def _count(name: str, value: int | None, least: int) -> int | None:
     if value is not None and (not is_count(value) or value < least):
-        raise LayoutError(f"{name} must be an integer of at least {least}, not {value!r}")
+        raise LayoutError(f"{name} must be an integer from {least} to {MAX_COUNT}, not {value!r}")
     return None if value is None else int(value)

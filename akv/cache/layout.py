@@ -105,10 +105,6 @@ class GroupLayout(_Data, frozen=True, dict=True):
             for buffer in self.buffers
         )
 
-    @cached_property
-    def layers(self) -> frozenset[int]:
-        return frozenset(buffer.layer for buffer in self.buffers)
-
     def pages_for(self, tokens: int) -> int:
         return min(tokens, 1) if self.page_tokens is None else -(-tokens // self.page_tokens)
 

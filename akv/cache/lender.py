@@ -8,19 +8,31 @@ import numpy as np
 from numpy.typing import NDArray
 
 from akv.cache.layout import NO_PAGE, Ints, Tables
-from akv.errors import PageBusyError, PageError
+from akv.errors import ConfigError, PageBusyError, PageError
+from akv.ticket import is_count
 
 _WRITING = -1
+
+
+MAX_DOMAIN = 255
+
+
+def check_domain(domain: object, others: str = "") -> None:
+    if not is_count(domain) or domain > MAX_DOMAIN:  # type: ignore[operator]
+        raise ConfigError(
+            f"domain must be {others}an integer from 0 to {MAX_DOMAIN}, not {domain!r}"
+        )
 
 
 class Space:
     """The page numbers of one group, or of several that share them."""
 
-    def __init__(self, label: str, domains: Ints, *, usable: bool) -> None:
+    def __init__(self, label: str, domains: NDArray[np.uint8], *, usable: bool) -> None:
         self.label = label  # for messages
         self.domains = domains
         self.usable = np.full(len(domains), usable)  # mapped, registered, and not being shrunk
         self.allocated = np.zeros(len(domains), np.bool_)  # by a `PagePool`
+        self.freed = np.zeros(len(domains), np.uint32)  # how often: it tells owners apart
         self.readers = np.zeros(len(domains), np.int32)
 
     def available(self) -> NDArray[np.bool_]:

@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,28 +17,22 @@ Table = Sequence[int] | NDArray[np.integer[Any]] | torch.Tensor
 Pages = Table | Mapping[str, Table]
 """A page table for each group, by name. With one group, the table alone will do."""
 
-T = TypeVar("T")
-
 
 def label(group: GroupLayout) -> str:
     return f" of group {group.name!r}" if group.name else ""
 
 
-def by_group(given: T | Mapping[str, T], groups: Sequence[GroupLayout], what: str) -> list[T]:
-    """Names of other groups are ignored, so that all pipeline stages can pass one mapping."""
-    if not isinstance(given, Mapping):
-        return [given] * len(groups)
-    if missing := [group.name for group in groups if group.name not in given]:
-        wanted = f"the groups {missing}" if missing[0] else "no names: this cache's group has none"
-        raise PageError(f"{what} has {reprlib.repr(list(given))}, and needs {wanted}")
-    return [given[group.name] for group in groups]
-
-
 def tables_in(pages: Pages, layout: Layout) -> list[Table]:
-    if not isinstance(pages, Mapping) and len(layout.groups) > 1:
-        names = [group.name for group in layout.groups]
-        raise PageError(f"pages must map each of the groups {names} to its page table")
-    return by_group(pages, layout.groups, "pages")
+    """Names of other groups are ignored, so that all pipeline stages can pass one mapping."""
+    names = [group.name for group in layout.groups]
+    if not isinstance(pages, Mapping):
+        if len(names) > 1:
+            raise PageError(f"pages must map each of the groups {names} to its page table")
+        return [pages]
+    if missing := [name for name in names if name not in pages]:
+        wanted = f"the groups {missing}" if missing[0] else "no names: this cache's group has none"
+        raise PageError(f"pages has {reprlib.repr(list(pages))}, and needs {wanted}")
+    return [pages[name] for name in names]
 
 
 def page_numbers(table: Table, group: GroupLayout, entries: int | None = None) -> Ints:
@@ -101,7 +95,7 @@ def destination_tables(
     have: int | Mapping[str, int],
 ) -> tuple[Tables, tuple[int, ...]]:
     """Return the pages to be written, and how many tokens each group has."""
-    haves = by_group(have, layout.groups, "have")
+    haves = [have.get(g.name, 0) if isinstance(have, Mapping) else have for g in layout.groups]
     tables = []
     for table, group, had in zip(tables_in(pages, layout), layout.groups, haves, strict=True):
         if not is_count(had) or had > tokens:

@@ -7,21 +7,19 @@ from typing import Literal
 import numpy as np
 
 from akv.cache.layout import Ints
-from akv.cache.lender import Space
-from akv.errors import ConfigError
-from akv.ticket import is_count
+from akv.cache.lender import Space, check_domain
 
 Placement = int | Literal["pack", "spread"] | None
 
 
 def check(placement: Placement) -> None:
-    if placement not in (None, "pack", "spread") and not is_count(placement):
-        raise ConfigError(f"domain must be a number, 'pack', 'spread' or None, not {placement!r}")
+    if placement not in (None, "pack", "spread"):
+        check_domain(placement, "'pack', 'spread', None or ")
 
 
 def choose(needs: Mapping[Space, int], placement: Placement) -> dict[Space, Ints] | None:
     """Return available pages for every need, or nothing if any is short. Nothing is taken."""
-    if placement == "pack":
+    if placement == "pack" and any(needs.values()):
         room: Counter[int] = Counter()
         for space in needs:
             room.update(free_by_domain(space))
@@ -29,36 +27,38 @@ def choose(needs: Mapping[Space, int], placement: Placement) -> dict[Space, Ints
         return next((choice for choice in choices if choice is not None), None)
     chosen = {}
     for space, count in needs.items():
-        pages = np.flatnonzero(space.available())
-        if placement == "spread":
-            pages = pages[np.argsort(_turns(space.domains[pages]), kind="stable")]
-        elif placement is not None:
-            pages = pages[space.domains[pages] == placement]
-        if len(pages) < count:
+        chosen[space] = _lowest(space, count, placement) if count else np.empty(0, np.int64)
+        if len(chosen[space]) < count:
             return None
-        chosen[space] = np.sort(pages[:count])
     return chosen
 
 
-def could_pack(needs: Mapping[Space, int]) -> bool:
-    """Whether one domain could meet every need, were all its pages free and all others grown."""
+def could_ever(needs: Mapping[Space, int], placement: Placement) -> bool:
+    """Whether the needs would be met, were every page free and every reserved one grown."""
+    if placement is None or placement == "spread" or not any(needs.values()):
+        return True
+    highest = max(int(space.domains.max()) for space in needs)
     return any(
         all(np.count_nonzero((s.domains == domain) | ~s.usable) >= n for s, n in needs.items())
-        for domain in np.unique(np.concatenate([space.domains for space in needs]))
+        for domain in (range(highest + 1) if placement == "pack" else [placement])
     )
 
 
 def free_by_domain(space: Space) -> dict[int, int]:
     available = space.available()
+    masks = {domain: space.domains == domain for domain in range(int(space.domains.max()) + 1)}
     return {
-        domain: int(np.count_nonzero(available & (space.domains == domain)))
-        for domain in np.unique(space.domains[space.usable]).tolist()
+        domain: int(np.count_nonzero(available & mask))
+        for domain, mask in masks.items()
+        if (mask & space.usable).any()
     }
 
 
-def _turns(domains: Ints) -> Ints:
-    """For each entry, how many earlier ones have its domain."""
-    turns = np.empty_like(domains)
-    for domain in np.unique(domains):
-        turns[domains == domain] = np.arange(np.count_nonzero(domains == domain))
-    return turns
+def _lowest(space: Space, count: int, placement: Placement) -> Ints:
+    available = space.available()
+    if placement is None:
+        return np.flatnonzero(available)[:count]
+    domains = range(int(space.domains.max()) + 1) if placement == "spread" else [placement]
+    each = [np.flatnonzero(available & (space.domains == domain))[:count] for domain in domains]
+    turns = np.concatenate([np.arange(len(pages)) for pages in each])
+    return np.sort(np.concatenate(each)[np.argsort(turns, kind="stable")[:count]])

@@ -1,8 +1,10 @@
 """A page allocator for engines that have none."""
 
 import asyncio
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import anyio
@@ -13,7 +15,7 @@ from numpy.typing import NDArray
 from akv.cache import placement
 from akv.cache.cache import Cache
 from akv.cache.layout import NO_PAGE, GroupLayout, Ints
-from akv.cache.lender import Space
+from akv.cache.lender import Space, check_domain
 from akv.cache.pages import Pages, check_distinct, label, page_numbers, tables_in
 from akv.cache.placement import Placement
 from akv.errors import ConfigError, OverloadedError, PageError
@@ -41,7 +43,7 @@ class PagePool:
         cache._pooled = True
         self._cache, self._lender = cache, cache._lender
         self._groups, self._spaces = cache._layout.groups, cache._lender.spaces
-        self._queue = anyio.Lock(fast_acquire=True)
+        self._queues = defaultdict[Placement, anyio.Lock](partial(anyio.Lock, fast_acquire=True))
 
     @property
     def free_pages(self) -> int:
@@ -62,7 +64,7 @@ class PagePool:
     ) -> Any:
         """Return pages for `tokens` tokens in every group, waiting in turn until all have enough.
 
-        A call that is cancelled, or that fails, takes nothing.
+        Each `domain` has its own queue. A call that is cancelled, or that fails, takes nothing.
 
         Args:
             history: How many of the tokens count as past: windows need no page for what they no
@@ -76,7 +78,7 @@ class PagePool:
         live = self._live(tokens, history, domain)
         if not wait:
             return await self._change(empty, live, domain, wait=False)
-        async with self._queue:
+        async with self._queues[domain]:
             return await self._change(empty, live, domain, wait=True)
 
     async def resize(
@@ -94,7 +96,8 @@ class PagePool:
         `history` only what will not be taken back. A running request goes before waiting ones.
 
         Raises:
-            PageError: A page is not allocated, or one that was dropped would be needed again.
+            PageError: A page is not allocated or is freed meanwhile, or one that was dropped would
+                be needed again.
         """
         tables, live = self._allocated(pages), self._live(tokens, history, domain)
         for group, table, wanted in zip(self._groups, tables, live, strict=True):
@@ -103,6 +106,9 @@ class PagePool:
                     f"position {lost.argmax()}{label(group)} has no page, and is not stale "
                     f"after {history} tokens: its contents are gone"
                 )
+        if domain == "pack":  # with the rest of the request
+            owned = zip(self._spaces, (table[table != NO_PAGE] for table in tables), strict=True)
+            domain = next((int(space.domains[own[0]]) for space, own in owned if len(own)), domain)
         return await self._change(tables, live, domain, wait=wait)
 
     def free(self, pages: Pages) -> None:
@@ -111,7 +117,9 @@ class PagePool:
         Raises:
             PageError: A page is not allocated, or is listed twice. Nothing is freed then.
         """
-        self._mark(self._allocated(pages), allocated=False)
+        self._mark(tables := self._allocated(pages), allocated=False)
+        for table, space in zip(tables, self._spaces, strict=True):
+            space.freed[table[table != NO_PAGE]] += 1
         self._lender.notify()
 
     async def migrate(self, pages: Pages, domain: int) -> Any:
@@ -120,11 +128,11 @@ class PagePool:
         The engine must leave the pages alone meanwhile. If the call raises, the old tables stand.
 
         Raises:
-            PageBusyError: One of the pages is leased.
+            PageBusyError: A page that would move is leased.
+            PageError: The pages are freed meanwhile.
             OverloadedError: The domain has too few free pages.
         """
-        if not is_count(domain):
-            raise ConfigError(f"domain must be an integer of at least 0, not {domain!r}")
+        check_domain(domain)
         tables = self._allocated(pages)
         moving = [
             (table != NO_PAGE) & (space.domains[table] != domain)
@@ -133,12 +141,15 @@ class PagePool:
         old = [table[mask] for table, mask in zip(tables, moving, strict=True)]
         if (new := self._choose(moving, domain)) is None:
             raise self._short(moving, domain)
+        device, check_owned = self._cache.device, self._watch(tables)
+        stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         lease = self._lender.lease(tuple(map(np.append, old, new)), writes=True)
-        copy = asyncio.get_running_loop().run_in_executor(None, self._copy, old, new)
+        copy = asyncio.get_running_loop().run_in_executor(None, self._copy, old, new, stream)
         copy.add_done_callback(lambda _: self._lender.release(lease))  # a thread cannot be stopped
         self._mark(new, allocated=True)
         try:
             await asyncio.shield(copy)
+            check_owned()
         except BaseException:
             self._mark(new, allocated=False)
             self._lender.notify()
@@ -160,16 +171,11 @@ class PagePool:
         placement.check(domain)
         counts = [_live_pages(group, tokens, history) for group in self._groups]
         for space, count in self._needs(counts).items():
-            fixed = is_count(domain) and space.usable.all()  # otherwise it may yet grow
-            total = np.count_nonzero(space.domains == domain) if fixed else len(space.domains)
-            if count > total:
-                whole = f"domain {domain}" if fixed else "cache"
+            if count > len(space.domains):
                 raise PageError(
                     f"{tokens} tokens need {count} pages{space.label}, "
-                    f"and the whole {whole} has {total}"
+                    f"and the whole cache has {len(space.domains)}"
                 )
-        if domain == "pack" and not placement.could_pack(self._needs(counts)):
-            raise PageError(f"no one domain has the pages for {tokens} tokens: spread them")
         masks = [np.ones(group.pages_for(tokens), np.bool_) for group in self._groups]
         for group, mask in zip(self._groups, masks, strict=True):
             mask[group.entries(*group.stale(history) or (0, 0))] = False
@@ -181,7 +187,12 @@ class PagePool:
         tables, dropped = zip(*map(_fit, old, live), strict=True)
         lacking = [mask & (table == NO_PAGE) for table, mask in zip(tables, live, strict=True)]
 
+        if not placement.could_ever(self._needs([int(mask.sum()) for mask in lacking]), domain):
+            raise PageError(f"with domain={domain!r}, no one domain will ever have enough pages")
+        check_owned = self._watch(old)
+
         def attempt() -> bool:
+            check_owned()
             self._mark(dropped, allocated=False)  # what it drops may be what it lacks
             chosen = self._choose(lacking, domain)
             self._mark(dropped if chosen is None else chosen, allocated=True)
@@ -195,6 +206,20 @@ class PagePool:
             raise self._short(lacking, domain)
         self._lender.notify()
         return self._shown(tables)
+
+    def _watch(self, tables: list[Ints]) -> Callable[[], None]:
+        """Return a check that no page of `tables` has been freed, and so may be another's."""
+        owned = [
+            (s, table[table != NO_PAGE]) for s, table in zip(self._spaces, tables, strict=True)
+        ]
+        before = [space.freed[pages] for space, pages in owned]
+
+        def check() -> None:
+            for (space, pages), counts in zip(owned, before, strict=True):
+                if (space.freed[pages] != counts).any():
+                    raise PageError(f"the request's pages{space.label} were freed during this call")
+
+        return check
 
     def _choose(self, lacking: list[_Mask], domain: Placement) -> list[Ints] | None:
         counts = [int(mask.sum()) for mask in lacking]
@@ -231,13 +256,16 @@ class PagePool:
             space.allocated[table[table != NO_PAGE]] = allocated
 
     @torch.inference_mode()
-    def _copy(self, old: list[Ints], new: list[Ints]) -> None:
-        for group, sources, targets in zip(self._cache.groups.values(), old, new, strict=True):
-            for view in group._views:
-                pages = view.tensor.movedim(view.axes.index("page"), 0)[..., None].view(torch.uint8)
-                pages[torch.from_numpy(targets)] = pages[torch.from_numpy(sources)]
-        if self._cache.device.type == "cuda":
-            torch.cuda.current_stream(self._cache.device).synchronize()
+    def _copy(self, old: list[Ints], new: list[Ints], stream: torch.cuda.Stream | None) -> None:
+        """On the caller's stream, so that it follows the work that writes the pages."""
+        with stream or ExitStack(), ExitStack() as afterwards:
+            if stream is not None:
+                afterwards.callback(stream.synchronize)
+            for group, sources, targets in zip(self._cache.groups.values(), old, new, strict=True):
+                for view in group._views:
+                    pages = view.tensor.movedim(view.axes.index("page"), 0)
+                    pages = pages[..., None].view(torch.uint8)
+                    pages[torch.from_numpy(targets)] = pages[torch.from_numpy(sources)]
 
     def _shown(self, tables: Sequence[Ints]) -> Any:
         lists = {g.name: table.tolist() for g, table in zip(self._groups, tables, strict=True)}

@@ -16,7 +16,8 @@ from akv.errors import ConfigError, LayoutError, PageError
 from akv.ticket import is_count
 
 _NODES = Path("/sys/devices/system/node")
-_MAP_FIXED, _MAP_NORESERVE, _PROT_NONE, _MPOL_BIND = 0x10, 0x4000, 0, 2
+_MAP_FIXED, _MAP_NORESERVE, _MPOL_BIND = 0x10, 0x4000, 2
+_GAP = mmap.PROT_READ  # so that a debugger which prints a stale view shows zeros, and survives
 _MBIND = {"x86_64": 237, "aarch64": 235}  # libc has no wrapper
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -47,7 +48,7 @@ class Reservation:
         self.alignment = mmap.PAGESIZE // math.gcd(mmap.PAGESIZE, self.page_stride)
         size = int(shape[0]) * self.page_stride
         try:
-            self.address = _map(0, size, _PROT_NONE, _MAP_NORESERVE)
+            self.address = _map(0, size, _GAP, _MAP_NORESERVE)
         except OSError as error:
             raise LayoutError(f"cannot reserve addresses for {size} bytes: {error}") from None
         addresses = (ctypes.c_uint8 * size).from_address(self.address)
@@ -57,7 +58,7 @@ class Reservation:
         self._mapped = np.zeros(shape[0], np.bool_)
 
     def tensor(self, pages: range) -> torch.Tensor:
-        """View mapped pages. Touching the view after they are shrunk away is a segmentation fault.
+        """View mapped pages. Writing to the view after a shrink is a segmentation fault.
 
         Raises:
             PageError: One of them is not mapped.
@@ -78,7 +79,7 @@ class Reservation:
 
     def _decommit(self, pages: range) -> None:
         self._mapped[pages.start : pages.stop] = False
-        _map(*self._extent(pages), _PROT_NONE, _MAP_FIXED | _MAP_NORESERVE)
+        _map(*self._extent(pages), _GAP, _MAP_FIXED | _MAP_NORESERVE)
 
     def _extent(self, pages: range) -> tuple[int, int]:
         return self.address + pages.start * self.page_stride, len(pages) * self.page_stride

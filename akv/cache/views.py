@@ -17,7 +17,7 @@ class View:
     role: str
     tensor: torch.Tensor
     axes: tuple[str, ...]
-    shards: Mapping[str, tuple[int, int]]
+    shards: Mapping[str, tuple[int, int]] | None  # none if its owner has not said
     format: str
     reservation: Reservation | None
 
@@ -66,7 +66,7 @@ class View:
 
     def describe(self) -> Buffer:
         axes = {
-            name: Axis(name, size, stride, *self.shards.get(name, (0, size)))
+            name: Axis(name, size, stride, *(self.shards or {}).get(name, (0, size)))
             for name, size, stride in zip(self.axes, self.tensor.shape, self.strides, strict=True)
         }
         return Buffer(

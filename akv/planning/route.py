@@ -40,10 +40,10 @@ def summarise(findings: Iterable[tuple[Buffer, str]]) -> list[str]:
     layers: dict[tuple[str, str], list[int]] = {}
     for buffer, finding in findings:
         layers.setdefault((buffer.role, finding), []).append(buffer.layer)
-    return [f"{listed(some)} {role}: {finding}" for (role, finding), some in layers.items()]
+    return [f"{_listed(some)} {role}: {finding}" for (role, finding), some in layers.items()]
 
 
-def listed(layers: Collection[int]) -> str:
+def _listed(layers: Collection[int]) -> str:
     ordered = enumerate(sorted(layers))
     runs = [[n for _, n in run] for _, run in itertools.groupby(ordered, lambda x: x[1] - x[0])]
     text = ", ".join(f"{run[0]} to {run[-1]}" if run[1:] else str(run[0]) for run in runs)

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from akv.cache.layout import Buffer, Layout, Span
@@ -24,17 +25,20 @@ class Deal(NamedTuple):
     obstacles: list[str]  # with any, there are no shares
 
 
-def deal(routes: Sequence[Route], destination: Layout, rank: int) -> Deal:
+def deal(routes: Sequence[Route], destination: Layout, rank: int, *, together: bool = True) -> Deal:
     """Share the destination's buffers out among the sources.
 
     Sources with the same part of a buffer are replicas. They take equal runs of layers, starting
     with a different one for each destination `rank`, so that all carry a share of every request.
+    Only ranks that have started `together` are known to have equal bytes there.
     """
     parts: list[dict[Box, list[int]]] = [{} for _ in destination.buffers]
     for source, route in enumerate(routes):
         for pair in itertools.chain.from_iterable(leg.pairs for leg in route.legs):
             parts[pair.destination].setdefault(pair.box, []).append(source)
-    flaws = zip(destination.buffers, map(_flaw, destination.buffers, parts), strict=True)
+    flaws = zip(
+        destination.buffers, map(partial(_flaw, together), destination.buffers, parts), strict=True
+    )
     if obstacles := summarise((buffer, flaw) for buffer, flaw in flaws if flaw):
         return Deal([], obstacles)
 
@@ -54,9 +58,11 @@ def deal(routes: Sequence[Route], destination: Layout, rank: int) -> Deal:
     return Deal(list(map(_runs, routes, chosen)), [])
 
 
-def _flaw(buffer: Buffer, boxes: dict[Box, list[int]]) -> str | None:
+def _flaw(together: bool, buffer: Buffer, boxes: dict[Box, list[int]]) -> str | None:
     if not boxes:
         return "none of the sources has it"
+    if not together and max(map(len, boxes.values())) > 1:
+        return "several sources have it, and they are not the Ranks of one engine"
     for one, other in itertools.combinations(boxes, 2):
         if all(a[0] < b[1] and b[0] < a[1] for a, b in zip(one, other, strict=True)):
             return "two sources have shards of it that overlap and are not equal"

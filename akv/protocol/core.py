@@ -110,13 +110,19 @@ class Core:
         intent: Intent,
         timeout: float | None,
         ready: bool = True,
+        turn: int = 0,
     ) -> int:
-        """Start a receive and return its id, or raise having changed nothing."""
+        """Start a receive and return its id, or raise having changed nothing.
+
+        The ranks of a team give the same `turn` for the same try at a ticket.
+        """
         self._check_admitting(ticket)
         self._dialler.check(ticket)
         self._receives.check(ticket, intent)
         receive = Receive(self._context, self._requests, ticket, tables, have, intent)
         receive.ready = ready
+        if self._context.profile.team.size > 1:
+            receive.turn = turn
         self._receives.start(receive, timeout)
         for claim in list(receive.claims):
             self._dialler.dial(claim)

@@ -9,7 +9,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from akv.cache.layout import MAX_BUFFERS, MAX_GROUPS, Layout, Offset
+from akv.cache.layout import MAX_BUFFERS, MAX_GROUPS, Layout, Name, Offset
 from akv.cache.scope import Meaning
 from akv.errors import AkvError
 from akv.planning.leg import Piece
@@ -65,12 +65,12 @@ class Process(_Closed, frozen=True):
 
 
 class Team(_Closed, frozen=True):
-    """The ranks that serve the same requests, which of them a runtime is, and all their layers."""
+    """The ranks that serve the same requests, which of them a runtime is, and all their buffers."""
 
     name: Text
     rank: Count
     size: Count
-    layers: Annotated[list[Count], Meta(max_length=MAX_BUFFERS)]
+    buffers: Annotated[list[tuple[Count, Name]], Meta(max_length=4 * MAX_BUFFERS)]
 
     def __post_init__(self) -> None:
         if self.rank >= self.size:

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 
 from akv.cache.scope import differences
 from akv.errors import IncompatiblePeerError, PeerLostError, ProtocolError
-from akv.planning.route import listed, obstacles
+from akv.planning.route import obstacles, summarise
 from akv.protocol.actions import Origin
 from akv.protocol.context import Context
 from akv.protocol.messages import Batch, Failure, Message, Profile
@@ -23,8 +23,9 @@ def refusal(sender: Profile, receiver: Profile) -> Failure | None:
         sender.meaning | {"transport": sender.transport},
         receiver.meaning | {"transport": receiver.transport},
     )
-    if lacking := set(sender.layout.layers) - set(receiver.team.layers):
-        reasons.append(f"the receiver has no {listed(lacking)}")
+    wanted = set(receiver.team.buffers)
+    unwanted = (buffer for buffer in sender.layout.buffers if buffer.key not in wanted)
+    reasons += summarise((buffer, "the receiver does not have it") for buffer in unwanted)
     return incompatible(reasons + obstacles(sender.layout, receiver.layout))
 
 

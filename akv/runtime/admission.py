@@ -71,8 +71,9 @@ class Admission:
     ) -> Transfer:
         def make(number: int) -> Transfer:
             cancel, arrived = partial(self._cancel, number), partial(self._has_layer, number)
-            return Transfer(ticket, "receive", cancel, layout.layers, arrived)
+            return Transfer(ticket, "receive", cancel, layout.layers, arrived, turn)
 
+        turn = self._ledger.turn("receive", _ticket(ticket))
         driver, layout, spaces = self._driver(), self._cache._layout, self._cache._lender.spaces
         tables, haves = destination_tables(
             pages, layout, spaces, self._checked(ticket).tokens, have
@@ -86,6 +87,7 @@ class Admission:
             intent=Intent.TAKE,
             timeout=_deadline(timeout),
             ready=fired is None,
+            turn=turn,
         )
         transfer, number = self._start(admit, self._lease(tables, writes=True), make)
         if fired is not None:
@@ -98,6 +100,7 @@ class Admission:
         def make(number: int) -> Transfer:
             return Transfer(ticket, intent.name.lower(), partial(self._cancel, number))
 
+        turn = self._ledger.turn("receive", _ticket(ticket)) if intent is Intent.DECLINE else 0
         self._driver()
         admit = partial(
             Core.receive,
@@ -105,6 +108,7 @@ class Admission:
             tables=(),
             have=(),
             intent=intent,
+            turn=turn,
             timeout=_deadline(timeout),
         )
         return self._start(admit, self._lease(()), make)[0]
@@ -137,7 +141,7 @@ class Admission:
 
     def _feed(self, number: int, portion: Portion) -> None:
         fired = self._mark(portion.tables)
-        if portion.added:
+        if any(map(len, portion.added)):
             self._ledger.add(number, self._lease(portion.added))
         self._offer(number, portion, fired)
 

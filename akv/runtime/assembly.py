@@ -48,6 +48,7 @@ class Assembly:
         _HOLDS.add(self)
         config, doors = self._config, Doors(self._config.transport)
         async with self._extents.lock:  # no range comes or goes before the registrar is in place
+            self._extents.registrars.append(self._register)
             try:
                 endpoint = await self._acquire(doors)
             except Exception as error:
@@ -55,7 +56,7 @@ class Assembly:
                     await self._meet(self._ranks, error)
                 raise
             transport = config.transport_name
-            card = Card.of(endpoint, config.scope, transport, config.cache._layout)
+            card = Card.of(endpoint, config.scope, transport, config.cache)
             roster = await self._meet(self._ranks, card) if self._ranks else Roster.of({0: card}, 0)
             self.endpoint, self.roster = endpoint, roster
             profile = Profile(
@@ -78,7 +79,6 @@ class Assembly:
             core = Core(profile, config.settings, config.registry, shared=config.transport.shared)
             assert self._channel is not None
             self._driver = Driver(core, ledger, self._channel, doors, self._copier, tasks)
-            self._extents.registrars.append(self._register)
             return self._driver
 
     def give_up_waiting(self) -> None:
@@ -98,8 +98,9 @@ class Assembly:
                 deregistered = True
                 _HOLDS.discard(self)
         finally:
-            self._extents.abandoned |= not deregistered
-            if self._driver is not None:
+            if not deregistered:
+                self._extents.abandon()
+            if self._register in self._extents.registrars:
                 self._extents.registrars.remove(self._register)
             self._driver = None
             self._closed.set()

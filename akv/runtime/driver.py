@@ -29,6 +29,7 @@ from akv.runtime.processes import Watcher
 from akv.settings import Settings
 
 _DEVICE_POLL = 0.0005
+_BETWEEN_CHANGES = 0.5
 
 _Mark = tuple[Callable[[], bool] | None, Callable[[Core], None]]
 
@@ -59,6 +60,7 @@ class Driver:
         self._clock = anyio.CancelScope()
         self._error: Exception | None = None
         self._marks: dict[int, deque[_Mark]] = {}
+        self._settled_at = 0.0
         self.stopped = False
         channel.serve(tasks, Handlers(self._deliver, self._refused, self._warn))
         tasks.start_soon(self._keep_time)
@@ -96,12 +98,19 @@ class Driver:
 
     async def register(self, regions: list[Region]) -> None:
         """Serve `regions` from now on. Return once no gateway has the old ones, or on `stop`."""
+        # Otherwise one change after another would retire each connection before its first write.
+        await self._until(
+            lambda: self.stopped or self.core.idle, self._settled_at - self._loop.time()
+        )
+        if self.stopped:
+            return
         Context().run(self._gateways.remap, regions)
         with self.step() as core:
             core.renew()
         await self._until(
             lambda: self.stopped or (core.renewed and not self._gateways.discarding), math.inf
         )
+        self._settled_at = self._loop.time() + _BETWEEN_CHANGES
 
     async def drain(self, timeout: float, settings: Settings) -> None:
         """Let open transfers finish, fence the rest, and revoke what peers do not answer for."""

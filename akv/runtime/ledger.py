@@ -1,5 +1,6 @@
 """The transfers that are not yet released, with their leases."""
 
+from collections import OrderedDict
 from dataclasses import dataclass
 
 from akv.cache.cache import Cache
@@ -10,6 +11,9 @@ from akv.protocol.request import Held
 from akv.runtime import payload
 from akv.runtime.log import log
 from akv.runtime.transfer import Result, Transfer
+from akv.ticket import Ticket
+
+_REMEMBERED_TURNS = 16384
 
 
 @dataclass
@@ -28,6 +32,15 @@ class Ledger:
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
         self._entries: dict[int, _Entry] = {}
+        self._turns: OrderedDict[tuple[str, str, int], int] = OrderedDict()
+
+    def turn(self, kind: str, ticket: Ticket) -> int:
+        """Count a call, even one that is going to raise. Ranks that make the same calls agree."""
+        name = kind, ticket.key, ticket.attempt
+        self._turns[name] = turn = self._turns.pop(name, -1) + 1
+        if len(self._turns) > _REMEMBERED_TURNS:
+            self._turns.popitem(last=False)
+        return turn
 
     def open(self, number: int, transfer: Transfer, lease: Lease) -> None:
         peer = None if transfer._kind == "send" else str(transfer.ticket.source)

@@ -1,18 +1,21 @@
 """The ranks of one engine: starting together, and telling each other things."""
 
 import asyncio
+import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 import msgspec
 import torch
 import torch.distributed as dist
 
-from akv.cache.layout import Layout, Span
+from akv.cache.cache import Cache
 from akv.cache.scope import Meaning, Scope, geometry_of, meaning_of
-from akv.errors import AkvError, ConfigError, PeerLostError
+from akv.errors import AkvError, ClosedError, ConfigError, PeerLostError
 from akv.protocol.messages import Failure, Team
+from akv.runtime.coverage import Part, flaws, parts_of
 from akv.ticket import MAX_SOURCES, Endpoint, is_count
 
 _T = TypeVar("_T")
@@ -25,15 +28,12 @@ class Card(msgspec.Struct):
     scope: Meaning
     transport: str
     geometry: set[str]
-    layers: list[int]
-    shards: set[tuple[str, int, Span]]  # an axis, its total, and this rank's part
+    parts: list[Part]
 
     @classmethod
-    def of(cls, endpoint: Endpoint, scope: Scope, transport: str, layout: Layout) -> "Card":
-        axes = (axis for buffer in layout.buffers for axis in buffer.axes)
-        shards = {(axis.name, axis.total, (axis.first, axis.stop)) for axis in axes}
-        meaning = meaning_of(scope, ())
-        return cls(str(endpoint), meaning, transport, geometry_of(layout), layout.layers, shards)
+    def of(cls, endpoint: Endpoint, scope: Scope, transport: str, cache: Cache) -> "Card":
+        meaning, geometry = meaning_of(scope, ()), geometry_of(cache._layout)
+        return cls(str(endpoint), meaning, transport, geometry, parts_of(cache))
 
 
 class Roster(NamedTuple):
@@ -49,8 +49,8 @@ class Roster(NamedTuple):
         members, endpoints = list(cards), tuple(card.endpoint for card in cards.values())
         name = str(Endpoint.parse(endpoints[0]).incarnation)
         geometry = set().union(*(card.geometry for card in cards.values()))
-        layers = sorted(set().union(*(card.layers for card in cards.values())))
-        team = Team(name, members.index(rank), len(members), layers)
+        buffers = sorted({part.buffer.key for card in cards.values() for part in card.parts})
+        team = Team(name, members.index(rank), len(members), buffers)
         return cls(team, members, endpoints, geometry)
 
 
@@ -87,8 +87,7 @@ class Ranks:
             raise ConfigError(f"replica must be an integer of at least 0, not {replica!r}")
         self._group, self._replica = group, int(replica)
         self._rank, self._size = dist.get_rank(group), dist.get_world_size(group)
-        # One thread keeps the calls in order, even if their callers are cancelled.
-        self._thread = ThreadPoolExecutor(1, "akv-ranks")
+        self._last: threading.Thread | None = None
 
     async def _join(self, own: Card | Exception) -> Roster:
         """Return the roster, or raise the same error on every rank."""
@@ -100,7 +99,7 @@ class Ranks:
                 self._replica, None, Failure.of(kind, str(own) if known else repr(own))
             )
         cause = own if isinstance(own, Exception) else None
-        arrivals = await self._gather(arrival, _Arrival)
+        arrivals = await self._gather(arrival, _Arrival, binding=True)
         if error := _failure_among(arrivals):
             raise error from cause
         cards = [arrival.card for arrival in arrivals if arrival.card]
@@ -110,11 +109,29 @@ class Ranks:
         ours = {rank: card for rank, card in enumerate(cards) if replicas[rank] == self._replica}
         return Roster.of(ours, self._rank)
 
-    async def _gather(self, own: _T, kind: type[_T]) -> list[_T]:
-        """Give every rank what each has said."""
-        call = self._thread.submit(self._exchange, msgspec.msgpack.encode(own))
+    async def _gather(self, own: _T, kind: type[_T], *, binding: bool = False) -> list[_T]:
+        """Give every rank what each has said. With `binding`, fail if one has stopped waiting."""
+        earlier, data, call = self._last, msgspec.msgpack.encode(own), Future[list[bytes]]()
+
+        def run() -> None:
+            if earlier is not None:
+                earlier.join()  # a call whose caller is cancelled still has its turn
+            with suppress(InvalidStateError):
+                try:
+                    said = self._exchange(data)
+                    if binding and b"-" in (here := self._exchange(b"-" if call.done() else b"+")):
+                        raise ClosedError(
+                            f"rank {here.index(b'-')} did not start: it was cancelled"
+                        )
+                    call.set_result(said)
+                except Exception as error:
+                    call.set_exception(error)
+
+        # A daemon, or a process could not exit before the group's timeout.
+        self._last = threading.Thread(target=run, name="akv-ranks", daemon=True)
+        self._last.start()
         try:
-            said = await asyncio.shield(asyncio.wrap_future(call))
+            said = await asyncio.wrap_future(call)
         except RuntimeError as error:
             raise PeerLostError(f"a rank of this engine has gone, or is late: {error}") from error
         return [msgspec.msgpack.decode(data, type=kind) for data in said]
@@ -154,15 +171,5 @@ def _disagreements(cards: Sequence[Card], replicas: list[int]) -> list[str]:
         ranks = [rank for rank, own in enumerate(replicas) if own == replica]
         if len(ranks) > MAX_SOURCES:
             problems.append(f"replica {replica} has more than {MAX_SOURCES} ranks")
-        gaps = _gaps(set().union(*(cards[rank].shards for rank in ranks)))
-        problems += (f"none of the ranks {ranks} has {gap}: see shards=" for gap in gaps)
+        problems += flaws({rank: cards[rank].parts for rank in ranks})
     return problems
-
-
-def _gaps(shards: set[tuple[str, int, Span]]) -> list[str]:
-    """Ranks that all claim the first heads would be given those, and never know."""
-    reach: dict[tuple[str, int], int] = {}
-    for name, total, (first, stop) in sorted(shards):
-        if first <= reach.setdefault((name, total), 0):
-            reach[name, total] = max(reach[name, total], stop)
-    return [f"{name} {end} of {total}" for (name, total), end in reach.items() if end < total]

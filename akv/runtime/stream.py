@@ -111,10 +111,10 @@ class Stream(Transfer):
         own = self._layout.layers
         if layers is None:
             return own
-        listed = list(layers) if isinstance(layers, Iterable) else [None]
-        if not all(map(is_count, listed)) or not set(listed) <= set(own):
+        listed = list(layers) if isinstance(layers, Iterable) else None
+        if listed is None or not all(map(is_count, listed)) or not set(listed) <= set(own):
             raise ConfigError(
                 f"layers must list some of this cache's, {reprlib.repr(own)}: "
                 f"not {reprlib.repr(layers)}"
             )
-        return [int(layer) for layer in listed if layer is not None]
+        return list(map(int, listed))

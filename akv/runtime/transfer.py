@@ -49,9 +49,10 @@ class Transfer:
         cancel: Callable[[Failure | None], None],
         layers: Sequence[int] = (),
         has_layer: Callable[[int], bool] = lambda _: False,
+        turn: int = 0,
     ) -> None:
         self.ticket = ticket
-        self._kind, self._cancel = kind, cancel
+        self._kind, self._turn, self._cancel = kind, turn, cancel
         self._layers, self._has_layer = layers, has_layer
         self._agreed: Failure | None = None
         self._progressed: anyio.Event | None = None

@@ -1,6 +1,5 @@
 """From what each rank knows of its own transfers, to one answer for all."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -12,7 +11,7 @@ from akv.runtime.transfer import Transfer
 from akv.ticket import Ticket
 
 _Key = tuple[str, Ticket, int]
-"""A transfer's kind, its ticket, and how many like it were listed before: a retry is another."""
+"""A transfer's kind, its ticket, and its turn: a retry is another."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ class Account(msgspec.Struct):
     """One rank's side of the story."""
 
     states: list[tuple[_Key, _State]]
-    unlisted: set[tuple[str, Ticket]]  # not released either
+    unlisted: set[_Key]  # not released either
 
 
 class Hearing:
@@ -54,17 +53,14 @@ class Hearing:
     def __init__(
         self, transfers: Iterable[Transfer], unreleased: Iterable[Transfer], rank: int
     ) -> None:
-        seen: Counter[tuple[str, Ticket]] = Counter()
         self._own: dict[_Key, Transfer] = {}
-        for transfer in dict.fromkeys(transfers):
+        for transfer in transfers:
             if not isinstance(transfer, Transfer) or transfer._kind not in ("send", "receive"):
                 raise ConfigError(f"ranks agree on sends and receives, not on {transfer!r}")
-            name = transfer._kind, transfer.ticket
-            self._own[*name, seen[name]] = transfer
-            seen[name] += 1
+            self._own[_key(transfer)] = transfer
         self.account = Account(
             [(key, _state_of(transfer, rank)) for key, transfer in self._own.items()],
-            {(each._kind, each.ticket) for each in set(unreleased) - set(self._own.values())},
+            set(map(_key, unreleased)) - self._own.keys(),
         )
 
     def verdicts(self, accounts: Mapping[int, Account]) -> list[Verdict]:
@@ -72,9 +68,9 @@ class Hearing:
         states = {rank: dict(account.states) for rank, account in accounts.items()}
         verdicts = []
         for key in dict.fromkeys(key for listed in states.values() for key in listed):
-            kind, ticket, _ = key
+            _, ticket, _ = key
             parts = [
-                listed.get(key) or _missing(kind, ticket, rank, accounts[rank])
+                listed.get(key) or _missing(key, rank, accounts[rank])
                 for rank, listed in states.items()
             ]
             failure = max(parts, key=lambda part: (part.agreed, part.failure is not None)).failure
@@ -84,6 +80,10 @@ class Hearing:
             error = failure.error(str(ticket)) if failure else None
             verdicts.append(Verdict(ticket, ended, error, all(p.released for p in parts), own))
         return verdicts
+
+
+def _key(transfer: Transfer) -> _Key:
+    return transfer._kind, transfer.ticket, transfer._turn
 
 
 def _state_of(transfer: Transfer, rank: int) -> _State:
@@ -96,6 +96,6 @@ def _state_of(transfer: Transfer, rank: int) -> _State:
     return state
 
 
-def _missing(kind: str, ticket: Ticket, rank: int, account: Account) -> _State:
-    failure = Failure.of(TransferCancelledError, f"rank {rank} has listed no such {kind}")
-    return _State(True, (kind, ticket) not in account.unlisted, failure)
+def _missing(key: _Key, rank: int, account: Account) -> _State:
+    failure = Failure.of(TransferCancelledError, f"rank {rank} has listed no such {key[0]}")
+    return _State(True, key not in account.unlisted, failure)

@@ -46,7 +46,7 @@ class Node:
         profile = Profile(
             *(self.incarnation, self.endpoint, "sim", meaning, layout),
             *(self.copier.staging, settings.peer_timeout, self.process),
-            team or Team(self.incarnation, 0, 1, layout.layers),
+            team or Team(self.incarnation, 0, 1, [buffer.key for buffer in layout.buffers]),
         )
         self.core = Core(profile, settings, _ANYONE, shared=self.transport.shared)
         self.free = list(range(kv.cache.pages))

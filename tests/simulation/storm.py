@@ -61,7 +61,8 @@ class Storm:
             quarantine_bytes=choice([2048, 1 << 20]),
             peer_timeout=8.0,
         )
-        team = Team("stages", _STAGES.index(address), 2, [0, 1]) if address in _STAGES else None
+        buffers = [buffer.key for buffer in _memory(_WHOLE[0]).cache._layout.buffers]
+        team = Team("stages", _STAGES.index(address), 2, buffers) if address in _STAGES else None
         place = self._places[address]
         Node(self.world, address, _memory(address), settings, self.path, *place, team)
 
@@ -100,13 +101,15 @@ class Storm:
     def trouble(self, node=None):
         rng, world = self.rng, self.world
         node = node or world.listening[rng.choice(_WHOLE * 3 + _STAGES)]
-        kind = rng.choice(["cancel"] * 3 + ["freeze"] * 3 + ["cut", "crash"])
+        kind = rng.choice(["cancel"] * 3 + ["freeze"] * 3 + ["cut", "crash", "remap"])
         world.note(node, kind)
         if kind == "cancel" and node.jobs:
             number = rng.choice(list(node.jobs))
             world.later(0, node, lambda core: core.cancel(number))
         elif kind == "freeze":
             node.frozen_until = world.now + rng.choice([0.5, 2, 4, 10, 12, 14])
+        elif kind == "remap":
+            world.later(0, node, lambda core: core.renew())
         elif kind == "cut":
             node.cut_until = world.now + rng.choice([2, 4, 10])
         elif kind == "crash" and not node.dead:

@@ -18,7 +18,7 @@ class LocalRanks(akv.Ranks):
         self._rounds, self._rank, self._size, self._replica = rounds, rank, size, replica
         self._calls = itertools.count()
 
-    async def _gather(self, own, kind):
+    async def _gather(self, own, kind, binding=False):
         said, whole = self._rounds.setdefault(next(self._calls), ({}, asyncio.Event()))
         said[self._rank] = msgspec.msgpack.encode(own)
         if len(said) == self._size:

@@ -3,7 +3,7 @@
 import asyncio
 import gc
 import os
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -44,6 +44,10 @@ class _Served:
         except akv.AkvError as error:
             return error
         return runtime.sources
+
+    async def give_up_starting(self):
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.start("plain"), 0.5)
 
     async def attached(self):
         """Whether NIXL has an agent here, and whether the cache knows of a runtime."""

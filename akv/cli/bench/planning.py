@@ -37,7 +37,7 @@ class _End:
         profile = Profile(
             *(name, f"{self.address}#{name}", "none", {}, self.layout),
             Staging(0, settings.slot_bytes, slots_per_direction(settings)),
-            *(settings.peer_timeout, None, Team(name, 0, 1, self.layout.layers)),
+            *(settings.peer_timeout, None, Team(name, 0, 1, [b.key for b in self.layout.buffers])),
         )
         self.core = Core(profile, settings, Registry(), shared=True)
         self.spent = Counter[str]()

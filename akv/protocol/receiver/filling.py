@@ -25,7 +25,7 @@ def share_out(receive: Receive, feeds: list[Feed], profile: Profile) -> Failure 
     if routes not in deals:
         if len(deals) >= _KEPT_DEALS:
             deals.clear()
-        deals[routes] = deal(routes, profile.layout, profile.team.rank)
+        deals[routes] = deal(routes, profile.layout, profile.team.rank, together=teams[0].size > 1)
     for claim, shares in zip(receive.claims, deals[routes].shares, strict=False):
         claim.shares = shares
     return incompatible(deals[routes].obstacles)

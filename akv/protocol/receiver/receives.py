@@ -1,9 +1,8 @@
 """Admitting receives, following their claims, and ending them."""
 
-from collections import OrderedDict
-
 from akv.errors import OverloadedError, ProtocolError, TransferTimeoutError, TransportError
 from akv.protocol import messages
+from akv.protocol.actions import Progress
 from akv.protocol.context import Context
 from akv.protocol.messages import Failure, Fate, Fence, Finish, Intent, Offer
 from akv.protocol.receiver import filling
@@ -25,7 +24,6 @@ class Receives:
         self._open: dict[Receive, None] = {}
         self._expecting: dict[TicketId, Receive] = {}
         self._claims: dict[str, dict[int, Claim]] = {}  # the open ones, by their source's address
-        self._turns: OrderedDict[TicketId, int] = OrderedDict()
 
     def __len__(self) -> int:
         return len(self._open)
@@ -60,8 +58,6 @@ class Receives:
     def start(self, receive: Receive, timeout: float | None) -> None:
         """Queue a claim on each source. The dialler announces them."""
         self._open[receive] = None
-        if self._context.profile.team.size > 1 and receive.intent in (Intent.TAKE, Intent.DECLINE):
-            receive.turn = self._next_turn(id_of(receive.ticket))
         for source in endpoints_of(receive.ticket):
             claim = Claim(next(self._context.ids), receive, source)
             self._claims.setdefault(source.address, {})[claim.id] = claim
@@ -82,6 +78,8 @@ class Receives:
         claim.machine.move(ClaimState.WAITING)
         claim.feed = feed
         receive = claim.receive
+        if self._context.profile.team.size == 1:  # with nobody to keep in step, each is a new one
+            receive.turn = next(self._context.ids)
         feeds = [each.feed for each in receive.claims if each.feed is not None]
         feed.session.post(wish_of(claim, receive.intent))
         # A lone source of a first contact may be one rank of several.
@@ -182,13 +180,6 @@ class Receives:
     def _fail(self, grant: Grant, failure: Failure) -> None:
         self.end(grant.claim.receive, failure, grant.claim)
 
-    def _next_turn(self, ticket: TicketId) -> int:
-        """The ranks of a team make the same calls, so each counts to the same number."""
-        self._turns[ticket] = turn = self._turns.pop(ticket, -1) + 1
-        if len(self._turns) > self._context.settings.remembered_tickets:
-            self._turns.popitem(last=False)
-        return turn
-
     def _advance(self, receive: Receive, offered: Claim | None = None) -> None:
         """Queue what has been offered, once every source is known and the pages may be written."""
         claims = [offered] if offered and receive.begun else list(receive.claims)
@@ -196,6 +187,8 @@ class Receives:
             if not (receive.ready and all(c.feed for c in claims) and any(c.offer for c in claims)):
                 return
             filling.begin(receive)
+            if receive.watched:  # `have` may cover a layer
+                self._context.actions.append(Progress(receive.id))
         for claim in claims:
             if claim.feed is not None and claim.offer is not None:
                 layers = claim.feed.route.source.layers

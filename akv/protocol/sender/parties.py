@@ -40,7 +40,7 @@ class Seats:
         if (party := self._parties.get((team.name, turn))) is None and self.free:
             self.free -= 1
             party = self._parties[team.name, turn] = Party(team.size)
-        if party is None or team.rank in party.arrived:
+        if party is None or (team.rank in party.arrived and party.failure is None):
             return None
         party.arrived.add(team.rank)
         return party
