@@ -278,9 +278,10 @@ async def test_publication_fails_for_one_writer_after_it_succeeded_for_another(s
             tap.held.append((to, data))
             raise OSError("no buffer space")
 
+    await decode.runtime.connect(ticket.source)
     tap.holds = fail_halfway
     sends, receive = [stage.send(ticket) for stage in stages], decode.receive(ticket)
-    await until(lambda: tap.held and decode.kv.written())
+    await until(lambda: len(decode.gate.allowed) == 2 and decode.kv.written())
     receive.cancel()
     await sends[0].released()
     await round_trip(decode, stages[0])

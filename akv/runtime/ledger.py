@@ -1,5 +1,6 @@
 """The transfers that are not yet released, with their leases."""
 
+import itertools
 from collections import OrderedDict
 from dataclasses import dataclass
 
@@ -29,13 +30,16 @@ class _Entry:
 
 
 class Ledger:
-    def __init__(self, cache: Cache) -> None:
+    def __init__(self, cache: Cache, *, alone: bool) -> None:
+        self._calls = itertools.count() if alone else None
         self._cache = cache
         self._entries: dict[int, _Entry] = {}
         self._turns: OrderedDict[tuple[str, str, int], int] = OrderedDict()
 
     def turn(self, kind: str, ticket: Ticket) -> int:
         """Count a call, even one that is going to raise. Ranks that make the same calls agree."""
+        if self._calls is not None:
+            return next(self._calls)
         name = kind, ticket.key, ticket.attempt
         self._turns[name] = turn = self._turns.pop(name, -1) + 1
         if len(self._turns) > _REMEMBERED_TURNS:

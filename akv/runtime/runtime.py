@@ -85,7 +85,7 @@ class Runtime:
         self._lifetime: Lifetime | None = None
         self._mistake: ConfigError | None = None
         self._entered = False
-        self._ledger = Ledger(cache)
+        self._ledger = Ledger(cache, alone=ranks is None)
         self._admission = Admission(cache, self._ledger, self._driver)
         try:
             config = Configuration(
