@@ -1,11 +1,12 @@
-"""The contract between akv and a transport. A transport imports nothing else from akv.
+"""The contracts between akv and its backends, which import nothing else from akv.
 
-A transport is a `TransportFactory` under the entry point group `akv.transports`. It gets data only:
-it never sees a cache, a lease or a ticket. Its methods are called on the runtime's loop and must
-not block it.
+A transport is a `TransportFactory` under the entry point group `akv.transports`, and a store a
+`StoreFactory` under `akv.stores`. Each gets data only: it never sees a cache, a lease or a ticket.
+Its methods are called on the runtime's loop and must not block it.
 """
 
 from akv.backends.addresses import Addresses, resolve
+from akv.backends.store import STORE_ENTRY_POINTS, Store, StoreFactory, StoreSpec
 from akv.backends.threads import defer_to_loop
 from akv.backends.transport import (
     ENTRY_POINTS,
@@ -26,6 +27,7 @@ from akv.backends.transport import (
 __all__ = [
     "ENTRY_POINTS",
     "MAX_RANGES",
+    "STORE_ENTRY_POINTS",
     "Addresses",
     "Connection",
     "Handle",
@@ -35,6 +37,9 @@ __all__ = [
     "Region",
     "Revokes",
     "Spans",
+    "Store",
+    "StoreFactory",
+    "StoreSpec",
     "Transport",
     "TransportFactory",
     "TransportSpec",

@@ -1,0 +1,88 @@
+"""What a store must do, and what it may assume.
+
+A store keeps values under names. It knows nothing of their format, and may lose any at any time.
+It is lent staging slots and never the engine's pages.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from akv.backends.transport import Region
+
+STORE_ENTRY_POINTS = "akv.stores"
+"""Each is named for a URL scheme."""
+
+
+@dataclass(frozen=True)
+class StoreSpec:
+    """What a store is built from.
+
+    Attributes:
+        url: As the user gave it, except that a bare path has become a `file:` URL.
+        timeout: Seconds after which the runtime no longer waits for a call. A store that can give
+            up safely should do so then, with `TimeoutError`.
+        options: The user's options for this store.
+    """
+
+    url: str
+    timeout: float
+    options: Mapping[str, str]
+
+
+class Store(Protocol):
+    """Its calls overlap, and are never cancelled. Names are 66 lower-case hexadecimal digits.
+
+    A call that returns, or that raises `OSError`, has finished with its buffers. An `OSError` fails
+    that call alone, and the store is tried again later. Any other exception proves nothing: the
+    store is then closed, and the other backends carry on.
+    """
+
+    @property
+    def memory(self) -> Collection[str]:
+        """The kinds of memory that it can read and write, as torch device types."""
+
+    @property
+    def exclusive(self) -> bool:
+        """Whether a process can have only one of its class at a time."""
+
+    @property
+    def batch(self) -> int:
+        """How many names `has` can answer for in about one round trip."""
+
+    async def start(self, regions: list[Region]) -> None:
+        """Learn where all buffers will lie. Raise for a mistake, but not for a server that is down."""
+
+    async def has(self, names: Sequence[str]) -> list[bool]:
+        """Say which names have a value. This changes nothing, not even the order of eviction."""
+
+    async def read(self, names: Sequence[str], buffers: Sequence[memoryview]) -> list[int | None]:
+        """Put the start of each value in its buffer, and return its size, or `None` for no value.
+
+        For a value that does not fit, any larger size will do, and the rest is not to be read.
+        """
+
+    async def write(self, names: Sequence[str], buffers: Sequence[memoryview]) -> None:
+        """Set each value. No reader may see a part of one, even if this process is killed."""
+
+    async def touch(self, names: Sequence[str]) -> None:
+        """Mark those that exist as used, the last most recently. Without eviction, do nothing."""
+
+    async def delete(self, names: Sequence[str]) -> None:
+        """Remove those that exist."""
+
+    async def close(self) -> None:
+        """Release everything. Returning shows that no call that has ended can touch a buffer.
+
+        No call is running, and none follows. It is also called after a failed `start`.
+        """
+
+
+class StoreFactory(Protocol):
+    def __call__(self, spec: StoreSpec) -> Store:
+        """Check `spec` and return a store that has not yet acquired anything.
+
+        Raises:
+            ValueError: The URL or an option is wrong. The message must not show a password.
+            ImportError: Its client is not installed. The message says how to install it.
+        """

@@ -1,0 +1,1 @@
+"""akv's stores: a directory, Redis or Valkey, and S3."""
