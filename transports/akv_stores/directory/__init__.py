@@ -1,0 +1,36 @@
+"""A store in a directory, which the processes of one user can share: `file:///path`.
+
+Its one option, `max_bytes`, is a size such as `64MiB` or `2TB`. The default is 10 GiB.
+"""
+
+import re
+from decimal import Decimal
+from urllib.parse import unquote
+
+from akv.backends import Store, StoreSpec
+from akv_stores import urls
+from akv_stores.directory.ledger import BLOCK
+from akv_stores.directory.store import DirectoryStore
+
+__all__ = ["create"]
+
+_SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?) ?(?:([kmgt])(i?)b|b?)")
+
+
+def create(spec: StoreSpec) -> Store:
+    url, options = urls.parse(spec, "file")
+    if url.netloc not in ("", "localhost") or not url.path.startswith("/"):
+        raise ValueError("a directory's URL has no host and an absolute path: file:///path")
+    if "\0" in (path := unquote(url.path, errors="surrogateescape")):
+        raise ValueError("a directory's path cannot contain a null character")
+    urls.refuse_unknown(options, ["max_bytes"])
+    return DirectoryStore(path, _size(options.get("max_bytes", "10GiB")), spec.timeout)
+
+
+def _size(text: str) -> int:
+    if match := _SIZE.fullmatch(text.strip().lower()):
+        number, prefix, binary = match.groups()
+        unit = (1024 if binary else 1000) ** " kmgt".index(prefix or " ")
+        if (size := int(Decimal(number) * unit)) >= BLOCK:
+            return size
+    raise ValueError(f"max_bytes must be a size of 4KiB or more, such as 64MiB, not {text!r}")

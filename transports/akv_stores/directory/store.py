@@ -1,0 +1,170 @@
+"""The directory store's calls. `ledger` describes its files."""
+
+import errno
+import os
+import stat
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from akv.backends import Region
+from akv_stores.directory.ledger import Claim, Ledger, charge, opened
+from akv_stores.directory.threads import Call, Threads
+
+_Values = dict[str, memoryview]
+
+_FULL = errno.ENOSPC, errno.EDQUOT
+_READ_ONLY = errno.EROFS, errno.EACCES, errno.EPERM
+_NO_VALUE = errno.ENOENT, errno.ELOOP
+_RETRIES_WHEN_FULL = 3  # other writers may take the room that one has freed
+_PORTIONS = 16  # a claim is at most this part of the limit, so that writers evict little for it
+_TICK = 1000  # nanoseconds between stamps, as some file systems keep only microseconds
+
+
+class DirectoryStore:
+    memory = ("cpu",)
+    exclusive = False
+    batch = 65_536
+
+    def __init__(self, path: str, limit: int, timeout: float) -> None:
+        self._path, self._limit = path, limit
+        self._ledger = Ledger(path, limit)
+        self._lookups = Threads("akv-directory-has", 2, timeout)
+        self._reads = Threads("akv-directory-read", 4, timeout)
+        self._writes = Threads("akv-directory-write", 4, timeout)
+        self._touches = Threads("akv-directory-touch", 1, timeout)
+        self._last_stamp = 0
+
+    async def start(self, regions: list[Region]) -> None:
+        with suppress(TimeoutError):  # a mount whose server is down
+            await self._writes.run(lambda _: self._prepare())
+
+    async def has(self, names: Sequence[str]) -> list[bool]:
+        return await self._lookups.run(lambda _: self._has(names))
+
+    async def read(self, names: Sequence[str], buffers: Sequence[memoryview]) -> list[int | None]:
+        return await self._reads.run(
+            lambda call: [self._read(call, *each) for each in zip(names, buffers, strict=True)]
+        )
+
+    async def write(self, names: Sequence[str], buffers: Sequence[memoryview]) -> None:
+        values = dict(zip(names, buffers, strict=True))
+        await self._writes.run(lambda call: self._write(call, values))
+
+    async def touch(self, names: Sequence[str]) -> None:
+        await self._touches.run(lambda _: self._touch(names))
+
+    async def delete(self, names: Sequence[str]) -> None:
+        await self._writes.run(lambda _: self._delete(names))
+
+    async def close(self) -> None:
+        for threads in self._lookups, self._reads, self._writes, self._touches:
+            threads.stop()
+
+    def _prepare(self) -> None:
+        try:
+            self._ledger.make_folders()
+        except OSError as error:
+            read_only = error.errno in _READ_ONLY and os.path.isdir(self._path)
+            if not read_only and error.errno not in _FULL:
+                reason = "Not a directory" if error.errno == errno.EEXIST else error.strerror
+                raise OSError(f"cannot keep a store in {error.filename!r}: {reason}") from error
+
+    def _has(self, names: Sequence[str]) -> list[bool]:
+        try:
+            with opened(self._ledger.entries, os.O_DIRECTORY) as folder:
+                return [os.access(name, os.F_OK, dir_fd=folder) for name in names]
+        except FileNotFoundError:
+            return [False] * len(names)
+
+    def _read(self, call: Call, name: str, buffer: memoryview) -> int | None:
+        try:
+            flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # opening a FIFO would wait
+            file = os.open(f"{self._ledger.entries}/{name}", flags)
+        except OSError as error:
+            if error.errno in _NO_VALUE:
+                return None
+            raise
+        try:
+            if not stat.S_ISREG((status := os.fstat(file)).st_mode):
+                return None
+            done, wanted = 0, min(status.st_size, len(buffer))
+            while done < wanted:
+                with call:
+                    count = os.readv(file, [buffer[done:wanted]])
+                if not count:
+                    return done
+                done += count
+            return status.st_size
+        finally:
+            os.close(file)
+
+    def _write(self, call: Call, values: _Values) -> None:
+        for portion, size in self._portions(values):
+            for retries in reversed(range(_RETRIES_WHEN_FULL + 1)):
+                try:
+                    self._write_portion(call, portion, size)
+                    break
+                except OSError as error:
+                    if error.errno not in _FULL or not retries:
+                        raise
+                    with self._ledger.locked():
+                        if not self._ledger.free(2 * size):
+                            raise
+
+    def _portions(self, values: _Values) -> Iterator[tuple[_Values, int]]:
+        portion: _Values = {}
+        size = 0
+        for name, buffer in values.items():
+            if (cost := charge(len(buffer))) > self._limit:
+                raise OSError(f"a value of {len(buffer)} bytes exceeds max_bytes={self._limit}")
+            if portion and size + cost > self._limit // _PORTIONS:
+                yield portion, size
+                portion, size = {}, 0
+            portion[name] = buffer
+            size += cost
+        if portion:
+            yield portion, size
+
+    def _write_portion(self, call: Call, values: _Values, size: int) -> None:
+        claim = self._claim(call, size)
+        try:
+            for name, buffer in values.items():
+                with opened(f"{claim.path}/{name}", os.O_WRONLY | os.O_CREAT | os.O_EXCL) as file:
+                    done = 0
+                    while done < len(buffer):
+                        with call:
+                            done += os.write(file, buffer[done:])
+                    os.utime(file, ns=self._stamp())
+            with self._ledger.locked():
+                self._ledger.commit(claim, {name: len(value) for name, value in values.items()})
+        finally:
+            claim.release()
+
+    def _claim(self, call: Call, size: int) -> Claim:
+        while True:
+            with self._ledger.locked():
+                call.check()
+                if claim := self._ledger.claim(size):
+                    return claim
+            time.sleep(0.002)
+
+    def _touch(self, names: Sequence[str]) -> None:
+        try:
+            with opened(self._ledger.entries, os.O_DIRECTORY) as folder:
+                for name in names:
+                    with suppress(FileNotFoundError):
+                        os.utime(name, ns=self._stamp(), dir_fd=folder, follow_symlinks=False)
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, *_READ_ONLY):
+                raise
+
+    def _delete(self, names: Sequence[str]) -> None:
+        with self._ledger.locked():
+            for name in names:
+                self._ledger.remove(name)
+
+    def _stamp(self) -> tuple[int, int]:
+        """The kernel's own stamps move only once in a few milliseconds, which would lose order."""
+        self._last_stamp = stamp = max(time.time_ns(), self._last_stamp + _TICK)
+        return stamp, stamp

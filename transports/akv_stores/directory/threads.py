@@ -1,0 +1,96 @@
+"""Threads for calls into a file system, which may never return."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from akv.backends import defer_to_loop
+
+T = TypeVar("T")
+
+
+class Call:
+    """One job. Its thread uses the caller's buffers only inside `with call:`.
+
+    Outside that block the caller can be let go when its time is up. Inside it the kernel has the
+    buffer, so the caller is kept until the block ends.
+    """
+
+    def __init__(self, job: Callable[["Call"], object], timeout: float) -> None:
+        self.future: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+        self._job: Callable[[Call], object] | None = job
+        self._timeout = timeout
+        self._busy = False
+
+    def __enter__(self) -> None:
+        self._busy = True  # before the check, as `expire` does the reverse
+        self.check()
+
+    def __exit__(self, *_: object) -> None:
+        self._busy = False
+        self.check()
+
+    def check(self) -> None:
+        """Raise `TimeoutError` if the time is up."""
+        if self._job is None:
+            self._busy = False
+            self._answer(self.future.set_exception, self._late())
+            raise self._late()
+
+    def expire(self) -> None:
+        self._job = None
+        if not self._busy and not self.future.done():
+            self.future.set_exception(self._late())
+
+    def run(self) -> None:
+        if job := self._job:
+            try:
+                self._answer(self.future.set_result, job(self))
+            except Exception as error:
+                self._answer(self.future.set_exception, error)
+
+    def _late(self) -> TimeoutError:
+        return TimeoutError(f"the directory did not answer within {self._timeout:g} s")
+
+    def _answer(self, setter: Callable[[Any], None], value: object) -> None:
+        with suppress(RuntimeError):  # the loop has closed, so nobody is waiting
+            self.future.get_loop().call_soon_threadsafe(
+                lambda: None if self.future.done() else setter(value)
+            )
+
+
+class Threads:
+    """Daemons, which no standard executor offers: it would join a hung thread at exit."""
+
+    def __init__(self, name: str, most: int, timeout: float) -> None:
+        self._name, self._most, self._timeout = name, most, timeout
+        self._calls: SimpleQueue[Call | None] = SimpleQueue()
+        self._idle = threading.Semaphore(0)
+        self._started = 0
+
+    async def run(self, job: Callable[[Call], T]) -> T:
+        if self._started < self._most and not self._idle.acquire(blocking=False):
+            threading.Thread(target=self._serve, name=self._name, daemon=True).start()
+            self._started += 1
+        self._calls.put(call := Call(job, self._timeout))
+        timer = asyncio.get_running_loop().call_later(self._timeout, call.expire)
+        try:
+            result: T = await call.future
+            return result
+        finally:
+            timer.cancel()
+            call.expire()
+
+    def stop(self) -> None:
+        for _ in range(self._started):
+            self._calls.put(None)
+
+    def _serve(self) -> None:
+        defer_to_loop()
+        while call := self._calls.get():
+            call.run()
+            del call
+            self._idle.release()
