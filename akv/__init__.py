@@ -35,17 +35,20 @@ from akv.errors import (
     TransportError,
     UntrustedPeerError,
 )
+from akv.prefix.prompt import UNNAMED, Prompt
 from akv.protocol.request import Held
 from akv.runtime.ranks import Ranks
 from akv.runtime.runtime import Runtime
+from akv.runtime.statistics import Statistics, StoreStatistics
 from akv.runtime.stream import Stream
 from akv.runtime.transfer import Result, Transfer
 from akv.runtime.verdicts import Verdict
-from akv.settings import Settings
+from akv.settings import Settings, StoreSettings
 from akv.ticket import Ticket
 
 __all__ = [
     "NO_PAGE",
+    "UNNAMED",
     "AddressError",
     "AkvError",
     "Buffers",
@@ -64,6 +67,7 @@ __all__ = [
     "PagePool",
     "PayloadError",
     "PeerLostError",
+    "Prompt",
     "ProtocolError",
     "Ranks",
     "Reservation",
@@ -72,6 +76,9 @@ __all__ = [
     "Scope",
     "Settings",
     "SourceRestartedError",
+    "Statistics",
+    "StoreSettings",
+    "StoreStatistics",
     "Stream",
     "Ticket",
     "TicketError",

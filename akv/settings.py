@@ -1,9 +1,10 @@
 """A runtime's limits and deadlines."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, fields
-from typing import Literal, get_args
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass, field, fields
+from typing import Literal, get_args, get_origin
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 MIN_SLOT_BYTES, MAX_SLOT_BYTES = 4 * KiB, 4 * GiB
@@ -60,11 +61,37 @@ class Settings:
     drain_timeout: float = 10.0
 
 
+@dataclass(frozen=True)
+class StoreSettings:
+    """One store, with limits of its own. Where the defaults will do, give its URL alone.
+
+    Attributes:
+        url: A directory, or a URL such as `redis://host:6379` or `s3://bucket/prefix`.
+        fetch: Whether lookups and fetches use it.
+        publish: Whether anything in it is ever written, refreshed or removed.
+        timeout: Seconds after which a call to it, or a wait for one of its slots, is a miss.
+        staging_bytes: Its slots, shared between its directions. Each direction has at least one.
+        lease_bytes: The most pages that fetches, and again that publishes, may have leased for it.
+            One that would pass this leaves the store out.
+        options: For the store itself.
+    """
+
+    url: str | os.PathLike[str] = field(repr=False)  # it may hold a password, and so may options
+    _: KW_ONLY
+    fetch: bool = True
+    publish: bool = True
+    timeout: float = 5.0
+    staging_bytes: int = 32 * MiB
+    lease_bytes: int = 16 * GiB
+    options: Mapping[str, str] = field(default_factory=dict, repr=False)
+
+
 _LEAST = {
     "staging_bytes": 0,
     "slot_bytes": MIN_SLOT_BYTES,
     "stage_below": 0,
     "spare_bytes": 0,
+    "timeout": 0.001,
     "peer_timeout": 0.1,
     "drain_timeout": 0,
     "fence_timeout": 0.01,
@@ -74,16 +101,32 @@ _LEAST = {
 
 def problems_with(settings: Settings) -> list[str]:
     """Describe everything that is wrong with `settings`."""
-    problems = []
-    for field in fields(settings):
-        value, least = getattr(settings, field.name), _LEAST.get(field.name, 1)
-        kinds, noun = ((int,), "an integer") if field.type is int else ((int, float), "a number")
-        if choices := get_args(field.type):
-            if not isinstance(value, str) or value not in choices:
-                problems.append(f"{field.name} must be one of {choices}, not {value!r}")
-        elif type(value) not in kinds or not least <= value < math.inf:
-            problems.append(f"{field.name} must be {noun} of at least {least}, not {value!r}")
-    return problems or list(_conflicts(settings))
+    return list(_misfits(settings)) or list(_conflicts(settings))
+
+
+def problems_with_store(settings: StoreSettings) -> list[str]:
+    problems, options = list(_misfits(settings)), settings.options
+    if not isinstance(settings.url, str | os.PathLike) or not os.fspath(settings.url):
+        problems.append("a store is a directory, a URL or an akv.StoreSettings, and is not empty")
+    if not isinstance(options, Mapping) or {*map(type, [*options, *options.values()])} - {str}:
+        problems.append("a store's options must map strings to strings")
+    if not settings.fetch and not settings.publish:
+        problems.append("a store with neither fetch nor publish is of no use: leave it out")
+    return problems
+
+
+def _misfits(settings: Settings | StoreSettings) -> Iterator[str]:
+    for each in fields(settings):
+        name, value, least = each.name, getattr(settings, each.name), _LEAST.get(each.name, 1)
+        kinds, noun = ((int,), "an integer") if each.type is int else ((int, float), "a number")
+        if each.type is bool and not isinstance(value, bool):
+            yield f"{name} must be true or false, not {value!r}"
+        elif each.type in (int, float) and (
+            type(value) not in kinds or not least <= value < math.inf
+        ):
+            yield f"{name} must be {noun} of at least {least}, not {value!r}"
+        elif get_origin(each.type) is Literal and value not in (choices := get_args(each.type)):
+            yield f"{name} must be one of {choices}, not {value!r}"
 
 
 def _conflicts(settings: Settings) -> Iterator[str]:

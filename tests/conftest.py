@@ -4,6 +4,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 import akv
+from tests.support import stores
 from tests.support.caches import SCOPE, Kv
 from tests.support.gate import Gate, install
 from tests.support.workers import PATHS, PATIENT, Worker
@@ -64,3 +65,8 @@ async def prefill(start):
 @pytest.fixture
 async def decode(start):
     return await start()
+
+
+@pytest.fixture
+def faulty(monkeypatch, tmp_path):
+    return stores.install(monkeypatch, tmp_path)

@@ -1,12 +1,15 @@
 """That the benchmark runs and checks its bytes. Speed is judged by running it, never here."""
 
 import json
+import os
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from akv.cli.bench import workload
+from akv.cli.bench import stores, workload
 from akv.cli.main import main
+from tests.support.servers import program
 
 
 def test_the_quick_benchmark_reports_every_case(capsys):
@@ -38,3 +41,13 @@ def test_the_check_notices_one_wrong_word_and_a_run_that_moved_nothing(size):
     assert not workload.check_and_clear(pool, drawn)
     move()[drawn.destinations[-1], -1] += 1
     assert not workload.check_and_clear(pool, drawn)
+
+
+def test_the_stores_benchmark_reports_every_case(capsys, monkeypatch):
+    monkeypatch.setattr(stores, "LOOKUP_TOKENS", 320)
+    monkeypatch.setenv("PATH", str(Path(program("redis-server")).parent), prepend=os.pathsep)
+    assert main(["bench", "--only", "stores", "--quick", "--json", "--mib", "1"]) == 0
+    report = json.loads(capsys.readouterr().out)["stores"]
+    assert [row["store"] for row in report["fetch"]] == ["directory"] * 2 + ["redis"] * 2
+    assert all(row["akv_gbps"] > 0 < row["plain_gbps"] for row in report["fetch"])
+    assert [row["store"] for row in report["lookup"]] == ["directory", "redis"]

@@ -89,7 +89,23 @@ def test_a_wrong_cache_is_a_mismatch_and_decode_never_sees_the_prompt(
     assert main(["demo", *options]) == 1
     report = json.loads(capsys.readouterr().out)
     assert (report["match"], report["streamed"]) == (False, False)
-    assert told_to_decode == ["name", "tokens", "source", "ticket", "new_tokens"]
+    assert told_to_decode == ["name", "tokens", "stores", "source", "ticket", "new_tokens"]
+
+
+def test_a_second_run_reuses_the_prefix_and_another_first_word_does_not(
+    tiny_model, tmp_path, capsys
+):
+    def run(prompt):
+        store = str(tmp_path / "a store #1?")
+        assert (
+            main(["demo", "--model", tiny_model, "--prompt", prompt, "--store", store, "--json"])
+            == 0
+        )
+        return json.loads(capsys.readouterr().out)
+
+    first, second, other = map(run, ["a b c " * 11, "a b c " * 11, "b b c " + "a b c " * 10])
+    assert [each["cached_tokens"] for each in (first, second, other)] == [0, 32, 0]
+    assert second["text"] == first["text"]
 
 
 def test_a_users_mistake_gets_a_message_and_no_traceback(tiny_model):

@@ -253,9 +253,11 @@ async def test_a_lone_runtime_agrees_with_itself(prefill, decode):
     ticket = prefill.ticket()
     prefill.send(ticket)
     await (receive := decode.receive(ticket))
-    assert await decode.runtime.agree([receive]) == [akv.Verdict(ticket, True, None, True, receive)]
+    assert await decode.runtime.agree([receive]) == [
+        akv.Verdict(ticket, True, None, True, 20, receive)
+    ]
     assert decode.runtime.sources == (decode.runtime.endpoint,)
-    with pytest.raises(akv.ConfigError, match="sends and receives"):
+    with pytest.raises(akv.ConfigError, match="transfers of pages"):
         await decode.runtime.agree([ticket])
 
 

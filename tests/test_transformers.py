@@ -125,3 +125,25 @@ def test_a_cache_layer_of_another_kind_is_refused_by_name():
     config = transformers.AutoConfig.for_model("deepseek_v32", **TINY | options)
     with pytest.raises(akv.LayoutError, match="cannot be paged: its cache has DynamicCompressed"):
         PagedKV(transformers.AutoModelForCausalLM.from_config(config), 4)
+
+
+@pytest.mark.parametrize("kind", MODELS)
+async def test_a_prefix_that_is_restored_from_a_store_gives_the_same_logits(kind, tmp_path):
+    model, prompt = build(kind), akv.Prompt(IDS)
+    (here, ours), (there, theirs) = poisoned(model, 16, 4), poisoned(model, 16, 4)
+    options = {
+        "scope": akv.Scope(model=kind, revision="1"),
+        "transport": "tcp",
+        "stores": [tmp_path],
+    }
+    async with akv.Runtime(here.cache, **options) as first:
+        here.run(IDS[:32], pages := await ours.allocate(32))
+        await first.publish(prompt, pages, tokens=32)
+    async with akv.Runtime(there.cache, **options) as second:
+        assert await second.lookup(prompt) == 32
+        pages = await theirs.allocate(len(IDS), history=32)
+        result = await second.fetch(prompt, pages, tokens=32)
+    if kind == "window":
+        assert result.bytes == 2 * there.cache.page_bytes  # of eight
+    logits = [there.run([IDS[n]], pages, history=n) for n in range(result.tokens, len(IDS))]
+    assert_logits(torch.cat(logits), model, 32)

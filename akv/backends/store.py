@@ -51,7 +51,7 @@ class Store(Protocol):
         """How many names `has` can answer for in about one round trip."""
 
     async def start(self, regions: list[Region]) -> None:
-        """Learn where all buffers will lie. Raise for a mistake, but not for a server that is down."""
+        """Learn where all buffers will lie. Raise for a mistake, not for a server that is down."""
 
     async def has(self, names: Sequence[str]) -> list[bool]:
         """Say which names have a value. This changes nothing, not even the order of eviction."""

@@ -164,6 +164,10 @@ class Transport(Protocol):
     def shared(self) -> bool:
         """Whether one inlet and one outlet serve all peers. If not, each has one connection."""
 
+    @property
+    def exclusive(self) -> bool:
+        """Whether a process can have only one of its class at a time."""
+
     async def start(self, regions: list[Region]) -> None:
         """Learn the memory that inlets and outlets serve. There may be none yet."""
 

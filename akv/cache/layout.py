@@ -114,12 +114,7 @@ class GroupLayout(_Data, frozen=True, dict=True):
         return slice(first, self.pages_for(stop) if stop > start else first)
 
     def stale(self, history: int) -> Span | None:
-        """The tokens, in whole pages, that no query after `history` tokens attends to."""
-        if self.window is None or (size := self.page_tokens) is None:
-            return None
-        first = self.pages_for(min(history, self.sinks))
-        stop = (history + 1 - self.window) // size
-        return (first * size, stop * size) if stop > first else None
+        return stale_tokens(history, self.page_tokens, self.window, self.sinks)
 
     def meaning(self, buffer: Buffer) -> str:
         """All that must be equal for `buffer` to be exchanged. Placement is no part of it."""
@@ -170,6 +165,14 @@ class Layout(_Data, frozen=True, dict=True):
             group.page_bytes * int(np.count_nonzero(table != NO_PAGE))
             for group, table in zip(self.groups, tables, strict=False)
         )
+
+
+def stale_tokens(history: int, size: int | None, window: int | None, sinks: int) -> Span | None:
+    """The tokens, in whole pages of `size`, that no query after `history` tokens attends to."""
+    if window is None or size is None:
+        return None
+    first, stop = -(-min(history, sinks) // size), (history + 1 - window) // size
+    return (first * size, stop * size) if stop > first else None
 
 
 def without(span: Span, gap: Span | None) -> list[Span]:

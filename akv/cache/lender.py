@@ -43,6 +43,7 @@ class Space:
 class Lease:
     tables: Tables  # with no `NO_PAGE`, and so no longer positional
     writes: bool
+    give_way: Callable[[], None] | None = None  # asks a holder whose work is optional to stop
 
 
 class Lender:
@@ -91,8 +92,18 @@ class Lender:
 
     async def until(self, condition: Callable[[], object]) -> None:
         while not condition():
-            self._changed = self._changed or anyio.Event()
-            await self._changed.wait()
+            changed = self._changed = self._changed or anyio.Event()
+            for lease in list(self._leases):
+                if lease.give_way is not None and self._withholds(lease):
+                    lease.give_way()
+            await changed.wait()
+
+    def _withholds(self, lease: Lease) -> bool:
+        """Whether it has a page that its request has freed, or that a shrink waits for."""
+        pairs = zip(self.spaces, lease.tables, strict=False)
+        return not all(
+            (space.allocated[pages] & space.usable[pages]).all() for space, pages in pairs
+        )
 
 
 def _check_free(space: Space, pages: Ints, *, writes: bool) -> None:

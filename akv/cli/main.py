@@ -41,8 +41,16 @@ def _parser() -> argparse.ArgumentParser:
         action="store_false",
         help="send the cache after prefill, instead of layer by layer during it",
     )
+    command.add_argument(
+        "--store",
+        action="append",
+        default=[],
+        metavar="DIR_OR_URL",
+        help="reuse and save the prompt's prefix there; repeat it for tiers",
+    )
     command = add("bench", "measure akv beside bare NIXL, between two local processes")
-    command.add_argument("--quick", action="store_true", help="fewer sizes and rounds")
+    command.add_argument("--quick", action="store_true", help="fewer sizes and rounds, no stores")
+    command.add_argument("--only", choices=bench.PARTS, help="run one part")
     command.add_argument(
         "--mib",
         type=int,
@@ -63,14 +71,20 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.command == "keygen":
             return keygen.run(args.file, public_only=args.public, as_json=args.json)
         if args.command == "bench":
-            return asyncio.run(bench.run(quick=args.quick, mib=args.mib, as_json=args.json))
+            return asyncio.run(
+                bench.run(quick=args.quick, mib=args.mib, only=args.only, as_json=args.json)
+            )
         if importlib.util.find_spec("transformers") is None:
             parser.error("the demo needs transformers: install akv-runtime with its [demo] extra")
         try:
             (args.model + args.prompt).encode()
         except UnicodeEncodeError:
             parser.error("--model and --prompt must be valid UTF-8")
-        return asyncio.run(demo.run(args.model, args.prompt, stream=args.stream, as_json=args.json))
+        return asyncio.run(
+            demo.run(
+                args.model, args.prompt, stream=args.stream, stores=args.store, as_json=args.json
+            )
+        )
     except ChildError as error:
         print(f"akv {args.command}: {printable(str(error))}", file=sys.stderr)
         return 2

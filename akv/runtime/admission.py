@@ -85,7 +85,7 @@ class Admission:
             tables=tables,
             have=haves,
             intent=Intent.TAKE,
-            timeout=_deadline(timeout),
+            timeout=deadline(timeout),
             ready=fired is None,
             turn=turn,
         )
@@ -109,7 +109,7 @@ class Admission:
             have=(),
             intent=intent,
             turn=turn,
-            timeout=_deadline(timeout),
+            timeout=deadline(timeout),
         )
         return self._start(admit, self._lease(()), make)[0]
 
@@ -124,7 +124,7 @@ class Admission:
             ticket=self._checked(ticket),
             receivers=int(receivers),
             claim_timeout=seconds("claim_timeout", claim_timeout),
-            timeout=_deadline(timeout),
+            timeout=deadline(timeout),
         )
 
     def _start(
@@ -180,7 +180,7 @@ def seconds(name: str, value: float) -> float:
     return max(0.0, float(value))  # a deadline computed by subtraction may have passed already
 
 
-def _deadline(timeout: float | None) -> float | None:
+def deadline(timeout: float | None) -> float | None:
     return None if timeout is None else seconds("timeout", timeout)
 
 

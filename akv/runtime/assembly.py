@@ -1,13 +1,13 @@
 """Building a runtime's parts, and taking them apart again."""
 
-import ctypes
-
 import anyio
 from anyio.abc import TaskGroup
 
 from akv.backends import Region
+from akv.cache.holds import Hold
 from akv.cache.scope import Meaning, digest_of, geometry_of, meaning_of
 from akv.errors import ClosedError, TransportError
+from akv.log import log
 from akv.protocol.core import Core
 from akv.protocol.messages import Profile
 from akv.runtime.channel import Channel
@@ -16,13 +16,10 @@ from akv.runtime.copying import copier_for
 from akv.runtime.driver import Driver
 from akv.runtime.gateways import Doors
 from akv.runtime.ledger import Ledger
-from akv.runtime.log import log
+from akv.runtime.prefixes import Prefixes
 from akv.runtime.processes import this_process
 from akv.runtime.ranks import Card, Ranks, Roster
 from akv.ticket import Endpoint
-
-_HOLDS: set["Assembly"] = set()
-"""Keeps registered memory allocated, whatever the host drops. What is in doubt never leaves."""
 
 
 class Assembly:
@@ -30,6 +27,8 @@ class Assembly:
 
     def __init__(self, config: Configuration, ranks: Ranks | None) -> None:
         self._config, self._ranks, self._extents = config, ranks, config.cache._extents
+        self.prefixes, self.routes = Prefixes(config), config.routes
+        self._hold: Hold | None = None
         self._channel: Channel | None = None
         self._driver: Driver | None = None
         self._waiting: anyio.CancelScope | None = None
@@ -45,7 +44,6 @@ class Assembly:
         )
 
     async def start(self, ledger: Ledger, tasks: TaskGroup) -> Driver:
-        _HOLDS.add(self)
         config, doors = self._config, Doors(self._config.transport)
         async with self._extents.lock:  # no range comes or goes before the registrar is in place
             self._extents.registrars.append(self._register)
@@ -56,9 +54,10 @@ class Assembly:
                     await self._meet(self._ranks, error)
                 raise
             transport = config.transport_name
-            card = Card.of(endpoint, config.scope, transport, config.cache)
+            card = Card.of(endpoint, config)
             roster = await self._meet(self._ranks, card) if self._ranks else Roster.of({0: card}, 0)
             self.endpoint, self.roster = endpoint, roster
+            self.prefixes.open(roster, digest_of(self.meaning))
             profile = Profile(
                 incarnation=config.incarnation,
                 endpoint=str(endpoint),
@@ -87,18 +86,17 @@ class Assembly:
         self._waiting.cancel()
 
     async def close(self, *, in_doubt: bool) -> None:
-        deregistered = False
+        """Close the peers' side. The stores are closed by themselves."""
         try:
-            if in_doubt:
+            if self._hold is not None and in_doubt:
                 self._config.transport.abandon()
-                # The interpreter clears `_HOLDS` as it shuts down, while a peer may still write.
-                ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
-            else:
+            elif self._hold is not None:
                 await self._config.transport.close()
-                deregistered = True
-                _HOLDS.discard(self)
+                self._hold.release()
+                self._hold = None
         finally:
-            if not deregistered:
+            if self._hold is not None:
+                self._hold.keep()
                 self._extents.abandon()
             if self._register in self._extents.registrars:
                 self._extents.registrars.remove(self._register)
@@ -112,12 +110,14 @@ class Assembly:
         self._channel = Channel(config.settings, config.keys)
         bound = await self._channel.bind(config.listen)
         self._copier = await anyio.to_thread.run_sync(copier_for, config.cache, config.settings)
+        self._hold = Hold(f"the {config.transport_name} transport", config.transport, self)
         try:
             await config.transport.start(self._regions())
             await doors.prepare()
         except Exception as error:
             name = config.transport_name
             raise TransportError(f"the {name} transport did not start: {error}") from error
+        await self.prefixes.start()
         return Endpoint(config.advertise or bound.host, bound.port, config.incarnation)
 
     async def _meet(self, ranks: Ranks, own: Card | Exception) -> Roster:

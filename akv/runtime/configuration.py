@@ -3,17 +3,19 @@
 import ipaddress
 import os
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from importlib.metadata import entry_points
 
 from akv.backends import ENTRY_POINTS, Transport, TransportSpec
 from akv.cache.cache import Cache
 from akv.cache.scope import Scope
 from akv.errors import AddressError, ConfigError
+from akv.prefix.slices import Holding, holdings_of
+from akv.prefix.tier import Tier
 from akv.registry import LOOPBACK, Peers, Registry
 from akv.runtime.copying import DEVICE_TYPES
 from akv.runtime.keys import Keys
+from akv.runtime.routes import factory_of, routes_of, tier_of
 from akv.settings import Settings, problems_with
 from akv.ticket import Endpoint
 
@@ -34,6 +36,7 @@ class Configuration:
         settings: Settings,
         transport: str,
         options: Mapping[str, str],
+        stores: Sequence[object],
     ) -> None:
         self.cache, self.scope, self.settings = cache, scope, settings
         self.advertise, self.transport_name = advertise, transport
@@ -66,6 +69,15 @@ class Configuration:
         with self._collecting():
             if all(map(isinstance, (cache, transport, options), (Cache, str, Mapping))):
                 self.transport = self._build_transport(dict(options))
+        self.tiers: list[Tier] = []
+        self.holdings: list[Holding] = []
+        for store in stores if isinstance(stores, list | tuple) else [stores]:
+            with self._collecting():
+                self.tiers.append(tier_of(store))
+        with self._collecting():
+            if isinstance(cache, Cache):
+                self.routes = routes_of(transport, cache.device.type, self.tiers)
+                self.holdings = holdings_of(cache) if self.tiers else []
         if self._problems:
             of_address = any(type(problem) is AddressError for problem in self._problems)
             raise (AddressError if of_address else ConfigError)("; ".join(map(str, self._problems)))
@@ -99,15 +111,7 @@ class Configuration:
         device, name, host = self.cache.device, self.transport_name, self.listen.host
         if device.type not in DEVICE_TYPES:
             raise ValueError(f"the cache is on {device}, and akv carries only {DEVICE_TYPES}")
-        installed = entry_points(group=ENTRY_POINTS)
-        if name not in installed.names:
-            raise ValueError(
-                f"no transport is named {name!r}: the installed ones are {sorted(installed.names)}"
-            )
-        try:
-            factory = installed[name].load()
-        except ImportError as error:
-            raise ValueError(f"the {name} transport cannot be imported: {error}") from error
+        factory = factory_of(ENTRY_POINTS, name, "transport")
         place = device.type, device.index or 0
         transport: Transport = factory(
             TransportSpec(self.incarnation, *place, host.strip("[]"), _is_loopback(host), options)

@@ -16,6 +16,7 @@ from akv.protocol.messages import Staging
 from akv.settings import Settings, slots_per_direction, spare_slots
 
 DEVICE_TYPES = ("cpu", "cuda")
+DEVICE_POLL = 0.0005
 
 
 class Copier(ABC):
@@ -40,8 +41,7 @@ class Copier(ABC):
         return Staging(self._memory.data_ptr(), self._slot_bytes, self._slots)
 
     def mark(self) -> Callable[[], bool] | None:
-        """Return a test of whether the work that the caller has queued on the device is over."""
-        return None
+        return mark(self._memory.device)
 
     def gather(self, rows: list[Rows], slot: int) -> int:
         """Pack `rows` into a send slot, and return the slot's address."""
@@ -117,16 +117,20 @@ class CudaCopier(TorchCopier):
         # The allocator may have handed out memory that queued work still uses.
         torch.cuda.current_stream(cache.device).synchronize()
 
-    def mark(self) -> Callable[[], bool]:
-        event: torch.Event = torch.cuda.current_stream(self._memory.device).record_event()
-        return event.query
-
     def _copy(self, blocks: Iterator[tuple[Rows, slice]], *, gather: bool) -> None:
         with self._stream:
             try:
                 super()._copy(blocks, gather=gather)
             finally:
                 self._stream.synchronize()
+
+
+def mark(device: torch.device) -> Callable[[], bool] | None:
+    """Return a test of whether the work that the caller has queued on `device` is over."""
+    if device.type == "cpu":
+        return None
+    event: torch.Event = torch.cuda.current_stream(device).record_event()
+    return event.query
 
 
 def copier_for(cache: Cache, settings: Settings) -> Copier:

@@ -15,20 +15,19 @@ from anyio.abc import TaskGroup
 
 from akv.backends import Region
 from akv.errors import TransportError, UntrustedPeerError
+from akv.log import log
 from akv.protocol import actions
 from akv.protocol.actions import Action, Origin
 from akv.protocol.core import Core
 from akv.protocol.messages import Failure
 from akv.runtime.channel import Channel, Handlers
-from akv.runtime.copying import Copier
+from akv.runtime.copying import DEVICE_POLL, Copier
 from akv.runtime.gateways import Doors, Gateways
 from akv.runtime.ledger import Ledger
-from akv.runtime.log import log
 from akv.runtime.mover import Mover
 from akv.runtime.processes import Watcher
 from akv.settings import Settings
 
-_DEVICE_POLL = 0.0005
 _BETWEEN_CHANGES = 0.5
 
 _Mark = tuple[Callable[[], bool] | None, Callable[[Core], None]]
@@ -145,7 +144,7 @@ class Driver:
                     del self._marks[transfer]
             if not self._marks:
                 return
-            await anyio.sleep(_DEVICE_POLL)
+            await anyio.sleep(DEVICE_POLL)
 
     def _deliver(self, origin: Origin, data: bytes) -> None:
         with self.step() as core:

@@ -8,9 +8,9 @@ import anyio
 from anyio.abc import TaskGroup
 
 from akv.backends import Connection, Inlet, Outlet, Region, Transport
+from akv.log import log
 from akv.protocol.actions import OpenConnection, OpenGateway
 from akv.protocol.core import Core
-from akv.runtime.log import log
 
 Step = Callable[[], AbstractContextManager[Core]]
 _Gateway = TypeVar("_Gateway", Inlet, Outlet)

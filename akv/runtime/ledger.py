@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from akv.cache.cache import Cache
 from akv.cache.lender import Lease
 from akv.errors import AkvError, ClosedError
+from akv.log import log
 from akv.protocol.actions import End
 from akv.protocol.request import Held
 from akv.runtime import payload
-from akv.runtime.log import log
 from akv.runtime.transfer import Result, Transfer
 from akv.ticket import Ticket
 
@@ -47,7 +47,9 @@ class Ledger:
         return turn
 
     def open(self, number: int, transfer: Transfer, lease: Lease) -> None:
-        peer = None if transfer._kind == "send" else str(transfer.ticket.source)
+        peer = (
+            None if transfer._kind in ("send", "fetch", "publish") else str(transfer.ticket.source)
+        )
         self._entries[number] = entry = _Entry(transfer, [lease], peer)
         entry.log("transfer_started", tokens=transfer.ticket.tokens)
 
@@ -56,7 +58,7 @@ class Ledger:
         self._entries[number].leases.append(lease)
 
     def unreleased(self) -> list[Transfer]:
-        return [entry.transfer for entry in self._entries.values()]
+        return [e.transfer for e in self._entries.values() if not e.transfer.is_released()]
 
     def progress(self, number: int) -> None:
         self._entries[number].transfer._progress()
@@ -65,11 +67,17 @@ class Ledger:
         entry = self._entries[end.transfer]
         entry.peer = end.peer
         try:
-            ticket = entry.transfer.ticket
-            outcome = end.error or Result(ticket, end.moved, payload.decode(end.aux), end.receivers)
+            ticket, aux = entry.transfer.ticket, payload.decode(end.aux)
+            outcome = end.error or Result(ticket, end.moved, aux, end.receivers, ticket.tokens)
         except AkvError as error:
             outcome = error
+        self.conclude(end.transfer, outcome)
+
+    def conclude(self, number: int, outcome: Result | AkvError) -> None:
+        entry = self._entries[number]
         entry.transfer._end(outcome)
+        if entry.transfer.is_released():
+            del self._entries[number]
         if isinstance(outcome, AkvError):
             fields = {
                 "error": type(outcome).__name__,
@@ -78,11 +86,13 @@ class Ledger:
             }
             entry.log("transfer_failed", failed=True, **fields)
         else:
-            entry.log("transfer_succeeded", bytes=end.moved)
+            entry.log("transfer_succeeded", bytes=outcome.bytes)
 
     def release(self, number: int) -> None:
         """The one place where a transfer's leases end."""
-        entry = self._entries.pop(number)
+        entry = self._entries[number]
+        if entry.transfer.done():  # only a publish is released before its outcome
+            del self._entries[number]
         for lease in entry.leases:
             self._cache._lender.release(lease)
         entry.transfer._release()

@@ -6,11 +6,12 @@ from functools import partial
 
 import anyio
 
+from akv.errors import MemoryHeldError
+from akv.log import log
 from akv.protocol.request import Held, held_fields
 from akv.runtime.assembly import Assembly
 from akv.runtime.driver import Driver
 from akv.runtime.ledger import Ledger
-from akv.runtime.log import log
 from akv.settings import Settings
 
 
@@ -25,6 +26,7 @@ class Lifetime:
         self.driver: Driver | None = None  # while it serves
         self.held: tuple[Held, ...] = ()  # once it has closed
         self.error: BaseException | None = None
+        self.clean = False  # every backend has shut down, and returned all that it was lent
         self.loop = asyncio.get_running_loop()
         self._assembly = assembly
         self._ledger = ledger
@@ -44,6 +46,7 @@ class Lifetime:
 
     async def drain(self, timeout: float) -> None:
         await self._start_drain(timeout, then_stop=False).wait()
+        await self._assembly.prefixes.drained()
 
     async def close(self, timeout: float) -> None:
         """Drain and close. A cancellation cuts the draining short, and waits for the rest."""
@@ -59,6 +62,7 @@ class Lifetime:
 
     def _start_drain(self, timeout: float, *, then_stop: bool) -> anyio.Event:
         drained = anyio.Event()
+        self._assembly.prefixes.drain(timeout)
 
         def finish() -> None:
             drained.set()
@@ -81,6 +85,31 @@ class Lifetime:
 
     async def _run(self) -> None:
         try:
+            await self._run_peers()
+            if self._started.is_set():
+                await self._stop.wait()  # if the peers' side has failed, the stores serve on
+        finally:
+            try:
+                await self._close_stores()
+            finally:
+                self._started.set()
+
+    async def _close_stores(self) -> None:
+        prefixes = self._assembly.prefixes
+        if not self._stop.is_set():
+            prefixes.drain(0)
+        await prefixes.close()
+        for held in prefixes.held():
+            log("warning", "memory_held", **held_fields(held))
+        if prefixes.unclosed and not prefixes.held():
+            self.error = self.error or MemoryHeldError(
+                f"the stores {prefixes.unclosed} did not close"
+            )
+        self.clean = not (self.error or self.held or prefixes.unclosed)
+        log("info", "runtime_closed", clean=self.clean)
+
+    async def _run_peers(self) -> None:
+        try:
             try:
                 await self._serve()
             finally:
@@ -91,8 +120,6 @@ class Lifetime:
             self.error = error
             if self._started.is_set():
                 log("error", "runtime_failed", error=repr(error))
-        finally:
-            self._started.set()
 
     async def _serve(self) -> None:
         driver = None

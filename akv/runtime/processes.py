@@ -8,8 +8,8 @@ from pathlib import Path
 import anyio
 from anyio.abc import TaskGroup
 
+from akv.log import log
 from akv.protocol.messages import Process
-from akv.runtime.log import log
 
 
 def this_process() -> Process | None:

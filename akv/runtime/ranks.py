@@ -11,10 +11,12 @@ import msgspec
 import torch
 import torch.distributed as dist
 
-from akv.cache.cache import Cache
-from akv.cache.scope import Meaning, Scope, geometry_of, meaning_of
+from akv.cache.layout import Span
+from akv.cache.scope import Meaning, geometry_of, meaning_of
 from akv.errors import AkvError, ClosedError, ConfigError, PeerLostError
+from akv.prefix.catalog import Family
 from akv.protocol.messages import Failure, Team
+from akv.runtime.configuration import Configuration
 from akv.runtime.coverage import Part, flaws, parts_of
 from akv.ticket import MAX_SOURCES, Endpoint, is_count
 
@@ -29,11 +31,20 @@ class Card(msgspec.Struct):
     transport: str
     geometry: set[str]
     parts: list[Part]
+    stores: int
+    slices: list[tuple[Family, Span]]
 
     @classmethod
-    def of(cls, endpoint: Endpoint, scope: Scope, transport: str, cache: Cache) -> "Card":
-        meaning, geometry = meaning_of(scope, ()), geometry_of(cache._layout)
-        return cls(str(endpoint), meaning, transport, geometry, parts_of(cache))
+    def of(cls, endpoint: Endpoint, config: Configuration) -> "Card":
+        return cls(
+            str(endpoint),
+            meaning_of(config.scope, ()),
+            config.transport_name,
+            geometry_of(config.cache._layout),
+            parts_of(config.cache),
+            len(config.tiers),
+            [(each.family, (each.slices.start, each.slices.stop)) for each in config.holdings],
+        )
 
 
 class Roster(NamedTuple):
@@ -43,6 +54,20 @@ class Roster(NamedTuple):
     members: list[int]  # their numbers in the process group
     endpoints: tuple[str, ...]
     geometry: set[str]
+    slices: list[dict[Family, Span]]  # that each has
+
+    @property
+    def families(self) -> list[Family]:
+        return list({family: None for own in self.slices for family in own})
+
+    def replicas(self, family: Family, number: int) -> tuple[int, int]:
+        """This rank's place among those that have one slice, and how many they are."""
+        having = [
+            rank
+            for rank, own in enumerate(self.slices)
+            if number in range(*own.get(family, (0, 0)))
+        ]
+        return having.index(self.team.rank), len(having)
 
     @classmethod
     def of(cls, cards: dict[int, Card], rank: int) -> "Roster":
@@ -51,7 +76,7 @@ class Roster(NamedTuple):
         geometry = set().union(*(card.geometry for card in cards.values()))
         buffers = sorted({part.buffer.key for card in cards.values() for part in card.parts})
         team = Team(name, members.index(rank), len(members), buffers)
-        return cls(team, members, endpoints, geometry)
+        return cls(team, members, endpoints, geometry, [dict(c.slices) for c in cards.values()])
 
 
 class _Arrival(msgspec.Struct):
@@ -160,7 +185,10 @@ def _failure_among(arrivals: list[_Arrival]) -> AkvError | None:
 
 
 def _disagreements(cards: Sequence[Card], replicas: list[int]) -> list[str]:
-    first, *others = (card.scope | {"transport": card.transport} for card in cards)
+    first, *others = (
+        card.scope | {"transport": card.transport, "store count": str(card.stores)}
+        for card in cards
+    )
     problems = [
         f"rank {rank} has the {name} {own.get(name)}, and rank 0 has {first.get(name)}"
         for rank, own in enumerate(others, 1)

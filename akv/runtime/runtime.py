@@ -11,21 +11,25 @@ from akv.cache.cache import Cache
 from akv.cache.pages import Pages
 from akv.cache.scope import Scope, digest_of
 from akv.errors import ClosedError, ConfigError, MemoryHeldError
+from akv.log import log
+from akv.prefix.prompt import Prompt
 from akv.protocol.messages import Intent
 from akv.protocol.request import Held
 from akv.registry import Peers
-from akv.runtime.admission import Admission, seconds
+from akv.runtime.admission import Admission, deadline, seconds
 from akv.runtime.assembly import Assembly
 from akv.runtime.configuration import Configuration
 from akv.runtime.driver import Driver
 from akv.runtime.ledger import Ledger
 from akv.runtime.lifetime import Lifetime
-from akv.runtime.log import log
+from akv.runtime.prefixes import Prefixes
 from akv.runtime.ranks import Ranks, Roster
+from akv.runtime.routes import Routes
+from akv.runtime.statistics import Statistics, StoreStatistics
 from akv.runtime.stream import Stream
 from akv.runtime.transfer import Transfer
 from akv.runtime.verdicts import Account, Hearing, Verdict
-from akv.settings import Settings
+from akv.settings import Settings, StoreSettings
 from akv.ticket import Endpoint, Ticket
 
 _HELD_SHOWN = 5
@@ -55,6 +59,7 @@ class Runtime:
         settings: Limits and deadlines.
         transport: The entry point name of the transport.
         transport_options: Passed to the transport.
+        stores: Where prefixes are shared: directories, URLs or `StoreSettings`, fastest first.
 
     Raises:
         ConfigError: With every problem in the configuration.
@@ -78,6 +83,7 @@ class Runtime:
         settings: Settings = Settings(),  # noqa: B008 - it is frozen
         transport: str = "nixl",
         transport_options: Mapping[str, str] | None = None,
+        stores: Sequence[str | os.PathLike[str] | StoreSettings] = (),
     ) -> None:
         if not isinstance(ranks, Ranks | None):
             raise ConfigError(f"ranks must be an akv.Ranks, not a {type(ranks).__name__}")
@@ -99,6 +105,7 @@ class Runtime:
                 settings=settings,
                 transport=transport,
                 options=transport_options or {},
+                stores=stores,
             )
         except ConfigError as error:
             if ranks is None:
@@ -130,7 +137,7 @@ class Runtime:
             raised = cancelled
             raise
         finally:
-            error = self._lifetime.error or _still_held(self._lifetime.held)
+            error = self._lifetime.error or _still_held(self.held())
             if error is not None and raised is not None:
                 raised.add_note(f"While akv closed: {error!r}")
         if error is not None and raised is None:
@@ -157,6 +164,17 @@ class Runtime:
     def sources(self) -> tuple[str, ...]:
         """The endpoints of all the ranks that serve this one's requests: a ticket's `source`."""
         return self._roster().endpoints
+
+    @property
+    def routes(self) -> Routes:
+        """For each direction and kind of memory, the backends that carry it, in order."""
+        self._started()
+        return dict(self._assembly.routes)
+
+    @property
+    def closed_clean(self) -> bool:
+        """Whether it has closed with every backend shut down and every lease returned."""
+        return self._lifetime is not None and self._lifetime.clean
 
     def send(
         self,
@@ -253,8 +271,83 @@ class Runtime:
         ticket = Ticket("first contact", source=source, tokens=0)  # type: ignore[arg-type]
         return self._admission.ask(ticket, Intent.CONTACT, timeout)
 
+    async def lookup(self, prompt: Prompt, *, tokens: int | None = None) -> int:
+        """Return how many leading tokens the stores can serve, for every group and every rank.
+
+        It holds nothing and changes nothing, and one rank may ask for all. The answer is an offer:
+        entries may go before they are fetched.
+
+        Args:
+            tokens: The most to offer. An engine that needs the last token's logits passes one less
+                than the prompt has.
+        """
+        return await self._prefixes().lookup(prompt, tokens)
+
+    def fetch(
+        self,
+        prompt: Prompt,
+        pages: Pages,
+        *,
+        tokens: int | None = None,
+        have: int = 0,
+        timeout: float | None = 30.0,
+    ) -> Transfer:
+        """Fill pages from the stores, as far as `tokens`, the page tables and the entries go.
+
+        Nothing that a store does makes it fail. `Result.tokens` says how many leading tokens are in
+        the pages, and past those their contents are undefined, a page of state included.
+
+        Args:
+            tokens: What `lookup` offered. The default is the whole prompt.
+            have: How many leading tokens are here already, in whole pages.
+            timeout: After this it succeeds with what has arrived.
+
+        Raises:
+            PageError, ConfigError, ClosedError: Nothing was started.
+        """
+        return self._prefixes().fetch(prompt, pages, tokens, have, deadline(timeout))
+
+    def publish(
+        self,
+        prompt: Prompt,
+        pages: Pages,
+        *,
+        tokens: int | None = None,
+        have: int = 0,
+        history: int | None = None,
+    ) -> Transfer:
+        """Save complete pages in the background. They must not change until the release.
+
+        Entries that a store has are skipped. The pages are released as soon as they are copied,
+        before the outcome. Under pressure it is dropped, and succeeds with fewer `Result.tokens`.
+
+        Args:
+            tokens: How many of the prompt's are computed. A page of state must hold the state after
+                exactly these, and is saved only if they end a page of every group.
+            have: How many leading tokens to leave out, as those of earlier chunks.
+            history: Pages that are behind a window after this many tokens are left out. The default
+                is `tokens`. Pass less if they are still there, to serve shorter prefixes too.
+
+        Raises:
+            PageError, ConfigError, ClosedError: Nothing was started.
+        """
+        return self._prefixes().publish(prompt, pages, tokens, have, history)
+
+    def statistics(self) -> Statistics:
+        """Return the counts since the start."""
+        self._started()
+        stores = {
+            tier.name: StoreStatistics(
+                **tier.counts,
+                leased_bytes=sum(lane.leased for lane in tier.lanes.values()),
+                stopped=tier.stopped,
+            )
+            for tier in self._assembly.prefixes.tiers
+        }
+        return Statistics(stores=stores)
+
     async def agree(self, transfers: Iterable[Transfer]) -> list[Verdict]:
-        """Say where each of these sends and receives stands on all ranks, the same on every one.
+        """Say where each of these transfers stands on all ranks, the same on every one.
 
         Every rank of the group must call it, as often, with the requests of its own replica. List a
         transfer until its verdict says `released`. A request that has failed on one rank, or that
@@ -265,7 +358,8 @@ class Runtime:
         """
         roster = self._roster()
         rank = roster.members[roster.team.rank]
-        hearing = Hearing(transfers, self._ledger.unreleased(), rank)
+        unreleased = self._ledger.unreleased() + self._assembly.prefixes.ledger.unreleased()
+        hearing = Hearing(transfers, unreleased, rank)
         own = hearing.account
         accounts = await self._ranks._gather(own, Account) if self._ranks else [own]
         return hearing.verdicts({member: accounts[member] for member in roster.members})
@@ -275,7 +369,8 @@ class Runtime:
         if self._lifetime is None:
             return ()
         driver = self._lifetime.driver
-        return driver.core.held() if driver else self._lifetime.held
+        peers = driver.core.held() if driver else self._lifetime.held
+        return peers + self._assembly.prefixes.held()
 
     def confirm_dead(self, incarnation: str) -> None:
         """Vouch that a peer's process has exited, so that the memory held for it can come back.
@@ -327,9 +422,18 @@ class Runtime:
         assert self._lifetime is not None
         if self._lifetime.driver is None:
             raise ClosedError("the runtime has drained and closed") from self._lifetime.error
+        self._check_loop()
+        return self._lifetime.driver
+
+    def _prefixes(self) -> Prefixes:
+        self._started()
+        self._check_loop()
+        return self._assembly.prefixes
+
+    def _check_loop(self) -> None:
+        assert self._lifetime is not None
         if asyncio._get_running_loop() is not self._lifetime.loop:
             raise RuntimeError("call a runtime only on the loop that entered it")
-        return self._lifetime.driver
 
 
 def _still_held(held: tuple[Held, ...]) -> MemoryHeldError | None:

@@ -23,12 +23,15 @@ class Result:
         bytes: How many bytes of cache moved. For a send, that is the sum over its receivers.
         aux: For a receive, the sender's auxiliary payload as plain data, or `None`.
         receivers: For a send, how many receivers got all that they asked for.
+        tokens: How many leading tokens are now in the pages, or after a publish in a store. Only
+            for a fetch or a publish can that be fewer than the ticket's.
     """
 
     ticket: Ticket
     bytes: int
     aux: Any
     receivers: int
+    tokens: int
 
 
 class Transfer:
@@ -36,7 +39,7 @@ class Transfer:
 
     It has two ends. The *outcome*, `await transfer`, says what happened to the request: it returns
     a `Result` or raises an `AkvError`, and never changes. The *release* says that nothing can touch
-    the pages any more. It comes with the outcome or after it, and never on a timer.
+    the pages any more. It never comes on a timer, and only a publish's comes before the outcome.
 
     Cancelling a task that awaits the outcome cancels the transfer. One that is cancelled before it
     first runs, as by `asyncio.wait_for(transfer, 0)`, has not awaited it.

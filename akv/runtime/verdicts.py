@@ -10,6 +10,8 @@ from akv.protocol.messages import Failure
 from akv.runtime.transfer import Transfer
 from akv.ticket import Ticket
 
+_KINDS = "send", "receive", "fetch", "publish"
+
 _Key = tuple[str, Ticket, int]
 """A transfer's kind, its ticket, and its turn: a retry is another."""
 
@@ -23,6 +25,7 @@ class Verdict:
         ended: It has succeeded on every rank, or failed on one. That never changes.
         error: Why it failed, with the rank, or `None`.
         released: It has ended, and no rank's pages can be touched any more.
+        tokens: After a success, the least `Result.tokens` of any rank, which holds for all.
         transfer: This rank's part, or `None` if this rank listed none.
     """
 
@@ -30,6 +33,7 @@ class Verdict:
     ended: bool
     error: AkvError | None
     released: bool
+    tokens: int
     transfer: Transfer | None
 
 
@@ -37,6 +41,7 @@ class _State(msgspec.Struct, array_like=True):
     done: bool
     released: bool
     failure: Failure | None = None
+    tokens: int = 0
     agreed: bool = False  # the failure is that of an earlier verdict
 
 
@@ -55,8 +60,8 @@ class Hearing:
     ) -> None:
         self._own: dict[_Key, Transfer] = {}
         for transfer in transfers:
-            if not isinstance(transfer, Transfer) or transfer._kind not in ("send", "receive"):
-                raise ConfigError(f"ranks agree on sends and receives, not on {transfer!r}")
+            if not isinstance(transfer, Transfer) or transfer._kind not in _KINDS:
+                raise ConfigError(f"ranks agree on transfers of pages, not on {transfer!r}")
             self._own[_key(transfer)] = transfer
         self.account = Account(
             [(key, _state_of(transfer, rank)) for key, transfer in self._own.items()],
@@ -78,7 +83,9 @@ class Hearing:
             if (own := self._own.get(key)) is not None and failure is not None:
                 own._overrule(failure)
             error = failure.error(str(ticket)) if failure else None
-            verdicts.append(Verdict(ticket, ended, error, all(p.released for p in parts), own))
+            released = ended and all(part.released for part in parts)
+            tokens = 0 if failure else min(part.tokens for part in parts)
+            verdicts.append(Verdict(ticket, ended, error, released, tokens, own))
         return verdicts
 
 
@@ -93,6 +100,8 @@ def _state_of(transfer: Transfer, rank: int) -> _State:
     elif isinstance(error := transfer._outcome, AkvError):
         cause = str(error).removeprefix(str(transfer.ticket))
         state.failure = Failure.of(type(error), f"it failed on rank {rank}{cause}")
+    elif transfer._outcome is not None:
+        state.tokens = transfer.result().tokens
     return state
 
 

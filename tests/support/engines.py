@@ -28,7 +28,7 @@ class LocalRanks(akv.Ranks):
 
 
 @asynccontextmanager
-async def engine(caches, path="plain", replicas=None, **settings):
+async def engine(caches, path="plain", replicas=None, stores=(), **settings):
     """Yield a started runtime for each cache."""
     rounds, settings = {}, akv.Settings(**PATIENT | settings)
     runtimes = [
@@ -37,6 +37,7 @@ async def engine(caches, path="plain", replicas=None, **settings):
             SCOPE,
             ranks=LocalRanks(rounds, rank, len(caches), replicas[rank] if replicas else 0),
             settings=settings,
+            stores=stores,
             **PATHS[path],
         )
         for rank, cache in enumerate(caches)

@@ -11,6 +11,7 @@ from akv_tcp.outlet import TcpOutlet
 
 class TcpTransport:
     shared = False  # so that revoking one peer disturbs no other
+    exclusive = False
 
     def __init__(self, spec: TransportSpec) -> None:
         if spec.memory != "cpu":

@@ -10,11 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from akv.cli.bench import planning
-from akv.cli.bench.workload import ENGINE_CONFIG, POOL_BYTES, transfer_bytes
+from akv.cli.bench import planning, stores
+from akv.cli.bench.report import lines
+from akv.cli.bench.workload import ENGINE_CONFIG, POOL_BYTES, WrongBytesError, transfer_bytes
 from akv.cli.children import Child, spawn, together
 from akv.cli.terminal import print_json, progress
 
+PARTS = "transfers", "planning", "stores"
 KiB = 1024
 QUICK = (256, 4 * KiB, 32 * KiB, 256 * KiB), 5, 1.0  # sizes, rounds, seconds of idling
 FULL = (256, KiB, 4 * KiB, 16 * KiB, 32 * KiB, 256 * KiB), 15, 10.0
@@ -25,10 +27,6 @@ _CONTENDERS = {"akv": POOL_BYTES, "nixl": POOL_BYTES, "contiguous": 64 << 20}
 _WORKER = "akv.cli.bench.worker"
 _START_IN = 0.005
 _WARM_UP_BYTES = 16 << 20
-
-
-class WrongBytesError(Exception):
-    pass
 
 
 class Bench:
@@ -95,29 +93,29 @@ class Bench:
         )
 
 
-async def run(*, quick: bool, mib: int, as_json: bool) -> int:
-    # These would override the choice of link, for every contender and without a word.
-    env = {name: v for name, v in os.environ.items() if name not in ("UCX_TLS", "UCX_NET_DEVICES")}
+async def run(*, quick: bool, mib: int, only: str | None, as_json: bool) -> int:
+    parts = [only] if only else PARTS[:2] if quick else PARTS
+    report: dict[str, Any] = {}
     try:
-        async with spawn("sender", _WORKER, env) as one, spawn("receiver", _WORKER, env) as other:
-            report = await Bench(one, other, mib << 20).measure(*(QUICK if quick else FULL))
+        if "transfers" in parts:
+            report |= await _transfers(mib << 20, quick=quick)
+        if "planning" in parts:
+            progress("planning long requests")
+            report["planning"] = [planning.measure(*c) for c in PLANNING[: 1 if quick else None]]
+        if "stores" in parts:
+            report["stores"] = await stores.measure(mib << 20, 3 if quick else 9)
     except WrongBytesError as error:
         progress(f"akv bench: {error}")
         return 1
-    progress("planning long requests")
-    report["planning"] = [planning.measure(*case) for case in PLANNING[: 1 if quick else None]]
     if as_json:
         print_json(report)
-        return 0
-    print("link   fragment  akv GB/s  NIXL GB/s   ratio  contiguous GB/s")
-    for case in report["cases"]:
-        link, size, akv, nixl, contiguous = case.values()
-        print(f"{link:5} {size:9} {akv:9.2f} {nixl:10.3f} {akv / nixl:6.2f}x {contiguous:16.2f}")
-    print(f"idle: {report['idle_cpu']:.2%} of a core")
-    print(f"loop lag under load: {report['loop_lag_p99_ms']:.1f} ms at p99")
-    for tokens, plan, messages, ranges in map(dict.values, report["planning"]):
-        print(
-            f"{tokens:,} tokens of 80 layers: {plan:.1f} ms to plan on the loop; while they move, "
-            f"{messages:.0f} ms of messages there and {ranges:.0f} ms of ranges on a thread"
-        )
+    else:
+        print(*lines(report), sep="\n")
     return 0
+
+
+async def _transfers(most_bytes: int, *, quick: bool) -> dict[str, Any]:
+    # These would override the choice of link, for every contender and without a word.
+    env = {name: v for name, v in os.environ.items() if name not in ("UCX_TLS", "UCX_NET_DEVICES")}
+    async with spawn("sender", _WORKER, env) as one, spawn("receiver", _WORKER, env) as other:
+        return await Bench(one, other, most_bytes).measure(*(QUICK if quick else FULL))

@@ -13,8 +13,6 @@ from akv.cli.bench import workload
 from akv.cli.bench.baseline import BareNixl
 from akv.cli.children import serve
 
-_TICK = 0.001
-
 
 class Worker:
     def __init__(self) -> None:
@@ -64,21 +62,14 @@ class Worker:
 
         Return the times of the call and of the outcome.
         """
-        await asyncio.sleep(at - time.monotonic() - 2 * _TICK)
+        await asyncio.sleep(at - time.monotonic() - 2 * workload.TICK)
         while (called := time.monotonic()) < at:
             pass
         await self._transfer(key, source)
         return called, time.monotonic()
 
     async def sample_lag(self, key: str, source: str) -> list[float]:
-        """Return how late each of a row of short sleeps ended, during one transfer."""
-        lags, moving = [], asyncio.create_task(self._transfer(key, source))
-        while not moving.done():
-            due = time.monotonic() + _TICK
-            await asyncio.sleep(_TICK)
-            lags.append(time.monotonic() - due)
-        await moving
-        return lags
+        return await workload.lags_during(asyncio.create_task(self._transfer(key, source)))
 
     async def check(self) -> bool:
         return workload.check_and_clear(self._pool, self._workload)

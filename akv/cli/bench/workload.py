@@ -1,6 +1,8 @@
 """What every contender moves: fragments at random places in two pools."""
 
-from typing import NamedTuple
+import asyncio
+import time
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,15 +10,32 @@ from numpy.typing import NDArray
 POOL_BYTES = 256 << 20
 ENGINE_CONFIG = {"local": "", "tcp": "TLS=tcp"}
 
+TICK = 0.001
+
 _CHECKED_AT_ONCE = 1 << 20
 
 Pool = NDArray[np.uint64]
+
+
+class WrongBytesError(Exception):
+    pass
 
 
 class Workload(NamedTuple):
     fragment_bytes: int
     sources: NDArray[np.int64]
     destinations: NDArray[np.int64]
+
+
+async def lags_during(work: asyncio.Future[Any]) -> list[float]:
+    """Return how late each of a row of short sleeps ended, until `work` was done."""
+    lags = []
+    while not work.done():
+        due = time.monotonic() + TICK
+        await asyncio.sleep(TICK)
+        lags.append(time.monotonic() - due)
+    await work
+    return lags
 
 
 def transfer_bytes(fragment_bytes: int) -> int:

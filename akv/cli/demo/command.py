@@ -12,7 +12,7 @@ NEW_TOKENS = 40
 _WORKER = "akv.cli.demo.worker"
 
 
-async def run(model: str, prompt: str, *, stream: bool, as_json: bool) -> int:
+async def run(model: str, prompt: str, *, stream: bool, stores: list[str], as_json: bool) -> int:
     env = os.environ | {"TRANSFORMERS_VERBOSITY": "error"}
     quiet = env | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}  # one process shows the download
     async with (
@@ -24,7 +24,10 @@ async def run(model: str, prompt: str, *, stream: bool, as_json: bool) -> int:
         await reference.call("load", name=model)
         ids = await reference.call("tokenize", prompt=prompt, new_tokens=NEW_TOKENS)
         await together(prefill.call("load", name=model), decode.call("load", name=model))
-        source, _ = await together(*(w.call("start", tokens=len(ids)) for w in (prefill, decode)))
+        source, _ = await together(
+            prefill.call("start", tokens=len(ids), stores=stores),
+            decode.call("start", tokens=len(ids), stores=[]),
+        )
         await decode.call("connect", source=source)
 
         ticket = await prefill.call("admit", ids=ids)
@@ -37,6 +40,15 @@ async def run(model: str, prompt: str, *, stream: bool, as_json: bool) -> int:
             f"{'streamed' if stream else 'sent'} {moved['bytes']:,} bytes in {moved['pages']} "
             f"scattered pages over NIXL, done {exposed_ms:.1f} ms after prefill"
         )
+        prefill_ms, saved_ms = 1e3 * (ran["ended"] - ran["started"]), 0.0
+        if ran["cached"]:
+            saved_ms = 1e3 * await reference.call("time_prefill", ids=ids) - prefill_ms
+            progress(
+                f"{ran['cached']} of the {len(ids)} tokens came from the store: prefill took "
+                f"{prefill_ms:.0f} ms, which saved {saved_ms:.0f} ms"
+            )
+        elif stores:
+            progress("the store had none of this prompt: run again to reuse it")
         progress(f"decoding in process {decode.process.pid}")
         reply = await decode.call("decode", new_tokens=NEW_TOKENS)
         await together(prefill.call("stop"), decode.call("stop"))
@@ -54,7 +66,9 @@ async def run(model: str, prompt: str, *, stream: bool, as_json: bool) -> int:
                 "expected": expected["text"],
                 "prompt_tokens": len(ids),
                 "streamed": stream,
-                "prefill_ms": 1e3 * (ran["ended"] - ran["started"]),
+                "cached_tokens": ran["cached"],
+                "prefill_ms": prefill_ms,
+                "saved_ms": saved_ms,
                 "exposed_ms": exposed_ms,
             }
         )

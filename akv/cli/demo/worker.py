@@ -6,6 +6,7 @@ import random
 import time
 from contextlib import AsyncExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ import akv
 from akv.cli.children import serve
 from akv.integrations.transformers import PagedKV
 
-_PAGE_TOKENS = 16
+_PAGE_TOKENS = 8
 _SPARE = 3  # times the pages that the prompt needs
 
 
@@ -33,7 +34,7 @@ class Worker:
             )
         except (OSError, ValueError) as error:
             raise ValueError(f"could not load the model {name!r}: {error}") from error
-        self._scope = akv.Scope(model=name, revision=commit or "local")
+        self._scope = akv.Scope(model=name, revision=commit or _fingerprint(Path(name)))
         stop = self._model.generation_config.eos_token_id
         self._stop = [stop] if isinstance(stop, int) else list(stop or [])
 
@@ -64,15 +65,25 @@ class Worker:
         )
         return self._reply(output[0, len(ids) :].tolist())
 
-    async def start(self, tokens: int) -> str:
+    async def time_prefill(self, ids: list[int]) -> float:
+        """Return the seconds that the whole prompt takes."""
+        started = time.monotonic()
+        with torch.inference_mode():
+            self._model(torch.tensor([ids]), use_cache=True, logits_to_keep=1)
+        return time.monotonic() - started
+
+    async def start(self, tokens: int, stores: list[str]) -> str:
         pages = _SPARE * (tokens // _PAGE_TOKENS + 1)
         self._kv = PagedKV(self._model, pages, _PAGE_TOKENS, states=1)
         self._pool = akv.PagePool(self._kv.cache)
         # A pool that has been serving for a while has its free pages all over.
         taken = await self._pool.allocate(tokens=pages * _PAGE_TOKENS, history=0)
         self._pool.free({g: random.sample(t, len(t) // _SPARE or 1) for g, t in taken.items()})
-        runtime = akv.Runtime(self._kv.cache, self._scope)
-        self._runtime = await self._exits.enter_async_context(runtime)
+        try:
+            runtime = akv.Runtime(self._kv.cache, self._scope, stores=stores)
+            self._runtime = await self._exits.enter_async_context(runtime)
+        except akv.ConfigError as error:
+            raise ValueError(str(error)) from error
         return runtime.endpoint
 
     async def connect(self, source: str) -> None:
@@ -86,7 +97,8 @@ class Worker:
 
     async def prefill(self, stream: bool) -> dict[str, float]:
         """Prefill and send. The times are on the monotonic clock, which processes share."""
-        loop, pages = asyncio.get_running_loop(), await self._pool.allocate(self._ticket.tokens)
+        loop, prompt = asyncio.get_running_loop(), akv.Prompt(self._ids, key="demo")
+        pages = await self._pool.allocate(len(prompt), history=0)
         opened = self._runtime.stream(self._ticket) if stream else None
 
         def on_layer(layer: int) -> None:
@@ -94,16 +106,21 @@ class Worker:
                 loop.call_soon_threadsafe(partial(opened.feed, pages, layers=[layer]))
 
         def run() -> tuple[int, float]:
-            logits = self._kv.run(self._ids, pages, on_layer=on_layer, logits_to_keep=1)
+            logits = self._kv.run(
+                self._ids[cached:], pages, history=cached, on_layer=on_layer, logits_to_keep=1
+            )
             return int(logits[-1].argmax()), time.monotonic()
 
         started = time.monotonic()
+        offer = await self._runtime.lookup(prompt, tokens=len(prompt) - 1)  # the last gives logits
+        cached = (await self._runtime.fetch(prompt, pages, tokens=offer)).tokens
         token, ended = await asyncio.to_thread(run)
         if opened is not None:
             opened.finish(aux={"first_token": token})  # every layer has been fed
         await (opened or self._runtime.send(self._ticket, pages, aux={"first_token": token}))
+        await self._runtime.publish(prompt, pages, have=cached, history=cached)
         self._pool.free(pages)
-        return {"started": started, "ended": ended}
+        return {"started": started, "ended": ended, "cached": cached}
 
     async def receive(self, ticket: dict[str, Any]) -> None:
         self._ticket = akv.Ticket.from_dict(ticket)
@@ -135,6 +152,13 @@ class Worker:
 
     def _reply(self, ids: list[int]) -> dict[str, Any]:
         return {"ids": ids, "text": self._tokenizer.decode(ids, skip_special_tokens=True)}
+
+
+def _fingerprint(folder: Path) -> str:
+    """Stands in for a commit, so that a store never serves one checkpoint's cache to the next."""
+    files = sorted((path.name, path.stat()) for path in folder.iterdir() if path.is_file())
+    seen = [(name, status.st_size, status.st_mtime_ns) for name, status in files]
+    return hashlib.sha256(repr(seen).encode()).hexdigest()
 
 
 if __name__ == "__main__":

@@ -1,0 +1,27 @@
+"""The benchmark's figures as text."""
+
+from collections.abc import Iterator
+from typing import Any
+
+
+def lines(report: dict[str, Any]) -> Iterator[str]:
+    if "cases" in report:
+        yield "link   fragment  akv GB/s  NIXL GB/s   ratio  contiguous GB/s"
+        for link, size, akv, nixl, contiguous in map(dict.values, report["cases"]):
+            yield f"{link:5} {size:9} {akv:9.2f} {nixl:10.3f} {akv / nixl:6.2f}x {contiguous:16.2f}"
+        yield f"idle: {report['idle_cpu']:.2%} of a core"
+        yield f"loop lag under load: {report['loop_lag_p99_ms']:.1f} ms at p99"
+    for tokens, plan, messages, ranges in map(dict.values, report.get("planning", ())):
+        yield (
+            f"{tokens:,} tokens of 80 layers: {plan:.1f} ms to plan on the loop; while they move, "
+            f"{messages:.0f} ms of messages there and {ranges:.0f} ms of ranges on a thread"
+        )
+    if stores := report.get("stores"):
+        yield "store      pages               akv GB/s  plain GB/s  share"
+        for store, shape, akv, plain in map(dict.values, stores["fetch"]):
+            yield f"{store:10} {shape:18} {akv:9.2f} {plain:11.2f} {akv / plain:6.0%}"
+        for store, ms, trips, lag in map(dict.values, stores["lookup"]):
+            yield (
+                f"{store} lookup of 32,000 tokens: {ms:.0f} ms, round trips: {trips:g}, "
+                f"loop lag: {lag:.1f} ms at p99"
+            )

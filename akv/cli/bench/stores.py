@@ -1,0 +1,164 @@
+"""Fetching from a directory and from Redis, beside reading the same values with nothing of akv."""
+
+import asyncio
+import importlib.util
+import shutil
+import socket
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import akv
+from akv.cli.bench.workload import WrongBytesError, lags_during
+from akv.cli.terminal import progress
+
+# Layers, heads and the axes of a layer. A head has 128 elements of two bytes, and a page 16 tokens.
+SHAPES = {
+    "70B, one rank of 8": (80, 1, "kv page token head dim"),
+    "8B, token-major": (32, 8, "kv page token head dim"),
+}
+LOOKUP_TOKENS = 32_000
+
+_PAGE_TOKENS = 16
+_PIPELINES = 8, 64  # values in one; the faster counts
+_Reader = Callable[[], None]
+
+
+async def measure(total_bytes: int, rounds: int) -> dict[str, Any]:
+    fetches, lookups = [], []
+    for kind, fresh in ("directory", _directory), ("redis", _redis):
+        if kind == "redis" and not (
+            shutil.which("redis-server") and importlib.util.find_spec("redis")
+        ):
+            progress("skipping Redis: it needs redis-server on the PATH, and the [redis] extra")
+            continue
+        for shape in SHAPES:
+            progress(f"{kind}, {shape}")
+            with fresh() as (url, readers):
+                rates = await _fetch(url, readers, shape, total_bytes, rounds)
+            fetches.append({"store": kind, "shape": shape} | rates)
+        with fresh() as (url, _):
+            lookups.append({"store": kind} | await _lookup(url, rounds))
+    return {"fetch": fetches, "lookup": lookups}
+
+
+async def _fetch(
+    url: str, readers: Callable[[], list[_Reader]], shape: str, total_bytes: int, rounds: int
+) -> dict[str, float]:
+    layers, heads, _ = SHAPES[shape]
+    count = max(1, total_bytes // (layers * heads * 2 * _PAGE_TOKENS * 256))
+    tensors, runtime = _runtime(url, shape, count, 128)
+    prompt, rng = akv.Prompt(range(count * _PAGE_TOKENS)), np.random.default_rng(0)
+    original = [tensor.random_().clone() for tensor in tensors]
+
+    async def fetch() -> float:
+        pages = rng.permutation(count)
+        for tensor in tensors:
+            tensor.zero_()
+        started = time.perf_counter()
+        await runtime.fetch(prompt, pages)
+        elapsed = time.perf_counter() - started
+        if not all(torch.equal(t[:, pages], o) for t, o in zip(tensors, original, strict=True)):
+            raise WrongBytesError(f"a fetch of {shape} gave wrong bytes")
+        return elapsed
+
+    async def read(reader: _Reader) -> float:
+        started = time.perf_counter()
+        reader()
+        return time.perf_counter() - started
+
+    async with runtime:
+        size = (await runtime.publish(prompt, range(count))).bytes
+        contenders: list[Callable[[], Awaitable[float]]] = [fetch, *(partial(read, reader) for reader in readers())]
+        times: list[list[float]] = [[] for _ in contenders]
+        for turn in range(1 + rounds):  # the first warms up
+            for index in np.roll(range(len(contenders)), turn):
+                await asyncio.sleep(0.02)  # torch's threads spin for a while after the check
+                times[index].append(await contenders[index]())
+    ours, *theirs = (size / statistics.median(each[1:]) / 1e9 for each in times)
+    return {"akv_gbps": ours, "plain_gbps": max(theirs)}
+
+
+async def _lookup(url: str, rounds: int) -> dict[str, float]:
+    count, prompt = LOOKUP_TOKENS // _PAGE_TOKENS, akv.Prompt(range(LOOKUP_TOKENS))
+    async with _runtime(url, "8B, token-major", count, 1)[1] as runtime:
+        await runtime.publish(prompt, range(count))
+        await asyncio.sleep(0.5)  # the publish refreshes its entries afterwards
+        (before,), times, lags = runtime.statistics().stores.values(), [], []
+        for _ in range(rounds):
+            started, asking = time.perf_counter(), asyncio.ensure_future(runtime.lookup(prompt))
+            lags += await lags_during(asking)
+            times.append(time.perf_counter() - started)
+            if asking.result() != LOOKUP_TOKENS:
+                raise WrongBytesError(f"a lookup found {asking.result()} of {LOOKUP_TOKENS} tokens")
+        (after,) = runtime.statistics().stores.values()
+    return {
+        "ms": 1e3 * statistics.median(times),
+        "round_trips": (after.calls - before.calls) / rounds,
+        "loop_lag_p99_ms": 1e3 * float(np.percentile(lags, 99)),
+    }
+
+
+def _runtime(url: str, shape: str, pages: int, dim: int) -> tuple[list[torch.Tensor], akv.Runtime]:
+    layers, heads, axes = SHAPES[shape]
+    size = 2, pages, _PAGE_TOKENS, heads, dim
+    tensors = [torch.zeros(size, dtype=torch.int16) for _ in range(layers)]
+    cache, scope = akv.Cache.from_tensors(tensors, axes), akv.Scope(model=shape, revision="1")
+    return tensors, akv.Runtime(cache, scope, transport="tcp", stores=[url])
+
+
+@contextmanager
+def _directory() -> Iterator[tuple[str, Callable[[], list[_Reader]]]]:
+    def readers() -> list[_Reader]:
+        paths = list(Path(folder).glob("akv-store/entries/*"))
+        memory = np.empty((len(paths), paths[0].stat().st_size), np.uint8)
+
+        def read() -> None:
+            for path, row in zip(paths, memory, strict=True):
+                with open(path, "rb", buffering=0) as file:
+                    file.readinto(row.data)
+
+        return [read]
+
+    with tempfile.TemporaryDirectory(prefix="akv-bench-") as folder:
+        yield folder, readers
+
+
+@contextmanager
+def _redis() -> Iterator[tuple[str, Callable[[], list[_Reader]]]]:
+    import redis
+    from redis.backoff import ConstantBackoff
+    from redis.retry import Retry
+
+    def read(keys: list[bytes], size: int) -> None:
+        for start in range(0, len(keys), size):
+            pipeline = client.pipeline(transaction=False)
+            for key in keys[start : start + size]:
+                pipeline.get(key)
+            pipeline.execute()
+
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="akv-bench-"))
+        server = stack.enter_context(
+            subprocess.Popen(command, stdout=subprocess.DEVNULL, cwd=folder)
+        )
+        stack.callback(server.kill)
+        client: Any = redis.Redis("127.0.0.1", port, retry=Retry(ConstantBackoff(0.05), 200))
+        stack.callback(client.close)
+        client.ping()
+        yield (
+            f"redis://127.0.0.1:{port}",
+            lambda: [partial(read, client.keys(), n) for n in _PIPELINES],
+        )

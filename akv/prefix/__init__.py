@@ -1,0 +1,1 @@
+"""Prefixes in shared stores: their names and format, and lookup, fetch and publish."""

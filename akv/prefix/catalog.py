@@ -1,0 +1,109 @@
+"""Which entries make up a prefix on all the ranks of an engine, and what they are called."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from itertools import islice
+
+import anyio.lowlevel
+from msgspec import Struct
+
+from akv.cache.layout import Span, stale_tokens, without
+from akv.prefix.prompt import Prompt
+
+_STATE_STEP = 16  # the boundaries of a model that has only state
+_PER_TURN = 256
+
+
+class Family(Struct, frozen=True, array_like=True):
+    """Buffers that are stored together. Each of their pages has one entry for each slice.
+
+    An entry is found by its *stop*: how many tokens there are up to the end of its page.
+    """
+
+    layout: str  # describes an entry's bytes, and the group that they are of
+    slices: int
+    page_tokens: int | None  # none for state
+    window: int | None
+    sinks: int
+
+    @property
+    def whole(self) -> bool:
+        """Whether a prefix needs every one of its pages."""
+        return self.page_tokens is not None and self.window is None
+
+    def stale(self, history: int) -> Span | None:
+        return stale_tokens(history, self.page_tokens, self.window, self.sinks)
+
+    def stops(self, have: int, tokens: int, history: int) -> list[range]:
+        """The complete pages of the tokens `[have, tokens)` that are live after `history`."""
+        if (size := self.page_tokens) is None:
+            return [range(tokens, tokens + 1)] if have < tokens else []
+        spans = without((have - have % size, tokens), self.stale(history))
+        return [stops for start, stop in spans if (stops := range(start + size, stop + 1, size))]
+
+
+class Catalog(Struct, frozen=True):
+    """All that it takes to name an engine's entries."""
+
+    digest: str  # of the meaning
+    families: Sequence[Family]
+
+    @property
+    def step(self) -> int:
+        """A prefix ends where a page of every group does."""
+        sizes = [family.page_tokens for family in self.families if family.page_tokens]
+        return math.lcm(*sizes) if sizes else _STATE_STEP
+
+    def usable(self, have: int, target: int, arrived: int) -> int:
+        """The longest prefix in what a fetch of `target` tokens has brought up to `arrived`.
+
+        It is the same function on every rank, so the least of their answers holds for all.
+        """
+        if arrived >= target:
+            return target
+        tokens, step = arrived, self.step
+        while (tokens := tokens - tokens % step) > have:
+            reach = min(_reach(family, have, target, tokens) for family in self.families)
+            if reach == tokens:
+                return tokens
+            tokens = reach
+        return have
+
+
+def _reach(family: Family, have: int, target: int, tokens: int) -> int:
+    """`tokens` if a prefix of that length needs nothing that `target` left out, and else less."""
+    if family.page_tokens is None:
+        return have
+    start, stop = family.stale(target) or (0, 0)
+    start, stop = max(start, have), min(stop, tokens)
+    skipped = start < stop and (family.stale(tokens) or (0, 0))[1] < stop
+    return start if skipped else tokens
+
+
+class Names:
+    """The names of one prompt's entries."""
+
+    def __init__(self, catalog: Catalog, prefixes: dict[int, bytes]) -> None:
+        self._prefixes = prefixes
+        self._roots = {
+            family.layout: hashlib.sha256(
+                f"akv entry {catalog.digest} {family.layout}".encode()
+            ).digest()
+            for family in catalog.families
+        }
+
+    @classmethod
+    async def of(cls, catalog: Catalog, prompt: Prompt, tokens: int) -> "Names":
+        """Hash on the loop, a little at each turn: a thread would keep the GIL for longer."""
+        sizes = {family.page_tokens or catalog.step for family in catalog.families}
+        stops = sorted(set().union(*(range(size, tokens + 1, size) for size in sizes)))
+        pairs, prefixes = zip(stops, prompt._digests(stops), strict=True), dict[int, bytes]()
+        while some := dict(islice(pairs, _PER_TURN)):
+            prefixes |= some
+            await anyio.lowlevel.checkpoint()
+        return cls(catalog, prefixes)
+
+    def of_page(self, family: Family, stop: int, slices: range) -> list[str]:
+        page = hashlib.sha256(self._roots[family.layout] + self._prefixes[stop]).hexdigest()
+        return [f"{page}{number:02x}" for number in slices]

@@ -1,0 +1,164 @@
+"""What a fetch and a publish share: their entries, their copies, and their two ends."""
+
+import asyncio
+import heapq
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from itertools import chain, repeat
+from typing import NamedTuple, Protocol, TypeVar
+
+from akv.cache.layout import Tables
+from akv.errors import AkvError
+from akv.prefix.catalog import Catalog, Family, Names
+from akv.prefix.packing import Bytes, Pack
+from akv.prefix.tier import Slot
+from akv.ticket import Ticket
+
+ALIGNMENT = 64
+_MOST_ENTRIES = 256  # in a batch, which is one turn of the loop
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Part:
+    """A holding, ready to be copied."""
+
+    family: Family
+    group: int
+    slices: range
+    entry_bytes: int
+    packs: list[Pack]
+    replicas: list[tuple[int, int]]  # for each slice, this rank's place among how many that have it
+
+
+@dataclass(frozen=True)
+class Stock:
+    """What one runtime has to fetch and publish with."""
+
+    catalog: Catalog
+    parts: Sequence[Part]
+    slot_bytes: int
+    scattering: Executor
+    gathering: Executor
+
+
+class Entry(NamedTuple):
+    name: str
+    start: int  # the first token that would be lost with it
+    page: int
+    size: int
+    pack: Pack
+
+
+class Ends(Protocol):
+    """Each is called once, in either order."""
+
+    def end(self, outcome: tuple[int, int] | AkvError) -> None:
+        """A success has its tokens and its bytes."""
+
+    def release(self) -> None: ...
+
+
+class Job:
+    """Only its copies touch the pages. They are released once it makes no more and none runs."""
+
+    def __init__(self, stock: Stock, ticket: Ticket, tables: Tables, ends: Ends) -> None:
+        self.moved = 0
+        self.task: asyncio.Task[None] | None = None
+        self._stock, self._ticket, self._tables, self._ends = stock, ticket, tables, ends
+        self._copies = 0
+        self._copying = True
+        self._ended = self._released = False
+        self._success: int | None = None  # it waits for the release
+
+    def fail(self, error: AkvError) -> None:
+        self._end(error)
+        self.halt()
+
+    def halt(self) -> None:
+        """Stop now, and succeed with what is done."""
+        if self.task is not None and self.task is not asyncio.current_task():
+            self.task.cancel()
+        if self._success is None:
+            self._success = self._tokens()
+        self._stop_copying()
+
+    def _tokens(self) -> int:
+        raise NotImplementedError
+
+    def _stop_copying(self) -> None:
+        self._copying = False
+        self._review()
+
+    async def _copy(self, threads: Executor, slot: Slot, work: Callable[[], _T]) -> _T:
+        if not self._copying:
+            raise asyncio.CancelledError  # its task has been cancelled, and has not heard yet
+
+        def over(_: object) -> None:
+            let_go()
+            self._copies -= 1
+            self._review()
+
+        copy = asyncio.get_running_loop().run_in_executor(threads, work)
+        let_go, self._copies = slot.keep(), self._copies + 1
+        copy.add_done_callback(over)
+        return await asyncio.shield(copy)  # a thread cannot be stopped
+
+    def _review(self) -> None:
+        if self._copying or self._copies:
+            return
+        if not self._released:
+            self._released = True
+            self._ends.release()
+        if self._success is not None:
+            self._end((self._success, self.moved))
+
+    def _end(self, outcome: tuple[int, int] | AkvError) -> None:
+        if not self._ended:
+            self._ended = True
+            self._ends.end(outcome)
+
+    def _entries(
+        self, names: Names, stops: Callable[[Family], list[range]], *, share: bool
+    ) -> Iterator[Entry]:
+        """In the order of their tokens. With `share`, replicas take pages in turn."""
+        parts = self._stock.parts
+        each = (zip(chain(*stops(part.family)), repeat(n)) for n, part in enumerate(parts))
+        for stop, number in heapq.merge(*each):
+            part = parts[number]
+            size = part.family.page_tokens
+            position = stop // size - 1 if size else 0
+            start, page = position * size if size else stop - 1, self._tables[part.group][position]
+            for name, pack, (place, count) in zip(
+                names.of_page(part.family, stop, part.slices),
+                part.packs,
+                part.replicas,
+                strict=True,
+            ):
+                if not share or position % count == place:
+                    yield Entry(name, start, int(page), part.entry_bytes, pack)
+
+    def _batches(self, entries: Iterable[Entry]) -> Iterator[list[Entry]]:
+        batch, used = list[Entry](), 0
+        for entry in entries:
+            if used + entry.size > self._stock.slot_bytes or len(batch) == _MOST_ENTRIES:
+                yield batch
+                batch, used = [], 0
+            batch.append(entry)
+            used += aligned(entry.size)
+        if batch:
+            yield batch
+
+
+def aligned(size: int) -> int:
+    return size + -size % ALIGNMENT
+
+
+def places(slot: Slot, batch: Sequence[Entry]) -> list[Bytes]:
+    """Lay `batch` out in `slot`."""
+    found, start = [], 0
+    for entry in batch:
+        found.append(slot.memory[start : start + entry.size])
+        start += aligned(entry.size)
+    return found

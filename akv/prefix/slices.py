@@ -1,0 +1,134 @@
+"""Cutting a rank's pages into entries that are the same at every tensor-parallel size."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from akv.cache.cache import Cache
+from akv.cache.layout import Axis, Buffer, GroupLayout, Ints
+from akv.cache.views import View
+from akv.errors import ConfigError
+from akv.planning.leg import DESTINATION, SOURCE
+from akv.planning.pattern import Geometry, overlap
+from akv.prefix.catalog import Family
+from akv.prefix.entries import HEADER_BYTES
+
+_FEW = 32  # an axis up to this long has a slice for each index
+_MOST = 96  # a longer one has the greatest divisor of this that fits
+
+
+class Block(NamedTuple):
+    """Fragments of one width. Each is at `stored` in an entry, and at `offsets` in its page."""
+
+    width: int
+    stored: Ints
+    buffers: Ints
+    offsets: Ints
+
+
+class Holding(NamedTuple):
+    """The slices of one family that a rank has."""
+
+    family: Family
+    group: int
+    slices: range
+    entry_bytes: int
+    blocks: list[list[Block]]  # for each slice
+
+
+class _Member(NamedTuple):
+    number: int
+    buffer: Buffer
+    order: tuple[str, ...]  # of its axes in an entry
+    cut: Axis | None
+
+
+def holdings_of(cache: Cache) -> list[Holding]:
+    """Raises `ConfigError` if the rank's shards do not consist of whole slices."""
+    layout, kinds = cache._layout, dict[tuple[int, int], list[_Member]]()
+    for number, (view, buffer) in enumerate(zip(cache._views, layout.buffers, strict=True)):
+        member = _member(number, view, buffer)
+        kinds.setdefault((layout.homes[number], _count(member.cut)), []).append(member)
+    return [
+        _holding(home, layout.groups[home], count, some) for (home, count), some in kinds.items()
+    ]
+
+
+def _member(number: int, view: View, buffer: Buffer) -> _Member:
+    """Heads are cut even on a rank that has them all, since another engine may shard them."""
+    cuts = [axis for axis in buffer.axes if axis.name in {*(view.shards or ()), "head"}]
+    if len(cuts) > 1:
+        names = [axis.name for axis in cuts]
+        raise ConfigError(f"stores can cut a buffer along one axis, and {buffer.name} has {names}")
+    present = {axis.name for axis in buffer.axes} | {"token"}
+    order = dict.fromkeys([*(axis.name for axis in cuts), *(a for a in view.axes if a in present)])
+    return _Member(number, buffer, tuple(order), cuts[0] if cuts else None)
+
+
+def _count(cut: Axis | None) -> int:
+    return 1 if cut is None else cut.total if cut.total <= _FEW else math.gcd(cut.total, _MOST)
+
+
+def _own_slices(member: _Member, count: int) -> range:
+    if (cut := member.cut) is None:
+        return range(1)
+    if cut.first % (width := cut.total // count) or cut.size % width:
+        raise ConfigError(
+            f"stores cut the {cut.name} axis of {member.buffer.name} at multiples of {width}, "
+            f"and this rank has {cut.first} to {cut.stop}"
+        )
+    return range(cut.first // width, cut.stop // width)
+
+
+def _holding(home: int, group: GroupLayout, count: int, members: list[_Member]) -> Holding:
+    slices, *others = {_own_slices(member, count) for member in members}
+    if others:
+        raise ConfigError(
+            f"stores need the buffers of {members[0].buffer.name}'s group sharded alike"
+        )
+    described = [
+        [b.layer, b.role, b.dtype, b.format, [[name, b.shape.get(name)] for name in order]]
+        for _, b, order, _ in members
+    ]
+    shape = [count, group.page_tokens, group.window, group.sinks]
+    family = Family(msgspec.json.encode([*shape, described]).decode(), *shape)  # type: ignore[arg-type]
+    blocks = [_blocks(members, _stored(members, family, number), group) for number in slices]
+    size = HEADER_BYTES + sum(block.width * len(block.stored) for block in blocks[0])
+    return Holding(family, home, slices, size, blocks)
+
+
+def _stored(members: list[_Member], family: Family, number: int) -> Iterator[Buffer]:
+    """Describe one slice's entry as buffers that are packed end to end."""
+    address = HEADER_BYTES
+    for _, buffer, order, cut in members:
+        axes = {axis.name: axis for axis in buffer.axes}
+        if cut is not None:
+            width = cut.total // family.slices
+            axes[cut.name] = replace(cut, first=number * width, size=width)
+        stride, token_stride = buffer.itemsize, None
+        for name in reversed(order):
+            if name == "token":
+                token_stride, stride = stride, stride * (family.page_tokens or 1)
+            else:
+                axes[name], stride = replace(axes[name], stride=stride), stride * axes[name].size
+        yield replace(buffer, address=address, token_stride=token_stride, axes=tuple(axes.values()))
+        address += stride
+
+
+def _blocks(members: list[_Member], stored: Iterator[Buffer], group: GroupLayout) -> list[Block]:
+    widths: dict[int, list[Ints]] = {}
+    for (number, buffer, _, _), packed in zip(members, stored, strict=True):
+        box = overlap(packed, buffer)
+        assert box is not None
+        geometry = Geometry.of(packed, buffer, box)
+        cells = 1 if buffer.token_stride is None else group.page_tokens or 1
+        (width, ours), (_, theirs) = (
+            geometry.pattern(cells, side) for side in (SOURCE, DESTINATION)
+        )
+        columns = np.stack([packed.address + ours, np.full_like(ours, number), theirs])
+        widths.setdefault(width, []).append(columns)
+    return [Block(width, *np.concatenate(some, axis=1)) for width, some in widths.items()]

@@ -1,0 +1,235 @@
+"""A runtime's stores: starting and closing them, and admitting lookups, fetches and publishes."""
+
+import asyncio
+import itertools
+import math
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context
+from dataclasses import dataclass
+
+import anyio
+
+from akv.backends import defer_to_loop
+from akv.cache.layout import Tables
+from akv.cache.pages import Pages
+from akv.errors import AkvError, ClosedError, ConfigError, TransferCancelledError, TransportError
+from akv.prefix import tables as checked
+from akv.prefix.catalog import Catalog
+from akv.prefix.fetch import Fetch
+from akv.prefix.job import Job, Part, Stock, aligned
+from akv.prefix.lookup import lookup
+from akv.prefix.packing import Pack, packer_for
+from akv.prefix.prompt import Prompt
+from akv.prefix.publish import Publish
+from akv.prefix.tier import DIRECTIONS, Direction, Tier
+from akv.protocol.messages import Failure
+from akv.protocol.request import Held
+from akv.runtime.configuration import Configuration
+from akv.runtime.copying import DEVICE_POLL, mark
+from akv.runtime.ledger import Ledger
+from akv.runtime.ranks import Roster
+from akv.runtime.routes import SLOT_MEMORY
+from akv.runtime.transfer import Result, Transfer
+from akv.ticket import Ticket
+
+
+@dataclass
+class _Ends:
+    """Takes a job's two ends to the ledger, and returns its pages' bytes to each tier's limit."""
+
+    ledger: Ledger
+    number: int
+    ticket: Ticket
+    direction: Direction
+    tiers: Sequence[Tier]
+    size: int
+
+    def end(self, outcome: tuple[int, int] | AkvError) -> None:
+        if isinstance(outcome, AkvError):
+            self.ledger.conclude(self.number, outcome)
+        else:
+            self.ledger.conclude(self.number, Result(self.ticket, outcome[1], None, 0, outcome[0]))
+
+    def release(self) -> None:
+        for tier in self.tiers:
+            tier.lanes[self.direction].leased -= self.size
+        self.ledger.release(self.number)
+
+
+class Prefixes:
+    """It shares only the lender with the peers' side, so either can fail alone."""
+
+    def __init__(self, config: Configuration) -> None:
+        self.tiers, self.ledger = config.tiers, Ledger(config.cache)
+        self._cache, self._holdings, self._settings = config.cache, config.holdings, config.settings
+        named = {tier.name: tier for tier in self.tiers}
+        self._routes = {
+            direction: [named[name] for name in config.routes.get((direction, SLOT_MEMORY), ())]
+            for direction in DIRECTIONS
+        }
+        sizes = [aligned(holding.entry_bytes) for holding in self._holdings]
+        self._slot_bytes = max([aligned(config.settings.slot_bytes), *sizes])
+        self._threads = [
+            ThreadPoolExecutor(count, name, defer_to_loop)
+            for count, name in ((2, "akv-fetch"), (1, "akv-publish"))
+        ]
+        self._numbers = itertools.count()
+        self._jobs: dict[asyncio.Task[None], Job] = {}
+        self._draining: asyncio.TimerHandle | None = None
+        self._unclosed: list[Tier] = []
+
+    async def start(self) -> None:
+        self._packs = await anyio.to_thread.run_sync(self._compile)
+        for tier in self.tiers:
+            try:
+                await tier.start(
+                    self._slot_bytes, [d for d in DIRECTIONS if tier in self._routes[d]]
+                )
+            except AkvError:
+                raise
+            except Exception as error:
+                raise ConfigError(f"the store {tier.name!r} did not start: {error}") from error
+
+    def open(self, roster: Roster, digest: str) -> None:
+        """The ranks have met, so the whole engine's entries can be named."""
+        self._sources, parts = roster.endpoints, []
+        for holding, packs in zip(self._holdings, self._packs, strict=True):
+            family, group, slices, size, _ = holding
+            replicas = [roster.replicas(family, number) for number in slices]
+            parts.append(Part(family, group, slices, size, packs, replicas))
+        catalog = Catalog(digest, roster.families)
+        self._stock = Stock(catalog, parts, self._slot_bytes, *self._threads)
+
+    async def lookup(self, prompt: Prompt, tokens: int | None) -> int:
+        count = self._admit(prompt, tokens)
+        return await lookup(self._stock.catalog, self._routes["fetch"], prompt, count)
+
+    def fetch(
+        self, prompt: Prompt, pages: Pages, tokens: int | None, have: int, timeout: float | None
+    ) -> Transfer:
+        ticket, turn = self._ticket("fetch", prompt, tokens)
+        step = self._stock.catalog.step
+        tables, target = checked.to_fetch(self._cache, pages, ticket.tokens, have, step)
+        ends, tables = self._share("fetch", prompt, ticket, tables)
+        job = Fetch(self._stock, ticket, tables, ends, ends.tiers, int(have), target)
+        return self._start(job, prompt, tables, ends, turn, timeout)
+
+    def publish(
+        self, prompt: Prompt, pages: Pages, tokens: int | None, have: int, history: int | None
+    ) -> Transfer:
+        ticket, turn = self._ticket("publish", prompt, tokens)
+        history = ticket.tokens if history is None else history
+        step = self._stock.catalog.step
+        tables = checked.to_publish(self._cache, pages, ticket.tokens, have, history, step)
+        ends, tables = self._share("publish", prompt, ticket, tables)
+        job = Publish(self._stock, ticket, tables, ends, ends.tiers, int(have), int(history))
+        return self._start(job, prompt, tables, ends, turn, None)
+
+    def held(self) -> tuple[Held, ...]:
+        return tuple(held for tier in self.tiers for held in tier.held())
+
+    @property
+    def unclosed(self) -> list[str]:
+        """The stores that were told to close, and have not."""
+        return [tier.name for tier in self._unclosed]
+
+    def drain(self, timeout: float) -> None:
+        """Admit nothing more, and cut short what is not done after `timeout`."""
+        loop = asyncio.get_running_loop()
+        if self._draining is None or loop.time() + timeout < self._draining.when():
+            self._draining = loop.call_later(timeout, self._halt_all, context=Context())
+
+    async def drained(self) -> None:
+        await self._released()
+        await asyncio.gather(*(tier.settle() for tier in self.tiers))
+
+    async def close(self) -> None:
+        await self._released()
+        clean = await asyncio.gather(*(tier.close() for tier in self.tiers))
+        self._unclosed = [
+            tier for tier, closed in zip(self.tiers, clean, strict=True) if not closed
+        ]
+        if self._draining is not None:
+            self._draining.cancel()
+        for threads in self._threads:
+            threads.shutdown(wait=False)
+
+    async def _released(self) -> None:
+        for transfer in self.ledger.unreleased():
+            await transfer.released()
+        if self._jobs:
+            await asyncio.wait(self._jobs)
+
+    def _halt_all(self) -> None:
+        for job in list(self._jobs.values()):
+            job.halt()
+
+    def _compile(self) -> list[list[Pack]]:
+        packer = packer_for(self._cache)
+        return [list(map(packer.compile, holding.blocks)) for holding in self._holdings]
+
+    def _admit(self, prompt: Prompt, tokens: int | None) -> int:
+        if self._draining is not None:
+            raise ClosedError("the runtime is draining or has closed, and admits nothing more")
+        return checked.count_of(self._cache, prompt, tokens)
+
+    def _ticket(
+        self, direction: Direction, prompt: Prompt, tokens: int | None
+    ) -> tuple[Ticket, int]:
+        count = self._admit(prompt, tokens)
+        ticket = Ticket(prompt.key, source=self._sources, tokens=count)
+        return ticket, self.ledger.turn(direction, ticket)
+
+    def _share(
+        self, direction: Direction, prompt: Prompt, ticket: Ticket, tables: Tables
+    ) -> tuple[_Ends, Tables]:
+        """Choose the tiers that have room for a job. With none, it needs no pages."""
+        size, tiers = self._cache._layout.size(tables), []
+        limit = self._settings.max_receives if direction == "fetch" else self._settings.max_sends
+        for tier in self._routes[direction] if prompt._named else ():
+            room = tier.lanes[direction].leased + size <= tier.settings.lease_bytes
+            if room and tier.serves(direction) and len(self._jobs) < limit:
+                tiers.append(tier)
+            else:
+                tier.counts["dropped" if direction == "publish" else "skipped"] += 1
+        ends = _Ends(self.ledger, next(self._numbers), ticket, direction, tiers, size)
+        return ends, tables if tiers else ()
+
+    def _start(
+        self,
+        job: Fetch | Publish,
+        prompt: Prompt,
+        tables: Tables,
+        ends: _Ends,
+        turn: int,
+        timeout: float | None,
+    ) -> Transfer:
+        def cancel(failure: Failure | None) -> None:
+            failure = failure or Failure.of(TransferCancelledError, "it was cancelled")
+            job.fail(failure.error(str(ends.ticket)))
+
+        async def run() -> None:
+            try:
+                while fired is not None and not fired():  # noqa: ASYNC110 (nothing signals it)
+                    await anyio.sleep(DEVICE_POLL)
+                with anyio.move_on_after(math.inf if timeout is None else timeout):
+                    await job.run(prompt)
+            except Exception as error:
+                job.fail(TransportError(f"{ends.ticket}: a copy failed: {error!r}"))
+            job.halt()
+
+        fired = mark(self._cache.device) if tables else None
+        lease = self._cache._lender.lease(tables, writes=isinstance(job, Fetch))
+        lease.give_way = job.give_way if isinstance(job, Publish) else None
+        for tier in ends.tiers:
+            tier.lanes[ends.direction].leased += ends.size
+        transfer = Transfer(ends.ticket, ends.direction, cancel, turn=turn)
+        self.ledger.open(ends.number, transfer, lease)
+        if ends.tiers:
+            job.task = asyncio.create_task(run(), name=f"akv-{ends.direction}", context=Context())
+            self._jobs[job.task] = job
+            job.task.add_done_callback(self._jobs.pop)
+        else:
+            job.halt()
+        return transfer

@@ -1,0 +1,63 @@
+"""Building each backend once, and the table that says which of them carries what."""
+
+import re
+from collections.abc import Mapping, Sequence
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+from akv.backends import STORE_ENTRY_POINTS, Store, StoreSpec
+from akv.prefix.tier import DIRECTIONS, Tier
+from akv.settings import StoreSettings, problems_with_store
+
+Routes = Mapping[tuple[str, str], tuple[str, ...]]
+"""For each direction and kind of memory, the backends that carry it, in order."""
+
+SLOT_MEMORY = "cpu"  # all that a store is lent, wherever the cache is
+
+_URL = re.compile(r"(?P<scheme>[A-Za-z][A-Za-z0-9+.-]*)://(?:.*@)?(?P<place>[^?#]*).*", re.DOTALL)
+
+
+def factory_of(group: str, name: str, what: str) -> Any:
+    installed = entry_points(group=group)
+    if name not in installed.names:
+        raise ValueError(
+            f"no {what} is named {name!r}: the installed ones are {sorted(installed.names)}"
+        )
+    try:
+        return installed[name].load()
+    except ImportError as error:
+        raise ValueError(f"the {name} {what} cannot be imported: {error}") from error
+
+
+def tier_of(given: object) -> Tier:
+    """Raises `ValueError` with the store's name, and never with its password."""
+    settings = given if isinstance(given, StoreSettings) else StoreSettings(given)  # type: ignore[arg-type]
+    if problems := problems_with_store(settings):
+        raise ValueError("; ".join(problems))
+    if isinstance(url := settings.url, str) and (parts := _URL.fullmatch(url)):
+        scheme, name = parts["scheme"].lower(), f"{parts['scheme']}://{parts['place']}"
+    else:
+        path = Path(url).expanduser().absolute()
+        scheme, name, url = "file", str(path), path.as_uri()
+    try:
+        factory = factory_of(STORE_ENTRY_POINTS, scheme, "store")
+        store: Store = factory(StoreSpec(url, float(settings.timeout), dict(settings.options)))
+    except (ValueError, ImportError) as error:
+        raise ValueError(f"store {name!r}: {error}") from None
+    if SLOT_MEMORY not in store.memory:
+        raise ValueError(
+            f"store {name!r} takes {list(store.memory)} memory, and slots are on the host"
+        )
+    return Tier(store, settings, name)
+
+
+def routes_of(transport: str, memory: str, tiers: Sequence[Tier]) -> Routes:
+    if len(names := [tier.name for tier in tiers]) > len(set(names)):
+        raise ValueError(f"a store is listed twice among {names}")
+    peers = {(direction, memory): (transport,) for direction in ("send", "receive")}
+    stores = {
+        (direction, SLOT_MEMORY): tuple(t.name for t in tiers if getattr(t.settings, direction))
+        for direction in DIRECTIONS
+    }
+    return peers | {route: names for route, names in stores.items() if names}
