@@ -2,13 +2,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench servers
 
 demo: .venv/installed
 	@$(BIN)/akv demo $(ARGS)
 
 test: .venv/installed
-	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -rfEs $(ARGS)
 
 bench: .venv/installed
 	@$(BIN)/akv bench $(ARGS)
@@ -18,6 +18,15 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# For the stores' tests, which skip without them. This needs apt, as root, and micromamba.
+servers: .servers/bin/weed
+	@command -v redis-server >/dev/null || \
+		{ apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qqy redis-server; }
+
+# 4.18 works too, but refuses writes for its first 15 seconds.
+.servers/bin/weed:
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.servers" --channel conda-forge seaweedfs=4.09
 
 .venv/installed: pyproject.toml constraints.txt
 	@echo "Installing into .venv, which takes a few minutes the first time" >&2

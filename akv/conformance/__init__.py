@@ -1,18 +1,24 @@
-"""Tests that any transport's author can run, with pytest and pytest-asyncio.
+"""Tests that any backend's author can run, with pytest and pytest-asyncio.
 
-    from akv.conformance import TransportSuite
+    from akv.conformance import StoreSuite, TransportSuite
 
     class TestMine(TransportSuite):
         transport = "mine"
         options = {"lanes": "2"}
+
+    class TestMyStore(StoreSuite):
+        @pytest.fixture
+        def spec(self):
+            return StoreSpec("mine://localhost/tests", timeout=30, options={})
 
 They move real bytes in host memory, within one process and to and from a child that they freeze.
 """
 
 import pytest
 
-pytest.register_assert_rewrite("akv.conformance.suite")
+pytest.register_assert_rewrite("akv.conformance.stores", "akv.conformance.suite")
 
+from akv.conformance.stores import StoreSuite  # noqa: E402
 from akv.conformance.suite import TransportSuite  # noqa: E402
 
-__all__ = ["TransportSuite"]
+__all__ = ["StoreSuite", "TransportSuite"]

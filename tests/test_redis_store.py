@@ -1,0 +1,203 @@
+"""What the Redis store does beyond the contract, against a real server."""
+
+import asyncio
+import os
+import subprocess
+from dataclasses import replace
+from urllib.parse import quote
+
+import pytest
+import redis
+
+from akv.backends import StoreSpec
+from akv.conformance.leaks import held
+from akv.conformance.lending import LARGE, lend, new_names
+from tests.support.servers import HOST, PATIENT, Redis, program
+
+
+@pytest.fixture
+def server():
+    with Redis() as server:
+        yield server
+
+
+@pytest.fixture
+def client(server):
+    with redis.Redis(HOST, server.port) as client:
+        yield client
+
+
+async def test_keys_lie_in_their_namespace_and_database(server):
+    url = f"valkey://{HOST}:{server.port}/3?namespace={quote('é {*} ')}+"
+    async with lend(StoreSpec(url, PATIENT, {})) as lent:
+        await lent.write(names := new_names(1), [b"value"])
+    with redis.Redis(HOST, server.port, db=3) as client:
+        assert client.keys() == [f"é {{*}} +:{names[0]}".encode()]
+        assert client.ttl(client.keys()[0]) == -1
+
+
+async def test_write_and_touch_set_the_ttl_and_nothing_else_does(server, client):
+    async with lend(server.spec(namespace="n", ttl="1000000")) as lent:
+        await lent.write(names := new_names(2), [b"one", b"two"])
+        for name in names:
+            assert 500_000 < client.ttl(f"n:{name}") <= 1_000_000
+            client.expire(f"n:{name}", 500_000)
+        assert await lent.has(names) == [True, True]
+        assert await lent.holds(names, [b"one", b"two"])
+        await lent.store.touch(names[:1])
+        assert [client.ttl(f"n:{name}") > 500_000 for name in names] == [True, False]
+
+
+@pytest.mark.parametrize("options", [{}, {"ttl": "1000000"}])
+async def test_touch_counts_as_a_use_and_has_does_not(server, client, options):
+    names = new_names(2)
+    client.set("sample", b"value")
+    for name in names:
+        client.restore(f"n:{name}", 0, client.dump("sample"), idletime=10_000)
+    async with lend(server.spec(namespace="n", **options)) as lent:
+        assert await lent.has(names) == [True, True]
+        await lent.store.touch(names[:1])
+    assert [client.object("idletime", f"n:{name}") > 5000 for name in names] == [False, True]
+
+
+async def test_a_key_of_another_type_is_a_miss(server, client):
+    names = new_names(2)
+    client.rpush(f"n:{names[0]}", b"item")
+    async with lend(server.spec(namespace="n")) as lent:
+        await lent.write(names[1:], [b"value"])
+        assert await lent.has(names) == [False, True]
+        assert await lent.holds(names, [None, b"value"])
+
+
+async def test_an_oversized_value_is_not_read_whole(server, client):
+    names = new_names(1)
+    client.setrange(f"n:{names[0]}", 8 * LARGE, b"!")
+    async with lend(server.spec(namespace="n")) as lent:
+        assert await lent.read(names, 1000) == [(1001, bytes(1000))]
+    assert client.info("stats")["total_net_output_bytes"] < LARGE
+
+
+async def test_a_lookup_is_sent_whole_before_any_answer_is_awaited(server, monkeypatch):
+    events, connection = [], redis.asyncio.Connection
+
+    def noting(method):
+        return lambda *arguments: events.append(method.__name__) or method(*arguments)
+
+    async with lend(server.spec()) as lent:
+        names = new_names(16_000)
+        await lent.write(names[-1:], [b"value"])
+        for method in connection.send_packed_command, connection.read_response:
+            monkeypatch.setattr(connection, method.__name__, noting(method))
+        assert await lent.has(names) == [False] * 15_999 + [True]
+    assert "send_packed_command" not in events[events.index("read_response") :]
+
+
+async def test_a_full_server_fails_writes_and_serves_the_rest(server, client):
+    async with lend(server.spec()) as lent:
+        await lent.write(names := new_names(1), [b"value"])
+        client.config_set("maxmemory", 1)
+        with pytest.raises(OSError, match="maxmemory"):
+            await lent.write(new_names(3), [b"more"] * 3)
+        await lent.store.touch(names)
+        assert await lent.has(names) == [True]
+        assert await lent.holds(names, [b"value"])
+
+
+async def test_a_store_outlives_its_server(server):
+    server.kill()
+    async with lend(server.spec()) as lent:
+        with pytest.raises(OSError, match="ConnectionError"):
+            await lent.has(names := new_names(1))
+        for _ in range(2):  # the second time, the store holds a dead connection
+            server.restart()
+            assert await lent.has(names) == [False]
+            await lent.write(names, [b"value"])
+        server.kill()
+        with pytest.raises(OSError, match="ConnectionError"):
+            await lent.read(names, 10)
+
+
+async def test_a_frozen_server_times_out_and_its_late_answers_go_nowhere(server, monkeypatch):
+    before, names = held(), new_names(2)
+    async with lend(server.spec()) as lent:
+        await lent.write(names, [b"one", b"two"])
+        await asyncio.gather(*(lent.has(names) for _ in range(4)))
+        with server.frozen(), monkeypatch.context() as patch:
+            patch.setattr(lent.store._pool, "_timeout", 0.2)
+            failures = await asyncio.gather(
+                lent.write(new_names(7), [os.urandom(LARGE)] * 7),  # more than a socket takes
+                lent.read(names[:1], 10),
+                lent.has(names),
+                lent.store.touch(names),
+                lent.store.delete(new_names(1)),
+                return_exceptions=True,
+            )
+            assert [type(failure) for failure in failures] == [TimeoutError] * 5
+            await asyncio.sleep(0.01)  # a transport closes in the loop's next turn
+            assert not [each for each in held() - before if "socket" in each]
+        assert await lent.holds(names[1:], [b"two"])
+        assert lent.is_untouched()
+
+
+async def test_has_and_read_do_not_wait_for_writes(server, monkeypatch):
+    resume, send = asyncio.Event(), redis.asyncio.Connection.send_packed_command
+
+    async def slow_to_set(connection, pieces, **options):
+        if b"\r\nSET\r\n" in pieces[0]:
+            await resume.wait()
+        await send(connection, pieces, **options)
+
+    async with lend(server.spec()) as lent:
+        monkeypatch.setattr(redis.asyncio.Connection, "send_packed_command", slow_to_set)
+        writes = [asyncio.create_task(lent.write(new_names(1), [b"value"])) for _ in range(32)]
+        await asyncio.sleep(0)
+        assert await lent.has(new_names(1)) == [False]
+        assert await lent.read(new_names(1), 10) == [None]
+        assert not any(write.done() for write in writes)
+        resume.set()
+        await asyncio.gather(*writes)
+
+
+async def test_start_refuses_a_wrong_login_or_database(server, client):
+    client.config_set("requirepass", password := "p@ss/w+rd%")
+    place = f"{HOST}:{server.port}"
+    right = StoreSpec(f"redis://:{quote(password, safe='')}@{place}", PATIENT, {})
+    for spec in right, replace(right, url=f"redis://{place}", options={"password": password}):
+        async with lend(spec) as lent:
+            assert await lent.has(new_names(1)) == [False]
+    for url in f"redis://{place}", f"redis://:hunter2@{place}", f"{right.url}/99":
+        with pytest.raises(ValueError, match="the server refuses") as caught:
+            async with lend(replace(right, url=url)):
+                pass
+        assert "hunter2" not in str(caught.value)
+
+
+async def test_start_refuses_cluster_mode():
+    with (
+        Redis("--cluster-enabled", "yes", "--cluster-port", "{spare}") as server,
+        pytest.raises(ValueError, match="cluster mode"),
+    ):
+        async with lend(server.spec()):
+            pass
+
+
+async def test_tls_checks_the_server(tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    command = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=akv"
+    files = ["-keyout", key, "-out", certificate, "-addext", f"subjectAltName=IP:{HOST}"]
+    tls = ["--tls-port", "{spare}", "--tls-auth-clients", "no"]
+
+    await asyncio.to_thread(
+        subprocess.run, [program("openssl"), *command.split(), *files], check=True
+    )
+    with Redis(*tls, "--tls-cert-file", certificate, "--tls-key-file", key) as server:
+        spec, names = StoreSpec(f"rediss://{HOST}:{server.ports[1]}", PATIENT, {}), new_names(1)
+        async with lend(replace(spec, options={"ssl_ca_certs": str(certificate)})) as lent:
+            await lent.write(names, [value := os.urandom(LARGE)])
+            assert await lent.holds(names, [value])
+        async with lend(spec) as lent:
+            with pytest.raises(OSError, match="CERTIFICATE_VERIFY_FAILED"):
+                await lent.has(names)
+        with pytest.raises(ValueError, match="cannot load"):
+            async with lend(replace(spec, options={"ssl_ca_certs": str(tmp_path / "missing")})):
+                pass

@@ -1,0 +1,98 @@
+"""obstore, set up to give up in time and to fail only with `OSError`."""
+
+import asyncio
+import os
+import re
+from collections.abc import Awaitable, Callable, Mapping
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from obstore.exceptions import BaseError, UnknownConfigurationKeyError
+from obstore.store import S3Store
+
+T = TypeVar("T")
+
+_HTTP_OPTIONS = (
+    "allow_http",
+    "allow_invalid_certificates",
+    "connect_timeout",
+    "http1_only",
+    "pool_idle_timeout",
+    "pool_max_idle_per_host",
+    "proxy_ca_certificate",
+    "proxy_excludes",
+    "proxy_url",
+    "randomize_addresses",
+    "root_certificate",
+    "user_agent",
+)
+_SECRET = re.compile(r"secret|token$|key_base64|proxy_url", re.IGNORECASE)
+_ENDPOINT = re.compile(r"https?://([\w.-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?(/[\w./~%-]*)?", re.ASCII)
+_PAUSE = timedelta(milliseconds=50)
+
+
+class Client:
+    def __init__(self, bucket: str, prefix: str, options: Mapping[str, str], timeout: float):
+        self._timeout = timeout
+        variables = {name: text for name, text in os.environ.items() if name.startswith("AWS_")}
+        given = [*variables.items(), *options.items()]
+        self._secrets = [text for name, text in given if text and _SECRET.search(name)]
+        config: Any = {name: text for name, text in options.items() if name not in _HTTP_OPTIONS}
+        # Given any HTTP option, obstore no longer reads the variables for the others.
+        every = {name[4:].lower(): text for name, text in variables.items()} | dict(options)
+        http: Any = {name: text for name, text in every.items() if name in _HTTP_OPTIONS}
+        if endpoint := next(filter(None, map(every.get, ("endpoint", "endpoint_url"))), None):
+            if not _ENDPOINT.fullmatch(endpoint):
+                raise ValueError("endpoint must be a URL such as https://host:port, with no login")
+            if endpoint.startswith("http:"):
+                http.setdefault("allow_http", "true")
+        try:
+            self.bucket = S3Store(
+                bucket,
+                prefix=prefix or None,
+                config=config,
+                client_options=http | {"timeout": timedelta(seconds=timeout)},
+                # Once, for a kept connection that has closed or a passing 503. The default is ten.
+                retry_config={
+                    "max_retries": 1,
+                    "retry_timeout": timedelta(seconds=timeout),
+                    "backoff": {"init_backoff": _PAUSE, "max_backoff": 2 * _PAUSE, "base": 2},
+                },
+            )
+        except UnknownConfigurationKeyError as error:
+            raise ValueError(f"the store has no such option: {self._reason(error)}") from None
+        except (BaseError, ValueError, TypeError) as error:
+            raise ValueError(
+                f"the store's URL or options are wrong: {self._reason(error)}"
+            ) from None
+
+    async def each(
+        self, turns: asyncio.Semaphore, count: int, request: Callable[[int], Awaitable[T]]
+    ) -> list[T]:
+        """Make `count` requests, as many at once as `turns` allows. The first failure ends all."""
+
+        async def run(index: int) -> T:
+            return await request(index)
+
+        tasks: list[asyncio.Task[T]] = []
+        try:
+            async with asyncio.timeout(self._timeout), asyncio.TaskGroup() as group:
+                for index in range(count):
+                    await turns.acquire()
+                    tasks.append(task := group.create_task(run(index)))
+                    task.add_done_callback(lambda _: turns.release())
+                    await asyncio.sleep(0)
+        except TimeoutError:
+            raise TimeoutError(f"S3 did not answer within {self._timeout:g} s") from None
+        except BaseExceptionGroup as failures:
+            raise OSError(f"S3 failed: {self._reason(failures.exceptions[0])}") from None
+        return [task.result() for task in tasks]
+
+    def close(self) -> None:
+        del self.bucket  # obstore closes its connections when it is freed
+
+    def _reason(self, error: BaseException) -> str:
+        reason = str(error).partition("\n\nDebug source")[0]
+        for secret in self._secrets:  # a server's complaint may quote one
+            reason = reason.replace(secret, "***")
+        return " ".join(reason.split())[:500]

@@ -1,0 +1,82 @@
+"""The S3 store's calls. obstore's threads never see a buffer, as they may outlast a call."""
+
+import asyncio
+from collections.abc import Sequence
+
+from obstore.exceptions import GenericError, NotFoundError
+
+from akv.backends import Region
+from akv_stores.s3.client import Client
+
+_MISSING = FileNotFoundError, NotFoundError
+_TRANSFERS = 32  # at once, in each direction
+_DELETES = 1000  # in one request, which is S3's limit
+
+
+class S3Store:
+    memory = ("cpu",)
+    exclusive = False
+    batch = 128
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._lookups = asyncio.Semaphore(self.batch)
+        self._reads, self._writes = asyncio.Semaphore(_TRANSFERS), asyncio.Semaphore(_TRANSFERS)
+
+    async def start(self, regions: list[Region]) -> None:
+        pass
+
+    async def has(self, names: Sequence[str]) -> list[bool]:
+        sizes = await self._client.each(self._lookups, len(names), lambda i: self._size(names[i]))
+        return [size is not None for size in sizes]
+
+    async def read(self, names: Sequence[str], buffers: Sequence[memoryview]) -> list[int | None]:
+        return await self._client.each(
+            self._reads, len(names), lambda i: self._read(names[i], buffers[i])
+        )
+
+    async def write(self, names: Sequence[str], buffers: Sequence[memoryview]) -> None:
+        # Never in parts: those of a killed writer would stay, unseen and paid for.
+        await self._client.each(
+            self._writes,
+            len(names),
+            lambda i: self._client.bucket.put_async(
+                names[i], bytes(buffers[i]), use_multipart=False
+            ),
+        )
+
+    async def touch(self, names: Sequence[str]) -> None:
+        pass
+
+    async def delete(self, names: Sequence[str]) -> None:
+        parts = [list(names[start : start + _DELETES]) for start in range(0, len(names), _DELETES)]
+        await self._client.each(
+            self._writes, len(parts), lambda i: self._client.bucket.delete_async(parts[i])
+        )
+
+    async def close(self) -> None:
+        self._client.close()
+
+    async def _size(self, name: str) -> int | None:
+        try:
+            return (await self._client.bucket.head_async(name))["size"]
+        except _MISSING:
+            return None
+
+    async def _read(self, name: str, buffer: memoryview) -> int | None:
+        if not buffer:
+            return await self._size(name)
+        try:
+            result = await self._client.bucket.get_async(name, options={"range": (0, len(buffer))})
+        except _MISSING:
+            return None
+        except GenericError as error:
+            # No range lies within an empty value.
+            if "range" in str(error).lower() and not (size := await self._size(name)):
+                return size
+            raise
+        size, value = result.meta["size"], memoryview(await result.bytes_async())
+        if len(value) != min(size, len(buffer)):
+            raise OSError(f"the server sent {len(value)} bytes of a value of {size}")
+        buffer[: len(value)] = value
+        return size
