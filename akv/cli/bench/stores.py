@@ -78,7 +78,10 @@ async def _fetch(
 
     async with runtime:
         size = (await runtime.publish(prompt, range(count))).bytes
-        contenders: list[Callable[[], Awaitable[float]]] = [fetch, *(partial(read, reader) for reader in readers())]
+        contenders: list[Callable[[], Awaitable[float]]] = [
+            fetch,
+            *(partial(read, reader) for reader in readers()),
+        ]
         times: list[list[float]] = [[] for _ in contenders]
         for turn in range(1 + rounds):  # the first warms up
             for index in np.roll(range(len(contenders)), turn):

@@ -1,0 +1,50 @@
+"""Runtimes on real Redis and S3 servers."""
+
+import asyncio
+
+import pytest
+
+import akv
+from tests.support.caches import Kv
+from tests.support.servers import Redis, redis_server, s3_server  # noqa: F401
+
+TOKENS = 400
+PROMPT, OURS, THEIRS = akv.Prompt(range(TOKENS)), range(50), range(63, 13, -1)
+
+
+def settings(server, **limits):
+    spec = server.spec()
+    return akv.StoreSettings(spec.url, options=spec.options, **{"timeout": spec.timeout} | limits)
+
+
+async def stock(start, *stores):
+    worker = await start(path="plain", stores=stores)
+    worker.kv.fill(OURS, TOKENS)
+    assert (await worker.runtime.publish(PROMPT, OURS)).tokens == TOKENS
+    return worker
+
+
+async def test_a_prefix_climbs_from_s3_through_redis_to_a_directory(start, request, tmp_path):
+    redis, s3 = (settings(request.getfixturevalue(f"{kind}_server")) for kind in ("redis", "s3"))
+    await stock(start, s3)
+    for tiers in [redis, s3], [tmp_path, redis], [tmp_path]:
+        worker = await start(Kv(), path="plain", stores=tiers)
+        assert await worker.runtime.lookup(akv.Prompt(range(4000))) == TOKENS
+        assert (await worker.runtime.fetch(PROMPT, THEIRS)).tokens == TOKENS
+        assert worker.kv.holds(THEIRS, TOKENS)
+        await worker.runtime.drain(60)
+        assert list(worker.runtime.statistics().stores.values())[-1].hits == 100
+
+
+@pytest.mark.parametrize("fault", ["freeze", "kill"])
+async def test_a_redis_that_freezes_or_dies_is_a_miss_and_a_warning(start, caplog, tmp_path, fault):
+    with Redis() as server:
+        store = settings(server)
+        await stock(start, store, tmp_path)
+        hasty = akv.StoreSettings(store.url, timeout=0.2)
+        alone, tiered = [await start(path="plain", stores=s) for s in ([hasty], [hasty, tmp_path])]
+        getattr(server, fault)()
+        fetches = (worker.runtime.fetch(PROMPT, THEIRS) for worker in (alone, tiered))
+        assert [result.tokens for result in await asyncio.gather(*fetches)] == [0, TOKENS]
+        assert (alone.kv.written(), tiered.kv.holds(THEIRS, TOKENS)) == (0, True)
+        assert "store_failed" in caplog.text
