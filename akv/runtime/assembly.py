@@ -27,7 +27,7 @@ class Assembly:
 
     def __init__(self, config: Configuration, ranks: Ranks | None) -> None:
         self._config, self._ranks, self._extents = config, ranks, config.cache._extents
-        self.prefixes, self.routes = Prefixes(config), config.routes
+        self.prefixes, self.routes = Prefixes(config, alone=ranks is None), config.routes
         self._hold: Hold | None = None
         self._channel: Channel | None = None
         self._driver: Driver | None = None

@@ -60,8 +60,8 @@ class _Ends:
 class Prefixes:
     """It shares only the lender with the peers' side, so either can fail alone."""
 
-    def __init__(self, config: Configuration) -> None:
-        self.tiers, self.ledger = config.tiers, Ledger(config.cache)
+    def __init__(self, config: Configuration, *, alone: bool) -> None:
+        self.tiers, self.ledger = config.tiers, Ledger(config.cache, alone=alone)
         self._cache, self._holdings, self._settings = config.cache, config.holdings, config.settings
         named = {tier.name: tier for tier in self.tiers}
         self._routes = {
