@@ -105,6 +105,15 @@ async def test_s3_fails_after_one_retry_and_works_again(s3_server, reply):
         assert await lent.holds(names, [b"value"])
 
 
+@pytest.mark.parametrize("variable", ["AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"])
+async def test_s3_prefers_its_option_to_a_variable(s3_server, monkeypatch, variable):
+    async with Relay(s3_server.port) as relay:
+        monkeypatch.setenv(variable, relay.endpoint)
+        async with lend(s3_server.spec()) as lent:
+            assert await lent.has(new_names(1)) == [False]
+        assert relay.requests == 0
+
+
 async def test_a_silent_s3_times_out(s3_server):
     async with Relay(s3_server.port) as relay:
         relay.holding = True

@@ -198,5 +198,7 @@ def redis_server():
 
 @pytest.fixture(scope="session")
 def s3_server():
-    with S3() as server:
+    with pytest.MonkeyPatch.context() as patch, S3() as server:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            patch.delenv(name)
         yield server

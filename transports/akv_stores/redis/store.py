@@ -1,7 +1,7 @@
 """The Redis store's calls. Each is one pipeline, packed and parsed in short steps of the loop."""
 
 import asyncio
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from typing import Any
 
 from redis import exceptions
@@ -10,8 +10,9 @@ from redis.asyncio import Connection
 from akv.backends import Region
 from akv_stores.redis.pool import Pool
 
-_KEYS = 512  # in one command, which keeps both the loop and the server for under a millisecond
+_KEYS = 256  # in one command, which keeps both the loop and the server for under a millisecond
 _STEP = 256 << 10  # bytes to pack between two turns of the loop
+_REPLIES = 16  # to parse between two turns of the loop
 _CONNECTIONS = 4  # for each kind of call, so that none waits for another kind
 
 # One reply for many keys, where plain commands would leave the loop one each to parse.
@@ -59,7 +60,7 @@ class RedisStore:
             # The range includes its end, so one byte more shows a value that does not fit.
             pairs = zip(names, buffers, strict=True)
             await _send(line, (("GETRANGE", self._key(name), 0, len(to)) for name, to in pairs))
-            sizes = [await _receive(line, buffer) for buffer in buffers]
+            sizes = [await _receive(line, buffers[i]) async for i in _paced(len(names))]
             # GETRANGE answers alike for no value and for an empty one.
             unsure = [index for index, size in enumerate(sizes) if size == 0]
             empty = await self._ask(line, _IS_EMPTY, [names[index] for index in unsure])
@@ -133,10 +134,16 @@ async def _send(line: Connection, commands: Iterable[_Command]) -> int:
 
 
 async def _exchange(line: Connection, commands: Iterable[_Command]) -> None:
-    for index in range(await _send(line, commands)):
+    async for _ in _paced(await _send(line, commands)):
         await line.read_response()
-        if index % 128 == 127:
+
+
+async def _paced(count: int) -> AsyncIterator[int]:
+    """Reading a reply that has arrived already does not give the loop a turn."""
+    for index in range(count):
+        if index % _REPLIES == _REPLIES - 1:
             await asyncio.sleep(0)
+        yield index
 
 
 async def _string(line: Connection) -> bytes:

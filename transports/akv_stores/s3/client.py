@@ -31,6 +31,11 @@ _ENDPOINT = re.compile(r"https?://([\w.-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?(/[\w./~
 _PAUSE = timedelta(milliseconds=50)
 
 
+def _endpoint(settings: Mapping[str, str]) -> str | None:
+    names = "endpoint_url_s3", "endpoint", "endpoint_url", "aws_endpoint", "aws_endpoint_url"
+    return next(filter(None, map(settings.get, names)), None)
+
+
 class Client:
     def __init__(self, bucket: str, prefix: str, options: Mapping[str, str], timeout: float):
         self._timeout = timeout
@@ -41,9 +46,10 @@ class Client:
         # Given any HTTP option, obstore no longer reads the variables for the others.
         every = {name[4:].lower(): text for name, text in variables.items()} | dict(options)
         http: Any = {name: text for name, text in every.items() if name in _HTTP_OPTIONS}
-        if endpoint := next(filter(None, map(every.get, ("endpoint", "endpoint_url"))), None):
+        if endpoint := _endpoint(options) or _endpoint(every):
             if not _ENDPOINT.fullmatch(endpoint):
                 raise ValueError("endpoint must be a URL such as https://host:port, with no login")
+            config["aws_endpoint_url_s3"] = endpoint  # or that variable would outrank an option
             if endpoint.startswith("http:"):
                 http.setdefault("allow_http", "true")
         try:
