@@ -13,11 +13,13 @@ from akv_stores.directory.threads import Call, Threads
 
 _Values = dict[str, memoryview]
 
+_READING = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # or opening a FIFO would wait
 _FULL = errno.ENOSPC, errno.EDQUOT
 _READ_ONLY = errno.EROFS, errno.EACCES, errno.EPERM
 _NO_VALUE = errno.ENOENT, errno.ELOOP
 _RETRIES_WHEN_FULL = 3  # other writers may take the room that one has freed
 _PORTIONS = 16  # a claim is at most this part of the limit, so that writers evict little for it
+_SMALL = 32 << 10  # for smaller values, several threads would only fight over the GIL
 _TICK = 1000  # nanoseconds between stamps, as some file systems keep only microseconds
 
 
@@ -31,7 +33,8 @@ class DirectoryStore:
         self._ledger = Ledger(path, limit)
         self._lookups = Threads("akv-directory-has", 2, timeout)
         self._reads = Threads("akv-directory-read", 4, timeout)
-        self._writes = Threads("akv-directory-write", 4, timeout)
+        self._small_reads = Threads("akv-directory-read-small", 1, timeout)
+        self._writes = Threads("akv-directory-write", 2, timeout)
         self._touches = Threads("akv-directory-touch", 1, timeout)
         self._last_stamp = 0
 
@@ -43,9 +46,9 @@ class DirectoryStore:
         return await self._lookups.run(lambda _: self._has(names))
 
     async def read(self, names: Sequence[str], buffers: Sequence[memoryview]) -> list[int | None]:
-        return await self._reads.run(
-            lambda call: [self._read(call, *each) for each in zip(names, buffers, strict=True)]
-        )
+        small = sum(map(len, buffers)) < _SMALL * len(buffers)
+        threads = self._small_reads if small else self._reads
+        return await threads.run(lambda call: self._read_all(call, names, buffers))
 
     async def write(self, names: Sequence[str], buffers: Sequence[memoryview]) -> None:
         values = dict(zip(names, buffers, strict=True))
@@ -58,7 +61,7 @@ class DirectoryStore:
         await self._writes.run(lambda _: self._delete(names))
 
     async def close(self) -> None:
-        for threads in self._lookups, self._reads, self._writes, self._touches:
+        for threads in self._lookups, self._reads, self._small_reads, self._writes, self._touches:
             threads.stop()
 
     def _prepare(self) -> None:
@@ -77,10 +80,19 @@ class DirectoryStore:
         except FileNotFoundError:
             return [False] * len(names)
 
-    def _read(self, call: Call, name: str, buffer: memoryview) -> int | None:
+    def _read_all(
+        self, call: Call, names: Sequence[str], buffers: Sequence[memoryview]
+    ) -> list[int | None]:
         try:
-            flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # opening a FIFO would wait
-            file = os.open(f"{self._ledger.entries}/{name}", flags)
+            with opened(self._ledger.entries, os.O_DIRECTORY) as folder:
+                pairs = zip(names, buffers, strict=True)
+                return [self._read(call, folder, name, buffer) for name, buffer in pairs]
+        except FileNotFoundError:
+            return [None] * len(names)
+
+    def _read(self, call: Call, folder: int, name: str, buffer: memoryview) -> int | None:
+        try:
+            file = os.open(name, _READING, dir_fd=folder)
         except OSError as error:
             if error.errno in _NO_VALUE:
                 return None
