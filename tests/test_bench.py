@@ -48,6 +48,8 @@ def test_the_stores_benchmark_reports_every_case(capsys, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(program("redis-server")).parent), prepend=os.pathsep)
     assert main(["bench", "--only", "stores", "--quick", "--json", "--mib", "1"]) == 0
     report = json.loads(capsys.readouterr().out)["stores"]
-    assert [row["store"] for row in report["fetch"]] == ["directory"] * 2 + ["redis"] * 2
+    assert [row["store"] for row in report["fetch"]] == ["disk"] * 2 + ["directory"] * 2 + [
+        "redis"
+    ] * 2
     assert all(row["akv_gbps"] > 0 < row["plain_gbps"] for row in report["fetch"])
     assert [row["store"] for row in report["lookup"]] == ["directory", "redis"]

@@ -5,8 +5,10 @@ import asyncio
 import pytest
 
 import akv
+from tests.support import servers
 from tests.support.caches import Kv
-from tests.support.servers import Redis, redis_server, s3_server  # noqa: F401
+
+redis_server, s3_server = servers.redis_server, servers.s3_server
 
 TOKENS = 400
 PROMPT, OURS, THEIRS = akv.Prompt(range(TOKENS)), range(50), range(63, 13, -1)
@@ -38,7 +40,7 @@ async def test_a_prefix_climbs_from_s3_through_redis_to_a_directory(start, reque
 
 @pytest.mark.parametrize("fault", ["freeze", "kill"])
 async def test_a_redis_that_freezes_or_dies_is_a_miss_and_a_warning(start, caplog, tmp_path, fault):
-    with Redis() as server:
+    with servers.Redis() as server:
         store = settings(server)
         await stock(start, store, tmp_path)
         hasty = akv.StoreSettings(store.url, timeout=0.2)

@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib.util
+import os
 import shutil
 import socket
 import statistics
@@ -35,7 +36,7 @@ _Reader = Callable[[], None]
 
 async def measure(total_bytes: int, rounds: int) -> dict[str, Any]:
     fetches, lookups = [], []
-    for kind, fresh in ("directory", _directory), ("redis", _redis):
+    for kind, fresh in ("disk", _directory), ("directory", _directory), ("redis", _redis):
         if kind == "redis" and not (
             shutil.which("redis-server") and importlib.util.find_spec("redis")
         ):
@@ -44,30 +45,39 @@ async def measure(total_bytes: int, rounds: int) -> dict[str, Any]:
         for shape in SHAPES:
             progress(f"{kind}, {shape}")
             with fresh() as (url, readers):
-                rates = await _fetch(url, readers, shape, total_bytes, rounds)
+                before = partial(_uncache, url) if kind == "disk" else lambda: None
+                rates = await _fetch(url, readers, before, shape, total_bytes, rounds)
             fetches.append({"store": kind, "shape": shape} | rates)
-        with fresh() as (url, _):
-            lookups.append({"store": kind} | await _lookup(url, rounds))
+        if kind != "disk":
+            with fresh() as (url, _):
+                lookups.append({"store": kind} | await _lookup(url, rounds))
     return {"fetch": fetches, "lookup": lookups}
 
 
 async def _fetch(
-    url: str, readers: Callable[[], list[_Reader]], shape: str, total_bytes: int, rounds: int
+    url: str,
+    readers: Callable[[], list[_Reader]],
+    before: Callable[[], None],
+    shape: str,
+    total_bytes: int,
+    rounds: int,
 ) -> dict[str, float]:
     layers, heads, _ = SHAPES[shape]
     count = max(1, total_bytes // (layers * heads * 2 * _PAGE_TOKENS * 256))
     tensors, runtime = _runtime(url, shape, count, 128)
     prompt, rng = akv.Prompt(range(count * _PAGE_TOKENS)), np.random.default_rng(0)
-    original = [tensor.random_().clone() for tensor in tensors]
+    # Through NumPy, because torch's threads would spin on into the timed runs.
+    arrays = [tensor.random_().numpy() for tensor in tensors]
+    original = [array.copy() for array in arrays]
 
     async def fetch() -> float:
         pages = rng.permutation(count)
-        for tensor in tensors:
-            tensor.zero_()
+        for array in arrays:
+            array.fill(0)
         started = time.perf_counter()
         await runtime.fetch(prompt, pages)
         elapsed = time.perf_counter() - started
-        if not all(torch.equal(t[:, pages], o) for t, o in zip(tensors, original, strict=True)):
+        if not all(np.array_equal(a[:, pages], o) for a, o in zip(arrays, original, strict=True)):
             raise WrongBytesError(f"a fetch of {shape} gave wrong bytes")
         return elapsed
 
@@ -85,7 +95,7 @@ async def _fetch(
         times: list[list[float]] = [[] for _ in contenders]
         for turn in range(1 + rounds):  # the first warms up
             for index in np.roll(range(len(contenders)), turn):
-                await asyncio.sleep(0.02)  # torch's threads spin for a while after the check
+                before()
                 times[index].append(await contenders[index]())
     ours, *theirs = (size / statistics.median(each[1:]) / 1e9 for each in times)
     return {"akv_gbps": ours, "plain_gbps": max(theirs)}
@@ -117,6 +127,14 @@ def _runtime(url: str, shape: str, pages: int, dim: int) -> tuple[list[torch.Ten
     tensors = [torch.zeros(size, dtype=torch.int16) for _ in range(layers)]
     cache, scope = akv.Cache.from_tensors(tensors, axes), akv.Scope(model=shape, revision="1")
     return tensors, akv.Runtime(cache, scope, transport="tcp", stores=[url])
+
+
+def _uncache(folder: str) -> None:
+    """Drop the entries from the page cache, so that the next reader gets them from the disk."""
+    for path in Path(folder).glob("akv-store/entries/*"):
+        with path.open("rb") as file:
+            os.fdatasync(file)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 @contextmanager

@@ -42,10 +42,12 @@ async def run(model: str, prompt: str, *, stream: bool, stores: list[str], as_js
         )
         prefill_ms, saved_ms = 1e3 * (ran["ended"] - ran["started"]), 0.0
         if ran["cached"]:
-            saved_ms = 1e3 * await reference.call("time_prefill", ids=ids) - prefill_ms
+            whole_ms = 1e3 * await prefill.call("time_whole_prefill")
+            saved_ms = whole_ms - prefill_ms
+            saving = f"{saved_ms:.0f} ms" if saved_ms > 0 else "no time that shows"
             progress(
                 f"{ran['cached']} of the {len(ids)} tokens came from the store: prefill took "
-                f"{prefill_ms:.0f} ms, which saved {saved_ms:.0f} ms"
+                f"{prefill_ms:.0f} ms and not {whole_ms:.0f}, which saved {saving}"
             )
         elif stores:
             progress("the store had none of this prompt: run again to reuse it")

@@ -65,17 +65,12 @@ class Worker:
         )
         return self._reply(output[0, len(ids) :].tolist())
 
-    async def time_prefill(self, ids: list[int]) -> float:
-        """Return the seconds that the whole prompt takes."""
-        started = time.monotonic()
-        with torch.inference_mode():
-            self._model(torch.tensor([ids]), use_cache=True, logits_to_keep=1)
-        return time.monotonic() - started
-
     async def start(self, tokens: int, stores: list[str]) -> str:
         pages = _SPARE * (tokens // _PAGE_TOKENS + 1)
         self._kv = PagedKV(self._model, pages, _PAGE_TOKENS, states=1)
         self._pool = akv.PagePool(self._kv.cache)
+        self._kv.run([0], warming := await self._pool.allocate(1))  # a first run is slower
+        self._pool.free(warming)
         # A pool that has been serving for a while has its free pages all over.
         taken = await self._pool.allocate(tokens=pages * _PAGE_TOKENS, history=0)
         self._pool.free({g: random.sample(t, len(t) // _SPARE or 1) for g, t in taken.items()})
@@ -121,6 +116,13 @@ class Worker:
         await self._runtime.publish(prompt, pages, have=cached, history=cached)
         self._pool.free(pages)
         return {"started": started, "ended": ended, "cached": cached}
+
+    async def time_whole_prefill(self) -> float:
+        """Return the seconds that the same prompt takes with nothing reused."""
+        pages, started = await self._pool.allocate(len(self._ids), history=0), time.monotonic()
+        await asyncio.to_thread(self._kv.run, self._ids, pages, logits_to_keep=1)
+        self._pool.free(pages)
+        return time.monotonic() - started
 
     async def receive(self, ticket: dict[str, Any]) -> None:
         self._ticket = akv.Ticket.from_dict(ticket)

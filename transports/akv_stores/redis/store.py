@@ -9,6 +9,7 @@ from redis.asyncio import Connection
 
 from akv.backends import Region
 from akv_stores.redis.pool import Pool
+from akv_stores.redis.values import receiving
 
 _KEYS = 256  # in one command, which keeps both the loop and the server for under a millisecond
 _STEP = 256 << 10  # bytes to pack between two turns of the loop
@@ -59,8 +60,9 @@ class RedisStore:
         async def talk(line: Connection) -> list[int | None]:
             # The range includes its end, so one byte more shows a value that does not fit.
             pairs = zip(names, buffers, strict=True)
-            await _send(line, (("GETRANGE", self._key(name), 0, len(to)) for name, to in pairs))
-            sizes = [await _receive(line, buffers[i]) async for i in _paced(len(names))]
+            with receiving(line, buffers) as replies:
+                await _send(line, (("GETRANGE", self._key(name), 0, len(to)) for name, to in pairs))
+                sizes = await replies
             # GETRANGE answers alike for no value and for an empty one.
             unsure = [index for index, size in enumerate(sizes) if size == 0]
             empty = await self._ask(line, _IS_EMPTY, [names[index] for index in unsure])
@@ -68,7 +70,7 @@ class RedisStore:
                 sizes[index] = 0 if exists else None
             return sizes
 
-        return await self._pool.run(self._reads, talk)
+        return await self._pool.run(self._reads, talk) if names else []
 
     async def write(self, names: Sequence[str], buffers: Sequence[memoryview]) -> None:
         expiry = ("PX", self._ttl) if self._ttl else ()
@@ -150,15 +152,3 @@ async def _string(line: Connection) -> bytes:
     if not isinstance(reply := await line.read_response(), bytes):
         raise exceptions.InvalidResponse(f"expected a string, not {type(reply).__name__}")
     return reply
-
-
-async def _receive(line: Connection, buffer: memoryview) -> int | None:
-    try:
-        value = await _string(line)
-    except exceptions.ResponseError as error:
-        if str(error).startswith("WRONGTYPE"):
-            return None
-        raise
-    size = min(len(value), len(buffer))
-    buffer[:size] = memoryview(value)[:size]
-    return len(value)
