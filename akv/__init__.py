@@ -13,6 +13,7 @@ from akv.cache.scope import Scope
 from akv.errors import (
     AddressError,
     AkvError,
+    ChecksumError,
     ClosedError,
     ConfigError,
     DeclinedError,
@@ -35,6 +36,7 @@ from akv.errors import (
     TransportError,
     UntrustedPeerError,
 )
+from akv.options import load_options
 from akv.prefix.prompt import UNNAMED, Prompt
 from akv.protocol.request import Held
 from akv.runtime.ranks import Ranks
@@ -53,6 +55,7 @@ __all__ = [
     "AkvError",
     "Buffers",
     "Cache",
+    "ChecksumError",
     "ClosedError",
     "ConfigError",
     "DeclinedError",
@@ -91,4 +94,5 @@ __all__ = [
     "TransportError",
     "UntrustedPeerError",
     "Verdict",
+    "load_options",
 ]

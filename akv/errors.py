@@ -127,6 +127,10 @@ class TransportError(AkvError):
     retry = "prefill_again"
 
 
+class ChecksumError(TransportError):
+    """The bytes in a receiver's pages are not those in the sender's."""
+
+
 class ProtocolError(AkvError):
     """A peer sent something that the protocol does not allow."""
 

@@ -10,6 +10,11 @@ _stdlib = logging.getLogger("akv")
 _render = structlog.processors.KeyValueRenderer(key_order=["event"])
 
 
+def wanted(level: int) -> bool:
+    """Whether an event of this level may go anywhere. Ask before building a common one."""
+    return structlog.is_configured() or _stdlib.isEnabledFor(level)
+
+
 def log(level: Literal["debug", "info", "warning", "error"], event: str, **fields: object) -> None:
     # structlog's own default prints everything to standard output. Until the host configures it,
     # events go to the standard library, whose default is warnings on standard error.

@@ -40,6 +40,7 @@ class Settings:
         rotation_timeout: How long healthy writes that share that connection's NIXL agent may then
             go without progress, before they are cut off too.
         drain_timeout: How long leaving `async with` lets open transfers finish.
+        checksum: Have every receive compare its pages with the sender's, to qualify a fabric.
     """
 
     staging_bytes: int = 64 * MiB
@@ -59,6 +60,7 @@ class Settings:
     fence_timeout: float = 1.0
     rotation_timeout: float = 2.0
     drain_timeout: float = 10.0
+    checksum: bool = False
 
 
 @dataclass(frozen=True)

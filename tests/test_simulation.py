@@ -116,7 +116,7 @@ def ignore_the_attempt(patch):
 def trust_the_writers_revocation(patch):
     on_report = Receives.on_report
 
-    def credulous(self, feed, number, fate):
+    def credulous(self, feed, number, fate, *_):
         on_report(self, feed, number, Fate.NOT_SUBMITTED if fate is Fate.REVOKED else fate)
 
     patch(Receives, "on_report", credulous)

@@ -6,6 +6,7 @@ Its methods are called on the runtime's loop and must not block it.
 """
 
 from akv.backends.addresses import Addresses, resolve
+from akv.backends.sizes import parse_size
 from akv.backends.store import STORE_ENTRY_POINTS, Store, StoreFactory, StoreSpec
 from akv.backends.threads import defer_to_loop
 from akv.backends.transport import (
@@ -44,5 +45,6 @@ __all__ = [
     "TransportFactory",
     "TransportSpec",
     "defer_to_loop",
+    "parse_size",
     "resolve",
 ]

@@ -37,6 +37,7 @@ class Slot:
     ticket: Ticket
     returned: Callable[[Bytes], None]
     holders: int = 0
+    lent: float = field(default_factory=time.monotonic)
 
     def keep(self) -> Callable[[], None]:
         """Return what lets go."""
@@ -132,7 +133,14 @@ class Tier:
 
     def held(self) -> list[Held]:
         return [
-            Held(slot.ticket, self.name, "slot", len(slot.memory), missing)
+            Held(
+                slot.ticket,
+                self.name,
+                "slot",
+                len(slot.memory),
+                missing,
+                time.monotonic() - slot.lent,
+            )
             for slot, missing in self._in_doubt.items()
         ]
 

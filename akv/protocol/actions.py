@@ -128,17 +128,19 @@ class StartWrite:
     piece: Piece
     pages: Ints
     target: InPlace | Staged
+    checked: bool  # take the checksum of the piece in its pages, for `Core.may_submit`
 
 
 @dataclass(slots=True)
 class Scatter:
-    """Copy a receive slot into pages, then call `Core.scattered`."""
+    """Copy a receive slot into pages and check them, as far as asked. Then `Core.scattered`."""
 
     grant: int
     leg: Leg
     piece: Piece
     pages: Ints
-    slot: int
+    slot: int | None
+    checksum: bytes | None
 
 
 @dataclass(slots=True)
@@ -158,6 +160,8 @@ class End:
     moved: int
     aux: bytes | None
     receivers: int
+    moving: float | None  # seconds since its first grant
+    trace: str  # its sender's
 
 
 @dataclass(slots=True)

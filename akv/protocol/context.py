@@ -25,6 +25,7 @@ class Context:
         self.registry = registry
         self.shared = shared  # whether all peers go through one inlet and one outlet
         self.now = 0.0
+        self.rotations = 0
         self.timers = Timers()
         self.actions: deque[Action] = deque()
         self.ids = itertools.count()

@@ -14,6 +14,7 @@ from akv.errors import (
 )
 from akv.protocol import wire
 from akv.protocol.actions import Action, Origin, Transmit
+from akv.protocol.console import PeerRow
 from akv.protocol.context import Context
 from akv.protocol.gateways import Gateways
 from akv.protocol.messages import Failure, Intent, Profile
@@ -92,13 +93,20 @@ class Core:
         return send.id
 
     def offer(
-        self, transfer: int, tables: Tables, layers: Iterable[int], tokens: int, aux: bytes | None
+        self,
+        transfer: int,
+        tables: Tables,
+        layers: Iterable[int],
+        tokens: int,
+        aux: bytes | None,
+        trace: str = "",
     ) -> None:
         """The first `tokens` of `layers` may be read. With `aux`, that completes the send.
 
         `tables` has the pages of all that is ready, and never changes those of an earlier offer.
         """
         if isinstance(send := self._requests.get(transfer), Send) and send.open:
+            send.trace = trace
             self._sends.offer(send, tables, layers, tokens, aux)
 
     def receive(
@@ -111,6 +119,7 @@ class Core:
         timeout: float | None,
         ready: bool = True,
         turn: int = 0,
+        checked: bool = False,
     ) -> int:
         """Start a receive and return its id, or raise having changed nothing.
 
@@ -120,7 +129,7 @@ class Core:
         self._dialler.check(ticket)
         self._receives.check(ticket, intent)
         receive = Receive(self._context, self._requests, ticket, tables, have, intent)
-        receive.ready = ready
+        receive.ready, receive.checked = ready, checked
         if self._context.profile.team.size > 1:
             receive.turn = turn
         self._receives.start(receive, timeout)
@@ -193,6 +202,18 @@ class Core:
         """Whether everything is released, and no peer is owed a message."""
         return not (self._requests or self._listener.sessions or len(self._dialler))
 
+    @property
+    def profile(self) -> Profile:
+        return self._context.profile
+
+    @property
+    def rotations(self) -> int:
+        return self._context.rotations
+
+    def peers(self) -> list[PeerRow]:
+        sides = ("receiver", self._listener.sessions.values()), ("sender", self._dialler.sessions)
+        return [session.row(role) for role, sessions in sides for session in sessions]
+
     def held(self) -> tuple[Held, ...]:
         pages = filter(None, (request.held() for request in self._requests.values()))
         return (*pages, *self._writes.slots.held(), *self._grants.slots.held())
@@ -241,9 +262,10 @@ class Core:
         if session := self._listener.connecting.pop(connection, None):
             session.connected(error)
 
-    def may_submit(self, write: int, error: str | None = None) -> bool:
+    def may_submit(self, write: int, error: str | None = None, checksum: bytes = b"") -> bool:
         """A write's planning or gathering is over. Submit it if, and only if, this returns true."""
         record = self._writes[write]
+        record.checksum = checksum
         if error is not None and not record.claim.closed:
             failure = Failure.of(TransportError, f"the sender could not prepare a write: {error}")
             self._sends.close_claim(record.claim, failure, refuse=True)
@@ -258,8 +280,8 @@ class Core:
     def write_done(self, write: int) -> None:
         self._writes.done(self._writes[write])
 
-    def scattered(self, grant: int, error: str | None = None) -> None:
-        self._receives.on_scattered(self._grants[grant], error)
+    def scattered(self, grant: int, error: str | None = None, *, intact: bool = True) -> None:
+        self._receives.on_scattered(self._grants[grant], error, intact=intact)
 
     def _check_admitting(self, ticket: Ticket) -> None:
         if self._draining:

@@ -107,6 +107,7 @@ class Gateways(Generic[A]):
         self._retiring[gateway] = None
         self._extend(gateway)
         if self._shared:
+            self._context.rotations += 1
             self._context.log("info", "rotation_started", gateway=self._direction)
             self._open()
         for user in list(gateway.users):

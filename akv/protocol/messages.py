@@ -173,6 +173,7 @@ class Offer(_Tagged, frozen=True):
     ready: Annotated[list[Count], Meta(max_length=MAX_BUFFERS)]
     runs: Annotated[list[Count], Meta(max_length=MAX_GROUPS)]
     aux: Annotated[bytes, Meta(max_length=MAX_AUX_BYTES)] | None
+    trace: Text = ""  # a W3C `traceparent`
 
 
 class Refuse(_Tagged, frozen=True):
@@ -193,6 +194,7 @@ class Grant(_Tagged, frozen=True):
     via: Count
     piece: Piece
     target: Count | bytes
+    checked: bool = False  # report the piece's checksum too
 
 
 class Report(_Tagged, frozen=True):
@@ -200,6 +202,7 @@ class Report(_Tagged, frozen=True):
 
     grant: Count
     fate: Fate
+    checksum: Annotated[bytes, Meta(max_length=16)] = b""
 
 
 class Finish(_Tagged, frozen=True):

@@ -1,6 +1,6 @@
 """The two ends that sends and receives share: the outcome and the release."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from akv.cache.layout import Tables
@@ -23,6 +23,7 @@ class Held:
         memory: The engine's pages, or one of akv's staging slots.
         bytes: Its size.
         missing: The proof that would release it.
+        seconds: How long ago its request ended, or its slot was lent.
     """
 
     ticket: Ticket
@@ -30,6 +31,7 @@ class Held:
     memory: Literal["pages", "slot"]
     bytes: int
     missing: str
+    seconds: float = field(default=0.0, compare=False)
 
     def __str__(self) -> str:
         return (
@@ -68,6 +70,9 @@ class Request:
         self.ticket = ticket
         self.tables = tables
         self.moved = 0
+        self.trace = ""
+        self._first_grant: float | None = None
+        self._ended = 0.0
         self.deadline: int | None = None
         self._context = context
         self._registry = registry
@@ -79,6 +84,10 @@ class Request:
     @property
     def open(self) -> bool:
         return self._machine.state is TransferState.OPEN
+
+    def granted(self) -> None:
+        if self._first_grant is None:
+            self._first_grant = self._context.now
 
     def add_accessor(self, accessor: Accessor) -> None:
         if not self.open:
@@ -99,7 +108,11 @@ class Request:
         self._machine.move(TransferState.ENDED)
         subject = f"{self.ticket} with {peer}" if peer else str(self.ticket)
         error = failure.error(subject) if failure else None
-        self._context.actions.append(End(self.id, peer, error, self.moved, aux, receivers))
+        self._ended = now = self._context.now
+        moving = None if self._first_grant is None else now - self._first_grant
+        self._context.actions.append(
+            End(self.id, peer, error, self.moved, aux, receivers, moving, self.trace)
+        )
         if self._accessors:
             self._warning = self._context.after(_WARN_AFTER, self._warn)
         self._release_if_unused()
@@ -109,7 +122,9 @@ class Request:
         if self.open or not self._accessors:
             return None
         oldest, size = next(iter(self._accessors)), self._context.profile.layout.size(self.tables)
-        return Held(self.ticket, oldest.peer, "pages", size, oldest.missing)
+        return Held(
+            self.ticket, oldest.peer, "pages", size, oldest.missing, self._context.now - self._ended
+        )
 
     def _release_if_unused(self) -> None:
         if not self.open and not self._accessors:

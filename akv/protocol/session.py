@@ -7,6 +7,7 @@ from akv.cache.scope import differences
 from akv.errors import IncompatiblePeerError, PeerLostError, ProtocolError
 from akv.planning.route import obstacles, summarise
 from akv.protocol.actions import Origin
+from akv.protocol.console import PeerRow
 from akv.protocol.context import Context
 from akv.protocol.messages import Batch, Failure, Message, Profile
 from akv.protocol.peers import Peers
@@ -85,6 +86,11 @@ class Session(ABC):
 
     @abstractmethod
     def _forgotten(self) -> None: ...
+
+    def row(self, role: str) -> PeerRow:
+        process, state = self.profile.process, "dead" if self.counterpart.dead else self.state.name
+        pid = None if process is None else process.pid
+        return PeerRow(self.peer, role, state.lower(), pid, not self.counterpart.elsewhere)
 
     def post(self, message: Message) -> None:
         self._stream.post(message)

@@ -72,9 +72,16 @@ class Slots:
 
     def held(self) -> Iterator[Held]:
         size = self._context.settings.slot_bytes
-        for _, holder, _ in self._loans.values():
+        for _, holder, since in self._loans.values():
             if holder.orphaned:
-                yield Held(holder.ticket, holder.peer, "slot", size, holder.missing)
+                yield Held(
+                    holder.ticket,
+                    holder.peer,
+                    "slot",
+                    size,
+                    holder.missing,
+                    self._context.now - since,
+                )
 
     def _lost_by_others(self, peer: Peer) -> int:
         stale = self._context.now - self._context.settings.fence_timeout

@@ -67,7 +67,12 @@ class Admission:
         return self._start(admit, self._lease(()), make)[0]
 
     def receive(
-        self, ticket: Ticket, pages: Pages, have: int | Mapping[str, int], timeout: float | None
+        self,
+        ticket: Ticket,
+        pages: Pages,
+        have: int | Mapping[str, int],
+        timeout: float | None,
+        checked: bool,
     ) -> Transfer:
         def make(number: int) -> Transfer:
             cancel, arrived = partial(self._cancel, number), partial(self._has_layer, number)
@@ -87,6 +92,7 @@ class Admission:
             intent=Intent.TAKE,
             timeout=deadline(timeout),
             ready=fired is None,
+            checked=checked,
             turn=turn,
         )
         transfer, number = self._start(admit, self._lease(tables, writes=True), make)
@@ -146,9 +152,9 @@ class Admission:
         self._offer(number, portion, fired)
 
     def _offer(self, number: int, portion: Portion, fired: Callable[[], bool] | None) -> None:
-        tables, _, layers, tokens, aux = portion
+        (tables, _, layers, tokens, aux), trace = portion, self._ledger.trace_of(number)
         self._driver().after_device(
-            number, fired, lambda core: core.offer(number, tables, layers, tokens, aux)
+            number, fired, lambda core: core.offer(number, tables, layers, tokens, aux, trace)
         )
 
     def _mark(self, tables: Tables) -> Callable[[], bool] | None:

@@ -10,7 +10,7 @@ from akv.errors import ClosedError, TransportError
 from akv.log import log
 from akv.protocol.core import Core
 from akv.protocol.messages import Profile
-from akv.runtime.channel import Channel
+from akv.runtime.channel import Channel, Console
 from akv.runtime.configuration import Configuration
 from akv.runtime.copying import copier_for
 from akv.runtime.driver import Driver
@@ -25,9 +25,12 @@ from akv.ticket import Endpoint
 class Assembly:
     """The order is: hold the memory, register, use, prove that access has ended, deregister."""
 
-    def __init__(self, config: Configuration, ranks: Ranks | None) -> None:
+    def __init__(
+        self, config: Configuration, ranks: Ranks | None, stores: Ledger, console: Console
+    ) -> None:
         self._config, self._ranks, self._extents = config, ranks, config.cache._extents
-        self.prefixes, self.routes = Prefixes(config, alone=ranks is None), config.routes
+        self.prefixes, self.routes = Prefixes(config, stores), config.routes
+        self._console = console
         self._hold: Hold | None = None
         self._channel: Channel | None = None
         self._driver: Driver | None = None
@@ -75,7 +78,9 @@ class Assembly:
                 "keys": bool(config.keys),
             }
             log("info", "runtime_started", **fields, digest=digest_of(profile.meaning))
-            core = Core(profile, config.settings, config.registry, shared=config.transport.shared)
+            self.core = core = Core(
+                profile, config.settings, config.registry, shared=config.transport.shared
+            )
             assert self._channel is not None
             self._driver = Driver(core, ledger, self._channel, doors, self._copier, tasks)
             return self._driver
@@ -107,7 +112,7 @@ class Assembly:
 
     async def _acquire(self, doors: Doors) -> Endpoint:
         config = self._config
-        self._channel = Channel(config.settings, config.keys)
+        self._channel = Channel(config.settings, config.keys, self._console)
         bound = await self._channel.bind(config.listen)
         self._copier = await anyio.to_thread.run_sync(copier_for, config.cache, config.settings)
         self._hold = Hold(f"the {config.transport_name} transport", config.transport, self)

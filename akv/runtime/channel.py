@@ -13,6 +13,7 @@ import zmq.asyncio
 from anyio.abc import TaskGroup
 
 from akv.errors import AddressError
+from akv.protocol import console
 from akv.protocol.actions import Origin
 from akv.protocol.wire import MAX_PACKET_BYTES
 from akv.runtime import handshakes
@@ -25,6 +26,10 @@ _LINGER_MS = 200  # lets a last acknowledgement out
 _CONNECT_MS = 3000  # then try afresh: the kernel's own retries grow to minutes apart
 _LONGEST_MS = 2**31 - 1
 _CATCH_UP_STEPS = 256  # bounded, or a flood of packets would put deadlines off for ever
+_NO_OPERATOR = "this needs an operator's key: one whose public half is in the runtime's operators="
+
+Console = Callable[[bytes, str | None], bytes]
+"""Answers an operator's request. With a refusal, it answers only that."""
 
 
 @dataclass
@@ -37,8 +42,8 @@ class Handlers:
 class Channel:
     """Sends without waiting, and drops what does not fit: the protocol repeats what matters."""
 
-    def __init__(self, settings: Settings, keys: Keys | None) -> None:
-        self._keys = keys
+    def __init__(self, settings: Settings, keys: Keys | None, console: Console) -> None:
+        self._keys, self._console = keys, console
         self._context = context = zmq.asyncio.Context()
         context.set(
             zmq.MAX_SOCKETS, min(6 * settings.max_peers + 64, context.get(zmq.SOCKET_LIMIT))
@@ -68,7 +73,7 @@ class Channel:
 
     def serve(self, tasks: TaskGroup, handlers: Handlers) -> None:
         self._tasks, self._handlers = tasks, handlers
-        tasks.start_soon(self._read, self._router, None)
+        tasks.start_soon(self._listen)
         if self._keys and self._doorman:
             tasks.start_soon(handshakes.admit, self._doorman, self._keys, handlers.warn)
 
@@ -116,9 +121,26 @@ class Channel:
                 self._dealers.pop(address).close()  # ZeroMQ would not dial again by itself
                 self._handlers.refused(address, cause)
 
-    async def _read(self, source: zmq.asyncio.Socket, address: str | None) -> None:
+    async def _read(self, source: zmq.asyncio.Socket, address: str) -> None:
         while True:
             await anyio.lowlevel.checkpoint()  # a recv that has its packet does not yield
             frames = await source.recv_multipart()
-            origin = address or frames.pop(0)
-            self._handlers.packet(origin, frames[0] if len(frames) == 1 else b"")
+            self._handlers.packet(address, frames[0] if len(frames) == 1 else b"")
+
+    async def _listen(self) -> None:
+        """With no keys, whoever can connect is both a peer and an operator."""
+        keys = self._keys
+        while True:
+            await anyio.lowlevel.checkpoint()
+            if keys is not None and keys.operators:  # only a frame knows whose it is
+                parts = await self._router.recv_multipart(copy=False)
+                roles, frames = str(parts[-1].get("User-Id")), [part.bytes for part in parts]
+            else:
+                roles = handshakes.PEER + handshakes.OPERATOR * (keys is None)
+                frames = await self._router.recv_multipart()
+            origin, data = frames[0], frames[1] if len(frames) == 2 else b""
+            if data.startswith(console.HEADER):
+                refusal = None if handshakes.OPERATOR in roles else _NO_OPERATOR
+                send_or_drop(self._router, [origin, self._console(data, refusal)])
+            elif handshakes.PEER in roles:
+                self._handlers.packet(origin, data)

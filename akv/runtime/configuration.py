@@ -32,6 +32,7 @@ class Configuration:
         advertise: str | None,
         key: str | os.PathLike[str] | None,
         peers: Peers | None,
+        operators: Sequence[str],
         insecure: bool,
         settings: Settings,
         transport: str,
@@ -63,7 +64,9 @@ class Configuration:
         with self._collecting():
             self.registry = Registry(LOOPBACK if peers is None else peers)
         with self._collecting():
-            self.keys = None if key is None else Keys(key, self.registry)
+            if not isinstance(operators, list | tuple) or (operators and key is None):
+                raise ConfigError("operators= is a list of public keys, and needs a key= too")
+            self.keys = None if key is None else Keys(key, self.registry, operators)
         with self._collecting():
             self._check_exposure(keyed=key is not None, insecure=insecure)
         with self._collecting():

@@ -1,11 +1,13 @@
 """Staging memory, and copies between it and the cache: the part that knows host from device."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from numpy.typing import NDArray
 
 from akv.backends import Region
@@ -17,6 +19,7 @@ from akv.settings import Settings, slots_per_direction, spare_slots
 
 DEVICE_TYPES = ("cpu", "cuda")
 DEVICE_POLL = 0.0005
+_HASHED_AT_ONCE = 1 << 20
 
 
 class Copier(ABC):
@@ -52,6 +55,15 @@ class Copier(ABC):
     def scatter(self, rows: list[Rows], slot: int) -> None:
         self._copy(self._walk(rows, slot * self._slot_bytes), gather=False)
 
+    def checksum(self, rows: list[Rows]) -> bytes:
+        """Hash `rows` as they are in the pages now, in the order of a slot."""
+        checksum = xxhash.xxh3_128()
+        for buffers, offsets, width in rows:
+            step = max(1, _HASHED_AT_ONCE // width)
+            for buffer, start in itertools.product(buffers, range(0, len(offsets), step)):
+                checksum.update(self._read(buffer, offsets[start : start + step], width).data)
+        return checksum.digest()
+
     def _walk(self, rows: list[Rows], start: int) -> Iterator[tuple[Rows, slice]]:
         for block in rows:
             stop = start + len(block.buffers) * len(block.offsets) * block.width
@@ -60,6 +72,9 @@ class Copier(ABC):
 
     @abstractmethod
     def _allocate(self, size: int, device: torch.device) -> torch.Tensor: ...
+
+    @abstractmethod
+    def _read(self, buffer: int, offsets: Ints, width: int) -> NDArray[np.uint8]: ...
 
     @abstractmethod
     def _copy(self, blocks: Iterator[tuple[Rows, slice]], *, gather: bool) -> None: ...
@@ -75,6 +90,9 @@ class HostCopier(Copier):
 
     def _allocate(self, size: int, device: torch.device) -> torch.Tensor:
         return torch.from_numpy(np.empty(size, np.uint8))  # NumPy asks for huge pages
+
+    def _read(self, buffer: int, offsets: Ints, width: int) -> NDArray[np.uint8]:
+        return _windows(self._arrays[buffer], width)[offsets].view(np.uint8)
 
     def _copy(self, blocks: Iterator[tuple[Rows, slice]], *, gather: bool) -> None:
         for (buffers, offsets, width), span in blocks:
@@ -96,6 +114,10 @@ class TorchCopier(Copier):
 
     def _allocate(self, size: int, device: torch.device) -> torch.Tensor:
         return torch.empty(size, dtype=torch.uint8, device=device)
+
+    def _read(self, buffer: int, offsets: Ints, width: int) -> NDArray[np.uint8]:
+        windows = self._buffers[buffer].unfold(0, width, 1)
+        return windows[torch.from_numpy(offsets).to(windows.device)].cpu().numpy().ravel()
 
     @torch.inference_mode()
     def _copy(self, blocks: Iterator[tuple[Rows, slice]], *, gather: bool) -> None:

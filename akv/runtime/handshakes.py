@@ -10,6 +10,8 @@ from zmq.utils.monitor import parse_monitor_message
 
 from akv.runtime.keys import Keys
 
+PEER, OPERATOR = "peer ", "operator "  # a caller's user id has its roles
+
 _ZAP = "inproc://zeromq.zap.01"
 _HANG_UPS = 3  # in a row; one may be a source that is exiting
 _REFUSALS = {
@@ -38,10 +40,12 @@ async def admit(doorman: zmq.asyncio.Socket, keys: Keys, warn: Callable[[str, st
     while True:
         await anyio.lowlevel.checkpoint()
         version, request, _, host, _, mechanism, *credentials = await doorman.recv_multipart()
-        accepted = mechanism == b"CURVE" and credentials[0] in keys.accepted
-        await doorman.send_multipart([version, request, b"200" if accepted else b"400", *[b""] * 3])
-        if not accepted:
-            warn(host.decode(), "its key is not in peers=")
+        key = credentials[0] if mechanism == b"CURVE" else None
+        roles = PEER * (key in keys.accepted) + OPERATOR * (key in keys.operators)
+        status = b"200" if roles else b"400"
+        await doorman.send_multipart([version, request, status, b"", roles.encode(), b""])
+        if not roles:
+            warn(host.decode(), "its key is not in peers= or operators=")
 
 
 def prepare(dealer: zmq.asyncio.Socket, address: str, keys: Keys | None) -> zmq.asyncio.Socket:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 import zmq
@@ -31,10 +32,13 @@ class Keys:
         ConfigError: The file or a public key is unusable. The message never quotes either.
     """
 
-    def __init__(self, path: str | os.PathLike[str], registry: Registry) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], registry: Registry, operators: Iterable[str] = ()
+    ) -> None:
         self.secret = _read_secret(path)
         self.public: bytes = z85.decode(zmq.curve_public(z85.encode(self.secret)))
         self.accepted = frozenset(map(self._parse, registry.keys))
+        self.operators = frozenset(parse_public(key, "operators=") for key in operators)
         self._registry = registry
 
     @property
@@ -46,11 +50,13 @@ class Keys:
         return self._parse(self._registry.key_of(Endpoint.parse(address)))
 
     def _parse(self, text: str | None) -> bytes:
-        if text is None:
-            return self.public
-        if (match := _PUBLIC.fullmatch(str(text).strip())) is None:
-            raise ConfigError("a key in peers= is not a public key: see `akv keygen --public`")
-        return bytes.fromhex(match[1])
+        return self.public if text is None else parse_public(text, "peers=")
+
+
+def parse_public(text: str, place: str) -> bytes:
+    if (match := _PUBLIC.fullmatch(str(text).strip())) is None:
+        raise ConfigError(f"a key in {place} is not a public key: see `akv keygen --public`")
+    return bytes.fromhex(match[1])
 
 
 def _read_secret(path: str | os.PathLike[str]) -> bytes:

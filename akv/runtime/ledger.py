@@ -1,16 +1,20 @@
-"""The transfers that are not yet released, with their leases."""
+"""The transfers that lack an outcome or a release, with their leases, and the record of each."""
 
 import itertools
+import logging
+import time
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from akv.cache.cache import Cache
 from akv.cache.lender import Lease
 from akv.errors import AkvError, ClosedError
-from akv.log import log
+from akv.log import log, wanted
 from akv.protocol.actions import End
 from akv.protocol.request import Held
 from akv.runtime import payload
+from akv.runtime.statistics import Tally
+from akv.runtime.tracing import Trace
 from akv.runtime.transfer import Result, Transfer
 from akv.ticket import Ticket
 
@@ -18,22 +22,27 @@ _REMEMBERED_TURNS = 16384
 
 
 @dataclass
-class _Entry:
+class Entry:
     transfer: Transfer
-    leases: list[Lease]
     peer: str | None
+    trace: Trace | None
+    leases: list[Lease] = field(default_factory=list)
+    size: int = 0  # of those
+    started: float = field(default_factory=time.monotonic)
+    ended: float | None = None
 
     def log(self, event: str, *, failed: bool = False, **fields: object) -> None:
-        ticket = self.transfer.ticket
-        bound = {"request": ticket.key, "attempt": ticket.attempt, "peer": self.peer}
-        log("info" if failed else "debug", event, kind=self.transfer._kind, **bound, **fields)
+        if failed or wanted(logging.DEBUG):
+            ticket = self.transfer.ticket
+            bound = {"request": ticket.key, "attempt": ticket.attempt, "peer": self.peer}
+            log("info" if failed else "debug", event, kind=self.transfer._kind, **bound, **fields)
 
 
 class Ledger:
-    def __init__(self, cache: Cache, *, alone: bool) -> None:
+    def __init__(self, cache: Cache, tally: Tally, *, alone: bool) -> None:
+        self.entries: dict[int, Entry] = {}  # the oldest first
+        self._cache, self._tally = cache, tally
         self._calls = itertools.count() if alone else None
-        self._cache = cache
-        self._entries: dict[int, _Entry] = {}
         self._turns: OrderedDict[tuple[str, str, int], int] = OrderedDict()
 
     def turn(self, kind: str, ticket: Ticket) -> int:
@@ -47,56 +56,78 @@ class Ledger:
         return turn
 
     def open(self, number: int, transfer: Transfer, lease: Lease) -> None:
-        peer = (
-            None if transfer._kind in ("send", "fetch", "publish") else str(transfer.ticket.source)
-        )
-        self._entries[number] = entry = _Entry(transfer, [lease], peer)
-        entry.log("transfer_started", tokens=transfer.ticket.tokens)
+        kind, ticket = transfer._kind, transfer.ticket
+        peer = None if kind in ("send", "fetch", "publish") else str(ticket.source)
+        self.entries[number] = entry = Entry(transfer, peer, Trace.start(kind, ticket))
+        self.add(number, lease)
+        entry.log("transfer_started", tokens=ticket.tokens)
 
     def add(self, number: int, lease: Lease) -> None:
         """Keep more pages for a transfer that is open."""
-        self._entries[number].leases.append(lease)
+        entry, pairs = (
+            self.entries[number],
+            zip(self._cache._layout.groups, lease.tables, strict=False),
+        )
+        size = sum(group.page_bytes * len(pages) for group, pages in pairs)
+        entry.leases.append(lease)
+        entry.size += size
+        self._tally.leased_bytes += size
+
+    def trace_of(self, number: int) -> str:
+        """What lets a receiver's span follow this send's."""
+        trace = self.entries[number].trace if number in self.entries else None
+        return trace.header if trace else ""
 
     def unreleased(self) -> list[Transfer]:
-        return [e.transfer for e in self._entries.values() if not e.transfer.is_released()]
+        return [each.transfer for each in self.entries.values() if not each.transfer.is_released()]
 
     def progress(self, number: int) -> None:
-        self._entries[number].transfer._progress()
+        self.entries[number].transfer._progress()
 
     def end(self, end: End) -> None:
-        entry = self._entries[end.transfer]
+        entry = self.entries[end.transfer]
         entry.peer = end.peer
         try:
             ticket, aux = entry.transfer.ticket, payload.decode(end.aux)
             outcome = end.error or Result(ticket, end.moved, aux, end.receivers, ticket.tokens)
         except AkvError as error:
             outcome = error
-        self.conclude(end.transfer, outcome)
+        self.conclude(end.transfer, outcome, end.moving, end.trace)
 
-    def conclude(self, number: int, outcome: Result | AkvError) -> None:
-        entry = self._entries[number]
+    def conclude(
+        self, number: int, outcome: Result | AkvError, moving: float | None, follows: str = ""
+    ) -> None:
+        """`moving` is how long ago its first grant was made, if it had one."""
+        entry, tally = self.entries[number], self._tally
         entry.transfer._end(outcome)
-        if entry.transfer.is_released():
-            del self._entries[number]
+        entry.ended, kind = time.monotonic(), entry.transfer._kind
+        if kind in ("send", "receive"):
+            tally.time(kind, "wait", max(0.0, entry.ended - entry.started - (moving or 0)))
+        if moving is not None:
+            tally.time(kind, "move", moving)
         if isinstance(outcome, AkvError):
-            fields = {
-                "error": type(outcome).__name__,
-                "cause": str(outcome),
-                "retry": outcome.retry,
-            }
+            tally.transfers[kind, name := type(outcome).__name__] += 1
+            fields = {"error": name, "cause": str(outcome), "retry": outcome.retry}
             entry.log("transfer_failed", failed=True, **fields)
         else:
+            tally.transfers[kind, "ok"] += 1
+            tally.bytes[kind] += outcome.bytes
             entry.log("transfer_succeeded", bytes=outcome.bytes)
+        if entry.trace is not None:
+            entry.trace.conclude(outcome, entry.peer, follows)
+        self._close_if_over(number)
 
     def release(self, number: int) -> None:
-        """The one place where a transfer's leases end."""
-        entry = self._entries[number]
-        if entry.transfer.done():  # only a publish is released before its outcome
-            del self._entries[number]
+        """The one place where a transfer's leases end. Only a publish's do before its outcome."""
+        entry = self.entries[number]
         for lease in entry.leases:
             self._cache._lender.release(lease)
+        self._tally.leased_bytes -= entry.size
         entry.transfer._release()
+        if entry.ended is not None and entry.size:
+            self._tally.time(entry.transfer._kind, "release", time.monotonic() - entry.ended)
         entry.log("transfer_released")
+        self._close_if_over(number)
 
     def strand(self, reported: tuple[Held, ...]) -> tuple[Held, ...]:
         """After a stop, fail what is open, release nothing, and describe what is not `reported`.
@@ -104,12 +135,19 @@ class Ledger:
         That is nothing after a drain. After an internal error, the core is not to be trusted.
         """
         known, stranded = {held.ticket for held in reported if held.memory == "pages"}, []
-        for entry in self._entries.values():
+        for number, entry in list(self.entries.items()):
             ticket = entry.transfer.ticket
-            size = sum(self._cache._layout.size(lease.tables) for lease in entry.leases)
             if not entry.transfer.done():
-                entry.transfer._end(ClosedError(f"{ticket}: the runtime stopped without draining"))
+                error = ClosedError(f"{ticket}: the runtime stopped without draining")
+                self.conclude(number, error, None)
             if ticket not in known:
                 missing = "a drain, which this runtime can no longer do"
-                stranded.append(Held(ticket, entry.peer or "no peer", "pages", size, missing))
+                stranded.append(Held(ticket, entry.peer or "no peer", "pages", entry.size, missing))
         return tuple(stranded)
+
+    def _close_if_over(self, number: int) -> None:
+        entry = self.entries[number]
+        if entry.transfer.done() and entry.transfer.is_released():
+            del self.entries[number]
+            if entry.trace is not None:
+                entry.trace.end()

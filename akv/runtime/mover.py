@@ -9,7 +9,7 @@ import anyio
 import numpy as np
 
 from akv.backends import Connection, Handle, Ranges, Spans, defer_to_loop
-from akv.planning.leg import DESTINATION, SOURCE
+from akv.planning.leg import DESTINATION, SOURCE, Side
 from akv.protocol.actions import Allow, InPlace, Scatter, StartWrite
 from akv.runtime.copying import Copier
 from akv.runtime.gateways import Gateways, Step, describe, pauses
@@ -34,13 +34,15 @@ class Mover:
             thread.shutdown(wait=False, cancel_futures=True)
 
     async def write(self, job: StartWrite) -> None:
-        ranges = failure = None
+        ranges, failure, checksum = None, None, b""
         try:
+            if job.checked:
+                checksum = await self._in_thread(self._sending, self._checksum, SOURCE, job)
             ranges = await self._prepare(job)
         except Exception as error:
             failure = describe(error)
         with self._step() as core:
-            if core.may_submit(job.write, failure):
+            if core.may_submit(job.write, failure, checksum):
                 assert ranges is not None
                 self._gateways.use(job.connection, partial(self._submit, job, ranges))
 
@@ -52,16 +54,21 @@ class Mover:
         return Spans(*np.array([[start], [job.leg.size(job.piece)]], np.int64))
 
     async def scatter(self, job: Scatter) -> None:
-        def copy() -> None:
-            self._copier.scatter(job.leg.rows(DESTINATION, job.piece, job.pages), job.slot)
+        def copy() -> bool:
+            if job.slot is not None:
+                self._copier.scatter(job.leg.rows(DESTINATION, job.piece, job.pages), job.slot)
+            return job.checksum is None or job.checksum == self._checksum(DESTINATION, job)
 
-        failure = None
+        failure, intact = None, False
         try:
-            await self._in_thread(self._receiving, copy)
+            intact = await self._in_thread(self._receiving, copy)
         except Exception as error:
             failure = describe(error)
         with self._step() as core:
-            core.scattered(job.grant, failure)
+            core.scattered(job.grant, failure, intact=intact)
+
+    def _checksum(self, side: Side, job: StartWrite | Scatter) -> bytes:
+        return self._copier.checksum(job.leg.rows(side, job.piece, job.pages))
 
     async def _submit(self, job: StartWrite, ranges: Ranges, connection: Connection) -> None:
         try:

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import math
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context
@@ -46,10 +47,12 @@ class _Ends:
     size: int
 
     def end(self, outcome: tuple[int, int] | AkvError) -> None:
+        moving = time.monotonic() - self.ledger.entries[self.number].started
         if isinstance(outcome, AkvError):
-            self.ledger.conclude(self.number, outcome)
+            self.ledger.conclude(self.number, outcome, moving)
         else:
-            self.ledger.conclude(self.number, Result(self.ticket, outcome[1], None, 0, outcome[0]))
+            tokens, moved = outcome
+            self.ledger.conclude(self.number, Result(self.ticket, moved, None, 0, tokens), moving)
 
     def release(self) -> None:
         for tier in self.tiers:
@@ -60,8 +63,8 @@ class _Ends:
 class Prefixes:
     """It shares only the lender with the peers' side, so either can fail alone."""
 
-    def __init__(self, config: Configuration, *, alone: bool) -> None:
-        self.tiers, self.ledger = config.tiers, Ledger(config.cache, alone=alone)
+    def __init__(self, config: Configuration, ledger: Ledger) -> None:
+        self.tiers, self.ledger = config.tiers, ledger
         self._cache, self._holdings, self._settings = config.cache, config.holdings, config.settings
         named = {tier.name: tier for tier in self.tiers}
         self._routes = {

@@ -4,6 +4,7 @@ import asyncio
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from types import TracebackType
 from typing import Any, Self
 
@@ -24,8 +25,9 @@ from akv.runtime.ledger import Ledger
 from akv.runtime.lifetime import Lifetime
 from akv.runtime.prefixes import Prefixes
 from akv.runtime.ranks import Ranks, Roster
+from akv.runtime.reporting import Reporter
 from akv.runtime.routes import Routes
-from akv.runtime.statistics import Statistics, StoreStatistics
+from akv.runtime.statistics import Statistics, Tally
 from akv.runtime.stream import Stream
 from akv.runtime.transfer import Transfer
 from akv.runtime.verdicts import Account, Hearing, Verdict
@@ -33,6 +35,7 @@ from akv.settings import Settings, StoreSettings
 from akv.ticket import Endpoint, Ticket
 
 _HELD_SHOWN = 5
+_STALLED_AFTER = 10.0
 
 
 class Runtime:
@@ -52,6 +55,8 @@ class Runtime:
         peers: Whom to talk to, in either direction: hosts, networks ("10.0.0.0/24"), "*.domain" or
             addresses. A list shares this runtime's key; a mapping gives each its public key. The
             default is loopback.
+        operators: The public keys that may use `akv status` and `akv confirm-dead`. With no `key`,
+            whoever can reach the runtime may.
         insecure: Allow addresses beyond loopback with no key. Whoever can reach a runtime can then
             read and write its cache.
         ranks: The other processes of this engine. All then start or none does, and every error of
@@ -78,6 +83,7 @@ class Runtime:
         advertise: str | None = None,
         key: str | os.PathLike[str] | None = None,
         peers: Peers | None = None,
+        operators: Sequence[str] = (),
         insecure: bool = False,
         ranks: Ranks | None = None,
         settings: Settings = Settings(),  # noqa: B008 - it is frozen
@@ -91,7 +97,8 @@ class Runtime:
         self._lifetime: Lifetime | None = None
         self._mistake: ConfigError | None = None
         self._entered = False
-        self._ledger = Ledger(cache, alone=ranks is None)
+        self._tally = Tally()
+        self._ledger, stored = (Ledger(cache, self._tally, alone=ranks is None) for _ in range(2))
         self._admission = Admission(cache, self._ledger, self._driver)
         try:
             config = Configuration(
@@ -101,6 +108,7 @@ class Runtime:
                 advertise=advertise,
                 key=key,
                 peers=peers,
+                operators=operators,
                 insecure=insecure,
                 settings=settings,
                 transport=transport,
@@ -112,7 +120,9 @@ class Runtime:
                 raise
             self._mistake = error  # the others must hear of it, or they would wait for this rank
         else:
-            self._assembly = Assembly(config, ranks)
+            self._assembly = Assembly(
+                config, ranks, stored, lambda *ask: self._reporter.answer(*ask)
+            )
 
     async def __aenter__(self) -> Self:
         if self._entered:
@@ -227,6 +237,7 @@ class Runtime:
         *,
         have: int | Mapping[str, int] = 0,
         timeout: float | None = 60.0,
+        checksum: bool = False,
     ) -> Transfer:
         """Fill pages with the ticket's tokens. It may start before the send, or its runtime, does.
 
@@ -239,12 +250,16 @@ class Runtime:
             have: How many leading tokens are here already, in all groups or by name: whole pages
                 or all tokens. Their entries are neither leased nor written, and may be `NO_PAGE`.
             timeout: A deadline for the outcome, or `None` for none.
+            checksum: Compare the pages with the sender's, and fail with `ChecksumError` if they
+                differ. It reads them once more on each side.
 
         Raises:
             PageError, TicketError, UntrustedPeerError, OverloadedError, ClosedError: Nothing was
                 started.
         """
-        return self._admission.receive(ticket, pages, have, timeout)
+        return self._admission.receive(
+            ticket, pages, have, timeout, bool(checksum) or self._settings.checksum
+        )
 
     def expect(self, ticket: Ticket, *, timeout: float | None = 600.0) -> Transfer:
         """Keep the ticket's send from expiring while the request waits in a queue here.
@@ -334,17 +349,20 @@ class Runtime:
         return self._prefixes().publish(prompt, pages, tokens, have, history)
 
     def statistics(self) -> Statistics:
-        """Return the counts since the start."""
+        """Return the counts since the start, and the state now. Any thread may call it.
+
+        Raises:
+            TimeoutError: It was called from another thread, and the runtime's loop is stalled.
+        """
         self._started()
-        stores = {
-            tier.name: StoreStatistics(
-                **tier.counts,
-                leased_bytes=sum(lane.leased for lane in tier.lanes.values()),
-                stopped=tier.stopped,
-            )
-            for tier in self._assembly.prefixes.tiers
-        }
-        return Statistics(stores=stores)
+        assert self._lifetime is not None
+        if asyncio._get_running_loop() is (loop := self._lifetime.loop) or not loop.is_running():
+            return self._reporter.statistics()
+
+        async def on_loop() -> Statistics:
+            return self._reporter.statistics()
+
+        return asyncio.run_coroutine_threadsafe(on_loop(), loop).result(_STALLED_AFTER)
 
     async def agree(self, transfers: Iterable[Transfer]) -> list[Verdict]:
         """Say where each of these transfers stands on all ranks, the same on every one.
@@ -369,7 +387,7 @@ class Runtime:
         if self._lifetime is None:
             return ()
         driver = self._lifetime.driver
-        peers = driver.core.held() if driver else self._lifetime.held
+        peers = driver.core.at(self._lifetime.loop.time()).held() if driver else self._lifetime.held
         return peers + self._assembly.prefixes.held()
 
     def confirm_dead(self, incarnation: str) -> None:
@@ -406,6 +424,12 @@ class Runtime:
         if self._lifetime is not None:
             await self._lifetime.drain(allowed)
         return self.held()
+
+    @cached_property
+    def _reporter(self) -> Reporter:
+        core, prefixes = self._assembly.core, self._assembly.prefixes
+        ledgers = self._ledger, prefixes.ledger
+        return Reporter(core, self._tally, ledgers, prefixes.tiers, self.held, self.confirm_dead)
 
     def _started(self) -> Endpoint:
         if self._lifetime is None or self._assembly.endpoint is None:

@@ -1,7 +1,14 @@
 """What a runtime has done so far, as frozen records."""
 
+import math
+from bisect import bisect_left
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import accumulate
+from types import MappingProxyType
+
+_BOUNDS = 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, math.inf
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,12 +42,72 @@ class StoreStatistics:
     stopped: bool
 
 
-@dataclass(frozen=True, kw_only=True)
-class Statistics:
-    """A runtime's counts.
+@dataclass(frozen=True)
+class Timing:
+    """How long one phase has taken, over all transfers of a kind.
 
     Attributes:
+        count: How many have been through it.
+        seconds: Their total.
+        buckets: For each of a few bounds in seconds, how many took no longer.
+    """
+
+    count: int
+    seconds: float
+    buckets: Mapping[float, int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Statistics:
+    """A runtime's counts since its start, and its state now. A *kind* is "send", "fetch" and so on.
+
+    Attributes:
+        transfers: Those that have ended, by kind and outcome: "ok", or the name of the error.
+        bytes: The cache that successful transfers have moved, by kind.
+        phases: By kind and phase: "wait" up to the first grant, "move" from there to the outcome,
+            and "release" from the outcome on. Stores have no "wait".
+        open_transfers: Those that lack an outcome or a release.
+        leased_bytes: Their pages. A page that two sends share counts twice.
+        quarantined_bytes: All that is in `Runtime.held()`.
+        oldest_quarantine: The age of the oldest of that in seconds, or 0.
+        rotations: How often a transport's shared inlet or outlet has been replaced.
+        peers: How many this runtime has a session with.
         stores: By the store's name: its path, or its URL without credentials and query.
     """
 
+    transfers: Mapping[tuple[str, str], int]
+    bytes: Mapping[str, int]
+    phases: Mapping[tuple[str, str], Timing]
+    open_transfers: int
+    leased_bytes: int
+    quarantined_bytes: int
+    oldest_quarantine: float
+    rotations: int
+    peers: int
     stores: Mapping[str, StoreStatistics]
+
+
+class Tally:
+    """The running counts behind `Statistics`."""
+
+    def __init__(self) -> None:
+        self.transfers = Counter[tuple[str, str]]()
+        self.bytes = Counter[str]()
+        self.leased_bytes = 0
+        self._seconds = defaultdict[tuple[str, str], float](float)
+        self._counts = defaultdict[tuple[str, str], list[int]](lambda: [0] * len(_BOUNDS))
+
+    def time(self, kind: str, phase: str, seconds: float) -> None:
+        self._seconds[kind, phase] += seconds
+        self._counts[kind, phase][bisect_left(_BOUNDS, seconds)] += 1
+
+    @property
+    def phases(self) -> dict[tuple[str, str], Timing]:
+        return {
+            key: Timing(
+                sum(counts),
+                self._seconds[key],
+                MappingProxyType(dict(zip(_BOUNDS, accumulate(counts), strict=True))),
+            )
+            for key, counts in self._counts.items()
+        }

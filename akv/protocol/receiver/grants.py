@@ -49,7 +49,12 @@ class Grants:
             claim.receive.add_accessor(grant)
         self.budget.charge(grant)
         self._context.actions.append(Allow(inlet.id, number, leg, piece, pages, grant.slot))
-        feed.session.post(messages.Grant(number, claim.id, connection.number, piece, target))
+        feed.session.post(
+            messages.Grant(
+                number, claim.id, connection.number, piece, target, claim.receive.checked
+            )
+        )
+        claim.receive.granted()
 
     def count_probes(self, inlet: Inlet, change: int) -> None:
         inlet.probes += change
@@ -78,7 +83,7 @@ class Grants:
         elif grant.revocable:
             self.inlets.retire(grant.inlet)
 
-    def writer_finished(self, grant: Grant, *, done: bool) -> None:
+    def writer_finished(self, grant: Grant, *, done: bool, checksum: bytes = b"") -> None:
         """There is proof that no more of this grant's bytes can arrive."""
         feed, claim, inlet = grant.feed, grant.claim, grant.inlet
         del feed.grants[grant.id]
@@ -91,11 +96,18 @@ class Grants:
             self._context.actions.append(Withdraw(inlet.id, grant.id))
         self.budget.refund(grant)
         wanted = done and grant.machine.state is GrantState.PUBLISHED
-        if wanted and grant.slot is not None:
+        if wanted and (grant.slot is not None or claim.receive.checked):
             grant.machine.move(GrantState.SCATTERING)
             claim.receive.add_accessor(grant)
             self._context.actions.append(
-                Scatter(grant.id, grant.leg, grant.piece, grant.pages, grant.slot)
+                Scatter(
+                    grant.id,
+                    grant.leg,
+                    grant.piece,
+                    grant.pages,
+                    grant.slot,
+                    checksum if claim.receive.checked else None,
+                )
             )
         else:
             self.settle(grant, arrived=wanted)

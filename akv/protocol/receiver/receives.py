@@ -1,6 +1,12 @@
 """Admitting receives, following their claims, and ending them."""
 
-from akv.errors import OverloadedError, ProtocolError, TransferTimeoutError, TransportError
+from akv.errors import (
+    ChecksumError,
+    OverloadedError,
+    ProtocolError,
+    TransferTimeoutError,
+    TransportError,
+)
 from akv.protocol import messages
 from akv.protocol.actions import Progress
 from akv.protocol.context import Context
@@ -116,7 +122,7 @@ class Receives:
             raise ProtocolError(f"the offer for claim {claim.id} does not fit its ticket")
         if last is None:
             claim.machine.move(ClaimState.OFFERED)
-        claim.offer = offer
+        claim.offer, receive.trace = offer, receive.trace or offer.trace
         self._advance(receive, claim)
 
     def ready(self, receive: Receive) -> None:
@@ -131,7 +137,7 @@ class Receives:
         receive.watched |= not arrived
         return arrived
 
-    def on_report(self, feed: Feed, number: int, fate: Fate) -> None:
+    def on_report(self, feed: Feed, number: int, fate: Fate, checksum: bytes = b"") -> None:
         feed.unreported.remove(number)
         if (grant := feed.grants.get(number)) is None:
             return  # we revoked it first
@@ -146,14 +152,23 @@ class Receives:
             self._publisher.grant_again(
                 grant.claim, feed, grant.piece, staged=grant.slot is not None
             )
-        self.grants.writer_finished(grant, done=fate is Fate.DONE)
+        self.grants.writer_finished(grant, done=fate is Fate.DONE, checksum=checksum)
         self._complete_if_whole(grant.claim)
 
-    def on_scattered(self, grant: Grant, error: str | None) -> None:
+    def on_scattered(self, grant: Grant, error: str | None, *, intact: bool) -> None:
         if error is not None:
             cause = f"the receiver could not scatter a slot: {error}"
             self._fail(grant, Failure.of(TransportError, cause))
-        self.grants.settle(grant, arrived=error is None)
+        elif not intact:
+            layers, how = (
+                grant.leg.layers(grant.piece),
+                "in place" if grant.slot is None else "staged",
+            )
+            cause = (
+                f"{grant.size} bytes of layers {layers[0]} to {layers[-1]}, written {how}, differ"
+            )
+            self._fail(grant, Failure.of(ChecksumError, f"{cause} from the sender's"))
+        self.grants.settle(grant, arrived=error is None and intact)
         self._complete_if_whole(grant.claim)
 
     def end(self, receive: Receive, failure: Failure | None, cause: Claim | None = None) -> None:

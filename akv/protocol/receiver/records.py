@@ -38,6 +38,7 @@ class Receive(Request):
         self.intent = intent
         self.turn = self.id
         self.ready = True  # the device has finished with its pages
+        self.checked = False
         self.begun = False
         self.lacking = np.zeros(len(layout.buffers) if tables else 0, np.int64)  # once it has begun
         self.watched = False  # someone awaits a layer

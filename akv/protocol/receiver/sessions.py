@@ -136,7 +136,7 @@ class ReceiverSession(Session):
             case Report():
                 if feed is None or message.grant not in feed.unreported:
                     raise ProtocolError(f"the sender reported grant {message.grant}, not its own")
-                self._receives.on_report(feed, message.grant, message.fate)
+                self._receives.on_report(feed, message.grant, message.fate, message.checksum)
             case Bye():
                 # Giving up on our silence is a verdict on the past: we are evidently here.
                 gave_up = message.failure.kind == PeerLostError.__name__

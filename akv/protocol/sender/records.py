@@ -98,6 +98,8 @@ class Write:
     leg: Leg
     piece: Piece
     target: InPlace | int  # the receiver's pages, or the address of its slot
+    checked: bool
+    checksum: bytes = b""
     slot: int | None = None
     started: bool = False
     reads_pages: bool = True

@@ -211,7 +211,9 @@ class Sends:
         if send.ready and claim.takes:
             if claim.machine.state is ClaimState.WAITING:
                 claim.machine.move(ClaimState.OFFERED)
-            offer = Offer(claim.wish.claim, list(send.ready.values()), send.runs, send.aux)
+            offer = Offer(
+                claim.wish.claim, list(send.ready.values()), send.runs, send.aux, send.trace
+            )
             claim.inbox.session.post(offer)
 
     def _on_decline(self, claim: Claim, send: Send | None) -> None:

@@ -57,7 +57,10 @@ class Writes:
             )
         leg = route.legs[grant.piece.leg]
         target, number = _target(inbox, leg, grant), next(self._context.ids)
-        write = Write(number, grant.grant, claim, connection, send, leg, grant.piece, target)
+        write = Write(
+            number, grant.grant, claim, connection, send, leg, grant.piece, target, grant.checked
+        )
+        send.granted()
         send.add_accessor(write)
         self._writes[write.id], claim.writes[write] = write, None
         inbox.admitted = grant.grant + 1
@@ -160,7 +163,9 @@ class Writes:
         write.claim.inbox.started += 1
         pages = leg.pages(SOURCE, piece, write.send.tables)
         self._context.actions.append(
-            StartWrite(write.id, connection.id, write.grant, leg, piece, pages, target)
+            StartWrite(
+                write.id, connection.id, write.grant, leg, piece, pages, target, write.checked
+            )
         )
 
     def _settle(self, write: Write, state: WriteState) -> None:
@@ -170,7 +175,7 @@ class Writes:
         self._context.timers.cancel(write.timer)
         inbox.writes -= 1
         inbox.started -= write.started
-        inbox.session.post(Report(write.grant, _FATES[state]))
+        inbox.session.post(Report(write.grant, _FATES[state], write.checksum))
         if state is not WriteState.NOT_SUBMITTED:
             self.outlets.finished(connection.outlet, write)
             connection.writes -= 1

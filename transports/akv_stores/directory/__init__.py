@@ -3,18 +3,15 @@
 Its one option, `max_bytes`, is a size such as `64MiB` or `2TB`. The default is 10 GiB.
 """
 
-import re
-from decimal import Decimal
+from contextlib import suppress
 from urllib.parse import unquote
 
-from akv.backends import Store, StoreSpec
+from akv.backends import Store, StoreSpec, parse_size
 from akv_stores import urls
 from akv_stores.directory.ledger import BLOCK
 from akv_stores.directory.store import DirectoryStore
 
 __all__ = ["create"]
-
-_SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?) ?(?:([kmgt])(i?)b|b?)")
 
 
 def create(spec: StoreSpec) -> Store:
@@ -28,9 +25,7 @@ def create(spec: StoreSpec) -> Store:
 
 
 def _size(text: str) -> int:
-    if match := _SIZE.fullmatch(text.strip().lower()):
-        number, prefix, binary = match.groups()
-        unit = (1024 if binary else 1000) ** " kmgt".index(prefix or " ")
-        if (size := int(Decimal(number) * unit)) >= BLOCK:
+    with suppress(ValueError):
+        if (size := parse_size(text)) >= BLOCK:
             return size
     raise ValueError(f"max_bytes must be a size of 4KiB or more, such as 64MiB, not {text!r}")

@@ -1,0 +1,63 @@
+"""A Prometheus collector for a runtime. It needs the `prometheus` extra."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Protocol
+
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from akv.runtime.statistics import Statistics, StoreStatistics
+
+_STORE_GAUGES = "leased_bytes", "stopped"
+
+
+class _Source(Protocol):
+    def statistics(self) -> Statistics: ...
+
+
+class RuntimeCollector(Collector):
+    """Register one for a runtime that has started. It may be scraped from any thread.
+
+    No label has a request or a peer in it: the values are kinds, outcomes, phases and store names.
+    """
+
+    def __init__(self, runtime: _Source) -> None:
+        self._runtime = runtime
+
+    def collect(self) -> Iterator[Metric]:
+        now = self._runtime.statistics()
+        ended = CounterMetricFamily("akv_transfers", "Ended transfers", labels=["kind", "outcome"])
+        for labels, count in now.transfers.items():
+            ended.add_metric(labels, count)
+        moved = CounterMetricFamily("akv_moved_bytes", "Cache that has been moved", labels=["kind"])
+        for kind, count in now.bytes.items():
+            moved.add_metric([kind], count)
+        phases = HistogramMetricFamily(
+            "akv_phase_seconds", "Time per phase", labels=["kind", "phase"]
+        )
+        for labels, timing in now.phases.items():
+            buckets = [(floatToGoString(bound), n) for bound, n in timing.buckets.items()]  # type: ignore[no-untyped-call]
+            phases.add_metric(labels, buckets, timing.seconds)
+        yield from (ended, moved, phases)
+        yield CounterMetricFamily("akv_rotations", "Inlets and outlets replaced", now.rotations)
+        for name, meaning, value in (
+            ("open_transfers", "Transfers that lack an outcome or a release", now.open_transfers),
+            ("leased_bytes", "Pages that transfers may touch", now.leased_bytes),
+            ("quarantined_bytes", "Memory that waits for a proof", now.quarantined_bytes),
+            ("oldest_quarantine_seconds", "The age of the oldest of that", now.oldest_quarantine),
+            ("peers", "Peers with a session", now.peers),
+        ):
+            yield GaugeMetricFamily(f"akv_{name}", meaning, value)
+        for name in (field.name for field in dataclasses.fields(StoreStatistics)):
+            family = GaugeMetricFamily if name in _STORE_GAUGES else CounterMetricFamily
+            metric = family(f"akv_store_{name}", f"StoreStatistics.{name}", labels=["store"])
+            for store, counts in now.stores.items():
+                metric.add_metric([store], int(getattr(counts, name)))
+            yield metric

@@ -1,0 +1,85 @@
+"""What an operator asks a runtime, and what it answers. They use its control address."""
+
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from akv.errors import ProtocolError
+
+HEADER = b"ops\x01"
+MOST_ROWS = 200  # of transfers, and of held memory: the oldest
+
+
+class Ask(Struct, forbid_unknown_fields=True):
+    """Show your status, after taking this incarnation for dead if one is named."""
+
+    confirm_dead: Annotated[str, Meta(max_length=512)] | None = None
+
+
+class PeerRow(Struct):
+    endpoint: str
+    role: str  # what it is to this runtime
+    state: str
+    pid: int | None
+    same_host: bool
+
+
+class TransferRow(Struct):
+    kind: str
+    request: str
+    attempt: int
+    tokens: int
+    peer: str | None
+    state: str
+    leased_bytes: int
+    seconds: float
+
+
+class HeldRow(Struct):
+    request: str
+    attempt: int
+    peer: str
+    memory: str
+    bytes: int
+    missing: str
+    seconds: float
+
+
+class Status(Struct):
+    endpoint: str
+    transport: str
+    open_transfers: int
+    leased_bytes: int
+    quarantined_bytes: int
+    rotations: int
+    outcomes: dict[str, int]
+    held_by_peer: dict[str, int]
+    peers: list[PeerRow]
+    transfers: list[TransferRow]
+    held: list[HeldRow]
+
+
+class Answer(Struct):
+    status: Status | None = None
+    refusal: str | None = None
+
+
+def encode(message: Ask | Answer) -> bytes:
+    return HEADER + msgspec.msgpack.encode(message)
+
+
+def decode_ask(data: bytes) -> Ask:
+    try:
+        return msgspec.msgpack.decode(data[len(HEADER) :], type=Ask)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ProtocolError(f"malformed request: {error}") from None
+
+
+def decode_answer(data: bytes) -> Answer:
+    if not data.startswith(HEADER):
+        raise ProtocolError("it does not answer as an akv runtime of this version does")
+    try:
+        return msgspec.msgpack.decode(data[len(HEADER) :], type=Answer)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ProtocolError(f"malformed answer: {error}") from None

@@ -1,0 +1,97 @@
+"""What a runtime says of itself: to its host, and to an operator."""
+
+import heapq
+import itertools
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from types import MappingProxyType
+
+from akv.errors import AkvError
+from akv.prefix.tier import Tier
+from akv.protocol import console
+from akv.protocol.console import MOST_ROWS, Answer, HeldRow, Status, TransferRow
+from akv.protocol.core import Core
+from akv.protocol.request import Held
+from akv.runtime.ledger import Entry, Ledger
+from akv.runtime.statistics import Statistics, StoreStatistics, Tally
+
+
+class Reporter:
+    def __init__(
+        self,
+        core: Core,
+        tally: Tally,
+        ledgers: Sequence[Ledger],
+        tiers: Sequence[Tier],
+        held: Callable[[], tuple[Held, ...]],
+        confirm_dead: Callable[[str], None],
+    ) -> None:
+        self._core, self._tally, self._ledgers, self._tiers = core, tally, ledgers, tiers
+        self._held, self._confirm_dead = held, confirm_dead
+
+    def statistics(self) -> Statistics:
+        tally, held = self._tally, self._held()
+        return Statistics(
+            transfers=MappingProxyType(dict(tally.transfers)),
+            bytes=MappingProxyType(dict(tally.bytes)),
+            phases=MappingProxyType(tally.phases),
+            open_transfers=sum(len(ledger.entries) for ledger in self._ledgers),
+            leased_bytes=tally.leased_bytes,
+            quarantined_bytes=sum(each.bytes for each in held),
+            oldest_quarantine=max((each.seconds for each in held), default=0.0),
+            rotations=self._core.rotations,
+            peers=len({row.endpoint for row in self._core.peers()}),
+            stores=MappingProxyType({tier.name: _counts_of(tier) for tier in self._tiers}),
+        )
+
+    def answer(self, data: bytes, refusal: str | None) -> bytes:
+        """Answer an operator, or with `refusal` someone who is not one."""
+        try:
+            if refusal is None and (dead := console.decode_ask(data).confirm_dead) is not None:
+                self._confirm_dead(dead)
+        except AkvError as error:
+            refusal = str(error)
+        return console.encode(Answer(refusal=refusal) if refusal else Answer(self._status()))
+
+    def _status(self) -> Status:
+        held, by_peer = self._held(), Counter[str]()
+        for each in held:
+            by_peer[each.peer] += each.bytes
+        lists = (ledger.entries.values() for ledger in self._ledgers)
+        oldest = itertools.islice(heapq.merge(*lists, key=lambda entry: entry.started), MOST_ROWS)
+        return Status(
+            endpoint=self._core.profile.endpoint,
+            transport=self._core.profile.transport,
+            open_transfers=sum(len(ledger.entries) for ledger in self._ledgers),
+            leased_bytes=self._tally.leased_bytes,
+            quarantined_bytes=by_peer.total(),
+            rotations=self._core.rotations,
+            outcomes={" ".join(key): count for key, count in sorted(self._tally.transfers.items())},
+            held_by_peer=dict(by_peer),
+            peers=self._core.peers(),
+            transfers=list(map(_transfer_row, oldest)),
+            held=list(map(_held_row, heapq.nlargest(MOST_ROWS, held, lambda each: each.seconds))),
+        )
+
+
+def _counts_of(tier: Tier) -> StoreStatistics:
+    leased = sum(lane.leased for lane in tier.lanes.values())
+    return StoreStatistics(**tier.counts, leased_bytes=leased, stopped=tier.stopped)
+
+
+def _transfer_row(entry: Entry) -> TransferRow:
+    transfer, ticket = entry.transfer, entry.transfer.ticket
+    return TransferRow(
+        *(transfer._kind, ticket.key, ticket.attempt, ticket.tokens, entry.peer),
+        state="ended" if transfer.done() else "open",
+        leased_bytes=0 if transfer.is_released() else entry.size,
+        seconds=time.monotonic() - entry.started,
+    )
+
+
+def _held_row(held: Held) -> HeldRow:
+    ticket = held.ticket
+    return HeldRow(
+        ticket.key, ticket.attempt, held.peer, held.memory, held.bytes, held.missing, held.seconds
+    )
