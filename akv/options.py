@@ -110,8 +110,8 @@ def _converted(given: _Given, known: Mapping[str, Any]) -> Any:
     if name in ("key", "url"):
         if not isinstance(value, str | os.PathLike):
             raise ValueError(f"must be a string, not a {type(value).__name__}")
-        is_path = value and "://" not in str(value) and not str(value).startswith("akv-secret-")
-        return (folder or Path()) / Path(value).expanduser() if is_path else value
+        is_path = value and ":/" not in str(value) and not str(value).startswith("akv-secret-")
+        return (folder or Path()) / os.path.expanduser(value) if is_path else value
     if name in ("options", "transport_options") and isinstance(value, Mapping):
         value = {key: str(v) if type(v) in (int, float) else v for key, v in value.items()}
     try:

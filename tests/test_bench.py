@@ -2,14 +2,18 @@
 
 import json
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from akv.cli.bench import stores, workload
+from akv.cli.bench import command, stores, workload
 from akv.cli.main import main
+from akv.runtime.keys import generate
 from tests.support.servers import program
+from tests.support.workers import free_address
 
 
 def test_the_quick_benchmark_reports_every_case(capsys):
@@ -53,3 +57,28 @@ def test_the_stores_benchmark_reports_every_case(capsys, monkeypatch):
     ] * 2
     assert all(row["akv_gbps"] > 0 < row["plain_gbps"] for row in report["fetch"])
     assert [row["store"] for row in report["lookup"]] == ["directory", "redis"]
+
+
+def test_two_hosts_measure_with_a_key_and_refuse_to_go_beyond_loopback_without(
+    capsys, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(command, "QUICK", ((4096,), 2, 0.01))
+    assert main(["bench", "--listen", "192.0.2.1:5700"]) == 2
+    assert "--insecure" in capsys.readouterr().err
+    key, address = str(tmp_path / "key"), free_address()
+    generate(key)
+    listening = [sys.executable, "-m", "akv", "bench", "--listen", address, "--key", key]
+    with subprocess.Popen(listening, stderr=subprocess.PIPE, text=True) as listener:
+        try:
+            assert address in listener.stderr.readline()
+            assert (
+                main(
+                    ["bench", "--connect", address, "--key", key, "--quick", "--json", "--mib", "1"]
+                )
+                == 0
+            )
+            assert listener.wait(60) == 0
+        finally:
+            listener.kill()
+    (case,) = json.loads(capsys.readouterr().out)["cases"]
+    assert (case.pop("link"), min(case.values()) > 0) == ("network", True)

@@ -60,7 +60,7 @@ async def test_an_entry_is_named_and_laid_out_as_the_docs_say(tmp_path):
     axes = '[["head",2],["token",null],["dim",3]]'
     layout = f'[2,2,null,0,[[0,"key","int16","",{axes}],[0,"value","int16","",{axes}]]]'
     owner = sha256(*map(msgspec.msgpack.encode, [["tenant", "lora-1"], [2, "image"]]))
-    root = sha256(f"akv entry {writer.digest} {layout}".encode())
+    root = sha256(f"akv entry 1 {writer.digest} {layout}".encode())
     name = sha256(root, owner, sha256(struct.pack("<4q", 5, 4, 3, 2))).hex() + "01"
     payload = tensors()["full"][:, 0, :, 1].numpy().tobytes()  # the second page's second head
     checksum = xxhash.xxh3_128(name.encode() + payload).digest()

@@ -124,7 +124,7 @@ async def test_with_no_store_everything_is_a_miss(decode):
 
 async def test_a_lower_tier_serves_what_a_higher_lacks_and_refills_it(start, stocked, tmp_path):
     near, far = tmp_path / "near", tmp_path / "far"
-    await stocked(stores=[far])
+    await (await stocked(stores=[far])).runtime.drain(10)
     await stocked(akv.Prompt(range(100, 116)), stores=[near])
     before = [(path, path.stat().st_mtime_ns) for path in files_of(far)]
     decode = await start(path="plain", stores=[near, akv.StoreSettings(far, publish=False)])
@@ -140,12 +140,13 @@ async def test_a_lower_tier_serves_what_a_higher_lacks_and_refills_it(start, sto
     await decode.runtime.drain(10)
     assert [each.hits for each in decode.runtime.statistics().stores.values()] == [4, 6]
     assert named(files_of(near)) == named(files_of(far))
-    assert named(files_of(far)) == named(path for path, _ in before)
+    assert [(path, path.stat().st_mtime_ns) for path in files_of(far)] == before
 
 
 async def test_a_full_store_keeps_the_head_of_a_prefix(stocked, tmp_path):
     store = akv.StoreSettings(tmp_path, options={"max_bytes": str(14 * 4096)})
-    first = await stocked(stores=[store])
+    first = await stocked(akv.Prompt(range(100, 116)), stores=[store])
+    await first.runtime.publish(PROMPT, OURS, have=16)
     await first.runtime.drain(10)
     second = await stocked(akv.Prompt(range(32)), stores=[store])
     assert await second.runtime.lookup(PROMPT) == 24
@@ -231,6 +232,19 @@ async def test_what_one_rank_lacks_shortens_the_prefix_for_all(tmp_path):
             path.write_bytes(saved)
 
 
+async def test_ranks_that_fetch_different_lengths_do_not_agree_on_the_shorter(tmp_path):
+    model = [Family("window", [0], [attention(heads=2)], window=6, page_tokens=4)]
+    prompt, ranks = akv.Prompt(range(48)), ranks_of(model, Topology(2), 0)
+    await publish_all(tmp_path, ranks, prompt, logical(model, 48))
+    async with engine([rank.cache for rank in ranks], stores=[tmp_path]) as runtimes:
+        fetches = [
+            r.fetch(prompt, {"window": range(n)}) for r, n in zip(runtimes, (12, 6), strict=True)
+        ]
+        await asyncio.gather(*fetches)
+        verdicts = await agree(runtimes, [[fetch] for fetch in fetches])
+        assert [(verdict.tokens, bool(verdict.error)) for verdict in verdicts] == [(0, True)] * 2
+
+
 HYBRID = [
     Family("full", [0], [attention(heads=1)], page_tokens=4),
     Family("window", [1], [attention(heads=1)], window=6, sinks=2, page_tokens=2),
@@ -266,7 +280,14 @@ async def test_a_hole_leaves_only_prefixes_whose_window_and_state_have_arrived(t
         async with engine([rank.cache], stores=[folder]) as (runtime,):
             for path in files_of(folder):
                 path.rename(hidden := path.with_suffix(".hidden"))
-                lengths.add((await runtime.fetch(prompt, rank.draw_tables(tokens))).tokens)
+                rank._take()
+                lengths.add(
+                    got := (await runtime.fetch(prompt, tables := rank.draw_tables(tokens))).tokens
+                )
+                found = rank._take()
+                rank.store(tensors, tables, lambda name, token, got=got: token < got)
+                for actual, expected in zip(found, rank._take(), strict=True):
+                    assert (actual == expected)[expected != -1].all()
                 hidden.rename(path)
         assert lengths == ({0, 4} if (kinds, tokens) == (2, 8) else {0})
 

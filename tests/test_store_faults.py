@@ -58,7 +58,7 @@ def flip(data, at):
         lambda data, other: data[:-1],
         lambda data, other: data + b"\0",
         lambda data, other: other,
-        *(lambda data, other, at=at: flip(data, at) for at in (0, 4, 8, 16, 32, 1000)),
+        *(lambda data, other, at=at: flip(data, at) for at in (0, 4, 5, 8, 16, 32, 1000)),
     ],
 )
 async def test_a_damaged_entry_shortens_the_prefix_and_is_replaced(stocked, store, caplog, damage):
@@ -73,16 +73,6 @@ async def test_a_damaged_entry_shortens_the_prefix_and_is_replaced(stocked, stor
     await worker.runtime.publish(PROMPT, OURS)
     assert (await worker.runtime.fetch(PROMPT, THEIRS)).tokens == 40
     assert worker.kv.holds(THEIRS, 40)
-
-
-async def test_an_entry_of_a_later_format_is_a_miss_and_is_left_alone(stocked, store, caplog):
-    worker = await stocked()
-    head = files_of(store.folder)[-1]
-    head.write_bytes(b"akve\2" + head.read_bytes()[5:])
-    assert (await worker.runtime.fetch(PROMPT, THEIRS)).tokens == 0
-    await worker.runtime.drain(10)
-    assert "its format is version 2" in caplog.text
-    assert head.exists()
 
 
 async def test_a_read_that_lands_after_its_timeout_reaches_no_page(stocked, store, caplog):
@@ -217,6 +207,19 @@ async def test_a_publish_gives_way_to_an_allocation_that_waits_for_its_pages(sta
     store.resume()
 
 
+async def test_publishes_crowd_out_neither_a_fetch_nor_an_allocation_that_cannot_wait(start, store):
+    worker = await start(Kv(pages=10), path="plain", stores=[store.url], max_receives=2)
+    pool = akv.PagePool(worker.kv.cache)
+    await worker.runtime.publish(PROMPT, pages := await pool.allocate(40))
+    store.stall("has")
+    publishes = [worker.runtime.publish(akv.Prompt(range(n, n + 40)), pages) for n in (1, 2, 3)]
+    assert (await worker.runtime.fetch(PROMPT, await pool.allocate(40))).tokens == 40
+    pool.free(pages)
+    assert await pool.allocate(40, wait=False) == pages
+    assert [publish.result().tokens for publish in publishes] == [0] * 3
+    store.resume()
+
+
 async def test_a_publish_past_one_stores_lease_limit_goes_only_to_the_others(
     start, store, tmp_path
 ):
@@ -265,6 +268,7 @@ async def test_a_runtime_that_sized_memory_closes_clean_and_lets_go_of_it(store)
         await sizing.publish(PROMPT, OURS)
         await fails(akv.ConfigError, build(store.url).__aenter__(), "one instance in a process")
         assert not sizing.closed_clean
+        await sizing.drain(600)
     assert sizing.closed_clean
     memory = weakref.ref(kv.cache)
     del kv, sizing
@@ -323,6 +327,11 @@ def test_every_problem_with_the_stores_is_named_at_once_and_no_password(tmp_path
             "ftp://user:s3cr@t/@host/path?key=s3cr",
             akv.StoreSettings(tmp_path, timeout=0, fetch="yes"),
             akv.StoreSettings(tmp_path, options={"max_bytes": "lots"}),
+            "redis://host:1?password=p@s3cr",
+            "redis://:s3cr",
+            "redis://host?password=a&s3cr",
+            " redis://:s3cr@host",
+            "redis:/:s3cr@host",
             "",
             tmp_path,
             str(tmp_path),

@@ -3,10 +3,12 @@
 import asyncio
 
 import pytest
+import redis
 
 import akv
 from tests.support import servers
 from tests.support.caches import Kv
+from tests.support.workers import pause
 
 redis_server, s3_server = servers.redis_server, servers.s3_server
 
@@ -27,9 +29,9 @@ async def stock(start, *stores):
 
 
 async def test_a_prefix_climbs_from_s3_through_redis_to_a_directory(start, request, tmp_path):
-    redis, s3 = (settings(request.getfixturevalue(f"{kind}_server")) for kind in ("redis", "s3"))
+    memory, s3 = (settings(request.getfixturevalue(f"{kind}_server")) for kind in ("redis", "s3"))
     await stock(start, s3)
-    for tiers in [redis, s3], [tmp_path, redis], [tmp_path]:
+    for tiers in [memory, s3], [tmp_path, memory], [tmp_path]:
         worker = await start(Kv(), path="plain", stores=tiers)
         assert await worker.runtime.lookup(akv.Prompt(range(4000))) == TOKENS
         assert (await worker.runtime.fetch(PROMPT, THEIRS)).tokens == TOKENS
@@ -50,3 +52,14 @@ async def test_a_redis_that_freezes_or_dies_is_a_miss_and_a_warning(start, caplo
         assert [result.tokens for result in await asyncio.gather(*fetches)] == [0, TOKENS]
         assert (alone.kv.written(), tiered.kv.holds(THEIRS, TOKENS)) == (0, True)
         assert "store_failed" in caplog.text
+
+
+async def test_a_fetch_redials_a_connection_that_the_server_has_closed(start):
+    with servers.Redis() as server:
+        worker = await stock(start, settings(server, timeout=20))
+        await worker.runtime.fetch(PROMPT, THEIRS)
+        await pause()
+        with redis.Redis("127.0.0.1", server.port) as client:
+            client.client_kill_filter(_type="normal")
+        await pause()
+        assert (await worker.runtime.fetch(PROMPT, THEIRS)).tokens == TOKENS

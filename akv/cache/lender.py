@@ -93,10 +93,14 @@ class Lender:
     async def until(self, condition: Callable[[], object]) -> None:
         while not condition():
             changed = self._changed = self._changed or anyio.Event()
-            for lease in list(self._leases):
-                if lease.give_way is not None and self._withholds(lease):
-                    lease.give_way()
+            self.press()
             await changed.wait()
+
+    def press(self) -> None:
+        """Someone lacks pages, so optional work that keeps some from them should stop."""
+        for lease in list(self._leases):
+            if lease.give_way is not None and self._withholds(lease):
+                lease.give_way()
 
     def _withholds(self, lease: Lease) -> bool:
         """Whether it has a page that its request has freed, or that a shrink waits for."""
@@ -115,7 +119,11 @@ def _check_free(space: Space, pages: Ints, *, writes: bool) -> None:
     busy = readers != 0 if writes else readers == _WRITING
     if busy.any():
         at = busy.argmax()
-        use = "written by a receive" if readers[at] == _WRITING else "read by a send"
+        use = (
+            "written by a receive or a fetch"
+            if readers[at] == _WRITING
+            else "read by a send or a publish"
+        )
         raise PageBusyError(
             f"page {pages[at]}{space.label} is already being {use}: "
             "wait for that transfer's release, or use other pages"

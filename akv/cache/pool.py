@@ -203,7 +203,9 @@ class PagePool:
         if wait:
             await self._lender.until(attempt)
         elif not attempt():
-            raise self._short(lacking, domain)
+            self._lender.press()
+            if not attempt():
+                raise self._short(lacking, domain)
         self._lender.notify()
         return self._shown(tables)
 

@@ -21,7 +21,7 @@ class Child:
         self.name = name
         self.process = process
 
-    async def call(self, method: str, **arguments: Any) -> Any:
+    async def call(self, method: str, /, **arguments: Any) -> Any:
         """Await `method` of the object that the worker serves."""
         assert self.process.stdin is not None
         assert self.process.stdout is not None
@@ -36,11 +36,12 @@ class Child:
 
 @asynccontextmanager
 async def spawn(
-    name: str, module: str, env: Mapping[str, str] | None = None
+    name: str, module: str, env: Mapping[str, str] | None = None, *, loopback: bool = True
 ) -> AsyncIterator[Child]:
     """Run `python -m module`, which calls `serve`."""
     env = dict(os.environ if env is None else env)
-    env.pop("UCX_NET_DEVICES", None)  # a cluster's usual setting would take workers off loopback
+    if loopback:
+        env.pop("UCX_NET_DEVICES", None)  # a cluster's usual setting would take workers off it
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", module),
         stdin=asyncio.subprocess.PIPE,

@@ -3,15 +3,19 @@
 import argparse
 import asyncio
 import importlib.util
+import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from akv.cli import keygen
+from akv.cli import keygen, status
 from akv.cli.bench import command as bench
+from akv.cli.bench import remote
 from akv.cli.children import ChildError
 from akv.cli.demo import command as demo
-from akv.cli.terminal import printable
+from akv.cli.doctor import command as doctor
+from akv.cli.terminal import progress
+from akv.errors import AkvError
 
 _EPILOG = "Exit status: 0 on success, 1 if a check fails, 2 if the command could not run."
 
@@ -48,7 +52,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="DIR_OR_URL",
         help="reuse and save the prompt's prefix there; repeat it for tiers",
     )
-    command = add("bench", "measure akv beside bare NIXL, between two local processes")
+    command = add("bench", "measure akv beside bare NIXL, between two processes or two hosts")
     command.add_argument("--quick", action="store_true", help="fewer sizes and rounds, no stores")
     command.add_argument("--only", choices=bench.PARTS, help="run one part")
     command.add_argument(
@@ -58,35 +62,79 @@ def _parser() -> argparse.ArgumentParser:
         default=256,
         help="the most that one transfer moves (default: %(default)s)",
     )
+    sides = command.add_mutually_exclusive_group()
+    sides.add_argument("--listen", metavar="ADDRESS", help="serve one run for another host")
+    sides.add_argument("--connect", metavar="ADDRESS", help="measure against a host that listens")
+    command.add_argument("--key", metavar="FILE", help="a secret key that both hosts have")
+    command.add_argument("--insecure", action="store_true", help="go beyond loopback with no key")
+    command = add("doctor", "check this host, and find the path that a transfer takes on it")
+    command.add_argument("--config", metavar="FILE", help="options to check (default: $AKV_CONFIG)")
+    command = add("status", "show a worker's peers, transfers and held memory")
+    _add_target(command)
+    command.add_argument("--watch", action="store_true", help="show it again every second")
+    command = add("confirm-dead", "vouch to a worker that one of its peers' processes has exited")
+    _add_target(command)
+    command.add_argument("peer", metavar="PEER", help="its endpoint, as `akv status` shows it")
+    command.add_argument("--yes", action="store_true", help="do not ask")
     command = add("keygen", "write a secret key for Runtime(key=...), and print its public key")
     command.add_argument("file", nargs="?", default="akv.key", help="(default: %(default)s)")
     command.add_argument("--public", action="store_true", help="only read an existing file")
     return parser
 
 
+def _add_target(command: argparse.ArgumentParser) -> None:
+    command.add_argument("address", metavar="ADDRESS", help="such as tcp://127.0.0.1:5600")
+    command.add_argument("--key", metavar="FILE", help="an operator's secret key, if it has keys")
+    command.add_argument(
+        "--runtime-key", metavar="PUBLIC", help="the worker's public key (default: that of --key)"
+    )
+    command.add_argument(
+        "--timeout", type=float, default=5.0, metavar="SECONDS", help="(default: %(default)s)"
+    )
+
+
+def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
+    if args.command in ("status", "confirm-dead"):
+        target = status.Target(args.address, args.key, args.runtime_key, args.timeout)
+    match args.command:
+        case "keygen":
+            return keygen.run(args.file, public_only=args.public, as_json=args.json)
+        case "confirm-dead":
+            return status.confirm_dead(target, args.peer, confirmed=args.yes, as_json=args.json)
+        case "status":
+            work = status.show(target, every=1.0 if args.watch else None, as_json=args.json)
+        case "doctor":
+            work = doctor.run(args.config, as_json=args.json)
+        case "bench" if args.listen:
+            work = remote.listen(args.listen, args.key, insecure=args.insecure)
+        case "bench":
+            peer = bench.Peer(args.connect, args.key, args.insecure) if args.connect else None
+            work = bench.run(
+                quick=args.quick, mib=args.mib, only=args.only, peer=peer, as_json=args.json
+            )
+        case _:
+            if importlib.util.find_spec("transformers") is None:
+                parser.error("the demo needs transformers: install akv-runtime[demo]")
+            try:
+                (args.model + args.prompt).encode()
+            except UnicodeEncodeError:
+                parser.error("--model and --prompt must be valid UTF-8")
+            work = demo.run(
+                args.model, args.prompt, stream=args.stream, stores=args.store, as_json=args.json
+            )
+    return asyncio.run(work)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
     try:
-        if args.command == "keygen":
-            return keygen.run(args.file, public_only=args.public, as_json=args.json)
-        if args.command == "bench":
-            return asyncio.run(
-                bench.run(quick=args.quick, mib=args.mib, only=args.only, as_json=args.json)
-            )
-        if importlib.util.find_spec("transformers") is None:
-            parser.error("the demo needs transformers: install akv-runtime with its [demo] extra")
-        try:
-            (args.model + args.prompt).encode()
-        except UnicodeEncodeError:
-            parser.error("--model and --prompt must be valid UTF-8")
-        return asyncio.run(
-            demo.run(
-                args.model, args.prompt, stream=args.stream, stores=args.store, as_json=args.json
-            )
-        )
-    except ChildError as error:
-        print(f"akv {args.command}: {printable(str(error))}", file=sys.stderr)
+        return _run(parser, args)
+    except (ChildError, AkvError) as error:
+        progress(f"akv {args.command}: {error}")
         return 2
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # as after `| head`; without this, the flush at exit would complain
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

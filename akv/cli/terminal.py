@@ -14,4 +14,4 @@ def progress(text: str) -> None:
 
 
 def print_json(report: object) -> None:
-    print(json.dumps(report))
+    print(json.dumps(report), flush=True)

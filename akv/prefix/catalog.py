@@ -9,6 +9,7 @@ import anyio.lowlevel
 from msgspec import Struct
 
 from akv.cache.layout import Span, stale_tokens, without
+from akv.prefix.entries import VERSION
 from akv.prefix.prompt import Prompt
 
 _STATE_STEP = 16  # the boundaries of a model that has only state
@@ -62,6 +63,8 @@ class Catalog(Struct, frozen=True):
         """
         if arrived >= target:
             return target
+        if any(family.page_tokens is None for family in self.families):
+            return 0  # the state at `have` may have been overwritten too
         tokens, step = arrived, self.step
         while (tokens := tokens - tokens % step) > have:
             reach = min(_reach(family, have, target, tokens) for family in self.families)
@@ -73,8 +76,6 @@ class Catalog(Struct, frozen=True):
 
 def _reach(family: Family, have: int, target: int, tokens: int) -> int:
     """`tokens` if a prefix of that length needs nothing that `target` left out, and else less."""
-    if family.page_tokens is None:
-        return have
     start, stop = family.stale(target) or (0, 0)
     start, stop = max(start, have), min(stop, tokens)
     skipped = start < stop and (family.stale(tokens) or (0, 0))[1] < stop
@@ -88,7 +89,7 @@ class Names:
         self._prefixes = prefixes
         self._roots = {
             family.layout: hashlib.sha256(
-                f"akv entry {catalog.digest} {family.layout}".encode()
+                f"akv entry {VERSION} {catalog.digest} {family.layout}".encode()
             ).digest()
             for family in catalog.families
         }

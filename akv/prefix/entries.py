@@ -4,7 +4,7 @@ import struct
 
 import xxhash
 
-VERSION = 1
+VERSION = 1  # it is part of every name, so releases never meet each other's entries by accident
 
 _MAGIC = b"akve"
 _HEADER = struct.Struct("<4sIQ16s")
@@ -15,10 +15,6 @@ class DamagedError(Exception):
     """An entry is not what was written under its name."""
 
 
-class LaterVersionError(Exception):
-    """An entry is in a format that a later release writes."""
-
-
 def seal(entry: memoryview, name: str) -> None:
     """Write the header of an entry whose payload is in place."""
     _HEADER.pack_into(entry, 0, _MAGIC, VERSION, len(entry) - HEADER_BYTES, _checksum(entry, name))
@@ -27,15 +23,13 @@ def seal(entry: memoryview, name: str) -> None:
 def check(entry: memoryview, size: int, name: str) -> None:
     """Raise unless a value of `size` bytes, read into `entry`, is whole and is that of `name`."""
     magic, version, length, checksum = _HEADER.unpack_from(entry)
-    if size < HEADER_BYTES or magic != _MAGIC:
+    if size < HEADER_BYTES or (magic, version) != (_MAGIC, VERSION):
         raise DamagedError("it does not start as an entry does")
-    if version > VERSION:
-        raise LaterVersionError(f"its format is version {version}, and this akv reads {VERSION}")
     if not size == len(entry) == HEADER_BYTES + length:
         raise DamagedError(
             f"it has {size} bytes and says {HEADER_BYTES + length}, not {len(entry)}"
         )
-    if version != VERSION or checksum != _checksum(entry, name):
+    if checksum != _checksum(entry, name):
         raise DamagedError("its checksum is wrong")
 
 

@@ -35,7 +35,7 @@ class Fetch(Job):
         self._tiers, self._have, self._target = tiers, have, target
         self._hole = target  # the first token that is known to be lost
         self._next = have  # the first of those that have not been asked for
-        self._pending: dict[int, int] = {}  # the first token of each batch under way
+        self._pending: list[int] = []  # the first token of each batch under way
         self._used: dict[Tier, list[str]] = {tier: [] for tier in tiers}
 
     async def run(self, prompt: Prompt) -> None:
@@ -50,7 +50,7 @@ class Fetch(Job):
             touch(tier, used)
 
     def _tokens(self) -> int:
-        arrived = min(self._hole, self._next, *self._pending.values())
+        arrived = min(self._hole, self._next, *self._pending)
         return self._stock.catalog.usable(self._have, self._target, arrived)
 
     def _in_turn(self, batches: Iterator[list[Entry]]) -> Iterator[list[Entry]]:
@@ -58,7 +58,7 @@ class Fetch(Job):
         batch = next(batches, None)
         while batch is not None and batch[0].start < self._hole:
             following = next(batches, None)
-            self._pending[id(batch)] = min(entry.start for entry in batch)
+            self._pending.append(min(entry.start for entry in batch))
             # Groups with larger pages come later in the order, and begin up to a step earlier.
             step = self._stock.catalog.step
             self._next = following[0].start // step * step if following else self._target
@@ -74,7 +74,7 @@ class Fetch(Job):
                 if lacking and await tier.wait_for_slot("fetch"):
                     lacking = await self._read(tier, lacking, self._tiers[:number])
             self._hole = min([self._hole, *(entry.start for entry in lacking)])
-            del self._pending[id(batch)]
+            self._pending.remove(min(entry.start for entry in batch))
 
     async def _read(self, tier: Tier, batch: list[Entry], above: Sequence[Tier]) -> list[Entry]:
         """Return what this tier did not bring."""
@@ -100,9 +100,8 @@ class Fetch(Job):
         tier.counts.update(hits=len(found), misses=missed, damaged=len(flaws), fetched_bytes=size)
         for name, flaw in flaws.items():
             tier.warn("entry_unreadable", request=self._ticket.key, entry=name, cause=str(flaw))
-        damaged = [name for name, flaw in flaws.items() if isinstance(flaw, entries.DamagedError)]
-        if damaged and tier.settings.publish:  # or no publish would ever replace them
-            tier.call("publish", lambda store: store.delete(damaged))
+        if flaws and tier.settings.publish:  # or no publish would ever replace them
+            tier.call("publish", lambda store: store.delete(list(flaws)))
 
     async def _promote(self, tier: Tier, found: _Found) -> None:
         """Give a higher tier what it lacked, if it has a slot to spare."""
@@ -136,7 +135,7 @@ def _unpack(
         if size is not None:
             try:
                 entries.check(buffer.data, size, entry.name)
-            except (entries.DamagedError, entries.LaterVersionError) as flaw:
+            except entries.DamagedError as flaw:
                 flaws[entry.name] = flaw
             else:
                 entry.pack(buffer, entry.page, False)

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from itertools import chain, repeat
 from typing import NamedTuple, Protocol, TypeVar
 
-from akv.cache.layout import Tables
+import anyio
+
+from akv.cache.layout import NO_PAGE, Tables
 from akv.errors import AkvError
 from akv.prefix.catalog import Catalog, Family, Names
 from akv.prefix.packing import Bytes, Pack
@@ -41,6 +43,7 @@ class Stock:
     slot_bytes: int
     scattering: Executor
     gathering: Executor
+    publishing: anyio.Semaphore
 
 
 class Entry(NamedTuple):
@@ -129,7 +132,8 @@ class Job:
             part = parts[number]
             size = part.family.page_tokens
             position = stop // size - 1 if size else 0
-            start, page = position * size if size else stop - 1, self._tables[part.group][position]
+            start, table = position * size if size else stop - 1, self._tables[part.group]
+            page = table[position] if len(table) else NO_PAGE  # then only its name is wanted
             for name, pack, (place, count) in zip(
                 names.of_page(part.family, stop, part.slices),
                 part.packs,

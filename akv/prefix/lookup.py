@@ -78,7 +78,7 @@ class _Search:
         boundaries, rounds = range(tokens, 0, -self._step), _PARTIAL_ROUNDS
         size = max(_LEAST_PROBES, min(self._budget, 4096) // (2 * len(self._partial)))
         holes: set[_Page] = set()
-        while boundaries and rounds > 0:
+        while boundaries and rounds > 1:
             some, boundaries, rounds = boundaries[:size], boundaries[size:], rounds - 1
             ends = (page for boundary in some for page in self._ends(boundary))
             unlikely = await self._missing(ends, every_slice=False)

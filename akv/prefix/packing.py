@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from akv.cache.cache import Cache
 from akv.cache.layout import Ints
+from akv.cache.views import windows_of
 from akv.prefix.slices import Block
 
 Bytes = NDArray[np.uint8]
@@ -34,7 +35,7 @@ class HostPacker:
             (
                 block.width,
                 _as_slice(block.stored, block.width),
-                _windows(self._memory, block.width),
+                windows_of(self._memory, block.width),
                 self._starts[block.buffers] + block.offsets,
                 self._strides[block.buffers],
             )
@@ -44,9 +45,9 @@ class HostPacker:
         def pack(entry: Bytes, page: int, gather: bool) -> None:
             for width, stored, memory, offsets, strides in steps:
                 if gather:
-                    _windows(entry, width)[stored] = memory[offsets + page * strides]
+                    windows_of(entry, width)[stored] = memory[offsets + page * strides]
                 else:
-                    memory[offsets + page * strides] = _windows(entry, width)[stored]
+                    memory[offsets + page * strides] = windows_of(entry, width)[stored]
 
         return pack
 
@@ -91,10 +92,6 @@ class TorchPacker:
 
 def packer_for(cache: Cache) -> HostPacker | TorchPacker:
     return (HostPacker if cache.device.type == "cpu" else TorchPacker)(cache)
-
-
-def _windows(array: Bytes, width: int) -> NDArray[Any]:
-    return np.ndarray(len(array) - width + 1, f"V{width}", array, strides=(1,))
 
 
 def _as_slice(offsets: Ints, width: int) -> Ints | slice:

@@ -64,10 +64,10 @@ class Prompt:
                 _check_text(what, name, 1)
         _check_text("salt", salt, 0)
         _check_text("key", key, 1)
-        self.key = key
+        self.key = str(key)
         self._named = all(name is not UNNAMED for _, name in names)
-        self._owner = salt, adapter
-        self._media = sorted((int(position), name) for position, name in media.items())
+        self._owner = str(salt), None if adapter is None else str(adapter)
+        self._media = sorted((int(position), str(name)) for position, name in media.items())
 
     def __len__(self) -> int:
         return len(self._ids)

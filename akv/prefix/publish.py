@@ -6,6 +6,7 @@ from functools import partial
 from itertools import compress, islice
 
 import anyio
+import anyio.lowlevel
 
 from akv.backends import Store
 from akv.cache.layout import Tables
@@ -37,12 +38,20 @@ class Publish(Job):
         super().__init__(stock, ticket, tables, ends)
         self._tiers, self._have, self._history = tiers, have, history
         self._uncopied, self._unfinished = set(tiers), set(tiers)
+        self._all_copied, self._head = anyio.Event(), list[str]()
 
     async def run(self, prompt: Prompt) -> None:
-        names = await Names.of(self._stock.catalog, prompt, self._ticket.tokens)
-        async with anyio.create_task_group() as tasks:
+        catalog, tokens = self._stock.catalog, self._ticket.tokens
+        async with anyio.create_task_group() as tasks, self._stock.publishing:
+            names = await Names.of(catalog, prompt, tokens)
+            if len(prompt) - tokens < catalog.step:  # the last chunk: the head must outlast it
+                head = self._entries(names, self._earlier_stops, share=True)
+                while some := [entry.name for entry in islice(head, _ASKED_AT_ONCE)]:
+                    self._head += some
+                    await anyio.lowlevel.checkpoint()
             for tier in self._tiers:
                 tasks.start_soon(self._save, tier, names)
+            await self._all_copied.wait()
 
     def give_way(self) -> None:
         """Someone waits for the pages."""
@@ -62,17 +71,21 @@ class Publish(Job):
             return []  # no lookup would ask for this state
         return family.stops(self._have, tokens, self._history)
 
+    def _earlier_stops(self, family: Family) -> list[range]:
+        return family.stops(0, self._have, self._ticket.tokens) if family.page_tokens else []
+
     async def _save(self, tier: Tier, names: Names) -> None:
         writes, used = list[asyncio.Future[int | None]](), list[str]()
         copied = await self._copy_all(tier, names, writes, used)
         self._uncopied.remove(tier)
         if not self._uncopied:
+            self._all_copied.set()
             self._stop_copying()
         written = await asyncio.gather(*writes)
         self.moved += sum(filter(None, written))
         if copied and None not in written:
             self._unfinished.remove(tier)
-        touch(tier, used)
+        touch(tier, self._head + used)
 
     async def _copy_all(
         self, tier: Tier, names: Names, writes: list[asyncio.Future[int | None]], used: list[str]

@@ -150,7 +150,7 @@ class Tier:
             await asyncio.wait(self._calls, timeout=self.settings.timeout)
 
     async def close(self) -> bool:
-        """Say whether it has shut down clean. If not, its memory is held until it does."""
+        """Say whether it has shut down clean. If not, its memory is held for good."""
         if self._hold is not None:
             await asyncio.wait([self._stop()], timeout=self.settings.timeout)
         if self._hold is not None:
@@ -196,7 +196,7 @@ class Tier:
         timer = asyncio.get_running_loop().call_later(timeout, give_up)
         try:
             result = await work(self.store)
-            lane.rest = lane.rest if late else 0.0
+            lane.rest = lane.rest if late or slot is None else 0.0  # asking proves less than moving
         except OSError as error:
             if not late:
                 self._failed(direction, f"{type(error).__name__}: {error}")

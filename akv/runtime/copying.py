@@ -3,7 +3,6 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 from akv.backends import Region
 from akv.cache.cache import Cache
 from akv.cache.layout import Ints
+from akv.cache.views import windows_of
 from akv.planning.leg import Rows
 from akv.protocol.messages import Staging
 from akv.settings import Settings, slots_per_direction, spare_slots
@@ -92,7 +92,7 @@ class HostCopier(Copier):
         return torch.from_numpy(np.empty(size, np.uint8))  # NumPy asks for huge pages
 
     def _read(self, buffer: int, offsets: Ints, width: int) -> NDArray[np.uint8]:
-        return _windows(self._arrays[buffer], width)[offsets].view(np.uint8)
+        return windows_of(self._arrays[buffer], width)[offsets].view(np.uint8)
 
     def _copy(self, blocks: Iterator[tuple[Rows, slice]], *, gather: bool) -> None:
         for (buffers, offsets, width), span in blocks:
@@ -101,9 +101,9 @@ class HostCopier(Copier):
             for buffer, part in zip(buffers, packed, strict=True):
                 array = self._arrays[buffer]
                 if not gather:
-                    _windows(array, width)[offsets] = part
+                    windows_of(array, width)[offsets] = part
                 elif indices is None:
-                    part[:] = _windows(array, width)[offsets]
+                    part[:] = windows_of(array, width)[offsets]
                 else:  # "clip" only spares `take` a temporary copy: every index is in range
                     aligned = np.ndarray(len(array) // width, part.dtype, array)
                     aligned.take(indices, out=part, mode="clip")
@@ -157,11 +157,6 @@ def mark(device: torch.device) -> Callable[[], bool] | None:
 
 def copier_for(cache: Cache, settings: Settings) -> Copier:
     return (HostCopier if cache.device.type == "cpu" else CudaCopier)(cache, settings)
-
-
-def _windows(array: NDArray[np.uint8], width: int) -> NDArray[Any]:
-    """View `array` so that element `i` is the `width` bytes at offset `i`."""
-    return np.ndarray(len(array) - width + 1, f"V{width}", array, strides=(1,))
 
 
 def _whole_rows(offsets: Ints, width: int) -> Ints | None:

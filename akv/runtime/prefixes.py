@@ -1,9 +1,11 @@
 """A runtime's stores: starting and closing them, and admitting lookups, fetches and publishes."""
 
 import asyncio
+import hashlib
 import itertools
 import math
 import time
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context
@@ -33,6 +35,8 @@ from akv.runtime.ranks import Roster
 from akv.runtime.routes import SLOT_MEMORY
 from akv.runtime.transfer import Result, Transfer
 from akv.ticket import Ticket
+
+_PUBLISHING = 4  # at once: a burst of them must not take the loop from peers
 
 
 @dataclass
@@ -79,11 +83,12 @@ class Prefixes:
         ]
         self._numbers = itertools.count()
         self._jobs: dict[asyncio.Task[None], Job] = {}
+        self._running = Counter[Direction]()
         self._draining: asyncio.TimerHandle | None = None
         self._unclosed: list[Tier] = []
 
     async def start(self) -> None:
-        self._packs = await anyio.to_thread.run_sync(self._compile)
+        self._packs = await anyio.to_thread.run_sync(self._compile) if self.tiers else []
         for tier in self.tiers:
             try:
                 await tier.start(
@@ -102,7 +107,14 @@ class Prefixes:
             replicas = [roster.replicas(family, number) for number in slices]
             parts.append(Part(family, group, slices, size, packs, replicas))
         catalog = Catalog(digest, roster.families)
-        self._stock = Stock(catalog, parts, self._slot_bytes, *self._threads)
+        self._stock = Stock(
+            catalog,
+            parts,
+            self._slot_bytes,
+            self._threads[0],
+            self._threads[1],
+            anyio.Semaphore(_PUBLISHING),
+        )
 
     async def lookup(self, prompt: Prompt, tokens: int | None) -> int:
         count = self._admit(prompt, tokens)
@@ -111,9 +123,9 @@ class Prefixes:
     def fetch(
         self, prompt: Prompt, pages: Pages, tokens: int | None, have: int, timeout: float | None
     ) -> Transfer:
-        ticket, turn = self._ticket("fetch", prompt, tokens)
-        step = self._stock.catalog.step
-        tables, target = checked.to_fetch(self._cache, pages, ticket.tokens, have, step)
+        count, turn = self._count("fetch", prompt, tokens)
+        tables, target = checked.to_fetch(self._cache, pages, count, have, self._stock.catalog.step)
+        ticket = self._ticket(prompt, count, have, target)
         ends, tables = self._share("fetch", prompt, ticket, tables)
         job = Fetch(self._stock, ticket, tables, ends, ends.tiers, int(have), target)
         return self._start(job, prompt, tables, ends, turn, timeout)
@@ -121,10 +133,10 @@ class Prefixes:
     def publish(
         self, prompt: Prompt, pages: Pages, tokens: int | None, have: int, history: int | None
     ) -> Transfer:
-        ticket, turn = self._ticket("publish", prompt, tokens)
-        history = ticket.tokens if history is None else history
-        step = self._stock.catalog.step
-        tables = checked.to_publish(self._cache, pages, ticket.tokens, have, history, step)
+        count, turn = self._count("publish", prompt, tokens)
+        history, step = count if history is None else history, self._stock.catalog.step
+        tables = checked.to_publish(self._cache, pages, count, have, history, step)
+        ticket = self._ticket(prompt, count, have, count)
         ends, tables = self._share("publish", prompt, ticket, tables)
         job = Publish(self._stock, ticket, tables, ends, ends.tiers, int(have), int(history))
         return self._start(job, prompt, tables, ends, turn, None)
@@ -141,6 +153,8 @@ class Prefixes:
         """Admit nothing more, and cut short what is not done after `timeout`."""
         loop = asyncio.get_running_loop()
         if self._draining is None or loop.time() + timeout < self._draining.when():
+            if self._draining is not None:
+                self._draining.cancel()
             self._draining = loop.call_later(timeout, self._halt_all, context=Context())
 
     async def drained(self) -> None:
@@ -177,12 +191,18 @@ class Prefixes:
             raise ClosedError("the runtime is draining or has closed, and admits nothing more")
         return checked.count_of(self._cache, prompt, tokens)
 
-    def _ticket(
-        self, direction: Direction, prompt: Prompt, tokens: int | None
-    ) -> tuple[Ticket, int]:
+    def _count(self, direction: Direction, prompt: Prompt, tokens: int | None) -> tuple[int, int]:
+        """Return how many tokens a call is for, and its turn."""
         count = self._admit(prompt, tokens)
-        ticket = Ticket(prompt.key, source=self._sources, tokens=count)
-        return ticket, self.ledger.turn(direction, ticket)
+        return count, self.ledger.turn(
+            direction, Ticket(prompt.key, source=self._sources, tokens=0)
+        )
+
+    def _ticket(self, prompt: Prompt, tokens: int, have: int, target: int) -> Ticket:
+        """The ranks' results can be compared only if all of this is equal."""
+        digest = hashlib.sha256(next(prompt._digests([target]))).hexdigest()
+        content = f"{digest} from {have} to {target}"
+        return Ticket(prompt.key, source=self._sources, tokens=tokens, content=content)
 
     def _share(
         self, direction: Direction, prompt: Prompt, ticket: Ticket, tables: Tables
@@ -192,7 +212,7 @@ class Prefixes:
         limit = self._settings.max_receives if direction == "fetch" else self._settings.max_sends
         for tier in self._routes[direction] if prompt._named else ():
             room = tier.lanes[direction].leased + size <= tier.settings.lease_bytes
-            if room and tier.serves(direction) and len(self._jobs) < limit:
+            if room and tier.serves(direction) and self._running[direction] < limit:
                 tiers.append(tier)
             else:
                 tier.counts["dropped" if direction == "publish" else "skipped"] += 1
@@ -222,6 +242,10 @@ class Prefixes:
                 job.fail(TransportError(f"{ends.ticket}: a copy failed: {error!r}"))
             job.halt()
 
+        def over(task: asyncio.Task[None]) -> None:
+            del self._jobs[task]
+            self._running[ends.direction] -= 1
+
         fired = mark(self._cache.device) if tables else None
         lease = self._cache._lender.lease(tables, writes=isinstance(job, Fetch))
         lease.give_way = job.give_way if isinstance(job, Publish) else None
@@ -232,7 +256,8 @@ class Prefixes:
         if ends.tiers:
             job.task = asyncio.create_task(run(), name=f"akv-{ends.direction}", context=Context())
             self._jobs[job.task] = job
-            job.task.add_done_callback(self._jobs.pop)
+            self._running[ends.direction] += 1
+            job.task.add_done_callback(over)
         else:
             job.halt()
         return transfer

@@ -1,5 +1,6 @@
 """Building each backend once, and the table that says which of them carries what."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from importlib.metadata import entry_points
@@ -15,7 +16,10 @@ Routes = Mapping[tuple[str, str], tuple[str, ...]]
 
 SLOT_MEMORY = "cpu"  # all that a store is lent, wherever the cache is
 
-_URL = re.compile(r"(?P<scheme>[A-Za-z][A-Za-z0-9+.-]*)://(?:.*@)?(?P<place>[^?#]*).*", re.DOTALL)
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+_NEARLY_URL = re.compile(r"\s*\w\w+:/|.*://", re.DOTALL)
+# What is plainly a host, a port and a path. Anything odder may be part of a password.
+_PLACE = re.compile(r"(?:[^/?#]*@)?((?:[\w.-]*|\[[\w:.]+\])(?::[0-9]+)?(?:/[^?#@]*)?)(?:\?[^@]*)?")
 
 
 def factory_of(group: str, name: str, what: str) -> Any:
@@ -35,10 +39,13 @@ def tier_of(given: object) -> Tier:
     settings = given if isinstance(given, StoreSettings) else StoreSettings(given)  # type: ignore[arg-type]
     if problems := problems_with_store(settings):
         raise ValueError("; ".join(problems))
-    if isinstance(url := settings.url, str) and (parts := _URL.fullmatch(url)):
-        scheme, name = parts["scheme"].lower(), f"{parts['scheme']}://{parts['place']}"
+    if isinstance(url := settings.url, str) and (start := _SCHEME.match(url)):
+        place = _PLACE.fullmatch(url, start.end())
+        scheme, name = start[1].lower(), start[0] + (place[1] if place else "...")
+    elif isinstance(url, str) and _NEARLY_URL.match(url):
+        raise ValueError("a store looks like a URL, and does not start as one does: scheme://")
     else:
-        path = Path(url).expanduser().absolute()
+        path = Path(os.path.expanduser(url)).absolute()
         scheme, name, url = "file", str(path), path.as_uri()
     try:
         factory = factory_of(STORE_ENTRY_POINTS, scheme, "store")
@@ -53,8 +60,11 @@ def tier_of(given: object) -> Tier:
 
 
 def routes_of(transport: str, memory: str, tiers: Sequence[Tier]) -> Routes:
-    if len(names := [tier.name for tier in tiers]) > len(set(names)):
-        raise ValueError(f"a store is listed twice among {names}")
+    for number, tier in enumerate(tiers):
+        twins = [other for other in tiers[:number] if other.name == tier.name]
+        if twins and ("://" not in tier.name or any(t.settings == tier.settings for t in twins)):
+            raise ValueError(f"the store {tier.name!r} is listed twice")
+        tier.name += f" ({number + 1})" * bool(twins)  # it differs in what a name leaves out
     peers = {(direction, memory): (transport,) for direction in ("send", "receive")}
     stores = {
         (direction, SLOT_MEMORY): tuple(t.name for t in tiers if getattr(t.settings, direction))

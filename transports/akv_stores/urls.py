@@ -17,7 +17,9 @@ def parse(spec: StoreSpec, *schemes: str) -> tuple[SplitResult, dict[str, str]]:
     if "#" in spec.url or any(character in spec.url for character in "\t\r\n"):
         raise ValueError("the store's URL has a '#', a tab or a line break: percent-encode it")
     # Not `parse_qsl`, which would turn the '+' in a key or a path into a space.
-    pairs = (pair.partition("=") for pair in url.query.split("&") if pair)
+    pairs = [pair.partition("=") for pair in url.query.split("&") if pair]
+    if not all(equals for _, equals, _ in pairs):
+        raise ValueError("the store's URL has an option with no '=': percent-encode any '&'")
     options = {unquote(name): unquote(value) for name, _, value in pairs}
     return url, options | {name: str(value) for name, value in spec.options.items()}
 

@@ -1,6 +1,6 @@
 """Bare NIXL, used well: descriptors from arrays, no progress thread, and both sides spinning."""
 
-import os
+import secrets
 import time
 
 import numpy as np
@@ -12,14 +12,14 @@ _GIVE_UP_AFTER = 60.0
 
 
 class BareNixl:
-    def __init__(self, pool: Pool, link: str) -> None:
+    def __init__(self, pool: Pool, link: str, *, loopback: bool = True) -> None:
         self._nixl = nixl = bindings()
         config = nixl.nixlAgentConfig()
         config.useProgThread = False
-        self._agent = nixl.nixlAgent(f"bare-{link}-{os.getpid()}", config)
-        ucx = ",".join(filter(None, ["NET_DEVICES=lo", ENGINE_CONFIG[link]]))
+        self._agent = nixl.nixlAgent(f"bare-{link}-{secrets.token_hex(4)}", config)
+        ucx = ",".join(filter(None, ["NET_DEVICES=lo" * loopback, ENGINE_CONFIG[link]]))
         self._agent.createBackend("UCX", {"engine_config": ucx})
-        self.address = pool.ctypes.data
+        self._pool, self.address = pool, pool.ctypes.data
         region = self.address, pool.nbytes, 0, ""
         self._agent.registerMem(nixl.nixlRegDList(nixl.DRAM_SEG, [region]))
         self.metadata: bytes = self._agent.getLocalMD()

@@ -6,13 +6,14 @@ import statistics
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from akv.cli.bench import planning, stores
+from akv.cli.bench.remote import WORKER, Remote, connect
 from akv.cli.bench.report import lines
-from akv.cli.bench.workload import ENGINE_CONFIG, POOL_BYTES, WrongBytesError, transfer_bytes
+from akv.cli.bench.workload import POOL_BYTES, WrongBytesError, transfer_bytes
 from akv.cli.children import Child, spawn, together
 from akv.cli.terminal import print_json, progress
 
@@ -24,24 +25,28 @@ PLANNING = (128_000, 3), (1_280_000, 3)  # tokens, rounds
 
 # The most that each moves. One contiguous range is no faster for being longer.
 _CONTENDERS = {"akv": POOL_BYTES, "nixl": POOL_BYTES, "contiguous": 64 << 20}
-_WORKER = "akv.cli.bench.worker"
 _START_IN = 0.005
 _WARM_UP_BYTES = 16 << 20
 
 
+class Peer(NamedTuple):
+    """A host that runs `akv bench --listen`."""
+
+    address: str
+    key: str | None
+    insecure: bool
+
+
 class Bench:
-    def __init__(self, sender: Child, receiver: Child, most_bytes: int) -> None:
+    def __init__(self, sender: Child, receiver: Child | Remote, most_bytes: int) -> None:
         self._most_bytes = most_bytes
         self._sender, self._receiver = sender, receiver
         self._seeds = itertools.count()
         self._lags: tuple[list[float], list[float]] = [], []
 
     async def measure(self, sizes: tuple[int, ...], rounds: int, idle: float) -> dict[str, Any]:
-        await together(
-            self._sender.call("start", sends=True), self._receiver.call("start", sends=False)
-        )
         cases, idling = [], []
-        for link in ENGINE_CONFIG:
+        for link in ["network"] if isinstance(self._receiver, Remote) else ["local", "tcp"]:
             _, card = await self._both("open_link", link=link)
             await self._sender.call("connect_bare", **card)
             for size in sizes:
@@ -83,6 +88,11 @@ class Bench:
     async def _time(self, name: str, key: str, source: str) -> float:
         if name != "akv":
             return float((await self._both("run_bare"))[0])
+        if isinstance(self._receiver, Remote):
+            await self._receiver.call("expect_akv", key=key, source=source)
+            elapsed = await self._sender.call("time_akv", key=key, source=source)
+            await self._receiver.call("await_akv")
+            return float(elapsed)
         at = time.monotonic() + _START_IN
         (sent, _), (asked, arrived) = await self._both("run_akv", key=key, source=source, at=at)
         return float(arrived - min(sent, asked))
@@ -93,12 +103,12 @@ class Bench:
         )
 
 
-async def run(*, quick: bool, mib: int, only: str | None, as_json: bool) -> int:
-    parts = [only] if only else PARTS[:2] if quick else PARTS
+async def run(*, quick: bool, mib: int, only: str | None, peer: Peer | None, as_json: bool) -> int:
+    parts = ["transfers"] if peer else [only] if only else PARTS[:2] if quick else PARTS
     report: dict[str, Any] = {}
     try:
         if "transfers" in parts:
-            report |= await _transfers(mib << 20, quick=quick)
+            report |= await _transfers(mib << 20, peer, quick=quick)
         if "planning" in parts:
             progress("planning long requests")
             report["planning"] = [planning.measure(*c) for c in PLANNING[: 1 if quick else None]]
@@ -114,8 +124,17 @@ async def run(*, quick: bool, mib: int, only: str | None, as_json: bool) -> int:
     return 0
 
 
-async def _transfers(most_bytes: int, *, quick: bool) -> dict[str, Any]:
-    # These would override the choice of link, for every contender and without a word.
-    env = {name: v for name, v in os.environ.items() if name not in ("UCX_TLS", "UCX_NET_DEVICES")}
-    async with spawn("sender", _WORKER, env) as one, spawn("receiver", _WORKER, env) as other:
-        return await Bench(one, other, most_bytes).measure(*(QUICK if quick else FULL))
+async def _transfers(most_bytes: int, peer: Peer | None, *, quick: bool) -> dict[str, Any]:
+    plan = QUICK if quick else FULL
+    if peer is not None:
+        async with (
+            connect(peer.address, peer.key, insecure=peer.insecure) as (remote, site),
+            spawn("sender", WORKER, loopback=False) as sender,
+        ):
+            await sender.call("start", sends=True, site=site)
+            return await Bench(sender, remote, most_bytes).measure(*plan)
+    # It would override the choice of link, for every contender and without a word.
+    env = {name: value for name, value in os.environ.items() if name != "UCX_TLS"}
+    async with spawn("sender", WORKER, env) as one, spawn("receiver", WORKER, env) as other:
+        await together(one.call("start", sends=True), other.call("start", sends=False))
+        return await Bench(one, other, most_bytes).measure(*plan)

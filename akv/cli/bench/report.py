@@ -6,9 +6,9 @@ from typing import Any
 
 def lines(report: dict[str, Any]) -> Iterator[str]:
     if "cases" in report:
-        yield "link   fragment  akv GB/s  NIXL GB/s   ratio  contiguous GB/s"
+        yield "link     fragment  akv GB/s  NIXL GB/s   ratio  contiguous GB/s"
         for link, size, akv, nixl, contiguous in map(dict.values, report["cases"]):
-            yield f"{link:5} {size:9} {akv:9.2f} {nixl:10.3f} {akv / nixl:6.2f}x {contiguous:16.2f}"
+            yield f"{link:7} {size:9} {akv:9.2f} {nixl:10.3f} {akv / nixl:6.2f}x {contiguous:16.2f}"
         yield f"idle: {report['idle_cpu']:.2%} of a core"
         yield f"loop lag under load: {report['loop_lag_p99_ms']:.1f} ms at p99"
     for tokens, plan, messages, ranges in map(dict.values, report.get("planning", ())):

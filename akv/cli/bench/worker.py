@@ -12,21 +12,31 @@ import akv
 from akv.cli.bench import workload
 from akv.cli.bench.baseline import BareNixl
 from akv.cli.children import serve
+from akv.registry import Registry
 
 
 class Worker:
     def __init__(self) -> None:
         self._exits = AsyncExitStack()
 
-    async def start(self, sends: bool) -> None:
-        self._sends = sends
+    async def start(self, sends: bool, site: list[Any] | None = None) -> None:
+        self._sends, self._place = sends, dict[str, Any]()
+        self._loopback = site is None or Registry([site[0]]).loopback
+        if site is not None:
+            host, peer, key, insecure = site
+            self._place = {
+                "listen": f"tcp://{host}:0",
+                "peers": [peer],
+                "key": key,
+                "insecure": insecure,
+            }
         self._pool = workload.source_pool()
         if not sends:
             self._pool.fill(0)
 
     async def open_link(self, link: str) -> dict[str, Any]:
         self._link = link
-        self._bare = BareNixl(self._pool, link)
+        self._bare = BareNixl(self._pool, link, loopback=self._loopback)
         return {"metadata": self._bare.metadata.hex(), "address": self._bare.address}
 
     async def connect_bare(self, metadata: str, address: int) -> None:
@@ -39,6 +49,7 @@ class Worker:
             akv.Cache.from_tensors(tensor, axes="page token byte"),
             akv.Scope(model="bench", revision="1"),
             transport_options={"engine_config": workload.ENGINE_CONFIG[self._link]},
+            **self._place,
         )
         self._runtime = await self._exits.enter_async_context(runtime)
         return runtime.endpoint
@@ -67,6 +78,20 @@ class Worker:
             pass
         await self._transfer(key, source)
         return called, time.monotonic()
+
+    async def expect_akv(self, key: str, source: str) -> None:
+        """Two hosts share no clock. So the receive is in place first, and the sender times it."""
+        self._receiving = asyncio.create_task(self._transfer(key, source))
+        await asyncio.sleep(0)
+        await self._runtime.connect(source)
+
+    async def time_akv(self, key: str, source: str) -> float:
+        started = time.monotonic()
+        await self._transfer(key, source)
+        return time.monotonic() - started
+
+    async def await_akv(self) -> None:
+        await self._receiving
 
     async def sample_lag(self, key: str, source: str) -> list[float]:
         return await workload.lags_during(asyncio.create_task(self._transfer(key, source)))

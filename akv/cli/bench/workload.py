@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 POOL_BYTES = 256 << 20
-ENGINE_CONFIG = {"local": "", "tcp": "TLS=tcp"}
+ENGINE_CONFIG = {"local": "", "tcp": "TLS=tcp", "network": ""}
 
 TICK = 0.001
 

@@ -16,7 +16,10 @@ _Parser = Generator[memoryview, int, _Sizes]
 @contextmanager
 def receiving(line: Connection, buffers: Sequence[memoryview]) -> Iterator[asyncio.Future[_Sizes]]:
     """Take one reply for each buffer from an idle connection. None is touched after the block."""
+    assert line._reader is not None
     assert line._writer is not None
+    if line._reader.at_eof():  # the transport would never say so again
+        raise exceptions.ConnectionError("the server has closed the connection")
     transport, receiver = line._writer.transport, _Receiver(_parse(buffers))
     receiver.usual = transport.get_protocol()
     transport.set_protocol(receiver)

@@ -57,7 +57,8 @@ class Client:
                 bucket,
                 prefix=prefix or None,
                 config=config,
-                client_options=http | {"timeout": timedelta(seconds=timeout)},
+                # Later than our own deadline, which is the one that should be reported.
+                client_options=http | {"timeout": timedelta(seconds=timeout + 5)},
                 # Once, for a kept connection that has closed or a passing 503. The default is ten.
                 retry_config={
                     "max_retries": 1,

@@ -1,0 +1,141 @@
+"""`akv status`, `akv confirm-dead` and `akv doctor`."""
+
+import asyncio
+import io
+import json
+import signal
+import sys
+
+import pytest
+
+import akv
+from akv.cli.doctor import command as doctor
+from akv.cli.main import main
+from akv.registry import Registry
+from akv.runtime.keys import Keys, generate
+from tests.support.caches import Kv
+from tests.support.remote import SHAPE, remote
+from tests.support.workers import fails, free_address, stall
+
+
+@pytest.fixture
+def akv_(capsys):
+    async def run(*arguments):
+        status = await asyncio.to_thread(main, list(map(str, arguments)))
+        return status, *capsys.readouterr()
+
+    return run
+
+
+async def test_status_shows_each_held_byte_with_its_owner_and_its_proof(start, akv_):
+    prefill, decode = await start(), await start(stage_below=0)
+    _, receive = await stall(prefill, decode, key="evil\x1b[2J\nkey")
+    receive.cancel()
+    decode.receive(prefill.ticket("waiting", tokens=1), [63])
+    code, out, _ = await akv_("status", decode.runtime.address.removeprefix("tcp://"), "--json")
+    status, (held,) = json.loads(out), decode.runtime.held()
+    assert (code, status["quarantined_bytes"]) == (0, held.bytes)
+    assert [(row["peer"], row["missing"]) for row in status["held"]] == [(held.peer, held.missing)]
+    assert [row["state"] for row in status["transfers"]] == ["ended", "open"]
+    assert [(row["endpoint"], row["role"]) for row in status["peers"]] == [(held.peer, "sender")]
+    _, out, _ = await akv_("status", decode.runtime.endpoint)
+    assert "evil\\x1b[2J\\nkey" in out
+    assert held.missing in out
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+async def test_confirm_dead_says_what_is_vouched_for_and_then_frees_the_memory(
+    start, akv_, monkeypatch
+):
+    decode = await start(Kv(**SHAPE), fence_timeout=0.05, rotation_timeout=0.05)
+    async with remote("local", own_namespace=True) as prefill:
+        receive = await prefill.stall_a_write(decode)
+        receive.cancel()
+        await prefill.kill()
+    command = "confirm-dead", decode.runtime.address, prefill.endpoint
+    for stdin, arguments, code, words in [
+        (io.StringIO("exited\n"), command, 2, "pass --yes"),
+        (Terminal("y\n"), command, 1, "EXITED"),
+        (Terminal("exited\n"), (*command[:2], prefill.endpoint.partition("#")[0]), 2, "no peer"),
+    ]:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        status, _, err = await akv_(*arguments)
+        assert (status, words in err, receive.is_released()) == (code, True, False)
+    monkeypatch.setattr(sys, "stdin", Terminal("exited\n"))
+    size = decode.runtime.held()[0].bytes
+    status, _, err = await akv_(*command)
+    assert (status, f"holds {size:,} bytes for {prefill.endpoint}" in err) == (0, True)
+    await receive.released()
+
+
+async def test_with_keys_only_an_operator_may_ask_and_an_operator_is_no_peer(start, akv_, tmp_path):
+    public = {}
+    for name in "fleet", "operator", "stranger":
+        generate(tmp_path / name)
+        public[name] = Keys(tmp_path / name, Registry()).public_text
+    worker = await start(path="plain", key=tmp_path / "fleet", operators=[public["operator"]])
+    address, theirs = worker.runtime.address, ("--runtime-key", public["fleet"])
+    for arguments, code, words in [
+        (("--key", tmp_path / "operator", *theirs), 0, ""),
+        (("--key", tmp_path / "fleet"), 2, "needs an operator's key"),
+        (("--key", tmp_path / "stranger", *theirs), 2, "refuses the handshake"),
+    ]:
+        status, _, err = await akv_("status", address, *arguments)
+        assert (status, words in err) == (code, True)
+    command = "confirm-dead", address, "0" * 16, "--yes", "--key", tmp_path / "fleet"
+    assert "needs an operator's key" in (await akv_(*command))[2]
+
+    peer = await start(path="plain", key=tmp_path / "fleet")
+    await peer.runtime.connect(address)
+    impostor = await start(
+        path="plain", key=tmp_path / "operator", peers={"127.0.0.1": public["fleet"]}
+    )
+    await fails(akv.TransferTimeoutError, impostor.runtime.connect(address, timeout=0.3))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["status", free_address(), "--timeout", "0.05"], "nothing answered"),
+        (["status", "nonsense"], "malformed address"),
+        (["status", "127.0.0.1:1", "--key", "/nonexistent"], "cannot read the key file"),
+    ],
+    ids=["nobody", "address", "key"],
+)
+async def test_a_mistake_gets_a_message(akv_, arguments, words):
+    status, out, err = await akv_(*arguments)
+    assert (status, out, words in err) == (2, "", True)
+
+
+async def test_watch_repeats_until_ctrl_c(start):
+    worker, pipe = await start(path="plain"), asyncio.subprocess.PIPE
+    command = sys.executable, "-m", "akv", "status", worker.runtime.address, "--watch", "--json"
+    process = await asyncio.create_subprocess_exec(*command, stdout=pipe, stderr=pipe)
+    try:
+        for _ in range(2):
+            assert (
+                json.loads(await process.stdout.readline())["endpoint"] == worker.runtime.endpoint
+            )
+    finally:
+        process.send_signal(signal.SIGINT)
+    assert ((await process.communicate())[1], process.returncode) == (b"", 130)
+
+
+async def test_doctor_names_the_path_and_warns_of_tcp_on_a_host_with_rdma(
+    akv_, monkeypatch, tmp_path
+):
+    (port := tmp_path / "absent0/ports/1").mkdir(parents=True)
+    (port / "state").write_text("4: ACTIVE\n")
+    monkeypatch.setattr(doctor, "RDMA_DEVICES", tmp_path)
+    monkeypatch.setenv("AKV_PEER_TIMOUT", "3")
+    status, out, _ = await akv_("doctor", "--json")
+    found = {finding["check"]: finding for finding in json.loads(out)["findings"]}
+    assert (status, found["settings"]["status"]) == (1, "error")
+    assert "UCX" in found["NIXL back ends"]["detail"]
+    assert "the right bytes, over cma/memory" in found["cpu self-test"]["detail"]
+    assert "falls back to TCP" in found["between hosts"]["detail"]
+    assert all(each["remedy"] for each in found.values() if each["status"] != "ok")
