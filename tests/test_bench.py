@@ -63,7 +63,7 @@ def test_two_hosts_measure_with_a_key_and_refuse_to_go_beyond_loopback_without(
     capsys, monkeypatch, tmp_path
 ):
     monkeypatch.setattr(command, "QUICK", ((4096,), 2, 0.01))
-    assert main(["bench", "--listen", "192.0.2.1:5700"]) == 2
+    assert main(["bench", "--listen", "0.0.0.0:5700"]) == 2
     assert "--insecure" in capsys.readouterr().err
     key, address = str(tmp_path / "key"), free_address()
     generate(key)
