@@ -12,7 +12,7 @@ import msgspec
 
 from akv.backends.sizes import parse_size
 from akv.errors import ConfigError
-from akv.settings import Settings, StoreSettings, problems_with, problems_with_store
+from akv.settings import Settings, StoreSettings, misfit_of, problems_with, problems_with_store
 
 _LONGEST_FILE = 1 << 20
 _PREFIX = "AKV_"
@@ -53,7 +53,7 @@ def load_options(path: str | os.PathLike[str] | None = None, /, **arguments: Any
     problems, values = list[str](), dict[str, Any]()
     path = os.environ.get(f"{_PREFIX}CONFIG") or None if path is None else path
     given = [
-        *(() if path is None else _from_file(Path(path))),
+        *(() if path is None else _from_file(Path(os.path.expanduser(path)))),
         *_from_variables(),
         *(
             _Given(name, v, f"the argument {name}")
@@ -63,7 +63,12 @@ def load_options(path: str | os.PathLike[str] | None = None, /, **arguments: Any
     ]
     for each in given:
         try:
-            values[each.name] = _converted(each, _OPTIONS)
+            value = _converted(each, _OPTIONS)
+            if each.name in _SETTINGS and (
+                misfit := misfit_of(each.name, _SETTINGS[each.name], value)
+            ):
+                raise ValueError(misfit)
+            values[each.name] = value
         except ValueError as error:
             problems.append(f"{each.origin} {error}")
     settings = Settings(**{name: values.pop(name) for name in _SETTINGS if name in values})
@@ -74,7 +79,7 @@ def load_options(path: str | os.PathLike[str] | None = None, /, **arguments: Any
 
 def _from_file(path: Path) -> Iterator[_Given]:
     try:
-        with path.expanduser().open(encoding="utf-8-sig") as file:
+        with path.open(encoding="utf-8-sig") as file:
             if len(text := file.read(_LONGEST_FILE + 1)) > _LONGEST_FILE:
                 raise ValueError(f"it is longer than {_LONGEST_FILE} characters")
         table = tomllib.loads(text)
@@ -83,14 +88,20 @@ def _from_file(path: Path) -> Iterator[_Given]:
     except (OSError, ValueError, RecursionError) as error:
         raise ConfigError(f"cannot read {str(path)!r} as TOML: {error}") from None
     for name, value in table.items():
-        yield _Given(name, value, f"{name!r} in {str(path)!r}", path.expanduser().absolute().parent)
+        yield _Given(name, value, f"{name!r} in {str(path)!r}", path.absolute().parent)
 
 
 def _from_variables() -> Iterator[_Given]:
     """Others use the prefix too, as Kubernetes does for a service named akv. Near misses count."""
     for variable, text in os.environ.items():
+        if not variable.startswith(_PREFIX):
+            continue
         name = variable.removeprefix(_PREFIX).lower()
-        near = variable.startswith(_PREFIX) and difflib.get_close_matches(name, _OPTIONS, 1, 0.8)
+        near = (
+            difflib.get_close_matches(name, [*_OPTIONS, "config"], 1, 0.8)
+            if name != "config"
+            else []
+        )
         if near and text.strip():
             yield _Given(name, text.strip(), f"the variable {variable}")
 
@@ -110,7 +121,7 @@ def _converted(given: _Given, known: Mapping[str, Any]) -> Any:
     if name in ("key", "url"):
         if not isinstance(value, str | os.PathLike):
             raise ValueError(f"must be a string, not a {type(value).__name__}")
-        is_path = value and ":/" not in str(value) and not str(value).startswith("akv-secret-")
+        is_path = value and ":" not in str(value) and not str(value).startswith("akv-secret-")
         return (folder or Path()) / os.path.expanduser(value) if is_path else value
     if name in ("options", "transport_options") and isinstance(value, Mapping):
         value = {key: str(v) if type(v) in (int, float) else v for key, v in value.items()}
@@ -122,6 +133,8 @@ def _converted(given: _Given, known: Mapping[str, Any]) -> Any:
 
 def _collection(text: str) -> Any:
     if not text.startswith(("[", "{")):
+        if "," in text and ("?" in text or "@" in text):
+            raise ValueError("has a comma that may be part of a URL: write the list as JSON")
         return [part.strip() for part in text.split(",") if part.strip()]
     try:
         return msgspec.json.decode(text)

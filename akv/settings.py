@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field, fields
-from typing import Literal, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 MIN_SLOT_BYTES, MAX_SLOT_BYTES = 4 * KiB, 4 * GiB
@@ -119,16 +119,21 @@ def problems_with_store(settings: StoreSettings) -> list[str]:
 
 def _misfits(settings: Settings | StoreSettings) -> Iterator[str]:
     for each in fields(settings):
-        name, value, least = each.name, getattr(settings, each.name), _LEAST.get(each.name, 1)
-        kinds, noun = ((int,), "an integer") if each.type is int else ((int, float), "a number")
-        if each.type is bool and not isinstance(value, bool):
-            yield f"{name} must be true or false, not {value!r}"
-        elif each.type in (int, float) and (
-            type(value) not in kinds or not least <= value < math.inf
-        ):
-            yield f"{name} must be {noun} of at least {least}, not {value!r}"
-        elif get_origin(each.type) is Literal and value not in (choices := get_args(each.type)):
-            yield f"{name} must be one of {choices}, not {value!r}"
+        if misfit := misfit_of(each.name, each.type, getattr(settings, each.name)):
+            yield f"{each.name} {misfit}"
+
+
+def misfit_of(name: str, kind: object, value: Any) -> str | None:
+    """Say what is wrong with one field's value, whatever the others are."""
+    least = _LEAST.get(name, 1)
+    kinds, noun = ((int,), "an integer") if kind is int else ((int, float), "a number")
+    if kind is bool and not isinstance(value, bool):
+        return f"must be true or false, not {value!r}"
+    if kind in (int, float) and (type(value) not in kinds or not least <= value < math.inf):
+        return f"must be {noun} of at least {least}, not {value!r}"
+    if get_origin(kind) is Literal and value not in (choices := get_args(kind)):
+        return f"must be one of {choices}, not {value!r}"
+    return None
 
 
 def _conflicts(settings: Settings) -> Iterator[str]:

@@ -76,6 +76,7 @@ class Ticket(_Keyed, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def __post_init__(self) -> None:
         for name, least in ("key", 1), ("content", 0):
             _check_text(name, getattr(self, name), least)
+            force_setattr(self, name, str.__str__(getattr(self, name)))  # msgspec takes no subclass
         for name in "tokens", "attempt":
             count = getattr(self, name)
             if not is_count(count):
@@ -89,6 +90,8 @@ class Ticket(_Keyed, frozen=True, kw_only=True, forbid_unknown_fields=True):
         if isinstance(self.source, tuple) and not 1 <= len(self.source) <= MAX_SOURCES:
             raise TicketError(f"a ticket needs 1 to {MAX_SOURCES} sources, not {len(self.source)}")
         endpoints = endpoints_of(self)
+        plain = tuple(map(str.__str__, self.source)) if isinstance(self.source, tuple) else None
+        force_setattr(self, "source", plain or str.__str__(self.source))
         if len({endpoint.address for endpoint in endpoints}) < len(endpoints):
             raise TicketError(f"{self} lists a source twice")
         if any(endpoint.port == 0 for endpoint in endpoints):

@@ -1,6 +1,7 @@
 """Statistics, Prometheus, OpenTelemetry and checksums."""
 
 import asyncio
+import copy
 import ctypes
 
 import pytest
@@ -14,7 +15,7 @@ import akv
 from akv.integrations.prometheus import RuntimeCollector
 from akv.runtime import assembly
 from akv.runtime.copying import TorchCopier
-from tests.support.caches import Kv
+from tests.support.caches import SCOPE, Kv
 from tests.support.workers import fails, pause, stall, until
 
 
@@ -42,8 +43,9 @@ async def test_statistics_count_outcomes_bytes_phases_and_quarantine(start, gate
     assert [later.phases["receive", each].count for each in ("wait", "move", "release")] == [2] * 3
     assert later.phases["receive", "release"].buckets[0.1] == 1
     assert now.leased_bytes == pages
-    with pytest.raises(TypeError):
-        now.bytes["receive"] = 0
+    assert copy.deepcopy(now) == now
+    with pytest.raises(AttributeError):
+        now.rotations = 0
 
 
 async def test_prometheus_scrapes_from_any_thread_and_its_labels_do_not_grow(start, tmp_path):
@@ -61,6 +63,10 @@ async def test_prometheus_scrapes_from_any_thread_and_its_labels_do_not_grow(sta
         sizes.append(len(text.splitlines()))
     assert sizes == sizes[:1] * 3
     assert "secret" not in text
+    unstarted = RuntimeCollector(akv.Runtime(Kv().cache, SCOPE))
+    assert [(metric.name, metric.samples[0].value) for metric in unstarted.collect()] == [
+        ("akv_up", 0)
+    ]
     labels = {"kind": "receive", "outcome": "ok"}
     assert registry.get_sample_value("akv_transfers_total", labels) == 3
     assert (
@@ -105,9 +111,11 @@ async def test_a_failed_transfers_span_lasts_until_its_release(start, spans, gat
 async def test_a_faulty_span_processor_stops_nothing(prefill, decode, spans, monkeypatch):
     for method in "on_start", "on_end":
         monkeypatch.setattr(SimpleSpanProcessor, method, lambda *_, **__: 1 / 0)
-    ticket = prefill.ticket()
-    await asyncio.gather(prefill.send(ticket), decode.receive(ticket))
-    assert decode.holds(ticket)
+    for key in "a", "b":
+        ticket = prefill.ticket(key)
+        await asyncio.gather(prefill.send(ticket), decode.receive(ticket))
+        assert decode.holds(ticket)
+        monkeypatch.setattr(trace, "get_tracer_provider", lambda: 1 / 0)
 
 
 @pytest.mark.parametrize("isolation", ["off", "always"], ids=["in place", "staged"])
@@ -118,12 +126,14 @@ async def test_a_checksum_catches_one_bit_that_the_fabric_flips(
     monkeypatch.setattr(assembly, "copier_for", copier)
     prefill = await start(path="plain")
     theirs = Kv(page_tokens=4, axes="page head kv token dim")
-    decode = await start(theirs, path="plain", stage_below=0, isolation=isolation)
+    decode = await start(
+        theirs, path="plain", stage_below=0, isolation=isolation, checksum=isolation == "off"
+    )
     ticket = prefill.ticket("clean")
     await asyncio.gather(prefill.send(ticket), decode.receive(ticket, checksum=True))
     assert decode.holds(ticket)
 
-    send, receive = await stall(prefill, decode, checksum=True)
+    send, receive = await stall(prefill, decode, checksum=isolation != "off")
     ctypes.c_uint8.from_address(int(gate.writes[-1].sources[-1])).value ^= 1
     gate.open()
     for transfer in receive, send:

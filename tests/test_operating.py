@@ -6,6 +6,7 @@ import json
 import signal
 import sys
 
+import numpy as np
 import pytest
 
 import akv
@@ -31,7 +32,7 @@ async def test_status_shows_each_held_byte_with_its_owner_and_its_proof(start, a
     prefill, decode = await start(), await start(stage_below=0)
     _, receive = await stall(prefill, decode, key="evil\x1b[2J\nkey")
     receive.cancel()
-    decode.receive(prefill.ticket("waiting", tokens=1), [63])
+    decode.receive(prefill.ticket(np.str_("waiting"), tokens=1), [63])
     code, out, _ = await akv_("status", decode.runtime.address.removeprefix("tcp://"), "--json")
     status, (held,) = json.loads(out), decode.runtime.held()
     assert (code, status["quarantined_bytes"]) == (0, held.bytes)
@@ -60,7 +61,12 @@ async def test_confirm_dead_says_what_is_vouched_for_and_then_frees_the_memory(
     for stdin, arguments, code, words in [
         (io.StringIO("exited\n"), command, 2, "pass --yes"),
         (Terminal("y\n"), command, 1, "EXITED"),
-        (Terminal("exited\n"), (*command[:2], prefill.endpoint.partition("#")[0]), 2, "no peer"),
+        (
+            Terminal("exited\n"),
+            (*command[:2], prefill.endpoint.partition("#")[0]),
+            2,
+            "names no incarnation",
+        ),
     ]:
         monkeypatch.setattr(sys, "stdin", stdin)
         status, _, err = await akv_(*arguments)
@@ -70,6 +76,7 @@ async def test_confirm_dead_says_what_is_vouched_for_and_then_frees_the_memory(
     status, _, err = await akv_(*command)
     assert (status, f"holds {size:,} bytes for {prefill.endpoint}" in err) == (0, True)
     await receive.released()
+    assert (await akv_(*command, "--yes"))[0] == 0  # a supervisor may say it twice
 
 
 async def test_with_keys_only_an_operator_may_ask_and_an_operator_is_no_peer(start, akv_, tmp_path):

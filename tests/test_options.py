@@ -70,7 +70,7 @@ def test_every_problem_is_named_with_its_origin_and_a_hint(file, monkeypatch):
         "AKV_PEER_TIMOUT is not an option: did you mean 'peer_timeout'?",
         "AKV_INSECURE is wrong",
         "the argument isolation is wrong",
-        "max_peers must be an integer of at least 1",
+        "the argument max_peers must be an integer of at least 1",
     ):
         assert words in str(raised.value)
 

@@ -220,6 +220,18 @@ async def test_publishes_crowd_out_neither_a_fetch_nor_an_allocation_that_cannot
     store.resume()
 
 
+async def test_a_stalled_tier_holds_up_no_publish_to_another(start, store, tmp_path):
+    worker = await start(
+        path="plain", stores=[akv.StoreSettings(store.url, timeout=600), tmp_path / "fast"]
+    )
+    store.stall("has")
+    for number in range(8):
+        worker.runtime.publish(akv.Prompt(range(number, number + 8)), [0])
+    await until(lambda: len(files_of(tmp_path / "fast")) == 16)
+    assert store.waiting["has"] == 4
+    store.resume()
+
+
 async def test_a_publish_past_one_stores_lease_limit_goes_only_to_the_others(
     start, store, tmp_path
 ):

@@ -11,7 +11,7 @@ from akv.errors import AddressError, ConfigError, PeerLostError, UntrustedPeerEr
 from akv.protocol.wire import MAX_PACKET_BYTES
 from akv.registry import Registry
 from akv.runtime import handshakes
-from akv.runtime.keys import Keys
+from akv.runtime.keys import Keys, parse_public
 from akv.ticket import Endpoint
 
 
@@ -47,6 +47,8 @@ def calling(address: str, key: str | None, server_key: str | None = None) -> Ite
     endpoint = endpoint_of(address)
     if server_key is not None and key is None:
         raise ConfigError("--runtime-key needs a --key of your own")
+    if server_key is not None:
+        parse_public(server_key, "--runtime-key")
     keys = None if key is None else Keys(key, Registry({"*": server_key} if server_key else ["*"]))
     with context() as zeromq, zeromq.socket(zmq.DEALER) as socket:
         socket.ipv6 = endpoint.host.startswith("[")

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import importlib.util
+import math
 import os
 import sys
 from collections.abc import Sequence
@@ -89,13 +90,25 @@ def _add_target(command: argparse.ArgumentParser) -> None:
         "--runtime-key", metavar="PUBLIC", help="the worker's public key (default: that of --key)"
     )
     command.add_argument(
-        "--timeout", type=float, default=5.0, metavar="SECONDS", help="(default: %(default)s)"
+        "--timeout",
+        type=float,
+        default=5.0,
+        metavar="SECONDS",
+        help="how long to wait for an answer (default: %(default)s)",
     )
 
 
 def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     if args.command in ("status", "confirm-dead"):
+        if not 0 < args.timeout < math.inf:
+            parser.error("--timeout must be a number of seconds above 0")
         target = status.Target(args.address, args.key, args.runtime_key, args.timeout)
+    if args.command == "bench":
+        between_hosts = args.listen or args.connect
+        if args.only and between_hosts:
+            parser.error("between two hosts only transfers are measured: leave --only out")
+        if (args.key or args.insecure) and not between_hosts:
+            parser.error("--key and --insecure go with --listen or --connect")
     match args.command:
         case "keygen":
             return keygen.run(args.file, public_only=args.public, as_json=args.json)

@@ -1,6 +1,7 @@
 """`akv status` and `akv confirm-dead`: looking into a running worker, and giving it a proof."""
 
 import asyncio
+import re
 import sys
 from collections.abc import Iterator, Sequence
 
@@ -55,16 +56,19 @@ def confirm_dead(target: Target, peer: str, *, confirmed: bool, as_json: bool) -
             return await _ask(caller, question, target)
 
     status, name = asyncio.run(ask(Ask())), peer.rpartition("#")[2]
-    known = {row.endpoint: row for row in status.peers if row.endpoint.endswith(f"#{name}")}
-    if not known:
+    if not re.fullmatch("[0-9a-f]{16}", name):
         raise ConfigError(
-            f"{status.endpoint} has no peer {peer!r}: give one as `akv status` shows it, with the "
-            "part after its '#'. An address alone may be a live worker's by now"
+            f"{peer!r} names no incarnation: give a peer as `akv status` shows it, with the part "
+            "after its '#'. An address alone may be a live worker's by now"
         )
-    row = next(iter(known.values()))
-    where = f"process {row.pid} on {'the same' if row.same_host else 'another'} host"
-    held = status.held_by_peer.get(row.endpoint, 0)
-    progress(f"{status.endpoint} holds {held:,} bytes for {row.endpoint} ({where}).")
+    held = sum(size for each, size in status.held_by_peer.items() if each.endswith(f"#{name}"))
+    progress(f"{status.endpoint} holds {held:,} bytes for {peer}.")
+    if rows := [row for row in status.peers if row.endpoint.endswith(f"#{name}")]:
+        row = min(rows, key=lambda row: row.silent_seconds)
+        progress(f"It calls itself process {row.pid}, and is {row.where}.")
+        progress(f"It was last heard from {row.silent_seconds:.0f} s ago.")
+        if row.where.endswith("this PID namespace") and row.state != "dead":
+            progress("akv normally sees such a process exit, so it is probably STILL RUNNING.")
     progress(_WARNING)
     if not confirmed:
         if not sys.stdin.isatty():
@@ -73,9 +77,9 @@ def confirm_dead(target: Target, peer: str, *, confirmed: bool, as_json: bool) -
         if sys.stdin.readline().strip() != "exited":
             progress("Nothing was changed.")
             return 1
-    asyncio.run(ask(Ask(confirm_dead=row.endpoint)))
+    asyncio.run(ask(Ask(confirm_dead=name)))
     if as_json:
-        print_json({"confirmed_dead": row.endpoint, "held_bytes": held})
+        print_json({"confirmed_dead": peer, "held_bytes": held})
     else:
         print("Confirmed. Its memory returns once the rotation is over: see `akv status`.")
     return 0
@@ -96,8 +100,11 @@ def _lines(status: Status) -> Iterator[str]:
     )
     ended = ", ".join(f"{count:,} {what}" for what, count in status.outcomes.items())
     yield printable(f"Ended: {ended or 'none'}")
-    peers = [(p.endpoint, p.role, p.state, p.pid) for p in status.peers]
-    yield from _table("Peers", ("ENDPOINT", "ROLE", "STATE", "PID"), peers)
+    peers = [
+        (p.endpoint, p.role, p.state, f"{p.silent_seconds:.1f}", p.pid, p.where)
+        for p in status.peers
+    ]
+    yield from _table("Peers", ("ENDPOINT", "ROLE", "STATE", "SILENT", "PID", "WHERE"), peers)
     transfers = [
         (t.kind, t.request, t.attempt, t.state, f"{t.seconds:.1f}", f"{t.leased_bytes:,}", t.peer)
         for t in status.transfers

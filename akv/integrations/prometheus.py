@@ -13,6 +13,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
+from akv.errors import ClosedError
 from akv.runtime.statistics import Statistics, StoreStatistics
 
 _STORE_GAUGES = "leased_bytes", "stopped"
@@ -23,7 +24,7 @@ class _Source(Protocol):
 
 
 class RuntimeCollector(Collector):
-    """Register one for a runtime that has started. It may be scraped from any thread.
+    """Register one for a runtime. It may be scraped from any thread.
 
     No label has a request or a peer in it: the values are kinds, outcomes, phases and store names.
     """
@@ -32,7 +33,13 @@ class RuntimeCollector(Collector):
         self._runtime = runtime
 
     def collect(self) -> Iterator[Metric]:
-        now = self._runtime.statistics()
+        try:
+            now = self._runtime.statistics()
+        except (ClosedError, TimeoutError):  # the host's other metrics matter most just then
+            now = None
+        yield GaugeMetricFamily("akv_up", "It has started, and its loop answers", now is not None)
+        if now is None:
+            return
         ended = CounterMetricFamily("akv_transfers", "Ended transfers", labels=["kind", "outcome"])
         for labels, count in now.transfers.items():
             ended.add_metric(labels, count)

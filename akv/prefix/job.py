@@ -43,7 +43,7 @@ class Stock:
     slot_bytes: int
     scattering: Executor
     gathering: Executor
-    publishing: anyio.Semaphore
+    naming: anyio.Semaphore  # a burst of publishes must not take the loop from peers
 
 
 class Entry(NamedTuple):

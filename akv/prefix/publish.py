@@ -38,20 +38,20 @@ class Publish(Job):
         super().__init__(stock, ticket, tables, ends)
         self._tiers, self._have, self._history = tiers, have, history
         self._uncopied, self._unfinished = set(tiers), set(tiers)
-        self._all_copied, self._head = anyio.Event(), list[str]()
+        self._head: list[str] = []
 
     async def run(self, prompt: Prompt) -> None:
         catalog, tokens = self._stock.catalog, self._ticket.tokens
-        async with anyio.create_task_group() as tasks, self._stock.publishing:
+        async with self._stock.naming:
             names = await Names.of(catalog, prompt, tokens)
             if len(prompt) - tokens < catalog.step:  # the last chunk: the head must outlast it
                 head = self._entries(names, self._earlier_stops, share=True)
                 while some := [entry.name for entry in islice(head, _ASKED_AT_ONCE)]:
                     self._head += some
                     await anyio.lowlevel.checkpoint()
+        async with anyio.create_task_group() as tasks:
             for tier in self._tiers:
                 tasks.start_soon(self._save, tier, names)
-            await self._all_copied.wait()
 
     def give_way(self) -> None:
         """Someone waits for the pages."""
@@ -76,10 +76,10 @@ class Publish(Job):
 
     async def _save(self, tier: Tier, names: Names) -> None:
         writes, used = list[asyncio.Future[int | None]](), list[str]()
-        copied = await self._copy_all(tier, names, writes, used)
+        async with tier.publishing:
+            copied = await self._copy_all(tier, names, writes, used)
         self._uncopied.remove(tier)
         if not self._uncopied:
-            self._all_copied.set()
             self._stop_copying()
         written = await asyncio.gather(*writes)
         self.moved += sum(filter(None, written))

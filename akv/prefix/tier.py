@@ -26,6 +26,7 @@ DIRECTIONS: tuple[Direction, ...] = "fetch", "publish"
 
 _FIRST_REST, _LONGEST_REST = 1.0, 30.0
 _WARN_EVERY = 1.0
+_PUBLISHING = 4  # that ask and copy at once
 _T = TypeVar("_T")
 
 
@@ -70,6 +71,7 @@ class Tier:
         self.counts = Counter[str]()
         self.lanes = {direction: _Lane() for direction in DIRECTIONS}
         self.slots = 0  # in each direction
+        self.publishing = anyio.Semaphore(_PUBLISHING)
         self.stopped = False
         self._hold: Hold | None = None
         self._calls: set[asyncio.Task[None]] = set()

@@ -21,8 +21,9 @@ class PeerRow(Struct):
     endpoint: str
     role: str  # what it is to this runtime
     state: str
-    pid: int | None
-    same_host: bool
+    pid: int | None  # as the peer itself sees it
+    where: str
+    silent_seconds: float
 
 
 class TransferRow(Struct):

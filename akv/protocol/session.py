@@ -88,9 +88,17 @@ class Session(ABC):
     def _forgotten(self) -> None: ...
 
     def row(self, role: str) -> PeerRow:
-        process, state = self.profile.process, "dead" if self.counterpart.dead else self.state.name
-        pid = None if process is None else process.pid
-        return PeerRow(self.peer, role, state.lower(), pid, not self.counterpart.elsewhere)
+        ours, theirs = self._context.profile.process, self.profile.process
+        if ours is None or theirs is None:
+            where = "on an unknown host"
+        elif self.counterpart.elsewhere:
+            where = "on another host"
+        else:
+            namespace = "this" if ours.namespace == theirs.namespace else "another"
+            where = f"on this host, in {namespace} PID namespace"
+        state = "dead" if self.counterpart.dead else self.state.name.lower()
+        pid, silence = theirs.pid if theirs else None, self._context.now - self._heard
+        return PeerRow(self.peer, role, state, pid, where, silence)
 
     def post(self, message: Message) -> None:
         self._stream.post(message)

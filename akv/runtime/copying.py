@@ -139,6 +139,10 @@ class CudaCopier(TorchCopier):
         # The allocator may have handed out memory that queued work still uses.
         torch.cuda.current_stream(cache.device).synchronize()
 
+    def checksum(self, rows: list[Rows]) -> bytes:
+        with self._stream:
+            return super().checksum(rows)
+
     def _copy(self, blocks: Iterator[tuple[Rows, slice]], *, gather: bool) -> None:
         with self._stream:
             try:

@@ -36,8 +36,6 @@ from akv.runtime.routes import SLOT_MEMORY
 from akv.runtime.transfer import Result, Transfer
 from akv.ticket import Ticket
 
-_PUBLISHING = 4  # at once: a burst of them must not take the loop from peers
-
 
 @dataclass
 class _Ends:
@@ -113,7 +111,7 @@ class Prefixes:
             self._slot_bytes,
             self._threads[0],
             self._threads[1],
-            anyio.Semaphore(_PUBLISHING),
+            anyio.Semaphore(1),
         )
 
     async def lookup(self, prompt: Prompt, tokens: int | None) -> int:
@@ -200,8 +198,10 @@ class Prefixes:
 
     def _ticket(self, prompt: Prompt, tokens: int, have: int, target: int) -> Ticket:
         """The ranks' results can be compared only if all of this is equal."""
-        digest = hashlib.sha256(next(prompt._digests([target]))).hexdigest()
-        content = f"{digest} from {have} to {target}"
+        digest = (
+            hashlib.sha256(next(prompt._digests([target]))).hexdigest() if self._sources[1:] else ""
+        )
+        content = f"from {have} to {target} {digest}"
         return Ticket(prompt.key, source=self._sources, tokens=tokens, content=content)
 
     def _share(

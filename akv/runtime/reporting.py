@@ -5,7 +5,6 @@ import itertools
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from types import MappingProxyType
 
 from akv.errors import AkvError
 from akv.prefix.tier import Tier
@@ -33,26 +32,38 @@ class Reporter:
     def statistics(self) -> Statistics:
         tally, held = self._tally, self._held()
         return Statistics(
-            transfers=MappingProxyType(dict(tally.transfers)),
-            bytes=MappingProxyType(dict(tally.bytes)),
-            phases=MappingProxyType(tally.phases),
-            open_transfers=sum(len(ledger.entries) for ledger in self._ledgers),
+            transfers=dict(tally.transfers),
+            bytes=dict(tally.bytes),
+            phases=tally.phases,
+            open_transfers=self._open,
             leased_bytes=tally.leased_bytes,
             quarantined_bytes=sum(each.bytes for each in held),
             oldest_quarantine=max((each.seconds for each in held), default=0.0),
             rotations=self._core.rotations,
             peers=len({row.endpoint for row in self._core.peers()}),
-            stores=MappingProxyType({tier.name: _counts_of(tier) for tier in self._tiers}),
+            stores={tier.name: _counts_of(tier) for tier in self._tiers},
         )
 
     def answer(self, data: bytes, refusal: str | None) -> bytes:
         """Answer an operator, or with `refusal` someone who is not one."""
         try:
-            if refusal is None and (dead := console.decode_ask(data).confirm_dead) is not None:
-                self._confirm_dead(dead)
+            if refusal is None:
+                if (dead := console.decode_ask(data).confirm_dead) is not None:
+                    self._confirm_dead(dead)
+                return self._encoded_status()
         except AkvError as error:
             refusal = str(error)
-        return console.encode(Answer(refusal=refusal) if refusal else Answer(self._status()))
+        return console.encode(Answer(refusal=refusal))
+
+    @property
+    def _open(self) -> int:
+        return sum(len(ledger.entries) for ledger in self._ledgers)
+
+    def _encoded_status(self) -> bytes:
+        try:
+            return console.encode(Answer(self._status()))
+        except Exception as error:  # looking must never stop a worker
+            raise AkvError(f"its status cannot be shown: {error!a}") from error
 
     def _status(self) -> Status:
         held, by_peer = self._held(), Counter[str]()
@@ -63,7 +74,7 @@ class Reporter:
         return Status(
             endpoint=self._core.profile.endpoint,
             transport=self._core.profile.transport,
-            open_transfers=sum(len(ledger.entries) for ledger in self._ledgers),
+            open_transfers=self._open,
             leased_bytes=self._tally.leased_bytes,
             quarantined_bytes=by_peer.total(),
             rotations=self._core.rotations,

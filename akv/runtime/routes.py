@@ -17,7 +17,7 @@ Routes = Mapping[tuple[str, str], tuple[str, ...]]
 SLOT_MEMORY = "cpu"  # all that a store is lent, wherever the cache is
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
-_NEARLY_URL = re.compile(r"\s*\w\w+:/|.*://", re.DOTALL)
+_NEARLY_URL = re.compile(r"\s*\w\w+:/|.*://|[^/]*:[^/]*@", re.DOTALL)
 # What is plainly a host, a port and a path. Anything odder may be part of a password.
 _PLACE = re.compile(r"(?:[^/?#]*@)?((?:[\w.-]*|\[[\w:.]+\])(?::[0-9]+)?(?:/[^?#@]*)?)(?:\?[^@]*)?")
 
@@ -60,8 +60,9 @@ def tier_of(given: object) -> Tier:
 
 
 def routes_of(transport: str, memory: str, tiers: Sequence[Tier]) -> Routes:
+    names = [tier.name for tier in tiers]
     for number, tier in enumerate(tiers):
-        twins = [other for other in tiers[:number] if other.name == tier.name]
+        twins = [tiers[earlier] for earlier in range(number) if names[earlier] == tier.name]
         if twins and ("://" not in tier.name or any(t.settings == tier.settings for t in twins)):
             raise ValueError(f"the store {tier.name!r} is listed twice")
         tier.name += f" ({number + 1})" * bool(twins)  # it differs in what a name leaves out

@@ -35,7 +35,7 @@ from akv.settings import Settings, StoreSettings
 from akv.ticket import Endpoint, Ticket
 
 _HELD_SHOWN = 5
-_STALLED_AFTER = 10.0
+_STALLED_AFTER = 3.0
 
 
 class Runtime:

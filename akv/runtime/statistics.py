@@ -6,7 +6,6 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import accumulate
-from types import MappingProxyType
 
 _BOUNDS = 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, math.inf
 
@@ -107,7 +106,7 @@ class Tally:
             key: Timing(
                 sum(counts),
                 self._seconds[key],
-                MappingProxyType(dict(zip(_BOUNDS, accumulate(counts), strict=True))),
+                dict(zip(_BOUNDS, accumulate(counts), strict=True)),
             )
             for key, counts in self._counts.items()
         }

@@ -32,16 +32,17 @@ class Trace:
         self._span: Any = None
         self.header = ""
         if kind != "receive":
-            with _guarded():
-                self._open("")
+            self._open("")
 
     @classmethod
     def start(cls, kind: str, ticket: Ticket) -> "Trace | None":
         api = sys.modules.get("opentelemetry.trace")
         if api is None or kind not in _KINDS:
             return None
-        unset = isinstance(api.get_tracer_provider(), api.ProxyTracerProvider)
-        return None if unset else cls(kind, ticket)
+        with _guarded():
+            if not isinstance(api.get_tracer_provider(), api.ProxyTracerProvider):
+                return cls(kind, ticket)
+        return None
 
     def conclude(self, outcome: Result | AkvError, peer: str | None, follows: str) -> None:
         with _guarded():

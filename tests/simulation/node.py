@@ -87,6 +87,7 @@ class Node:
                 "timeout": timeout,
                 "ready": ready,
             }
+            options["checked"] = self.world.chance(0.2)
             job = Job(ticket, pages, have if takes else None)
             number = self._start(job, lambda: self.core.receive(ticket, tables, **options))
             if number is not None and not ready:
@@ -250,7 +251,8 @@ class Node:
     def _scatter(self, job, check):
         if (error := self.error()) is None:
             check()
-            self.copier.scatter(job.leg.rows(DESTINATION, job.piece, job.pages), job.slot)
+            if job.slot is not None:
+                self.copier.scatter(job.leg.rows(DESTINATION, job.piece, job.pages), job.slot)
             self._check_free_pages()
         self.core.scattered(job.grant, error)
 

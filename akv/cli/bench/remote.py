@@ -3,7 +3,7 @@
 import json
 import socket
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any, NamedTuple
 
 import anyio
@@ -12,14 +12,14 @@ import zmq
 from akv.cli import calls
 from akv.cli.children import ChildError, spawn
 from akv.cli.terminal import progress
-from akv.errors import AddressError, ConfigError
+from akv.errors import AddressError, AkvError, ConfigError
 from akv.registry import Registry
 from akv.runtime import handshakes
 from akv.runtime.keys import Keys
 
 WORKER = "akv.cli.bench.worker"
 
-_PATIENCE = 300.0
+_PATIENCE = 120.0
 _FIRST_ANSWER = 20.0
 _CALLS = {"open_link", "open_runtime", "close_runtime", "draw", "check", "idle", "run_bare"}
 _CALLS |= {"expect_akv", "await_akv", "sample_lag"}
@@ -67,8 +67,11 @@ async def connect(
         remote = Remote(caller)
         await remote.call("hello")
         await remote.call("start", host=theirs, peer=ours)
-        yield remote, Site(ours, theirs, key, insecure)
-        await remote.call("goodbye")
+        try:
+            yield remote, Site(ours, theirs, key, insecure)
+        finally:
+            with anyio.move_on_after(2, shield=True), suppress(AkvError, ChildError, ValueError):
+                await remote.call("goodbye")
 
 
 async def listen(address: str, key: str | None, *, insecure: bool) -> int:
@@ -95,6 +98,9 @@ async def listen(address: str, key: str | None, *, insecure: bool) -> int:
             progress(f"listening on {router.getsockopt_string(zmq.LAST_ENDPOINT)}")
             method, error = None, None
             while method != "goodbye" and error is None:
+                if not await router.poll(None if method is None else 1000 * _PATIENCE):
+                    error = f"the other host has been silent for {_PATIENCE:g} s"
+                    break
                 origin, *_, data = await router.recv_multipart()
                 try:
                     (method, arguments), result = json.loads(data), None
