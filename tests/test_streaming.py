@@ -174,3 +174,17 @@ async def test_closing_ends_a_stream_that_was_never_finished(prefill, decode):
     await fails(akv.ClosedError, receive)
     stream.finish()
     assert stream.is_released()
+
+
+async def test_a_runtime_can_be_driven_from_callbacks_where_anyio_sees_no_task(start, path):
+    prefill, decode = [await start(path=path) for _ in range(2)]
+    ticket, soon, started = prefill.ticket(), asyncio.get_running_loop().call_soon, []
+    stream = prefill.runtime.stream(ticket)
+    soon(lambda: started.append(decode.receive(ticket)))  # a first contact starts tasks
+    await round_trip(decode, prefill)
+    prefill.kv.fill(PAGES, 20)
+    soon(partial(stream.feed, PAGES, layers=[0]))
+    await started[0].layer(0)
+    soon(stream.finish)
+    await started[0]
+    assert decode.holds(ticket)

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import sys
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
@@ -31,6 +32,17 @@ from akv.settings import Settings
 _BETWEEN_CHANGES = 0.5
 
 _Mark = tuple[Callable[[], bool] | None, Callable[[Core], None]]
+
+
+def _own_context() -> Context:
+    """A context without the caller's variables, in which anyio works outside a task too.
+
+    Where sniffio is installed anyio asks it for the library, and in a callback it cannot tell.
+    """
+    context = Context()
+    if (sniffio := sys.modules.get("sniffio")) is not None:
+        context.run(sniffio.current_async_library_cvar.set, "asyncio")
+    return context
 
 
 class Driver:
@@ -68,12 +80,12 @@ class Driver:
     def step(self) -> Iterator[Core]:
         """Give the core an event. Outcomes and releases take effect before this returns."""
         yield self.core.at(self._loop.time())
-        Context().run(self._perform_all)  # a caller's variables must not reach others' log events
+        _own_context().run(self._perform_all)  # a caller's variables must not reach others' logs
         if self._flush_soon is None:  # once for all the events of one turn of the loop
-            self._flush_soon = self._loop.call_soon(self._flush, context=Context())
+            self._flush_soon = self._loop.call_soon(self._flush, context=_own_context())
 
     def spawn(self, function: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        Context().run(self._tasks.start_soon, function)
+        _own_context().run(self._tasks.start_soon, function)
 
     def stop(self) -> None:
         """The task group has ended."""
@@ -103,7 +115,7 @@ class Driver:
         )
         if self.stopped:
             return
-        Context().run(self._gateways.remap, regions)
+        _own_context().run(self._gateways.remap, regions)
         with self.step() as core:
             core.renew()
         await self._until(
