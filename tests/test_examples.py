@@ -25,6 +25,8 @@ def test_every_example_is_run_here():
         "hybrid_models.py",
         "speculative.py",
     }
+    packages = (ROOT / "examples").glob("*/__main__.py")
+    assert [path.parent.name for path in packages] == ["serving"]  # in test_serving.py
 
 
 def example(name, losing=()):
