@@ -97,7 +97,10 @@ def main() -> None:
     with ExitStack() as stack:  # the router drains first, and then the workers
         if options.role is None:
             start_workers(options, stack)
-        listener = stack.enter_context(socket.create_server((options.host, options.port)))
+        try:
+            listener = stack.enter_context(socket.create_server((options.host, options.port)))
+        except OSError as error:
+            sys.exit(f"cannot listen: {error}")
         serve(options.role or "router", options, listener)
 
 
