@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 
 import anyio
 import pytest
+import uvloop
 
 import akv
 from tests.support.caches import SCOPE, Kv
@@ -195,3 +196,12 @@ async def test_a_clean_close_leaves_no_thread_task_descriptor_or_cache_behind(pa
     assert (len(os.listdir("/proc/self/fd")), len(asyncio.all_tasks())) == before
     gc.collect()
     assert cache() is None
+
+
+def test_a_drain_with_no_time_can_be_followed_by_a_close_on_uvloop():
+    async def main():
+        async with akv.Runtime(Kv().cache, SCOPE, transport="tcp") as runtime:
+            await runtime.drain(0)
+        return runtime.closed_clean
+
+    assert uvloop.run(main())

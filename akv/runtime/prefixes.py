@@ -76,7 +76,8 @@ class Prefixes:
         ]
         self._numbers = itertools.count()
         self._jobs: dict[asyncio.Task[None], Job] = {}
-        self._draining: asyncio.TimerHandle | None = None
+        self._draining: asyncio.Handle | None = None
+        self._drain_by = math.inf  # uvloop's handle for a delay of 0 has no `when`
         self._unclosed: list[Tier] = []
 
     async def start(self) -> None:
@@ -137,7 +138,8 @@ class Prefixes:
     def drain(self, timeout: float) -> None:
         """Admit nothing more, and cut short what is not done after `timeout`."""
         loop = asyncio.get_running_loop()
-        if self._draining is None or loop.time() + timeout < self._draining.when():
+        if self._draining is None or loop.time() + timeout < self._drain_by:
+            self._drain_by = loop.time() + timeout
             self._draining = loop.call_later(timeout, self._halt_all, context=Context())
 
     async def drained(self) -> None:
