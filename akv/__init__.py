@@ -37,6 +37,8 @@ from akv.errors import (
 )
 from akv.prefix.prompt import UNNAMED, Prompt
 from akv.protocol.request import Held
+from akv.runtime.blocking import BlockingRuntime, BlockingTransfer
+from akv.runtime.lookups import PrefixLookup
 from akv.runtime.ranks import Ranks
 from akv.runtime.runtime import Runtime
 from akv.runtime.statistics import Statistics, StoreStatistics
@@ -51,6 +53,8 @@ __all__ = [
     "UNNAMED",
     "AddressError",
     "AkvError",
+    "BlockingRuntime",
+    "BlockingTransfer",
     "Buffers",
     "Cache",
     "ClosedError",
@@ -67,6 +71,7 @@ __all__ = [
     "PagePool",
     "PayloadError",
     "PeerLostError",
+    "PrefixLookup",
     "Prompt",
     "ProtocolError",
     "Ranks",

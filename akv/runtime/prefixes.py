@@ -9,6 +9,7 @@ from contextvars import Context
 from dataclasses import dataclass
 
 import anyio
+import msgspec
 
 from akv.backends import defer_to_loop
 from akv.cache.layout import Tables
@@ -99,6 +100,7 @@ class Prefixes:
             replicas = [roster.replicas(family, number) for number in slices]
             parts.append(Part(family, group, slices, size, packs, replicas))
         catalog = Catalog(digest, roster.families)
+        self.catalog = msgspec.msgpack.encode(catalog)
         self._stock = Stock(catalog, parts, self._slot_bytes, *self._threads)
 
     async def lookup(self, prompt: Prompt, tokens: int | None) -> int:

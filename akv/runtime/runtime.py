@@ -166,6 +166,12 @@ class Runtime:
         return self._roster().endpoints
 
     @property
+    def catalog(self) -> bytes:
+        """Plain data from which a `PrefixLookup` names the entries of all this engine's ranks."""
+        self._started()
+        return self._assembly.prefixes.catalog
+
+    @property
     def routes(self) -> Routes:
         """For each direction and kind of memory, the backends that carry it, in order."""
         self._started()
