@@ -49,6 +49,7 @@ def cache_of(config: Any, caches: Any, tensors: Mapping[str, torch.Tensor], rank
     """`rank` is the tensor-parallel one. All groups draw on one pool of blocks."""
     owners = {name for tensor in caches.kv_cache_tensors for name in tensor.layers}
     groups: dict[str, akv.Group] = {}
+    pages = caches.num_blocks, -1  # a kernel may split each block into parts
     for number in caches.transfer_group_ids:
         group = caches.kv_cache_groups[number]
         by_layer = getattr(group.kv_cache_spec, "kv_cache_specs", {})
@@ -56,7 +57,7 @@ def cache_of(config: Any, caches: Any, tensors: Mapping[str, torch.Tensor], rank
         if not layers:  # they are on other pipeline stages
             continue
         buffers = [
-            _buffers(config, name, tensors[name].unflatten(0, (caches.num_blocks, -1)), spec, rank)
+            _buffers(config, name, torch.unflatten(tensors[name], 0, pages), spec, rank)
             for name, spec in layers.items()
         ]
         spec = next(iter(layers.values()))

@@ -30,7 +30,7 @@ class _Prefix:
 
 @dataclass
 class _Pin:
-    """A reference to blocks, which keeps them from reuse through a preemption or a window's move."""
+    """Keeps blocks from reuse, even if their request is preempted or its window moves on."""
 
     blocks: list[Any]
     ranks: int  # that have not released them
