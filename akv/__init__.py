@@ -13,6 +13,7 @@ from akv.cache.scope import Scope
 from akv.errors import (
     AddressError,
     AkvError,
+    ChecksumError,
     ClosedError,
     ConfigError,
     DeclinedError,
@@ -35,6 +36,7 @@ from akv.errors import (
     TransportError,
     UntrustedPeerError,
 )
+from akv.options import load_options
 from akv.prefix.prompt import UNNAMED, Prompt
 from akv.protocol.request import Held
 from akv.runtime.blocking import BlockingRuntime, BlockingTransfer
@@ -57,6 +59,7 @@ __all__ = [
     "BlockingTransfer",
     "Buffers",
     "Cache",
+    "ChecksumError",
     "ClosedError",
     "ConfigError",
     "DeclinedError",
@@ -96,4 +99,5 @@ __all__ = [
     "TransportError",
     "UntrustedPeerError",
     "Verdict",
+    "load_options",
 ]
