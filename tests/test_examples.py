@@ -109,5 +109,6 @@ def test_the_api_page_names_everything_public():
     page = set(re.findall(r"\w+", " ".join(code)))
     names = [*akv.__all__, *akv.Settings.__dataclass_fields__, *akv.Scope.__dataclass_fields__]
     kinds = akv.Runtime, akv.Transfer, akv.Stream, akv.PagePool, akv.Cache, akv.Group
+    kinds += akv.BlockingRuntime, akv.BlockingTransfer, akv.PrefixLookup
     names += [name for kind in kinds for name in vars(kind)]
     assert [name for name in names if not name.startswith("_") and name not in page] == []

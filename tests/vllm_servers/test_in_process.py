@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from vllm import SamplingParams
 from vllm.config import KVTransferConfig
 from vllm.engine.arg_utils import EngineArgs
@@ -80,12 +81,12 @@ def test_the_scope_follows_the_configuration():
 
 
 def test_a_local_checkpoint_is_known_by_its_weights_and_not_its_path(tmp_path):
-    def scope_with(folder, weights):
+    def scope_with(folder, weight):
         engine().model_config.hf_config.save_pretrained(tmp_path / folder)
-        (tmp_path / folder / "model.safetensors").write_bytes(weights)
+        save_file({"weight": torch.tensor([weight])}, tmp_path / folder / "model.safetensors")
         return scope.scope_of(engine(model=str(tmp_path / folder), skip_tokenizer_init=True))
 
-    assert scope_with("a", b"one") == scope_with("b", b"one") != scope_with("c", b"two")
+    assert scope_with("a", 1.0) == scope_with("b", 1.0) != scope_with("c", 2.0)
 
 
 def test_all_that_changes_a_requests_pages_changes_its_content():

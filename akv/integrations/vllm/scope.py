@@ -85,25 +85,25 @@ def _adapter(lora: Any, adapters: Mapping[str, str]) -> str:
 
 
 def _checkpoint(model: Any) -> tuple[str, str]:
-    if (path := Path(model.model)).exists():
-        return "a local checkpoint", _fingerprint(path) + str(model.revision or "")
-    commit = getattr(model.revision, "resolved", None) or model.hf_config._commit_hash
-    if not (revision := commit or model.revision):
-        raise akv.ConfigError(f"the commit of {model.model} is not known: give vLLM --revision")
-    return model.model, str(revision)
+    name, revision = model.model, getattr(model.revision, "resolved", model.revision)
+    if (path := Path(name)).exists():
+        name, revision = "a local checkpoint", _fingerprint(path) + (revision or "")
+    if not revision:
+        raise akv.ConfigError(f"the version of {model.model} is not known: give vLLM --revision")
+    return name, revision
 
 
 def _fingerprint(path: Path) -> str:
     """Sample the weights, which are too large to read again, and whose path says nothing."""
-    digest = hashlib.sha256()
-    for weights in sorted(path.iterdir()) if path.is_dir() else [path]:
-        if weights.suffix in _WEIGHTS:
-            digest.update(f"{weights.name} {(size := weights.stat().st_size)}".encode())
-            with weights.open("rb") as file:
-                for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
-                    file.seek(offset)
-                    digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()
+    files = sorted(path.iterdir()) if path.is_dir() else [path]
+    files, digest = [each for each in files if each.suffix in _WEIGHTS], hashlib.sha256()
+    for weights in files:
+        digest.update(f"{weights.name} {(size := weights.stat().st_size)}".encode())
+        with weights.open("rb") as file:
+            for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+                file.seek(offset)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest() if files else ""
 
 
 def _essentials(value: Any) -> Any:
