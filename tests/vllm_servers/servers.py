@@ -138,7 +138,8 @@ class Server:
         with socket.create_connection(("127.0.0.1", self.port)) as client:
             client.sendall(
                 b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n"
-                b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n%s" % (len(data), data)
+                b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n%s"
+                % (len(data), data)
             )
             yield
 

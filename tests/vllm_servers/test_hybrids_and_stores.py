@@ -151,7 +151,9 @@ class TestRecurrentState:
     @classmethod
     def servers(cls, tmp_path_factory):
         folder = tmp_path_factory.mktemp("state")
-        config = transformers.Lfm2Config(**SIZES, layer_types=["conv", "full_attention"] * 2)
+        config = transformers.Lfm2Config(
+            **SIZES, conv_dim=128, block_dim=128, layer_types=["conv", "full_attention"] * 2
+        )
         yield from serve(folder, save(config, folder / "model"))
 
     def test_hand_offs(self, servers):

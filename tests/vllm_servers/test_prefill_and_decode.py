@@ -1,5 +1,6 @@
 """Each test compares with a server that has no connector, and must leave no block in use."""
 
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -226,6 +227,83 @@ def test_a_frozen_prefill_hangs_no_request(single, prefill, decode, tp2):
         assert time.monotonic() - started < LOAD_TIMEOUT + 15
         until(lambda: decode.is_empty() and tp2.is_empty())
     assert route(prefill, decode, third) == same(single.complete(third))
+
+
+def test_a_prefill_frozen_in_mid_write_holds_no_block_and_spoils_none(single, decode, tmp_path):
+    """On one host it can map decode's memory, so nothing can revoke its write."""
+    transfer = connector() | {"kv_connector_module_path": "tests.vllm_servers.freezing"}
+    with running(Server(tmp_path / "log", transfer)) as (prefill,):
+        prompt, others = new_prompt(800), [new_prompt(800), new_prompt(800)]
+        params, started = prefill.prefill(prompt), time.monotonic()
+        assert decode.post(prompt, params).status_code == 500
+        assert time.monotonic() - started < LOAD_TIMEOUT + 15
+        assert decode.failures[-1] == "TransferTimeoutError"
+        until(decode.is_empty)
+        expected = same(single.complete(others))
+        assert decode.complete(others) == expected  # they take nearly every block
+        prefill.signal(signal.SIGCONT)
+        until(prefill.is_empty)
+        hits = decode.metric("prefix_cache_hits_total")
+        assert decode.complete(others) == expected
+        assert decode.metric("prefix_cache_hits_total") - hits == 2 * (800 - BLOCK)
+
+
+def test_a_frozen_decode_holds_no_block_on_prefill(single, prefill, decode, tp2):
+    first, second = new_prompt(80), new_prompt(80)
+    with ThreadPoolExecutor() as pool:
+        with decode.abandoned([5], n=16, temperature=1, max_tokens=300):
+            until(lambda: decode.metric("num_requests_waiting") == 12)
+            late = pool.submit(decode.post, first, prefill.prefill(first))
+            until(lambda: decode.metric("num_requests_waiting") == 13)
+            time.sleep(1)  # for its expectation to reach prefill
+            with decode.frozen():
+                assert route(prefill, tp2, second) == same(single.complete(second))
+                assert not prefill.is_empty()
+                until(prefill.is_empty)
+        assert late.result().status_code == 500
+    assert route(prefill, decode, first) == same(single.complete(first))
+
+
+class TestPipelineStages:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def stages(cls, tmp_path_factory):
+        folder, flags = tmp_path_factory.mktemp("stages"), ("--pipeline-parallel-size", "2")
+        transfer = connector(stores=[str(folder / "store")])
+        with running(Server(folder / "log", transfer, *flags, mebibytes=20)) as (stages,):
+            yield stages
+            until(stages.is_empty)
+
+    def test_they_prefill_and_decode(self, single, prefill, tp2, stages):
+        for source, destination in (prefill, stages), (stages, tp2):
+            prompt, loaded, failures = new_prompt(250), destination.loaded, destination.failures
+            assert route(source, destination, prompt) == same(single.complete(prompt))
+            assert (destination.loaded - loaded, destination.failures) == (249, failures)
+
+    def test_a_fetch_that_falls_short_keeps_the_whole_blocks_before_the_damage(
+        self, single, stages
+    ):
+        def entries():
+            return {
+                path for path in (stages.log.parent / "store").rglob("*") if len(path.name) == 66
+            }
+
+        def publish(prompt):
+            before = entries()
+            stages.complete(prompt, max_tokens=1)
+            until(lambda: len(entries() - before) == 4 * 12 * 2)  # blocks, heads and stages
+            return entries() - before
+
+        prompt = new_prompt(8 * BLOCK + 1)
+        until(stages.is_empty)
+        publish(prompt[: 4 * BLOCK])
+        for entry in publish(prompt):
+            entry.write_bytes(entry.read_bytes()[:-8] + b"damaged!")
+        for _ in range(2):  # more than its whole cache
+            stages.complete(new_prompt(1000), max_tokens=1)
+        loaded = stages.loaded
+        assert stages.complete(prompt) == same(single.complete(prompt))
+        assert stages.loaded - loaded == (8 + 4) * BLOCK  # the first offer, and then the second
 
 
 def test_prefill_is_killed_and_restarted_on_its_address(single, prefill, decode, tp2):

@@ -15,6 +15,12 @@ _NULL_BLOCK = 0
 # Not their subclasses, which keep other tokens.
 _FULL = specs.FullAttentionSpec, specs.MLAAttentionSpec
 _KNOWN = *_FULL, specs.SlidingWindowSpec, specs.MambaSpec
+_UNEVEN_LAYERS = (
+    "is_heterogeneous",
+    "block_configs",
+    "num_global_key_value_heads",
+    "swa_num_key_value_heads",
+)
 
 
 def check(config: Any, caches: Any, *, stores: bool) -> None:
@@ -24,6 +30,8 @@ def check(config: Any, caches: Any, *, stores: bool) -> None:
         raise akv.ConfigError("akv's connector does not support context parallelism")
     if unknown := sorted({kind.__name__ for kind in _kinds(caches) if kind not in _KNOWN}):
         raise akv.ConfigError(f"akv's connector does not support caches of the kinds {unknown}")
+    if any(getattr(group.kv_cache_spec, "non_causal", False) for group in caches.transfer_groups):
+        raise akv.ConfigError("akv's connector does not support non-causal attention")
     if stores and caches.has_mamba_layers:
         raise akv.ConfigError("akv's connector does not support stores for recurrent state")
     if stores and not config.model_config.disable_cascade_attn:
@@ -100,9 +108,7 @@ def _shards(config: Any, spec: Any, heads: int, rank: int) -> dict[str, tuple[in
     # A rank with one head may have a replica. Only the model's count shows that, and it does not
     # hold for a drafter or for layers that differ. Replicas that are taken for distinct heads are
     # refused by another size, whereas the opposite mistake would move the wrong ones.
-    alike = config.speculative_config is None and not any(
-        hasattr(model.hf_text_config, name)
-        for name in ("block_configs", "num_global_key_value_heads", "swa_num_key_value_heads")
-    )
+    uneven = any(getattr(model.hf_text_config, name, None) for name in _UNEVEN_LAYERS)
+    alike = config.speculative_config is None and not uneven
     total = min(size, model.get_total_num_kv_heads()) if heads == 1 and alike else size * heads
     return {"head": (rank * total // size, total)}
