@@ -156,12 +156,26 @@ class TestRecurrentState:
         )
         yield from serve(folder, save(config, folder / "model"))
 
-    def test_hand_offs(self, servers):
-        check_hand_offs(*servers, [2, 32, 33, 34, 100, 450])
+    @staticmethod
+    def continued(server, head):
+        """Return a prompt that ends in a token of the server's own, and how the server goes on.
 
-    def test_a_hand_off_of_a_longer_prompt(self, servers):
-        (prefill, decode), head = servers, new_prompt(4 * BLOCK + 1)
-        route(prefill, decode, head)
-        prompt, loaded = head + new_prompt(20), decode.loaded
-        assert route(prefill, decode, prompt) == alone(prefill, prompt)
-        assert decode.loaded > loaded
+        Decode takes a prompt's last token through the decode kernel, and so must the reference: in
+        the CPU build, this model's prefill and decode kernels disagree even with no connector.
+        """
+        ((tokens, logprobs),) = server.complete(head, max_tokens=7, cache_salt=secrets.token_hex(8))
+        return [*head, tokens[0]], same([(tokens[1:], logprobs[1:])])
+
+    @pytest.mark.parametrize("tokens", [1, 31, 32, 33, 100, 450])
+    def test_a_hand_off(self, servers, tokens):
+        (prefill, decode), loaded = servers, servers[1].loaded
+        prompt, expected = self.continued(prefill, new_prompt(tokens))
+        assert route(prefill, decode, prompt) == expected
+        assert decode.loaded - loaded == tokens
+
+    def test_a_hand_off_after_a_local_hit(self, servers):
+        (prefill, decode), head = servers, new_prompt(4 * BLOCK)
+        route(prefill, decode, [*head, 5])
+        (prompt, expected), loaded = self.continued(prefill, head + new_prompt(20)), decode.loaded
+        assert route(prefill, decode, prompt) == expected
+        assert decode.loaded - loaded == 20
