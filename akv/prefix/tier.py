@@ -198,7 +198,8 @@ class Tier:
         timer = asyncio.get_running_loop().call_later(timeout, give_up)
         try:
             result = await work(self.store)
-            lane.rest = lane.rest if late or slot is None else 0.0  # asking proves less than moving
+            # Asking proves less than moving, unless asking is all that is ever done.
+            lane.rest = lane.rest if late or (slot is None and self.slots) else 0.0
         except OSError as error:
             if not late:
                 self._failed(direction, f"{type(error).__name__}: {error}")
