@@ -3,7 +3,9 @@
 import asyncio
 import io
 import json
+import os
 import signal
+import subprocess
 import sys
 
 import numpy as np
@@ -146,3 +148,10 @@ async def test_doctor_names_the_path_and_warns_of_tcp_on_a_host_with_rdma(
     assert "the right bytes, over cma/memory" in found["cpu self-test"]["detail"]
     assert "falls back to TCP" in found["between hosts"]["detail"]
     assert all(each["remedy"] for each in found.values() if each["status"] != "ok")
+
+
+def test_ctrl_c_while_a_command_is_still_importing_leaves_no_traceback(tmp_path):
+    (tmp_path / "torch.py").write_text("import signal; signal.raise_signal(signal.SIGINT)")
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    done = subprocess.run([sys.executable, "-m", "akv", "doctor"], env=env, capture_output=True)
+    assert (done.returncode, done.stderr) == (130, b"")

@@ -72,8 +72,7 @@ class PrefixLookup:
         try:
             for tier in self._tiers:
                 try:
-                    await tier.start(MiB, ["fetch"])
-                    tier.slots = 0  # a store must be lent some memory, but none is touched
+                    await tier.start(MiB, ["fetch"])  # no page of these slots is ever touched
                 except Exception as error:
                     raise ConfigError(f"the store {tier.name!r} did not start: {error}") from error
             yield

@@ -1,0 +1,100 @@
+"""The public API. `akv` itself exports these names, and only these are public."""
+
+from akv.cache.buffers import Buffers
+from akv.cache.cache import Cache
+from akv.cache.group import Group
+from akv.cache.layout import NO_PAGE
+from akv.cache.pool import PagePool
+from akv.cache.reservation import Reservation
+from akv.cache.scope import Scope
+from akv.errors import (
+    AddressError,
+    AkvError,
+    ChecksumError,
+    ClosedError,
+    ConfigError,
+    DeclinedError,
+    IncompatiblePeerError,
+    LayoutError,
+    MemoryHeldError,
+    OverloadedError,
+    PageBusyError,
+    PageError,
+    PayloadError,
+    PeerLostError,
+    ProtocolError,
+    SourceRestartedError,
+    TicketError,
+    TicketExpiredError,
+    TicketInUseError,
+    TicketMismatchError,
+    TransferCancelledError,
+    TransferTimeoutError,
+    TransportError,
+    UntrustedPeerError,
+)
+from akv.options import load_options
+from akv.prefix.prompt import UNNAMED, Prompt
+from akv.protocol.request import Held
+from akv.runtime.blocking import BlockingRuntime, BlockingTransfer
+from akv.runtime.lookups import PrefixLookup
+from akv.runtime.ranks import Ranks
+from akv.runtime.runtime import Runtime
+from akv.runtime.statistics import Statistics, StoreStatistics
+from akv.runtime.stream import Stream
+from akv.runtime.transfer import Result, Transfer
+from akv.runtime.verdicts import Verdict
+from akv.settings import Settings, StoreSettings
+from akv.ticket import Ticket
+
+__all__ = [
+    "NO_PAGE",
+    "UNNAMED",
+    "AddressError",
+    "AkvError",
+    "BlockingRuntime",
+    "BlockingTransfer",
+    "Buffers",
+    "Cache",
+    "ChecksumError",
+    "ClosedError",
+    "ConfigError",
+    "DeclinedError",
+    "Group",
+    "Held",
+    "IncompatiblePeerError",
+    "LayoutError",
+    "MemoryHeldError",
+    "OverloadedError",
+    "PageBusyError",
+    "PageError",
+    "PagePool",
+    "PayloadError",
+    "PeerLostError",
+    "PrefixLookup",
+    "Prompt",
+    "ProtocolError",
+    "Ranks",
+    "Reservation",
+    "Result",
+    "Runtime",
+    "Scope",
+    "Settings",
+    "SourceRestartedError",
+    "Statistics",
+    "StoreSettings",
+    "StoreStatistics",
+    "Stream",
+    "Ticket",
+    "TicketError",
+    "TicketExpiredError",
+    "TicketInUseError",
+    "TicketMismatchError",
+    "Transfer",
+    "TransferCancelledError",
+    "TransferTimeoutError",
+    "TransportError",
+    "UntrustedPeerError",
+    "Verdict",
+    "load_options",
+]
