@@ -26,6 +26,7 @@ def parse() -> Namespace:
     add = parser.add_argument
     add("role", nargs="?", choices=APPS, help="run only this one")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
+    add("--revision", help="the version of the weights in a folder")
     add("--context", type=int, default=2048, help="the most tokens in a prompt and its reply")
     add("--host", default="127.0.0.1", help="an IPv4 address of this machine")
     add("--port", type=int, default=8000, help="for HTTP; 0 takes a free one")

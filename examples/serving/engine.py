@@ -24,6 +24,8 @@ Pages = dict[str, list[int]]
 class Engine:
     def __init__(self, options: Namespace) -> None:
         commit = extract_commit_hash(cached_file(options.model, CONFIG_NAME), None)
+        if not (revision := commit or options.revision):  # other weights may be at the same path
+            raise SystemExit(f"{options.model} is a folder: name its version with --revision")
         model = AutoModelForCausalLM.from_pretrained(
             options.model, revision=commit, dtype=torch.float32
         )
@@ -34,10 +36,11 @@ class Engine:
         self.thread = ThreadPoolExecutor(max_workers=1)  # `pages` relies on there being one
         self.runtime = akv.Runtime(
             self.kv.cache,
-            akv.Scope(model=options.model, revision=commit or "a local folder"),
+            akv.Scope(model=options.model, revision=revision),
             listen=f"tcp://{options.host}:0",
             key=options.key,
             peers=options.peers,
+            settings=akv.Settings(isolation="when_needed"),  # a frozen peer then holds no page here
         )
 
     @asynccontextmanager

@@ -17,7 +17,7 @@ from .chat import add_chat_api
 from .wire import Messages, call
 
 LEAST_ATTEMPTS = 3
-TIMEOUT = httpx.Timeout(300, connect=5)  # for a worker's next message, time in its queue included
+TIMEOUT = httpx.Timeout(300, connect=5)  # for a worker's next message: queued, or frozen
 
 
 class Router:

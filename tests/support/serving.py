@@ -119,7 +119,17 @@ class Command:
         self.model, self._log = model, folder / "log"
         self._log.touch()
         self.gates = {kind: Gate(folder, kind) for kind in ("prefill", "decode", "last layer")}
-        arguments = ["--model", model.name, "--context", CONTEXT, "--port", 0, *arguments]
+        arguments = [
+            "--model",
+            model.name,
+            "--revision",
+            "1",
+            "--context",
+            CONTEXT,
+            "--port",
+            0,
+            *arguments,
+        ]
         self.process = forks().Process(
             target=_run, args=(list(map(str, arguments)), self.gates, self._log, namespace)
         )

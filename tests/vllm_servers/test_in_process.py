@@ -124,8 +124,9 @@ def test_stores_take_an_adapter_only_by_a_declared_version(tmp_path):
         assert stored({}, publish=True, lora_request=tuned) == 0
         assert stored({"sql": "v1"}, publish=True, lora_request=tuned) == 16
         assert stored({"sql": "v2"}, lora_request=tuned) == stored({}) == 0
-        assert stored({}, publish=True, mm_features=image("cat")) == 16
-        assert stored({}, mm_features=image("dog")) == 0
+        assert stored({}, publish=True, mm_features=image("c" * 64)) == 16
+        assert stored({}, mm_features=image("d" * 64)) == 0
+        assert stored({}, publish=True, mm_features=image("a client's name for it")) == 0
 
 
 @pytest.mark.parametrize(

@@ -111,8 +111,10 @@ def test_samples_share_one_transfer(single, prefill, decode, n_at_prefill):
 
 def test_of_several_prompts_only_the_tickets_own_is_loaded(single, prefill, decode):
     prompts, loaded = [new_prompt(70), new_prompt(70), new_prompt(90)], decode.loaded
+    expired = expiries(prefill)
     assert route(prefill, decode, prompts) == same(single.complete(prompts))
-    assert decode.loaded - loaded == 69
+    until(prefill.is_empty)
+    assert (decode.loaded - loaded, expiries(prefill)) == (69, expired)
 
 
 def test_a_ticket_serves_no_other_prompt_or_salt(single, prefill, decode):
@@ -291,19 +293,19 @@ class TestPipelineStages:
         def publish(prompt):
             before = entries()
             stages.complete(prompt, max_tokens=1)
-            until(lambda: len(entries() - before) == 4 * 12 * 2)  # blocks, heads and stages
+            until(lambda: len(entries() - before) == 14 * 12 * 2)  # blocks, heads and stages
             return entries() - before
 
-        prompt = new_prompt(8 * BLOCK + 1)
+        prompt = new_prompt(28 * BLOCK + 1)  # a second load would not fit beside it
         until(stages.is_empty)
-        publish(prompt[: 4 * BLOCK])
+        publish(prompt[: 14 * BLOCK])
         for entry in publish(prompt):
             entry.write_bytes(entry.read_bytes()[:-8] + b"damaged!")
         for _ in range(2):  # more than its whole cache
             stages.complete(new_prompt(1000), max_tokens=1)
         loaded = stages.loaded
         assert stages.complete(prompt) == same(single.complete(prompt))
-        assert stages.loaded - loaded == (8 + 4) * BLOCK  # the first offer, and then the second
+        assert stages.loaded - loaded == 28 * BLOCK  # vLLM counts what was offered
 
 
 def test_prefill_is_killed_and_restarted_on_its_address(single, prefill, decode, tp2):

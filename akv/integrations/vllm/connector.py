@@ -69,6 +69,10 @@ class AkvConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> _Finished:
         return self._scheduler.finish(request, block_ids)
 
+    def has_pending_block_frees(self) -> bool:
+        """Preempting a request whose blocks are being published would free little."""
+        return self._scheduler.publishing
+
     def has_pending_push_work(self) -> bool:
         return self._scheduler.busy
 

@@ -20,6 +20,9 @@ logger = init_logger("vllm.akv")
 
 _COMPLETED = RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED
 _REMEMBERED = 16384
+_DECLINE_WITHIN = 2.0  # a client's ticket may name anything, and must not fill the table of peers
+# vLLM returns the parameters of a completion's first prompt alone, so no other could be redeemed.
+_LATER_PROMPT = re.compile(r"(\d+_)?cmpl-.*-[1-9]\d*-[0-9a-f]{8}")
 
 
 def _params(request: Any) -> dict[str, Any]:
@@ -49,6 +52,8 @@ class Offers:
     def arrive(self, request: Any) -> None:
         tokens = request.num_prompt_tokens - self._left_out
         if not _params(request).get("do_remote_decode") or tokens < 1:
+            return
+        if _LATER_PROMPT.fullmatch(request.request_id):
             return
         content = content_of(request, tokens, self._options.adapters)
         if content is None or request.skip_reading_prefix_cache:  # decode would load nothing
@@ -171,7 +176,7 @@ class Claims:
             if len(self._spent) > _REMEMBERED:
                 self._spent.popitem(last=False)
             if not received:
-                self._order(Decline(ticket))
+                self._order(Decline(ticket, _DECLINE_WITHIN))
 
     def _is_new(self, ticket: akv.Ticket) -> bool:
         return ticket not in self._holders and ticket not in self._spent

@@ -16,6 +16,7 @@ class Expect:
 @dataclass
 class Decline:
     ticket: akv.Ticket
+    timeout: float
 
 
 @dataclass

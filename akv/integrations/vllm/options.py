@@ -16,6 +16,7 @@ class Options(msgspec.Struct, frozen=True):
 
     runtime: dict[str, Any]
     claim_timeout: _Seconds = 60.0
+    queue_timeout: _Seconds = 600.0
     load_timeout: _Seconds = 30.0
     adapters: dict[str, _Version] = {}
 

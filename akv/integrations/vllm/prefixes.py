@@ -78,16 +78,18 @@ class Prefixes:
         self._order(Fetch(request_id, prefix.prompt, pages, tokens - lacking, tokens))
 
     def loaded(self, request_id: str) -> None:
-        if (prefix := self._prefixes.get(request_id)) is None or not prefix.fetching:
+        """A request gets one load. vLLM would count its whole prompt against a second, for ever."""
+        if (prefix := self._prefixes.get(request_id)) is None:
             return
-        if prefix.limit >= prefix.fetching:
-            prefix.stored = max(prefix.stored, prefix.fetching)
-        else:
-            # Reporting a failure could fail the request, and a store must not. So it starts over as
-            # vLLM's recompute policy would have it, and is then offered only what did arrive.
-            self._manager.free(prefix.request)
-            prefix.request.num_computed_tokens = 0
-        prefix.fetching = 0
+        arrived, request = int(min(prefix.limit, prefix.fetching)), prefix.request
+        if arrived < prefix.fetching:
+            # Reporting a failure could fail the request, and a store must not. So this does what
+            # vLLM's recompute policy would. A window has no blocks for a shorter prefix.
+            if not arrived or not layout.keeps_every_token(self._caches):
+                self._manager.free(request)
+                arrived = 0
+            request.num_computed_tokens = arrived
+        prefix.stored, prefix.fetching, prefix.limit = max(prefix.stored, arrived), 0, 0
 
     def publish(self, scheduled: Mapping[str, int]) -> None:
         """Order the prompts' blocks that this step completes, to be published after it."""

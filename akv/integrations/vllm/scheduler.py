@@ -27,6 +27,10 @@ class Scheduler:
         """Whether vLLM must keep stepping, even with no request."""
         return bool(self._orders) or self._prefixes.busy
 
+    @property
+    def publishing(self) -> bool:
+        return self._prefixes.busy
+
     def arrive(self, request: Any) -> None:
         self._offers.arrive(request)  # first, because it may shorten the prompt
         self._claims.arrive(request)

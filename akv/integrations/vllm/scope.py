@@ -17,6 +17,8 @@ _SAMPLES, _SAMPLE_BYTES = 256, 4096
 _INCIDENTAL = {"_name_or_path", "_commit_hash", "transformers_version"}
 # With its caches off, vLLM numbers multimodal inputs instead of hashing them.
 _NUMBERED = re.compile(r"renderer-?\d+-mm-\d+-")
+# Anything else is a name that the client chose, which others may choose too.
+_HASHED = re.compile(r"[0-9a-f]{64}$")
 
 
 def scope_of(config: Any) -> akv.Scope:
@@ -51,7 +53,10 @@ def prompt_of(request: Any, adapters: Mapping[str, str]) -> akv.Prompt | None:
         salt=_digest(salt) if salt else "",
         # An adapter's name and path stay the same when its files change, and a store outlives that.
         adapter=lora and (_adapter(lora, adapters) if lora.lora_name in adapters else akv.UNNAMED),
-        media={position: _digest(name) for position, name in _media(request)},
+        media={
+            at: _digest(name) if _HASHED.search(name) else akv.UNNAMED
+            for at, name in _media(request)
+        },
         key=key_of(request),
     )
 

@@ -91,9 +91,9 @@ class Worker:
         runtime, timeout = self._runtime, self._options.load_timeout
         match order:
             case Expect(ticket):
-                runtime.expect(ticket, timeout=None)  # a Receive or a Decline always follows
-            case Decline(ticket):
-                runtime.decline(ticket)
+                runtime.expect(ticket, timeout=self._options.queue_timeout)
+            case Decline(ticket, patience):
+                runtime.decline(ticket, timeout=patience)
             case Send(_, ticket, pages):
                 return runtime.send(ticket, pages, claim_timeout=self._options.claim_timeout)
             case Receive(_, ticket, pages, have):
