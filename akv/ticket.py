@@ -3,6 +3,7 @@
 import re
 import reprlib
 from collections.abc import Mapping
+from functools import lru_cache
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -89,9 +90,11 @@ class Ticket(_Keyed, frozen=True, kw_only=True, forbid_unknown_fields=True):
             force_setattr(self, "source", tuple(self.source))
         if isinstance(self.source, tuple) and not 1 <= len(self.source) <= MAX_SOURCES:
             raise TicketError(f"a ticket needs 1 to {MAX_SOURCES} sources, not {len(self.source)}")
+        if isinstance(self.source, tuple):
+            force_setattr(self, "source", tuple(map(_plain_address, self.source)))
+        else:
+            force_setattr(self, "source", _plain_address(self.source))
         endpoints = endpoints_of(self)
-        plain = tuple(map(str.__str__, self.source)) if isinstance(self.source, tuple) else None
-        force_setattr(self, "source", plain or str.__str__(self.source))
         if len({endpoint.address for endpoint in endpoints}) < len(endpoints):
             raise TicketError(f"{self} lists a source twice")
         if any(endpoint.port == 0 for endpoint in endpoints):
@@ -120,15 +123,25 @@ def id_of(ticket: Ticket) -> TicketId:
     return ticket.key, ticket.attempt
 
 
-def endpoints_of(ticket: Ticket) -> list[Endpoint]:
-    sources = ticket.source if isinstance(ticket.source, tuple) else (ticket.source,)
-    return [Endpoint.parse(source) for source in sources]
+def endpoints_of(ticket: Ticket) -> tuple[Endpoint, ...]:
+    return _parse_all(ticket.source)
+
+
+@lru_cache(maxsize=1024)  # a worker meets the same few in every ticket
+def _parse_all(sources: str | tuple[str, ...]) -> tuple[Endpoint, ...]:
+    return tuple(map(Endpoint.parse, sources if isinstance(sources, tuple) else [sources]))
 
 
 def is_count(value: Any) -> bool:
     """Whether `value` is a whole number that a message can carry. NumPy's integers count."""
-    whole = isinstance(value, Integral) and not isinstance(value, bool)
+    whole = isinstance(value, (int, Integral)) and not isinstance(value, bool)
     return whole and 0 <= int(value) <= MAX_COUNT
+
+
+def _plain_address(source: Any) -> str:
+    if not isinstance(source, str):
+        Endpoint.parse(source)  # raises, with the form that is expected
+    return str.__str__(source)
 
 
 def _check_text(name: str, text: object, least: int) -> None:

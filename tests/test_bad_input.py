@@ -169,7 +169,7 @@ def test_a_bad_option_is_refused(options, cause):
 async def test_running_out_of_sockets_fails_only_the_request_that_needs_one(
     start, prefill, decode, monkeypatch
 ):
-    def refuse(*_):
+    def refuse(*_, **__):
         raise zmq.ZMQError(errno.EMFILE)
 
     other = await start()

@@ -62,8 +62,8 @@ async def test_layers_land_while_prefill_runs_only_if_it_streams(tiny_model, str
     async with prefill._exits, decode._exits:
         for worker in prefill, decode:
             await worker.load(tiny_model)
-        await decode.start(len(ids))
-        await decode.connect(await prefill.start(len(ids)))
+        await decode.start(len(ids), [])
+        await decode.connect(await prefill.start(len(ids), []))
         await decode.receive(await prefill.admit(ids))
         layer = asyncio.create_task(decode._receive.layer(0))
         prefill._model.model.layers[1].register_forward_pre_hook(hold_up_prefill)

@@ -99,7 +99,7 @@ def free_on_timeout(patch):
 def trust_an_error_status(patch):
     def over(core, write, *_):
         if (record := core._writes._writes.get(write)) is not None:
-            record.machine._state = states.WriteState.ADMITTED
+            record.machine.state = states.WriteState.ADMITTED
             record.connection.outlet.accesses.pop(record)
             core._writes._settle(record, states.WriteState.NOT_SUBMITTED)
 

@@ -111,14 +111,13 @@ class Lender:
 
 
 def _check_free(space: Space, pages: Ints, *, writes: bool) -> None:
-    if not (usable := space.usable[pages]).all():
+    if np.count_nonzero(usable := space.usable[pages]) < len(pages):
         raise PageError(
             f"page {pages[usable.argmin()]}{space.label} is not mapped, or is being shrunk away"
         )
     readers = space.readers[pages]
-    busy = readers != 0 if writes else readers == _WRITING
-    if busy.any():
-        at = busy.argmax()
+    if np.count_nonzero(busy := readers if writes else readers == _WRITING):
+        at = np.flatnonzero(busy)[0]
         use = (
             "written by a receive or a fetch"
             if readers[at] == _WRITING

@@ -48,7 +48,7 @@ def page_numbers(table: Table, group: GroupLayout, entries: int | None = None) -
         raise PageError(f"pages must be a flat sequence of integers, not {reprlib.repr(table)}")
     given = given[:entries]
     outside = (given < NO_PAGE) | (given >= group.pages)
-    if outside.any():
+    if np.count_nonzero(outside):
         at = outside.argmax()
         raise PageError(
             f"page {given[at]} at position {at}{label(group)} is out of range: "
@@ -72,7 +72,7 @@ def page_table(table: Table, group: GroupLayout, history: int, have: int, stop: 
                 f"too few pages{label(group)}: {stop} tokens need {group.pages_for(stop)} pages"
                 f"{size}{prefix}, and {len(numbers)} were given"
             )
-        if (missing := numbers[needed] == NO_PAGE).any():
+        if np.count_nonzero(missing := numbers[needed] == NO_PAGE):
             raise PageError(
                 f"page {NO_PAGE} (NO_PAGE) at position {needed.start + missing.argmax()}"
                 f"{label(group)} is out of range: tokens there need a page"
@@ -108,14 +108,18 @@ def destination_tables(
         tables.append(page_table(table, group, tokens, int(had), tokens))
     check_distinct(tables, spaces)  # with the prefix, which must not be overwritten
     for numbers, group, had in zip(tables, layout.groups, haves, strict=True):
-        numbers[: len(numbers) if had == tokens else group.entries(had, tokens).start] = NO_PAGE
+        if had:
+            numbers[: len(numbers) if had == tokens else group.entries(had, tokens).start] = NO_PAGE
     return tuple(tables), tuple(map(int, haves))
 
 
 def check_distinct(tables: Sequence[Ints], spaces: Sequence[Space]) -> None:
     for space in dict.fromkeys(spaces):
-        pages = np.concatenate([t for t, s in zip(tables, spaces, strict=True) if s is space])
-        ordered = np.sort(pages[pages != NO_PAGE].astype(np.int32))
-        repeats = ordered[1:] == ordered[:-1]
-        if repeats.any():
+        sharing = [table for table, its in zip(tables, spaces, strict=True) if its is space]
+        if sum(map(len, sharing)) < 2:
+            continue
+        ordered = np.concatenate(sharing, dtype=np.int32)
+        ordered.sort()
+        ordered = ordered[ordered.searchsorted(0) :]  # without `NO_PAGE`
+        if np.count_nonzero(repeats := ordered[1:] == ordered[:-1]):
             raise PageError(f"page {ordered[repeats.argmax()]}{space.label} is listed twice")

@@ -128,22 +128,24 @@ class TransportSuite:
             await rig.write(await rig.link(sender, receiver), parts[4])
             receiver.arena.check(sender.arena.after(write), "a write went astray")
 
-    async def test_a_shared_inlet_and_outlet_serve_several_connections(self) -> None:
+    async def test_several_connections_work_side_by_side(self) -> None:
+        """They share an inlet and an outlet, if the transport says that they can."""
         async with Rig(self._subject) as rig:
             sender, receiver = await rig.pair()
-            if not sender.transport.shared:
-                pytest.skip("each of this transport's inlets and outlets has one connection")
             other_sender, other_receiver = await rig.pair()
             link = await rig.link(sender, receiver)
-            same_inlet = await rig.join(other_sender, await rig.outlet(other_sender), link.door)
-            same_outlet = await rig.join(sender, link.outlet, await rig.inlet(other_receiver))
+            door, outlet = link.door, link.outlet
+            if not sender.transport.shared:
+                door, outlet = await rig.inlet(receiver), await rig.outlet(sender)
+            same_inlet = await rig.join(other_sender, await rig.outlet(other_sender), door)
+            same_outlet = await rig.join(sender, outlet, await rig.inlet(other_receiver))
             links, parts = [link, same_inlet, same_outlet], sender.arena.scattered(50).split(5)
             await asyncio.gather(*map(rig.spawn, map(rig.write, links, parts)))
             link.connection.close()
             await rig.write(same_inlet, parts[3])
             await rig.write(same_outlet, parts[4])
-            receiver.arena.check(sender.arena.after(*parts[:2], parts[3]), "the shared inlet erred")
-            other_receiver.arena.check(sender.arena.after(*parts[2::2]), "the shared outlet erred")
+            receiver.arena.check(sender.arena.after(*parts[:2], parts[3]), "two writers were mixed")
+            other_receiver.arena.check(sender.arena.after(*parts[2::2]), "a write went astray")
 
     async def test_a_write_under_way_stops_when_its_inlet_closes(self) -> None:
         async with Rig(self._subject) as rig:

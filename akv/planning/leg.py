@@ -10,11 +10,12 @@ import numpy as np
 
 from akv.backends.transport import Ranges, Spans
 from akv.cache.layout import Ints, Layout, Span, Tables, without
-from akv.planning.pattern import Box, Geometry
+from akv.planning.pattern import Box, Geometry, pattern_of
 
 Side = Literal[0, 1]
 SOURCE: Side = 0
 DESTINATION: Side = 1
+_Segments = list[tuple[int, Ints]]
 
 _MAX_PIECE_PAGES = 65536  # bounds a grant's message, and the arrays that plan it
 _MAX_SAMPLE = 16384  # fragments that compiling a leg may plan to learn how they merge
@@ -64,6 +65,7 @@ class Leg:
         self.groups = [side.groups[home] for side, home in zip(layouts, self.homes, strict=True)]
         sources = [layouts[SOURCE].buffers[pair.source] for pair in pairs]
         self._layers = [buffer.layer for buffer in sources]
+        self._buffers = [pair.source for pair in pairs], [pair.destination for pair in pairs]
         families: dict[Geometry, int] = {}
         self._family = [
             families.setdefault(
@@ -76,7 +78,7 @@ class Leg:
         sizes = [self._geometries[family].cell_bytes for family in self._family]
         self._before = [0, *itertools.accumulate(sizes)]
         self.widest_cell = max(sizes)  # no piece can be cut smaller
-        self._sizes, self._targets = np.array(sizes), np.array([p.destination for p in pairs])
+        self._sizes, self._targets = np.array(sizes), np.array(self._buffers[DESTINATION])
         self._addresses = [np.array([b.address for b in side.buffers]) for side in layouts]
         self._borders = [np.sort(side.borders) for side in layouts]
         self._by_token = sources[0].token_stride is not None
@@ -150,6 +152,8 @@ class Leg:
         A staged piece has few buffers, as copying costs per buffer. One in place keeps them all, so
         that their ranges can merge.
         """
+        if self.size(piece) <= limit and piece.cells <= _MAX_PIECE_PAGES:
+            return [piece]
         leg, first, stop, start, end = piece
         room = self._before[first] + limit // (piece.cells if staged else 1)
         split = max(first + 1, bisect_right(self._before, room, first, stop + 1) - 1)
@@ -166,25 +170,13 @@ class Leg:
 
     def rows(self, side: Side, piece: Piece, pages: Ints) -> list[Rows]:
         """Return one side's fragments, in the order in which a slot holds them."""
-        size = self._page_cells[side]
-        members: dict[int, list[int]] = {}
-        for pair in range(piece.first_pair, piece.stop_pair):
-            members.setdefault(self._family[pair], []).append(self.pairs[pair][side])
-        rows = []
-        for cells, starts in self._segments(piece):
-            position, cell = np.divmod(starts, size)
-            page = pages[position - piece.first_cell // size]
-            for family, buffers in members.items():
-                geometry = self._geometries[family]
-                width, pattern = geometry.pattern(cells, side)
-                base = page * geometry.page_strides[side] + cell * geometry.cell_strides[side]
-                rows.append(Rows(buffers, (base[:, None] + pattern).ravel(), width))
-        return rows
+        return self._rows(side, piece, pages, self._segments(piece))
 
     def plan(self, piece: Piece, source_pages: Ints, destination_pages: Ints) -> Ranges:
         """Return the ranges that write `piece` in place, with adjacent ones merged."""
-        sources = self.rows(SOURCE, piece, source_pages)
-        destinations = self.rows(DESTINATION, piece, destination_pages)
+        segments = self._segments(piece)
+        sources = self._rows(SOURCE, piece, source_pages, segments)
+        destinations = self._rows(DESTINATION, piece, destination_pages, segments)
         return self._merge(
             self._locate(SOURCE, sources), self._locate(DESTINATION, destinations), _widths(sources)
         )
@@ -217,9 +209,33 @@ class Leg:
         tables = (np.arange(-(-cells // size)) for size in self._page_cells)
         return len(self.plan(Piece(self.number, 0, len(self.pairs), 0, cells), *tables).lengths)
 
-    def _segments(self, piece: Piece) -> list[tuple[int, Ints]]:
+    def _rows(self, side: Side, piece: Piece, pages: Ints, segments: _Segments) -> list[Rows]:
+        size, pairs = self._page_cells[side], slice(piece.first_pair, piece.stop_pair)
+        members = {0: self._buffers[side][pairs]}
+        if len(self._geometries) > 1:
+            buffers, members = members[0], {}
+            for family, buffer in zip(self._family[pairs], buffers, strict=True):
+                members.setdefault(family, []).append(buffer)
+        rows = []
+        for cells, starts in segments:
+            page, cell = pages, None
+            if cells < size or len(starts) < len(pages):
+                position, cell = np.divmod(starts, size)
+                page = pages[position - piece.first_cell // size]
+            for family, buffers in members.items():
+                geometry = self._geometries[family]
+                width, pattern = pattern_of(geometry, cells, side)
+                base = page * geometry.page_strides[side]
+                if cell is not None:
+                    base += cell * geometry.cell_strides[side]
+                rows.append(Rows(buffers, (base[:, None] + pattern).ravel(), width))
+        return rows
+
+    def _segments(self, piece: Piece) -> _Segments:
         """Split the cells at each side's page boundaries. Return the starts, grouped by length."""
-        first, stop = piece.first_cell, piece.stop_cell
+        first, stop, step = piece.first_cell, piece.stop_cell, self._step
+        if math.gcd(first, stop, *self._page_cells) == step:
+            return [(step, np.arange(first, stop, step))]
         cuts = [np.arange(first - first % size + size, stop, size) for size in {*self._page_cells}]
         edges = np.concatenate([[first], *cuts, [stop]])
         edges.sort(kind="stable")
@@ -229,24 +245,35 @@ class Leg:
 
     def _locate(self, side: Side, rows: list[Rows]) -> Ints:
         addresses = self._addresses[side]
-        return np.concatenate([(addresses[r.buffers, None] + r.offsets).ravel() for r in rows])
+        return _join([(addresses.take(r.buffers)[:, None] + r.offsets).ravel() for r in rows])
 
     def _merge(self, sources: Ints, destinations: Ints, lengths: Ints) -> Ranges:
-        order = np.argsort(destinations, kind="stable")
+        if len(lengths) == 1:
+            return Ranges(sources, destinations, lengths)
+        order = destinations.argsort(kind="stable")
         sources, destinations, lengths = sources[order], destinations[order], lengths[order]
-        joins = np.ones(len(lengths) - 1, np.bool_)
+        joins = (sources + lengths)[:-1] == sources[1:]
+        joins &= (destinations + lengths)[:-1] == destinations[1:]
+        if not np.count_nonzero(joins):
+            return Ranges(sources, destinations, lengths)
         for addresses, borders in zip((sources, destinations), self._borders, strict=True):
             region = borders.searchsorted(addresses, side="right")
-            joins &= (addresses[:-1] + lengths[:-1] == addresses[1:]) & (region[:-1] == region[1:])
+            joins &= region[:-1] == region[1:]
         heads = np.flatnonzero(np.concatenate([[True], ~joins]))
         return Ranges(sources[heads], destinations[heads], np.add.reduceat(lengths, heads))
 
 
 def count_runs(pages: Ints) -> int:
     """Count the runs of consecutive page numbers. A stretch of `NO_PAGE` is one."""
+    if len(pages) < 2:
+        return 1
     steps = pages[1:] - pages[:-1]
     return int(np.count_nonzero((steps != 1) & (steps != 0))) + 1
 
 
 def _widths(rows: list[Rows]) -> Ints:
-    return np.repeat([r.width for r in rows], [len(r.buffers) * len(r.offsets) for r in rows])
+    return _join([np.array([r.width]).repeat(len(r.buffers) * len(r.offsets)) for r in rows])
+
+
+def _join(parts: list[Ints]) -> Ints:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)

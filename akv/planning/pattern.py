@@ -1,6 +1,7 @@
 """How a run of cells within one page breaks into ranges that are contiguous on both sides."""
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -66,10 +67,13 @@ class Geometry(NamedTuple):
                 outer.append(dimension)
         return width, outer
 
-    def pattern(self, cells: int, side: int) -> tuple[int, Ints]:
-        """Return the ranges' width, and their offsets on one side from the first cell."""
-        width, outer = self.fold(cells)
-        offsets = np.array([self.origins[side]], np.int64)
-        for size, *strides in outer:
-            offsets = (np.arange(size)[:, None] * strides[side] + offsets).ravel()
-        return width, offsets
+
+@lru_cache(maxsize=128)
+def pattern_of(geometry: Geometry, cells: int, side: int) -> tuple[int, Ints]:
+    """Return the width of the ranges in `cells` cells, and their offsets on one side."""
+    width, outer = geometry.fold(cells)
+    offsets = np.array([geometry.origins[side]], np.int64)
+    for size, *strides in outer:
+        offsets = (np.arange(size)[:, None] * strides[side] + offsets).ravel()
+    offsets.flags.writeable = False
+    return width, offsets

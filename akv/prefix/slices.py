@@ -13,7 +13,7 @@ from akv.cache.layout import Axis, Buffer, GroupLayout, Ints
 from akv.cache.views import View
 from akv.errors import ConfigError
 from akv.planning.leg import DESTINATION, SOURCE
-from akv.planning.pattern import Geometry, overlap
+from akv.planning.pattern import Geometry, overlap, pattern_of
 from akv.prefix.catalog import Family
 from akv.prefix.entries import HEADER_BYTES
 
@@ -127,7 +127,7 @@ def _blocks(members: list[_Member], stored: Iterator[Buffer], group: GroupLayout
         geometry = Geometry.of(packed, buffer, box)
         cells = 1 if buffer.token_stride is None else group.page_tokens or 1
         (width, ours), (_, theirs) = (
-            geometry.pattern(cells, side) for side in (SOURCE, DESTINATION)
+            pattern_of(geometry, cells, side) for side in (SOURCE, DESTINATION)
         )
         columns = np.stack([packed.address + ours, np.full_like(ours, number), theirs])
         widths.setdefault(width, []).append(columns)

@@ -61,6 +61,10 @@ class Core:
         self._context.now = now
         return self
 
+    @property
+    def has_actions(self) -> bool:
+        return bool(self._context.actions)
+
     def next_action(self) -> Action | None:
         return self._context.actions.popleft() if self._context.actions else None
 

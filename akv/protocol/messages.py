@@ -24,6 +24,8 @@ MAX_OPEN_GRANTS = 64
 """How many unreported grants one session may have."""
 MAX_GRANT_RANGES = 1 << 22
 """A grant's size, in units of its leg's narrowest range."""
+SMALL_PIECE = 1 << 20
+"""Both sides keep room for pieces of up to this size, so that they overtake larger ones."""
 MAX_BATCH_MESSAGES = 32
 """Handling one batch is one step of the peer's loop."""
 _MAX_CAUSE = 8192

@@ -106,8 +106,9 @@ class Request:
         receivers: int = 0,
     ) -> None:
         self._machine.move(TransferState.ENDED)
-        subject = f"{self.ticket} with {peer}" if peer else str(self.ticket)
-        error = failure.error(subject) if failure else None
+        error = None
+        if failure is not None:
+            error = failure.error(f"{self.ticket} with {peer}" if peer else str(self.ticket))
         self._ended = now = self._context.now
         moving = None if self._first_grant is None else now - self._first_grant
         self._context.actions.append(

@@ -5,7 +5,11 @@ from enum import Enum, auto
 from typing import Generic, TypeVar
 
 
-class TransferState(Enum):
+class _State(Enum):
+    __hash__ = object.__hash__  # an enum's own runs Python code, twice for each move
+
+
+class TransferState(_State):
     """A send or a receive. The outcome is fixed on leaving `OPEN`."""
 
     OPEN = auto()
@@ -20,7 +24,7 @@ TRANSFER: Mapping[TransferState, set[TransferState]] = {
 }
 
 
-class SessionState(Enum):
+class SessionState(_State):
     """One receiver's conversation with one sender, from the moment they have greeted."""
 
     PROBING = auto()
@@ -37,7 +41,7 @@ SESSION: Mapping[SessionState, set[SessionState]] = {
 }
 
 
-class ClaimState(Enum):
+class ClaimState(_State):
     """What one receive asks of one sender. A claim that was never offered outlives its session."""
 
     QUEUED = auto()
@@ -54,7 +58,7 @@ CLAIM: Mapping[ClaimState, set[ClaimState]] = {
 }
 
 
-class GatewayState(Enum):
+class GatewayState(_State):
     """An inlet or an outlet of the transport. Only `GONE` proves anything."""
 
     OPENING = auto()
@@ -73,7 +77,7 @@ GATEWAY: Mapping[GatewayState, set[GatewayState]] = {
 }
 
 
-class GrantState(Enum):
+class GrantState(_State):
     """The receiver's record of memory that a writer may write. Only `SETTLED` frees it."""
 
     PUBLISHED = auto()
@@ -90,7 +94,7 @@ GRANT: Mapping[GrantState, set[GrantState]] = {
 }
 
 
-class WriteState(Enum):
+class WriteState(_State):
     """The writer's work on one grant. Only the final states free its source."""
 
     ADMITTED = auto()
@@ -125,13 +129,9 @@ class Machine(Generic[State]):
 
     def __init__(self, table: Mapping[State, set[State]]) -> None:
         self._table = table
-        self._state = next(iter(table))
-
-    @property
-    def state(self) -> State:
-        return self._state
+        self.state = next(iter(table))
 
     def move(self, state: State) -> None:
-        if state not in self._table[self._state]:
-            raise IllegalMoveError(f"{self._state} cannot become {state}")
-        self._state = state
+        if state not in self._table[self.state]:
+            raise IllegalMoveError(f"{self.state} cannot become {state}")
+        self.state = state

@@ -181,7 +181,7 @@ class Admission:
 
 
 def seconds(name: str, value: float) -> float:
-    if not isinstance(value, Real) or math.isnan(value):
+    if not isinstance(value, (float, int, Real)) or math.isnan(value):
         raise ConfigError(f"{name} must be a number of seconds, not {value!r}")
     return max(0.0, float(value))  # a deadline computed by subtraction may have passed already
 

@@ -17,8 +17,9 @@ from akv.protocol import console
 from akv.protocol.actions import Origin
 from akv.protocol.wire import MAX_PACKET_BYTES
 from akv.runtime import handshakes
-from akv.runtime.dealer import Dealer, send_or_drop
+from akv.runtime.dealer import Dealer
 from akv.runtime.keys import Keys
+from akv.runtime.port import Port
 from akv.settings import Settings
 from akv.ticket import Endpoint
 
@@ -52,7 +53,8 @@ class Channel:
         context.setsockopt(zmq.MAXMSGSIZE, MAX_PACKET_BYTES)
         context.setsockopt(zmq.CONNECT_TIMEOUT, _CONNECT_MS)
         context.setsockopt(zmq.TCP_MAXRT, int(min(1000 * settings.peer_timeout, _LONGEST_MS)))
-        self._router = context.socket(zmq.ROUTER)
+        self._port = Port(context, zmq.ROUTER)
+        self._router = self._port.socket
         self._router.router_handover = 1  # a peer that reconnects keeps its routing id
         self._doorman = keys and handshakes.guard(self._router, keys)
         self._dealers: dict[str, Dealer] = {}
@@ -73,14 +75,14 @@ class Channel:
 
     def serve(self, tasks: TaskGroup, handlers: Handlers) -> None:
         self._tasks, self._handlers = tasks, handlers
-        tasks.start_soon(self._listen)
+        tasks.start_soon(self._port.read, self._from_caller)
         if self._keys and self._doorman:
             tasks.start_soon(handshakes.admit, self._doorman, self._keys, handlers.warn)
 
     def send(self, to: Origin, data: bytes) -> None:
         """Raise `OSError` if `to` needs a socket and none can be opened."""
         if isinstance(to, bytes):
-            send_or_drop(self._router, [to, data])
+            self._port.send(data, to)
         else:
             (self._dealers.get(to) or self._dial(to)).send(data)
 
@@ -92,8 +94,8 @@ class Channel:
     async def catch_up(self) -> None:
         """Let readers deliver what has arrived, so that a stalled loop is not taken for silence."""
         for _ in range(_CATCH_UP_STEPS):
-            sockets = self._router, *(dealer.socket for dealer in self._dealers.values())
-            unread = any(int(each.get(zmq.EVENTS)) & zmq.POLLIN for each in sockets)
+            ports = self._port, *(dealer.port for dealer in self._dealers.values())
+            unread = sum(port.look() for port in ports)
             await anyio.lowlevel.checkpoint()
             if not unread:
                 return
@@ -101,7 +103,7 @@ class Channel:
     async def close(self) -> None:
         for dealer in self._dealers.values():
             dealer.close()
-        self._router.close()
+        self._port.close()
         if self._doorman:
             self._doorman.close()
         await anyio.to_thread.run_sync(self._context.term)
@@ -116,31 +118,23 @@ class Channel:
         with dealer.tasks:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(dealer.follow)
-                tasks.start_soon(self._read, dealer.socket, address)
+                tasks.start_soon(dealer.port.read, partial(self._from_source, address))
                 cause = await dealer.refusal(partial(self._handlers.warn, address))
                 self._dealers.pop(address).close()  # ZeroMQ would not dial again by itself
                 self._handlers.refused(address, cause)
 
-    async def _read(self, source: zmq.asyncio.Socket, address: str) -> None:
-        while True:
-            await anyio.lowlevel.checkpoint()  # a recv that has its packet does not yield
-            frames = await source.recv_multipart()
-            self._handlers.packet(address, frames[0] if len(frames) == 1 else b"")
+    def _from_source(self, address: str, frames: list[zmq.Frame]) -> None:
+        self._handlers.packet(address, frames[0].bytes if len(frames) == 1 else b"")
 
-    async def _listen(self) -> None:
+    def _from_caller(self, frames: list[zmq.Frame]) -> None:
         """With no keys, whoever can connect is both a peer and an operator."""
-        keys = self._keys
-        while True:
-            await anyio.lowlevel.checkpoint()
-            if keys is not None and keys.operators:  # only a frame knows whose it is
-                parts = await self._router.recv_multipart(copy=False)
-                roles, frames = str(parts[-1].get("User-Id")), [part.bytes for part in parts]
-            else:
-                roles = handshakes.PEER + handshakes.OPERATOR * (keys is None)
-                frames = await self._router.recv_multipart()
-            origin, data = frames[0], frames[1] if len(frames) == 2 else b""
-            if data.startswith(console.HEADER):
-                refusal = None if handshakes.OPERATOR in roles else _NO_OPERATOR
-                send_or_drop(self._router, [origin, self._console(data, refusal)])
-            elif handshakes.PEER in roles:
-                self._handlers.packet(origin, data)
+        if self._keys is not None and self._keys.operators:
+            roles = str(frames[-1].get("User-Id"))
+        else:
+            roles = handshakes.PEER + handshakes.OPERATOR * (self._keys is None)
+        origin, data = frames[0].bytes, frames[1].bytes if len(frames) == 2 else b""
+        if data.startswith(console.HEADER):
+            refusal = None if handshakes.OPERATOR in roles else _NO_OPERATOR
+            self._port.send(self._console(data, refusal), origin)
+        elif handshakes.PEER in roles:
+            self._handlers.packet(origin, data)

@@ -2,7 +2,7 @@
 
 import socket
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 
 import anyio
 import zmq
@@ -11,6 +11,7 @@ import zmq.asyncio
 from akv.backends import resolve
 from akv.runtime import handshakes
 from akv.runtime.keys import Keys
+from akv.runtime.port import Port
 from akv.ticket import Endpoint
 
 _LOOK_UP_EVERY = 1.0  # while the source does not answer
@@ -33,9 +34,10 @@ class Dealer:
         self._unanswered = anyio.Event()
         try:
             with ExitStack() as on_error:
-                self.socket = on_error.enter_context(context.socket(zmq.DEALER))
-                self.socket.routing_id = name
-                self._monitor = handshakes.prepare(self.socket, address, keys)
+                self.port = on_error.enter_context(closing(Port(context, zmq.DEALER)))
+                self._socket = self.port.socket
+                self._socket.routing_id = name
+                self._monitor = handshakes.prepare(self._socket, address, keys)
                 on_error.pop_all()
         except zmq.ZMQError as error:
             raise OSError(error.errno, error.strerror) from None
@@ -44,7 +46,7 @@ class Dealer:
         if self._dialled is None:
             self._unsent = data
         else:
-            send_or_drop(self.socket, [data])
+            self.port.send(data)
 
     async def follow(self) -> None:
         """Dial the address that the host has now, and look again for as long as nobody answers."""
@@ -65,24 +67,19 @@ class Dealer:
 
     def close(self) -> None:
         self.tasks.cancel()
-        self.socket.disable_monitor()  # first, or an event would block ZeroMQ's thread for ever
+        self._socket.disable_monitor()  # first, or an event would block ZeroMQ's thread for ever
         self._monitor.close()
-        self.socket.close()
+        self.port.close()
 
     def _dial(self, host: str, *, ipv6: bool) -> None:
         address = Endpoint(f"[{host}]" if ipv6 else host, self._endpoint.port).address
         if address != self._dialled:
             if self._dialled is not None:
-                self.socket.disconnect(self._dialled)
-            self._dialled, self.socket.ipv6 = None, ipv6
-            self.socket.connect(address)
+                self._socket.disconnect(self._dialled)
+            self._dialled, self._socket.ipv6 = None, ipv6
+            self._socket.connect(address)
+            self.port.look()
             self._dialled = address
         if self._unsent is not None:
             self.send(self._unsent)
             self._unsent = None
-
-
-def send_or_drop(to: zmq.asyncio.Socket, frames: list[bytes]) -> None:
-    error = to.send_multipart(frames, zmq.DONTWAIT).exception()  # type: ignore[attr-defined]
-    if error is not None and not isinstance(error, zmq.Again):
-        raise error

@@ -4,8 +4,8 @@ import asyncio
 import math
 import sys
 from collections import deque
-from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Coroutine
+from contextlib import AbstractContextManager
 from contextvars import Context
 from functools import partial
 from typing import Any
@@ -63,29 +63,37 @@ class Driver:
         self._ledger = ledger
         self._channel = channel
         self._gateways = Gateways(doors, tasks, self.step, channel.catch_up)
-        self._mover = Mover(self._gateways, copier, self.step)
+        self._mover = Mover(self._gateways, copier, self.step, tasks)
         self._watcher = Watcher(tasks, self._exited)
         self._loop = asyncio.get_running_loop()
+        self._context = _own_context()
         self._flush_soon: asyncio.Handle | None = None
         self._flushed: anyio.Event | None = None
         self._clock = anyio.CancelScope()
         self._error: Exception | None = None
         self._marks: dict[int, deque[_Mark]] = {}
         self._settled_at = 0.0
+        self._performing = False
         self.stopped = False
         channel.serve(tasks, Handlers(self._deliver, self._refused, self._warn))
         tasks.start_soon(self._keep_time)
 
-    @contextmanager
-    def step(self) -> Iterator[Core]:
-        """Give the core an event. Outcomes and releases take effect before this returns."""
-        yield self.core.at(self._loop.time())
-        _own_context().run(self._perform_all)  # a caller's variables must not reach others' logs
-        if self._flush_soon is None:  # once for all the events of one turn of the loop
-            self._flush_soon = self._loop.call_soon(self._flush, context=_own_context())
+    def step(self) -> AbstractContextManager[Core]:
+        """Give the core an event. Outcomes and releases take effect before the block is left."""
+        return self
+
+    def __enter__(self) -> Core:
+        return self.core.at(self._loop.time())
+
+    def __exit__(self, raised: type[BaseException] | None, *_: object) -> None:
+        if raised is None:
+            if self.core.has_actions:  # a caller's variables must not reach others' logs
+                self._context.copy().run(self._perform_all)
+            if self._flush_soon is None:  # once for all the events of one turn of the loop
+                self._flush_soon = self._loop.call_soon(self._flush, context=self._context.copy())
 
     def spawn(self, function: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        _own_context().run(self._tasks.start_soon, function)
+        self._context.copy().run(self._tasks.start_soon, function)
 
     def stop(self) -> None:
         """The task group has ended."""
@@ -115,7 +123,7 @@ class Driver:
         )
         if self.stopped:
             return
-        _own_context().run(self._gateways.remap, regions)
+        self._context.copy().run(self._gateways.remap, regions)
         with self.step() as core:
             core.renew()
         await self._until(
@@ -204,8 +212,14 @@ class Driver:
             self._flushed = None
 
     def _perform_all(self) -> None:
-        while action := self.core.next_action():
-            self._perform(action)
+        if self._performing:  # an action has taken a step, and its caller will do the rest
+            return
+        self._performing = True
+        try:
+            while action := self.core.next_action():
+                self._perform(action)
+        finally:
+            self._performing = False
 
     def _perform(self, action: Action) -> None:
         match action:
@@ -215,8 +229,12 @@ class Driver:
                 except OSError as error:
                     cause = f"no socket could be opened to it: {error}"
                     self.core.cannot_dial(str(action.to), Failure.of(TransportError, cause))
+            case actions.End():
+                self._ledger.end(action)
+            case actions.Release():
+                self._ledger.release(action.transfer)
             case actions.StartWrite():
-                self._tasks.start_soon(self._mover.write, action)
+                self._mover.write(action)
             case actions.Scatter():
                 self._tasks.start_soon(self._mover.scatter, action)
             case actions.Expect():
@@ -226,12 +244,8 @@ class Driver:
                 self._gateways.inlets[action.inlet].allow(action.grant, spans)
             case actions.Withdraw():
                 self._gateways.inlets[action.inlet].withdraw(action.grant)
-            case actions.End():
-                self._ledger.end(action)
             case actions.Progress():
                 self._ledger.progress(action.transfer)
-            case actions.Release():
-                self._ledger.release(action.transfer)
             case actions.OpenGateway():
                 self._gateways.open(action)
             case actions.CloseGateway():

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable
+from typing import Any
 
 import anyio.lowlevel
 import zmq
@@ -24,7 +25,7 @@ _OTHER_EVENTS = (
 _OTHER_KEY = "its key is not the one that peers= gives for it, which by default is our own"
 
 
-def guard(router: zmq.asyncio.Socket, keys: Keys) -> zmq.asyncio.Socket:
+def guard(router: zmq.Socket[Any], keys: Keys) -> zmq.asyncio.Socket:
     """Make `router` ask about each caller's key, and return the socket on which it asks.
 
     With nobody to ask, ZeroMQ would accept any key. So this comes before the bind, and the returned
@@ -48,7 +49,7 @@ async def admit(doorman: zmq.asyncio.Socket, keys: Keys, warn: Callable[[str, st
             warn(host.decode(), "its key is not in peers= or operators=")
 
 
-def prepare(dealer: zmq.asyncio.Socket, address: str, keys: Keys | None) -> zmq.asyncio.Socket:
+def prepare(dealer: zmq.Socket[Any], address: str, keys: Keys | None) -> zmq.asyncio.Socket:
     """Give `dealer` its keys, and return the socket that hears how its handshakes end."""
     if keys is not None:
         dealer.curve_secretkey, dealer.curve_publickey = keys.secret, keys.public

@@ -1,12 +1,15 @@
 """The tasks that move bytes: writing and scattering. Each reports back to the core."""
 
 import asyncio
+import math
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
 import anyio
 import numpy as np
+from anyio.abc import TaskGroup
 
 from akv.backends import Connection, Handle, Ranges, Spans, defer_to_loop
 from akv.planning.leg import DESTINATION, SOURCE, Side
@@ -14,11 +17,19 @@ from akv.protocol.actions import Allow, InPlace, Scatter, StartWrite
 from akv.runtime.copying import Copier
 from akv.runtime.gateways import Gateways, Step, describe, pauses
 
-_INLINE_FRAGMENTS = 2048  # planning these takes less time than a hop to a thread
+# Planning so many fragments takes less time than starting a task, and than a hop to a thread.
+_PLANNED_AT_ONCE, _PLANNED_ON_LOOP = 256, 2048
+
+
+class _Prepared(NamedTuple):
+    ranges: Ranges | None = None
+    checksum: bytes = b""
+    failure: str | None = None
 
 
 class Mover:
-    def __init__(self, gateways: Gateways, copier: Copier, step: Step) -> None:
+    def __init__(self, gateways: Gateways, copier: Copier, step: Step, tasks: TaskGroup) -> None:
+        self._tasks = tasks
         self._gateways = gateways
         self._copier = copier
         self._step = step
@@ -33,18 +44,15 @@ class Mover:
         for thread in self._sending, self._receiving:
             thread.shutdown(wait=False, cancel_futures=True)
 
-    async def write(self, job: StartWrite) -> None:
-        ranges, failure, checksum = None, None, b""
-        try:
-            if job.checked:
-                checksum = await self._in_thread(self._sending, self._checksum, SOURCE, job)
-            ranges = await self._prepare(job)
-        except Exception as error:
-            failure = describe(error)
-        with self._step() as core:
-            if core.may_submit(job.write, failure, checksum):
-                assert ranges is not None
-                self._gateways.use(job.connection, partial(self._submit, job, ranges))
+    def write(self, job: StartWrite) -> None:
+        light = isinstance(job.target, InPlace) and not job.checked
+        fragments = job.leg.estimate_fragments(job.piece) if light else math.inf
+        if fragments <= _PLANNED_AT_ONCE:
+            self._prepared(job, self._prepare(job))
+        elif fragments <= _PLANNED_ON_LOOP:
+            self._tasks.start_soon(self._prepare_on_loop, job)
+        else:
+            self._tasks.start_soon(self._prepare_on_thread, job)
 
     def spans(self, job: Allow) -> Spans:
         if job.slot is None:
@@ -88,21 +96,34 @@ class Mover:
         with self._step() as core:
             core.write_done(job.write)
 
-    async def _prepare(self, job: StartWrite) -> Ranges:
+    async def _prepare_on_loop(self, job: StartWrite) -> None:
+        async with self._planning:  # one plan for each turn of the loop, however many wait
+            self._prepared(job, self._prepare(job))
+
+    async def _prepare_on_thread(self, job: StartWrite) -> None:
+        self._prepared(job, await self._in_thread(self._sending, self._prepare, job))
+
+    def _prepare(self, job: StartWrite) -> _Prepared:
+        try:
+            checksum = self._checksum(SOURCE, job) if job.checked else b""
+            return _Prepared(self._ranges(job), checksum)
+        except Exception as error:
+            return _Prepared(failure=describe(error))
+
+    def _ranges(self, job: StartWrite) -> Ranges:
         leg, piece, target = job.leg, job.piece, job.target
+        if isinstance(target, InPlace):
+            return leg.plan(piece, job.pages, target.pages)
+        if target.slot is None:
+            return leg.pack(piece, job.pages, target.address)
+        slot = self._copier.gather(leg.rows(SOURCE, piece, job.pages), target.slot)
+        return Ranges(*np.array([[slot], [target.address], [leg.size(piece)]], np.int64))
 
-        def prepare() -> Ranges:
-            if isinstance(target, InPlace):
-                return leg.plan(piece, job.pages, target.pages)
-            if target.slot is None:
-                return leg.pack(piece, job.pages, target.address)
-            slot = self._copier.gather(leg.rows(SOURCE, piece, job.pages), target.slot)
-            return Ranges(*np.array([[slot], [target.address], [leg.size(piece)]], np.int64))
-
-        if isinstance(target, InPlace) and leg.estimate_fragments(piece) <= _INLINE_FRAGMENTS:
-            async with self._planning:  # one plan for each turn of the loop, however many wait
-                return prepare()
-        return await self._in_thread(self._sending, prepare)
+    def _prepared(self, job: StartWrite, prepared: _Prepared) -> None:
+        with self._step() as core:
+            if core.may_submit(job.write, prepared.failure, prepared.checksum):
+                assert prepared.ranges is not None
+                self._gateways.use(job.connection, partial(self._submit, job, prepared.ranges))
 
 
 async def _ask_until_done(handle: Handle) -> None:

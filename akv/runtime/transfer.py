@@ -3,7 +3,7 @@
 import asyncio
 import copy
 import reprlib
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Awaitable, Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,8 +60,8 @@ class Transfer:
         self._agreed: Failure | None = None
         self._progressed: anyio.Event | None = None
         self._outcome: Result | AkvError | None = None
-        self._ended = anyio.Event()
-        self._released = anyio.Event()
+        self._ended = asyncio.Event()
+        self._released = asyncio.Event()
         self._callbacks: list[Callable[[Transfer], object]] = []
 
     def __await__(self) -> Generator[Any, None, Result]:
@@ -69,7 +69,7 @@ class Transfer:
 
     async def _wait(self) -> Result:
         try:
-            await self._ended.wait()
+            await _passing(self._ended)
         except asyncio.CancelledError:
             self.cancel()
             raise
@@ -114,7 +114,7 @@ class Transfer:
 
     async def released(self) -> None:
         """Return once the pages may be reused. Cancelling this wait leaves the transfer alone."""
-        await self._released.wait()
+        await _passing(self._released)
 
     def is_released(self) -> bool:
         """Whether the pages may be reused."""
@@ -151,3 +151,8 @@ class Transfer:
     def __repr__(self) -> str:
         state = "released" if self.is_released() else "ended" if self.done() else "open"
         return f"<akv.Transfer of {self.ticket}: {state}>"
+
+
+def _passing(event: asyncio.Event) -> Awaitable[object]:
+    """Wait for `event`, and let other tasks run even if it is set already."""
+    return asyncio.sleep(0) if event.is_set() else event.wait()

@@ -47,7 +47,7 @@ def ucx_setting(spec: TransportSpec, name: str, default: str) -> str:
 
 
 class Agent:
-    """From `create` on, every method blocks, and runs on the agent's thread."""
+    """From `create` on, every method blocks, and one thread at a time may call them."""
 
     def __init__(self, name: str, spec: TransportSpec) -> None:
         self._name, self._spec = name, spec
@@ -72,6 +72,11 @@ class Agent:
             if entries := [(address, length, place.device, "") for address, length in memory]:
                 self._agent.registerMem(self._nixl.nixlRegDList(self._segment(place), entries))
         return Card(self._name, self._agent.getLocalMD(), self._place, _PROBE.ctypes.data)
+
+    @property
+    def idle(self) -> bool:
+        """Whether no write is under way, so that a call moves no bytes but its own."""
+        return not self._handles
 
     def outdated(self) -> bool:
         return not self._spec.loopback and devices() != self._devices
@@ -128,6 +133,6 @@ class Agent:
         return getattr(self._nixl, SEGMENTS[place.memory])
 
     def _describe(self, place: Place, starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> Any:
-        table = np.empty((len(starts), 3), np.uint64)
+        table = np.empty((len(starts), 3), np.int64)
         table[:, 0], table[:, 1], table[:, 2] = starts, lengths, place.device
-        return self._nixl.nixlXferDList(self._segment(place), table)
+        return self._nixl.nixlXferDList(self._segment(place), table.view(np.uint64))

@@ -1,24 +1,41 @@
 """Writing: the sending agents, their connections to receivers, and the handles of their writes."""
 
 from collections import Counter, deque
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
 import msgspec
+import numpy as np
 
 from akv.backends import Ranges, Region, TransportSpec
 from akv_nixl.agent import Agent, Card
 from akv_nixl.worker import Answer, Worker
 
 _TCP_PROBE_US = 5  # UCX expects a probe to take 10 us over TCP, and under 1 within a host
-_WRITERS = {"cpu": 2, "cuda": 1}  # a device copies without the posting thread
+_WRITERS = 2
+
+
+class _Size(NamedTuple):
+    bytes: int
+    ranges: int
+
+    def within(self, limit: "_Size") -> bool:
+        return self.bytes <= limit.bytes and self.ranges <= limit.ranges
+
+
+_TINY = _Size(256 << 10, 16)  # posting it takes the loop less time than two hops between threads
+_SMALL = _Size(1 << 20, 256)  # it overtakes larger writes
+_SLICE = _Size(8 << 20, 512)  # where posting is copying, the most that it waits for
 
 
 class NixlOutlet:
     """Sending agents, whose destruction is the only way to stop a write that is under way."""
 
     def __init__(self, name: str, spec: TransportSpec) -> None:
-        agents = (Agent(f"{name}-{index}", spec) for index in range(_WRITERS[spec.memory]))
+        agents = (Agent(f"{name}-{index}", spec) for index in range(_WRITERS))
+        self._on_host = spec.memory == "cpu"
         self._writers = [Writer(agent) for agent in agents]
 
     @property
@@ -30,7 +47,8 @@ class NixlOutlet:
             await writer.worker.call(partial(writer.agent.create, regions))
 
     async def connect(self, host: str, metadata: bytes) -> "NixlConnection":
-        connection = NixlConnection(self._writers, msgspec.msgpack.decode(metadata, type=Card))
+        card = msgspec.msgpack.decode(metadata, type=Card)
+        connection = NixlConnection(self._writers, card, on_host=self._on_host)
         await connection.open()
         return connection
 
@@ -50,7 +68,7 @@ class NixlOutlet:
 
 
 class Writer:
-    """One sending agent. Only its worker's thread touches the agent and the tables."""
+    """One sending agent. Only calls through its worker touch the agent and the tables."""
 
     def __init__(self, agent: Agent) -> None:
         self.agent = agent
@@ -97,13 +115,14 @@ class Writer:
 class NixlConnection:
     """A lane from each writer to one receiver.
 
-    Within a host, posting a write is the whole copy, and so a second thread adds bandwidth. Over
-    TCP it only contends with the first.
+    Between the memories of one host, posting a write is the whole copy, and so both lanes carry
+    large writes. Elsewhere a second thread adds nothing, and its lane is kept for small ones.
     """
 
-    def __init__(self, writers: list[Writer], card: Card) -> None:
+    def __init__(self, writers: list[Writer], card: Card, *, on_host: bool) -> None:
         self._lanes = [_Lane(writer, card) for writer in writers]
-        self._useful = self._lanes
+        self._on_host = on_host
+        self._copies = on_host and card.place.memory == "cpu"
 
     async def open(self) -> None:
         try:
@@ -111,19 +130,28 @@ class NixlConnection:
                 await (await lane.writer.worker.call(lane.probe)).done()
             with suppress(Exception):  # not every path can give an estimate
                 if await self._lanes[0].writer.worker.call(self._lanes[0].seems_slow):
-                    self._useful = self._lanes[:1]
+                    self._copies = False
         except BaseException:
             self.close()
             raise
 
     async def submit(self, grant: int, ranges: Ranges) -> "NixlHandle":
-        lane = min(self._useful, key=lambda lane: lane.writer.backlog)
-        size = int(ranges.lengths.sum())
-        lane.writer.backlog += size
+        size = _Size(int(np.add.reduce(ranges.lengths)), len(ranges.lengths))
+        small = size.within(_SMALL)
+        if self._copies:
+            lane = min(self._lanes, key=lambda lane: lane.writer.backlog)
+        else:
+            lane = self._lanes[small]
+        writer = lane.writer
+        on_loop = self._on_host and size.within(_TINY)  # a device's context is on the thread
+        if on_loop and (handle := writer.worker.call_here(partial(lane.post_if_idle, ranges))):
+            return handle
+        post = lane.post_in_slices if self._copies and not size.within(_SLICE) else lane.post
+        writer.backlog += size.bytes
         try:
-            return await lane.writer.worker.call(lambda: lane.post(ranges))
+            return await writer.worker.call(partial(post, ranges), urgent=small)
         finally:
-            lane.writer.backlog -= size
+            writer.backlog -= size.bytes
 
     def close(self) -> None:
         for lane in self._lanes:
@@ -131,7 +159,7 @@ class NixlConnection:
 
 
 class _Lane:
-    """One writer's way to one receiver. Its methods run on that writer's thread."""
+    """One writer's way to one receiver. Its methods are called through that writer's worker."""
 
     def __init__(self, writer: Writer, card: Card) -> None:
         self.writer = writer
@@ -143,11 +171,20 @@ class _Lane:
         self.writer.load(self._card)
         self._loaded = True
         self._probe = self.writer.agent.prepare(self._card, None)
-        return NixlHandle(self, self._probe, done=self.writer.agent.post(self._probe))
+        return NixlHandle(self, self._start(self._probe))
 
     def post(self, ranges: Ranges) -> "NixlHandle":
-        number = self.writer.agent.prepare(self._card, ranges)
-        return NixlHandle(self, number, done=self.writer.agent.post(number))
+        return NixlHandle(self, self._start(self.writer.agent.prepare(self._card, ranges)))
+
+    def post_if_idle(self, ranges: Ranges) -> "NixlHandle | None":
+        return self.post(ranges) if self.writer.agent.idle else None
+
+    def post_in_slices(self, ranges: Ranges) -> "NixlHandle":
+        pending = []
+        for part in _slices(ranges):
+            pending += self._start(self.writer.agent.prepare(self._card, part))
+            self.writer.worker.give_way()
+        return NixlHandle(self, pending)
 
     def finished(self, number: int) -> None:
         if number == self._probe:
@@ -171,26 +208,44 @@ class _Lane:
             self._loaded = False
             self.writer.unload(self._card)
 
+    def _start(self, number: int) -> list[int]:
+        """Post a NIXL handle, and return it unless it is done already."""
+        if not self.writer.agent.post(number):
+            return [number]
+        self.finished(number)
+        return []
+
 
 class NixlHandle:
     """Retained until NIXL says that it is done: a released handle can prove nothing."""
 
-    def __init__(self, lane: _Lane, number: int, *, done: bool) -> None:
-        self._done = done
+    def __init__(self, lane: _Lane, pending: list[int]) -> None:
         self._lane = lane
-        self._number = number
-        if done:
-            lane.finished(number)
+        self._pending = pending
 
     async def done(self) -> None:
-        if self._done:
+        if not self._pending:
             return
         answer, lane, writer = Answer[None](), self._lane, self._lane.writer
         writer.worker.post(lambda: writer.watched.setdefault(lane, deque()).append((self, answer)))
         await answer.future
 
     def check(self) -> bool:
-        if not self._done and self._lane.writer.agent.check(self._number):
-            self._done = True
-            self._lane.finished(self._number)
-        return self._done
+        while self._pending and self._lane.writer.agent.check(self._pending[-1]):
+            self._lane.finished(self._pending.pop())
+        return not self._pending
+
+
+def _slices(ranges: Ranges) -> Iterator[Ranges]:
+    """Cut `ranges` into parts of at most `_SLICE`."""
+    sources, destinations, lengths = ranges
+    ends = lengths.cumsum()
+    starts, start = ends - lengths, 0
+    while start < ends[-1]:
+        first = ends.searchsorted(start, side="right")
+        stop = min(start + _SLICE.bytes, ends[first : first + _SLICE.ranges][-1])
+        part = slice(first, starts.searchsorted(stop))
+        skipped = np.maximum(start - starts[part], 0)
+        kept = np.minimum(ends[part], stop) - starts[part] - skipped
+        yield Ranges(sources[part] + skipped, destinations[part] + skipped, kept)
+        start = stop

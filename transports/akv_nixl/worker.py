@@ -57,15 +57,26 @@ class Worker:
         self._poll = poll
         # Not a SimpleQueue: on CPython 3.11, its `get` can block for ever on a very short timeout.
         self._jobs: deque[Callable[[], object]] = deque()
+        self._urgent: deque[Callable[[], object]] = deque()
         self._bell = threading.Lock()  # released to wake the thread
+        self._turn = threading.Lock()  # held by whichever thread is calling into the agent
         self.stopped = False
         self._fastest = math.inf
         self._active = 0.0
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
         self._thread.start()
 
-    async def call(self, function: Callable[[], T]) -> T:
-        """Run `function` on the thread. Cancelling the wait does not stop it."""
+    def call_here(self, function: Callable[[], T | None]) -> T | None:
+        """Run a brief `function` on the calling thread, unless the agent is in use."""
+        if self._called or not self._turn.acquire(blocking=False):
+            return None
+        try:
+            return function()
+        finally:
+            self._turn.release()
+
+    async def call(self, function: Callable[[], T], *, urgent: bool = False) -> T:
+        """Run `function` on the thread, if `urgent` before others. Cancelling does not stop it."""
         answer = Answer[T]()
 
         def job() -> None:
@@ -74,13 +85,19 @@ class Worker:
             except Exception as error:
                 answer.fail(error)
 
-        self.post(job)
+        (self._urgent if urgent else self._jobs).append(job)
+        self._ring()
         return await answer.future
 
     def post(self, function: Callable[[], object]) -> None:
         """Run `function`, which must not raise, on the thread. Polling then starts afresh."""
         self._jobs.append(function)
         self._ring()
+
+    def give_way(self) -> None:
+        """Run what is urgent. A long job calls this between its steps."""
+        for _ in range(len(self._urgent)):
+            self._urgent.popleft()()
 
     def hurry(self, nap: float) -> None:
         """Bring the naps down to about `nap` seconds."""
@@ -96,18 +113,25 @@ class Worker:
         self.stopped = True
         self._ring()
 
+    @property
+    def _called(self) -> bool:
+        return bool(self._jobs or self._urgent)
+
     def _ring(self) -> None:
         if self._bell.locked():
             self._bell.release()
 
     def _run(self) -> None:
         defer_to_loop()
-        while self._jobs or not self.stopped:
-            if self._jobs:
-                self._jobs.popleft()()
-                self._active = time.monotonic()
-            nap = self._progress()
-            if not self._jobs and not self.stopped:
+        while self._called or not self.stopped:
+            with self._turn:
+                if self._called:
+                    self.give_way()
+                    if self._jobs:
+                        self._jobs.popleft()()
+                    self._active = time.monotonic()
+                nap = self._progress()
+            if not self._called and not self.stopped:
                 self._bell.acquire(timeout=nap)
 
     def _progress(self) -> float:
@@ -123,7 +147,7 @@ class Worker:
                 empty, slow = 0, slow + 1
             else:
                 empty += 1
-            if self._jobs or self.stopped:
+            if self._called or self.stopped:
                 return 0
         if slow >= _SLOW_POLLS:
             self._active = time.monotonic()

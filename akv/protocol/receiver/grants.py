@@ -36,7 +36,7 @@ class Grants:
         leg, peer, inlet = feed.route.legs[piece.leg], feed.session.counterpart, connection.inlet
         pages = leg.pages(DESTINATION, piece, claim.receive.tables)
         number = next(self._context.ids)
-        grant = Grant(number, claim, feed, connection, leg, piece, pages)
+        grant = Grant(number, claim, feed, connection, leg, piece, pages, leg.size(piece))
         self._grants[number] = feed.grants[number] = grant
         feed.unreported.add(number)
         feed.granted += grant.size

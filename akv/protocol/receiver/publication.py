@@ -1,11 +1,12 @@
 """Publication: choosing how each piece travels, and granting memory for it in turn."""
 
 from collections import OrderedDict, deque
+from enum import IntEnum, auto
 
 from akv.errors import ConfigError
 from akv.planning.leg import Leg, Piece
 from akv.protocol.context import Context
-from akv.protocol.messages import MAX_GRANT_RANGES, MAX_OPEN_GRANTS, Failure
+from akv.protocol.messages import MAX_GRANT_RANGES, MAX_OPEN_GRANTS, SMALL_PIECE, Failure
 from akv.protocol.receiver.grants import Grants
 from akv.protocol.receiver.records import Claim, Feed, Receive
 
@@ -13,9 +14,19 @@ from akv.protocol.receiver.records import Claim, Feed, Receive
 _SMALLEST_PIECE, _LARGEST_PIECE = 8 << 20, 64 << 20
 _PIECE_RANGES = 4096
 _GRANTED_BYTES = 4 * _LARGEST_PIECE  # per session; bounds what a fence has to wait for
+_LARGE_GRANTS = MAX_OPEN_GRANTS // 2
 _FEW_RANGES = 64  # these are written sooner than two copies and their threads can start
 
-_Lane = tuple[Feed, bool]  # staged pieces wait for slots, and must not hold up the others
+
+class _Way(IntEnum):
+    """Each waits for something else, and so has its own queue."""
+
+    SMALL = auto()  # in place, at once
+    LARGE = auto()  # in place, within the session's window
+    STAGED = auto()  # when there is a slot
+
+
+_Lane = tuple[Feed, _Way]
 _Queue = deque[tuple[Piece, int]]  # each is cut to its limit only when its turn comes
 
 
@@ -36,32 +47,37 @@ class Publisher:
         range_bytes = max(size // ranges, 1)
         small = ranges > _FEW_RANGES and range_bytes < settings.stage_below
         if self._isolates(receive, feed) or (small and room and feed.session.profile.staging.slots):
-            self._queue((feed, True), claim).append((piece, room))
+            self._queue((feed, _Way.STAGED), claim).append((piece, room))
         else:
             # A little over half, so that rounding down to whole pages leaves no third piece.
             half = max(size * 33 // 64, _SMALLEST_PIECE)
             most = min(range_bytes * _PIECE_RANGES, leg.narrowest * MAX_GRANT_RANGES)
-            self._queue((feed, False), claim).append((piece, min(half, _LARGEST_PIECE, most)))
+            limit = min(half, _LARGEST_PIECE, most)
+            self._queue((feed, _in_place(size)), claim).append((piece, limit))
         return None
 
     def publish(self) -> None:
         """Grant all that windows, slots and budgets allow, peers and claims taking turns."""
-        while sum(self._publish_one(lane) for lane in list(self._lanes)):
+        while self._lanes and sum(map(self._publish_one, list(self._lanes))):
             pass
 
     def withdraw(self, claim: Claim, feed: Feed) -> None:
         """Stop granting for `claim`."""
-        for staged in False, True:
-            self._dequeue((feed, staged), claim)
+        for way in _Way:
+            self._dequeue((feed, way), claim)
 
     def grant_again(self, claim: Claim, feed: Feed, piece: Piece, *, staged: bool) -> None:
         """Queue a piece that was not written."""
         size = feed.route.legs[piece.leg].size(piece)
-        self._queue((feed, staged), claim).appendleft((piece, size))
+        self._queue((feed, _Way.STAGED if staged else _in_place(size)), claim).appendleft(
+            (piece, size)
+        )
 
     def _publish_one(self, lane: _Lane) -> bool:
-        feed, staged = lane
-        window_full = len(feed.unreported) >= MAX_OPEN_GRANTS or feed.granted >= _GRANTED_BYTES
+        feed, way = lane
+        staged, window_full = way is _Way.STAGED, len(feed.unreported) >= MAX_OPEN_GRANTS
+        if way is _Way.LARGE:
+            window_full = feed.granted >= _GRANTED_BYTES or len(feed.unreported) >= _LARGE_GRANTS
         if feed.connection is None or window_full or lane not in self._lanes:
             return False
         slots, budget, peer = self._grants.slots, self._grants.budget, feed.session.counterpart
@@ -75,7 +91,7 @@ class Publisher:
                 self._context.warn_rarely("slots_exhausted", cause=cause)
                 return False
             if not budget.fits_pages(claim, peer):
-                return not staged and self._stage_instead(claim, feed)
+                return not staged and self._stage_instead(claim, lane)
         queue = self._dequeue(lane, claim)
         whole, limit = queue.popleft()
         piece, *rest = feed.route.legs[whole.leg].cut(whole, limit, staged=staged)
@@ -94,15 +110,16 @@ class Publisher:
             or not self._grants.budget.could_fit(receive.size)
         )
 
-    def _stage_instead(self, claim: Claim, feed: Feed) -> bool:
+    def _stage_instead(self, claim: Claim, lane: _Lane) -> bool:
         """The budget has no room for the pages. Unless some is about to return, expose a slot."""
+        feed, _ = lane
         if any(grant.slot is None and not grant.orphaned for grant in feed.grants.values()):
             return False
-        pieces = [piece for piece, _ in self._lanes[feed, False][claim]]
+        pieces = [piece for piece, _ in self._lanes[lane][claim]]
         rooms = [self._slot_room(feed, feed.route.legs[piece.leg]) for piece in pieces]
         if all(rooms):
-            self._dequeue((feed, False), claim)
-            self._queue((feed, True), claim).extend(zip(pieces, rooms, strict=True))
+            self._dequeue(lane, claim)
+            self._queue((feed, _Way.STAGED), claim).extend(zip(pieces, rooms, strict=True))
         return all(rooms)
 
     def _slot_room(self, feed: Feed, leg: Leg) -> int:
@@ -124,3 +141,7 @@ class Publisher:
         if waiting:
             self._lanes[lane] = waiting
         return queue
+
+
+def _in_place(size: int) -> _Way:
+    return _Way.SMALL if size <= SMALL_PIECE else _Way.LARGE

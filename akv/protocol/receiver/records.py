@@ -108,15 +108,12 @@ class Grant:
     leg: Leg
     piece: Piece
     pages: Ints
+    size: int
     slot: int | None = None
     machine: Machine[GrantState] = field(default_factory=lambda: Machine(GRANT))
     timer: int | None = None
     overdue: bool = False
     writer_stopped: bool = False  # it stores no more, but the network may still have its bytes
-
-    @property
-    def size(self) -> int:
-        return self.leg.size(self.piece)
 
     @property
     def inlet(self) -> Inlet:

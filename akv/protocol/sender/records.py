@@ -108,6 +108,10 @@ class Write:
     machine: Machine[WriteState] = field(default_factory=lambda: Machine(WRITE))
 
     @property
+    def size(self) -> int:
+        return self.leg.size(self.piece)
+
+    @property
     def peer(self) -> str:
         return self.claim.inbox.session.peer
 

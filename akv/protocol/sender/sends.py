@@ -275,6 +275,9 @@ class Sends:
             send.expiry = self._context.after(send.claim_timeout, lambda: self._conclude(send))
 
     def _conclude(self, send: Send) -> None:
+        if send.seats.delivered and not send.claims:
+            self.end(send, _USED_UP)  # it succeeds, and there is nobody left to tell why it ended
+            return
         absent = send.seats.absentees()
         who = f"{absent} did not claim" if absent else "nobody claimed"
         unclaimed = Failure.of(

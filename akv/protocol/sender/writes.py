@@ -11,14 +11,22 @@ from akv.planning.route import Route
 from akv.protocol.actions import CloseConnection, InPlace, Staged, StartWrite
 from akv.protocol.context import Context
 from akv.protocol.gateways import Gateways
-from akv.protocol.messages import MAX_GRANT_RANGES, MAX_OPEN_GRANTS, Failure, Fate, Grant, Report
+from akv.protocol.messages import (
+    MAX_GRANT_RANGES,
+    MAX_OPEN_GRANTS,
+    SMALL_PIECE,
+    Failure,
+    Fate,
+    Grant,
+    Report,
+)
 from akv.protocol.sender.records import Claim, Connection, Inbox, Send, Write
 from akv.protocol.slots import Slots
 from akv.protocol.states import ClaimState, WriteState
 
 # Per session. Whatever has been handed to a transport is in doubt if the peer dies, and can no
 # longer be fenced, so it gets only enough to keep it busy.
-_MAX_STARTED = 8
+_MAX_STARTED, _MAX_LARGE = 8, 6
 _FATES = {
     WriteState.DONE: Fate.DONE,
     WriteState.NOT_SUBMITTED: Fate.NOT_SUBMITTED,
@@ -75,6 +83,8 @@ class Writes:
             for write in list(queue):
                 if inbox.started >= _MAX_STARTED:
                     break
+                if inbox.started >= _MAX_LARGE and write.size > SMALL_PIECE:
+                    continue
                 if (target := self._claim_target(write)) is not None:
                     del queue[write]
                     self._start(write, target)
@@ -127,7 +137,7 @@ class Writes:
         self._pursue(write)
 
     def done(self, write: Write) -> None:
-        write.send.moved += write.leg.size(write.piece)
+        write.send.moved += write.size
         self._settle(write, WriteState.DONE)
 
     def _await_handle(self, write: Write) -> None:
@@ -149,7 +159,7 @@ class Writes:
         peer = write.claim.inbox.session.counterpart
         if isinstance(write.target, InPlace):
             return write.target
-        if write.leg.size(write.piece) > self._context.settings.slot_bytes:
+        if write.size > self._context.settings.slot_bytes:
             return Staged(None, write.target)
         if self.slots.available_to(peer):
             write.slot = self.slots.take(peer, write)
