@@ -16,9 +16,11 @@ from tests.support.servers import program
 from tests.support.workers import free_address
 
 
-def test_the_quick_benchmark_reports_every_case(capsys):
+def test_the_quick_benchmark_reports_every_case(capsys, monkeypatch):
+    monkeypatch.setattr(command, "LATENCY", [(1, 1, 200)])
     assert main(["bench", "--quick", "--json", "--mib", "1"]) == 0
     report = json.loads(capsys.readouterr().out)
+    assert min(map(report.pop, ["latency_ms", "transfers_per_s", "zmq_rtt_ms"])) > 0
     assert set(report) == {"cases", "idle_cpu", "loop_lag_p99_ms", "planning"}
     assert [row.pop("tokens") for row in report["planning"]] == [128_000]
     assert all(min(row.values()) > 0 for row in report["planning"])

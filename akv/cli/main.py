@@ -12,6 +12,7 @@ from importlib.metadata import version
 from akv.cli import keygen, status
 from akv.cli.bench import command as bench
 from akv.cli.bench import remote
+from akv.cli.bench.pair import Peer
 from akv.cli.children import ChildError
 from akv.cli.demo import command as demo
 from akv.cli.doctor import command as doctor
@@ -121,7 +122,7 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         case "bench" if args.listen:
             work = remote.listen(args.listen, args.key, insecure=args.insecure)
         case "bench":
-            peer = bench.Peer(args.connect, args.key, args.insecure) if args.connect else None
+            peer = Peer(args.connect, args.key, args.insecure) if args.connect else None
             work = bench.run(
                 quick=args.quick, mib=args.mib, only=args.only, peer=peer, as_json=args.json
             )

@@ -6,11 +6,18 @@ from typing import Any
 
 def lines(report: dict[str, Any]) -> Iterator[str]:
     if "cases" in report:
-        yield "link     fragment  akv GB/s  NIXL GB/s   ratio  contiguous GB/s"
+        yield "link     fragment  akv GB/s  NIXL GB/s   ratio  contiguous GB/s  share"
         for link, size, akv, nixl, contiguous in map(dict.values, report["cases"]):
-            yield f"{link:7} {size:9} {akv:9.2f} {nixl:10.3f} {akv / nixl:6.2f}x {contiguous:16.2f}"
+            yield (
+                f"{link:7} {size:9} {akv:9.2f} {nixl:10.3f} {akv / nixl:6.2f}x "
+                f"{contiguous:16.2f} {akv / contiguous:6.0%}"
+            )
         yield f"idle: {report['idle_cpu']:.2%} of a core"
         yield f"loop lag under load: {report['loop_lag_p99_ms']:.1f} ms at p99"
+    if "latency_ms" in report:
+        ms, rate, trip = (report[key] for key in ("latency_ms", "transfers_per_s", "zmq_rtt_ms"))
+        yield f"one page: {ms:.3f} ms, or {ms / trip:.1f} bare ZeroMQ round trips of {trip:.3f} ms"
+        yield f"many in flight: {rate:,.0f} transfers/s, or {rate * trip / 1e3:.2f} per round trip"
     for tokens, plan, messages, ranges in map(dict.values, report.get("planning", ())):
         yield (
             f"{tokens:,} tokens of 80 layers: {plan:.1f} ms to plan on the loop; while they move, "

@@ -38,21 +38,30 @@ async def lags_during(work: asyncio.Future[Any]) -> list[float]:
     return lags
 
 
+async def idle_cpu(seconds: float) -> float:
+    """Return the share of one core that the whole process uses while it does nothing."""
+    cpu, started = time.process_time(), time.monotonic()
+    await asyncio.sleep(seconds)
+    return (time.process_time() - cpu) / (time.monotonic() - started)
+
+
 def transfer_bytes(fragment_bytes: int) -> int:
     """The whole pool, or less where bare NIXL would need seconds for so many fragments."""
     return min(POOL_BYTES, fragment_bytes * (32768 if fragment_bytes < 4096 else 16384))
 
 
-def draw(fragment_bytes: int, total_bytes: int, seed: int) -> Workload:
+def draw(
+    fragment_bytes: int, total_bytes: int, seed: int, pool_bytes: int = POOL_BYTES
+) -> Workload:
     """Both processes draw the same fragments from the same seed."""
-    rng, places = np.random.default_rng(seed), POOL_BYTES // fragment_bytes
+    rng, places = np.random.default_rng(seed), pool_bytes // fragment_bytes
     count = total_bytes // fragment_bytes
     return Workload(fragment_bytes, *(rng.choice(places, count, replace=False) for _ in range(2)))
 
 
-def source_pool() -> Pool:
+def source_pool(pool_bytes: int = POOL_BYTES) -> Pool:
     """Each word holds its own position, plus one so that none is zero."""
-    return np.arange(1, POOL_BYTES // 8 + 1, dtype=np.uint64)
+    return np.arange(1, pool_bytes // 8 + 1, dtype=np.uint64)
 
 
 def check_and_clear(pool: Pool, workload: Workload) -> bool:

@@ -1,0 +1,72 @@
+"""A process's half of the one-page measurements, and of the bare ZeroMQ round trip."""
+
+import asyncio
+import time
+
+import zmq
+
+import akv
+from akv.cli import calls
+from akv.cli.bench.side import Side, until
+
+_START_IN = 0.001
+_MESSAGE = bytes(64)
+
+
+class SmallSide(Side):
+    """The sender has a ROUTER and the receiver a DEALER, as in akv. They also keep step on it."""
+
+    async def open_socket(self, address: str | None = None) -> str:
+        context = self._exits.enter_context(calls.context())
+        self._socket = context.socket(zmq.ROUTER if self._sends else zmq.DEALER)
+        if address is None:
+            self._socket.bind("tcp://127.0.0.1:0")
+        else:
+            self._socket.connect(address)
+        return self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
+
+    async def round_trips(self, count: int) -> list[float]:
+        """Return the seconds of each, in the receiver."""
+        times = []
+        for _ in range(count):
+            if self._sends:
+                await self._socket.send_multipart(await self._socket.recv_multipart())
+            else:
+                started = time.monotonic()
+                await self._socket.send(_MESSAGE)
+                await self._socket.recv()
+                times.append(time.monotonic() - started)
+        return times
+
+    async def one_by_one(self, key: str, source: str) -> list[tuple[float, float]]:
+        """Move each drawn page alone. Return the times of each call and of its outcome."""
+        times = []
+        for page in range(len(self._workload.sources)):
+            called = await until(await self._agree_on_a_time())
+            await self._start_page(key, source, page)
+            times.append((called, time.monotonic()))
+        return times
+
+    async def many_at_once(self, key: str, source: str, in_flight: int) -> tuple[float, float]:
+        """Move each drawn page alone. Return the times of the first call and the last outcome."""
+        pages = iter(range(len(self._workload.sources)))
+
+        async def keep_one_in_flight() -> None:
+            for page in pages:
+                await self._start_page(key, source, page)
+
+        called = await until(await self._agree_on_a_time())
+        await asyncio.gather(*(keep_one_in_flight() for _ in range(in_flight)))
+        return called, time.monotonic()
+
+    async def _agree_on_a_time(self) -> float:
+        if not self._sends:
+            await self._socket.send(b"")
+            return float(await self._socket.recv())
+        origin, _ = await self._socket.recv_multipart()
+        at = time.monotonic() + _START_IN
+        await self._socket.send_multipart([origin, repr(at).encode()])
+        return at
+
+    def _start_page(self, key: str, source: str, page: int) -> akv.Transfer:
+        return self._start(f"{key}-{page}", source, slice(page, page + 1))
