@@ -1,4 +1,4 @@
-"""One-page transfers, alone and many at once, beside a bare ZeroMQ round trip."""
+"""One-page transfers, alone, many at once, and beside a large one."""
 
 import asyncio
 import itertools
@@ -7,13 +7,17 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
-from akv.cli.bench.pair import Pair
+import numpy as np
+
+from akv.cli.bench.pair import Pair, on_this_host
 from akv.cli.terminal import progress
 
 PAGE_BYTES = 4096
 IN_FLIGHT = 128
+STREAM_PAGE_BYTES = 4096, 32768  # by default, one is staged and the other is not
 
 _ROUND_TRIPS, _ALONE = 50, 25  # in one round
+_MOST_SINGLES, _MOST_STREAMS = 1024, 8
 _QUIET_AFTER = 0.02  # akv's threads poll on after a transfer, which must not slow the baseline
 
 
@@ -36,6 +40,48 @@ async def measure(pair: Pair, rounds: int, bursts: int, burst: int) -> dict[str,
         "transfers_per_s": statistics.median(rates),
         "zmq_rtt_ms": 1e3 * statistics.median(trips),
     }
+
+
+async def beside_a_stream(stream_bytes: int, samples: int) -> list[dict[str, Any]]:
+    rows = []
+    pool_bytes = stream_bytes + _MOST_SINGLES * max(STREAM_PAGE_BYTES)
+    async with on_this_host(pool_bytes=pool_bytes) as pair:
+        for link, size in itertools.product(["local", "tcp"], STREAM_PAGE_BYTES):
+            progress(f"{link}, single pages of {size} bytes beside a stream")
+            async with _connected(pair, link, size) as source:
+                alone, _ = await _beside(pair, source, size, 0, samples // 4)
+                times, streams = list[float](), list[float]()
+                while len(times) < samples and len(streams) < _MOST_STREAMS:
+                    more, seconds = await _beside(
+                        pair, source, size, stream_bytes // size, _MOST_SINGLES
+                    )
+                    times += more
+                    streams.append(seconds)
+            rows.append(
+                {
+                    "link": link,
+                    "page_bytes": size,
+                    "stream_bytes": stream_bytes,
+                    "stream_gbps": stream_bytes / statistics.median(streams) / 1e9,
+                    "samples": len(times),
+                    "alone_p50_ms": 1e3 * statistics.median(alone),
+                    "p50_ms": 1e3 * statistics.median(times),
+                    "p99_ms": 1e3 * float(np.percentile(times, 99)),
+                }
+            )
+    return rows
+
+
+async def _beside(
+    pair: Pair, source: str, size: int, large: int, small: int
+) -> tuple[list[float], float]:
+    seed = next(pair.seeds)
+    await pair.both("draw", fragment_bytes=size, total_bytes=(large + small) * size, seed=seed)
+    _, (times, seconds) = await pair.both(
+        "beside", key=str(seed), source=source, large=large, small=small
+    )
+    await pair.check("akv", size, first=large + len(times))
+    return times, seconds
 
 
 @asynccontextmanager

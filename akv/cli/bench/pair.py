@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
 
 from akv.cli.bench.remote import WORKER, Remote, connect
@@ -47,15 +47,14 @@ class Pair:
             raise WrongBytesError(f"{name} delivered wrong bytes at {size}-byte fragments")
 
 
-def spawn_here(name: str, module: str) -> AbstractAsyncContextManager[Child]:
-    # UCX_TLS would override the choice of link, for every contender and without a word.
-    return spawn(name, module, {key: os.environ[key] for key in os.environ.keys() - {"UCX_TLS"}})
-
-
 @asynccontextmanager
-async def on_this_host() -> AsyncIterator[Pair]:
-    async with spawn_here("sender", WORKER) as one, spawn_here("receiver", WORKER) as other:
-        await together(one.call("start", sends=True), other.call("start", sends=False))
+async def on_this_host(module: str = WORKER, **setup: Any) -> AsyncIterator[Pair]:
+    # It would override the choice of link, for every contender and without a word.
+    env = {name: value for name, value in os.environ.items() if name != "UCX_TLS"}
+    async with spawn("sender", module, env) as one, spawn("receiver", module, env) as other:
+        await together(
+            one.call("start", sends=True, **setup), other.call("start", sends=False, **setup)
+        )
         yield Pair(one, other)
 
 

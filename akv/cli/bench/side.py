@@ -34,16 +34,8 @@ class Side:
             self._pool.fill(0)
 
     async def open_runtime(self, link: str, fragment_bytes: int) -> str:
-        """View the pool as a cache whose pages are single fragments."""
-        tensor = torch.from_numpy(self._pool).view(torch.uint8).view(-1, 1, fragment_bytes)
-        runtime = akv.Runtime(
-            akv.Cache.from_tensors(tensor, axes="page token byte"),
-            akv.Scope(model="bench", revision="1"),
-            transport_options={"engine_config": workload.ENGINE_CONFIG[link]},
-            **self._place,
-        )
-        self._runtime = await self._exits.enter_async_context(runtime)
-        return runtime.endpoint
+        self._runtime = await self._enter(self._cache(fragment_bytes), link, akv.Settings())
+        return self._runtime.endpoint
 
     async def close_runtime(self) -> None:
         await self._exits.aclose()
@@ -56,6 +48,21 @@ class Side:
         size, sources, destinations = self._workload
         moved = workload.Workload(size, sources[:first], destinations[:first])
         return workload.check_and_clear(self._pool, moved)
+
+    def _cache(self, fragment_bytes: int) -> akv.Cache:
+        """View the pool as a cache whose pages are single fragments."""
+        tensor = torch.from_numpy(self._pool).view(torch.uint8).view(-1, 1, fragment_bytes)
+        return akv.Cache.from_tensors(tensor, axes="page token byte")
+
+    async def _enter(self, cache: akv.Cache, link: str, settings: akv.Settings) -> akv.Runtime:
+        runtime = akv.Runtime(
+            cache,
+            akv.Scope(model="bench", revision="1"),
+            settings=settings,
+            transport_options={"engine_config": workload.ENGINE_CONFIG[link]},
+            **self._place,
+        )
+        return await self._exits.enter_async_context(runtime)
 
     def _start(self, key: str, source: str, part: slice = slice(None)) -> akv.Transfer:
         """Start this side's half of a transfer of the drawn pages, or of a part of them."""

@@ -10,6 +10,7 @@ from akv.cli import calls
 from akv.cli.bench.side import Side, until
 
 _START_IN = 0.001
+_PACE = 0.005
 _MESSAGE = bytes(64)
 
 
@@ -59,6 +60,35 @@ class SmallSide(Side):
         await asyncio.gather(*(keep_one_in_flight() for _ in range(in_flight)))
         return called, time.monotonic()
 
+    async def beside(
+        self, key: str, source: str, large: int, small: int
+    ) -> tuple[list[float], float]:
+        """Move the first `large` drawn pages as one transfer, and single pages while that lasts.
+
+        They start at a steady pace, whether or not the earlier ones have ended, and there are at
+        most `small`. The receiver returns the seconds of each, and those of the large one.
+        """
+        started = await until(await self._agree_on_a_time())
+        stream = (
+            asyncio.create_task(_timed(self._start(key, source, slice(large)), started))
+            if large
+            else None
+        )
+        singles: list[asyncio.Task[float]] = []
+        for page in range(large, large + small):
+            if self._sends:
+                if not (await self._socket.recv_multipart())[1]:
+                    break
+                called = time.monotonic()
+            else:
+                await asyncio.sleep(_PACE)
+                called, over = time.monotonic(), bool(singles and stream and stream.done())
+                await self._socket.send(b"" if over else b"send")
+                if over:
+                    break
+            singles.append(asyncio.create_task(_timed(self._start_page(key, source, page), called)))
+        return await asyncio.gather(*singles), await stream if stream else 0.0
+
     async def _agree_on_a_time(self) -> float:
         if not self._sends:
             await self._socket.send(b"")
@@ -70,3 +100,8 @@ class SmallSide(Side):
 
     def _start_page(self, key: str, source: str, page: int) -> akv.Transfer:
         return self._start(f"{key}-{page}", source, slice(page, page + 1))
+
+
+async def _timed(transfer: akv.Transfer, called: float) -> float:
+    await transfer
+    return time.monotonic() - called

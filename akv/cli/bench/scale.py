@@ -1,0 +1,63 @@
+"""One runtime with many peers and many waiting transfers, beside the same with none waiting."""
+
+import time
+from typing import Any
+
+from akv.cli.bench.crowd import PAGE_BYTES
+from akv.cli.bench.pair import Pair, on_this_host
+from akv.cli.terminal import progress
+
+_MEMBER = "akv.cli.bench.crowd"
+_LEAST_PROBES = 128
+
+
+async def measure(peers: int, waiting: int, rest: float) -> dict[str, Any]:
+    progress(f"{peers} peers and {waiting:,} waiting transfers")
+    probes = max(peers, _LEAST_PROBES)
+    async with on_this_host(_MEMBER) as pair:
+        crowd, hub = pair.sender, pair.receiver
+        sources = await crowd.call("open_peers", count=peers)
+        await hub.call("open_hub", most_receives=waiting + 1)
+        await pair.both(
+            "draw", fragment_bytes=PAGE_BYTES, total_bytes=(probes + waiting) * PAGE_BYTES, seed=0
+        )
+        started, resident = time.monotonic(), await hub.call("resident_mib")
+        await hub.call("connect", sources=sources)
+        await _probe(pair, probes)
+        connect_s, connected = time.monotonic() - started, await hub.call("resident_mib")
+        none_waiting = await _probe(pair, probes)
+
+        started = time.monotonic()
+        await hub.call("wait_for_prefill", first=probes)
+        await _probe(pair, peers)  # each peer answers this after the claims that came before it
+        open_s = time.monotonic() - started
+        resting = await hub.call("rest", seconds=rest)
+        all_waiting, full = await _probe(pair, probes), await hub.call("resident_mib")
+
+        started = time.monotonic()
+        await hub.call("cancel")
+        cancel_s = time.monotonic() - started
+        for process in hub, crowd:
+            await process.call("close_runtime")
+    return {
+        "peers": peers,
+        "waiting": waiting,
+        "none_waiting": none_waiting,
+        "all_waiting": all_waiting,
+        **resting,
+        "connect_s": connect_s,
+        "open_s": open_s,
+        "cancel_s": cancel_s,
+        "peers_mib": connected - resident,
+        "waiting_mib": full - connected,
+        "resident_mib": full,
+    }
+
+
+async def _probe(pair: Pair, count: int) -> Any:
+    """Return the cost of one more transfer, from each peer in turn."""
+    key = str(next(pair.seeds))
+    await pair.sender.call("offer", key=key, count=count)
+    costs = await pair.receiver.call("take", key=key, count=count)
+    await pair.check("akv", PAGE_BYTES, first=count)
+    return costs
