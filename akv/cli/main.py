@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
+from pathlib import Path
 
 from akv.cli import keygen, status
 from akv.cli.bench import command as bench
@@ -55,8 +56,29 @@ def _parser() -> argparse.ArgumentParser:
         help="reuse and save the prompt's prefix there; repeat it for tiers",
     )
     command = add("bench", "measure akv beside bare NIXL, between two processes or two hosts")
-    command.add_argument("--quick", action="store_true", help="fewer sizes and rounds, no stores")
-    command.add_argument("--only", choices=bench.PARTS, help="run one part")
+    command.add_argument(
+        "--quick",
+        action="store_true",
+        help="fewer sizes and rounds; only transfers, latency and planning; no gloo or Mooncake",
+    )
+    command.add_argument(
+        "--only",
+        action="append",
+        default=[],
+        choices=bench.PARTS,
+        metavar="PART",
+        help="run this part; it may be repeated. "
+        + "; ".join(f"{name}: {summary}" for name, summary in bench.PARTS.items()),
+    )
+    command.add_argument(
+        "--device",
+        choices=["cpu", "cuda"],
+        default="cpu",
+        help="where the pools are; cuda runs transfers and models (default: %(default)s)",
+    )
+    command.add_argument(
+        "--chart", type=Path, metavar="FILE", help="draw the rates as SVG; needs akv-runtime[bench]"
+    )
     command.add_argument(
         "--mib",
         type=int,
@@ -108,6 +130,10 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         between_hosts = args.listen or args.connect
         if args.only and between_hosts:
             parser.error("between two hosts only transfers are measured: leave --only out")
+        if args.device != "cpu" and between_hosts:
+            parser.error("between two hosts the pools are in host memory: leave --device out")
+        if args.chart and args.listen:
+            parser.error("--chart goes with --connect: the host that listens has no figures")
         if (args.key or args.insecure) and not between_hosts:
             parser.error("--key and --insecure go with --listen or --connect")
     match args.command:
@@ -123,9 +149,8 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
             work = remote.listen(args.listen, args.key, insecure=args.insecure)
         case "bench":
             peer = Peer(args.connect, args.key, args.insecure) if args.connect else None
-            work = bench.run(
-                quick=args.quick, mib=args.mib, only=args.only, peer=peer, as_json=args.json
-            )
+            options = bench.Options(args.quick, args.mib, args.only, peer, args.device, args.chart)
+            work = bench.run(options, as_json=args.json)
         case _:
             if importlib.util.find_spec("transformers") is None:
                 parser.error("the demo needs transformers: install akv-runtime[demo]")

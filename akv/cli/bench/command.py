@@ -1,29 +1,66 @@
 """Choosing the benchmark's parts and their sizes, running them, and printing the report."""
 
-from typing import Any
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from akv.cli.bench import latency, planning, scale, stores
+import torch
+
+from akv.cli.bench import chart, latency, lineup, planning, scale, stores
 from akv.cli.bench.pair import Peer, between_hosts, on_this_host
 from akv.cli.bench.report import lines
 from akv.cli.bench.transfers import Race
 from akv.cli.bench.workload import WrongBytesError
 from akv.cli.terminal import print_json, progress
+from akv.errors import ConfigError
 
-PARTS = "transfers", "latency", "planning", "mixed", "scale", "stores"
-QUICK_PARTS = PARTS[:3]
+PARTS = {
+    "transfers": "large transfers by fragment size, beside bare NIXL, gloo and Mooncake",
+    "latency": "one page alone and many at once, beside a ZeroMQ round trip",
+    "planning": "the cost of planning a very long request",
+    "models": "large transfers of Llama-70B and DeepSeek pages",
+    "mixed": "one page beside a stream of four times --mib",
+    "scale": "many peers and many waiting transfers",
+    "stores": "fetches and lookups, beside a plain reader",
+}
+_QUICK_PARTS = {"transfers", "latency", "planning"}
+_RACES = {"transfers", "models"}
+
 KiB = 1024
 QUICK = (256, 4 * KiB, 32 * KiB, 256 * KiB), 5, 1.0  # sizes, rounds, seconds of idling
-FULL = (256, KiB, 4 * KiB, 16 * KiB, 32 * KiB, 256 * KiB), 15, 10.0
-LATENCY = (8, 3, 640), (24, 5, 1280)  # quick and full: rounds, bursts, transfers in a burst
-SCALE = (64, 10_000), (640, 100_000)  # peers, waiting transfers
-REST = 1.0, 8.0  # quick and full, in seconds. The second spans a heartbeat to every peer.
+FULL = (256, KiB, 4 * KiB, 16 * KiB, 32 * KiB, 256 * KiB), 9, 8.0
+# Each of these pairs is for --quick, and then for the full benchmark.
+MODEL_ROUNDS = 1, 5
+LATENCY = (8, 3, 640), (24, 5, 1280)  # rounds, bursts, transfers in a burst
+MIXED_SAMPLES = 20, 200
+REST = 1.0, 8.0  # seconds; the longer spans a heartbeat to every peer
+STORE_ROUNDS = 3, 9
+
+# --quick runs only the first size of these two.
 PLANNING = (128_000, 3), (1_280_000, 3)  # tokens, rounds
+# Peers, waiting transfers and transport. 640 NIXL agents would take 10 GB, and minutes to start.
+SCALE = (64, 10_000, "nixl"), (640, 100_000, "tcp")
 
 
-async def run(*, quick: bool, mib: int, only: str | None, peer: Peer | None, as_json: bool) -> int:
-    parts = ("transfers",) if peer else (only,) if only else QUICK_PARTS if quick else PARTS
+class Options(NamedTuple):
+    quick: bool
+    mib: int
+    only: list[str]
+    peer: Peer | None
+    device: str
+    chart: Path | None
+
+    @property
+    def parts(self) -> set[str]:
+        if self.peer or self.only:
+            return set(self.only or ["transfers"])
+        return _RACES if self.device == "cuda" else _QUICK_PARTS if self.quick else set(PARTS)
+
+
+async def run(options: Options, *, as_json: bool) -> int:
+    _check(options)
     try:
-        report = await _measure(set(parts), mib << 20, peer, quick=quick)
+        report = await _measure(options)
     except WrongBytesError as error:
         progress(f"akv bench: {error}")
         return 1
@@ -31,27 +68,62 @@ async def run(*, quick: bool, mib: int, only: str | None, peer: Peer | None, as_
         print_json(report)
     else:
         print(*lines(report), sep="\n")
+    if options.chart:
+        chart.draw(report, options.chart)
     return 0
 
 
-async def _measure(
-    parts: set[str], most_bytes: int, peer: Peer | None, *, quick: bool
-) -> dict[str, Any]:
-    report: dict[str, Any] = {}
-    if parts & {"transfers", "latency"}:
-        async with between_hosts(peer) if peer else on_this_host() as pair:
-            if "transfers" in parts:
-                report |= await Race(pair, most_bytes).measure(*(QUICK if quick else FULL))
-            if "latency" in parts:
-                report |= await latency.measure(pair, *LATENCY[not quick])
+def _check(options: Options) -> None:
+    """Refuse now what would otherwise fail after minutes."""
+    if options.device == "cuda":
+        if options.parts - _RACES:
+            raise ConfigError("--device cuda measures only transfers and models")
+        if not torch.cuda.is_available():
+            raise ConfigError(
+                "--device cuda needs a GPU and a CUDA build of torch, which sees none"
+            )
+    if options.chart:
+        if not options.parts & _RACES:
+            raise ConfigError("--chart draws transfers and models, and --only names neither")
+        chart.check(options.chart)
+
+
+async def _measure(options: Options) -> dict[str, Any]:
+    parts, most_bytes, full = options.parts, options.mib << 20, not options.quick
+    report = await _between_two(options) if parts & {*_RACES, "latency"} else {}
     if "planning" in parts:
         progress("planning long requests")
-        report["planning"] = [planning.measure(*c) for c in PLANNING[: 1 if quick else None]]
+        report["planning"] = [planning.measure(*size) for size in PLANNING[: None if full else 1]]
     if "mixed" in parts:
-        report["mixed"] = await latency.beside_a_stream(4 * most_bytes, 20 if quick else 200)
+        report["mixed"] = await latency.beside_a_stream(4 * most_bytes, MIXED_SAMPLES[full])
     if "scale" in parts:
-        sizes = SCALE[: 1 if quick else None]
-        report["scale"] = [await scale.measure(*size, REST[not quick]) for size in sizes]
+        sizes = SCALE[: None if full else 1]
+        report["scale"] = [await scale.measure(*size, REST[full]) for size in sizes]
     if "stores" in parts:
-        report["stores"] = await stores.measure(most_bytes, 3 if quick else 9)
+        report["stores"] = await stores.measure(most_bytes, STORE_ROUNDS[full])
+    return report
+
+
+async def _between_two(options: Options) -> dict[str, Any]:
+    """Run the parts that share one pair of processes."""
+    parts, peer, full, cuda = (
+        options.parts,
+        options.peer,
+        not options.quick,
+        options.device == "cuda",
+    )
+    report: dict[str, Any] = {}
+    async with between_hosts(peer) if peer else on_this_host(device=options.device) as pair:
+        async with AsyncExitStack() as stack:
+            rivals = None
+            if full and parts & _RACES and not peer and not cuda:
+                rivals = await stack.enter_async_context(lineup.installed())
+                report["skipped"] = rivals.skipped
+            race = Race(pair, rivals, options.mib << 20, cuda=cuda)
+            if "transfers" in parts:
+                report |= await race.fragments(*(FULL if full else QUICK))
+            if "models" in parts:
+                report["models"] = await race.models(MODEL_ROUNDS[full])
+        if "latency" in parts:
+            report |= await latency.measure(pair, *LATENCY[full])
     return report

@@ -23,20 +23,24 @@ _PEER = akv.Settings(staging_bytes=128 << 10, slot_bytes=64 << 10, spare_bytes=0
 class Member(Side):
     """The peers send, and share one cache. The measured runtime receives."""
 
-    async def open_peers(self, count: int) -> list[str]:
+    async def open_peers(self, count: int, transport: str) -> list[str]:
         cache = self._cache(PAGE_BYTES)
-        self._peers = [await self._enter(cache, "local", _PEER) for _ in range(count)]
+        self._peers = [
+            await self._enter(cache, settings=_PEER, transport=transport) for _ in range(count)
+        ]
         return [peer.endpoint for peer in self._peers]
 
     async def offer(self, key: str, count: int) -> None:
         """Open a send of each of the first drawn pages, on the peers in turn."""
-        for number, page in enumerate(self._workload.sources[:count]):
+        for number, page in enumerate(self._pages[:count]):
             peer = self._peers[number % len(self._peers)]
             peer.send(akv.Ticket(f"{key}-{number}", source=peer.endpoint, tokens=1), [page])
 
-    async def open_hub(self, most_receives: int) -> None:
+    async def open_hub(self, most_receives: int, transport: str) -> None:
         settings = akv.Settings(max_receives=max(most_receives, akv.Settings().max_receives))
-        self._runtime = await self._enter(self._cache(PAGE_BYTES), "local", settings)
+        self._runtime = await self._enter(
+            self._cache(PAGE_BYTES), settings=settings, transport=transport
+        )
 
     async def connect(self, sources: list[str]) -> None:
         self._sources = sources
@@ -61,7 +65,7 @@ class Member(Side):
     async def wait_for_prefill(self, first: int) -> None:
         """Open a receive that no send answers, for each drawn page from `first` on."""
         self._waiting = []
-        for number in range(first, len(self._workload.destinations)):
+        for number in range(first, len(self._pages)):
             self._waiting.append(self._receive("waiting", number))
             if number % _CALLS_AT_ONCE == 0:
                 await asyncio.sleep(0)
@@ -93,7 +97,7 @@ class Member(Side):
     def _receive(self, key: str, number: int) -> akv.Transfer:
         source = self._sources[number % len(self._sources)]
         ticket = akv.Ticket(f"{key}-{number}", source=source, tokens=1)
-        return self._runtime.receive(ticket, [self._workload.destinations[number]], timeout=3600)
+        return self._runtime.receive(ticket, [self._pages[number]], timeout=3600)
 
 
 if __name__ == "__main__":

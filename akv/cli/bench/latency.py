@@ -76,7 +76,7 @@ async def _beside(
     pair: Pair, source: str, size: int, large: int, small: int
 ) -> tuple[list[float], float]:
     seed = next(pair.seeds)
-    await pair.both("draw", fragment_bytes=size, total_bytes=(large + small) * size, seed=seed)
+    await pair.both("draw", shape=size, total_bytes=(large + small) * size, seed=seed)
     _, (times, seconds) = await pair.both(
         "beside", key=str(seed), source=source, large=large, small=small
     )

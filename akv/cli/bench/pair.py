@@ -28,23 +28,31 @@ class Pair:
     async def both(self, method: str, **arguments: Any) -> list[Any]:
         return await together(*(w.call(method, **arguments) for w in (self.sender, self.receiver)))
 
+    async def start(self, **setup: Any) -> None:
+        await together(
+            self.sender.call("start", sends=True, **setup),
+            self.receiver.call("start", sends=False, **setup),
+        )
+
     @asynccontextmanager
-    async def runtimes(self, link: str, size: int) -> AsyncIterator[str]:
+    async def runtimes(self, link: str, shape: int | str) -> AsyncIterator[str]:
         """Open a runtime on each side, and give the sender's endpoint."""
-        source, _ = await self.both("open_runtime", link=link, fragment_bytes=size)
+        source, _ = await self.both("open_runtime", link=link, shape=shape)
         yield source
         await self.both("close_runtime")
 
     @asynccontextmanager
-    async def checked(self, name: str, size: int, total: int, seed: int) -> AsyncIterator[None]:
-        """Draw fragments for the body to move, and check them afterwards."""
-        await self.both("draw", fragment_bytes=size, total_bytes=total, seed=seed)
-        yield
-        await self.check(name, size)
+    async def checked(
+        self, name: str, shape: int | str, total: int, seed: int
+    ) -> AsyncIterator[int]:
+        """Draw pages for the body to move, give their bytes, and check them afterwards."""
+        yield (await self.both("draw", shape=shape, total_bytes=total, seed=seed))[0]
+        await self.check(name, shape)
 
-    async def check(self, name: str, size: int, first: int | None = None) -> None:
+    async def check(self, name: str, shape: int | str, first: int | None = None) -> None:
         if not await self.receiver.call("check", first=first):
-            raise WrongBytesError(f"{name} delivered wrong bytes at {size}-byte fragments")
+            pages = shape if isinstance(shape, str) else f"fragments of {shape} bytes"
+            raise WrongBytesError(f"{name} delivered wrong bytes for {pages}")
 
 
 @asynccontextmanager
@@ -52,10 +60,8 @@ async def on_this_host(module: str = WORKER, **setup: Any) -> AsyncIterator[Pair
     # It would override the choice of link, for every contender and without a word.
     env = {name: value for name, value in os.environ.items() if name != "UCX_TLS"}
     async with spawn("sender", module, env) as one, spawn("receiver", module, env) as other:
-        await together(
-            one.call("start", sends=True, **setup), other.call("start", sends=False, **setup)
-        )
-        yield Pair(one, other)
+        await (pair := Pair(one, other)).start(**setup)
+        yield pair
 
 
 @asynccontextmanager

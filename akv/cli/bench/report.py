@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+_RIVALS = {"nixl": "NIXL", "gloo": "gloo", "mooncake": "Mooncake"}
+_CEILINGS = {"contiguous": "contiguous", "copy": "device copy"}
 _COST = "{call_ms:.3f} ms to call, {transfer_ms:.2f} ms in all, {cpu_ms:.2f} ms of CPU"
 _SCALE = (
     "  idle: {idle_cpu:.2%} of a core; "
@@ -15,14 +17,13 @@ _SCALE = (
 
 def lines(report: dict[str, Any]) -> Iterator[str]:
     if "cases" in report:
-        yield "link     fragment  akv GB/s  NIXL GB/s   ratio  contiguous GB/s  share"
-        for link, size, akv, nixl, contiguous in map(dict.values, report["cases"]):
-            yield (
-                f"{link:7} {size:9} {akv:9.2f} {nixl:10.3f} {akv / nixl:6.2f}x "
-                f"{contiguous:16.2f} {akv / contiguous:6.0%}"
-            )
+        yield from _rates(report["cases"])
         yield f"idle: {report['idle_cpu']:.2%} of a core"
         yield f"loop lag under load: {report['loop_lag_p99_ms']:.1f} ms at p99"
+    if "models" in report:
+        yield from _rates(report["models"])
+    for name, reason in report.get("skipped", {}).items():
+        yield f"skipped {name}: {reason}"
     if "latency_ms" in report:
         ms, rate, trip = (report[key] for key in ("latency_ms", "transfers_per_s", "zmq_rtt_ms"))
         yield f"one page: {ms:.3f} ms, or {ms / trip:.1f} bare ZeroMQ round trips of {trip:.3f} ms"
@@ -36,7 +37,7 @@ def lines(report: dict[str, Any]) -> Iterator[str]:
                 "{samples:8} {stream_gbps:12.2f}"
             ).format_map(row)
     for row in report.get("scale", ()):
-        yield "{peers} peers and {waiting:,} waiting transfers:".format_map(row)
+        yield "{peers} peers and {waiting:,} waiting transfers, on {transport}:".format_map(row)
         yield "  one more transfer: " + _COST.format_map(row["all_waiting"])
         yield "  with none waiting: " + _COST.format_map(row["none_waiting"])
         yield from (line.format_map(row) for line in _SCALE)
@@ -54,3 +55,25 @@ def lines(report: dict[str, Any]) -> Iterator[str]:
                 f"{store} lookup of 32,000 tokens: {ms:.0f} ms, round trips: {trips:g}, "
                 f"loop lag: {lag:.1f} ms at p99"
             )
+
+
+def _rates(cases: list[dict[str, Any]]) -> Iterator[str]:
+    """Tabulate each contender's GB/s, with akv's as a multiple or a share of it."""
+    others = [key for key in _RIVALS | _CEILINGS if any(f"{key}_gbps" in case for case in cases)]
+    table = [["link", "fragment", "akv GB/s"]]
+    for key in others:
+        table[0] += [_RIVALS[key], "ratio"] if key in _RIVALS else [_CEILINGS[key], "share"]
+    for case in cases:
+        ours = case["akv_gbps"]
+        table.append(row := [case["link"], str(case["fragment_bytes"]), f"{ours:.2f}"])
+        for key in others:
+            if (theirs := case.get(f"{key}_gbps")) is None:
+                row += ["-", "-"]
+            elif key in _RIVALS:
+                row += [f"{theirs:.3f}", f"{ours / theirs:.2f}x"]
+            else:
+                row += [f"{theirs:.2f}", f"{ours / theirs:.0%}"]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for (link, *cells), case in zip(table, [{}, *cases], strict=True):
+        aligned = [link.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), case.get("model", "")]
+        yield "  ".join(aligned).rstrip()

@@ -11,15 +11,15 @@ _MEMBER = "akv.cli.bench.crowd"
 _LEAST_PROBES = 128
 
 
-async def measure(peers: int, waiting: int, rest: float) -> dict[str, Any]:
+async def measure(peers: int, waiting: int, transport: str, rest: float) -> dict[str, Any]:
     progress(f"{peers} peers and {waiting:,} waiting transfers")
     probes = max(peers, _LEAST_PROBES)
     async with on_this_host(_MEMBER) as pair:
         crowd, hub = pair.sender, pair.receiver
-        sources = await crowd.call("open_peers", count=peers)
-        await hub.call("open_hub", most_receives=waiting + 1)
+        sources = await crowd.call("open_peers", count=peers, transport=transport)
+        await hub.call("open_hub", most_receives=waiting + 1, transport=transport)
         await pair.both(
-            "draw", fragment_bytes=PAGE_BYTES, total_bytes=(probes + waiting) * PAGE_BYTES, seed=0
+            "draw", shape=PAGE_BYTES, total_bytes=(probes + waiting) * PAGE_BYTES, seed=0
         )
         started, resident = time.monotonic(), await hub.call("resident_mib")
         await hub.call("connect", sources=sources)
@@ -42,6 +42,7 @@ async def measure(peers: int, waiting: int, rest: float) -> dict[str, Any]:
     return {
         "peers": peers,
         "waiting": waiting,
+        "transport": transport,
         "none_waiting": none_waiting,
         "all_waiting": all_waiting,
         **resting,

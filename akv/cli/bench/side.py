@@ -5,19 +5,27 @@ import time
 from contextlib import AsyncExitStack
 from typing import Any
 
+import numpy as np
 import torch
 
 import akv
 from akv.cli.bench import workload
+from akv.cli.bench.models import MODELS
 from akv.registry import Registry
 
 
 class Side:
+    """A *shape* is a model's name, or the size of a page that is a single fragment."""
+
     def __init__(self) -> None:
         self._exits = AsyncExitStack()
 
     async def start(
-        self, sends: bool, site: list[Any] | None = None, pool_bytes: int = workload.POOL_BYTES
+        self,
+        sends: bool,
+        site: list[Any] | None = None,
+        pool_bytes: int = workload.POOL_BYTES,
+        device: str = "cpu",
     ) -> None:
         self._sends, self._place = sends, dict[str, Any]()
         self._loopback = site is None or Registry([site[0]]).loopback
@@ -29,45 +37,58 @@ class Side:
                 "key": key,
                 "insecure": insecure,
             }
-        self._pool = workload.source_pool(pool_bytes)
+        pool = workload.source_pool(pool_bytes).view(np.uint8)
         if not sends:
-            self._pool.fill(0)
+            pool.fill(0)
+        self._memory = torch.from_numpy(pool).to(device)
 
-    async def open_runtime(self, link: str, fragment_bytes: int) -> str:
-        self._runtime = await self._enter(self._cache(fragment_bytes), link, akv.Settings())
+    async def open_runtime(self, link: str, shape: int | str) -> str:
+        options = {"engine_config": workload.ENGINE_CONFIG[link]}
+        self._runtime = await self._enter(self._cache(shape), transport_options=options)
         return self._runtime.endpoint
 
     async def close_runtime(self) -> None:
         await self._exits.aclose()
 
-    async def draw(self, fragment_bytes: int, total_bytes: int, seed: int) -> None:
-        self._workload = workload.draw(fragment_bytes, total_bytes, seed, self._pool.nbytes)
+    async def draw(self, shape: int | str, total_bytes: int, seed: int) -> int:
+        """Choose what to move next. Return its bytes, which are whole pages."""
+        if isinstance(shape, str):
+            tables, self._workload = MODELS[shape].draw(total_bytes, seed, self._memory.nbytes)
+            self._page_tokens = MODELS[shape].axes["token"]
+        else:
+            self._workload = workload.draw(shape, total_bytes, seed, self._memory.nbytes)
+            tables, self._page_tokens = list(self._workload[1:]), 1
+        self._pages = tables[not self._sends]
+        return self._workload.total_bytes
 
     async def check(self, first: int | None = None) -> bool:
         """Check and clear all that was drawn, or its `first` fragments."""
         size, sources, destinations = self._workload
         moved = workload.Workload(size, sources[:first], destinations[:first])
-        return workload.check_and_clear(self._pool, moved)
+        right = workload.check_and_clear(self._memory.cpu().numpy().view(np.uint64), moved)
+        if self._memory.is_cuda:  # that cleared a copy
+            self._memory.zero_()
+            torch.cuda.synchronize()
+        return right
 
-    def _cache(self, fragment_bytes: int) -> akv.Cache:
-        """View the pool as a cache whose pages are single fragments."""
-        tensor = torch.from_numpy(self._pool).view(torch.uint8).view(-1, 1, fragment_bytes)
-        return akv.Cache.from_tensors(tensor, axes="page token byte")
+    def _cache(self, shape: int | str) -> akv.Cache:
+        if isinstance(shape, str):
+            return MODELS[shape].cache(self._memory, sends=self._sends)
+        return akv.Cache.from_tensors(self._memory.view(-1, 1, shape), axes="page token byte")
 
-    async def _enter(self, cache: akv.Cache, link: str, settings: akv.Settings) -> akv.Runtime:
+    async def _enter(self, cache: akv.Cache, **options: Any) -> akv.Runtime:
         runtime = akv.Runtime(
             cache,
             akv.Scope(model="bench", revision="1"),
-            settings=settings,
-            transport_options={"engine_config": workload.ENGINE_CONFIG[link]},
+            **options,
             **self._place,
         )
         return await self._exits.enter_async_context(runtime)
 
     def _start(self, key: str, source: str, part: slice = slice(None)) -> akv.Transfer:
         """Start this side's half of a transfer of the drawn pages, or of a part of them."""
-        pages = (self._workload.sources if self._sends else self._workload.destinations)[part]
-        ticket = akv.Ticket(key, source=source, tokens=len(pages))
+        pages = self._pages[part]
+        ticket = akv.Ticket(key, source=source, tokens=len(pages) * self._page_tokens)
         return (self._runtime.send if self._sends else self._runtime.receive)(ticket, pages)
 
 

@@ -42,7 +42,7 @@ class SmallSide(Side):
     async def one_by_one(self, key: str, source: str) -> list[tuple[float, float]]:
         """Move each drawn page alone. Return the times of each call and of its outcome."""
         times = []
-        for page in range(len(self._workload.sources)):
+        for page in range(len(self._pages)):
             called = await until(await self._agree_on_a_time())
             await self._start_page(key, source, page)
             times.append((called, time.monotonic()))
@@ -50,7 +50,7 @@ class SmallSide(Side):
 
     async def many_at_once(self, key: str, source: str, in_flight: int) -> tuple[float, float]:
         """Move each drawn page alone. Return the times of the first call and the last outcome."""
-        pages = iter(range(len(self._workload.sources)))
+        pages = iter(range(len(self._pages)))
 
         async def keep_one_in_flight() -> None:
             for page in pages:

@@ -4,6 +4,8 @@ import asyncio
 import time
 from typing import Any
 
+import torch
+
 from akv.cli.bench import workload
 from akv.cli.bench.baseline import BareNixl
 from akv.cli.bench.side import until
@@ -13,7 +15,7 @@ from akv.cli.children import serve
 
 class Worker(SmallSide):
     async def open_link(self, link: str) -> dict[str, Any]:
-        self._bare = BareNixl(self._pool, link, loopback=self._loopback)
+        self._bare = BareNixl(self._memory, link, loopback=self._loopback)
         return {"metadata": self._bare.metadata.hex(), "address": self._bare.address}
 
     async def connect_bare(self, metadata: str, address: int) -> None:
@@ -26,6 +28,17 @@ class Worker(SmallSide):
         elapsed = self._bare.write(self._workload)
         self._bare.dismiss()
         return elapsed
+
+    async def time_copy(self, size: int) -> float | None:
+        """Return the device's own time for one contiguous copy, or `None` if it went wrong."""
+        source = self._memory[:size]
+        destination = torch.zeros_like(source)
+        before, after = (torch.Event("cuda", enable_timing=True) for _ in range(2))
+        before.record()
+        destination.copy_(source)
+        after.record()
+        after.synchronize()
+        return before.elapsed_time(after) / 1e3 if torch.equal(destination, source) else None
 
     async def run_akv(self, key: str, source: str, at: float) -> tuple[float, float]:
         """Call akv at the time `at`. Return the times of the call and of the outcome."""

@@ -26,6 +26,10 @@ class Workload(NamedTuple):
     sources: NDArray[np.int64]
     destinations: NDArray[np.int64]
 
+    @property
+    def total_bytes(self) -> int:
+        return self.fragment_bytes * len(self.sources)
+
 
 async def lags_during(work: asyncio.Future[Any]) -> list[float]:
     """Return how late each of a row of short sleeps ended, until `work` was done."""
@@ -71,7 +75,8 @@ def check_and_clear(pool: Pool, workload: Workload) -> bool:
     sources, destinations = (
         (places[:, None] * split + np.arange(split)).ravel() for places in workload[1:]
     )
-    rows, within = pool.view(np.int64).reshape(-1, words), np.arange(1, words + 1)
+    rows = pool.view(np.int64)[: len(pool) // words * words].reshape(-1, words)
+    within = np.arange(1, words + 1)
     right, step = True, _CHECKED_AT_ONCE // row_bytes
     for start in range(0, len(sources), step):
         here = slice(start, start + step)
