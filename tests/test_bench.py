@@ -4,12 +4,19 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import asynccontextmanager
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+import torch
 
-from akv.cli.bench import command, stores, workload
+from akv.cli.bench import chart, command, latency, lineup, pair, scale, stores, workload
+from akv.cli.bench.crowd import Member
+from akv.cli.bench.models import MODELS
+from akv.cli.bench.report import lines
+from akv.cli.bench.worker import Worker
 from akv.cli.main import main
 from akv.runtime.keys import generate
 from tests.support.servers import program
@@ -20,6 +27,7 @@ def test_the_quick_benchmark_reports_every_case(capsys, monkeypatch):
     monkeypatch.setattr(command, "LATENCY", [(1, 1, 200)])
     assert main(["bench", "--quick", "--json", "--mib", "1"]) == 0
     report = json.loads(capsys.readouterr().out)
+    assert "per round trip" in "".join(lines(report))
     assert min(map(report.pop, ["latency_ms", "transfers_per_s", "zmq_rtt_ms"])) > 0
     assert set(report) == {"cases", "idle_cpu", "loop_lag_p99_ms", "planning"}
     assert [row.pop("tokens") for row in report["planning"]] == [128_000]
@@ -30,6 +38,110 @@ def test_the_quick_benchmark_reports_every_case(capsys, monkeypatch):
     for case in report["cases"]:
         assert set(case) == {"akv_gbps", "nixl_gbps", "contiguous_gbps"}
         assert min(case.values()) > 0
+
+
+@pytest.fixture
+def in_one_process(monkeypatch):
+    """Run the workers on the test's loop, which saves importing torch twice."""
+
+    class Here:
+        def __init__(self, worker):
+            self._worker = worker
+
+        async def call(self, method, /, **arguments):
+            return json.loads(json.dumps(await getattr(self._worker, method)(**arguments)))
+
+    @asynccontextmanager
+    async def spawn(name, module, env):
+        worker = Worker() if module == pair.WORKER else Member()
+        try:
+            yield Here(worker)
+        finally:
+            await worker.close_runtime()
+
+    monkeypatch.setattr(pair, "spawn", spawn)
+
+
+@pytest.mark.usefixtures("in_one_process")
+async def test_single_pages_are_timed_beside_a_stream_on_both_links(monkeypatch):
+    monkeypatch.setattr(latency, "STREAM_PAGE_BYTES", [32768])
+    rows = await latency.beside_a_stream(4 << 20, samples=4)
+    assert [row["link"] for row in rows] == ["local", "tcp"]
+    assert all(row["samples"] >= 4 and 0 < row["p50_ms"] <= row["p99_ms"] for row in rows)
+    assert "stream of 4 MiB" in "".join(lines({"mixed": rows}))
+
+
+@pytest.mark.usefixtures("in_one_process")
+async def test_one_more_transfer_is_timed_with_and_without_others_waiting():
+    row = await scale.measure(3, 100, "tcp", rest=0.02)
+    assert min(*row["none_waiting"].values(), *row["all_waiting"].values()) > 0
+    assert "3 peers and 100 waiting" in "".join(lines({"scale": [row]}))
+
+
+@pytest.mark.usefixtures("in_one_process")
+async def test_the_fragments_that_the_others_get_are_those_that_akv_moves_for_each_model():
+    assert [(model.fragment_bytes, model.page_bytes) for model in MODELS.values()] == [
+        (4096, 640 << 10),
+        (4096, 640 << 10),
+        (256, 640 << 10),
+        (64 * 576 * 2, 61 * 64 * 576 * 2),
+    ]
+    async with pair.on_this_host(pool_bytes=16 << 20) as two:
+        for name, model in MODELS.items():
+            async with (
+                two.runtimes("local", name) as source,
+                two.checked("akv", name, 2 * model.page_bytes, seed=1) as moved,
+            ):
+                await two.both("run_akv", key="1", source=source, at=0)
+            assert moved == 2 * model.page_bytes
+            with pytest.raises(workload.WrongBytesError, match=name):
+                await two.check("nothing", name)
+
+
+async def test_the_other_libraries_deliver_every_byte_or_are_named_as_skipped():
+    async with lineup.installed() as rivals:
+        assert sorted([*rivals.names, *rivals.skipped]) == ["gloo", "mooncake"]
+        assert "gloo" in rivals.names
+        for name in rivals.names:
+            for shape in "DeepSeek MLA", 32768, 256 << 10:
+                async with rivals.pair.checked(name, shape, 24 << 20, seed=1):
+                    await rivals.pair.both("run_rival", name=name, at=0)
+
+
+def test_equal_figures_give_an_equal_chart(tmp_path):
+    pytest.importorskip("matplotlib")
+    local = {"link": "local", "fragment_bytes": 4096, "akv_gbps": 2.0, "nixl_gbps": 1.0}
+    cases = [local, local | {"link": "tcp", "gloo_gbps": 0.5}]
+    report = {"cases": cases, "models": [case | {"model": "A model"} for case in cases]}
+    for name in "one.svg", "other.svg":
+        chart.draw(report, tmp_path / name)
+    drawn = (tmp_path / "one.svg").read_bytes()
+    assert drawn == (tmp_path / "other.svg").read_bytes()
+    assert {"akv", "gloo", "TCP", "A model"} <= set(ElementTree.fromstring(drawn).itertext())
+    assert "4.00x" in "".join(lines({"models": report["models"]}))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "missing", "complaint"),
+    [
+        ("--chart chart.svg", "matplotlib.figure", "akv-runtime[bench]"),
+        ("--chart chart.png", None, "ends in .svg"),
+        ("--chart nowhere/chart.svg", None, "cannot write"),
+        ("--chart chart.svg --only latency", None, "names neither"),
+        ("--device cuda", None, "needs a GPU"),
+        ("--device cuda --only scale", None, "only transfers and models"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_any_measuring(
+    capsys, monkeypatch, tmp_path, arguments, missing, complaint
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(pair, "spawn", None)
+    if missing:
+        monkeypatch.setitem(sys.modules, missing, None)
+    assert main(["bench", *arguments.split()]) == 2
+    assert complaint in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("size", [256, 2 << 20])

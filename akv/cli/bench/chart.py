@@ -35,15 +35,15 @@ _STYLE = {
 
 def check(path: Path) -> None:
     """Raise `ConfigError` if `draw` could not work."""
-    try:
-        importlib.import_module("matplotlib.figure")
-    except ImportError:
-        raise ConfigError("--chart needs matplotlib: install akv-runtime[bench]") from None
     if path.suffix.lower() != ".svg":
         raise ConfigError(f"--chart writes SVG, so name a file that ends in .svg, not {path}")
     target = path if path.exists() else path.parent
     if path.is_dir() or not path.parent.is_dir() or not os.access(target, os.W_OK):
         raise ConfigError(f"cannot write the chart to {path}")
+    try:
+        importlib.import_module("matplotlib.figure")
+    except ImportError:
+        raise ConfigError("--chart needs matplotlib: install akv-runtime[bench]") from None
 
 
 def draw(report: dict[str, Any], path: Path) -> None:
