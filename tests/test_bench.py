@@ -72,7 +72,8 @@ async def test_single_pages_are_timed_beside_a_stream_on_both_links(monkeypatch)
 
 
 @pytest.mark.usefixtures("in_one_process")
-async def test_one_more_transfer_is_timed_with_and_without_others_waiting():
+async def test_one_more_transfer_is_timed_with_and_without_others_waiting(monkeypatch):
+    monkeypatch.setattr(scale, "_PROBES", 6)
     row = await scale.measure(3, 100, "tcp", rest=0.02)
     assert min(*row["none_waiting"].values(), *row["all_waiting"].values()) > 0
     assert "3 peers and 100 waiting" in "".join(lines({"scale": [row]}))

@@ -8,12 +8,12 @@ from akv.cli.bench.pair import Pair, on_this_host
 from akv.cli.terminal import progress
 
 _MEMBER = "akv.cli.bench.crowd"
-_LEAST_PROBES = 128
+_PROBES = 128
 
 
 async def measure(peers: int, waiting: int, transport: str, rest: float) -> dict[str, Any]:
     progress(f"{peers} peers and {waiting:,} waiting transfers")
-    probes = max(peers, _LEAST_PROBES)
+    probes = max(peers, _PROBES)
     async with on_this_host(_MEMBER) as pair:
         crowd, hub = pair.sender, pair.receiver
         sources = await crowd.call("open_peers", count=peers, transport=transport)
@@ -23,16 +23,16 @@ async def measure(peers: int, waiting: int, transport: str, rest: float) -> dict
         )
         started, resident = time.monotonic(), await hub.call("resident_mib")
         await hub.call("connect", sources=sources)
-        await _probe(pair, probes)
+        await _probe(pair, peers)
         connect_s, connected = time.monotonic() - started, await hub.call("resident_mib")
-        none_waiting = await _probe(pair, probes)
+        none_waiting = await _probe(pair, _PROBES)
 
         started = time.monotonic()
         await hub.call("wait_for_prefill", first=probes)
         await _probe(pair, peers)  # each peer answers this after the claims that came before it
         open_s = time.monotonic() - started
         resting = await hub.call("rest", seconds=rest)
-        all_waiting, full = await _probe(pair, probes), await hub.call("resident_mib")
+        all_waiting, full = await _probe(pair, _PROBES), await hub.call("resident_mib")
 
         started = time.monotonic()
         await hub.call("cancel")
