@@ -61,7 +61,7 @@ class TransportSpec:
 
     Attributes:
         name: Unique to this start of this runtime.
-        memory: The kind of all its memory, as a torch device type such as "cpu" or "cuda".
+        memory: The kind of the cache's memory, as a torch device type such as "cpu" or "cuda".
         device: The index of that device.
         host: The name or IP address on which the runtime listens.
         loopback: That is a loopback address, and the transport should use no other.
@@ -168,6 +168,13 @@ class Transport(Protocol):
     def exclusive(self) -> bool:
         """Whether a process can have only one of its class at a time."""
 
+    @property
+    def in_place(self) -> bool:
+        """Whether it registers `TransportSpec.memory`, which all its regions then are.
+
+        If not, they are host memory: the runtime's slots, through which every piece is staged.
+        """
+
     async def start(self, regions: list[Region]) -> None:
         """Learn the memory that inlets and outlets serve. There may be none yet."""
 
@@ -201,5 +208,5 @@ class TransportFactory(Protocol):
         """Check `spec` and return a transport that has not yet acquired anything.
 
         Raises:
-            ValueError: An option is wrong, or the transport cannot carry this kind of memory.
+            ValueError: An option is wrong, or the transport cannot serve this kind of memory.
         """

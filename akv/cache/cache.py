@@ -112,15 +112,16 @@ class Cache:
 
         Raises:
             PageError: The range is not aligned, or some of it is mapped already.
-            OSError: The kernel refused the memory. Nothing has changed.
+            OSError: The kernel or the driver refused the memory. Nothing has changed.
         """
         await self._extents.grow(self._spaces[self._name(group)], pages, domain)
 
     async def shrink(self, pages: range, *, group: str | None = None) -> None:
-        """Give the memory behind pages back to the host. Other pages keep their numbers.
+        """Give the memory behind pages back. Other pages keep their numbers.
 
         No new lease is given on them. It waits for those that there are, quarantine included, and
-        cancelling that wait undoes the call. Then every runtime deregisters the memory.
+        for the work that is queued on the caller's CUDA stream. Cancelling that wait undoes the
+        call. Then every runtime deregisters the memory.
 
         Raises:
             PageError: The range is not aligned or not mapped, or a pool has allocated some of it.

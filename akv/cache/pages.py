@@ -40,8 +40,13 @@ def page_numbers(table: Table, group: GroupLayout, entries: int | None = None) -
 
     Past `entries`, engines pad a table with anything.
     """
+    if isinstance(table, torch.Tensor) and not table.is_cpu:
+        raise PageError(
+            f"pages must be on the host, not on {table.device}: reading them there would block "
+            "the loop until the device's queued work is over. Pass the scheduler's own copy"
+        )
     try:
-        given = np.asarray(table.cpu() if isinstance(table, torch.Tensor) else table)
+        given = np.asarray(table)
     except (TypeError, ValueError, RuntimeError) as error:
         raise PageError(f"pages must be a flat sequence of integers: {error}") from None
     if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):

@@ -3,7 +3,6 @@
 import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 
 from akv.cache import placement
 from akv.cache.cache import Cache
+from akv.cache.device import completed_on, upload
 from akv.cache.layout import NO_PAGE, GroupLayout, Ints
 from akv.cache.lender import Space, check_domain
 from akv.cache.pages import Pages, check_distinct, label, page_numbers, tables_in
@@ -257,17 +257,15 @@ class PagePool:
         for table, space in zip(tables, self._spaces, strict=True):
             space.allocated[table[table != NO_PAGE]] = allocated
 
-    @torch.inference_mode()
     def _copy(self, old: list[Ints], new: list[Ints], stream: torch.cuda.Stream | None) -> None:
         """On the caller's stream, so that it follows the work that writes the pages."""
-        with stream or ExitStack(), ExitStack() as afterwards:
-            if stream is not None:
-                afterwards.callback(stream.synchronize)
-            for group, sources, targets in zip(self._cache.groups.values(), old, new, strict=True):
+        with completed_on(stream):
+            for group, *tables in zip(self._cache.groups.values(), old, new, strict=True):
+                sources, targets = (upload(table, self._cache.device) for table in tables)
                 for view in group._views:
                     pages = view.tensor.movedim(view.axes.index("page"), 0)
                     pages = pages[..., None].view(torch.uint8)
-                    pages[torch.from_numpy(targets)] = pages[torch.from_numpy(sources)]
+                    pages[targets] = pages[sources]
 
     def _shown(self, tables: Sequence[Ints]) -> Any:
         lists = {g.name: table.tolist() for g, table in zip(self._groups, tables, strict=True)}

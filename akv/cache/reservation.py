@@ -1,4 +1,4 @@
-"""Host addresses for the pages of an elastic pool, with memory behind only some of them."""
+"""Addresses for the pages of an elastic pool, with memory behind only some of them."""
 
 import ctypes
 import math
@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from akv.cache.device_memory import DeviceMemory
 from akv.errors import ConfigError, LayoutError, PageError
 from akv.ticket import is_count
 
@@ -32,33 +33,36 @@ class Reservation:
     Page `n` is at `address + n * page_stride` for good. `Cache.grow` puts memory behind a range of
     pages, and `Cache.shrink` takes it away.
 
+    Args:
+        device: The host, or a CUDA device, which needs the extra `cuda`.
+
     Attributes:
         address: Where page 0 is.
         page_stride: The bytes from one page to the next.
         alignment: A range starts and stops at multiples of this many pages.
     """
 
-    def __init__(self, shape: Sequence[int], dtype: torch.dtype) -> None:
+    def __init__(
+        self, shape: Sequence[int], dtype: torch.dtype, device: torch.device | str = "cpu"
+    ) -> None:
         sizes = isinstance(shape, Sequence) and shape and all(is_count(n) and n for n in shape)
         if not sizes or not isinstance(dtype, torch.dtype):
             raise LayoutError(
                 f"expected positive sizes and a torch dtype, not {shape!r}, {dtype!r}"
             )
         self.page_stride: int = math.prod(map(int, shape[1:])) * dtype.itemsize
-        self.alignment = mmap.PAGESIZE // math.gcd(mmap.PAGESIZE, self.page_stride)
-        size = int(shape[0]) * self.page_stride
+        size, place = int(shape[0]) * self.page_stride, _usable(device)
         try:
-            self.address = _map(0, size, _GAP, _MAP_NORESERVE)
+            self._memory = _memory_for(size, place)
         except OSError as error:
             raise LayoutError(f"cannot reserve addresses for {size} bytes: {error}") from None
-        addresses = (ctypes.c_uint8 * size).from_address(self.address)
-        # Not at exit, when a write in doubt may still be landing.
-        weakref.finalize(addresses, _libc.munmap, self.address, size).atexit = False
-        self._whole = torch.frombuffer(addresses, dtype=dtype).view(*map(int, shape))
+        self.address = self._memory.bytes.data_ptr()
+        self.alignment = self._memory.granule // math.gcd(self._memory.granule, self.page_stride)
+        self._whole = self._memory.bytes.view(dtype).view(*map(int, shape))
         self._mapped = np.zeros(shape[0], np.bool_)
 
     def tensor(self, pages: range) -> torch.Tensor:
-        """View mapped pages. Writing to the view after a shrink is a segmentation fault.
+        """View mapped pages. After a shrink, writing to the view faults, and on a GPU reading too.
 
         Raises:
             PageError: One of them is not mapped.
@@ -69,20 +73,52 @@ class Reservation:
         return self._whole[pages.start : pages.start + len(pages)]
 
     def _commit(self, pages: range, domain: int) -> None:
-        """This blocks while it faults the memory in, so that no transfer has to."""
-        start, size = self._extent(pages)
-        _map(start, size, mmap.PROT_READ | mmap.PROT_WRITE, _MAP_FIXED)
-        if len(numa_nodes()) > 1:
-            bind(start, size, domain)
-        ctypes.memset(start, 0, size)
+        self._memory.commit(*self._extent(pages), domain)
         self._mapped[pages.start : pages.stop] = True
 
     def _decommit(self, pages: range) -> None:
         self._mapped[pages.start : pages.stop] = False
-        _map(*self._extent(pages), _GAP, _MAP_FIXED | _MAP_NORESERVE)
+        self._memory.decommit(*self._extent(pages))
 
     def _extent(self, pages: range) -> tuple[int, int]:
         return self.address + pages.start * self.page_stride, len(pages) * self.page_stride
+
+
+class _HostMemory:
+    granule = mmap.PAGESIZE
+
+    def __init__(self, size: int) -> None:
+        address = _map(0, size, _GAP, _MAP_NORESERVE)
+        addresses = (ctypes.c_uint8 * size).from_address(address)
+        # Not at exit, when a write in doubt may still be landing.
+        weakref.finalize(addresses, _libc.munmap, address, size).atexit = False
+        self.bytes = torch.frombuffer(addresses, dtype=torch.uint8)
+
+    def commit(self, start: int, size: int, domain: int) -> None:
+        """This blocks while it faults the memory in, so that no transfer has to."""
+        _map(start, size, mmap.PROT_READ | mmap.PROT_WRITE, _MAP_FIXED)
+        if len(numa_nodes()) > 1:
+            bind(start, size, domain)
+        ctypes.memset(start, 0, size)
+
+    def decommit(self, start: int, size: int) -> None:
+        _map(start, size, _GAP, _MAP_FIXED | _MAP_NORESERVE)
+
+
+def _memory_for(size: int, device: torch.device) -> _HostMemory | DeviceMemory:
+    return _HostMemory(size) if device.type == "cpu" else DeviceMemory(size, device)
+
+
+def _usable(given: torch.device | str) -> torch.device:
+    try:
+        device = torch.device(given)
+    except (RuntimeError, TypeError) as error:
+        raise LayoutError(f"{given!r} is not a device: {error}") from None
+    if device.type == "cpu":
+        return device
+    if device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count():
+        raise LayoutError(f"{device} is neither the host nor a CUDA device that torch can see")
+    return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
 
 
 def numa_nodes() -> list[int]:

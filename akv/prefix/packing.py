@@ -2,14 +2,13 @@
 
 import ctypes
 from collections.abc import Callable
-from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from akv.cache.cache import Cache
+from akv.cache.device import SideStreams, copy_fragments
 from akv.cache.layout import Ints
 from akv.cache.views import windows_of
 from akv.prefix.slices import Block
@@ -52,46 +51,51 @@ class HostPacker:
         return pack
 
 
-class TorchPacker:
+class DevicePacker:
     """For a cache on any device. Each entry crosses to or from it in one piece."""
 
     def __init__(self, cache: Cache) -> None:
-        self._device = cache.device
-        self._buffers = [(view.flat(), view.page_stride) for view in cache._views]
-        self._stream = torch.Stream(cache.device)
+        self._device, self._streams = cache.device, SideStreams(cache.device)
+        self._views = cache._views  # they keep the addresses below alive
+        self._starts = np.array([view.start for view in self._views])
+        self._strides = np.array([view.page_stride for view in self._views])
 
     def compile(self, blocks: list[Block]) -> Pack:
         steps = []
         for width, stored, buffers, offsets in blocks:
-            for number in np.unique(buffers).tolist():
-                both = torch.from_numpy(np.stack([stored, offsets])[:, buffers == number])
-                steps.append((width, *self._buffers[number], *both.to(self._device)))
-        return partial(self._pack, steps)
+            order = np.argsort(stored)
+            starts, strides = self._starts[buffers] + offsets, self._strides[buffers]
+            steps.append((width, _as_slice(stored[order], width), starts[order], strides[order]))
 
-    @torch.inference_mode()
-    def _pack(self, steps: list[Any], entry: Bytes, page: int, gather: bool) -> None:
-        host = torch.from_numpy(entry)
-        with self._stream:
-            try:
-                near = (
-                    torch.empty_like(host, device=self._device) if gather else host.to(self._device)
-                )
-                for width, flat, stride, stored, offsets in steps:
-                    packed, paged = (
-                        each.unfold(0, width, 1) for each in (near, flat[page * stride :])
-                    )
-                    if gather:
-                        packed[stored] = paged[offsets]
-                    else:
-                        paged[offsets] = packed[stored]
+        def pack(entry: Bytes, page: int, gather: bool) -> None:
+            with self._streams.completed():
+                host, near = torch.from_numpy(entry), self._scratch(len(entry))
+                if not gather:
+                    near.copy_(host, non_blocking=True)
+                for width, stored, starts, strides in steps:
+                    self._copy(near, stored, starts + page * strides, width, gather)
                 if gather:
-                    host.copy_(near)
-            finally:
-                self._stream.synchronize()
+                    host.copy_(near, non_blocking=True)
+
+        return pack
+
+    def _copy(
+        self, entry: torch.Tensor, stored: Ints | slice, paged: Ints, width: int, gather: bool
+    ) -> None:
+        size = len(paged) * width
+        if isinstance(stored, slice):
+            copy_fragments(paged, width, entry[stored.start :][:size], gather=gather)
+        else:  # fragments of other widths lie between these
+            packed, inside = self._scratch(size), entry.data_ptr() + stored
+            copy_fragments(paged if gather else inside, width, packed, gather=True)
+            copy_fragments(inside if gather else paged, width, packed, gather=False)
+
+    def _scratch(self, size: int) -> torch.Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=self._device)
 
 
-def packer_for(cache: Cache) -> HostPacker | TorchPacker:
-    return (HostPacker if cache.device.type == "cpu" else TorchPacker)(cache)
+def packer_for(cache: Cache) -> HostPacker | DevicePacker:
+    return (HostPacker if cache.device.type == "cpu" else DevicePacker)(cache)
 
 
 def _as_slice(offsets: Ints, width: int) -> Ints | slice:

@@ -11,9 +11,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 import anyio
-import numpy as np
+import torch
 
 from akv.backends import Region, Store
+from akv.cache.device import HOST, host_memory
 from akv.cache.holds import Hold
 from akv.log import log
 from akv.prefix.packing import Bytes
@@ -79,9 +80,13 @@ class Tier:
         self._closing: asyncio.Task[None] | None = None
         self._warned = -math.inf
 
-    async def start(self, slot_bytes: int, directions: Sequence[Direction]) -> None:
+    async def start(
+        self, slot_bytes: int, directions: Sequence[Direction], device: torch.device = HOST
+    ) -> None:
         count = max(1, self.settings.staging_bytes // (len(directions) * slot_bytes))
-        memory = np.empty((len(directions), count, slot_bytes), np.uint8)
+        shape = len(directions), count, slot_bytes
+        flat = await anyio.to_thread.run_sync(host_memory, math.prod(shape), device)
+        memory = flat.numpy().reshape(shape)
         self._hold = Hold(f"the store {self.name}", self.store, memory)
         for direction, slots in zip(directions, memory, strict=True):
             self.lanes[direction] = _Lane(list(slots), anyio.Semaphore(count, fast_acquire=True))

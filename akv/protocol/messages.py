@@ -55,6 +55,7 @@ class Staging(_Closed, frozen=True):
     address: Offset
     slot_bytes: Annotated[int, Meta(ge=1, le=MAX_SLOT_BYTES)]
     slots: Annotated[int, Meta(ge=0, le=MAX_SLOTS)]
+    required: bool = False  # its transport cannot reach its pages, in either direction
 
 
 class Process(_Closed, frozen=True):

@@ -27,7 +27,23 @@ def refusal(sender: Profile, receiver: Profile) -> Failure | None:
     wanted = set(receiver.team.buffers)
     unwanted = (buffer for buffer in sender.layout.buffers if buffer.key not in wanted)
     reasons += summarise((buffer, "the receiver does not have it") for buffer in unwanted)
+    reasons += _slots_lacking(sender, receiver)
     return incompatible(reasons + obstacles(sender.layout, receiver.layout))
+
+
+def _slots_lacking(sender: Profile, receiver: Profile) -> list[str]:
+    """A sender that has to gather can write only to a slot. Any sender can write to one."""
+    needs = {
+        "sender": (sender.staging, sender.staging.required),
+        "receiver": (receiver.staging, sender.staging.required or receiver.staging.required),
+    }
+    widest = min(sender.layout.widest_cell, receiver.layout.widest_cell)
+    return [
+        f"the transport reaches a device's pages only through slots, so the {side} needs "
+        f"staging_bytes above 0, and slot_bytes of at least {widest}"
+        for side, (staging, needed) in needs.items()
+        if needed and (not staging.slots or staging.slot_bytes < widest)
+    ]
 
 
 def incompatible(reasons: list[str]) -> Failure | None:

@@ -4,6 +4,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from akv.backends import Region
+from akv.cache.cache import Cache
 from akv.cache.holds import Hold
 from akv.cache.scope import Meaning, digest_of, geometry_of, meaning_of
 from akv.errors import ClosedError, TransportError
@@ -12,13 +13,15 @@ from akv.protocol.core import Core
 from akv.protocol.messages import Profile
 from akv.runtime.channel import Channel, Console
 from akv.runtime.configuration import Configuration
-from akv.runtime.copying import copier_for
+from akv.runtime.copying import Copier, HostCopier
+from akv.runtime.device_copying import DeviceCopier
 from akv.runtime.driver import Driver
 from akv.runtime.gateways import Doors
 from akv.runtime.ledger import Ledger
 from akv.runtime.prefixes import Prefixes
 from akv.runtime.processes import this_process
 from akv.runtime.ranks import Card, Ranks, Roster
+from akv.settings import Settings
 from akv.ticket import Endpoint
 
 
@@ -49,7 +52,8 @@ class Assembly:
     async def start(self, ledger: Ledger, tasks: TaskGroup) -> Driver:
         config, doors = self._config, Doors(self._config.transport)
         async with self._extents.lock:  # no range comes or goes before the registrar is in place
-            self._extents.registrars.append(self._register)
+            if config.in_place:
+                self._extents.registrars.append(self._register)
             try:
                 endpoint = await self._acquire(doors)
             except Exception as error:
@@ -114,7 +118,9 @@ class Assembly:
         config = self._config
         self._channel = Channel(config.settings, config.keys, self._console)
         bound = await self._channel.bind(config.listen)
-        self._copier = await anyio.to_thread.run_sync(copier_for, config.cache, config.settings)
+        self._copier = await anyio.to_thread.run_sync(
+            copier_for, config.cache, config.settings, config.in_place
+        )
         self._hold = Hold(f"the {config.transport_name} transport", config.transport, self)
         try:
             await config.transport.start(self._regions())
@@ -132,11 +138,17 @@ class Assembly:
         raise ClosedError("the runtime was closed before the other ranks had started")
 
     def _regions(self) -> list[Region]:
-        own = (Region(start, stop - start) for start, stop in self._extents.regions())
-        return [*own, *self._copier.regions]
+        own = self._extents.regions() if self._config.in_place else []
+        return [*(Region(start, stop - start) for start, stop in own), *self._copier.regions]
 
     async def _register(self) -> None:
         if (driver := self._driver) is not None and not driver.stopped:
             await driver.register(self._regions())
         if driver is None or driver.stopped:
             await self._closed.wait()
+
+
+def copier_for(cache: Cache, settings: Settings, in_place: bool) -> Copier:
+    if cache.device.type == "cpu" and in_place:
+        return HostCopier(cache, settings)
+    return DeviceCopier(cache, settings, in_place)

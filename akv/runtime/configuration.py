@@ -8,14 +8,14 @@ from contextlib import contextmanager
 
 from akv.backends import ENTRY_POINTS, Transport, TransportSpec
 from akv.cache.cache import Cache
+from akv.cache.device import DEVICE_TYPES
 from akv.cache.scope import Scope
 from akv.errors import AddressError, ConfigError
 from akv.prefix.slices import Holding, holdings_of
 from akv.prefix.tier import Tier
 from akv.registry import LOOPBACK, Peers, Registry
-from akv.runtime.copying import DEVICE_TYPES
 from akv.runtime.keys import Keys
-from akv.runtime.routes import factory_of, routes_of, tier_of
+from akv.runtime.routes import SLOT_MEMORY, factory_of, routes_of, tier_of
 from akv.settings import Settings, problems_with
 from akv.ticket import Endpoint
 
@@ -44,6 +44,7 @@ class Configuration:
         self.incarnation = secrets.token_hex(8)
         self.listen = Endpoint("127.0.0.1", 0)
         self.registry, self.keys = Registry(), None
+        self.in_place = True
         self._problems = [
             ConfigError(f"{name} must be a {kind.__name__}, not a {type(value).__name__}")
             for name, value, kind in (
@@ -72,6 +73,8 @@ class Configuration:
         with self._collecting():
             if all(map(isinstance, (cache, transport, options), (Cache, str, Mapping))):
                 self.transport = self._build_transport(dict(options))
+                self.in_place = self.transport.in_place
+                self._check_slots()
         self.tiers: list[Tier] = []
         self.holdings: list[Holding] = []
         for store in stores if isinstance(stores, list | tuple) else [stores]:
@@ -79,7 +82,8 @@ class Configuration:
                 self.tiers.append(tier_of(store))
         with self._collecting():
             if isinstance(cache, Cache):
-                self.routes = routes_of(transport, cache.device.type, self.tiers)
+                memory = cache.device.type if self.in_place else SLOT_MEMORY
+                self.routes = routes_of(transport, memory, self.tiers)
                 self.holdings = holdings_of(cache) if self.tiers else []
         if self._problems:
             of_address = any(type(problem) is AddressError for problem in self._problems)
@@ -94,9 +98,19 @@ class Configuration:
 
     def _misfits(self) -> Iterator[str]:
         if isinstance(self.cache, Cache) and self.settings.isolation != "off":
-            widest = max(buffer.cell_bytes for buffer in self.cache._layout.buffers)
+            widest = self.cache._layout.widest_cell
             if widest > self.settings.slot_bytes:
                 yield f"isolation needs slot_bytes of at least {widest}, for one token of a buffer"
+
+    def _check_slots(self) -> None:
+        settings, widest = self.settings, self.cache._layout.widest_cell
+        if self.in_place or not isinstance(settings, Settings) or problems_with(settings):
+            return
+        if not settings.staging_bytes or widest > settings.slot_bytes:
+            raise ConfigError(
+                f"the {self.transport_name} transport reaches a cache on {self.cache.device} only "
+                f"through slots: it needs staging_bytes above 0 and slot_bytes of at least {widest}"
+            )
 
     def _check_exposure(self, *, keyed: bool, insecure: bool) -> None:
         if keyed and insecure:

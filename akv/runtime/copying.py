@@ -1,4 +1,4 @@
-"""Staging memory, and copies between it and the cache: the part that knows host from device."""
+"""Staging memory, and copies between it and the cache."""
 
 import itertools
 from abc import ABC, abstractmethod
@@ -11,14 +11,13 @@ from numpy.typing import NDArray
 
 from akv.backends import Region
 from akv.cache.cache import Cache
+from akv.cache.device import mark
 from akv.cache.layout import Ints
 from akv.cache.views import windows_of
 from akv.planning.leg import Rows
 from akv.protocol.messages import Staging
 from akv.settings import Settings, slots_per_direction, spare_slots
 
-DEVICE_TYPES = ("cpu", "cuda")
-DEVICE_POLL = 0.0005
 _HASHED_AT_ONCE = 1 << 20
 
 
@@ -31,7 +30,7 @@ class Copier(ABC):
 
     def __init__(self, cache: Cache, settings: Settings) -> None:
         working, self._slot_bytes = slots_per_direction(settings), settings.slot_bytes
-        self._slots = working + spare_slots(settings)
+        self._slots, self._device = working + spare_slots(settings), cache.device
         self._memory = self._allocate((self._slots + working) * self._slot_bytes, cache.device)
         self._buffers = [view.flat() for view in cache._views]
 
@@ -44,7 +43,7 @@ class Copier(ABC):
         return Staging(self._memory.data_ptr(), self._slot_bytes, self._slots)
 
     def mark(self) -> Callable[[], bool] | None:
-        return mark(self._memory.device)
+        return mark(self._device)
 
     def gather(self, rows: list[Rows], slot: int) -> int:
         """Pack `rows` into a send slot, and return the slot's address."""
@@ -107,60 +106,6 @@ class HostCopier(Copier):
                 else:  # "clip" only spares `take` a temporary copy: every index is in range
                     aligned = np.ndarray(len(array) // width, part.dtype, array)
                     aligned.take(indices, out=part, mode="clip")
-
-
-class TorchCopier(Copier):
-    """Copies with torch, on whichever device the cache is."""
-
-    def _allocate(self, size: int, device: torch.device) -> torch.Tensor:
-        return torch.empty(size, dtype=torch.uint8, device=device)
-
-    def _read(self, buffer: int, offsets: Ints, width: int) -> NDArray[np.uint8]:
-        windows = self._buffers[buffer].unfold(0, width, 1)
-        return windows[torch.from_numpy(offsets).to(windows.device)].cpu().numpy().ravel()
-
-    @torch.inference_mode()
-    def _copy(self, blocks: Iterator[tuple[Rows, slice]], *, gather: bool) -> None:
-        for (buffers, offsets, width), span in blocks:
-            packed = self._memory[span].view(len(buffers), -1, width)
-            indices = torch.from_numpy(offsets).to(self._memory.device)
-            for buffer, part in zip(buffers, packed, strict=True):
-                windows = self._buffers[buffer].unfold(0, width, 1)
-                if gather:
-                    part.copy_(windows[indices])
-                else:
-                    windows[indices] = part
-
-
-class CudaCopier(TorchCopier):
-    def __init__(self, cache: Cache, settings: Settings) -> None:
-        super().__init__(cache, settings)
-        self._stream = torch.Stream(cache.device)
-        # The allocator may have handed out memory that queued work still uses.
-        torch.cuda.current_stream(cache.device).synchronize()
-
-    def checksum(self, rows: list[Rows]) -> bytes:
-        with self._stream:
-            return super().checksum(rows)
-
-    def _copy(self, blocks: Iterator[tuple[Rows, slice]], *, gather: bool) -> None:
-        with self._stream:
-            try:
-                super()._copy(blocks, gather=gather)
-            finally:
-                self._stream.synchronize()
-
-
-def mark(device: torch.device) -> Callable[[], bool] | None:
-    """Return a test of whether the work that the caller has queued on `device` is over."""
-    if device.type == "cpu":
-        return None
-    event: torch.Event = torch.cuda.current_stream(device).record_event()
-    return event.query
-
-
-def copier_for(cache: Cache, settings: Settings) -> Copier:
-    return (HostCopier if cache.device.type == "cpu" else CudaCopier)(cache, settings)
 
 
 def _whole_rows(offsets: Ints, width: int) -> Ints | None:

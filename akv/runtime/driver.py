@@ -15,6 +15,7 @@ import anyio.lowlevel
 from anyio.abc import TaskGroup
 
 from akv.backends import Region
+from akv.cache.device import DEVICE_POLL
 from akv.errors import TransportError, UntrustedPeerError
 from akv.log import log
 from akv.protocol import actions
@@ -22,7 +23,7 @@ from akv.protocol.actions import Action, Origin
 from akv.protocol.core import Core
 from akv.protocol.messages import Failure
 from akv.runtime.channel import Channel, Handlers
-from akv.runtime.copying import DEVICE_POLL, Copier
+from akv.runtime.copying import Copier
 from akv.runtime.gateways import Doors, Gateways
 from akv.runtime.ledger import Ledger
 from akv.runtime.mover import Mover

@@ -15,6 +15,7 @@ import anyio
 import msgspec
 
 from akv.backends import defer_to_loop
+from akv.cache.device import DEVICE_POLL, mark
 from akv.cache.layout import Tables
 from akv.cache.pages import Pages
 from akv.errors import AkvError, ClosedError, ConfigError, TransferCancelledError, TransportError
@@ -30,7 +31,6 @@ from akv.prefix.tier import DIRECTIONS, Direction, Tier
 from akv.protocol.messages import Failure
 from akv.protocol.request import Held
 from akv.runtime.configuration import Configuration
-from akv.runtime.copying import DEVICE_POLL, mark
 from akv.runtime.ledger import Ledger
 from akv.runtime.ranks import Roster
 from akv.runtime.routes import SLOT_MEMORY
@@ -91,9 +91,8 @@ class Prefixes:
         self._packs = await anyio.to_thread.run_sync(self._compile) if self.tiers else []
         for tier in self.tiers:
             try:
-                await tier.start(
-                    self._slot_bytes, [d for d in DIRECTIONS if tier in self._routes[d]]
-                )
+                directions = [d for d in DIRECTIONS if tier in self._routes[d]]
+                await tier.start(self._slot_bytes, directions, self._cache.device)
             except AkvError:
                 raise
             except Exception as error:
@@ -238,9 +237,9 @@ class Prefixes:
 
         async def run() -> None:
             try:
-                while fired is not None and not fired():  # noqa: ASYNC110 (nothing signals it)
-                    await anyio.sleep(DEVICE_POLL)
                 with anyio.move_on_after(math.inf if timeout is None else timeout):
+                    while fired is not None and not fired():  # noqa: ASYNC110 (nothing signals it)
+                        await anyio.sleep(DEVICE_POLL)
                     await job.run(prompt)
             except Exception as error:
                 job.fail(TransportError(f"{ends.ticket}: a copy failed: {error!r}"))

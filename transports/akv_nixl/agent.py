@@ -55,6 +55,7 @@ class Agent:
         self._agent: Any = None
         self._survivor: Callable[[], object] = lambda: None
         self._handles: set[int] = set()
+        self._may_be_copying = False
 
     def create(self, regions: list[Region]) -> Card:
         self._nixl, spec = bindings(), self._spec
@@ -82,6 +83,7 @@ class Agent:
         return not self._spec.loopback and devices() != self._devices
 
     def progress(self) -> None:
+        self._may_be_copying = True  # a target cannot see which of its writes UCX has finished
         self._agent.getNotifs({})
 
     def load(self, card: Card) -> None:
@@ -121,13 +123,24 @@ class Agent:
 
     def destroy(self) -> None:
         """Close every connection and registration, or raise. It may be called again."""
-        if self._handles and self._place.memory == "cuda":
-            torch.cuda.synchronize()  # a copy that UCX has queued on the device would outlive it
+        self._may_be_copying |= bool(self._handles)
+        if self._handles:
+            self._await_device()  # while the peer's memory is still mapped here
         for handle in list(self._handles):
             self.release(handle)
         self._agent = None  # the last reference, since handles are plain numbers
         if self._survivor() is not None:
             raise RuntimeError(f"the NIXL agent {self._name} is still referenced")
+        if self._may_be_copying:
+            self._await_device()  # closing makes progress, which can queue more
+
+    def _await_device(self) -> None:
+        """UCX destroys its CUDA streams without waiting, and their copies then go on.
+
+        Nobody else can name those streams, so only the whole device can prove that they are over.
+        """
+        if self._place.memory == "cuda":
+            torch.cuda.synchronize(self._place.device)
 
     def _segment(self, place: Place) -> Any:
         return getattr(self._nixl, SEGMENTS[place.memory])

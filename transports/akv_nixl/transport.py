@@ -19,6 +19,7 @@ class NixlTransport:
 
     shared = True  # every agent registers all the memory, so one for each peer would cost too much
     exclusive = False
+    in_place = True
 
     def __init__(self, spec: TransportSpec) -> None:
         if spec.memory not in SEGMENTS:

@@ -1,4 +1,4 @@
-"""akv's plain TCP transport, for host memory.
+"""akv's plain TCP transport. It moves host memory, so a device's pages go through slots.
 
 Its one option, `port`, is where it listens: `"0"`, the default, takes any free one.
 """

@@ -14,14 +14,13 @@ class TcpTransport:
     exclusive = False
 
     def __init__(self, spec: TransportSpec) -> None:
-        if spec.memory != "cpu":
-            raise ValueError(f"the tcp transport carries host memory only, not {spec.memory}")
         for name, value in spec.options.items():
             if name != "port" or not _is_port(value):
                 raise ValueError(
                     f'the tcp transport has one option, port, a string from "0" to "65535": '
                     f"got {name}={value!r}"
                 )
+        self.in_place = spec.memory == "cpu"
         self._address = spec.host, int(spec.options.get("port", "0"))
         self._listener: Listener | None = None
         self._open: set[TcpInlet | TcpOutlet] = set()

@@ -106,6 +106,8 @@ class Publisher:
         isolation = self._context.settings.isolation
         return (
             isolation == "always"
+            or self._context.profile.staging.required
+            or feed.session.profile.staging.required
             or (isolation == "when_needed" and not feed.revocable)
             or not self._grants.budget.could_fit(receive.size)
         )

@@ -65,6 +65,11 @@ class Writes:
             )
         leg = route.legs[grant.piece.leg]
         target, number = _target(inbox, leg, grant), next(self._context.ids)
+        ours = self._context.profile.staging
+        if ours.required and (
+            isinstance(target, InPlace) or leg.size(grant.piece) > ours.slot_bytes
+        ):
+            raise ProtocolError(f"grant {grant.grant} cannot go through one of the sender's slots")
         write = Write(
             number, grant.grant, claim, connection, send, leg, grant.piece, target, grant.checked
         )
@@ -163,7 +168,7 @@ class Writes:
             return Staged(None, write.target)
         if self.slots.available_to(peer):
             write.slot = self.slots.take(peer, write)
-        elif not self.slots.lost_to(peer):
+        elif self._context.profile.staging.required or not self.slots.lost_to(peer):
             return None
         return Staged(write.slot, write.target)
 
