@@ -2,16 +2,35 @@ import os
 from contextlib import AsyncExitStack
 
 import pytest
+import torch
 
 import akv
-from tests.support import stores
+from tests.support import devices, stores
 from tests.support.caches import SCOPE, Kv
 from tests.support.gate import Gate, install
-from tests.support.workers import PATHS, PATIENT, Worker
+from tests.support.workers import PATHS, PATIENT, Worker, options_for
 
 # These would override the path that a test chooses.
 os.environ.pop("UCX_TLS", None)
 os.environ.pop("UCX_NET_DEVICES", None)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where the tests' caches are, such as cuda")
+
+
+def pytest_configure(config):
+    os.environ[devices.VARIABLE] = name = config.getoption("device")
+    try:
+        torch.empty(1, device=name)
+    except (RuntimeError, AssertionError) as error:
+        raise pytest.UsageError(f"--device {name}: torch cannot use it: {error}") from None
+
+
+def pytest_runtest_setup(item):
+    os.environ.pop("UCX_TLS", None)  # see `options_for`
+    if item.get_closest_marker("host_only") and not devices.on_host():
+        pytest.skip("it rests on host memory")
 
 
 @pytest.fixture(params=PATHS)
@@ -42,10 +61,14 @@ async def start(gates):
         async def start(kv=None, scope=SCOPE, path="local", gate=None, **options):
             kv, names = kv or Kv(), akv.Settings.__dataclass_fields__
             settings = {name: options.pop(name) for name in list(options) if name in names}
+            if path == "plain" and not devices.on_host() and settings.get("staging_bytes") == 0:
+                pytest.skip("the plain transport reaches a device only through slots")
             gates.append(gate or gates[0])
             try:
                 settings = akv.Settings(**PATIENT | settings)
-                runtime = akv.Runtime(kv.cache, scope, settings=settings, **PATHS[path] | options)
+                runtime = akv.Runtime(
+                    kv.cache, scope, settings=settings, **options_for(path) | options
+                )
             finally:
                 gate = gates.pop()
             workers.append(Worker(kv, await stack.enter_async_context(runtime), gate))

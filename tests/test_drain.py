@@ -13,7 +13,7 @@ import uvloop
 
 import akv
 from tests.support.caches import SCOPE, Kv
-from tests.support.workers import PATHS, Worker, free_address, round_trip, until
+from tests.support.workers import Worker, free_address, options_for, round_trip, until
 
 HASTY = {"drain_timeout": 0, "fence_timeout": 0.05, "rotation_timeout": 0.05}
 
@@ -22,7 +22,7 @@ HASTY = {"drain_timeout": 0, "fence_timeout": 0.05, "rotation_timeout": 0.05}
 async def worker(kv=None, path="local", **settings):
     kv = kv or Kv()
     async with akv.Runtime(
-        kv.cache, SCOPE, settings=akv.Settings(**settings), **PATHS[path]
+        kv.cache, SCOPE, settings=akv.Settings(**settings), **options_for(path)
     ) as runtime:
         yield Worker(kv, runtime)
 

@@ -11,20 +11,24 @@ import torch
 import akv
 from akv.cache import reservation
 from akv_tcp.transport import TcpTransport
+from tests.support import devices
 from tests.support.caches import SCOPE, Kv
 from tests.support.gate import Gate
 from tests.support.workers import fails, pause, stall, until
 
 AXES = "page kv token head dim"
+DIM = 16384 if devices.device().startswith("cuda") else 32  # so that a page is one granule
 
 
 class Elastic(Kv):
     """Writing to a page that is not mapped ends the test run, so that cannot go unnoticed."""
 
-    def __init__(self, pages=64, dim=32):
-        self.memory = [akv.Reservation((pages, 2, 8, 2, dim), torch.int32) for _ in range(2)]
+    def __init__(self, pages=64, dim=DIM):
+        self.memory = [
+            akv.Reservation((pages, 2, 8, 2, dim), torch.int32, devices.device()) for _ in range(2)
+        ]
         self.cache = akv.Cache.from_tensors(self.memory, AXES)
-        self.logical = [each._whole.transpose(0, 1).numpy() for each in self.memory]
+        self.logical = [devices.indexable(each._whole.transpose(0, 1)) for each in self.memory]
         self.page_tokens, self.first_layer = 8, 0
 
 
@@ -83,6 +87,7 @@ async def test_transfers_carry_on_while_their_pools_change(start, path):
     await changing
 
 
+@pytest.mark.host_only
 async def test_a_shrink_lowers_the_resident_size_even_after_a_peer_has_written_there(start, path):
     prefill, decode = [await start(await grown(dim=8192), path=path) for _ in range(2)]
     await prefill.kv.cache.grow(range(2))
@@ -111,7 +116,7 @@ async def test_only_mapped_ranges_are_registered_and_they_are_deregistered_befor
             for first, count in [(2, 3), (9, 1)]
         ]
     ]
-    prefill = await start(Kv(dim=32), path="plain", gate=Gate())
+    prefill = await start(Kv(dim=DIM), path="plain", gate=Gate())
     assert await moves(prefill, decode, "a", [0], [9])
     gate.close_error = OSError("not yet")
     shrinking = asyncio.create_task(kv.cache.shrink(range(9, 10)))
@@ -125,7 +130,7 @@ async def test_only_mapped_ranges_are_registered_and_they_are_deregistered_befor
 
 
 async def test_a_shrink_waits_for_quarantine_and_lends_nothing_meanwhile(start, gate):
-    prefill, decode = await start(Kv(dim=32)), await start(await grown(range(8)), stage_below=0)
+    prefill, decode = await start(Kv(dim=DIM)), await start(await grown(range(8)), stage_below=0)
     _, receive = await stall(prefill, decode, pages=[0, 1, 5])
     receive.cancel()
     shrinking = asyncio.create_task(decode.kv.cache.shrink(range(4, 8)))
@@ -170,7 +175,7 @@ async def test_a_change_survives_the_close_of_a_runtime_that_it_waits_for():
 
 
 async def test_nothing_is_unmapped_after_a_runtime_has_closed_in_doubt(start, gate):
-    decode = await start(Kv(dim=32), path="plain", gate=Gate(), fence_timeout=0.01)
+    decode = await start(Kv(dim=DIM), path="plain", gate=Gate(), fence_timeout=0.01)
     kv = await grown(range(8))
     settings = akv.Settings(drain_timeout=0, fence_timeout=0.01, rotation_timeout=0.01)
     runtime = await akv.Runtime(kv.cache, SCOPE, transport="tcp", settings=settings).__aenter__()
@@ -214,7 +219,7 @@ async def test_memory_that_the_kernel_refuses_changes_nothing(monkeypatch):
     ],
 )
 async def test_a_bad_range_changes_nothing(method, pages, cause):
-    cache = (await grown(range(8), dim=8)).cache
+    cache = (await grown(range(8), dim=DIM // 4)).cache
     await fails(akv.PageError, getattr(cache, method)(pages), cause)
     assert akv.PagePool(cache).free_pages == 8
 

@@ -14,7 +14,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 import akv
 from akv.integrations.prometheus import RuntimeCollector
 from akv.runtime import assembly
-from akv.runtime.copying import TorchCopier
+from akv.runtime.device_copying import DeviceCopier
 from tests.support.caches import SCOPE, Kv
 from tests.support.workers import fails, pause, stall, until
 
@@ -118,8 +118,9 @@ async def test_a_faulty_span_processor_stops_nothing(prefill, decode, spans, mon
         monkeypatch.setattr(trace, "get_tracer_provider", lambda: 1 / 0)
 
 
+@pytest.mark.host_only
 @pytest.mark.parametrize("isolation", ["off", "always"], ids=["in place", "staged"])
-@pytest.mark.parametrize("copier", [assembly.copier_for, TorchCopier], ids=["numpy", "torch"])
+@pytest.mark.parametrize("copier", [assembly.copier_for, DeviceCopier], ids=["numpy", "torch"])
 async def test_a_checksum_catches_one_bit_that_the_fabric_flips(
     start, gate, monkeypatch, isolation, copier
 ):

@@ -12,9 +12,12 @@ from akv.cache.pages import destination_tables, source_tables
 from akv.planning.leg import DESTINATION, SOURCE, count_runs
 from akv.planning.route import Route, obstacles
 from akv.planning.shares import deal
-from akv.runtime.copying import HostCopier, TorchCopier
+from akv.runtime.copying import HostCopier
+from akv.runtime.device_copying import DeviceCopier
 from tests.support.caches import AXES, Kv
 from tests.support.models import Family, Part, Topology, attention, draw_have, draw_model, logical
+
+pytestmark = pytest.mark.host_only  # it moves bytes with `memmove`
 
 SETTINGS = akv.Settings(staging_bytes=8192, slot_bytes=4096)
 
@@ -53,7 +56,12 @@ def pieces_of(share, have, tokens, limit, staged):
 
 @pytest.mark.parametrize(
     ("move", "copier"),
-    [(in_place, HostCopier), (gathered, HostCopier), (gathered, TorchCopier), (packed, HostCopier)],
+    [
+        (in_place, HostCopier),
+        (gathered, HostCopier),
+        (gathered, DeviceCopier),
+        (packed, HostCopier),
+    ],
 )
 def test_each_wanted_byte_has_one_writer_and_no_other_is_touched(move, copier, request):
     for seed in range(60):

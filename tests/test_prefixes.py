@@ -186,7 +186,9 @@ async def publish_all(folder, ranks, prompt, tensors):
         return sum(result.bytes for result in await asyncio.gather(*publishes))
 
 
-@pytest.mark.parametrize("packer", [packing.HostPacker, packing.TorchPacker])
+@pytest.mark.parametrize(
+    "packer", [pytest.param(packing.HostPacker, marks=pytest.mark.host_only), packing.DevicePacker]
+)
 async def test_any_model_is_published_at_one_parallel_size_and_fetched_at_another(
     tmp_path, monkeypatch, packer
 ):

@@ -3,8 +3,9 @@
 from functools import partial
 
 import pytest
+from msgspec.structs import replace
 
-from akv.protocol import messages, states
+from akv.protocol import actions, messages, states
 from akv.protocol.core import Core
 from akv.protocol.gateways import Gateways
 from akv.protocol.messages import Fate
@@ -16,10 +17,13 @@ from akv.protocol.receiver.sessions import ReceiverSession
 from akv.protocol.request import Request
 from akv.protocol.sender import records as sender_records
 from akv.protocol.sender import sends
+from tests.simulation import node as nodes
 from tests.simulation import storm as scenarios
 from tests.simulation.storm import Storm, run, small_pieces
 from tests.simulation.world import Faults
 from tests.test_states import TABLES
+
+pytestmark = pytest.mark.host_only
 
 SEEDS = 500  # in each of four runs
 
@@ -39,6 +43,28 @@ def test_no_released_page_is_touched_everything_returns_and_every_move_is_used(m
         successes += sum(job.have is not None and job.end.error is None for job in ended)
     assert successes > SEEDS
     assert seen == {(a, b) for table in TABLES.values() for a in table for b in table[a]}
+
+
+def test_the_same_holds_where_transports_reach_only_slots(monkeypatch):
+    def only_slots(node):
+        return ":1#" in node.endpoint
+
+    def perform(node, action):
+        if isinstance(action, actions.StartWrite) and only_slots(node):
+            assert getattr(action.target, "slot", None) is not None, "it read its pages"
+        if isinstance(action, actions.Allow) and only_slots(node):
+            assert action.slot is not None, "it granted its pages"
+        usual(node, action)
+
+    def profile(*fields):
+        made = messages.Profile(*fields)
+        return replace(made, staging=replace(made.staging, required=only_slots(made)))
+
+    usual = nodes.Node._perform
+    monkeypatch.setattr(nodes.Node, "_perform", perform)
+    monkeypatch.setattr(nodes, "Profile", profile)
+    ended = [job for seed in range(60) for node in run(seed).nodes for job in node.ended]
+    assert sum(job.have is not None and job.end.error is None for job in ended) > 60
 
 
 def test_a_seed_replays_its_run():

@@ -434,9 +434,8 @@ def test_a_bad_option_is_named(options):
         create(**options)
 
 
-def test_device_memory_is_refused():
-    with pytest.raises(ValueError, match="host memory only, not cuda"):
-        create(memory="cuda")
+def test_it_asks_for_host_slots_in_place_of_a_devices_memory():
+    assert (create(memory="cpu").in_place, create(memory="cuda").in_place) == (True, False)
 
 
 STALLED = """

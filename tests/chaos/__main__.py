@@ -21,7 +21,7 @@ from contextlib import ExitStack
 
 from tests.chaos import report
 from tests.chaos.cluster import PAGES, SETTINGS, Cluster
-from tests.chaos.config import PATHS, Config
+from tests.chaos.config import PATHS, Config, default_device
 from tests.chaos.member import Record, WorkerError, say
 from tests.chaos.network import Network, UnavailableError, loopback_address
 from tests.chaos.schedule import KINDS, WORKERS, schedule
@@ -38,6 +38,11 @@ def parse():
     add("--seed", type=int, default=0, help="fixes the schedule of faults (default: 0)")
     add("--path", choices=PATHS, action="append", help="may be repeated (default: all at once)")
     add("--fault", choices=KINDS, action="append", help="may be repeated (default: all)")
+    add(
+        "--device",
+        default=default_device(),
+        help="where the pages are, such as cuda (default: cpu)",
+    )
     add("--loopback", action="store_true", help="make no namespaces, and so cut no links")
     add("--free-on-timeout", action="store_true", help="reuse pages at the outcome: this must fail")
     add("--json", action="store_true", help="print one JSON object")
@@ -68,6 +73,7 @@ def configs_for(options, path, network):
             place = {"listen": network.address(number), "namespace": network.namespaces[number]}
             place["options"] = network.options
         modes = {"free_on_timeout": options.free_on_timeout, "verbose": options.verbose}
+        modes["device"] = options.device
         yield Config(f"{path}-{number}", path, pages=PAGES, settings=SETTINGS, **place, **modes)
 
 

@@ -1,9 +1,15 @@
 """What supervisor and worker share. Only workers import akv, which takes seconds."""
 
+import os
 from dataclasses import dataclass, field
 
 PATHS = "local", "tcp", "plain"  # the keys of `tests.support.workers.PATHS`
 SETTLE_WITHIN = 15.0
+
+
+def default_device():
+    """That of the test run, if this is part of one. See `tests.support.devices`."""
+    return os.environ.get("AKV_TEST_DEVICE", "cpu")
 
 
 @dataclass(frozen=True)
@@ -15,5 +21,6 @@ class Config:
     settings: dict
     options: dict = field(default_factory=dict)  # more arguments for the runtime
     namespace: int | None = None
+    device: str = field(default_factory=default_device)
     free_on_timeout: bool = False
     verbose: bool = False

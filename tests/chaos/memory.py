@@ -18,8 +18,8 @@ _WORDS = int(np.prod(_PAGE))
 PAGE_BYTES = 8 * _WORDS
 
 # A page holds its stamp times these. They are odd, so two stamps differ in every word.
-_FACTORS = np.random.default_rng(0).integers(2**64, size=_PAGE, dtype=np.uint64) | np.uint64(1)
-_IN_FLUX = 0
+FACTORS = np.random.default_rng(0).integers(2**64, size=_PAGE, dtype=np.uint64) | np.uint64(1)
+IN_FLUX = 0
 
 
 def stamps_of(key, attempt, count):
@@ -44,8 +44,7 @@ class Memory:
 
     def write(self, table, stamps):
         self.disown(table)  # a kill halfway must not look like corruption
-        for page, stamp in zip(table, stamps, strict=True):
-            np.multiply(_FACTORS, stamp, out=self.words[:, :, page])
+        self._store(table, stamps)
         self.expect(table, stamps)
 
     def poison(self, table):
@@ -57,21 +56,30 @@ class Memory:
 
     def disown(self, table):
         """Expect nothing of these pages."""
-        self._stamps[table] = _IN_FLUX
+        self._stamps[table] = IN_FLUX
 
     def spoiled(self, table):
         """List the pages that do not hold what they must. Each is listed only once."""
-        spoiled = [
-            int(page)
-            for page, stamp in zip(table, self._stamps[table], strict=True)
-            if stamp != _IN_FLUX and not (self.words[:, :, page] == _FACTORS * stamp).all()
-        ]
+        owned = np.asarray(table)[self._stamps[table] != IN_FLUX]
+        intact = self._intact(owned, self._stamps[owned])
+        spoiled = [int(page) for page, whole in zip(owned, intact, strict=True) if not whole]
         self.disown(spoiled)
         return spoiled
 
     def glimpse(self, table):
         """The first word of each range of these pages."""
         return self.words[:, :, table, 0, 0]
+
+    async def show(self, table, transfer):
+        """Keep the supervisor's glimpses of these pages current, while `transfer` is open."""
+
+    def _store(self, table, stamps):
+        for page, stamp in zip(table, stamps, strict=True):
+            np.multiply(FACTORS, stamp, out=self.words[:, :, page])
+
+    def _intact(self, table, stamps):
+        pairs = zip(table, stamps, strict=True)
+        return [(self.words[:, :, page] == FACTORS * stamp).all() for page, stamp in pairs]
 
 
 class Allocator:

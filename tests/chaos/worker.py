@@ -21,10 +21,12 @@ import torch
 import akv
 from tests.chaos import network
 from tests.chaos.config import SETTLE_WITHIN
+from tests.chaos.device_memory import DeviceMemory
 from tests.chaos.memory import AXES, PAGE_TOKENS, Allocator, Memory, stamps_of
 from tests.chaos.processes import Line
+from tests.support import devices
 from tests.support.caches import SCOPE
-from tests.support.workers import PATHS
+from tests.support.workers import options_for
 
 
 def main(end, config, memory_path):
@@ -36,7 +38,12 @@ def main(end, config, memory_path):
         network.enter(config.namespace)
     threading.excepthook = lambda info: _crash(info.exc_value)
     sys.unraisablehook = lambda info: _crash(info.exc_value)
-    asyncio.run(_serve(end, config, Memory(memory_path)))
+    os.environ[devices.VARIABLE] = config.device
+    if devices.on_host():
+        tensor = torch.from_numpy((memory := Memory(memory_path)).words.view(np.int64))
+    else:
+        tensor = (memory := DeviceMemory(memory_path, config.device)).tensor
+    asyncio.run(_serve(end, config, memory, tensor))
 
 
 def _crash(error):
@@ -74,12 +81,12 @@ class _Log(logging.StreamHandler):
             self._line.post(event="rotation")
 
 
-async def _serve(end, config, memory):
+async def _serve(end, config, memory, tensor):
     line = Line(end)
     logging.basicConfig(level=logging.INFO, handlers=[_Log(line, config.name)])
     memory.poison(np.arange(memory.pages))
-    cache = akv.Cache.from_tensors(torch.from_numpy(memory.words.view(np.int32)), AXES)
-    options = PATHS[config.path] | config.options
+    cache = akv.Cache.from_tensors(tensor.view(torch.int32), AXES)
+    options = options_for(config.path) | config.options
     settings = akv.Settings(**config.settings)
     async with akv.Runtime(
         cache, SCOPE, listen=config.listen, settings=settings, **options
@@ -107,6 +114,8 @@ class Worker:
         await self.settle(None)
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=1)
+        if not devices.on_host():  # otherwise the supervisor does
+            self._check(np.arange(self._memory.pages), "pages changed by its end")
 
     async def send(self, call, ticket, *, scattered, cancel_after=None, watched=False, **options):
         ticket = akv.Ticket.from_dict(ticket)
@@ -132,6 +141,8 @@ class Worker:
             poison = self._memory.glimpse(some).tolist()
             self._line.post(event="started", call=call, table=some, glimpse=poison)
         transfer = self._runtime.receive(ticket, table, timeout=timeout)
+        if watched:
+            await self._memory.show(some, transfer)
         if (error := await self._outcome(transfer, cancel_after)) is None:
             self._memory.expect(table, stamps_of(ticket.key, ticket.attempt, len(table)))
             self._check(table, f"{ticket} succeeded with wrong bytes")

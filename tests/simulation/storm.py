@@ -24,7 +24,7 @@ _WHOLE, _STAGES = list(_SHAPES)[:2], list(_SHAPES)[2:]
 @functools.cache
 def _memory(address):
     """An incarnation inherits its memory. Nothing reaches the dead one's: see `Transport`."""
-    return Kv(pages=32, dim=2, **_SHAPES[address])
+    return Kv(pages=32, dim=2, device="cpu", **_SHAPES[address])
 
 
 class Storm:

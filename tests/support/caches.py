@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 import akv
+from tests.support import devices
 
 AXES = "kv page token head dim"
 SCOPE = akv.Scope(model="toy", revision="1")
@@ -14,13 +15,22 @@ class Kv:
     """A cache of int32 elements. `logical` views each layer as (kv, page, token, head, dim)."""
 
     def __init__(
-        self, pages=64, page_tokens=8, layers=2, heads=2, dim=8, axes=AXES, first_layer=0, pad=0
+        self,
+        pages=64,
+        page_tokens=8,
+        layers=2,
+        heads=2,
+        dim=8,
+        axes=AXES,
+        first_layer=0,
+        pad=0,
+        device=None,
     ):
         sizes = {"kv": 2, "page": pages, "token": page_tokens, "head": heads, "dim": dim}
         sizes["layer"], names = layers, axes.split()
-        shape = [sizes[name] for name in names]
+        shape, device = [sizes[name] for name in names], device or devices.device()
         self.storage = [
-            torch.full([*shape[:-1], shape[-1] + pad], POISON, dtype=torch.int32)
+            torch.full([*shape[:-1], shape[-1] + pad], POISON, dtype=torch.int32, device=device)
             for _ in range(1 if "layer" in names else layers)
         ]
         tensors = [tensor[..., : shape[-1]] for tensor in self.storage]
@@ -29,25 +39,31 @@ class Kv:
             tensors = tensors[0].unbind(names.index("layer"))
             names.remove("layer")
         order = [names.index(name) for name in AXES.split()]
-        self.logical = [tensor.permute(order).numpy() for tensor in tensors]
+        self.logical = [devices.indexable(tensor.permute(order)) for tensor in tensors]
         self.page_tokens, self.first_layer = page_tokens, first_layer
 
     def fill(self, pages, tokens, salt=0, layers=None):
         """Write what a request with this salt holds. `layers` counts from this cache's first."""
         where = self._locate(pages, 0, tokens)
         for index in range(len(self.logical)) if layers is None else layers:
-            self.logical[index][where] = self._values(index, 0, tokens, salt)
+            layer = self.logical[index]
+            layer[where] = devices.like(layer, self._values(index, 0, tokens, salt))
 
     def holds(self, pages, tokens, salt=0, have=0, layers=None):
         where = self._locate(pages, have, tokens)
         return all(
-            np.array_equal(self.logical[index][where], self._values(index, have, tokens, salt))
+            np.array_equal(
+                devices.as_array(self.logical[index][where]),
+                self._values(index, have, tokens, salt),
+            )
             for index in (range(len(self.logical)) if layers is None else layers)
         )
 
     def written(self):
         """How many bytes are not poison, padding included."""
-        return 4 * sum(np.count_nonzero(tensor.numpy() != POISON) for tensor in self.storage)
+        return 4 * sum(
+            np.count_nonzero(devices.as_array(tensor) != POISON) for tensor in self.storage
+        )
 
     def poison(self, pages):
         for layer in self.logical:

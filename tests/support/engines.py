@@ -8,7 +8,7 @@ import msgspec
 
 import akv
 from tests.support.caches import SCOPE
-from tests.support.workers import PATHS, PATIENT
+from tests.support.workers import PATIENT, options_for
 
 
 class LocalRanks(akv.Ranks):
@@ -38,7 +38,7 @@ async def engine(caches, path="plain", replicas=None, stores=(), **settings):
             ranks=LocalRanks(rounds, rank, len(caches), replicas[rank] if replicas else 0),
             settings=settings,
             stores=stores,
-            **PATHS[path],
+            **options_for(path),
         )
         for rank, cache in enumerate(caches)
     ]

@@ -22,6 +22,8 @@ class Gate:
         self.allowed = []  # grants
         self.hearing = threading.Event()
         self.hearing.set()
+        self.slots_only = False  # as if the transport could not reach the cache's memory
+        self.regions = None  # at the start
         self.inlets = {}  # what each open one expects
 
     def shut(self):
@@ -64,6 +66,14 @@ class _Wrapper:
 
 
 class _Transport(_Wrapper):
+    @property
+    def in_place(self):
+        return self._inner.in_place and not self._gate.slots_only
+
+    async def start(self, regions):
+        self._gate.regions = regions
+        await self._inner.start(regions)
+
     async def open_inlet(self):
         return _Inlet(await self._inner.open_inlet(), self._gate)
 

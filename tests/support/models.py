@@ -7,12 +7,14 @@ Nothing here knows a stride or an address.
 import itertools
 import math
 import random
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 
 import akv
+from tests.support import devices
 
 POISON = -1
 PAGES = 2 * 48 + 1  # two groups of one-token pages can share them
@@ -140,6 +142,7 @@ class Rank:
         stage, self._index = divmod(rank, topology.tensor)
         self._ranks, edges = topology.tensor, [0, *topology.cuts, math.inf]
         self.storage, self._views, self.families, groups = [], {}, {}, {}
+        self._twins = []  # the oracle works on the host: its tensors, and the cache's on a device
         for family in model:
             if layers := [n for n in family.layers if edges[stage] <= n < edges[stage + 1]]:
                 size = family.page_tokens or self._rng.choice([1, 2, 3, 4, 8, 16])
@@ -173,6 +176,10 @@ class Rank:
 
     def store(self, tensors, tables, keep=lambda name, token: True, layers=None):
         """Put this rank's part of each token for which `keep` holds into its page."""
+        with self._mirrored():
+            self._store(tensors, tables, keep, layers)
+
+    def _store(self, tensors, tables, keep, layers=None):
         for (name, layer, role), (view, part, where) in self._views.items():
             if layers is not None and layer not in layers:
                 continue
@@ -201,14 +208,31 @@ class Rank:
             page = range(start, start + (size or 1))
             return new(name, token) and any(family.attends(each, tokens) for each in page)
 
-        actual = self._take()
-        self.store(tensors, tables, needed)
-        least = self._take()
-        self.store(tensors, tables, allowed)
-        for found, must, may in zip(actual, least, self._take(), strict=True):
+        with self._mirrored():
+            actual = self._take()
+            self._store(tensors, tables, needed)
+            least = self._take()
+            self._store(tensors, tables, allowed)
+            most = self._take()
+        for found, must, may in zip(actual, least, most, strict=True):
             assert np.array_equal(found[must != POISON], must[must != POISON]), "wrong or missing"
             assert ((found == may) | (found == POISON)).all(), "a byte outside the request changed"
         return sum(found.itemsize * np.count_nonzero(found != POISON) for found in actual)
+
+    @contextmanager
+    def _mirrored(self):
+        """Bytes that do not change are written back as they were, so a send may be reading them."""
+        for host, twin in self._twins:
+            host.copy_(twin)
+        yield
+        for host, twin in self._twins:
+            twin.copy_(host)
+
+    def _placed(self, host):
+        if devices.on_host():
+            return host
+        self._twins.append((host, twin := host.to(devices.device(), copy=True)))
+        return twin
 
     def _take(self):
         """Return a copy of all memory, and poison it."""
@@ -242,7 +266,7 @@ class Rank:
             for _ in range(1 + (part.paired and not together)):
                 raw = torch.full([*shape, last + pad], POISON, dtype=_RAW[part.dtype.itemsize])
                 self.storage.append(raw.numpy())
-                made.append(raw.view(part.dtype)[..., :last])
+                made.append(self._placed(raw).view(part.dtype)[..., :last])
                 view = raw.numpy()[..., :last].transpose([axes.index(a) for a in outer | usual])
                 for layer, own in zip(halves, view if stacked else [view], strict=True):
                     halves[layer] += list(own) if together else [own]

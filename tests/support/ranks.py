@@ -15,7 +15,7 @@ from tests.support.forks import preload
 from tests.support.gate import Gate, install
 from tests.support.models import Family, Part, Rank, attention, logical
 from tests.support.remote import child_serving
-from tests.support.workers import PATHS
+from tests.support.workers import options_for
 
 preload(__name__)
 
@@ -37,7 +37,7 @@ class _Served:
     async def start(self, path="local", scope=SCOPE, **options):
         self._exits, self._transfers = AsyncExitStack(), []
         settings = akv.Settings(stage_below=0, drain_timeout=0)
-        options = PATHS[path] | {"settings": settings, "ranks": akv.Ranks()} | options
+        options = options_for(path) | {"settings": settings, "ranks": akv.Ranks()} | options
         try:
             runtime = akv.Runtime(self._rank.cache, scope, **options)
             self._runtime = await self._exits.enter_async_context(runtime)

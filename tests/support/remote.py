@@ -13,7 +13,7 @@ import akv
 from tests.support.caches import SCOPE, Kv
 from tests.support.forks import forks, preload
 from tests.support.gate import Gate, install
-from tests.support.workers import PATHS, Worker, until
+from tests.support.workers import Worker, options_for, until
 
 preload(__name__)
 
@@ -35,7 +35,9 @@ class _Remote:
         self._gate = Gate()
         install(lambda: self._gate)
         kv, self._exits, settings = Kv(**shape), AsyncExitStack(), akv.Settings(**settings)
-        runtime = akv.Runtime(kv.cache, SCOPE, listen=listen, settings=settings, **PATHS[path])
+        runtime = akv.Runtime(
+            kv.cache, SCOPE, listen=listen, settings=settings, **options_for(path)
+        )
         self._worker = Worker(kv, await self._exits.enter_async_context(runtime))
         return runtime.endpoint, int(os.readlink("/proc/self"))
 

@@ -1,6 +1,7 @@
 """Runtimes for tests, over real sockets and real transports."""
 
 import asyncio
+import os
 import socket
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ import pytest
 
 import akv
 from tests.support.caches import Kv, scattered
+from tests.support.devices import on_host
 
 PATHS = {
     "local": {},  # NIXL within a host, where the writer maps the receiver's memory
@@ -17,6 +19,13 @@ PATHS = {
 
 # Nothing is revoked unless a test asks for it.
 PATIENT = {"drain_timeout": 0, "fence_timeout": 20, "rotation_timeout": 20}
+
+
+def options_for(path):
+    """Return a runtime's arguments for a path. On a device, "tcp" holds for the whole process."""
+    if path == "tcp" and not on_host():
+        os.environ["UCX_TLS"] = "tcp,cuda_copy"  # a value in `engine_config` can have no comma
+    return PATHS[path]
 
 
 @dataclass

@@ -1,0 +1,98 @@
+"""CUDA's virtual memory calls over host memory, with the rules that the driver documents."""
+# ruff: noqa: N802 - the names are the driver's
+
+import ctypes
+import itertools
+import mmap
+from enum import Enum
+from types import SimpleNamespace
+
+from akv.cache.reservation import _MAP_FIXED, _libc, _map
+
+GRANULE = 64 << 10
+_NO_ACCESS = 0
+
+
+class _Names:
+    """An enumeration whose members are their own names."""
+
+    def __getattr__(self, name):
+        return name
+
+
+class Driver:
+    """Touching an address without a mapping and access ends the test run."""
+
+    CUresult = Enum("CUresult", "CUDA_SUCCESS CUDA_ERROR_OUT_OF_MEMORY")
+    CUmemAllocationType = CUmemAccess_flags = CUmemLocationType = _Names()
+    CUdevice_attribute = CUmemAllocationGranularity_flags = _Names()
+
+    def __init__(self, granules):
+        self.reserved, self.mapped, self.handles = {}, {}, {}
+        self._room, self._numbers = granules * GRANULE, itertools.count()
+
+    @property
+    def used(self):
+        """Memory lives for as long as it has a handle or a mapping."""
+        return sum((dict(self.mapped.values()) | self.handles).values())
+
+    def CUmemAllocationProp(self):
+        return SimpleNamespace(location=SimpleNamespace(), allocFlags=SimpleNamespace())
+
+    def CUmemAccessDesc(self):
+        return SimpleNamespace(location=SimpleNamespace())
+
+    def cuDeviceGet(self, ordinal):
+        return self._ok(ordinal)
+
+    def cuDeviceGetAttribute(self, attribute, device):
+        return self._ok(1)
+
+    def cuMemGetAllocationGranularity(self, prop, option):
+        return self._ok(GRANULE)
+
+    def cuMemAddressReserve(self, size, alignment, address, flags):
+        start = _map(0, size + alignment, _NO_ACCESS, 0)
+        self.reserved[address := start + -start % alignment] = size
+        return self._ok(address)
+
+    def cuMemAddressFree(self, address, size):
+        assert not any(address <= each < address + size for each in self.mapped)
+        _libc.munmap(address, size)
+        assert self.reserved.pop(address) == size
+        return self._ok()
+
+    def cuMemCreate(self, size, prop, flags):
+        assert size % GRANULE == 0
+        if self.used + size > self._room:
+            return self.CUresult.CUDA_ERROR_OUT_OF_MEMORY, None
+        self.handles[handle := next(self._numbers)] = size
+        return self._ok(handle)
+
+    def cuMemMap(self, address, size, offset, handle, flags):
+        assert (address % GRANULE, size, offset) == (0, self.handles[handle], 0)
+        assert any(0 <= address - start <= n - size for start, n in self.reserved.items())
+        assert address not in self.mapped
+        self.mapped[address] = handle, size
+        return self._ok()
+
+    def cuMemSetAccess(self, address, size, descriptions, count):
+        assert size == sum(n for at, (_, n) in self.mapped.items() if 0 <= at - address < size)
+        assert [each.flags for each in descriptions] == count * [
+            "CU_MEM_ACCESS_FLAGS_PROT_READWRITE"
+        ]
+        _map(address, size, mmap.PROT_READ | mmap.PROT_WRITE, _MAP_FIXED)
+        ctypes.memset(address, 0xAB, size)  # what its last owner left
+        return self._ok()
+
+    def cuMemUnmap(self, address, size):
+        assert self.mapped.pop(address)[1] == size, "only a whole mapping can be unmapped"
+        _map(address, size, _NO_ACCESS, _MAP_FIXED)
+        return self._ok()
+
+    def cuMemRelease(self, handle):
+        del self.handles[handle]
+        return self._ok()
+
+    def _ok(self, *results):
+        return self.CUresult.CUDA_SUCCESS, *results
