@@ -9,7 +9,7 @@ SETTLE_WITHIN = 15.0
 
 def default_device():
     """That of the test run, if this is part of one. See `tests.support.devices`."""
-    return os.environ.get("AKV_TEST_DEVICE", "cpu")
+    return os.environ.get("PYTEST_AKV_DEVICE", "cpu")
 
 
 @dataclass(frozen=True)

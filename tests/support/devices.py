@@ -4,7 +4,7 @@ import os
 
 import torch
 
-VARIABLE = "AKV_TEST_DEVICE"
+VARIABLE = "PYTEST_AKV_DEVICE"
 
 
 def device():
