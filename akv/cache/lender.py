@@ -68,7 +68,7 @@ class Lender:
             _check_free(space, pages, writes=writes)
         for space, pages in zip(self.spaces, lease.tables, strict=False):
             # Assignment counts a page that is listed twice once, here and on release alike.
-            space.readers[pages] = _WRITING if writes else space.readers[pages] + 1
+            space.readers[pages] = _WRITING if writes else space.readers.take(pages) + 1
         self._leases.add(lease)
         return lease
 
@@ -77,7 +77,7 @@ class Lender:
             raise RuntimeError("released a lease that is not held")
         self._leases.remove(lease)
         for space, pages in zip(self.spaces, lease.tables, strict=False):
-            space.readers[pages] = 0 if lease.writes else space.readers[pages] - 1
+            space.readers[pages] = 0 if lease.writes else space.readers.take(pages) - 1
         self.notify()
 
     def count(self) -> int:
@@ -111,11 +111,11 @@ class Lender:
 
 
 def _check_free(space: Space, pages: Ints, *, writes: bool) -> None:
-    if np.count_nonzero(usable := space.usable[pages]) < len(pages):
+    if np.count_nonzero(usable := space.usable.take(pages)) < len(pages):
         raise PageError(
             f"page {pages[usable.argmin()]}{space.label} is not mapped, or is being shrunk away"
         )
-    readers = space.readers[pages]
+    readers = space.readers.take(pages)
     if np.count_nonzero(busy := readers if writes else readers == _WRITING):
         at = np.flatnonzero(busy)[0]
         use = (

@@ -17,9 +17,10 @@ from akv.backends import defer_to_loop
 
 T = TypeVar("T")
 
-_EMPTY_POLLS = 2  # in a row, before a nap; spinning for longer measured slower over TCP
+_EMPTY_POLLS = 2  # in a row, before a nap
+_EMPTY_POLLS_IN_TRAFFIC = 1000  # a nap there would let the socket's buffer fill or run dry
 _SLOW = 2.5  # times the fastest poll seen
-_SLOW_POLLS = 3  # in one burst, to count as traffic: one or two may be cold caches or the GIL
+_TRAFFIC = 100e-6  # seconds of slow polls in one burst: less may be cold caches or the GIL
 _NAP_SHARE = 1 / 4  # of the time since the last traffic, which bounds the latency that naps add
 _LONGEST_NAP = 0.02
 
@@ -136,19 +137,19 @@ class Worker:
 
     def _progress(self) -> float:
         """Poll until the link is quiet or a job waits. Return the nap, which is -1 for no end."""
-        empty = slow = 0
-        while empty < _EMPTY_POLLS:
+        empty, busy = 0, 0.0
+        while empty < (_EMPTY_POLLS if busy < _TRAFFIC else _EMPTY_POLLS_IN_TRAFFIC):
             before = time.thread_time()
             if not (calls := self._poll()):
                 return -1
             cost = (time.thread_time() - before) / calls
             self._fastest = min(self._fastest, cost or math.inf)
             if cost > _SLOW * self._fastest:
-                empty, slow = 0, slow + 1
+                empty, busy = 0, busy + cost
             else:
                 empty += 1
             if self._called or self.stopped:
                 return 0
-        if slow >= _SLOW_POLLS:
+        if busy >= _TRAFFIC:
             self._active = time.monotonic()
         return min(max(time.monotonic() - self._active, 0) * _NAP_SHARE, _LONGEST_NAP)
