@@ -5,6 +5,7 @@ is off, and over TCP bytes then move only while this thread calls into the agent
 """
 
 import asyncio
+import ctypes
 import math
 import threading
 import time
@@ -23,6 +24,8 @@ _SLOW = 2.5  # times the fastest poll seen
 _TRAFFIC = 100e-6  # seconds of slow polls in one burst: less may be cold caches or the GIL
 _NAP_SHARE = 1 / 4  # of the time since the last traffic, which bounds the latency that naps add
 _LONGEST_NAP = 0.02
+
+_yield_core = ctypes.CDLL(None).sched_yield  # `os.sched_yield` keeps the GIL before CPython 3.12.8
 
 
 class Answer(Generic[T]):
@@ -148,6 +151,8 @@ class Worker:
                 empty, busy = 0, busy + cost
             else:
                 empty += 1
+                if empty > _EMPTY_POLLS:
+                    _yield_core()  # perhaps to the gather or the scatter that the link waits for
             if self._called or self.stopped:
                 return 0
         if busy >= _TRAFFIC:
