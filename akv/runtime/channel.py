@@ -26,7 +26,7 @@ from akv.ticket import Endpoint
 _LINGER_MS = 200  # lets a last acknowledgement out
 _CONNECT_MS = 3000  # then try afresh: the kernel's own retries grow to minutes apart
 _LONGEST_MS = 2**31 - 1
-_CATCH_UP_STEPS = 256  # bounded, or a flood of packets would put deadlines off for ever
+_CATCH_UP_STEPS = 128  # bounded, or a flood of packets would put deadlines off for ever
 _NO_OPERATOR = "this needs an operator's key: one whose public half is in the runtime's operators="
 
 Console = Callable[[bytes, str | None], bytes]
@@ -59,6 +59,7 @@ class Channel:
         self._doorman = keys and handshakes.guard(self._router, keys)
         self._dealers: dict[str, Dealer] = {}
         self._names: dict[str, bytes] = {}  # a session is bound to its routing id
+        self._packets = 0
 
     async def bind(self, listen: Endpoint) -> Endpoint:
         """Listen, and return the numeric host and the port that were bound."""
@@ -94,10 +95,10 @@ class Channel:
     async def catch_up(self) -> None:
         """Let readers deliver what has arrived, so that a stalled loop is not taken for silence."""
         for _ in range(_CATCH_UP_STEPS):
-            ports = self._port, *(dealer.port for dealer in self._dealers.values())
-            unread = sum(port.look() for port in ports)
-            await anyio.lowlevel.checkpoint()
-            if not unread:
+            before = self._packets
+            for _ in range(2):  # the loop polls between two turns, and then calls the readers
+                await anyio.lowlevel.checkpoint()
+            if self._packets == before:
                 return
 
     async def close(self) -> None:
@@ -124,10 +125,12 @@ class Channel:
                 self._handlers.refused(address, cause)
 
     def _from_source(self, address: str, frames: list[zmq.Frame]) -> None:
+        self._packets += 1
         self._handlers.packet(address, frames[0].bytes if len(frames) == 1 else b"")
 
     def _from_caller(self, frames: list[zmq.Frame]) -> None:
         """With no keys, whoever can connect is both a peer and an operator."""
+        self._packets += 1
         if self._keys is not None and self._keys.operators:
             roles = str(frames[-1].get("User-Id"))
         else:

@@ -51,11 +51,10 @@ class Port:
             pass
         self.look()
 
-    def look(self) -> bool:
-        """Say whether a packet waits, and have it read. Call this after using `socket` directly."""
+    def look(self) -> None:
+        """Have a packet read, if one waits. Call this after using `socket` directly."""
         if self._next_read is None and self._reader is not None and self._unread():
             self._next_read = self._loop.call_soon(self._read_one)
-        return self._next_read is not None
 
     def close(self) -> None:
         self._stop_reading()  # first, since the descriptor's number will be reused

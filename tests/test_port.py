@@ -1,0 +1,88 @@
+"""The control plane's sockets, whose descriptors signal only changes."""
+
+import asyncio
+import time
+
+import anyio
+import pytest
+import uvloop
+import zmq
+
+import akv
+from akv.runtime.channel import Channel, Handlers
+from akv.runtime.port import Port
+from akv.ticket import Endpoint
+
+
+@pytest.fixture
+def context():
+    with zmq.Context() as context:
+        context.setsockopt(zmq.LINGER, 0)
+        yield context
+        context.destroy()
+
+
+def connected(context):
+    port, peer = Port(context, zmq.PAIR), context.socket(zmq.PAIR)
+    port.socket.bind("inproc://pair")
+    peer.connect("inproc://pair")
+    return port, peer
+
+
+async def test_a_packet_whose_signal_a_send_swallowed_is_still_read(context):
+    port, peer = connected(context)
+    packets = asyncio.Queue()
+    reading = asyncio.create_task(port.read(packets.put_nowait))
+    await anyio.wait_all_tasks_blocked()
+    peer.send(b"question")
+    time.sleep(0.01)  # noqa: ASYNC251 (ZeroMQ's send looks at its mailbox only so often)
+    port.send(b"crossing")
+    [frame] = await asyncio.wait_for(packets.get(), 5)
+    assert frame.bytes == b"question"
+    reading.cancel()
+
+
+async def test_a_flood_leaves_other_tasks_a_turn_between_packets(context):
+    port, peer = connected(context)
+    for _ in range(100):
+        peer.send(b"")
+    packets, seen = [], set()
+    reading = asyncio.create_task(port.read(packets.append))
+    with anyio.fail_after(5):
+        while len(packets) < 100:
+            seen.add(len(packets))
+            await asyncio.sleep(0)
+    assert seen == set(range(100))
+    reading.cancel()
+
+
+async def test_an_error_in_delivery_reaches_the_reader(context):
+    port, peer = connected(context)
+    peer.send(b"")
+    with pytest.raises(ZeroDivisionError):
+        await asyncio.wait_for(port.read(lambda frames: 1 / 0), 5)
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
+def test_catching_up_delivers_what_came_during_a_stall(context, run):
+    async def stall():
+        channel, packets = Channel(akv.Settings(), None, None), []
+        bound = await channel.bind(Endpoint("127.0.0.1", 0))
+        peer = context.socket(zmq.DEALER)
+        peer.connect(bound.address)
+        async with anyio.create_task_group() as tasks:
+            channel.serve(tasks, Handlers(lambda *packet: packets.append(packet), None, None))
+            peer.send(b"first")
+            with anyio.fail_after(5):
+                while not packets:  # noqa: ASYNC110
+                    await asyncio.sleep(0.001)
+            for _ in range(20):
+                peer.send(b"more")
+            time.sleep(0.5)  # noqa: ASYNC251 (the stall)
+            await channel.catch_up()
+            delivered = len(packets)
+            tasks.cancel_scope.cancel()
+        await channel.close()
+        return delivered
+
+    assert run(stall()) == 21
