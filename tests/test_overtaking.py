@@ -1,0 +1,77 @@
+"""A small transfer does not wait behind large ones, at any of the places where they queue."""
+
+import asyncio
+import threading
+
+import numpy as np
+import pytest
+
+from akv.backends import Ranges
+from akv_nixl import outlet
+from akv_nixl.worker import Worker
+from tests.support.caches import Kv
+from tests.support.workers import round_trip, until
+
+SHAPE = {"page_tokens": 16, "layers": 1, "heads": 8, "dim": 128}  # 128 KiB a page
+LARGE, PAGES = 70, 9  # more grants than a session has, of over 1 MiB each
+
+
+async def test_it_is_granted_and_submitted_while_large_ones_fill_every_window(start, gate):
+    prefill, decode = [await start(Kv(pages=LARGE * PAGES + 1, **SHAPE)) for _ in range(2)]
+    gate.shut()
+    receives = []
+    for number in range(LARGE):
+        ticket = prefill.ticket(f"large-{number}", tokens=16 * PAGES)
+        pages = range(number * PAGES, (number + 1) * PAGES)
+        prefill.runtime.send(ticket, pages)
+        receives.append(decode.receive(ticket, pages))
+    await gate.reached.wait()
+    await round_trip(decode, prefill)
+
+    ticket, last = prefill.ticket("small", tokens=16), [LARGE * PAGES]
+    prefill.send(ticket, last)
+    receives.append(decode.receive(ticket, last))
+    await until(lambda: any(write.lengths.sum() == 128 << 10 for write in gate.writes))
+
+    assert len(gate.writes) <= 8
+    gate.open()
+    await asyncio.gather(*receives)
+    assert decode.kv.holds(last, 16)
+
+
+async def test_an_urgent_call_runs_between_the_steps_of_a_long_one():
+    worker, order, queued = Worker("test", lambda: 0), [], threading.Event()
+
+    def long():
+        order.append("first step")
+        queued.wait()
+        worker.give_way()
+        order.append("second step")
+
+    calls = [asyncio.create_task(worker.call(long))]
+    await until(lambda: order)
+    assert worker.call_here(lambda: "the loop used the agent too") is None
+    calls.append(asyncio.create_task(worker.call(lambda: order.append("ordinary"))))
+    calls.append(asyncio.create_task(worker.call(lambda: order.append("urgent"), urgent=True)))
+    await asyncio.sleep(0)
+    queued.set()
+    await asyncio.gather(*calls)
+    worker.stop()
+    assert order == ["first step", "urgent", "second step", "ordinary"]
+
+
+def each_byte(ranges):
+    return [(s + n, d + n) for s, d, length in zip(*ranges, strict=True) for n in range(length)]
+
+
+@pytest.mark.parametrize("longest", [3, 20, 300])
+def test_slices_are_within_their_limits_and_move_each_byte_once(monkeypatch, longest):
+    monkeypatch.setattr(outlet, "_SLICE", outlet._Size(bytes=64, ranges=8))
+    random = np.random.default_rng(longest)
+    for count in range(1, 40):
+        ranges = Ranges(
+            *random.integers(1 << 40, size=(2, count)), random.integers(1, longest, count)
+        )
+        parts = list(outlet._slices(ranges))
+        assert all(p.lengths.sum() <= 64 and len(p.lengths) <= 8 and p.lengths.all() for p in parts)
+        assert [pair for part in parts for pair in each_byte(part)] == each_byte(ranges)
