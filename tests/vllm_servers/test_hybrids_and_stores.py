@@ -175,7 +175,16 @@ class TestRecurrentState:
 
     def test_a_hand_off_after_a_local_hit(self, servers):
         (prefill, decode), head = servers, new_prompt(4 * BLOCK)
-        route(prefill, decode, [*head, 5])
+        for server in servers:
+            server.complete([*head, 5])
         (prompt, expected), loaded = self.continued(prefill, head + new_prompt(20)), decode.loaded
         assert route(prefill, decode, prompt) == expected
         assert decode.loaded - loaded == 20
+
+    def test_a_state_that_arrived_at_a_block_boundary_serves_later_prompts(self, servers):
+        """The reference is prefill's own hit, because this model's answer moves with its chunks."""
+        (prefill, decode), head = servers, new_prompt(4 * BLOCK)
+        route(prefill, decode, [*head, 5])
+        prompt, hits = head + new_prompt(20), decode.metric("prefix_cache_hits_total")
+        assert decode.complete(prompt) == same(prefill.complete(prompt))
+        assert decode.metric("prefix_cache_hits_total") - hits == len(head)
