@@ -1,4 +1,4 @@
-"""The public API. `akv` itself exports these names, and only these are public."""
+"""The names that `akv` exports. The modules that they come from are private."""
 
 from akv.cache.buffers import Buffers
 from akv.cache.cache import Cache
