@@ -1,4 +1,4 @@
-"""Worker processes for the demo and the benchmark, called with a line of JSON and answering so."""
+"""The worker processes of the commands. A call and its answer are each a line of JSON."""
 
 import asyncio
 import json

@@ -109,9 +109,8 @@ def _lines(status: Status) -> Iterator[str]:
         (t.kind, t.request, t.attempt, t.state, f"{t.seconds:.1f}", f"{t.leased_bytes:,}", t.peer)
         for t in status.transfers
     ]
-    title = "Transfers" + f", the oldest {len(transfers)}" * (
-        len(transfers) < status.open_transfers
-    )
+    partial = len(transfers) < status.open_transfers
+    title = "Transfers" + f", the oldest {len(transfers)}" * partial
     yield from _table(
         title, ("KIND", "REQUEST", "ATTEMPT", "STATE", "AGE", "BYTES", "PEER"), transfers
     )

@@ -304,9 +304,8 @@ class TransportSuite:
 
     async def test_no_thread_descriptor_or_task_is_left(self) -> None:
         async with Rig(self._subject) as rig:
-            await self._use_and_close(
-                rig, turns=[]
-            )  # a library may keep what it makes on first use
+            # A library may keep what it makes on first use.
+            await self._use_and_close(rig, turns=[])
             before = held()
             await self._use_and_close(rig, turns=[2, 6])
             with suppress(AssertionError):  # the one below names what is left

@@ -1,1 +1,1 @@
-"""Adapters for engines. Each needs its engine installed, and `import akv` imports none."""
+"""Adapters for other libraries. Each needs its library, and `import akv` imports none."""

@@ -19,7 +19,7 @@ class Held:
 
     Attributes:
         ticket: The request that owns it.
-        peer: The endpoint of the peer that it is charged to.
+        peer: The endpoint of the peer that it is charged to, or the name of a store.
         memory: The engine's pages, or one of akv's staging slots.
         bytes: Its size.
         missing: The proof that would release it.

@@ -43,10 +43,8 @@ class Admission:
         claim_timeout: float,
         timeout: float | None,
     ) -> Transfer:
-        admit, layout = (
-            self._sending(ticket, receivers, claim_timeout, timeout),
-            self._cache._layout,
-        )
+        admit = self._sending(ticket, receivers, claim_timeout, timeout)
+        layout = self._cache._layout
         tables = source_tables(pages, layout, ticket.tokens)
         whole = Portion(tables, tables, layout.layers, ticket.tokens, payload.encode(aux))
         fired = self._mark(tables)

@@ -64,10 +64,8 @@ class Ledger:
 
     def add(self, number: int, lease: Lease) -> None:
         """Keep more pages for a transfer that is open."""
-        entry, pairs = (
-            self.entries[number],
-            zip(self._cache._layout.groups, lease.tables, strict=False),
-        )
+        entry = self.entries[number]
+        pairs = zip(self._cache._layout.groups, lease.tables, strict=False)
         size = sum(group.page_bytes * len(pages) for group, pages in pairs)
         entry.leases.append(lease)
         entry.size += size

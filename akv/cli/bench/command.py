@@ -106,12 +106,8 @@ async def _measure(options: Options) -> dict[str, Any]:
 
 async def _between_two(options: Options) -> dict[str, Any]:
     """Run the parts that share one pair of processes."""
-    parts, peer, full, cuda = (
-        options.parts,
-        options.peer,
-        not options.quick,
-        options.device == "cuda",
-    )
+    parts, peer = options.parts, options.peer
+    full, cuda = not options.quick, options.device == "cuda"
     report: dict[str, Any] = {}
     async with between_hosts(peer) if peer else on_this_host(device=options.device) as pair:
         async with AsyncExitStack() as stack:

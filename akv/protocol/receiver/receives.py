@@ -160,10 +160,8 @@ class Receives:
             cause = f"the receiver could not scatter a slot: {error}"
             self._fail(grant, Failure.of(TransportError, cause))
         elif not intact:
-            layers, how = (
-                grant.leg.layers(grant.piece),
-                "in place" if grant.slot is None else "staged",
-            )
+            layers = grant.leg.layers(grant.piece)
+            how = "in place" if grant.slot is None else "staged"
             cause = (
                 f"{grant.size} bytes of layers {layers[0]} to {layers[-1]}, written {how}, differ"
             )

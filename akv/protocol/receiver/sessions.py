@@ -82,7 +82,7 @@ class ReceiverSession(Session):
     def gateway_opened(self) -> None:
         if (connection := self._connection) is not None:
             self.post(Connect(connection.number, connection.inlet.metadata))
-            self._grants.count_probes(connection.inlet, 0)
+            self._grants.count_probes(connection.inlet, 0)  # so that it is told what to expect
 
     def gateway_failed(self, error: str) -> None:
         self.fail(Failure.of(TransportError, f"the receiver's transport cannot receive: {error}"))
