@@ -1,7 +1,6 @@
 """A peer in a process of its own, which a test can freeze."""
 
 import asyncio
-import ctypes
 import os
 import signal
 import socket
@@ -16,12 +15,10 @@ import msgspec
 import numpy as np
 
 from akv.conformance.arena import CHANGED, LARGE
+from akv.conformance.processes import START_LIMIT, die_with_parent, environment
 from akv.conformance.rig import Rig, Subject
 
 GRANTS = range(1, 10_000)  # more than a writer can use before it is frozen
-
-_START_LIMIT = 90.0  # importing torch on a busy machine
-_PR_SET_PDEATHSIG = 1
 
 
 class Talk:
@@ -52,7 +49,7 @@ class Child:
         try:
             if self._process is None:
                 self._spawn()
-                await asyncio.wait_for(self._talk.hear(), _START_LIMIT)
+                await asyncio.wait_for(self._talk.hear(), START_LIMIT)
             self._talk.say([role, asdict(rig.subject)])
             yield
             await self.ask("close its transport")
@@ -90,13 +87,12 @@ class Child:
                 [sys.executable, "-c", f"from {__name__} import main; main({theirs.fileno()})"],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                env=environment(),
             )
 
 
 def main(descriptor: int) -> None:
-    # A frozen process cannot notice that the test run has been killed.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()
     asyncio.run(_serve(Talk(socket.socket(fileno=descriptor))))
 
 

@@ -1,10 +1,8 @@
 """Drives a store as a runtime would, here or in a child, with a time limit on every wait."""
 
 import asyncio
-import ctypes
 import os
 import secrets
-import signal
 import subprocess
 import sys
 from collections.abc import AsyncIterator, Awaitable, Sequence
@@ -16,6 +14,7 @@ import msgspec
 import numpy as np
 
 from akv.backends import STORE_ENTRY_POINTS, Region, Store, StoreSpec
+from akv.conformance.processes import START_LIMIT, die_with_parent, environment
 
 T = TypeVar("T")
 
@@ -23,8 +22,6 @@ _POISON = 0xA5
 _GUARD = 64  # bytes after each buffer, which must not change
 _SLOT = 8 << 20
 LARGE = 1 << 20
-_START_LIMIT = 90.0  # importing torch on a busy machine
-_PR_SET_PDEATHSIG = 1
 
 _in_doubt: list[object] = []  # memory that a store may still touch is never freed
 
@@ -128,14 +125,14 @@ async def flooding(
                 [sys.executable, "-c", f"from {__name__} import _flood; _flood({theirs})"],
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                env=environment(),
             )
         with process:
             try:
                 assert process.stdin is not None
                 process.stdin.write(msgspec.json.encode([spec, factory, names]))
                 process.stdin.close()
-                started = await asyncio.wait_for(asyncio.to_thread(ready.read, 1), _START_LIMIT)
+                started = await asyncio.wait_for(asyncio.to_thread(ready.read, 1), START_LIMIT)
                 assert started, "the writer failed: see its standard error"
                 yield process
             finally:
@@ -144,7 +141,7 @@ async def flooding(
 
 def _flood(ready: int) -> None:
     async def flood(spec: StoreSpec, factory: str | None, names: list[str]) -> None:
-        async with lend(spec, factory, _START_LIMIT) as lent:
+        async with lend(spec, factory, START_LIMIT) as lent:
             buffers = [lent.memory.data[:LARGE]] * len(names)
             await lent.store.write(names, buffers)
             os.write(ready, b".")
@@ -152,7 +149,6 @@ def _flood(ready: int) -> None:
                 lent.memory[:LARGE] += 1
                 await lent.store.write(names, buffers)
 
-    # A frozen process cannot notice that the test run has been killed.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()
     kinds = tuple[StoreSpec, str | None, list[str]]
     asyncio.run(flood(*msgspec.json.decode(sys.stdin.buffer.read(), type=kinds)))
