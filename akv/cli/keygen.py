@@ -1,8 +1,6 @@
 """`akv keygen`: making a secret key, and showing its public half."""
 
-import json
-import sys
-
+from akv.cli.terminal import print_json, progress
 from akv.errors import ConfigError
 from akv.registry import Registry
 from akv.runtime.keys import Keys, generate
@@ -12,17 +10,17 @@ def run(path: str, *, public_only: bool, as_json: bool) -> int:
     try:
         if not public_only:
             generate(path)
-        public = Keys(path, Registry()).public_text
     except FileExistsError:
-        return _fail(f"{path!r} exists, and is left alone: --public shows its public key")
-    except (OSError, ConfigError) as error:
-        return _fail(str(error))
+        raise ConfigError(
+            f"{path!r} exists, and is left alone: --public shows its public key"
+        ) from None
+    except OSError as error:
+        raise ConfigError(str(error)) from None
+    public = Keys(path, Registry()).public_text
     if not public_only:
-        print(f"Wrote the secret key to {path!r}. Its public key:", file=sys.stderr)
-    print(json.dumps({"file": path, "public_key": public}) if as_json else public)
+        progress(f"Wrote the secret key to {path!r}. Its public key:")
+    if as_json:
+        print_json({"file": path, "public_key": public})
+    else:
+        print(public)
     return 0
-
-
-def _fail(message: str) -> int:
-    print(f"akv keygen: {message}", file=sys.stderr)
-    return 2
