@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+import anyio
 import numpy as np
 import torch
 
@@ -27,6 +28,12 @@ def mark(device: torch.device) -> Callable[[], bool] | None:
         return None
     event: torch.Event = torch.cuda.current_stream(device).record_event()
     return event.query
+
+
+async def wait_for(fired: Callable[[], bool] | None) -> None:
+    """Return once the work before a `mark` is over."""
+    while fired is not None and not fired():  # noqa: ASYNC110 (nothing signals it)
+        await anyio.sleep(DEVICE_POLL)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 import anyio
 import numpy as np
 
-from akv.cache.device import DEVICE_POLL, mark
+from akv.cache.device import mark, wait_for
 from akv.cache.layout import Span
 from akv.cache.lender import Lender, Space, check_domain
 from akv.cache.overlap import allocations
@@ -80,8 +80,7 @@ class Extents:
         fired = mark(reservations[0]._whole.device)
         space.usable[where] = False
         try:
-            while fired is not None and not fired():  # noqa: ASYNC110 (nothing signals it)
-                await anyio.sleep(DEVICE_POLL)
+            await wait_for(fired)
             await self._lender.until(lambda: self._abandoned or not space.readers[where].any())
             self._check_deregistered(pages)
         except BaseException:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from akv.backends import Region
 from akv.cache.cache import Cache
-from akv.cache.device import mark
+from akv.cache.device import HOST, host_memory, mark
 from akv.cache.layout import Ints
 from akv.cache.views import windows_of
 from akv.planning.leg import Rows
@@ -88,7 +88,7 @@ class HostCopier(Copier):
         self._arrays = [buffer.numpy() for buffer in self._buffers]
 
     def _allocate(self, size: int, device: torch.device) -> torch.Tensor:
-        return torch.from_numpy(np.empty(size, np.uint8))  # NumPy asks for huge pages
+        return host_memory(size, HOST)
 
     def _read(self, buffer: int, offsets: Ints, width: int) -> NDArray[np.uint8]:
         return windows_of(self._arrays[buffer], width)[offsets].view(np.uint8)

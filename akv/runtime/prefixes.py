@@ -15,7 +15,7 @@ import anyio
 import msgspec
 
 from akv.backends import defer_to_loop
-from akv.cache.device import DEVICE_POLL, mark
+from akv.cache.device import mark, wait_for
 from akv.cache.layout import Tables
 from akv.cache.pages import Pages
 from akv.errors import AkvError, ClosedError, ConfigError, TransferCancelledError, TransportError
@@ -238,8 +238,7 @@ class Prefixes:
         async def run() -> None:
             try:
                 with anyio.move_on_after(math.inf if timeout is None else timeout):
-                    while fired is not None and not fired():  # noqa: ASYNC110 (nothing signals it)
-                        await anyio.sleep(DEVICE_POLL)
+                    await wait_for(fired)
                     await job.run(prompt)
             except Exception as error:
                 job.fail(TransportError(f"{ends.ticket}: a copy failed: {error!r}"))
