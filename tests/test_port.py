@@ -12,6 +12,7 @@ import akv
 from akv.runtime.channel import Channel, Handlers
 from akv.runtime.port import Port
 from akv.ticket import Endpoint
+from tests.support.workers import until
 
 
 @pytest.fixture
@@ -42,7 +43,9 @@ async def test_a_packet_whose_signal_a_send_swallowed_is_still_read(context):
     reading.cancel()
 
 
-async def test_a_flood_leaves_other_tasks_a_turn_between_packets(context):
+@pytest.mark.parametrize(("turn", "at_once"), [(0, 1), (60, 100)])
+async def test_a_turn_reads_until_its_time_is_up(context, monkeypatch, turn, at_once):
+    monkeypatch.setattr("akv.runtime.port._TURN", turn)
     port, peer = connected(context)
     for _ in range(100):
         peer.send(b"")
@@ -52,7 +55,7 @@ async def test_a_flood_leaves_other_tasks_a_turn_between_packets(context):
         while len(packets) < 100:
             seen.add(len(packets))
             await asyncio.sleep(0)
-    assert seen == set(range(100))
+    assert seen == set(range(0, 100, at_once))
     reading.cancel()
 
 
@@ -64,7 +67,10 @@ async def test_an_error_in_delivery_reaches_the_reader(context):
 
 
 @pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
-def test_catching_up_delivers_what_came_during_a_stall(context, run):
+def test_catching_up_delivers_what_came_during_a_stall(context, monkeypatch, run):
+    monkeypatch.setattr("akv.runtime.port._TURN", 0)
+    monkeypatch.setattr("akv.runtime.channel._CATCH_UP", 60)
+
     async def stall():
         channel, packets = Channel(akv.Settings(), None, None), []
         bound = await channel.bind(Endpoint("127.0.0.1", 0))
@@ -86,3 +92,27 @@ def test_catching_up_delivers_what_came_during_a_stall(context, run):
         return delivered
 
     assert run(stall()) == 21
+
+
+async def test_catching_up_does_not_wait_for_steady_traffic_to_end(context, monkeypatch):
+    monkeypatch.setattr("akv.runtime.port._TURN", 60)
+    monkeypatch.setattr("akv.runtime.channel._CATCH_UP", 60)
+    channel, packets = Channel(akv.Settings(), None, None), []
+    peer = context.socket(zmq.DEALER)
+    peer.connect((await channel.bind(Endpoint("127.0.0.1", 0))).address)
+
+    async def send_each_turn():
+        while True:
+            peer.send(b"")
+            time.sleep(0.005)  # noqa: ASYNC251 (a busy loop)
+            await asyncio.sleep(0)
+
+    async with anyio.create_task_group() as tasks:
+        channel.serve(tasks, Handlers(lambda *packet: packets.append(packet), None, None))
+        tasks.start_soon(send_each_turn)
+        await until(lambda: packets)
+        packets.clear()
+        await channel.catch_up()
+        tasks.cancel_scope.cancel()
+    await channel.close()
+    assert len(packets) < 20

@@ -26,7 +26,7 @@ from akv.ticket import Endpoint
 _LINGER_MS = 200  # lets a last acknowledgement out
 _CONNECT_MS = 3000  # then try afresh: the kernel's own retries grow to minutes apart
 _LONGEST_MS = 2**31 - 1
-_CATCH_UP_STEPS = 128  # bounded, or a flood of packets would put deadlines off for ever
+_CATCH_UP = 0.25  # seconds at most, or a flood of packets would put deadlines off for ever
 _NO_OPERATOR = "this needs an operator's key: one whose public half is in the runtime's operators="
 
 Console = Callable[[bytes, str | None], bytes]
@@ -59,7 +59,7 @@ class Channel:
         self._doorman = keys and handshakes.guard(self._router, keys)
         self._dealers: dict[str, Dealer] = {}
         self._names: dict[str, bytes] = {}  # a session is bound to its routing id
-        self._packets = 0
+        self._behind = 0  # how often a socket has had more than one turn could read
 
     async def bind(self, listen: Endpoint) -> Endpoint:
         """Listen, and return the numeric host and the port that were bound."""
@@ -76,7 +76,7 @@ class Channel:
 
     def serve(self, tasks: TaskGroup, handlers: Handlers) -> None:
         self._tasks, self._handlers = tasks, handlers
-        tasks.start_soon(self._port.read, self._from_caller)
+        tasks.start_soon(self._port.read, self._from_caller, self._fell_behind)
         if self._keys and self._doorman:
             tasks.start_soon(handshakes.admit, self._doorman, self._keys, handlers.warn)
 
@@ -94,12 +94,11 @@ class Channel:
 
     async def catch_up(self) -> None:
         """Let readers deliver what has arrived, so that a stalled loop is not taken for silence."""
-        for _ in range(_CATCH_UP_STEPS):
-            before = self._packets
+        before, end = None, anyio.current_time() + _CATCH_UP
+        while before != self._behind and anyio.current_time() < end:
+            before = self._behind
             for _ in range(2):  # the loop polls between two turns, and then calls the readers
                 await anyio.lowlevel.checkpoint()
-            if self._packets == before:
-                return
 
     async def close(self) -> None:
         for dealer in self._dealers.values():
@@ -119,18 +118,20 @@ class Channel:
         with dealer.tasks:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(dealer.follow)
-                tasks.start_soon(dealer.port.read, partial(self._from_source, address))
+                deliver = partial(self._from_source, address)
+                tasks.start_soon(dealer.port.read, deliver, self._fell_behind)
                 cause = await dealer.refusal(partial(self._handlers.warn, address))
                 self._dealers.pop(address).close()  # ZeroMQ would not dial again by itself
                 self._handlers.refused(address, cause)
 
+    def _fell_behind(self) -> None:
+        self._behind += 1
+
     def _from_source(self, address: str, frames: list[zmq.Frame]) -> None:
-        self._packets += 1
         self._handlers.packet(address, frames[0].bytes if len(frames) == 1 else b"")
 
     def _from_caller(self, frames: list[zmq.Frame]) -> None:
         """With no keys, whoever can connect is both a peer and an operator."""
-        self._packets += 1
         if self._keys is not None and self._keys.operators:
             roles = str(frames[-1].get("User-Id"))
         else:

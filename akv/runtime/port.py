@@ -1,9 +1,10 @@
-"""A ZeroMQ socket that is read in the loop's callbacks, one packet each turn.
+"""A ZeroMQ socket that is read in the loop's callbacks.
 
 `zmq.asyncio` makes a future and wakes a task for each packet, which is most of a round trip.
 """
 
 import asyncio
+import time
 from collections.abc import Callable
 
 import zmq
@@ -11,6 +12,8 @@ import zmq
 # Plain numbers, because arithmetic on pyzmq's flags takes longer than the calls that they are for.
 _EVENTS, _POLLIN, _NOW = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.DONTWAIT)
 _NOW_WITH_MORE = _NOW | int(zmq.SNDMORE)
+# Seconds of reading in a turn of the loop. One packet a turn would fall behind on a busy loop.
+_TURN = 0.0005
 
 Deliver = Callable[[list[zmq.Frame]], None]
 
@@ -25,15 +28,18 @@ class Port:
         self.socket: zmq.Socket[bytes] = context.socket(kind, socket_class=zmq.Socket)
         self._descriptor = self.socket.fileno()
         self._loop = asyncio.get_running_loop()
-        self._reader: tuple[Deliver, asyncio.Future[None]] | None = None
+        self._reader: tuple[Deliver, Callable[[], None], asyncio.Future[None]] | None = None
         self._next_read: asyncio.Handle | None = None
 
-    async def read(self, deliver: Deliver) -> None:
-        """Call `deliver` with the frames of each packet, until it raises or this is cancelled."""
+    async def read(self, deliver: Deliver, behind: Callable[[], None] = lambda: None) -> None:
+        """Call `deliver` with the frames of each packet, until it raises or this is cancelled.
+
+        `behind` is called whenever a turn leaves packets for the next.
+        """
         if self.socket.closed:
             return
         failure = self._loop.create_future()
-        self._reader = deliver, failure
+        self._reader = deliver, behind, failure
         self._loop.add_reader(self._descriptor, self._signalled)
         try:
             self.look()
@@ -54,7 +60,7 @@ class Port:
     def look(self) -> None:
         """Have a packet read, if one waits. Call this after using `socket` directly."""
         if self._next_read is None and self._reader is not None and self._unread():
-            self._next_read = self._loop.call_soon(self._read_one)
+            self._next_read = self._loop.call_soon(self._read)
 
     def close(self) -> None:
         self._stop_reading()  # first, since the descriptor's number will be reused
@@ -65,18 +71,23 @@ class Port:
 
     def _signalled(self) -> None:
         if self._next_read is None:
-            self._read_one()
+            self._read()
 
-    def _read_one(self) -> None:
+    def _read(self) -> None:
         assert self._reader is not None
-        (deliver, failure), self._next_read = self._reader, None
+        (deliver, behind, failure), end = self._reader, time.perf_counter() + _TURN
+        self._next_read = None
         try:
-            if self._unread():
+            while self._reader is not None and self._unread():
                 frames = [self.socket.recv(_NOW, copy=False)]
                 while frames[-1].more:
                     frames.append(self.socket.recv(_NOW, copy=False))
                 deliver(frames)
-                self.look()
+                if time.perf_counter() > end:
+                    self.look()
+                    if self._next_read is not None:
+                        behind()
+                    return
         except Exception as error:
             self._stop_reading()
             if not failure.done():
