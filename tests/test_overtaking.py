@@ -1,6 +1,7 @@
-"""A small transfer does not wait behind large ones, at any of the places where they queue."""
+"""Small transfers pass large ones wherever they queue, and do not starve them."""
 
 import asyncio
+import itertools
 import threading
 
 import numpy as np
@@ -37,6 +38,32 @@ async def test_it_is_granted_and_submitted_while_large_ones_fill_every_window(st
     gate.open()
     await asyncio.gather(*receives)
     assert decode.kv.holds(last, 16)
+
+
+@pytest.mark.parametrize("streams", [8, 160], ids=["at the sender", "at the receiver"])
+async def test_a_steady_flow_of_small_ones_lets_a_large_one_through(start, streams):
+    kvs = [Kv(pages=streams + PAGES, **SHAPE) for _ in range(2)]
+    (prefill, decode), names = [await start(kv, path="plain") for kv in kvs], itertools.count()
+
+    async def move(pages):
+        ticket = prefill.ticket(str(next(names)), tokens=16 * len(pages))
+        await asyncio.gather(prefill.runtime.send(ticket, pages), decode.receive(ticket, pages))
+
+    async def flow(page):
+        for _ in range(20):
+            await move([page])
+            if large.done():
+                return
+
+    async def later():
+        await move([streams])
+        await move(range(streams, streams + PAGES))
+
+    flows = [asyncio.create_task(flow(page)) for page in range(streams)]
+    large = asyncio.create_task(later())
+    ended, _ = await asyncio.wait([large, *flows], return_when=asyncio.FIRST_COMPLETED)
+    await asyncio.gather(large, *flows)
+    assert large in ended
 
 
 async def test_an_urgent_call_runs_between_the_steps_of_a_long_one():

@@ -77,7 +77,8 @@ class Publisher:
         feed, way = lane
         staged, window_full = way is _Way.STAGED, len(feed.unreported) >= MAX_OPEN_GRANTS
         if way is _Way.LARGE:
-            window_full = feed.granted >= _GRANTED_BYTES or len(feed.unreported) >= _LARGE_GRANTS
+            large = sum(grant.size > SMALL_PIECE for grant in feed.grants.values())
+            window_full |= feed.granted >= _GRANTED_BYTES or large >= _LARGE_GRANTS
         if feed.connection is None or window_full or lane not in self._lanes:
             return False
         slots, budget, peer = self._grants.slots, self._grants.budget, feed.session.counterpart

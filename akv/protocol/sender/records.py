@@ -48,6 +48,7 @@ class Inbox:
     claims: dict[int, "Claim"] = field(default_factory=dict)
     writes: int = 0  # unsettled
     started: int = 0  # of those, the ones that have left the queue
+    started_large: int = 0
     admitted: int = 0  # every grant numbered below this has been
 
 

@@ -88,7 +88,7 @@ class Writes:
             for write in list(queue):
                 if inbox.started >= _MAX_STARTED:
                     break
-                if inbox.started >= _MAX_LARGE and write.size > SMALL_PIECE:
+                if inbox.started_large >= _MAX_LARGE and write.size > SMALL_PIECE:
                     continue
                 if (target := self._claim_target(write)) is not None:
                     del queue[write]
@@ -176,6 +176,7 @@ class Writes:
         leg, piece, connection = write.leg, write.piece, write.connection
         write.started = True
         write.claim.inbox.started += 1
+        write.claim.inbox.started_large += write.size > SMALL_PIECE
         pages = leg.pages(SOURCE, piece, write.send.tables)
         self._context.actions.append(
             StartWrite(
@@ -190,6 +191,7 @@ class Writes:
         self._context.timers.cancel(write.timer)
         inbox.writes -= 1
         inbox.started -= write.started
+        inbox.started_large -= write.started and write.size > SMALL_PIECE
         inbox.session.post(Report(write.grant, _FATES[state], write.checksum))
         if state is not WriteState.NOT_SUBMITTED:
             self.outlets.finished(connection.outlet, write)
