@@ -20,6 +20,9 @@ T = TypeVar("T")
 
 _EMPTY_POLLS = 2  # in a row, before a nap
 _EMPTY_POLLS_IN_TRAFFIC = 1000  # a nap there would let the socket's buffer fill or run dry
+_EAGER = (
+    0.25  # seconds after a job or a `hurry`. Later, slow polls may be a frozen peer and jitter.
+)
 _SLOW = 2.5  # times the fastest poll seen
 _TRAFFIC = 100e-6  # seconds of slow polls in one burst: less may be cold caches or the GIL
 _NAP_SHARE = 1 / 4  # of the time since the last traffic, which bounds the latency that naps add
@@ -66,7 +69,7 @@ class Worker:
         self._turn = threading.Lock()  # held by whichever thread is calling into the agent
         self.stopped = False
         self._fastest = math.inf
-        self._active = 0.0
+        self._active = self._eager_until = 0.0
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
         self._thread.start()
 
@@ -105,7 +108,8 @@ class Worker:
 
     def hurry(self, nap: float) -> None:
         """Bring the naps down to about `nap` seconds."""
-        since = time.monotonic() - nap / _NAP_SHARE
+        now = time.monotonic()
+        since, self._eager_until = now - nap / _NAP_SHARE, now + _EAGER
         if self._active < since:
             slept_long = self._active < since - nap / _NAP_SHARE
             self._active = since
@@ -134,6 +138,7 @@ class Worker:
                     if self._jobs:
                         self._jobs.popleft()()
                     self._active = time.monotonic()
+                    self._eager_until = self._active + _EAGER
                 nap = self._progress()
             if not self._called and not self.stopped:
                 self._bell.acquire(timeout=nap)
@@ -141,7 +146,11 @@ class Worker:
     def _progress(self) -> float:
         """Poll until the link is quiet or a job waits. Return the nap, which is -1 for no end."""
         empty, busy = 0, 0.0
-        while empty < (_EMPTY_POLLS if busy < _TRAFFIC else _EMPTY_POLLS_IN_TRAFFIC):
+        while empty < _EMPTY_POLLS or (
+            busy >= _TRAFFIC
+            and empty < _EMPTY_POLLS_IN_TRAFFIC
+            and time.monotonic() < self._eager_until
+        ):
             before = time.thread_time()
             if not (calls := self._poll()):
                 return -1
