@@ -11,12 +11,9 @@ from importlib.metadata import version
 from pathlib import Path
 
 from akv.cli import keygen, status
-from akv.cli.bench import command as bench
-from akv.cli.bench import remote
-from akv.cli.bench.pair import Peer
+from akv.cli.bench.parts import PARTS
 from akv.cli.children import ChildError
 from akv.cli.demo import command as demo
-from akv.cli.doctor import command as doctor
 from akv.cli.terminal import progress
 from akv.errors import AkvError
 
@@ -65,10 +62,10 @@ def _parser() -> argparse.ArgumentParser:
         "--only",
         action="append",
         default=[],
-        choices=bench.PARTS,
+        choices=PARTS,
         metavar="PART",
         help="run this part; it may be repeated. "
-        + "; ".join(f"{name}: {summary}" for name, summary in bench.PARTS.items()),
+        + "; ".join(f"{name}: {summary}" for name, summary in PARTS.items()),
     )
     command.add_argument(
         "--device",
@@ -136,7 +133,7 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
             parser.error("--chart goes with --connect: the host that listens has no figures")
         if (args.key or args.insecure) and not between_hosts:
             parser.error("--key and --insecure go with --listen or --connect")
-    match args.command:
+    match args.command:  # only the commands that need torch wait for it to be imported
         case "keygen":
             return keygen.run(args.file, public_only=args.public, as_json=args.json)
         case "confirm-dead":
@@ -144,10 +141,17 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         case "status":
             work = status.show(target, every=1.0 if args.watch else None, as_json=args.json)
         case "doctor":
+            from akv.cli.doctor import command as doctor
+
             work = doctor.run(args.config, as_json=args.json)
         case "bench" if args.listen:
+            from akv.cli.bench import remote
+
             work = remote.listen(args.listen, args.key, insecure=args.insecure)
         case "bench":
+            from akv.cli.bench import command as bench
+            from akv.cli.bench.pair import Peer
+
             peer = Peer(args.connect, args.key, args.insecure) if args.connect else None
             options = bench.Options(args.quick, args.mib, args.only, peer, args.device, args.chart)
             work = bench.run(options, as_json=args.json)

@@ -8,21 +8,13 @@ import torch
 
 from akv.cli.bench import chart, latency, lineup, planning, scale, stores
 from akv.cli.bench.pair import Peer, between_hosts, on_this_host
+from akv.cli.bench.parts import PARTS
 from akv.cli.bench.report import lines
 from akv.cli.bench.transfers import Race
 from akv.cli.bench.workload import WrongBytesError
 from akv.cli.terminal import print_json, progress
 from akv.errors import ConfigError
 
-PARTS = {
-    "transfers": "large transfers by fragment size, beside bare NIXL, gloo and Mooncake",
-    "latency": "one page alone and many at once, beside a ZeroMQ round trip",
-    "planning": "the cost of planning a very long request",
-    "models": "large transfers of Llama-70B and DeepSeek pages",
-    "mixed": "one page beside a stream of four times --mib",
-    "scale": "many peers and many waiting transfers",
-    "stores": "fetches and lookups, beside a plain reader",
-}
 _QUICK_PARTS = {"transfers", "latency", "planning"}
 _RACES = {"transfers", "models"}
 
