@@ -3,6 +3,7 @@ import pytest
 import torch
 
 import akv
+from akv.cache.scope import meaning_of
 from tests.support.caches import AXES, SCOPE
 
 PLAIN = "page token head dim"
@@ -110,3 +111,15 @@ def test_the_order_of_a_mapping_leaves_the_digest_alone():
 def test_a_scope_must_be_data(fields):
     with pytest.raises(akv.ConfigError, match=next(iter(fields))):
         akv.Scope(**{"model": "m", "revision": "r"} | fields)
+
+
+def test_a_scope_is_known_by_its_values_when_it_was_made():
+    def meaning(rope):
+        return meaning_of(akv.Scope(model="m", revision="r", rope=rope), [])
+
+    assert meaning({"theta": [10000.0], "kind": 1}) == meaning({"kind": 1, "theta": (10000,)})
+    values = None, float("inf"), float("nan"), 1, 1.5, True
+    assert len({meaning([value])["rope"] for value in values}) == len(values)
+    scope = akv.Scope(model="m", revision="r", rope=(rope := {"theta": 1}))
+    rope["theta"] = 2
+    assert meaning_of(scope, []) == meaning({"theta": 1})

@@ -1,6 +1,8 @@
 """What a cache's bytes mean, and how two meanings differ."""
 
+import copy
 import hashlib
+import math
 import reprlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
@@ -23,7 +25,7 @@ class Scope:
 
     Peers exchange pages only if their scopes, dtypes, head geometry and windows are equal.
     Placement, parallelism, page size and axis order are no part of the meaning. The optional fields
-    take any JSON-like value.
+    take any JSON-like value, in which `10000.0` equals `10000`.
 
     Attributes:
         model: The checkpoint's name.
@@ -53,7 +55,8 @@ class Scope:
             text = getattr(self, name)
             if not isinstance(text, str) or not text:
                 raise ConfigError(f"a scope's {name} must be a string with text, not {text!r}")
-        _encode(self)
+        for name in _encode(self):  # the caller may go on changing its own
+            object.__setattr__(self, name, copy.deepcopy(getattr(self, name)))
 
 
 def geometry_of(layout: Layout) -> set[str]:
@@ -91,11 +94,25 @@ def _encode(scope: Scope) -> Meaning:
 
 def _canonical(name: str, value: object) -> str:
     try:
-        return msgspec.json.encode(value, order="sorted").decode()
+        return msgspec.json.encode(_by_value(msgspec.to_builtins(value, order="sorted"))).decode()
     except (TypeError, ValueError, RecursionError) as error:
         raise ConfigError(
             f"a scope's {name} must be JSON-like data, not {reprlib.repr(value)}: {error}"
         ) from None
+
+
+def _by_value(data: Any) -> Any:
+    """Give each number one spelling. JSON would make `null` of those that are not finite."""
+    match data:
+        case float() if not math.isfinite(data):
+            return repr(data)
+        case float() if data.is_integer():
+            return int(data)
+        case list() | tuple():
+            return list(map(_by_value, data))
+        case dict():
+            return {key: _by_value(each) for key, each in data.items()}
+    return data
 
 
 def _shown(value: str | None) -> str:
