@@ -1,7 +1,8 @@
 """Every error that akv raises, each with advice on what a router should do next."""
 
+import reprlib
 from collections.abc import Mapping
-from typing import ClassVar, Literal
+from typing import Literal, get_args
 
 Retry = Literal["same_ticket", "prefill_again", "give_up"]
 
@@ -13,7 +14,7 @@ class AkvError(Exception):
     again under a new attempt, or give up because no retry can help.
     """
 
-    retry: ClassVar[Retry] = "give_up"
+    retry: Retry = "give_up"
 
     def to_dict(self) -> dict[str, str]:
         """Return the error as JSON-safe data."""
@@ -21,8 +22,16 @@ class AkvError(Exception):
 
     @staticmethod
     def from_dict(data: Mapping[str, str]) -> "AkvError":
-        """Rebuild an error from `to_dict`. A kind unknown to this version is an `AkvError`."""
-        return _KINDS.get(data["error"], AkvError)(data["message"])
+        """Rebuild an error from `to_dict`, or raise `ConfigError`.
+
+        A kind unknown to this version is an `AkvError`, with the advice that it came with.
+        """
+        match data:
+            case {"error": str(kind), "message": str(message)}:
+                error, retry = _KINDS.get(kind, AkvError)(message), data.get("retry")
+                error.retry = next((each for each in get_args(Retry) if each == retry), error.retry)
+                return error
+        raise ConfigError(f"an error needs 'error' and 'message': {reprlib.repr(data)}")
 
 
 class ConfigError(AkvError, ValueError):

@@ -73,6 +73,7 @@ async def test_a_window_of_the_maximum_length_is_full_attention():
             {"full": 3},
             "have=3 is not on a boundary",
         ),
+        ({"full": [0, 1], "window": [0, 1], "state": [0]}, {"ful": 4}, r"have names \['ful'\]"),
     ],
 )
 async def test_tables_that_do_not_fit_the_groups_are_refused(pages, have, cause):

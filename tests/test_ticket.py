@@ -66,3 +66,11 @@ def test_an_error_survives_json_with_its_advice(kind):
     error = akv.AkvError.from_dict(data)
     assert (type(error), str(error)) == (kind, "why")
     assert data["retry"] == error.retry in ("same_ticket", "prefill_again", "give_up")
+
+
+def test_an_error_from_a_later_version_keeps_its_advice():
+    data = {"error": "NewError", "message": "why", "retry": "same_ticket"}
+    assert akv.AkvError.from_dict(data).retry == "same_ticket"
+    assert akv.AkvError.from_dict(data | {"retry": "new advice"}).retry == "give_up"
+    with pytest.raises(akv.ConfigError, match="needs 'error'"):
+        akv.AkvError.from_dict({"detail": "Not Found"})

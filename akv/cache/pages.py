@@ -100,6 +100,10 @@ def destination_tables(
     have: int | Mapping[str, int],
 ) -> tuple[Tables, tuple[int, ...]]:
     """Return the pages to be written, and how many tokens each group has."""
+    if isinstance(have, Mapping):  # a misspelt name would let a shared prefix be overwritten
+        known = pages if isinstance(pages, Mapping) else [group.name for group in layout.groups]
+        if unknown := [name for name in have if name not in known]:
+            raise PageError(f"have names {reprlib.repr(unknown)}, for which pages has no table")
     haves = [have.get(g.name, 0) if isinstance(have, Mapping) else have for g in layout.groups]
     tables = []
     for table, group, had in zip(tables_in(pages, layout), layout.groups, haves, strict=True):
