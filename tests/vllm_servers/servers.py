@@ -171,6 +171,7 @@ def running(*servers):
             stack.callback(server.kill)
         for server in servers:
             server.wait()
+            server.complete([5, 6], max_tokens=2)  # a first step can outlast `CLAIM_TIMEOUT`
         yield servers
 
 

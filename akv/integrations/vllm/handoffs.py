@@ -137,9 +137,9 @@ class Claims:
             request, ticket.tokens, self._options.adapters
         )
         self._claims[request.request_id] = _Claim(ticket, fits)
-        if not fits:
+        if not fits and not request.abort_immediately:  # vLLM's stand-in for one that it rejected
             logger.info("Computing %s here: its ticket is for another prompt", key_of(request))
-        elif self._is_new(ticket):
+        if fits and self._is_new(ticket):
             self._holders[ticket] = request.request_id
             self._order(Expect(ticket))
 
