@@ -161,5 +161,6 @@ async def test_growing_binds_each_range_where_there_are_several_nodes(monkeypatc
     monkeypatch.setattr(reservation, "bind", lambda *arguments: bound.append(arguments))
     cache = akv.Cache.from_tensors(memory, "page token dim")
     await cache.grow(range(2, 5), domain=1)
+    await cache.grow(range(6, 8))
     assert bound == [(memory.address + 2 * 4096, 3 * 4096, 1)]
-    assert (cache.domain_of(4), akv.PagePool(cache).free_by_domain()) == (1, {1: 3})
+    assert (cache.domain_of(4), akv.PagePool(cache).free_by_domain()) == (1, {0: 2, 1: 3})

@@ -226,3 +226,15 @@ async def test_a_bad_range_changes_nothing(method, pages, cause):
 
 async def test_tensors_are_not_elastic():
     await fails(akv.ConfigError, Kv().cache.shrink(range(8)), "only a Reservation")
+
+
+async def test_a_shrink_with_no_pool_drops_only_the_publishes_that_it_waits_for(start, faulty):
+    store, kv = faulty(), await grown(range(16))
+    worker = await start(kv, path="plain", stores=[akv.StoreSettings(store.url, timeout=600)])
+    store.stall("has")
+    near = worker.runtime.publish(akv.Prompt([1] * 16), [8, 9])
+    far = worker.runtime.publish(akv.Prompt([2] * 16), [0, 1])
+    await pause()
+    await kv.cache.shrink(range(8, 16))
+    store.resume()
+    assert [(await each).tokens for each in (near, far)] == [0, 16]

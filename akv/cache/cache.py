@@ -44,7 +44,6 @@ class Cache:
             raise LayoutError(f"max_tokens must be an integer of at least 0, not {max_tokens!r}")
         self.groups = MappingProxyType(_named(groups))
         self._max_tokens = max_tokens
-        self._pooled = False
         self._views = [view for group in self.groups.values() for view in group._views]
         _check_views(self._views)
         layouts = [_settled(name, group, max_tokens) for name, group in self.groups.items()]
@@ -104,11 +103,14 @@ class Cache:
             raise ConfigError(f"there is no page {page!r}{space.label}")
         return int(space.domains[page])
 
-    async def grow(self, pages: range, *, group: str | None = None, domain: int = 0) -> None:
+    async def grow(
+        self, pages: range, *, group: str | None = None, domain: int | None = None
+    ) -> None:
         """Put memory behind reserved pages, and return once transfers and a pool can use them.
 
-        On a host with several NUMA nodes, `domain` is the node to take it from. Each runtime on
-        this cache rotates its connections. Cancelling the call does not stop the change.
+        On a host with several NUMA nodes, `domain` is the node to take it from. With none, the
+        kernel chooses, and the pages count as domain 0. Each runtime on this cache rotates its
+        connections. Cancelling the call does not stop the change.
 
         Raises:
             PageError: The range is not aligned, or some of it is mapped already.

@@ -32,7 +32,7 @@ class DeviceMemory:
         # Not at exit, when a write in doubt may still be landing.
         weakref.finalize(self.bytes.untyped_storage(), self._granules.free_soon).atexit = False
 
-    def commit(self, start: int, size: int, domain: int) -> None:
+    def commit(self, start: int, size: int, domain: int | None) -> None:
         """Map zeros. `domain` is only recorded: the driver chooses where they lie."""
         with self._streams.completed():
             self._granules.map(start, size)

@@ -53,16 +53,18 @@ class Extents:
         self._abandoned = True
         self._lender.notify()
 
-    async def grow(self, space: Space, pages: range, domain: int) -> None:
+    async def grow(self, space: Space, pages: range, domain: int | None) -> None:
         where, reservations = self._checked(space, pages), self._reservations[space]
-        check_domain(domain)
+        if domain is not None:
+            check_domain(domain)
+            domain = int(domain)
 
         async def change() -> None:
             async with self.lock:
                 if (mapped := reservations[0]._mapped[where]).any():
                     raise PageError(f"page {pages[mapped.argmax()]}{space.label} is mapped already")
-                await anyio.to_thread.run_sync(_commit, reservations, pages, int(domain))
-                space.domains[where], self._wanted[space][where] = domain, True
+                await anyio.to_thread.run_sync(_commit, reservations, pages, domain)
+                space.domains[where], self._wanted[space][where] = domain or 0, True
                 await self._register()
                 space.usable[where] = True
                 self._lender.notify()
@@ -136,7 +138,7 @@ def _reservations_of(views: Sequence[View]) -> list[Reservation]:
     return [each for each in found if each is not None]
 
 
-def _commit(reservations: list[Reservation], pages: range, domain: int) -> None:
+def _commit(reservations: list[Reservation], pages: range, domain: int | None) -> None:
     try:
         for each in reservations:
             each._commit(pages, domain)

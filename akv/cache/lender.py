@@ -58,6 +58,7 @@ class Lender:
 
     def __init__(self, spaces: Sequence[Space]) -> None:
         self.spaces = spaces
+        self.pooled = False  # only a `PagePool` says which pages have been freed
         self._leases: set[Lease] = set()
         self._changed: anyio.Event | None = None
 
@@ -106,7 +107,8 @@ class Lender:
         """Whether it has a page that its request has freed, or that a shrink waits for."""
         pairs = zip(self.spaces, lease.tables, strict=False)
         return not all(
-            (space.allocated[pages] & space.usable[pages]).all() for space, pages in pairs
+            space.usable[pages].all() and (not self.pooled or space.allocated[pages].all())
+            for space, pages in pairs
         )
 
 

@@ -38,9 +38,9 @@ class PagePool:
     """
 
     def __init__(self, cache: Cache) -> None:
-        if cache._pooled:
+        if cache._lender.pooled:
             raise ConfigError("this cache has a PagePool already")
-        cache._pooled = True
+        cache._lender.pooled = True
         self._cache, self._lender = cache, cache._lender
         self._groups, self._spaces = cache._layout.groups, cache._lender.spaces
         self._queues = defaultdict[Placement, anyio.Lock](partial(anyio.Lock, fast_acquire=True))

@@ -72,7 +72,7 @@ class Reservation:
             raise PageError(f"{pages!r} is not a range of mapped pages")
         return self._whole[pages.start : pages.start + len(pages)]
 
-    def _commit(self, pages: range, domain: int) -> None:
+    def _commit(self, pages: range, domain: int | None) -> None:
         self._memory.commit(*self._extent(pages), domain)
         self._mapped[pages.start : pages.stop] = True
 
@@ -94,10 +94,10 @@ class _HostMemory:
         weakref.finalize(addresses, _libc.munmap, address, size).atexit = False
         self.bytes = torch.frombuffer(addresses, dtype=torch.uint8)
 
-    def commit(self, start: int, size: int, domain: int) -> None:
+    def commit(self, start: int, size: int, domain: int | None) -> None:
         """This blocks while it faults the memory in, so that no transfer has to."""
         _map(start, size, mmap.PROT_READ | mmap.PROT_WRITE, _MAP_FIXED)
-        if len(numa_nodes()) > 1:
+        if domain is not None and len(numa_nodes()) > 1:
             bind(start, size, domain)
         ctypes.memset(start, 0, size)
 
