@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import akv
+from akv.runtime import blocking
 from tests.support.caches import SCOPE, Kv
 
 
@@ -30,6 +31,7 @@ def test_pages_move_with_no_loop_in_the_caller():
         receive = decode.receive(ticket, [9, 1])
         assert receive.wait(30)
         assert send.wait(30)
+        assert prefill.statistics().transfers == {"send": {"ok": 1}}
     assert receive.result().aux == 7
     assert destination.holds([9, 1], 12)
     assert not [t for t in set(threading.enumerate()) - threads if "portal" in t.name]
@@ -152,3 +154,17 @@ def test_the_vllm_connector_uses_only_the_public_api():
                     assert not any(each.name.startswith("akv.") for each in names), path
     assert "BlockingRuntime" in used
     assert used <= set(akv.__all__)
+
+
+def test_a_coroutine_starts_after_the_work_that_its_caller_has_queued(monkeypatch):
+    markers, polls = [], [True, False, False]
+
+    async def polls_left(_):
+        return len(polls)
+
+    monkeypatch.setattr(
+        blocking, "mark", lambda _: markers.append(threading.current_thread()) or polls.pop
+    )
+    with started(Kv()) as runtime:
+        assert runtime.run(polls_left) == 0
+    assert markers == [threading.current_thread()]

@@ -46,7 +46,8 @@ def completed_on(stream: torch.cuda.Stream | None) -> Iterator[None]:
         if stream is None:
             yield
             return
-        with torch.cuda.stream(stream):
+        # Without the outer guard, leaving the inner one would open a context on device 0.
+        with torch.cuda.device(stream.device), torch.cuda.stream(stream):
             over = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
             over.record(stream)  # creates it, which could fail, before there is work to wait for
             try:

@@ -11,11 +11,13 @@ import torch
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from akv.cache.cache import Cache
+from akv.cache.device import mark, wait_for
 from akv.cache.pages import Pages
 from akv.cache.scope import Scope
 from akv.errors import ClosedError
 from akv.prefix.prompt import Prompt
 from akv.runtime.runtime import Runtime
+from akv.runtime.statistics import Statistics
 from akv.runtime.transfer import Result, Transfer
 from akv.ticket import Ticket
 
@@ -58,7 +60,7 @@ class BlockingTransfer:
                 await self._transfer.released()
 
         if not (self.done() and self.is_released()):
-            self._owner.run(both)
+            self._owner._run(both)
         return self.done() and self.is_released()
 
     def __repr__(self) -> str:
@@ -111,16 +113,20 @@ class BlockingRuntime:
             with nullcontext() if stream is None else torch.cuda.stream(stream):
                 return function(runtime)
 
-        return self.run(call)
+        return self._run(call)
 
     def run(self, function: Callable[[Runtime], Awaitable[_T]]) -> _T:
-        """Block for `await function(runtime)`, such as a `lookup` or a `drain`."""
-        if (portal := self._portal) is None:
-            raise ClosedError("the runtime has not started, or has closed: enter it with `with`")
-        try:
-            return portal.call(function, self._runtime)
-        except CancelledError:
-            raise ClosedError("the runtime closed during the call") from None
+        """Block for `await function(runtime)`, such as a `lookup` or a `drain`.
+
+        On CUDA it starts once the work on the caller's stream is over, which a `shrink` relies on.
+        """
+        fired = mark(self._device)
+
+        async def run(runtime: Runtime) -> _T:
+            await wait_for(fired)
+            return await function(runtime)
+
+        return self._run(run)
 
     def send(self, ticket: Ticket, pages: Pages, **options: Any) -> BlockingTransfer:
         """See `Runtime.send`."""
@@ -150,6 +156,18 @@ class BlockingRuntime:
     def sources(self) -> tuple[str, ...]:
         """See `Runtime.sources`."""
         return self._runtime.sources
+
+    def statistics(self) -> Statistics:
+        """See `Runtime.statistics`."""
+        return self._runtime.statistics()
+
+    def _run(self, function: Callable[[Runtime], Awaitable[_T]]) -> _T:
+        if (portal := self._portal) is None:
+            raise ClosedError("the runtime has not started, or has closed: enter it with `with`")
+        try:
+            return portal.call(function, self._runtime)
+        except CancelledError:
+            raise ClosedError("the runtime closed during the call") from None
 
     def _start(self, start: Callable[[Runtime], Transfer]) -> BlockingTransfer:
         return BlockingTransfer(self, self.call(start))
