@@ -40,7 +40,7 @@ from akv.runtime.blocking import BlockingRuntime, BlockingTransfer
 from akv.runtime.lookups import PrefixLookup
 from akv.runtime.ranks import Ranks
 from akv.runtime.runtime import Runtime
-from akv.runtime.statistics import Statistics, StoreStatistics
+from akv.runtime.statistics import Statistics, StoreStatistics, Timing
 from akv.runtime.stream import Stream
 from akv.runtime.transfer import Result, Transfer
 from akv.runtime.verdicts import Verdict
@@ -90,6 +90,7 @@ __all__ = [
     "TicketExpiredError",
     "TicketInUseError",
     "TicketMismatchError",
+    "Timing",
     "Transfer",
     "TransferCancelledError",
     "TransferTimeoutError",

@@ -29,7 +29,7 @@ class Settings:
         peer_quarantine_bytes: The same for one writer, which gets no grants past it.
         max_sends: Open sends. One more fails at once.
         max_receives: Open receives. One more fails at once.
-        peer_claims: Open claims on one peer, and from one peer. One more fails at once.
+        max_peer_claims: Open claims on one peer, and from one peer. One more fails at once.
         max_unmatched: Claims, from all peers, whose send has not started. One more fails at once.
         max_peers: Peers in each direction. One more is refused at once.
         remembered_tickets: How many ended sends are remembered, so that a late claim fails at once
@@ -52,7 +52,7 @@ class Settings:
     peer_quarantine_bytes: int = 4 * GiB
     max_sends: int = 16384
     max_receives: int = 16384
-    peer_claims: int = 8192
+    max_peer_claims: int = 8192
     max_unmatched: int = 65536
     max_peers: int = 1024
     remembered_tickets: int = 4096

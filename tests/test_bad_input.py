@@ -243,13 +243,13 @@ async def test_sources_that_lack_a_layer_or_share_one_are_refused(start, prefill
 
 
 async def test_full_admission_fails_at_once_in_that_direction_only(start, prefill):
-    full = await start(max_sends=1, max_receives=2, peer_claims=1)
+    full = await start(max_sends=1, max_receives=2, max_peer_claims=1)
     full.send(full.ticket("a"), [0, 1, 2])
     with pytest.raises(akv.OverloadedError, match="max_sends") as caught:
         full.send(full.ticket("b"), [3, 4, 5])
     assert caught.value.retry == "same_ticket"
     full.receive(prefill.ticket("a"), [3, 4, 5])
-    with pytest.raises(akv.OverloadedError, match="peer_claims"):
+    with pytest.raises(akv.OverloadedError, match="max_peer_claims"):
         full.receive(prefill.ticket("b"), [6, 7, 8])
     await full.runtime.decline(prefill.ticket("b"))
     full.receive(full.ticket("c"), [6, 7, 8])
@@ -259,7 +259,7 @@ async def test_full_admission_fails_at_once_in_that_direction_only(start, prefil
 
     prefill.receive(full.ticket("e"), [0, 1, 2])
     await both_fail(
-        akv.OverloadedError, "peer_claims", prefill.receive(full.ticket("f"), [3, 4, 5])
+        akv.OverloadedError, "max_peer_claims", prefill.receive(full.ticket("f"), [3, 4, 5])
     )
 
 

@@ -146,7 +146,7 @@ async def test_one_unmatched_claim_too_many_is_refused_and_matched_ones_are_not(
 
 async def test_a_peer_that_acknowledges_nothing_cannot_fill_our_memory(start, monkeypatch, caplog):
     monkeypatch.setattr(akv.protocol.session, "_MAX_BACKLOG", 10)
-    prefill, decode = await start(peer_claims=1), await start()
+    prefill, decode = await start(max_peer_claims=1), await start()
     await round_trip(decode, prefill)
     (tap := Tap(prefill)).hold()
     asked = [decode.runtime.decline(prefill.ticket(str(number))) for number in range(20)]

@@ -3,6 +3,8 @@
 import asyncio
 import copy
 import ctypes
+import dataclasses
+import json
 
 import pytest
 from opentelemetry import trace
@@ -29,21 +31,22 @@ async def test_statistics_count_outcomes_bytes_phases_and_quarantine(start, gate
     receive.cancel()
     await pause()
     now, pages = decode.runtime.statistics(), 3 * decode.kv.cache.page_bytes
-    assert now.transfers == {("receive", "ok"): 1, ("receive", "TransferCancelledError"): 1}
+    assert now.transfers == {"receive": {"ok": 1, "TransferCancelledError": 1}}
     assert now.bytes == {"receive": decode.kv.bytes_of(20)}
     assert (now.open_transfers, now.leased_bytes, now.quarantined_bytes) == (1, pages, pages)
     assert (now.peers, now.rotations) == (1, 0)
-    assert min(now.oldest_quarantine, now.phases["receive", "wait"].seconds) > 0.29
+    assert min(now.oldest_quarantine_seconds, now.phases["receive"]["wait"].seconds) > 0.29
     gate.open()
     await asyncio.gather(send.released(), receive.released())
     with decode.runtime._driver().step() as core:
         core.renew()
     later = decode.runtime.statistics()
-    assert (later.leased_bytes, later.oldest_quarantine, later.rotations) == (0, 0, 1)
-    assert [later.phases["receive", each].count for each in ("wait", "move", "release")] == [2] * 3
-    assert later.phases["receive", "release"].buckets[0.1] == 1
+    assert (later.leased_bytes, later.oldest_quarantine_seconds, later.rotations) == (0, 0, 1)
+    assert [later.phases["receive"][each].count for each in ("wait", "move", "release")] == [2] * 3
+    assert later.phases["receive"]["release"].buckets[0.1] == 1
     assert now.leased_bytes == pages
     assert copy.deepcopy(now) == now
+    assert json.loads(json.dumps(dataclasses.asdict(now)))["transfers"] == now.transfers
     with pytest.raises(AttributeError):
         now.rotations = 0
 

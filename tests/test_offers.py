@@ -131,7 +131,7 @@ async def test_a_delivered_send_succeeds_however_its_spare_place_ends(prefill, d
 
 
 async def test_a_receive_replaces_its_expectation_though_admission_is_full(start):
-    prefill, decode = await start(peer_claims=1), await start(max_receives=1)
+    prefill, decode = await start(max_peer_claims=1), await start(max_receives=1)
     ticket = prefill.ticket()
     await decode.runtime.expect(ticket)
     await asyncio.gather(prefill.send(ticket), decode.receive(ticket))

@@ -497,7 +497,7 @@ async def test_shutdown_races_first_contact(start, path, leaving):
 
 
 async def test_admission_is_full_on_both_sides_of_a_two_way_exchange(start, path):
-    limits = {"max_sends": 2, "max_receives": 2, "peer_claims": 2, "isolation": "always"}
+    limits = {"max_sends": 2, "max_receives": 2, "max_peer_claims": 2, "isolation": "always"}
     limits |= {"staging_bytes": 8192, "slot_bytes": 4096, "spare_bytes": 0, "path": path}
     pair, transfers, expected = [await start(**limits) for _ in range(2)], [], []
     for sender, receiver in pair, pair[::-1]:

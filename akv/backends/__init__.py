@@ -10,8 +10,8 @@ from akv.backends.sizes import parse_size
 from akv.backends.store import STORE_ENTRY_POINTS, Store, StoreFactory, StoreSpec
 from akv.backends.threads import defer_to_loop
 from akv.backends.transport import (
-    ENTRY_POINTS,
     MAX_RANGES,
+    TRANSPORT_ENTRY_POINTS,
     Connection,
     Handle,
     Inlet,
@@ -26,9 +26,9 @@ from akv.backends.transport import (
 )
 
 __all__ = [
-    "ENTRY_POINTS",
     "MAX_RANGES",
     "STORE_ENTRY_POINTS",
+    "TRANSPORT_ENTRY_POINTS",
     "Addresses",
     "Connection",
     "Handle",

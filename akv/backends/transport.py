@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-ENTRY_POINTS = "akv.transports"
+TRANSPORT_ENTRY_POINTS = "akv.transports"
 
 MAX_RANGES = 1 << 24
 """No write has more ranges than this."""

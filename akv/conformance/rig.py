@@ -9,7 +9,15 @@ from dataclasses import dataclass, field
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any, Self, TypeVar
 
-from akv.backends import ENTRY_POINTS, Connection, Handle, Inlet, Outlet, Transport, TransportSpec
+from akv.backends import (
+    TRANSPORT_ENTRY_POINTS,
+    Connection,
+    Handle,
+    Inlet,
+    Outlet,
+    Transport,
+    TransportSpec,
+)
 from akv.conformance.arena import SMALL, Arena, Write
 
 T = TypeVar("T")
@@ -28,9 +36,9 @@ class Subject:
     quiet: float
 
     def create(self, host: str | None = None) -> Transport:
-        installed = entry_points(group=ENTRY_POINTS)
+        installed = entry_points(group=TRANSPORT_ENTRY_POINTS)
         if ":" in self.transport:
-            entry = EntryPoint("", self.transport, ENTRY_POINTS)
+            entry = EntryPoint("", self.transport, TRANSPORT_ENTRY_POINTS)
         elif self.transport in installed.names:
             entry = installed[self.transport]
         else:

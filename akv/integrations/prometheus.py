@@ -41,24 +41,30 @@ class RuntimeCollector(Collector):
         if now is None:
             return
         ended = CounterMetricFamily("akv_transfers", "Ended transfers", labels=["kind", "outcome"])
-        for labels, count in now.transfers.items():
-            ended.add_metric(labels, count)
+        for kind, outcomes in now.transfers.items():
+            for outcome, count in outcomes.items():
+                ended.add_metric([kind, outcome], count)
         moved = CounterMetricFamily("akv_moved_bytes", "Cache that has been moved", labels=["kind"])
         for kind, count in now.bytes.items():
             moved.add_metric([kind], count)
         phases = HistogramMetricFamily(
             "akv_phase_seconds", "Time per phase", labels=["kind", "phase"]
         )
-        for labels, timing in now.phases.items():
-            buckets = [(floatToGoString(bound), n) for bound, n in timing.buckets.items()]  # type: ignore[no-untyped-call]
-            phases.add_metric(labels, buckets, timing.seconds)
+        for kind, timings in now.phases.items():
+            for phase, timing in timings.items():
+                buckets = [(floatToGoString(bound), n) for bound, n in timing.buckets.items()]  # type: ignore[no-untyped-call]
+                phases.add_metric([kind, phase], buckets, timing.seconds)
         yield from (ended, moved, phases)
         yield CounterMetricFamily("akv_rotations", "Inlets and outlets replaced", now.rotations)
         for name, meaning, value in (
             ("open_transfers", "Transfers that lack an outcome or a release", now.open_transfers),
             ("leased_bytes", "Pages that transfers may touch", now.leased_bytes),
             ("quarantined_bytes", "Memory that waits for a proof", now.quarantined_bytes),
-            ("oldest_quarantine_seconds", "The age of the oldest of that", now.oldest_quarantine),
+            (
+                "oldest_quarantine_seconds",
+                "The age of the oldest of that",
+                now.oldest_quarantine_seconds,
+            ),
             ("peers", "Peers with a session", now.peers),
         ):
             yield GaugeMetricFamily(f"akv_{name}", meaning, value)

@@ -137,7 +137,7 @@ class Session(ABC):
                 self._handle(message)
             except ProtocolError as error:  # what follows may still be a proof that we wait for
                 self.fail(Failure.of(ProtocolError, str(error)))
-        if self._stream.backlog > _MAX_BACKLOG + 2 * self._context.settings.peer_claims:
+        if self._stream.backlog > _MAX_BACKLOG + 2 * self._context.settings.max_peer_claims:
             self.fail(
                 Failure.of(ProtocolError, "the peer keeps asking, and acknowledges no answer")
             )

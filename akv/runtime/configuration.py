@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from akv.backends import ENTRY_POINTS, Transport, TransportSpec
+from akv.backends import TRANSPORT_ENTRY_POINTS, Transport, TransportSpec
 from akv.cache.cache import Cache
 from akv.cache.device import DEVICE_TYPES
 from akv.cache.scope import Scope
@@ -128,7 +128,7 @@ class Configuration:
         device, name, host = self.cache.device, self.transport_name, self.listen.host
         if device.type not in DEVICE_TYPES:
             raise ValueError(f"the cache is on {device}, and akv carries only {DEVICE_TYPES}")
-        factory = factory_of(ENTRY_POINTS, name, "transport")
+        factory = factory_of(TRANSPORT_ENTRY_POINTS, name, "transport")
         place = device.type, device.index or 0
         transport: Transport = factory(
             TransportSpec(self.incarnation, *place, host.strip("[]"), _is_loopback(host), options)

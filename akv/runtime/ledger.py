@@ -104,11 +104,11 @@ class Ledger:
         if moving is not None:
             tally.time(kind, "move", moving)
         if isinstance(outcome, AkvError):
-            tally.transfers[kind, name := type(outcome).__name__] += 1
+            tally.transfers[kind][name := type(outcome).__name__] += 1
             fields = {"error": name, "cause": str(outcome), "retry": outcome.retry}
             entry.log("transfer_failed", failed=True, **fields)
         else:
-            tally.transfers[kind, "ok"] += 1
+            tally.transfers[kind]["ok"] += 1
             tally.bytes[kind] += outcome.bytes
             entry.log("transfer_succeeded", bytes=outcome.bytes)
         if entry.trace is not None:

@@ -32,13 +32,13 @@ class Reporter:
     def statistics(self) -> Statistics:
         tally, held = self._tally, self._held()
         return Statistics(
-            transfers=dict(tally.transfers),
+            transfers={kind: dict(counts) for kind, counts in tally.transfers.items()},
             bytes=dict(tally.bytes),
             phases=tally.phases,
             open_transfers=self._open,
             leased_bytes=tally.leased_bytes,
             quarantined_bytes=sum(each.bytes for each in held),
-            oldest_quarantine=max((each.seconds for each in held), default=0.0),
+            oldest_quarantine_seconds=max((each.seconds for each in held), default=0.0),
             rotations=self._core.rotations,
             peers=len({row.endpoint for row in self._core.peers()}),
             stores={tier.name: _counts_of(tier) for tier in self._tiers},
@@ -78,7 +78,11 @@ class Reporter:
             leased_bytes=self._tally.leased_bytes,
             quarantined_bytes=by_peer.total(),
             rotations=self._core.rotations,
-            outcomes={" ".join(key): count for key, count in sorted(self._tally.transfers.items())},
+            outcomes={
+                f"{kind} {outcome}": count
+                for kind, counts in sorted(self._tally.transfers.items())
+                for outcome, count in sorted(counts.items())
+            },
             held_by_peer=dict(by_peer),
             peers=self._core.peers(),
             transfers=list(map(_transfer_row, oldest)),

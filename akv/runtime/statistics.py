@@ -41,7 +41,7 @@ class StoreStatistics:
     stopped: bool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Timing:
     """How long one phase has taken, over all transfers of a kind.
 
@@ -61,26 +61,26 @@ class Statistics:
     """A runtime's counts since its start, and its state now. A *kind* is "send", "fetch" and so on.
 
     Attributes:
-        transfers: Those that have ended, by kind and outcome: "ok", or the name of the error.
+        transfers: Those that have ended, by kind and then outcome: "ok", or the name of the error.
         bytes: The cache that successful transfers have moved, by kind.
-        phases: By kind and phase: "wait" up to the first grant, "move" from there to the outcome,
-            and "release" from the outcome on. Stores have no "wait".
+        phases: By kind and then phase: "wait" up to the first grant, "move" from there to the
+            outcome, and "release" from the outcome on. Stores have no "wait".
         open_transfers: Those that lack an outcome or a release.
         leased_bytes: Their pages. A page that two sends share counts twice.
         quarantined_bytes: All that is in `Runtime.held()`.
-        oldest_quarantine: The age of the oldest of that in seconds, or 0.
+        oldest_quarantine_seconds: The age of the oldest of that in seconds, or 0.
         rotations: How often a transport's shared inlet or outlet has been replaced.
         peers: How many this runtime has a session with.
         stores: By the store's name: its path, or its URL without credentials and query.
     """
 
-    transfers: Mapping[tuple[str, str], int]
+    transfers: Mapping[str, Mapping[str, int]]
     bytes: Mapping[str, int]
-    phases: Mapping[tuple[str, str], Timing]
+    phases: Mapping[str, Mapping[str, Timing]]
     open_transfers: int
     leased_bytes: int
     quarantined_bytes: int
-    oldest_quarantine: float
+    oldest_quarantine_seconds: float
     rotations: int
     peers: int
     stores: Mapping[str, StoreStatistics]
@@ -90,7 +90,7 @@ class Tally:
     """The running counts behind `Statistics`."""
 
     def __init__(self) -> None:
-        self.transfers = Counter[tuple[str, str]]()
+        self.transfers = defaultdict[str, Counter[str]](Counter)
         self.bytes = Counter[str]()
         self.leased_bytes = 0
         self._seconds = defaultdict[tuple[str, str], float](float)
@@ -101,12 +101,12 @@ class Tally:
         self._counts[kind, phase][bisect_left(_BOUNDS, seconds)] += 1
 
     @property
-    def phases(self) -> dict[tuple[str, str], Timing]:
-        return {
-            key: Timing(
-                sum(counts),
-                self._seconds[key],
-                dict(zip(_BOUNDS, accumulate(counts), strict=True)),
+    def phases(self) -> dict[str, dict[str, Timing]]:
+        phases: dict[str, dict[str, Timing]] = {}
+        for (kind, phase), counts in self._counts.items():
+            phases.setdefault(kind, {})[phase] = Timing(
+                count=sum(counts),
+                seconds=self._seconds[kind, phase],
+                buckets=dict(zip(_BOUNDS, accumulate(counts), strict=True)),
             )
-            for key, counts in self._counts.items()
-        }
+        return phases

@@ -55,10 +55,10 @@ class Receives:
                 f"{ticket}: {settings.max_receives} receives are open already (max_receives)"
             )
         for source in endpoints_of(ticket):
-            if len(self._claims.get(source.address, ())) >= room * settings.peer_claims:
+            if len(self._claims.get(source.address, ())) >= room * settings.max_peer_claims:
                 raise OverloadedError(
-                    f"{ticket}: {settings.peer_claims} receives from {source.address} "
-                    "are open already (peer_claims)"
+                    f"{ticket}: {settings.max_peer_claims} receives from {source.address} "
+                    "are open already (max_peer_claims)"
                 )
 
     def start(self, receive: Receive, timeout: float | None) -> None:

@@ -172,8 +172,8 @@ class Sends:
         unmatched = claim.ticket_id not in self._open
         if unmatched and self._draining:
             return _DRAINING
-        if len(claim.inbox.claims) >= settings.peer_claims:
-            limit = f"{settings.peer_claims} claims (peer_claims)"
+        if len(claim.inbox.claims) >= settings.max_peer_claims:
+            limit = f"{settings.max_peer_claims} claims (max_peer_claims)"
         elif unmatched and self._unmatched >= settings.max_unmatched:
             limit = f"{settings.max_unmatched} claims with no send yet (max_unmatched)"
         else:
