@@ -270,7 +270,9 @@ class TestPipelineStages:
     @pytest.fixture(scope="class")
     @classmethod
     def stages(cls, tmp_path_factory):
-        folder, flags = tmp_path_factory.mktemp("stages"), ("--pipeline-parallel-size", "2")
+        """The CPU build makes a later stage's buffers in its warm-up, which eager mode skips."""
+        folder, compilation = tmp_path_factory.mktemp("stages"), '{"mode": 1, "backend": "eager"}'
+        flags = "--pipeline-parallel-size", "2", "--no-enforce-eager", "-cc", compilation
         transfer = connector(stores=[str(folder / "store")])
         with running(Server(folder / "log", transfer, *flags, mebibytes=20)) as (stages,):
             yield stages
