@@ -19,12 +19,10 @@ from akv.backends import defer_to_loop
 T = TypeVar("T")
 
 _EMPTY_POLLS = 2  # in a row, before a nap
-_EMPTY_POLLS_IN_TRAFFIC = 1000  # a nap there would let the socket's buffer fill or run dry
-_EAGER = (
-    0.25  # seconds after a job or a `hurry`. Later, slow polls may be a frozen peer and jitter.
-)
-_SLOW = 2.5  # times the fastest poll seen
-_TRAFFIC = 100e-6  # seconds of slow polls in one burst: less may be cold caches or the GIL
+_TRAFFIC = 25  # times the fastest poll's cost. Cold caches and the GIL reach about 15.
+# A nap in traffic would let the socket's buffer fill or run dry. So traffic buys empty polls, in
+# proportion to its own cost: an interrupt that is taken for it then buys few.
+_PATIENCE, _MOST_PATIENCE = 4, 0.004
 _NAP_SHARE = 1 / 4  # of the time since the last traffic, which bounds the latency that naps add
 _LONGEST_NAP = 0.02
 
@@ -69,7 +67,7 @@ class Worker:
         self._turn = threading.Lock()  # held by whichever thread is calling into the agent
         self.stopped = False
         self._fastest = math.inf
-        self._active = self._eager_until = 0.0
+        self._active = 0.0
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
         self._thread.start()
 
@@ -108,8 +106,7 @@ class Worker:
 
     def hurry(self, nap: float) -> None:
         """Bring the naps down to about `nap` seconds."""
-        now = time.monotonic()
-        since, self._eager_until = now - nap / _NAP_SHARE, now + _EAGER
+        since = time.monotonic() - nap / _NAP_SHARE
         if self._active < since:
             slept_long = self._active < since - nap / _NAP_SHARE
             self._active = since
@@ -138,32 +135,26 @@ class Worker:
                     if self._jobs:
                         self._jobs.popleft()()
                     self._active = time.monotonic()
-                    self._eager_until = self._active + _EAGER
                 nap = self._progress()
             if not self._called and not self.stopped:
                 self._bell.acquire(timeout=nap)
 
     def _progress(self) -> float:
         """Poll until the link is quiet or a job waits. Return the nap, which is -1 for no end."""
-        empty, busy = 0, 0.0
-        while empty < _EMPTY_POLLS or (
-            busy >= _TRAFFIC
-            and empty < _EMPTY_POLLS_IN_TRAFFIC
-            and time.monotonic() < self._eager_until
-        ):
+        empty, patience = 0, 0.0
+        while empty < _EMPTY_POLLS or patience > 0:
             before = time.thread_time()
             if not (calls := self._poll()):
                 return -1
-            cost = (time.thread_time() - before) / calls
-            self._fastest = min(self._fastest, cost or math.inf)
-            if cost > _SLOW * self._fastest:
-                empty, busy = 0, busy + cost
+            cost = time.thread_time() - before
+            self._fastest = min(self._fastest, cost / calls or math.inf)
+            if cost > _TRAFFIC * self._fastest * calls:
+                empty, patience = 0, min(patience + _PATIENCE * cost, _MOST_PATIENCE)
+                self._active = time.monotonic()
             else:
-                empty += 1
+                empty, patience = empty + 1, patience - cost
                 if empty > _EMPTY_POLLS:
                     _yield_core()  # perhaps to the gather or the scatter that the link waits for
             if self._called or self.stopped:
                 return 0
-        if busy >= _TRAFFIC:
-            self._active = time.monotonic()
         return min(max(time.monotonic() - self._active, 0) * _NAP_SHARE, _LONGEST_NAP)
