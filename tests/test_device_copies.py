@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -59,6 +60,9 @@ def test_llama_70b_pages_are_gathered_by_one_kernel_in_words_of_eight_bytes():
     assert selected == [torch.int64]
 
 
+SIDE = SimpleNamespace(device="cuda:1")
+
+
 class LateEvents:
     """Stands in for CUDA's events. While `fired` is clear, none that is waited for completes."""
 
@@ -66,12 +70,13 @@ class LateEvents:
         self.fired, self.waiting = threading.Event(), set()
         self.fired.set()
         monkeypatch.setattr(assembly, "copier_for", DeviceCopier)
-        monkeypatch.setattr(device.SideStreams, "completed", lambda _: device.completed_on("side"))
+        monkeypatch.setattr(device.SideStreams, "completed", lambda _: device.completed_on(SIDE))
+        monkeypatch.setattr(torch.cuda, "device", nullcontext)
         monkeypatch.setattr(torch.cuda, "stream", nullcontext)
         monkeypatch.setattr(torch.cuda, "Event", lambda blocking: self)
 
     def record(self, stream):
-        assert stream == "side"
+        assert stream is SIDE
 
     def synchronize(self):
         if not self.fired.is_set():
