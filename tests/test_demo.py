@@ -1,7 +1,9 @@
 import asyncio
 import json
+import socket
 import subprocess
 import sys
+from contextlib import asynccontextmanager
 
 import pytest
 import tokenizers
@@ -9,9 +11,13 @@ import torch
 import transformers
 
 from akv.cli import children
+from akv.cli.demo import command
 from akv.cli.demo.worker import Worker
 from akv.cli.main import main
 from akv.cli.terminal import printable
+from tests.support.forks import forks, preload, run_module
+
+preload("akv.cli.demo.worker")
 
 pytestmark = pytest.mark.timeout(480)  # the first run downloads the model
 
@@ -20,8 +26,9 @@ TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 
 
 def demo(*arguments):
-    command = [sys.executable, "-m", "akv", "demo", *arguments]
-    return subprocess.run(command, capture_output=True, text=True)
+    return subprocess.run(
+        [sys.executable, "-m", "akv", "demo", *arguments], capture_output=True, text=True
+    )
 
 
 @pytest.fixture
@@ -34,6 +41,27 @@ def tiny_model(tmp_path):
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
     return str(tmp_path)
+
+
+@pytest.fixture
+def forked_workers(monkeypatch):
+    """Each worker is still a process, and does not import transformers again."""
+
+    @asynccontextmanager
+    async def spawn(name, module, env):
+        ours, theirs = socket.socketpair()
+        with theirs:
+            process = forks().Process(target=run_module, args=(module, theirs), daemon=True)
+            process.start()
+        process.stdout, process.stdin = await asyncio.open_connection(sock=ours)
+        try:
+            yield children.Child(name, process)
+        finally:
+            process.stdin.close()
+            await asyncio.to_thread(process.join)
+        assert process.exitcode == 0
+
+    monkeypatch.setattr(command, "spawn", spawn)
 
 
 def test_the_real_model_decodes_the_same_text_in_another_process():
@@ -73,7 +101,7 @@ async def test_layers_land_while_prefill_runs_only_if_it_streams(tiny_model, str
 
 
 def test_a_wrong_cache_is_a_mismatch_and_decode_never_sees_the_prompt(
-    tiny_model, monkeypatch, capsys
+    tiny_model, forked_workers, monkeypatch, capsys
 ):
     call, told_to_decode = children.Child.call, []
 
@@ -93,7 +121,7 @@ def test_a_wrong_cache_is_a_mismatch_and_decode_never_sees_the_prompt(
 
 
 def test_a_second_run_reuses_the_prefix_and_another_first_word_does_not(
-    tiny_model, tmp_path, capsys
+    tiny_model, forked_workers, tmp_path, capsys
 ):
     def run(prompt):
         store = str(tmp_path / "a store #1?")

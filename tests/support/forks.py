@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import runpy
 import sys
 from functools import cache
 from multiprocessing import forkserver
@@ -23,3 +24,12 @@ def forks():
     with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
         forkserver.ensure_running()
     return context
+
+
+def run_module(name, end):
+    """As `python -m name`, with the socket `end` for standard input and output."""
+    for descriptor in 0, 1:
+        os.dup2(end.fileno(), descriptor)
+    sys.stdin = os.fdopen(0)
+    sys.modules.pop(name, None)
+    runpy.run_module(name, run_name="__main__")
