@@ -182,11 +182,16 @@ async def test_a_first_contact_with_nobody_does_not_hold_up_the_exit():
 
 
 async def test_a_clean_close_leaves_no_thread_task_descriptor_or_cache_behind(path):
+    earlier = set(threading.enumerate())
+
+    def threads():
+        return [t for t in set(threading.enumerate()) - earlier if t.name.startswith("akv")]
+
     async def cycle():
         async with worker(path=path) as prefill, worker(path=path) as decode:
             ticket = prefill.ticket(tokens=400)
             await asyncio.gather(prefill.send(ticket), decode.receive(ticket))
-        await until(lambda: not any(t.name.startswith("akv") for t in threading.enumerate()))
+        await until(lambda: not threads())
         return weakref.ref(prefill.kv.cache)
 
     await cycle()

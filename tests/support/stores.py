@@ -33,13 +33,14 @@ class Faulty:
 
     def create(self, spec):
         self.specs.append(spec)
-        self._inner = directory.create(replace(spec, url=self.folder.as_uri(), timeout=60))
         return self
 
     def __getattr__(self, method):
         async def call(*arguments):
             self.calls[method] += 1
-            if method == "start":
+            if method == "start":  # not on `create`: a runtime that is refused would replace it
+                spec = replace(self.specs[-1], url=self.folder.as_uri(), timeout=60)
+                self._inner = directory.create(spec)
                 (self.regions,) = arguments
             if method in self.gates:
                 self.waiting[method] += 1
