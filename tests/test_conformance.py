@@ -1,14 +1,18 @@
 """Every transport that ships meets the contract, and the suite catches one that does not."""
 
+import asyncio
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from typing import ClassVar
 
 import pytest
 
 from akv.conformance import TransportSuite
 from akv.conformance.child import Child
+from akv.conformance.rig import Rig
+from tests.chaos.processes import run_once
 from tests.support import liars
 
 
@@ -93,3 +97,23 @@ def test_the_suite_runs_in_strict_mode_with_no_configuration(tmp_path):
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=100)
     assert result.returncode == 0, result.stdout
     assert "1 passed" in result.stdout
+
+
+def close_after_failed_posts():
+    async def main():
+        for _ in range(20):  # about one in ten leaves copies queued
+            async with Rig(TestNixl()._subject) as rig:
+                sender, receiver = await rig.pair()
+                link, write = await rig.link(sender, receiver), sender.arena.scattered(30)
+                await rig.write(link, write)
+                await rig.close_inlet(link.door)
+                await asyncio.sleep(0.05)
+                with suppress(Exception):
+                    for _ in range(2):
+                        await link.send(next(rig.grants), write)
+
+    asyncio.run(main())
+
+
+def test_nixl_survives_closing_an_outlet_whose_same_host_post_failed():
+    run_once(f"{__name__}:close_after_failed_posts")  # UCX would abort the process

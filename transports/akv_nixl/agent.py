@@ -125,6 +125,10 @@ class Agent:
         """Close every connection and registration, or raise. It may be called again."""
         self._may_be_copying |= bool(self._handles)
         if self._handles:
+            # A post that fails can leave same-host copies queued, and UCX aborts the process if it
+            # closes with any. They need no peer, so this runs them all.
+            with suppress(Exception):
+                self.progress()
             self._await_device()  # while the peer's memory is still mapped here
         for handle in list(self._handles):
             self.release(handle)
