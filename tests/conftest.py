@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import AsyncExitStack
 
@@ -25,6 +26,10 @@ def pytest_configure(config):
         torch.empty(1, device=name)
     except (RuntimeError, AssertionError) as error:
         raise pytest.UsageError(f"--device {name}: torch cannot use it: {error}") from None
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all of torch and transformers
 
 
 def pytest_runtest_setup(item):

@@ -101,7 +101,7 @@ def test_the_suite_runs_in_strict_mode_with_no_configuration(tmp_path):
 
 def close_after_failed_posts():
     async def main():
-        for _ in range(20):  # about one in ten leaves copies queued
+        for _ in range(20):  # on a busy machine, about one in ten leaves copies queued
             async with Rig(TestNixl()._subject) as rig:
                 sender, receiver = await rig.pair()
                 link, write = await rig.link(sender, receiver), sender.arena.scattered(30)
