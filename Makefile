@@ -7,9 +7,9 @@ BIN := .venv/bin
 demo: .venv/installed
 	@$(BIN)/akv demo $(ARGS)
 
-# Many tests wait, so four share two cores. They start many processes, so bytecode is kept.
+# Many tests wait, so three share two cores. They start many processes, so bytecode is kept.
 test: .venv/installed
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 4 --dist worksteal -rfEs $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 3 --maxschedchunk 2 -rfEs $(ARGS)
 
 # A GPU is looked for first, since installing takes minutes.
 test-gpu:

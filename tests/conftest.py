@@ -28,6 +28,12 @@ def pytest_configure(config):
         raise pytest.UsageError(f"--device {name}: torch cannot use it: {error}") from None
 
 
+def pytest_collection_modifyitems(items):
+    """Start the long tests first, so that none runs alone at the end."""
+    long = "simulation", "demo", "examples", "chaos", "fuzz", "bench", "soak", "operating"
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in long)
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk all of torch and transformers
 
