@@ -54,6 +54,7 @@ class Stream:
     def rewind(self) -> None:
         """Have the next `batches` repeat everything, whatever the window."""
         self._sent, self._window = self._acked, max(_WINDOW, len(self._outbox))
+        self._resend_at = math.inf  # a repeat that is due would narrow the window again
 
     def accept(self, batch: Batch, now: float) -> list[Message]:
         """Return the messages of `batch` that are next in order. Later ones will come again."""
