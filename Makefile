@@ -7,9 +7,11 @@ BIN := .venv/bin
 demo: .venv/installed
 	@$(BIN)/akv demo $(ARGS)
 
-# Many tests wait, so three share two cores. They start many processes, so bytecode is kept.
+# Many tests wait, so three share two cores, and torch's idle threads must not spin on them.
+# They start many processes, so bytecode is kept.
 test: .venv/installed
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 3 --maxschedchunk 2 -rfEs $(ARGS)
+	OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= \
+		$(BIN)/pytest --numprocesses 3 --maxschedchunk 2 -rfEs $(ARGS)
 
 # A GPU is looked for first, since installing takes minutes.
 test-gpu:

@@ -25,12 +25,6 @@ TINY = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidde
 TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 
 
-def demo(*arguments):
-    return subprocess.run(
-        [sys.executable, "-m", "akv", "demo", *arguments], capture_output=True, text=True
-    )
-
-
 @pytest.fixture
 def tiny_model(tmp_path):
     """A folder with random weights, and a tokenizer that knows three words."""
@@ -65,7 +59,9 @@ def forked_workers(monkeypatch):
 
 
 def test_the_real_model_decodes_the_same_text_in_another_process():
-    done = demo("--json")
+    done = subprocess.run(
+        [sys.executable, "-m", "akv", "demo", "--json"], capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
     assert report["match"] is True
@@ -136,11 +132,10 @@ def test_a_second_run_reuses_the_prefix_and_another_first_word_does_not(
     assert second["text"] == first["text"]
 
 
-def test_a_users_mistake_gets_a_message_and_no_traceback(tiny_model):
-    done = demo("--model", tiny_model, "--prompt", "a " * 3000, "--json")
-    assert (done.returncode, done.stdout) == (2, "")
-    assert "the prompt has 3000 tokens" in done.stderr
-    assert "Traceback" not in done.stderr
+def test_a_users_mistake_gets_a_message_and_no_traceback(tiny_model, forked_workers, capfd):
+    assert main(["demo", "--model", tiny_model, "--prompt", "a " * 3000, "--json"]) == 2
+    out, err = capfd.readouterr()
+    assert (out, "the prompt has 3000 tokens" in err, "Traceback" in err) == ("", True, False)
 
 
 def test_text_cannot_steer_the_terminal():

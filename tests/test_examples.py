@@ -1,6 +1,7 @@
 """Everything that the README tells a reader to run or copy."""
 
 import re
+import runpy
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -9,7 +10,10 @@ from pathlib import Path
 import pytest
 
 import akv
+from tests.support.forks import preload, run_forked
 from tests.support.workers import free_address
+
+preload("akv.integrations.transformers")
 
 ROOT = Path(__file__).parents[1]
 LAST_LINES = {
@@ -29,21 +33,22 @@ def test_every_example_is_run_here():
     assert [path.parent.name for path in packages] == ["serving"]  # in test_serving.py
 
 
-def example(name, losing=()):
-    """Run an example, with receives that claim success and leave the groups in `losing` out."""
-    launcher = f"""
-import akv, runpy
-receive = akv.Runtime.receive
+def example(name):
+    return subprocess.run(
+        [sys.executable, ROOT / "examples" / name], capture_output=True, text=True
+    )
 
-def lossy(runtime, ticket, pages, **_):
-    have = {{group: ticket.tokens * (group in {losing!r}) for group in pages}}
-    return receive(runtime, ticket, pages, have=have)
 
-akv.Runtime.receive = lossy
-runpy.run_path({str(ROOT / "examples" / name)!r}, run_name="__main__")
-"""
-    arguments = ["-c", launcher] if losing else [ROOT / "examples" / name]
-    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+def run_losing(groups, name):
+    """Run an example, with receives that claim success and leave `groups` out."""
+    receive = akv.Runtime.receive
+
+    def lossy(runtime, ticket, pages, **_):
+        have = {group: ticket.tokens * (group in groups) for group in pages}
+        return receive(runtime, ticket, pages, have=have)
+
+    akv.Runtime.receive = lossy
+    runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
 
 
 def test_hybrid_models_give_the_same_logits_and_stale_pages_stay_behind():
@@ -55,7 +60,7 @@ def test_hybrid_models_give_the_same_logits_and_stale_pages_stay_behind():
 
 
 def test_hybrid_models_fails_when_a_window_or_state_is_lost():
-    done = example("hybrid_models.py", losing=["window 32", "state"])
+    done = run_forked(run_losing, ["window 32", "state"], "hybrid_models.py")
     assert (done.returncode, done.stderr.splitlines()[-1]) == (1, "MISMATCH: Gemma3, Jamba")
 
 
@@ -69,15 +74,14 @@ def test_speculation_accepts_as_much_after_a_handoff_and_less_without_the_drafte
 
 @pytest.mark.timeout(480)
 def test_speculative_fails_when_the_drafters_cache_is_lost_though_the_text_is_right():
-    done = example("speculative.py", losing=["drafter"])
+    done = run_forked(run_losing, ["drafter"], "speculative.py")
     assert "The text is the same." in done.stdout, done.stderr
     assert done.returncode == 1
     assert "NOT TRUE: Every round accepts as many drafts." in done.stderr
 
 
 def test_a_frozen_peers_late_write_harms_nobody():
-    command = [sys.executable, ROOT / "examples/frozen_peer.py"]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = example("frozen_peer.py")
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.splitlines()[-1].endswith("all 160 pages are free.")
 

@@ -31,7 +31,6 @@ from tests.support.workers import options_for
 
 def main(end, config, memory_path):
     faulthandler.enable()
-    gc.freeze()  # a full collection of torch's objects would stall the loop, and copy them all
     for name in "UCX_TLS", "UCX_NET_DEVICES":  # these would override the path
         os.environ.pop(name, None)
     if config.namespace is not None:

@@ -3,9 +3,12 @@
 import multiprocessing
 import os
 import runpy
+import subprocess
 import sys
+import tempfile
 from functools import cache
 from multiprocessing import forkserver
+from pathlib import Path
 from unittest import mock
 
 _PRELOADED = []
@@ -19,7 +22,7 @@ def preload(*modules):
 @cache
 def forks():
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOADED)
+    context.set_forkserver_preload([*_PRELOADED, "tests.support.settled"])
     # Older fork servers ignore their parent's path, and skip in silence what they cannot import.
     with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
         forkserver.ensure_running()
@@ -33,3 +36,23 @@ def run_module(name, end):
     sys.stdin = os.fdopen(0)
     sys.modules.pop(name, None)
     runpy.run_module(name, run_name="__main__")
+
+
+def run_forked(function, *arguments):
+    """Call `function` in a child, and return its exit status and output as `subprocess` would."""
+    with tempfile.TemporaryDirectory() as folder:
+        outputs = [Path(folder, name) for name in ("out", "err")]
+        process = forks().Process(target=_captured, args=(outputs, function, arguments))
+        process.start()
+        try:
+            process.join()
+        finally:
+            process.kill()
+        texts = map(Path.read_text, outputs)
+        return subprocess.CompletedProcess(arguments, process.exitcode, *texts)
+
+
+def _captured(outputs, function, arguments):
+    for descriptor, path in enumerate(outputs, 1):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), descriptor)
+    function(*arguments)
