@@ -40,8 +40,23 @@ async def test_it_is_granted_and_submitted_while_large_ones_fill_every_window(st
     assert decode.kv.holds(last, 16)
 
 
-@pytest.mark.parametrize("streams", [8, 160], ids=["at the sender", "at the receiver"])
-async def test_a_steady_flow_of_small_ones_lets_a_large_one_through(start, streams):
+async def test_small_ones_in_flight_do_not_use_up_the_senders_room_for_large_ones(start, gate):
+    prefill, decode = [await start(Kv(pages=7 + PAGES, **SHAPE)) for _ in range(2)]
+    gate.shut()
+    receives = []
+    for number, pages in enumerate([*([page] for page in range(7)), range(7, 7 + PAGES)]):
+        ticket = prefill.ticket(str(number), tokens=16 * len(pages))
+        prefill.runtime.send(ticket, pages)
+        receives.append(decode.receive(ticket, pages))
+        await until(lambda: len(gate.writes) == len(receives))
+
+    assert gate.writes[-1].lengths.sum() > 1 << 20
+    gate.open()
+    await asyncio.gather(*receives)
+
+
+async def test_a_steady_flow_of_small_ones_lets_a_large_one_through(start):
+    streams = 160  # more than a session has grants
     kvs = [Kv(pages=streams + PAGES, **SHAPE) for _ in range(2)]
     (prefill, decode), names = [await start(kv, path="plain") for kv in kvs], itertools.count()
 
