@@ -1,10 +1,11 @@
 """The protocol core under every fault at once, and the bugs that show that its checks can fail."""
 
-from functools import partial
+from functools import cache, partial
 
 import pytest
 from msgspec.structs import replace
 
+from akv.planning.route import Route
 from akv.protocol import actions, messages, states
 from akv.protocol.core import Core
 from akv.protocol.gateways import Gateways
@@ -26,6 +27,14 @@ from tests.test_states import TABLES
 pytestmark = pytest.mark.host_only
 
 SEEDS = 500  # in each of four runs
+
+
+@pytest.fixture(autouse=True)
+def routes_compiled_once(monkeypatch):
+    """Seeds draw from a few layouts, and compiling is an eighth of a run."""
+    compiled = cache(Route)
+    for side in "sender", "receiver":
+        monkeypatch.setattr(f"akv.protocol.{side}.sessions.Route", compiled)
 
 
 @pytest.mark.parametrize("first", range(0, 4 * SEEDS, SEEDS))
