@@ -6,6 +6,7 @@
 import statistics
 import tempfile
 import time
+from contextlib import ExitStack
 from importlib.metadata import version
 from pathlib import Path
 
@@ -38,7 +39,10 @@ def measure(pairs):
         times = {name: [] for name in pairs}
         for _ in range(ROUNDS):
             for name, pair in pairs.items():  # in turn, so that they meet the same noise
-                times[name].append(first_token(*pair, tokens))
+                with ExitStack() as others:  # or their idle spinning would be this pair's load
+                    for server in {s for each in pairs.values() for s in each} - set(pair):
+                        others.enter_context(server.frozen())
+                    times[name].append(first_token(*pair, tokens))
         for name, rows in times.items():
             total, decode = (statistics.quantiles(each, n=4) for each in zip(*rows, strict=True))
             print(
