@@ -2,6 +2,8 @@
 
 import asyncio
 import sys
+import time
+from unittest import mock
 
 import msgspec
 import pytest
@@ -57,6 +59,15 @@ async def test_a_flood_of_garbage_is_logged_rarely(prefill, caplog):
         await socket.send(b"akv\x63")
         await socket.recv()
     assert 1 <= caplog.text.count("packet_dropped") < 50
+
+
+async def test_timers_that_fall_due_together_wait_for_a_busy_socket_once(prefill, monkeypatch):
+    channel = prefill.runtime._lifetime.driver._channel
+    monkeypatch.setattr(channel, "catch_up", catch_up := mock.AsyncMock())
+    sends = [prefill.runtime.send(prefill.ticket(str(n), 0), [], timeout=0.1) for n in range(640)]
+    time.sleep(0.1)  # noqa: ASYNC251 (all are due before the first fires)
+    await asyncio.gather(*(send.released() for send in sends))
+    assert catch_up.await_count == 1
 
 
 def test_the_decoder_refuses_what_is_too_deep_or_too_long():

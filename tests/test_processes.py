@@ -9,7 +9,7 @@ import pytest
 import akv
 from tests.support.caches import Kv
 from tests.support.remote import SHAPE, remote
-from tests.support.workers import fails, pause, until
+from tests.support.workers import fails, free_address, pause, until
 
 REVOCABLE = ["tcp", "plain"]
 HASTY = {"fence_timeout": 0.05}
@@ -116,7 +116,7 @@ async def test_silence_ends_a_request_frees_nothing_and_a_thawed_peer_is_served_
 
 async def test_a_killed_writer_fails_at_once_gives_its_pages_back_and_may_restart(start, path):
     decode = await start(Kv(**SHAPE), path=path, peer_timeout=600)
-    async with remote(path) as child:
+    async with remote(path, listen=free_address()) as child:
         receive = await child.stall_a_write(decode, timeout=None)
         waiting = decode.receive(child.ticket("waiting", 0), [], timeout=None)
         await child.kill()
@@ -132,7 +132,7 @@ async def test_a_killed_writer_fails_at_once_gives_its_pages_back_and_may_restar
 
 async def test_a_writer_in_another_pid_namespace_is_held_past_its_restart_until_confirmed(start):
     decode = await start(Kv(**SHAPE), **HASTY)
-    async with remote("local", own_namespace=True) as child:
+    async with remote("local", own_namespace=True, listen=free_address()) as child:
         receive = await child.stall_a_write(decode)
         await child.kill()
     async with remote("local", listen=child.endpoint.partition("#")[0]) as reborn:
@@ -194,7 +194,7 @@ async def test_a_killed_receiver_gives_every_source_back_and_others_are_served(s
 
 
 async def test_a_sender_that_closes_in_a_living_process_leaves_a_frozen_receiver_its_reports(start):
-    prefill = await start(Kv(**SHAPE), fence_timeout=0.3, rotation_timeout=1)
+    prefill = await start(Kv(**SHAPE), fence_timeout=0.3)
     async with remote("local") as child:
         await child.call("receive", ticket=(ticket := prefill.ticket(tokens=100)), timeout=None)
         prefill.gate.shut()
@@ -210,7 +210,7 @@ async def test_a_sender_that_closes_in_a_living_process_leaves_a_frozen_receiver
 
 
 async def test_a_sender_that_gives_up_and_then_closes_leaves_a_frozen_receiver_its_reports(start):
-    prefill = await start(Kv(**SHAPE), peer_timeout=3)
+    prefill = await start(Kv(**SHAPE), peer_timeout=5)
     async with remote("local") as child:
         await child.call("receive", ticket=(other := prefill.ticket("other", 1)), pages=[255])
         await child.call("receive", ticket=(ticket := prefill.ticket(tokens=100)), timeout=None)
@@ -223,6 +223,31 @@ async def test_a_sender_that_gives_up_and_then_closes_leaves_a_frozen_receiver_i
         prefill.gate.open()
         await send.released()
         await until(lambda: prefill.runtime._lifetime.driver.core.quiet)
+
+        await prefill.runtime.__aexit__(None, None, None)
+
+        child.thaw()
+        await child.call("released")
+
+
+async def test_a_report_that_is_made_after_the_drain_still_reaches_a_frozen_receiver(
+    start, monkeypatch
+):
+    async def drain_then_finish_the_write(driver, *_):
+        with driver.step() as core:
+            core.close()
+        await asyncio.sleep(1)  # its goodbye is repeated, and the report queues behind that
+        prefill.gate.open()
+        await send.released()
+
+    prefill = await start(Kv(**SHAPE))
+    async with remote("local") as child:
+        await child.call("receive", ticket=(ticket := prefill.ticket(tokens=100)), timeout=None)
+        prefill.gate.shut()
+        send = prefill.send(ticket)
+        await prefill.gate.reached.wait()
+        await child.freeze()
+        monkeypatch.setattr("akv.runtime.driver.Driver.drain", drain_then_finish_the_write)
 
         await prefill.runtime.__aexit__(None, None, None)
 

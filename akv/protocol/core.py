@@ -192,7 +192,7 @@ class Core:
         return self.idle
 
     def repeat_all(self) -> None:
-        """Say once more all that peers have not acknowledged: there may be no other chance."""
+        """Say once more all that peers have not acknowledged. It needs no flush."""
         for session in *self._listener.sessions.values(), *self._dialler.sessions:
             session.repeat_all()
 

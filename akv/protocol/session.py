@@ -168,7 +168,7 @@ class Session(ABC):
     def repeat_all(self) -> None:
         """Put all that is unacknowledged on the wire, where a frozen peer will still find it."""
         self._stream.rewind()
-        self.touch()
+        self._transmit(insist=self._stream.owes_ack)
 
     def _open(self, role: str) -> None:
         self._machine.move(SessionState.OPEN)
@@ -193,9 +193,7 @@ class Session(ABC):
         over = closing and self.settled and (self._stream.delivered or unreachable)
         if over:  # a frozen peer will find its proofs in the socket, even if we have gone by then
             self._stream.rewind()
-        for batch in self._stream.batches(self.name, now, insist=insist):
-            self._context.transmit(self.origin, batch)
-            self._spoke = now
+        self._transmit(insist=insist)
         if over:
             self._machine.move(SessionState.CLOSED)
             self._context.timers.cancel(self._timer)
@@ -208,6 +206,11 @@ class Session(ABC):
         if due < self._timer_due:  # a timer that is too early only looks, and starts the next
             self._context.timers.cancel(self._timer)
             self._timer, self._timer_due = self._context.timers.start(due, self._tick), due
+
+    def _transmit(self, *, insist: bool) -> None:
+        for batch in self._stream.batches(self.name, self._context.now, insist=insist):
+            self._context.transmit(self.origin, batch)
+            self._spoke = self._context.now
 
     def _tick(self) -> None:
         self._timer_due = math.inf

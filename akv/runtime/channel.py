@@ -87,6 +87,10 @@ class Channel:
         else:
             (self._dealers.get(to) or self._dial(to)).send(data)
 
+    def reaches(self, to: Origin) -> bool:
+        """Whether `send` would need no new socket."""
+        return isinstance(to, bytes) or to in self._dealers
+
     def hang_up(self, address: str) -> None:
         self._names.pop(address, None)
         if dealer := self._dealers.pop(address, None):

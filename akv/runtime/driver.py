@@ -96,6 +96,13 @@ class Driver:
     def spawn(self, function: Callable[[], Coroutine[Any, Any, None]]) -> None:
         self._context.copy().run(self._tasks.start_soon, function)
 
+    def repeat_all(self) -> None:
+        """The task group has ended, so nothing can add to what peers are owed. Send all of it."""
+        self.core.at(self._loop.time()).repeat_all()
+        while action := self.core.next_action():
+            if isinstance(action, actions.Transmit) and self._channel.reaches(action.to):
+                self._channel.send(action.to, action.data)
+
     def stop(self) -> None:
         """The task group has ended."""
         if self._flush_soon is not None:
@@ -145,9 +152,7 @@ class Driver:
             with anyio.move_on_after(settings.rotation_timeout):
                 await self._until(lambda: not self.core.held(), math.inf)
                 await self._until(lambda: self.core.quiet, settings.fence_timeout)
-        with self.step() as core:
-            core.repeat_all()
-        await anyio.lowlevel.checkpoint()
+        await self._channel.catch_up()  # a proof may have come while the loop was stalled
 
     async def _until(self, condition: Callable[[], bool], timeout: float) -> None:
         with anyio.move_on_after(timeout):
@@ -190,9 +195,11 @@ class Driver:
             with anyio.CancelScope(deadline=self.core.deadline) as self._clock:
                 await anyio.sleep_forever()
             if self.core.deadline <= (due := self._loop.time()):
-                await self._channel.catch_up()
-                with self.step() as core:
-                    core.at(due).fire_timers()
+                await self._channel.catch_up()  # once for them all: on a busy socket it is slow
+                while self.core.deadline <= due:
+                    with self.step() as core:
+                        core.at(due).fire_timers()
+                    await anyio.lowlevel.checkpoint()
         raise self._error
 
     def _flush(self) -> None:

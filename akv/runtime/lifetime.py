@@ -132,6 +132,8 @@ class Lifetime:
                 finally:
                     self.driver = None
                 tasks.cancel_scope.cancel()
+            assert driver is not None
+            driver.repeat_all()
         finally:
             if driver is not None:
                 driver.stop()
