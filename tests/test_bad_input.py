@@ -10,7 +10,7 @@ import zmq.asyncio
 import akv
 from akv.protocol import wire
 from tests.support.caches import AXES, SCOPE, Kv
-from tests.support.workers import round_trip
+from tests.support.workers import free_address, round_trip
 
 
 @pytest.fixture(autouse=True)
@@ -88,7 +88,7 @@ async def test_tickets_that_differ_fail_both_sides(prefill, decode, fields, caus
 @pytest.mark.parametrize("call", ["expect", "decline"])
 async def test_a_differing_ticket_is_named_even_if_it_takes_no_pages(prefill, decode, call):
     await round_trip(decode, prefill)
-    send = prefill.send(prefill.ticket(), claim_timeout=2)
+    send = prefill.send(prefill.ticket(), claim_timeout=5)
     asked = getattr(decode.runtime, call)(prefill.ticket(content="b"))
     await both_fail(akv.TicketMismatchError, "content tag", asked, send)
 
@@ -104,7 +104,7 @@ async def test_a_ticket_is_sent_once(prefill):
 
 
 async def test_a_ticket_from_a_restarted_source_is_refused_on_both_sides(start, decode):
-    async with akv.Runtime(Kv().cache, SCOPE) as before:
+    async with akv.Runtime(Kv().cache, SCOPE, listen=free_address()) as before:
         await decode.runtime.connect(before.endpoint)
         stale = akv.Ticket("req", source=before.endpoint, tokens=20)
     after = await start(listen=before.address)

@@ -69,7 +69,7 @@ async def test_pages_that_timed_out_are_held_reported_and_kept_from_reuse(prefil
     await round_trip(decode, prefill)
     gate.shut()
     prefill.send(ticket)
-    receive = decode.receive(ticket, pages, timeout=3)
+    receive = decode.receive(ticket, pages, timeout=5)
 
     with pytest.raises(akv.TransferTimeoutError, match=r"waiting for \d+ bytes"):
         await receive

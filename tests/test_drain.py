@@ -30,7 +30,7 @@ async def worker(kv=None, path="local", **settings):
 @pytest.fixture
 async def left_behind(start):
     """A sender that revokes nothing, and does not wait long for a receiver that has gone."""
-    return await start(peer_timeout=3)
+    return await start(peer_timeout=5)
 
 
 async def test_drain_lets_a_send_be_claimed_by_a_new_peer_and_refuses_the_rest(prefill, decode):

@@ -67,15 +67,15 @@ async def test_an_error_in_delivery_reaches_the_reader(context):
 
 
 @pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
-def test_catching_up_delivers_what_came_during_a_stall(context, monkeypatch, run):
+def test_catching_up_delivers_what_came_during_a_stall(monkeypatch, run):
     monkeypatch.setattr("akv.runtime.port._TURN", 0)
     monkeypatch.setattr("akv.runtime.channel._CATCH_UP", 60)
 
     async def stall():
         channel, packets = Channel(akv.Settings(), None, None), []
-        bound = await channel.bind(Endpoint("127.0.0.1", 0))
-        peer = context.socket(zmq.DEALER)
-        peer.connect(bound.address)
+        channel._router.bind("inproc://stall")  # so that a packet has arrived once it is sent
+        peer = channel._context.socket(zmq.DEALER, socket_class=zmq.Socket)
+        peer.connect("inproc://stall")
         async with anyio.create_task_group() as tasks:
             channel.serve(tasks, Handlers(lambda *packet: packets.append(packet), None, None))
             peer.send(b"first")
@@ -84,10 +84,11 @@ def test_catching_up_delivers_what_came_during_a_stall(context, monkeypatch, run
                     await asyncio.sleep(0.001)
             for _ in range(20):
                 peer.send(b"more")
-            time.sleep(0.5)  # noqa: ASYNC251 (the stall)
+            time.sleep(0.01)  # noqa: ASYNC251 (the stall)
             await channel.catch_up()
             delivered = len(packets)
             tasks.cancel_scope.cancel()
+        peer.close()
         await channel.close()
         return delivered
 

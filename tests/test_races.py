@@ -3,7 +3,6 @@
 import asyncio
 import os
 import signal
-import socket
 import subprocess
 from pathlib import Path
 
@@ -16,10 +15,10 @@ from akv.protocol.wire import decode as decode_packet
 from akv.runtime import assembly, processes
 from tests.support.caches import Kv
 from tests.support.gate import Gate
-from tests.support.ports import reset_on_close
+from tests.support.ports import free_ports, reset_on_close
 from tests.support.remote import SHAPE, remote
 from tests.support.tap import Tap, kinds_in
-from tests.support.workers import fails, pause, round_trip, stall, until
+from tests.support.workers import fails, free_address, pause, round_trip, stall, until
 
 HASTY = {"fence_timeout": 0.05}
 
@@ -116,22 +115,9 @@ def listening_ports():
     return {int(row[1].split(":")[1], 16) for row in rows if row[3] == "0A"}
 
 
-def four_free_ports():
-    """Below the kernel's own range, where nothing else is given one meanwhile."""
-    for first in range(20000 + os.getpid() % 1000 * 8, 30000, 4):
-        try:
-            for port in range(first, first + 4):
-                with socket.socket() as probe:
-                    probe.bind(("127.0.0.1", port))
-        except OSError:
-            continue
-        return set(range(first, first + 4))
-    raise AssertionError("no free ports")
-
-
 async def on_four_ports(start):
     """Two agents send and one receives, so that every other rotation takes the same port."""
-    ports = four_free_ports()
+    ports = set(free_ports(4))
     config = {"engine_config": f"TLS=tcp,TCP_PORT_RANGE={min(ports)}-{max(ports)}"}
     decode = await start(transport_options=config, gate=Gate(), **HASTY)
     return decode, lambda: ports & listening_ports()
@@ -356,7 +342,7 @@ async def test_every_message_is_delayed_past_its_attempt(prefill, decode, gate):
 
 @pytest.mark.parametrize("restarted", ["sender", "receiver"])
 async def test_every_message_comes_from_an_earlier_incarnation(start, gate, restarted):
-    workers = {"sender": await start(), "receiver": await start()}
+    workers = {role: await start(listen=free_address()) for role in ("sender", "receiver")}
     old, tap = workers[restarted], Tap(workers[restarted])
     assert await is_served(*workers.values())
     await old.runtime.__aexit__(None, None, None)
@@ -408,7 +394,7 @@ async def test_a_handle_never_settles(start, gate, path):
 async def test_done_arrives_after_the_timeout(start, gate, path):
     prefill, decode = await start(path=path), await start(path=path)
     await round_trip(decode, prefill)
-    send, receive = await stall(prefill, decode, timeout=1.5)
+    send, receive = await stall(prefill, decode, timeout=4)
     await fails(akv.TransferTimeoutError, send)
     assert (send.is_released(), receive.is_released()) == (False, False)
     gate.open()

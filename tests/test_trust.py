@@ -199,7 +199,7 @@ async def test_with_keys_a_relay_sees_no_request_and_no_metadata(start, key):
 
 
 async def test_a_source_that_restarts_with_the_right_key_is_served(start, key):
-    decode, wrong = await start(key=key("a")[0]), await start()
+    decode, wrong = await start(key=key("a")[0]), await start(listen=free_address())
     await fails(akv.UntrustedPeerError, decode.runtime.connect(wrong.runtime.address))
     await wrong.runtime.__aexit__(None, None, None)
     await round_trip(decode, await start(key=key("a")[0], listen=wrong.runtime.address))

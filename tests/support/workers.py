@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import socket
 from dataclasses import dataclass
 
 import pytest
@@ -10,6 +9,7 @@ import pytest
 import akv
 from tests.support.caches import Kv, scattered
 from tests.support.devices import on_host
+from tests.support.ports import free_ports
 
 PATHS = {
     "local": {},  # NIXL within a host, where the writer maps the receiver's memory
@@ -60,9 +60,7 @@ class Worker:
 
 
 def free_address():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return f"tcp://127.0.0.1:{probe.getsockname()[1]}"
+    return f"tcp://127.0.0.1:{free_ports(1)[0]}"
 
 
 async def round_trip(receiver, sender):
@@ -91,5 +89,6 @@ async def stall(sender, receiver, key="req", attempt=0, source=None, salt=0, tok
     ticket = sender.ticket(key, tokens, attempt=attempt)
     sender.gate.shut()
     transfers = sender.send(ticket, source, salt), receiver.receive(ticket, **options)
-    await sender.gate.reached.wait()
+    await until(lambda: sender.gate.reached.is_set() or transfers[1].done())
+    assert sender.gate.reached.is_set(), "the receive ended before its write"
     return transfers
