@@ -20,7 +20,8 @@ class Settings:
     Attributes:
         staging_bytes: Staging memory. Half serves sends and half receives. 0 turns staging off.
         slot_bytes: One staging slot, and so the largest staged piece.
-        stage_below: A transfer of many ranges is staged if they average fewer bytes than this.
+        stage_below: A transfer of many ranges is staged if they average fewer bytes than this,
+            or than half of it where NIXL copies between host memories within one host.
         spare_bytes: More staging memory, used only to replace receive slots that peers hold.
         isolation: When to stage every receive, so that its pages return at once however the writer
             fails: "always", "when_needed" (where that writer cannot be revoked), or "off".

@@ -34,6 +34,7 @@ _PAGES = LONG_PAGES + 512
 # The bounded caches are small, so that a short warm-up fills them.
 _SETTINGS = {
     "remembered_tickets": 64,
+    "stage_below": 64 << 10,  # so that lone pages are staged on the local path too
     "slot_bytes": 256 << 10,
     "staging_bytes": 1 << 20,
     "spare_bytes": 512 << 10,

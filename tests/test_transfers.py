@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import akv
+from tests.support import devices
 from tests.support.caches import Kv, scattered
 from tests.support.workers import free_address, round_trip
 
@@ -49,6 +50,18 @@ async def test_small_ranges_are_staged_through_bounded_slots(start, gate, path):
     assert result.bytes == decode.kv.written() == decode.kv.bytes_of(2003)
     assert fragments(gate) == len(gate.writes) > 60
     assert max(ranges.lengths[0] for ranges in gate.writes) <= 8 << 10
+
+
+@pytest.mark.parametrize("dim", [64, 128])  # ranges of 4 and 8 KiB
+async def test_ranges_are_staged_only_when_smaller_within_one_hosts_memory(start, gate, path, dim):
+    shape = {"pages": 128, "dim": dim}
+    prefill, decode = await start(Kv(**shape), path=path), await start(Kv(**shape), path=path)
+    ticket = prefill.ticket(tokens=400)
+    prefill.send(ticket)
+    await decode.receive(ticket)
+    assert decode.holds(ticket)
+    copied = path == "local" and torch.device(devices.device()).type == "cpu"
+    assert (fragments(gate) > 64) == (copied and dim == 128)
 
 
 async def test_small_pages_in_a_run_merge_and_go_in_place(start, gate):

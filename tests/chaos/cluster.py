@@ -16,6 +16,7 @@ from tests.chaos.traffic import reach, start_long_write, ticket_for
 PAGES = 1536
 SETTINGS = {
     "peer_timeout": PEER_TIMEOUT,
+    "stage_below": 64 << 10,  # so that lone pages are staged on the local path too
     "slot_bytes": 1 << 20,
     "staging_bytes": 8 << 20,
     "spare_bytes": 8 << 20,

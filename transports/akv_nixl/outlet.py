@@ -27,7 +27,7 @@ class _Size(NamedTuple):
 
 _TINY = _Size(256 << 10, 16)  # posting it takes the loop less time than two hops between threads
 _SMALL = _Size(1 << 20, 256)  # it overtakes larger writes
-_SLICE = _Size(8 << 20, 512)  # where posting is copying, the most that it waits for
+_SLICE = _Size(8 << 20, 1024)  # where posting is copying, the most that it waits for
 
 
 class NixlOutlet:

@@ -16,6 +16,7 @@ _PIECE_RANGES = 4096
 _GRANTED_BYTES = 4 * _LARGEST_PIECE  # per session; bounds what a fence has to wait for
 _LARGE_GRANTS = MAX_OPEN_GRANTS // 2
 _FEW_RANGES = 64  # these are written sooner than two copies and their threads can start
+_CHEAPER_RANGES = 2  # times, where a write is a copy within the host
 
 
 class _Way(IntEnum):
@@ -45,7 +46,8 @@ class Publisher:
             return Failure.of(ConfigError, f"{cause}, and cannot be staged: raise either")
         ranges = leg.estimate_ranges(piece, runs, receive.tables)
         range_bytes = max(size // ranges, 1)
-        small = ranges > _FEW_RANGES and range_bytes < settings.stage_below
+        stage_below = settings.stage_below // (_CHEAPER_RANGES if feed.copies else 1)
+        small = ranges > _FEW_RANGES and range_bytes < stage_below
         if self._isolates(receive, feed) or (small and room and feed.session.profile.staging.slots):
             self._queue((feed, _Way.STAGED), claim).append((piece, room))
         else:

@@ -56,6 +56,11 @@ def revokes(inlet: Inlet, writer: Peer) -> bool:
     )
 
 
+def copies(inlet: Inlet, writer: Peer) -> bool:
+    """Whether a write is probably a copy between host memories, which no release may rest on."""
+    return inlet.revokes is Revokes.OTHER_HOSTS and not writer.elsewhere
+
+
 @dataclass(eq=False)
 class Connection:
     number: int
@@ -70,6 +75,7 @@ class Feed:
     route: Route
     connection: Connection | None = None  # the one that grants name, once its probe has landed
     revocable: bool = False
+    copies: bool = False
     grants: dict[int, "Grant"] = field(default_factory=dict)  # those whose bytes may arrive
     granted: int = 0  # bytes in those
     unreported: set[int] = field(default_factory=set)  # a revoked grant may still be reported

@@ -22,7 +22,7 @@ from akv.protocol.messages import (
 )
 from akv.protocol.peers import Peers
 from akv.protocol.receiver.receives import Receives, wish_of
-from akv.protocol.receiver.records import Claim, Connection, Feed, revokes
+from akv.protocol.receiver.records import Claim, Connection, Feed, copies, revokes
 from akv.protocol.session import Session, refusal
 from akv.protocol.states import ClaimState, SessionState
 
@@ -116,6 +116,7 @@ class ReceiverSession(Session):
             self.fail(Failure.of(TransportError, cause))
             return
         feed.connection, feed.revocable = connection, revokes(connection.inlet, self.counterpart)
+        feed.copies = copies(connection.inlet, self.counterpart)
         self._grants.count_probes(connection.inlet, -1)
         self._probe_landed()
         if self.state is SessionState.PROBING:
