@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 from contextlib import AsyncExitStack
 
 import pytest
@@ -14,6 +15,9 @@ from tests.support.workers import PATHS, PATIENT, Worker, options_for
 # These would override the path that a test chooses.
 os.environ.pop("UCX_TLS", None)
 os.environ.pop("UCX_NET_DEVICES", None)
+
+# A shell's background job ignores Ctrl-C, and so would every command that the tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
