@@ -10,15 +10,17 @@ import sys
 
 import numpy as np
 import pytest
+import zmq
 
 import akv
+from akv.cli.calls import calling
 from akv.cli.doctor import command as doctor
 from akv.cli.main import main
 from akv.registry import Registry
 from akv.runtime.keys import Keys, generate
 from tests.support.caches import Kv
 from tests.support.remote import SHAPE, remote
-from tests.support.workers import fails, free_address, stall
+from tests.support.workers import fails, free_address, stall, until
 
 
 @pytest.fixture
@@ -104,6 +106,16 @@ async def test_with_keys_only_an_operator_may_ask_and_an_operator_is_no_peer(sta
         path="plain", key=tmp_path / "operator", peers={"127.0.0.1": public["fleet"]}
     )
     await fails(akv.TransferTimeoutError, impostor.runtime.connect(address, timeout=0.3))
+
+
+async def test_a_refusal_that_comes_before_the_question_is_sent_is_reported(start, tmp_path):
+    for name in "fleet", "stranger":
+        generate(tmp_path / name)
+    worker = await start(path="plain", key=tmp_path / "fleet")
+    theirs = Keys(tmp_path / "fleet", Registry()).public_text
+    with calling(worker.runtime.address, str(tmp_path / "stranger"), theirs) as caller:
+        await until(lambda: not caller._socket.events & zmq.POLLOUT)
+        await fails(akv.UntrustedPeerError, asyncio.wait_for(caller.ask(b"", 10), 20))
 
 
 @pytest.mark.parametrize(

@@ -25,21 +25,24 @@ class Caller:
         refusal = handshakes.refusal(
             self._monitor, lambda: None, suspicions.append, keyed=self._keyed
         )
-        await self._socket.send(data)
-        refused, answer = asyncio.ensure_future(refusal), asyncio.ensure_future(self._socket.recv())
+        refused, answer = asyncio.create_task(refusal), asyncio.create_task(self._exchange(data))
         done, waiting = await asyncio.wait(
             [refused, answer], timeout=timeout, return_when="FIRST_COMPLETED"
         )
         for task in waiting:
             task.cancel()
         if answer in done:
-            return bytes(answer.result())
+            return answer.result()
         if refused in done or suspicions:
             raise UntrustedPeerError(
                 f"{self._address} refuses the handshake. If it has a key, give --key one that it "
                 "accepts, and name its own public key unless that is the same"
             )
         raise PeerLostError(f"nothing answered at {self._address} within {timeout:g} s")
+
+    async def _exchange(self, data: bytes) -> bytes:
+        await self._socket.send(data)  # waits for ever once the handshake has been refused
+        return await self._socket.recv()
 
 
 @contextmanager
