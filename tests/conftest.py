@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import akv
+from akv.registry import Registry
+from akv.runtime import keys
 from tests.support import devices, stores
 from tests.support.caches import SCOPE, Kv
 from tests.support.gate import Gate, install
@@ -103,6 +105,18 @@ async def prefill(start):
 @pytest.fixture
 async def decode(start):
     return await start()
+
+
+@pytest.fixture
+def key(tmp_path):
+    """Returns the file and the public key of the named secret."""
+
+    def key(name):
+        if not (path := tmp_path / name).exists():
+            keys.generate(path)
+        return path, keys.Keys(path, Registry()).public_text
+
+    return key
 
 
 @pytest.fixture

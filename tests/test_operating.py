@@ -16,8 +16,6 @@ import akv
 from akv.cli.calls import calling
 from akv.cli.doctor import command as doctor
 from akv.cli.main import main
-from akv.registry import Registry
-from akv.runtime.keys import Keys, generate
 from tests.support.caches import Kv
 from tests.support.remote import SHAPE, remote
 from tests.support.workers import fails, free_address, stall, until
@@ -83,37 +81,30 @@ async def test_confirm_dead_says_what_is_vouched_for_and_then_frees_the_memory(
     assert (await akv_(*command, "--yes"))[0] == 0  # a supervisor may say it twice
 
 
-async def test_with_keys_only_an_operator_may_ask_and_an_operator_is_no_peer(start, akv_, tmp_path):
-    public = {}
-    for name in "fleet", "operator", "stranger":
-        generate(tmp_path / name)
-        public[name] = Keys(tmp_path / name, Registry()).public_text
-    worker = await start(path="plain", key=tmp_path / "fleet", operators=[public["operator"]])
-    address, theirs = worker.runtime.address, ("--runtime-key", public["fleet"])
+async def test_with_keys_only_an_operator_may_ask_and_an_operator_is_no_peer(start, akv_, key):
+    (fleet, public), (operator, trusted), (stranger, _) = map(key, ["fleet", "operator", "other"])
+    worker = await start(path="plain", key=fleet, operators=[trusted])
+    address, theirs = worker.runtime.address, ("--runtime-key", public)
     for arguments, code, words in [
-        (("--key", tmp_path / "operator", *theirs), 0, ""),
-        (("--key", tmp_path / "fleet"), 2, "needs an operator's key"),
-        (("--key", tmp_path / "stranger", *theirs), 2, "refuses the handshake"),
+        (("--key", operator, *theirs), 0, ""),
+        (("--key", fleet), 2, "needs an operator's key"),
+        (("--key", stranger, *theirs), 2, "refuses the handshake"),
     ]:
         status, _, err = await akv_("status", address, *arguments)
         assert (status, words in err) == (code, True)
-    command = "confirm-dead", address, "0" * 16, "--yes", "--key", tmp_path / "fleet"
+    command = "confirm-dead", address, "0" * 16, "--yes", "--key", fleet
     assert "needs an operator's key" in (await akv_(*command))[2]
 
-    peer = await start(path="plain", key=tmp_path / "fleet")
+    peer = await start(path="plain", key=fleet)
     await peer.runtime.connect(address)
-    impostor = await start(
-        path="plain", key=tmp_path / "operator", peers={"127.0.0.1": public["fleet"]}
-    )
+    impostor = await start(path="plain", key=operator, peers={"127.0.0.1": public})
     await fails(akv.TransferTimeoutError, impostor.runtime.connect(address, timeout=0.3))
 
 
-async def test_a_refusal_that_comes_before_the_question_is_sent_is_reported(start, tmp_path):
-    for name in "fleet", "stranger":
-        generate(tmp_path / name)
-    worker = await start(path="plain", key=tmp_path / "fleet")
-    theirs = Keys(tmp_path / "fleet", Registry()).public_text
-    with calling(worker.runtime.address, str(tmp_path / "stranger"), theirs) as caller:
+async def test_a_refusal_that_comes_before_the_question_is_sent_is_reported(start, key):
+    (fleet, public), (stranger, _) = key("fleet"), key("stranger")
+    worker = await start(path="plain", key=fleet)
+    with calling(worker.runtime.address, str(stranger), public) as caller:
         await until(lambda: not caller._socket.events & zmq.POLLOUT)
         await fails(akv.UntrustedPeerError, asyncio.wait_for(caller.ask(b"", 10), 20))
 

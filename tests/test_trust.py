@@ -18,18 +18,6 @@ from tests.support.tap import Tap
 from tests.support.workers import fails, free_address, round_trip, until
 
 
-@pytest.fixture
-def key(tmp_path):
-    """Returns the file and the public key of the named secret."""
-
-    def key(name):
-        if not (path := tmp_path / name).exists():
-            keys.generate(path)
-        return path, keys.Keys(path, Registry()).public_text
-
-    return key
-
-
 async def is_served(prefill, decode):
     ticket = prefill.ticket()
     await asyncio.gather(prefill.send(ticket), decode.receive(ticket))
