@@ -6,6 +6,7 @@ Its methods are called on the runtime's loop and must not block it.
 """
 
 from akv.backends.addresses import Addresses, resolve
+from akv.backends.blocks import Block, merged
 from akv.backends.sizes import parse_size
 from akv.backends.store import STORE_ENTRY_POINTS, Store, StoreFactory, StoreSpec
 from akv.backends.threads import defer_to_loop
@@ -30,6 +31,7 @@ __all__ = [
     "STORE_ENTRY_POINTS",
     "TRANSPORT_ENTRY_POINTS",
     "Addresses",
+    "Block",
     "Connection",
     "Handle",
     "Inlet",
@@ -45,6 +47,7 @@ __all__ = [
     "TransportFactory",
     "TransportSpec",
     "defer_to_loop",
+    "merged",
     "parse_size",
     "resolve",
 ]
