@@ -176,6 +176,23 @@ async def test_stores_serve_on_when_the_peers_side_has_stopped(tmp_path, monkeyp
     assert (served, runtime.closed_clean) == (40, False)
 
 
+async def test_a_fetch_under_way_outlives_the_peers_side(store, monkeypatch):
+    kv = Kv()
+    kv.fill(OURS, 40)
+    with pytest.raises(KeyError, match="a bug"):  # noqa: PT012
+        async with build(store.url, cache=kv.cache) as runtime:
+            await runtime.publish(PROMPT, OURS)
+            store.stall("read")
+            fetching = runtime.fetch(PROMPT, THEIRS)
+            monkeypatch.setattr(runtime._driver().core, "flush", lambda: {}["a bug"])
+            await fails(akv.ClosedError, runtime.connect(runtime.endpoint))
+            held = {each.ticket for each in runtime.held()}
+            store.resume()
+            result = await fetching
+    assert (result.tokens, fetching.is_released(), fetching.ticket in held) == (40, True, False)
+    assert kv.holds(THEIRS, 40)
+
+
 async def test_a_publish_releases_its_pages_once_copied_and_delays_no_peer(start, store):
     worker, peer = await start(path="plain", stores=[store.url]), await start(path="plain")
     store.stall("write")

@@ -39,9 +39,12 @@ class Entry:
 
 
 class Ledger:
+    """The protocol core numbers its transfers from 0 up. Fetches and publishes go from -1 down."""
+
     def __init__(self, cache: Cache, tally: Tally, *, alone: bool) -> None:
         self.entries: dict[int, Entry] = {}  # the oldest first
         self._cache, self._tally = cache, tally
+        self._store_numbers = itertools.count(-1, -1)
         self._calls = itertools.count() if alone else None
         self._turns: OrderedDict[tuple[str, str, int], int] = OrderedDict()
 
@@ -54,6 +57,10 @@ class Ledger:
         if len(self._turns) > _REMEMBERED_TURNS:
             self._turns.popitem(last=False)
         return turn
+
+    def number_for_store(self) -> int:
+        """Return the number of a new fetch or publish."""
+        return next(self._store_numbers)
 
     def open(self, number: int, transfer: Transfer, lease: Lease) -> None:
         kind, ticket = transfer._kind, transfer.ticket
@@ -76,8 +83,12 @@ class Ledger:
         trace = self.entries[number].trace if number in self.entries else None
         return trace.header if trace else ""
 
-    def unreleased(self) -> list[Transfer]:
-        return [each.transfer for each in self.entries.values() if not each.transfer.is_released()]
+    def unreleased(self, *, stores_only: bool = False) -> list[Transfer]:
+        return [
+            entry.transfer
+            for number, entry in self.entries.items()
+            if not entry.transfer.is_released() and (number < 0 or not stores_only)
+        ]
 
     def progress(self, number: int) -> None:
         self.entries[number].transfer._progress()
@@ -131,9 +142,12 @@ class Ledger:
         """After a stop, fail what is open, release nothing, and describe what is not `reported`.
 
         That is nothing after a drain. After an internal error, the core is not to be trusted.
+        Fetches and publishes do not depend on the core, so they carry on.
         """
         known, stranded = {held.ticket for held in reported if held.memory == "pages"}, []
         for number, entry in list(self.entries.items()):
+            if number < 0:
+                continue
             ticket = entry.transfer.ticket
             if not entry.transfer.done():
                 error = ClosedError(f"{ticket}: the runtime stopped without draining")

@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import itertools
 import math
 import time
 from collections import Counter
@@ -64,10 +63,10 @@ class _Ends:
 
 
 class Prefixes:
-    """It shares only the lender with the peers' side, so either can fail alone."""
+    """It shares only the lender and the ledger with the peers' side, so either can fail alone."""
 
     def __init__(self, config: Configuration, ledger: Ledger) -> None:
-        self.tiers, self.ledger = config.tiers, ledger
+        self.tiers, self._ledger = config.tiers, ledger
         self._cache, self._holdings, self._settings = config.cache, config.holdings, config.settings
         named = {tier.name: tier for tier in self.tiers}
         self._routes = {
@@ -80,7 +79,6 @@ class Prefixes:
             ThreadPoolExecutor(count, name, defer_to_loop)
             for count, name in ((2, "akv-fetch"), (1, "akv-publish"))
         ]
-        self._numbers = itertools.count()
         self._jobs: dict[asyncio.Task[None], Job] = {}
         self._running = Counter[Direction]()
         self._draining: asyncio.Handle | None = None
@@ -174,7 +172,7 @@ class Prefixes:
             threads.shutdown(wait=False)
 
     async def _released(self) -> None:
-        for transfer in self.ledger.unreleased():
+        for transfer in self._ledger.unreleased(stores_only=True):
             await transfer.released()
         if self._jobs:
             await asyncio.wait(self._jobs)
@@ -195,7 +193,7 @@ class Prefixes:
     def _count(self, direction: Direction, prompt: Prompt, tokens: int | None) -> tuple[int, int]:
         """Return how many tokens a call is for, and its turn."""
         count = self._admit(prompt, tokens)
-        return count, self.ledger.turn(
+        return count, self._ledger.turn(
             direction, Ticket(prompt.key, source=self._sources, tokens=0)
         )
 
@@ -219,7 +217,7 @@ class Prefixes:
                 tiers.append(tier)
             else:
                 tier.counts["dropped" if direction == "publish" else "skipped"] += 1
-        ends = _Ends(self.ledger, next(self._numbers), ticket, direction, tiers, size)
+        ends = _Ends(self._ledger, self._ledger.number_for_store(), ticket, direction, tiers, size)
         return ends, tables if tiers else ()
 
     def _start(
@@ -254,7 +252,7 @@ class Prefixes:
         for tier in ends.tiers:
             tier.lanes[ends.direction].leased += ends.size
         transfer = Transfer(ends.ticket, ends.direction, cancel, turn=turn)
-        self.ledger.open(ends.number, transfer, lease)
+        self._ledger.open(ends.number, transfer, lease)
         if ends.tiers:
             job.task = asyncio.create_task(run(), name=f"akv-{ends.direction}", context=Context())
             self._jobs[job.task] = job

@@ -21,12 +21,12 @@ class Reporter:
         self,
         core: Core,
         tally: Tally,
-        ledgers: Sequence[Ledger],
+        ledger: Ledger,
         tiers: Sequence[Tier],
         held: Callable[[], tuple[Held, ...]],
         confirm_dead: Callable[[str], None],
     ) -> None:
-        self._core, self._tally, self._ledgers, self._tiers = core, tally, ledgers, tiers
+        self._core, self._tally, self._ledger, self._tiers = core, tally, ledger, tiers
         self._held, self._confirm_dead = held, confirm_dead
 
     def statistics(self) -> Statistics:
@@ -57,7 +57,7 @@ class Reporter:
 
     @property
     def _open(self) -> int:
-        return sum(len(ledger.entries) for ledger in self._ledgers)
+        return len(self._ledger.entries)
 
     def _encoded_status(self) -> bytes:
         try:
@@ -69,8 +69,7 @@ class Reporter:
         held, by_peer = self._held(), Counter[str]()
         for each in held:
             by_peer[each.peer] += each.bytes
-        lists = (ledger.entries.values() for ledger in self._ledgers)
-        oldest = itertools.islice(heapq.merge(*lists, key=lambda entry: entry.started), MOST_ROWS)
+        oldest = itertools.islice(self._ledger.entries.values(), MOST_ROWS)
         return Status(
             endpoint=self._core.profile.endpoint,
             transport=self._core.profile.transport,

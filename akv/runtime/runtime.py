@@ -98,7 +98,7 @@ class Runtime:
         self._mistake: ConfigError | None = None
         self._entered = False
         self._tally = Tally()
-        self._ledger, stored = (Ledger(cache, self._tally, alone=ranks is None) for _ in range(2))
+        self._ledger = Ledger(cache, self._tally, alone=ranks is None)
         self._admission = Admission(cache, self._ledger, self._driver)
         try:
             config = Configuration(
@@ -121,7 +121,7 @@ class Runtime:
             self._mistake = error  # the others must hear of it, or they would wait for this rank
         else:
             self._assembly = Assembly(
-                config, ranks, stored, lambda *ask: self._reporter.answer(*ask)
+                config, ranks, self._ledger, lambda *ask: self._reporter.answer(*ask)
             )
 
     async def __aenter__(self) -> Self:
@@ -382,8 +382,7 @@ class Runtime:
         """
         roster = self._roster()
         rank = roster.members[roster.team.rank]
-        unreleased = self._ledger.unreleased() + self._assembly.prefixes.ledger.unreleased()
-        hearing = Hearing(transfers, unreleased, rank)
+        hearing = Hearing(transfers, self._ledger.unreleased(), rank)
         own = hearing.account
         accounts = await self._ranks._gather(own, Account) if self._ranks else [own]
         return hearing.verdicts({member: accounts[member] for member in roster.members})
@@ -433,9 +432,8 @@ class Runtime:
 
     @cached_property
     def _reporter(self) -> Reporter:
-        core, prefixes = self._assembly.core, self._assembly.prefixes
-        ledgers = self._ledger, prefixes.ledger
-        return Reporter(core, self._tally, ledgers, prefixes.tiers, self.held, self.confirm_dead)
+        core, tiers = self._assembly.core, self._assembly.prefixes.tiers
+        return Reporter(core, self._tally, self._ledger, tiers, self.held, self.confirm_dead)
 
     def _started(self) -> Endpoint:
         if self._lifetime is None or self._assembly.endpoint is None:
