@@ -8,6 +8,7 @@ import torch
 
 from akv.backends import Block
 from akv.cache.device import SideStreams, bytes_at, upload
+from akv.copy.runs import Run, runs_of
 
 # Integers only: with deterministic algorithms on, torch scatters by arithmetic, which alters NaNs.
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -39,10 +40,23 @@ class DeviceCopier:
                 near = torch.empty(len(slot), dtype=torch.uint8, device=self._device)
                 if not gather:
                     near.copy_(slot, non_blocking=True)
-            for block, address in packing:
-                copy_block(block, near[address - first :][: block.size], gather=gather)
+            for run in runs_of(packing):
+                _copy_run(run, near[run.address - first :], gather=gather)
             if self._crosses and gather:
                 slot.copy_(near, non_blocking=True)
+
+
+def _copy_run(run: Run, near: torch.Tensor, *, gather: bool) -> None:
+    """Queue at most two kernels, however many parts the run has. It starts where `near` does."""
+    block, parts, _, pitch = run
+    if parts * pitch == block.size:
+        copy_block(block, near[: block.size], gather=gather)
+        return
+    spaced = near.as_strided((parts, block.size // parts), (pitch, 1))
+    packed = spaced.new_empty(spaced.shape) if gather else spaced.contiguous()
+    copy_block(block, packed.view(-1), gather=gather)
+    if gather:
+        spaced.copy_(packed)
 
 
 def copy_block(block: Block, packed: torch.Tensor, *, gather: bool) -> None:

@@ -1,0 +1,51 @@
+"""Arithmetic on arrays of indices, in pieces so small that NumPy keeps the GIL."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from akv.cache.layout import Ints
+
+KEEPS_GIL = 500
+"""NumPy's indexing and arithmetic release the GIL for more elements than this."""
+
+
+def in_step(rows: Ints, packed: NDArray[Any]) -> Iterator[tuple[Ints, NDArray[Any]]]:
+    """Cut two arrays of one shape into pieces for which NumPy keeps the GIL."""
+    if (step := KEEPS_GIL * len(rows) // rows.size) == 0:
+        for pair in zip(rows, packed, strict=True):
+            yield from in_step(*pair)
+        return
+    for start in range(0, len(rows), step):
+        yield rows[start : start + step], packed[start : start + step]
+
+
+def sums(outer: Ints, inner: Ints) -> Ints:
+    """Add each of `inner` to each of `outer` in turn."""
+    table = np.empty((len(outer), len(inner)), np.int64)
+    # NumPy is several times faster along the longer axis.
+    few, many, out = (outer, inner, table) if len(outer) <= len(inner) else (inner, outer, table.T)
+    for left in range(0, len(many), KEEPS_GIL):
+        piece, part = many[left : left + KEEPS_GIL], out[:, left : left + KEEPS_GIL]
+        if (step := KEEPS_GIL // len(piece)) < 4:
+            for number, line in zip(few[:, None], part, strict=True):
+                np.add(piece, number, line)
+        else:
+            for top in range(0, len(few), step):
+                np.add(few[top : top + step, None], piece, part[top : top + step])
+    return table.ravel()
+
+
+def extremes(numbers: Ints) -> tuple[int, int]:
+    some = pieces(numbers)
+    return int(min(map(np.minimum.reduce, some))), int(max(map(np.maximum.reduce, some)))
+
+
+def pieces(numbers: Ints) -> list[Ints]:
+    return [numbers[start : start + KEEPS_GIL] for start in range(0, len(numbers), KEEPS_GIL)]
+
+
+def steps(count: int, step: int, first: int = 0) -> Ints:
+    return np.array(range(first, first + count * step, step))  # `arange` releases the GIL

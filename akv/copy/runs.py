@@ -1,0 +1,37 @@
+"""Finding the blocks of a packing that one indexing call can copy together."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from akv.backends import Block
+
+
+class Run(NamedTuple):
+    """A block in equal `parts`, which start `pitch` bytes apart in a slot, from `address` on."""
+
+    block: Block
+    parts: int
+    address: int
+    pitch: int
+
+
+def runs_of(packing: Iterable[tuple[Block, int]]) -> Iterator[Run]:
+    """Join blocks that differ only in their bases, as the entries of a store's batch do."""
+    alike: dict[tuple[int, bytes, int], list[tuple[Block, int]]] = {}
+    for block, address in packing:
+        some = alike.setdefault((len(block.bases), block.offsets.tobytes(), block.width), [])
+        if len(some) > 1 and address - some[-1][1] != some[1][1] - some[0][1]:
+            yield _joined(some)
+            some.clear()
+        some.append((block, address))
+    yield from map(_joined, alike.values())
+
+
+def _joined(some: list[tuple[Block, int]]) -> Run:
+    first, address = some[0]
+    if len(some) == 1:
+        return Run(first, 1, address, first.size)
+    bases = np.concatenate([block.bases for block, _ in some])
+    return Run(first._replace(bases=bases), len(some), address, some[1][1] - address)
