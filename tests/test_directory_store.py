@@ -208,6 +208,22 @@ async def test_what_is_not_a_plain_file_is_no_value(tmp_path):
         assert await lent.holds(names, [PAGE, None, None, None])
 
 
+async def test_a_cached_read_takes_only_a_plain_file_of_the_right_size(tmp_path):
+    async with store(tmp_path) as lent:
+        if not lent.store.reads_cached:
+            pytest.skip("this kernel or file system cannot read without waiting")
+        names, entries = new_names(5), tmp_path / "akv-store" / "entries"
+        await lent.write(names[:1], [value := os.urandom(5000)])
+        os.mkfifo(entries / names[1])
+        (entries / names[2]).mkdir()
+        (entries / names[3]).symlink_to(entries / names[0])
+        room, read = memoryview(bytearray(5001)), lent.store.read_cached
+        assert not any(read(name, room[:5000]) for name in names[1:])
+        assert (read(names[0], room[:4999]), room[4999:]) == (False, bytes(2))
+        assert not read(names[0], room)
+        assert (read(names[0], room[:5000]), room) == (True, value + b"\0")
+
+
 @pytest.mark.parametrize("lost", ["", "akv-store/entries", "akv-store/ledger"])
 async def test_a_store_recovers_from_being_cleared(tmp_path, lost):
     async with store(path := tmp_path / "store", 8) as lent:

@@ -8,7 +8,7 @@ Its methods are called on the runtime's loop and must not block it.
 from akv.backends.addresses import Addresses, resolve
 from akv.backends.blocks import Block, merged
 from akv.backends.sizes import parse_size
-from akv.backends.store import STORE_ENTRY_POINTS, Store, StoreFactory, StoreSpec
+from akv.backends.store import STORE_ENTRY_POINTS, CachedReads, Store, StoreFactory, StoreSpec
 from akv.backends.threads import defer_to_loop
 from akv.backends.transport import (
     MAX_RANGES,
@@ -32,6 +32,7 @@ __all__ = [
     "TRANSPORT_ENTRY_POINTS",
     "Addresses",
     "Block",
+    "CachedReads",
     "Connection",
     "Handle",
     "Inlet",

@@ -78,6 +78,24 @@ class Store(Protocol):
         """
 
 
+class CachedReads(Protocol):
+    """What a store may add if some of its values are in this host's memory.
+
+    A fetch then takes those on its own threads, and turns to `Store.read` at the first other one.
+    """
+
+    @property
+    def reads_cached(self) -> bool:
+        """Whether to call `read_cached`. It is asked once, after `start`."""
+
+    def read_cached(self, name: str, buffer: memoryview) -> bool:
+        """Fill `buffer` and return true, if the value is in memory and is of exactly that size.
+
+        It must never wait, and should keep the GIL. Any thread may call it, even during or after
+        `close`. When it returns or raises, it has finished with the buffer.
+        """
+
+
 class StoreFactory(Protocol):
     def __call__(self, spec: StoreSpec) -> Store:
         """Check `spec` and return a store that has not yet acquired anything.

@@ -18,6 +18,7 @@ def files_of(folder):
 
 class Faulty:
     memory, exclusive, batch = ("cpu",), False, 65536
+    reads_cached = False  # so that every read can be stalled
 
     def __init__(self, folder):
         self.folder, self.url = folder, f"faulty://{folder.name}"

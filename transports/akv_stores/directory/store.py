@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from akv.backends import Region
+from akv_stores.directory.cached import CachedFiles
 from akv_stores.directory.ledger import Claim, Ledger, charge, opened
 from akv_stores.directory.threads import Call, Threads
 
@@ -37,6 +38,11 @@ class DirectoryStore:
         self._writes = Threads("akv-directory-write", 2, timeout)
         self._touches = Threads("akv-directory-touch", 1, timeout)
         self._last_stamp = 0
+        self._cached: CachedFiles | None = None
+
+    @property
+    def reads_cached(self) -> bool:
+        return self._cached is not None
 
     async def start(self, regions: list[Region]) -> None:
         with suppress(TimeoutError):  # a mount whose server is down
@@ -49,6 +55,9 @@ class DirectoryStore:
         small = sum(map(len, buffers)) < _SMALL * len(buffers)
         threads = self._small_reads if small else self._reads
         return await threads.run(lambda call: self._read_all(call, names, buffers))
+
+    def read_cached(self, name: str, buffer: memoryview) -> bool:
+        return self._cached is not None and self._cached.read(name, buffer)
 
     async def write(self, names: Sequence[str], buffers: Sequence[memoryview]) -> None:
         values = dict(zip(names, buffers, strict=True))
@@ -72,6 +81,7 @@ class DirectoryStore:
             if not read_only and error.errno not in _FULL:
                 reason = "Not a directory" if error.errno == errno.EEXIST else error.strerror
                 raise OSError(f"cannot keep a store in {error.filename!r}: {reason}") from error
+        self._cached = CachedFiles.of(self._ledger.entries)
 
     def _has(self, names: Sequence[str]) -> list[bool]:
         try:
