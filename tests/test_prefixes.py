@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import akv
-from akv.prefix import packing
+from akv.copy.copier import copier_for
+from akv.copy.device import DeviceCopier
 from akv.runtime import prefixes
 from tests.support.caches import Kv
 from tests.support.engines import agree, engine
@@ -187,14 +188,14 @@ async def publish_all(folder, ranks, prompt, tensors):
 
 
 @pytest.mark.parametrize(
-    "packer", [pytest.param(packing.HostPacker, marks=pytest.mark.host_only), packing.DevicePacker]
+    "copier", [pytest.param(copier_for, marks=pytest.mark.host_only), DeviceCopier]
 )
 async def test_any_model_is_published_at_one_parallel_size_and_fetched_at_another(
-    tmp_path, monkeypatch, packer
+    tmp_path, monkeypatch, copier
 ):
-    monkeypatch.setattr(prefixes, "packer_for", packer)
+    monkeypatch.setattr(prefixes, "copier_for", copier)
     for seed in range(12):
-        rng, folder = random.Random(f"{packer.__name__}/{seed}"), tmp_path / str(seed)
+        rng, folder = random.Random(f"{copier.__name__}/{seed}"), tmp_path / str(seed)
         model, tokens = draw_model(rng), rng.choice([16, 32, 48])
         for family in model:
             family.page_tokens = family.page_tokens or rng.choice([1, 2, 4, 8, 16])

@@ -102,7 +102,8 @@ class Names:
         pairs, prefixes = zip(stops, prompt._digests(stops), strict=True), dict[int, bytes]()
         while some := dict(islice(pairs, _PER_TURN)):
             prefixes |= some
-            await anyio.lowlevel.checkpoint()
+            if len(prefixes) < len(stops):
+                await anyio.lowlevel.checkpoint()
         return cls(catalog, prefixes)
 
     def of_page(self, family: Family, stop: int, slices: range) -> list[str]:

@@ -1,23 +1,31 @@
 """Filling pages from the stores. A store writes into a slot, and only checked bytes go further."""
 
+import asyncio
+import threading
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
+from itertools import chain
 
 import anyio
-import numpy as np
 
 from akv.backends import Store
 from akv.cache.layout import Tables
+from akv.copy.host import SHORT_COPY
 from akv.prefix import entries
-from akv.prefix.catalog import Names
-from akv.prefix.job import Ends, Entry, Job, Stock, places
-from akv.prefix.packing import Bytes
+from akv.prefix.batches import Batches, Entry, Placed, duplicate, payload_bytes
+from akv.prefix.catalog import Family, Names
+from akv.prefix.job import Ends, Job, Stock
 from akv.prefix.prompt import Prompt
 from akv.prefix.publish import touch, write
-from akv.prefix.tier import Tier
+from akv.prefix.tier import Slot, Tier
 from akv.ticket import Ticket
 
-_Found = list[tuple[Entry, Bytes]]
+THREADS = 2
+"""For one fetch. One reads and checks a batch with the GIL, while the other scatters without."""
+
+_BATCHES_PER_TURN = 32  # then a thread and its slot go to the next fetch that waits
+_FEW_ENTRIES = 8
 
 
 class Fetch(Job):
@@ -35,19 +43,28 @@ class Fetch(Job):
         self._tiers, self._have, self._target = tiers, have, target
         self._hole = target  # the first token that is known to be lost
         self._next = have  # the first of those that have not been asked for
+        self._asked_all = False
         self._pending: list[int] = []  # the first token of each batch under way
+        self._left: list[list[Entry]] = []  # batches that were not all in the store's memory
+        self._lock = threading.Lock()  # for the threads that take batches by themselves
         self._used: dict[Tier, list[str]] = {tier: [] for tier in tiers}
 
     async def run(self, prompt: Prompt) -> None:
-        have, target = self._have, self._target
-        names = await Names.of(self._stock.catalog, prompt, target)
-        wanted = self._entries(names, lambda f: f.stops(have, target, target), share=False)
-        batches = self._in_turn(self._batches(wanted))
-        async with anyio.create_task_group() as workers:
-            for _ in range(max(tier.slots for tier in self._tiers)):
-                workers.start_soon(self._work, batches)
+        names = await Names.of(self._stock.catalog, prompt, self._target)
+        wanted = self._entries(names, self._stops, share=False)
+        batches = self._in_turn(self._stock.batches.cut(wanted))
+        await self._read_cached(self._tiers[0], batches)
+        if self._left or not self._asked_all:
+            self._left.sort(key=lambda batch: batch[0].start)
+            batches = chain(self._left, batches)
+            async with anyio.create_task_group() as workers:
+                for _ in range(max(tier.slots for tier in self._tiers)):
+                    workers.start_soon(self._work, batches)
         for tier, used in self._used.items():
             touch(tier, used)
+
+    def _stops(self, family: Family) -> list[range]:
+        return family.stops(self._have, self._target, self._target)
 
     def _tokens(self) -> int:
         arrived = min(self._hole, self._next, *self._pending)
@@ -65,7 +82,69 @@ class Fetch(Job):
             yield batch
             batch = following
         if batch is None:
-            self._next = self._target
+            self._next, self._asked_all = self._target, True
+
+    async def _read_cached(self, tier: Tier, batches: Iterator[list[Entry]]) -> None:
+        """Take batches for as long as the store has them in memory, with no turn of the loop.
+
+        Beside a thread that runs Python, each turn and each hand-over would wait 5 ms for the GIL.
+        """
+
+        def count_arrivals(copy: asyncio.Future[tuple[list[str], int]]) -> None:
+            if copy.exception() is None:
+                self._count(tier, *copy.result())
+
+        count, size = self._extent()
+        short = self._stock.on_host and size <= SHORT_COPY and count <= _FEW_ENTRIES
+        threads = THREADS if size > self._stock.batches.slot_bytes else 1
+        while tier.reads_cached and tier.serves("fetch") and not (self._left or self._asked_all):
+            if not await tier.wait_for_slot("fetch"):
+                return
+            with ExitStack() as stack:
+                slots = [stack.enter_context(tier.slot("fetch", self._ticket))]
+                if short and self._copying:
+                    self._count(tier, *self._take_cached(tier, slots[0], batches))
+                    continue
+                while len(slots) < threads and tier.take_spare_slot("fetch"):
+                    slots.append(stack.enter_context(tier.slot("fetch", self._ticket)))
+                takes = [partial(self._take_cached, tier, slot, batches) for slot in slots]
+                copies = list(map(partial(self._start_copy, self._stock.scattering), slots, takes))
+            for copy in copies:
+                copy.add_done_callback(count_arrivals)  # even if the fetch has been halted by then
+            await asyncio.wait(copies)
+            for copy in copies:
+                copy.result()
+
+    def _extent(self) -> tuple[int, int]:
+        """Return how many entries are wanted, and their size."""
+        parts = self._stock.parts
+        counts = [len(part.slices) * sum(map(len, self._stops(part.family))) for part in parts]
+        return sum(counts), sum(n * part.entry_bytes for n, part in zip(counts, parts, strict=True))
+
+    def _take_cached(
+        self, tier: Tier, slot: Slot, batches: Iterator[list[Entry]]
+    ) -> tuple[list[str], int]:
+        """Return the names and the size of what arrived. Ordinary reads deal with every flaw."""
+        names, size = list[str](), 0
+        for _ in range(_BATCHES_PER_TURN):
+            with self._lock:
+                if not self._copying or self._left or not (batch := next(batches, None)):
+                    break
+            placed = self._stock.batches.place(batch, slot.address, tight=True)
+            if not all(_is_cached(tier, each) for each in reversed(placed)):
+                self._left.append(batch)
+                break
+            self._stock.batches.scatter(placed)
+            names += (entry.name for entry in batch)
+            size += (moved := payload_bytes(placed))
+            with self._lock:
+                self.moved += moved
+                self._pending.remove(min(entry.start for entry in batch))
+        return names, size
+
+    def _count(self, tier: Tier, names: list[str], size: int) -> None:
+        self._used[tier] += names
+        tier.counts.update(hits=len(names), fetched_bytes=size)
 
     async def _work(self, batches: Iterator[list[Entry]]) -> None:
         for batch in batches:
@@ -79,65 +158,68 @@ class Fetch(Job):
     async def _read(self, tier: Tier, batch: list[Entry], above: Sequence[Tier]) -> list[Entry]:
         """Return what this tier did not bring."""
         with tier.slot("fetch", self._ticket) as slot:
-            buffers = places(slot, batch)
-            if (sizes := await tier.call("fetch", partial(_read, batch, buffers), slot)) is None:
+            placed = self._stock.batches.place(batch, slot.address)
+            if (sizes := await tier.call("fetch", partial(_read, placed), slot)) is None:
                 return batch
-            unpack = partial(_unpack, batch, buffers, sizes)
+            unpack = partial(_unpack, self._stock.batches, placed, sizes)
             found, flaws = await self._copy(self._stock.scattering, slot, unpack)
             self._account(tier, batch, found, flaws)
             for higher in above if found else ():
                 await self._promote(higher, found)
-        arrived = {entry.name for entry, _ in found}
+        arrived = {each.entry.name for each in found}
         return [entry for entry in batch if entry.name not in arrived]
 
     def _account(
-        self, tier: Tier, batch: list[Entry], found: _Found, flaws: dict[str, Exception]
+        self, tier: Tier, batch: list[Entry], found: list[Placed], flaws: dict[str, Exception]
     ) -> None:
-        size = sum(entry.size - entries.HEADER_BYTES for entry, _ in found)
-        self.moved += size
-        self._used[tier] += (entry.name for entry, _ in found)
-        missed = len(batch) - len(found) - len(flaws)
-        tier.counts.update(hits=len(found), misses=missed, damaged=len(flaws), fetched_bytes=size)
+        self.moved += (size := payload_bytes(found))
+        self._count(tier, [each.entry.name for each in found], size)
+        tier.counts.update(misses=len(batch) - len(found) - len(flaws), damaged=len(flaws))
         for name, flaw in flaws.items():
             tier.warn("entry_unreadable", request=self._ticket.key, entry=name, cause=str(flaw))
         if flaws and tier.settings.publish:  # or no publish would ever replace them
             tier.call("publish", lambda store: store.delete(list(flaws)))
 
-    async def _promote(self, tier: Tier, found: _Found) -> None:
+    async def _promote(self, tier: Tier, found: list[Placed]) -> None:
         """Give a higher tier what it lacked, if it has a slot to spare."""
-        if not tier.lanes["publish"].slots.value or not await tier.wait_for_slot("publish"):
+        if not tier.serves("publish") or not tier.take_spare_slot("publish"):
             return
-        batch = [entry for entry, _ in found]
         with tier.slot("publish", self._ticket) as slot:
-            buffers = places(slot, batch)
-
-            def copy() -> None:
-                for buffer, (_, source) in zip(buffers, found, strict=True):
-                    np.copyto(buffer, source)
-
-            await self._copy(self._stock.scattering, slot, copy)
-            write(tier, slot, batch, buffers)
-            self._used[tier] += (entry.name for entry in batch)
+            copies = self._stock.batches.place((each.entry for each in found), slot.address)
+            await self._copy(self._stock.scattering, slot, partial(duplicate, found, copies))
+            write(tier, slot, copies)
+            self._used[tier] += (each.entry.name for each in found)
 
 
-async def _read(batch: list[Entry], buffers: list[Bytes], store: Store) -> list[int | None]:
-    sizes = await store.read([entry.name for entry in batch], [each.data for each in buffers])
+def _is_cached(tier: Tier, placed: Placed) -> bool:
+    """Read an entry, and check it at once, while it is in the CPU's nearest cache."""
+    if not tier.read_cached(placed.entry.name, placed.value):
+        return False
+    try:
+        entries.check(placed.room, placed.entry.size, placed.entry.name)
+    except entries.DamagedError:
+        return False
+    return True
+
+
+async def _read(batch: list[Placed], store: Store) -> list[int | None]:
+    sizes = await store.read([each.entry.name for each in batch], [each.value for each in batch])
     if len(sizes) != len(batch):
         raise RuntimeError(f"it answered for {len(sizes)} of {len(batch)} names")
     return sizes
 
 
 def _unpack(
-    batch: list[Entry], buffers: list[Bytes], sizes: list[int | None]
-) -> tuple[_Found, dict[str, Exception]]:
+    batches: Batches, batch: list[Placed], sizes: list[int | None]
+) -> tuple[list[Placed], dict[str, Exception]]:
     found, flaws = [], dict[str, Exception]()
-    for entry, buffer, size in zip(batch, buffers, sizes, strict=True):
+    for each, size in zip(batch, sizes, strict=True):
         if size is not None:
             try:
-                entries.check(buffer.data, size, entry.name)
+                entries.check(each.room, size, each.entry.name)
             except entries.DamagedError as flaw:
-                flaws[entry.name] = flaw
+                flaws[each.entry.name] = flaw
             else:
-                entry.pack(buffer, entry.page, False)
-                found.append((entry, buffer))
+                found.append(each)
+    batches.scatter(found)
     return found, flaws

@@ -2,23 +2,22 @@
 
 import asyncio
 import heapq
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from itertools import chain, repeat
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import anyio
 
 from akv.cache.layout import NO_PAGE, Tables
 from akv.errors import AkvError
+from akv.prefix.batches import Batches, Entry
 from akv.prefix.catalog import Catalog, Family, Names
-from akv.prefix.packing import Bytes, Pack
+from akv.prefix.payloads import Payload
 from akv.prefix.tier import Slot
 from akv.ticket import Ticket
 
-ALIGNMENT = 64
-_MOST_ENTRIES = 256  # in a batch, which is one turn of the loop
 _T = TypeVar("_T")
 
 
@@ -30,7 +29,7 @@ class Part:
     group: int
     slices: range
     entry_bytes: int
-    packs: list[Pack]
+    payloads: list[Payload]
     replicas: list[tuple[int, int]]  # for each slice, this rank's place among how many that have it
 
 
@@ -40,18 +39,11 @@ class Stock:
 
     catalog: Catalog
     parts: Sequence[Part]
-    slot_bytes: int
+    batches: Batches
+    on_host: bool  # whether the cache is, so that a short copy waits for nothing
     scattering: Executor
     gathering: Executor
     naming: anyio.Semaphore  # a burst of publishes must not take the loop from peers
-
-
-class Entry(NamedTuple):
-    name: str
-    start: int  # the first token that would be lost with it
-    page: int
-    size: int
-    pack: Pack
 
 
 class Ends(Protocol):
@@ -95,6 +87,12 @@ class Job:
         self._review()
 
     async def _copy(self, threads: Executor, slot: Slot, work: Callable[[], _T]) -> _T:
+        return await asyncio.shield(self._start_copy(threads, slot, work))
+
+    def _start_copy(
+        self, threads: Executor, slot: Slot, work: Callable[[], _T]
+    ) -> asyncio.Future[_T]:
+        """A thread cannot be stopped, so the answer must never be cancelled."""
         if not self._copying:
             raise asyncio.CancelledError  # its task has been cancelled, and has not heard yet
 
@@ -106,7 +104,7 @@ class Job:
         copy = asyncio.get_running_loop().run_in_executor(threads, work)
         let_go, self._copies = slot.keep(), self._copies + 1
         copy.add_done_callback(over)
-        return await asyncio.shield(copy)  # a thread cannot be stopped
+        return copy
 
     def _review(self) -> None:
         if self._copying or self._copies:
@@ -134,35 +132,11 @@ class Job:
             position = stop // size - 1 if size else 0
             start, table = position * size if size else stop - 1, self._tables[part.group]
             page = table[position] if len(table) else NO_PAGE  # then only its name is wanted
-            for name, pack, (place, count) in zip(
+            for name, payload, (place, count) in zip(
                 names.of_page(part.family, stop, part.slices),
-                part.packs,
+                part.payloads,
                 part.replicas,
                 strict=True,
             ):
                 if not share or position % count == place:
-                    yield Entry(name, start, int(page), part.entry_bytes, pack)
-
-    def _batches(self, entries: Iterable[Entry]) -> Iterator[list[Entry]]:
-        batch, used = list[Entry](), 0
-        for entry in entries:
-            if used + entry.size > self._stock.slot_bytes or len(batch) == _MOST_ENTRIES:
-                yield batch
-                batch, used = [], 0
-            batch.append(entry)
-            used += aligned(entry.size)
-        if batch:
-            yield batch
-
-
-def aligned(size: int) -> int:
-    return size + -size % ALIGNMENT
-
-
-def places(slot: Slot, batch: Sequence[Entry]) -> list[Bytes]:
-    """Lay `batch` out in `slot`."""
-    found, start = [], 0
-    for entry in batch:
-        found.append(slot.memory[start : start + entry.size])
-        start += aligned(entry.size)
-    return found
+                    yield Entry(name, start, int(page), part.entry_bytes, payload)

@@ -10,11 +10,10 @@ import anyio.lowlevel
 
 from akv.backends import Store
 from akv.cache.layout import Tables
-from akv.prefix import entries
+from akv.prefix.batches import Placed, payload_bytes
 from akv.prefix.catalog import Family, Names
-from akv.prefix.job import Ends, Entry, Job, Stock, places
+from akv.prefix.job import Ends, Job, Stock
 from akv.prefix.lookup import present
-from akv.prefix.packing import Bytes
 from akv.prefix.prompt import Prompt
 from akv.prefix.tier import Slot, Tier
 from akv.ticket import Ticket
@@ -44,6 +43,7 @@ class Publish(Job):
         catalog, tokens = self._stock.catalog, self._ticket.tokens
         async with self._stock.naming:
             names = await Names.of(catalog, prompt, tokens)
+            await anyio.lowlevel.checkpoint()  # only one publish names its entries at each turn
             if len(prompt) - tokens < catalog.step:  # the last chunk: the head must outlast it
                 head = self._entries(names, self._earlier_stops, share=True)
                 while some := [entry.name for entry in islice(head, _ASKED_AT_ONCE)]:
@@ -90,31 +90,29 @@ class Publish(Job):
     async def _copy_all(
         self, tier: Tier, names: Names, writes: list[asyncio.Future[int | None]], used: list[str]
     ) -> bool:
-        wanted = self._entries(names, self._stops, share=True)
+        wanted, batches = self._entries(names, self._stops, share=True), self._stock.batches
         while some := list(islice(wanted, _ASKED_AT_ONCE)):
             used += (asked := [entry.name for entry in some])
             if (found := await present(tier, "publish", asked)) is None:
                 return False
-            for batch in self._batches(compress(some, (~found).tolist())):
+            for batch in batches.cut(compress(some, (~found).tolist())):
                 if not await tier.wait_for_slot("publish"):
                     return False
                 with tier.slot("publish", self._ticket) as slot:
-                    buffers = places(slot, batch)
-                    await self._copy(self._stock.gathering, slot, partial(_pack, batch, buffers))
-                    writes.append(write(tier, slot, batch, buffers))
+                    placed = batches.place(batch, slot.address)
+                    await self._copy(self._stock.gathering, slot, partial(batches.gather, placed))
+                    writes.append(write(tier, slot, placed))
                 if not tier.serves("publish"):
                     return False
         return True
 
 
-def write(
-    tier: Tier, slot: Slot, batch: list[Entry], buffers: list[Bytes]
-) -> asyncio.Future[int | None]:
+def write(tier: Tier, slot: Slot, batch: list[Placed]) -> asyncio.Future[int | None]:
     """Start to write sealed entries. The answer is how many bytes of cache they hold."""
 
     async def call(store: Store) -> int:
-        await store.write([entry.name for entry in batch], [each.data for each in buffers])
-        size = sum(entry.size - entries.HEADER_BYTES for entry in batch)
+        await store.write([each.entry.name for each in batch], [each.value for each in batch])
+        size = payload_bytes(batch)
         tier.counts.update(published_bytes=size)
         return size
 
@@ -125,9 +123,3 @@ def touch(tier: Tier, names: list[str]) -> None:
     """A prefix is no use without its head, so that is what a store should evict last."""
     if names and tier.settings.publish:
         tier.call("publish", lambda store: store.touch(names[::-1]))
-
-
-def _pack(batch: list[Entry], buffers: list[Bytes]) -> None:
-    for entry, buffer in zip(batch, buffers, strict=True):
-        entry.pack(buffer, entry.page, True)
-        entries.seal(buffer.data, entry.name)

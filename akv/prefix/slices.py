@@ -8,26 +8,19 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from akv.backends import Block
 from akv.cache.cache import Cache
-from akv.cache.layout import Axis, Buffer, GroupLayout, Ints
+from akv.cache.layout import Axis, Buffer, GroupLayout
 from akv.cache.views import View
 from akv.errors import ConfigError
 from akv.planning.leg import DESTINATION, SOURCE
 from akv.planning.pattern import Geometry, overlap, pattern_of
 from akv.prefix.catalog import Family
 from akv.prefix.entries import HEADER_BYTES
+from akv.prefix.payloads import Payload
 
 _FEW = 32  # an axis up to this long has a slice for each index
 _MOST = 96  # a longer one has the greatest divisor of this that fits
-
-
-class Block(NamedTuple):
-    """Fragments of one width. Each is at `stored` in an entry, and at `offsets` in its page."""
-
-    width: int
-    stored: Ints
-    buffers: Ints
-    offsets: Ints
 
 
 class Holding(NamedTuple):
@@ -37,11 +30,10 @@ class Holding(NamedTuple):
     group: int
     slices: range
     entry_bytes: int
-    blocks: list[list[Block]]  # for each slice
+    payloads: list[Payload]  # for each slice
 
 
 class _Member(NamedTuple):
-    number: int
     buffer: Buffer
     order: tuple[str, ...]  # of its axes in an entry
     cut: Axis | None
@@ -51,14 +43,14 @@ def holdings_of(cache: Cache) -> list[Holding]:
     """Raises `ConfigError` if the rank's shards do not consist of whole slices."""
     layout, kinds = cache._layout, dict[tuple[int, int], list[_Member]]()
     for number, (view, buffer) in enumerate(zip(cache._views, layout.buffers, strict=True)):
-        member = _member(number, view, buffer)
+        member = _member(view, buffer)
         kinds.setdefault((layout.homes[number], _count(member.cut)), []).append(member)
     return [
         _holding(home, layout.groups[home], count, some) for (home, count), some in kinds.items()
     ]
 
 
-def _member(number: int, view: View, buffer: Buffer) -> _Member:
+def _member(view: View, buffer: Buffer) -> _Member:
     """Heads are cut even on a rank that has them all, since another engine may shard them."""
     cuts = [axis for axis in buffer.axes if axis.name in {*(view.shards or ()), "head"}]
     if len(cuts) > 1:
@@ -66,7 +58,7 @@ def _member(number: int, view: View, buffer: Buffer) -> _Member:
         raise ConfigError(f"stores can cut a buffer along one axis, and {buffer.name} has {names}")
     present = {axis.name for axis in buffer.axes} | {"token"}
     order = dict.fromkeys([*(axis.name for axis in cuts), *(a for a in view.axes if a in present)])
-    return _Member(number, buffer, tuple(order), cuts[0] if cuts else None)
+    return _Member(buffer, tuple(order), cuts[0] if cuts else None)
 
 
 def _count(cut: Axis | None) -> int:
@@ -92,19 +84,18 @@ def _holding(home: int, group: GroupLayout, count: int, members: list[_Member]) 
         )
     described = [
         [b.layer, b.role, b.dtype, b.format, [[name, b.shape.get(name)] for name in order]]
-        for _, b, order, _ in members
+        for b, order, _ in members
     ]
     shape = [count, group.page_tokens, group.window, group.sinks]
     family = Family(msgspec.json.encode([*shape, described]).decode(), *shape)  # type: ignore[arg-type]
-    blocks = [_blocks(members, _stored(members, family, number), group) for number in slices]
-    size = HEADER_BYTES + sum(block.width * len(block.stored) for block in blocks[0])
-    return Holding(family, home, slices, size, blocks)
+    payloads = [_payload(members, _stored(members, family, number), group) for number in slices]
+    return Holding(family, home, slices, HEADER_BYTES + payloads[0].size, payloads)
 
 
 def _stored(members: list[_Member], family: Family, number: int) -> Iterator[Buffer]:
     """Describe one slice's entry as buffers that are packed end to end."""
     address = HEADER_BYTES
-    for _, buffer, order, cut in members:
+    for buffer, order, cut in members:
         axes = {axis.name: axis for axis in buffer.axes}
         if cut is not None:
             width = cut.total // family.slices
@@ -119,9 +110,9 @@ def _stored(members: list[_Member], family: Family, number: int) -> Iterator[Buf
         address += stride
 
 
-def _blocks(members: list[_Member], stored: Iterator[Buffer], group: GroupLayout) -> list[Block]:
-    widths: dict[int, list[Ints]] = {}
-    for (number, buffer, _, _), packed in zip(members, stored, strict=True):
+def _payload(members: list[_Member], stored: Iterator[Buffer], group: GroupLayout) -> Payload:
+    buffers = []
+    for (buffer, _, _), packed in zip(members, stored, strict=True):
         box = overlap(packed, buffer)
         assert box is not None
         geometry = Geometry.of(packed, buffer, box)
@@ -129,6 +120,8 @@ def _blocks(members: list[_Member], stored: Iterator[Buffer], group: GroupLayout
         (width, ours), (_, theirs) = (
             pattern_of(geometry, cells, side) for side in (SOURCE, DESTINATION)
         )
-        columns = np.stack([packed.address + ours, np.full_like(ours, number), theirs])
-        widths.setdefault(width, []).append(columns)
-    return [Block(width, *np.concatenate(some, axis=1)) for width, some in widths.items()]
+        offsets = theirs[np.argsort(ours)]
+        # With offsets from 0, the slices of a buffer differ only in their bases.
+        block = Block(buffer.address + offsets[:1], offsets - offsets[0], width)
+        buffers.append((block, buffer.page_stride))
+    return Payload(buffers)

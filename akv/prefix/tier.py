@@ -8,16 +8,16 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import Context
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 import anyio
 import torch
 
-from akv.backends import Region, Store
-from akv.cache.device import HOST, host_memory
+from akv.backends import CachedReads, Region, Store
+from akv.cache.device import HOST
 from akv.cache.holds import Hold
+from akv.copy.slots import SlotMemory
 from akv.log import log
-from akv.prefix.packing import Bytes
 from akv.protocol.request import Held
 from akv.settings import StoreSettings
 from akv.ticket import Ticket
@@ -35,9 +35,10 @@ _T = TypeVar("_T")
 class Slot:
     """Staging for one batch. It is free again when its user, its call and its copy have let go."""
 
-    memory: Bytes
+    address: int
+    size: int
     ticket: Ticket
-    returned: Callable[[Bytes], None]
+    returned: Callable[[int], None]
     holders: int = 0
     lent: float = field(default_factory=time.monotonic)
 
@@ -49,14 +50,14 @@ class Slot:
     def _let_go(self) -> None:
         self.holders -= 1
         if not self.holders:
-            self.returned(self.memory)
+            self.returned(self.address)
 
 
 @dataclass
 class _Lane:
     """One direction of a store. A full disk must not stop its reads."""
 
-    free: list[Bytes] = field(default_factory=list)
+    free: list[int] = field(default_factory=list)  # the addresses of slots
     slots: anyio.Semaphore = field(default_factory=lambda: anyio.Semaphore(0))
     leased: int = 0  # bytes of the engine's pages
     overdue: int = 0  # calls
@@ -73,7 +74,7 @@ class Tier:
         self.lanes = {direction: _Lane() for direction in DIRECTIONS}
         self.slots = 0  # in each direction
         self.publishing = anyio.Semaphore(_PUBLISHING)
-        self.stopped = False
+        self.stopped = self.reads_cached = False
         self._hold: Hold | None = None
         self._calls: set[asyncio.Task[None]] = set()
         self._in_doubt: dict[Slot, str] = {}  # with the proof that each lacks
@@ -84,14 +85,24 @@ class Tier:
         self, slot_bytes: int, directions: Sequence[Direction], device: torch.device = HOST
     ) -> None:
         count = max(1, self.settings.staging_bytes // (len(directions) * slot_bytes))
-        shape = len(directions), count, slot_bytes
-        flat = await anyio.to_thread.run_sync(host_memory, math.prod(shape), device)
-        memory = flat.numpy().reshape(shape)
-        self._hold = Hold(f"the store {self.name}", self.store, memory)
-        for direction, slots in zip(directions, memory, strict=True):
-            self.lanes[direction] = _Lane(list(slots), anyio.Semaphore(count, fast_acquire=True))
+        total = len(directions) * count
+        memory = await anyio.to_thread.run_sync(SlotMemory, total, slot_bytes, HOST, device)
+        self._memory, self._hold = memory, Hold(f"the store {self.name}", self.store, memory)
+        for number, direction in enumerate(directions):
+            free = [memory.address_of(number * count + slot) for slot in range(count)]
+            self.lanes[direction] = _Lane(free, anyio.Semaphore(count, fast_acquire=True))
         self.slots = count
-        await self.store.start([Region(memory.ctypes.data, memory.nbytes)])
+        await self.store.start([Region(memory.address, total * slot_bytes)])
+        self.reads_cached = getattr(self.store, "reads_cached", False)
+
+    def read_cached(self, name: str, buffer: memoryview) -> bool:
+        """See `CachedReads`. Any thread may call this."""
+        try:
+            return cast(CachedReads, self.store).read_cached(name, buffer)
+        except Exception as error:  # its ordinary reads will show whether the store is broken
+            self.reads_cached = False
+            log("warning", "cached_reads_stopped", store=self.name, cause=repr(error))
+            return False
 
     def serves(self, direction: Direction) -> bool:
         lane = self.lanes[direction]
@@ -104,15 +115,22 @@ class Tier:
             return True
         return False
 
+    def take_spare_slot(self, direction: Direction) -> bool:
+        """Like `wait_for_slot`, but only if one is free now."""
+        if spare := bool((slots := self.lanes[direction].slots).value):
+            slots.acquire_nowait()
+        return spare
+
     @contextmanager
     def slot(self, direction: Direction, ticket: Ticket) -> Iterator[Slot]:
         lane = self.lanes[direction]
 
-        def returned(memory: Bytes) -> None:
-            lane.free.append(memory)
+        def returned(address: int) -> None:
+            lane.free.append(address)
             lane.slots.release()
 
-        let_go = (slot := Slot(lane.free.pop(), ticket, returned)).keep()
+        slot = Slot(lane.free.pop(), self._memory.slot_bytes, ticket, returned)
+        let_go = slot.keep()
         try:
             yield slot
         finally:
@@ -144,7 +162,7 @@ class Tier:
                 slot.ticket,
                 self.name,
                 "slot",
-                len(slot.memory),
+                slot.size,
                 missing,
                 time.monotonic() - slot.lent,
             )

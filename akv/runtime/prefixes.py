@@ -14,16 +14,17 @@ import anyio
 import msgspec
 
 from akv.backends import defer_to_loop
-from akv.cache.device import mark, wait_for
+from akv.cache.device import HOST, mark, wait_for
 from akv.cache.layout import Tables
 from akv.cache.pages import Pages
+from akv.copy.copier import copier_for
 from akv.errors import AkvError, ClosedError, ConfigError, TransferCancelledError, TransportError
 from akv.prefix import tables as checked
+from akv.prefix.batches import Batches
 from akv.prefix.catalog import Catalog
-from akv.prefix.fetch import Fetch
-from akv.prefix.job import Job, Part, Stock, aligned
+from akv.prefix.fetch import THREADS, Fetch
+from akv.prefix.job import Job, Part, Stock
 from akv.prefix.lookup import lookup
-from akv.prefix.packing import Pack, packer_for
 from akv.prefix.prompt import Prompt
 from akv.prefix.publish import Publish
 from akv.prefix.tier import DIRECTIONS, Direction, Tier
@@ -73,11 +74,15 @@ class Prefixes:
             direction: [named[name] for name in config.routes.get((direction, SLOT_MEMORY), ())]
             for direction in DIRECTIONS
         }
-        sizes = [aligned(holding.entry_bytes) for holding in self._holdings]
-        self._slot_bytes = max([aligned(config.settings.slot_bytes), *sizes])
-        self._threads = [
+        self._batches = Batches(
+            copier_for(self._cache.device, HOST),
+            config.settings.slot_bytes,
+            max((holding.entry_bytes for holding in self._holdings), default=0),
+            self._cache._layout.buffers[0].address,
+        )
+        self._threads = [  # a long fetch must leave threads for the others
             ThreadPoolExecutor(count, name, defer_to_loop)
-            for count, name in ((2, "akv-fetch"), (1, "akv-publish"))
+            for count, name in ((2 * THREADS, "akv-fetch"), (1, "akv-publish"))
         ]
         self._jobs: dict[asyncio.Task[None], Job] = {}
         self._running = Counter[Direction]()
@@ -86,11 +91,10 @@ class Prefixes:
         self._unclosed: list[Tier] = []
 
     async def start(self) -> None:
-        self._packs = await anyio.to_thread.run_sync(self._compile) if self.tiers else []
         for tier in self.tiers:
             try:
                 directions = [d for d in DIRECTIONS if tier in self._routes[d]]
-                await tier.start(self._slot_bytes, directions, self._cache.device)
+                await tier.start(self._batches.slot_bytes, directions, self._cache.device)
             except AkvError:
                 raise
             except Exception as error:
@@ -99,16 +103,16 @@ class Prefixes:
     def open(self, roster: Roster, digest: str) -> None:
         """The ranks have met, so the whole engine's entries can be named."""
         self._sources, parts = roster.endpoints, []
-        for holding, packs in zip(self._holdings, self._packs, strict=True):
-            family, group, slices, size, _ = holding
+        for family, group, slices, size, payloads in self._holdings:
             replicas = [roster.replicas(family, number) for number in slices]
-            parts.append(Part(family, group, slices, size, packs, replicas))
+            parts.append(Part(family, group, slices, size, payloads, replicas))
         catalog = Catalog(digest, roster.families)
         self.catalog = msgspec.msgpack.encode(catalog)
         self._stock = Stock(
             catalog,
             parts,
-            self._slot_bytes,
+            self._batches,
+            self._cache.device.type == "cpu",
             self._threads[0],
             self._threads[1],
             anyio.Semaphore(1),
@@ -180,10 +184,6 @@ class Prefixes:
     def _halt_all(self) -> None:
         for job in list(self._jobs.values()):
             job.halt()
-
-    def _compile(self) -> list[list[Pack]]:
-        packer = packer_for(self._cache)
-        return [list(map(packer.compile, holding.blocks)) for holding in self._holdings]
 
     def _admit(self, prompt: Prompt, tokens: int | None) -> int:
         if self._draining is not None:
