@@ -171,6 +171,8 @@ def test_the_stores_benchmark_reports_every_case(capsys, monkeypatch):
         "redis"
     ] * 2
     assert all(row["akv_gbps"] > 0 < row["plain_gbps"] for row in report["fetch"])
+    assert [row["shape"] for row in report["beside_gil"]] == list(stores.SHAPES)
+    assert all(row["alone_ms"] > 0 < row["beside_ms"] for row in report["beside_gil"])
     assert [row["store"] for row in report["lookup"]] == ["directory", "redis"]
 
 

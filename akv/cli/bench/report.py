@@ -50,6 +50,11 @@ def lines(report: dict[str, Any]) -> Iterator[str]:
         yield "store      pages               akv GB/s  plain GB/s  share"
         for store, shape, akv, plain in map(dict.values, stores["fetch"]):
             yield f"{store:10} {shape:18} {akv:9.2f} {plain:11.2f} {akv / plain:6.0%}"
+        for shape, alone, beside in map(dict.values, stores["beside_gil"]):
+            yield (
+                f"directory fetch of {shape}: {alone:.0f} ms alone, and {beside:.0f} ms "
+                f"beside a thread that holds the GIL ({beside / alone:.1f}x)"
+            )
         for store, ms, trips, lag in map(dict.values, stores["lookup"]):
             yield (
                 f"{store} lookup of 32,000 tokens: {ms:.0f} ms, round trips: {trips:g}, "

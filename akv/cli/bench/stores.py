@@ -8,9 +8,10 @@ import socket
 import statistics
 import subprocess
 import tempfile
+import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ import numpy as np
 import torch
 
 import akv
+from akv.backends.calls import brief
 from akv.cli.bench.workload import WrongBytesError, lags_during
 from akv.cli.terminal import progress
 
@@ -51,7 +53,46 @@ async def measure(total_bytes: int, rounds: int) -> dict[str, Any]:
         if kind != "disk":
             with fresh() as (url, _):
                 lookups.append({"store": kind} | await _lookup(url, rounds))
-    return {"fetch": fetches, "lookup": lookups}
+    beside_gil = []
+    for shape in SHAPES:
+        progress(f"directory, {shape}, beside a thread that holds the GIL")
+        with _directory() as (url, _):
+            times = await _beside_gil(url, shape, total_bytes, rounds)
+        beside_gil.append({"shape": shape} | times)
+    return {"fetch": fetches, "lookup": lookups, "beside_gil": beside_gil}
+
+
+class _Pages:
+    """A runtime whose pages hold one prompt of random bytes, to be published and then fetched."""
+
+    def __init__(self, url: str, shape: str, total_bytes: int) -> None:
+        layers, heads, _ = SHAPES[shape]
+        self._count = count = max(1, total_bytes // (layers * heads * 2 * _PAGE_TOKENS * 256))
+        tensors, self.runtime = _runtime(url, shape, count, 128)
+        self._shape, self._prompt = shape, akv.Prompt(range(count * _PAGE_TOKENS))
+        self._rng = np.random.default_rng(0)
+        # Through NumPy, because torch's threads would spin on into the timed runs.
+        self._arrays = [tensor.random_().numpy() for tensor in tensors]
+        self._original = [array.copy() for array in self._arrays]
+
+    async def publish(self) -> int:
+        return (await self.runtime.publish(self._prompt, range(self._count))).bytes
+
+    async def fetch(
+        self, beside: Callable[[], AbstractContextManager[None]] = nullcontext
+    ) -> float:
+        """Return how long a fetch into scattered pages took."""
+        pages = self._rng.permutation(self._count)
+        for array in self._arrays:
+            array.fill(0)
+        with beside():
+            started = time.perf_counter()
+            await self.runtime.fetch(self._prompt, pages)
+            elapsed = time.perf_counter() - started
+        pairs = zip(self._arrays, self._original, strict=True)
+        if not all(np.array_equal(array[:, pages], original) for array, original in pairs):
+            raise WrongBytesError(f"a fetch of {self._shape} gave wrong bytes")
+        return elapsed
 
 
 async def _fetch(
@@ -62,34 +103,17 @@ async def _fetch(
     total_bytes: int,
     rounds: int,
 ) -> dict[str, float]:
-    layers, heads, _ = SHAPES[shape]
-    count = max(1, total_bytes // (layers * heads * 2 * _PAGE_TOKENS * 256))
-    tensors, runtime = _runtime(url, shape, count, 128)
-    prompt, rng = akv.Prompt(range(count * _PAGE_TOKENS)), np.random.default_rng(0)
-    # Through NumPy, because torch's threads would spin on into the timed runs.
-    arrays = [tensor.random_().numpy() for tensor in tensors]
-    original = [array.copy() for array in arrays]
-
-    async def fetch() -> float:
-        pages = rng.permutation(count)
-        for array in arrays:
-            array.fill(0)
-        started = time.perf_counter()
-        await runtime.fetch(prompt, pages)
-        elapsed = time.perf_counter() - started
-        if not all(np.array_equal(a[:, pages], o) for a, o in zip(arrays, original, strict=True)):
-            raise WrongBytesError(f"a fetch of {shape} gave wrong bytes")
-        return elapsed
+    pages = _Pages(url, shape, total_bytes)
 
     async def read(reader: _Reader) -> float:
         started = time.perf_counter()
         reader()
         return time.perf_counter() - started
 
-    async with runtime:
-        size = (await runtime.publish(prompt, range(count))).bytes
+    async with pages.runtime:
+        size = await pages.publish()
         contenders: list[Callable[[], Awaitable[float]]] = [
-            fetch,
+            pages.fetch,
             *(partial(read, reader) for reader in readers()),
         ]
         times: list[list[float]] = [[] for _ in contenders]
@@ -99,6 +123,34 @@ async def _fetch(
                 times[index].append(await contenders[index]())
     ours, *theirs = (size / statistics.median(each[1:]) / 1e9 for each in times)
     return {"akv_gbps": ours, "plain_gbps": max(theirs)}
+
+
+async def _beside_gil(url: str, shape: str, total_bytes: int, rounds: int) -> dict[str, float]:
+    pages = _Pages(url, shape, total_bytes)
+    async with pages.runtime:
+        await pages.publish()
+        times = [(await pages.fetch(), await pages.fetch(_gil_held)) for _ in range(1 + rounds)]
+    alone, beside = (1e3 * statistics.median(each) for each in zip(*times[1:], strict=True))
+    return {"alone_ms": alone, "beside_ms": beside}
+
+
+@contextmanager
+def _gil_held() -> Iterator[None]:
+    """Run a thread that keeps the GIL as Python code does, but needs no core of its own."""
+
+    def hold() -> None:
+        with suppress(OSError):  # where it is allowed, wake at once, as on a core of its own
+            os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
+        while not over.is_set():
+            brief.usleep(1000)
+
+    over = threading.Event()
+    (thread := threading.Thread(target=hold, name="akv-bench-gil")).start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
 
 
 async def _lookup(url: str, rounds: int) -> dict[str, float]:
