@@ -1,6 +1,7 @@
 """How a run of cells within one page breaks into ranges that are contiguous on both sides."""
 
 import math
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -77,3 +78,43 @@ def pattern_of(geometry: Geometry, cells: int, side: int) -> tuple[int, Ints]:
         offsets = (np.arange(size)[:, None] * strides[side] + offsets).ravel()
     offsets.flags.writeable = False
     return width, offsets
+
+
+class Member(NamedTuple):
+    """A buffer that both sides have: its address on each, and the allocation that holds it."""
+
+    addresses: tuple[int, int]
+    allocations: tuple[int, int]
+    layer: int
+
+
+class Family(NamedTuple):
+    """Buffers whose fragments lie at the same offsets, in order of layer."""
+
+    geometry: Geometry
+    bases: tuple[Ints, Ints]
+    layers: list[int]
+
+
+def families_of(geometry: Geometry, members: list[Member], cells: int) -> Iterator[Family]:
+    """Take buffers as one where their fragments are adjacent on both sides, as K and V may be."""
+    width, _ = geometry.fold(cells)
+    runs: list[list[Member]] = []
+    for member in sorted(members):
+        last = runs[-1][-1] if runs else None
+        follows = last and member.addresses == tuple(each + width for each in last.addresses)
+        if last and follows and member.allocations == last.allocations:
+            runs[-1].append(member)
+        else:
+            runs.append([member])
+    heads: dict[int, list[Member]] = {}
+    for run in runs:
+        heads.setdefault(len(run), []).append(run[0]._replace(layer=min(m.layer for m in run)))
+    for count, some in sorted(heads.items()):
+        if count > 1:
+            inner = (*geometry.inner, Dimension(count, width, width))
+            yield from families_of(geometry._replace(inner=inner), some, cells)
+        else:
+            some.sort(key=lambda member: member.layer)
+            sources, destinations = np.array([member.addresses for member in some]).T.copy()
+            yield Family(geometry, (sources, destinations), [member.layer for member in some])

@@ -1,10 +1,11 @@
 """What follows from one source rank's layout and one destination rank's."""
 
 import itertools
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
-from akv.cache.layout import Buffer, Layout
-from akv.planning.leg import Leg, Pair
+from akv.cache.layout import Buffer, Ints, Layout, Tables
+from akv.planning.description import Copy
+from akv.planning.leg import Leg, Pair, Piece, Side
 from akv.planning.pattern import overlap
 
 
@@ -23,6 +24,21 @@ class Route:
                 kind = source.homes[ours], destination.homes[theirs], buffer.token_stride is None
                 legs.setdefault(kind, []).append(Pair(ours, theirs, box))
         self.legs = [Leg(n, (source, destination), pairs) for n, pairs in enumerate(legs.values())]
+
+    def size(self, pieces: Sequence[Piece]) -> int:
+        return sum(self.legs[piece.leg].size(piece) for piece in pieces)
+
+    def pages(self, side: Side, pieces: Sequence[Piece], tables: Tables) -> list[Ints]:
+        """Return the entries of one side's page tables that hold each piece."""
+        return [self.legs[piece.leg].pages(side, piece, tables) for piece in pieces]
+
+    def describe(self, side: Side, pieces: Sequence[Piece], pages: Sequence[Ints]) -> Copy:
+        """Describe one side of the copy of `pieces`. Any thread may call this."""
+        return Copy(
+            block
+            for piece, some in zip(pieces, pages, strict=True)
+            for block in self.legs[piece.leg].blocks(side, piece, some)
+        )
 
 
 def obstacles(source: Layout, destination: Layout) -> list[str]:
