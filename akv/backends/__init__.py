@@ -2,7 +2,7 @@
 
 A transport is a `TransportFactory` under the entry point group `akv.transports`, and a store a
 `StoreFactory` under `akv.stores`. Each gets data only: it never sees a cache, a lease or a ticket.
-Its methods are called on the runtime's loop and must not block it.
+A store is called on the runtime's loop, and a transport on the runtime's copy threads.
 """
 
 from akv.backends.addresses import Addresses, resolve
@@ -11,42 +11,44 @@ from akv.backends.sizes import parse_size
 from akv.backends.store import STORE_ENTRY_POINTS, CachedReads, Store, StoreFactory, StoreSpec
 from akv.backends.threads import defer_to_loop
 from akv.backends.transport import (
-    MAX_RANGES,
     TRANSPORT_ENTRY_POINTS,
-    Connection,
-    Handle,
+    Gateway,
     Inlet,
+    Locate,
     Outlet,
-    Ranges,
+    Path,
+    Reader,
     Region,
-    Revokes,
-    Spans,
+    Revocation,
+    SignalSocket,
     Transport,
     TransportFactory,
     TransportSpec,
+    Writer,
 )
 
 __all__ = [
-    "MAX_RANGES",
     "STORE_ENTRY_POINTS",
     "TRANSPORT_ENTRY_POINTS",
     "Addresses",
     "Block",
     "CachedReads",
-    "Connection",
-    "Handle",
+    "Gateway",
     "Inlet",
+    "Locate",
     "Outlet",
-    "Ranges",
+    "Path",
+    "Reader",
     "Region",
-    "Revokes",
-    "Spans",
+    "Revocation",
+    "SignalSocket",
     "Store",
     "StoreFactory",
     "StoreSpec",
     "Transport",
     "TransportFactory",
     "TransportSpec",
+    "Writer",
     "defer_to_loop",
     "merged",
     "parse_size",

@@ -5,6 +5,7 @@ for every call, even one that cannot block.
 """
 
 import ctypes
+import errno
 import os
 
 brief = ctypes.PyDLL(None, use_errno=True)
@@ -15,3 +16,23 @@ blocking = ctypes.CDLL(None, use_errno=True)
 
 def last_error() -> OSError:
     return OSError(number := ctypes.get_errno(), os.strerror(number))
+
+
+_INT, _SIZE, _POINTER = ctypes.c_int, ctypes.c_size_t, ctypes.c_void_p
+for _libc in brief, blocking:
+    for _name, _arguments in {
+        "read": (_INT, _POINTER, _SIZE),
+        "write": (_INT, _POINTER, _SIZE),
+        "send": (_INT, _POINTER, _SIZE, _INT),
+        "recv": (_INT, _POINTER, _SIZE, _INT),
+        "sendmsg": (_INT, _POINTER, _INT),
+        "recvmsg": (_INT, _POINTER, _INT),
+    }.items():
+        _function = getattr(_libc, _name)
+        _function.argtypes, _function.restype = _arguments, ctypes.c_ssize_t
+    _libc.ppoll.argtypes = _POINTER, ctypes.c_ulong, _POINTER, _POINTER
+
+
+def would_block() -> bool:
+    """Whether the call that has just failed only needs to be made again later."""
+    return ctypes.get_errno() in (errno.EAGAIN, errno.EINTR)

@@ -1,21 +1,22 @@
 """What a transport must do, and what it may assume.
 
-Bytes leave through an *outlet* and arrive through an *inlet*. Closing either one *revokes* the
-writes that use it, which is how memory comes back when a peer will not answer.
+A transport offers one or more *paths*. On each, bytes leave through an *outlet* and arrive through
+an *inlet*. Closing either one *revokes* the writes that use it, which is how memory comes back when
+a peer will not answer.
+
+A transport starts no threads. The runtime gives each inlet and outlet a thread, which opens it and
+makes every call on it and on its readers or writers. No call may wait for a peer, except that one
+on a path that is not `shared` may do so for some milliseconds.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
+from akv.backends.blocks import Block
 
 TRANSPORT_ENTRY_POINTS = "akv.transports"
-
-MAX_RANGES = 1 << 24
-"""No write has more ranges than this."""
 
 
 class Region(NamedTuple):
@@ -25,34 +26,16 @@ class Region(NamedTuple):
     length: int
 
 
-class Ranges(NamedTuple):
-    """Write `lengths[i]` bytes from address `sources[i]` to the peer's `destinations[i]`.
+class Revocation(Enum):
+    """What a receiver must do to stop a write, even one whose writer is frozen halfway."""
 
-    There is at least one, none is empty, and each lies within one region on each side. The arrays
-    do not change once they are submitted.
-    """
-
-    sources: NDArray[np.int64]
-    destinations: NDArray[np.int64]
-    lengths: NDArray[np.int64]
-
-
-class Spans(NamedTuple):
-    """The memory of one grant, in any order. One range of its write may cover adjacent spans."""
-
-    starts: NDArray[np.int64]
-    lengths: NDArray[np.int64]
-
-
-class Revokes(Enum):
-    """Whose writes cannot land once an inlet has closed, even if they are frozen halfway.
-
-    Any other writer may have mapped this memory, and must also be known to have stopped.
-    """
-
-    ANY_WRITER = auto()
-    OTHER_HOSTS = auto()
-    NO_WRITER = auto()
+    AT_ONCE = auto()
+    """Nothing, because only `Reader.poll` stores to its memory."""
+    BY_CLOSING = auto()
+    """Close the inlet."""
+    WITH_WRITER = auto()
+    """Close the inlet, and learn that the writer has stopped, since that may have mapped the
+    memory. Such a path is given slots alone, and only peers whose exit can be seen."""
 
 
 @dataclass(frozen=True)
@@ -63,149 +46,166 @@ class TransportSpec:
         name: Unique to this start of this runtime.
         memory: The kind of the cache's memory, as a torch device type such as "cpu" or "cuda".
         device: The index of that device.
-        host: The name or IP address on which the runtime listens.
-        loopback: That is a loopback address, and the transport should use no other.
-        options: The user's options for this transport.
+        loopback: The runtime listens on loopback, and the transport should use nothing else.
+        options: The user's options for this transport, without `port`, which the runtime takes.
     """
 
     name: str
     memory: str
     device: int
-    host: str
     loopback: bool
     options: Mapping[str, str]
 
 
-class Handle(Protocol):
-    """One submitted write."""
+class SignalSocket(Protocol):
+    """A connection's stream socket. The runtime has connected it to the right peer, and closes it.
 
-    async def done(self) -> None:
-        """Return once every byte is visible in the destination and the source is no longer read.
+    What the writer sends on it is the transport's business. The other direction is the runtime's.
+    These calls never block or raise.
+    """
 
-        Only returning proves that. After an exception or a cancellation the transport retains the
-        write, and this may be called again until its outlet starts to close.
-        """
+    @property
+    def error(self) -> str | None:
+        """Why it has broken, if a call has found that it has."""
 
+    def fileno(self) -> int: ...
 
-class Connection(Protocol):
-    """A writer's way into one inlet. Once broken, it never connects again."""
+    def send(self, frame: bytes) -> None:
+        """Send a frame, and keep for `flush` what the kernel has no room for."""
 
-    async def submit(self, grant: int, ranges: Ranges) -> Handle:
-        """Start the write of `grant`. If this raises or is cancelled, some may be under way."""
+    def flush(self) -> bool:
+        """Return whether nothing is left to send."""
+
+    def receive(self) -> list[bytes]:
+        """Return frames that have arrived whole."""
 
     def close(self) -> None:
-        """Forget the inlet. Called only when every write is done, and the outlet is open."""
+        """Only the runtime calls this."""
 
 
-class Outlet(Protocol):
+class Writer(Protocol):
+    """One connection into one inlet. Once a call has raised, it is not written or polled again."""
+
+    @property
+    def depth(self) -> int:
+        """How many large writes keep the link busy."""
+
+    @property
+    def stage_below(self) -> int:
+        """Ranges smaller than this move faster through slots. It is read after the probe."""
+
+    def write(self, sources: Sequence[Block], destinations: Sequence[Block], signal: bytes) -> None:
+        """Start to copy each source into the peer's block of the same shape.
+
+        `signal` must reach the reader after these bytes, and after the signals of earlier writes.
+        The first write is the *probe*. It has no blocks, and must store no byte, since a stranger
+        may have taken the inlet's port.
+        """
+
+    def poll(self) -> int:
+        """Return how many more writes are done, oldest first. Raising proves nothing.
+
+        A write is done when its sources are no longer read and its signal is on its way. Unless the
+        path is revoked `AT_ONCE`, its bytes must be visible in the destination too.
+        """
+
+    def close(self) -> None:
+        """Forget the inlet. Every write but the probe is done."""
+
+
+Locate = Callable[[bytes], Sequence[Block] | None]
+"""Says where the write with this signal belongs. With `None`, its bytes must be thrown away."""
+
+
+class Reader(Protocol):
+    """The receiving end of one connection. It is polled when its socket is readable."""
+
+    def poll(self, locate: Locate) -> list[bytes]:
+        """Return the signals of the writes that have now landed, or raise if it has broken.
+
+        A reader that stores bytes itself asks `locate` where. The answer holds for this call alone.
+        """
+
+    def close(self) -> None: ...
+
+
+class Gateway(Protocol):
+    """What inlets and outlets have in common."""
+
+    def progress(self) -> float:
+        """Move bytes along, and return how many seconds may pass before the next polls.
+
+        When no write is under way that is `math.inf`, so that an idle runtime uses no CPU.
+        """
+
+    def outdated(self) -> bool:
+        """Whether a new one might reach a peer that this cannot, as after a link has come back.
+
+        It is asked when a connection has failed. True starts a rotation, which all peers feel.
+        """
+
+    def close(self) -> None:
+        """Revoke every write, and close the readers or writers that are left.
+
+        When this returns, nothing can arrive in an inlet, not even from a socket's buffer. Nothing
+        that was written to an outlet can read its source or store to a peer, though bytes that the
+        network has taken may still arrive. Raising proves nothing, and it is then called again.
+        """
+
+
+class Outlet(Gateway, Protocol):
     """Where writes leave."""
 
-    async def connect(self, host: str, metadata: bytes) -> Connection:
-        """Connect to an inlet, and return once a probe has landed. This may be cancelled.
-
-        `host` is the peer's, and is trusted: dial no other, where the transport has a choice. The
-        probe must store no byte, since a stranger may have taken the inlet's port.
-        """
-
-    async def outdated(self) -> bool:
-        """See `Inlet.outdated`."""
-
-    async def close(self) -> None:
-        """Return once no write that was submitted here can read its source or store to a peer.
-
-        Bytes that the network has taken may still arrive. It must not wait for a peer. Calls on the
-        outlet's connections and handles have been cancelled, and no more follow. Raising proves
-        nothing, and it is then called again.
-        """
+    def connect(self, socket: SignalSocket, metadata: bytes, /) -> Writer: ...
 
 
-class Inlet(Protocol):
+class Inlet(Gateway, Protocol):
     """Where writes arrive."""
 
     @property
     def metadata(self) -> bytes:
         """What a writer needs to `connect`. After its probe, that reaches no later inlet."""
 
-    @property
-    def revokes(self) -> Revokes:
-        """What `close` proves. A transport that cannot tell says `NO_WRITER`."""
-
-    def allow(self, grant: int, spans: Callable[[], Spans]) -> None:
-        """One write may now fill `spans()`, which blocks and may be called on any thread.
-
-        A transport that sees writes arrive should refuse all others. No two grants of one
-        transport have the same number.
-        """
-
-    def withdraw(self, grant: int) -> None:
-        """No write of `grant` is under way, and none is allowed any more."""
-
-    def expect(self, writes: int) -> None:
-        """Learn how many writes and probes may now arrive. With none, use no CPU."""
-
-    async def outdated(self) -> bool:
-        """Whether a new one might reach a peer that this cannot, as after a link has come back.
-
-        It is asked when a connection has failed. True starts a rotation, which all peers feel.
-        """
-
-    async def close(self) -> None:
-        """Return once nothing can arrive here, not even from a socket's buffer.
-
-        It must not wait for a peer. No other call follows. Raising proves nothing, and it is then
-        called again.
-        """
+    def accept(self, socket: SignalSocket, /) -> Reader: ...
 
 
-class Transport(Protocol):
-    """Moves bytes from this process's regions into a peer's."""
+@dataclass(frozen=True, kw_only=True)
+class Path:
+    """One way for bytes to travel between two runtimes.
 
-    @property
-    def shared(self) -> bool:
-        """Whether one inlet and one outlet serve all peers. If not, each has one connection."""
+    Attributes:
+        name: Both peers must have a path of this name to use it.
+        shared: One inlet and one outlet serve all peers. If not, each has one connection.
+        revocation: What stops a write.
+        open_inlet: Opens one beside any that are open or closing. It may block.
+        open_outlet: The same, for an outlet.
+    """
 
-    @property
-    def exclusive(self) -> bool:
-        """Whether a process can have only one of its class at a time."""
+    name: str
+    shared: bool
+    revocation: Revocation
+    open_inlet: Callable[[list[Region]], Inlet]
+    open_outlet: Callable[[list[Region]], Outlet]
 
-    @property
-    def in_place(self) -> bool:
-        """Whether it registers `TransportSpec.memory`, which all its regions then are.
 
-        If not, they are host memory: the runtime's slots, through which every piece is staged.
-        """
+class Transport(NamedTuple):
+    """What a factory returns.
 
-    async def start(self, regions: list[Region]) -> None:
-        """Learn the memory that inlets and outlets serve. There may be none yet."""
+    Attributes:
+        paths: The best first. Two peers use the first over which a probe lands.
+        memory: The kind of memory that they reach, which is the cache's or "cpu". Their slots are
+            there. If the cache is not, everything goes through the slots.
+        shared_slots: Whether peers on one host should try akv's shared slots before these.
+    """
 
-    def remap(self, regions: list[Region]) -> None:
-        """Learn the memory that inlets and outlets serve if they are opened from now on.
-
-        Those that are open keep theirs. The runtime closes them before any of it is unmapped.
-        """
-
-    async def open_inlet(self) -> Inlet:
-        """Open an inlet beside any that are open or closing."""
-
-    async def open_outlet(self) -> Outlet:
-        """Open an outlet beside any that are open or closing."""
-
-    async def close(self) -> None:
-        """Close what is still open, or was being opened. Called only when no write is in doubt.
-
-        It is also called after a failed `start`.
-        """
-
-    def abandon(self) -> None:
-        """Stop working, but keep every registration and handle: some memory is in doubt.
-
-        The runtime keeps the transport and its regions referenced until the process ends.
-        """
+    paths: Sequence[Path]
+    memory: str
+    shared_slots: bool
 
 
 class TransportFactory(Protocol):
     def __call__(self, spec: TransportSpec) -> Transport:
-        """Check `spec` and return a transport that has not yet acquired anything.
+        """Check `spec` and describe the paths, acquiring nothing.
 
         Raises:
             ValueError: An option is wrong, or the transport cannot serve this kind of memory.

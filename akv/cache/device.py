@@ -1,39 +1,72 @@
-"""Working beside an engine on its device: events, side streams, pinned memory and indexed copies.
+"""Working beside an engine on its device: events, side streams and pinned memory.
 
 On the host each of these does the plain thing, so that their callers have one path.
 """
 
-import math
 import threading
-from collections.abc import Callable, Iterator
+import time
+import weakref
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import anyio
 import numpy as np
 import torch
 
 from akv.cache.layout import Ints
+from akv.log import log
+from akv.pauses import pauses
 
 HOST = torch.device("cpu")
 DEVICE_TYPES = ("cpu", "cuda")
-DEVICE_POLL = 0.0005
 
-# Integers only: with deterministic algorithms on, torch scatters by arithmetic, which alters NaNs.
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_WAITERS = weakref.WeakValueDictionary[Hashable, anyio.CapacityLimiter]()
 
 
-def mark(device: torch.device) -> Callable[[], bool] | None:
-    """Return a test of whether the work that the caller has queued on `device` is over."""
+class Mark(NamedTuple):
+    """An event behind some work on a stream. If a call raises, that work may not be over."""
+
+    stream: Hashable
+    fired: Callable[[], bool]
+    wait: Callable[[], None]  # blocks
+
+
+def mark(device: torch.device) -> Mark | None:
+    """Mark the work that the caller has queued on `device`."""
     if device.type == "cpu":
         return None
-    event: torch.Event = torch.cuda.current_stream(device).record_event()
-    return event.query
+    stream = torch.cuda.current_stream(device)
+    event = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
+    event.record(stream)
+    return Mark(stream, event.query, event.synchronize)
 
 
-async def wait_for(fired: Callable[[], bool] | None) -> None:
-    """Return once the work before a `mark` is over."""
-    while fired is not None and not fired():  # noqa: ASYNC110 (nothing signals it)
-        await anyio.sleep(DEVICE_POLL)
+async def wait_for(marked: Mark | None) -> None:
+    """Return once the work before a `mark` is over.
+
+    One thread waits for each stream, whose events fire in order. So none waits behind another's.
+    """
+    if marked is not None and not marked.fired():
+        key = threading.get_ident(), marked.stream  # a limiter belongs to one loop
+        waiter = _WAITERS.setdefault(key, anyio.CapacityLimiter(1))
+        await anyio.to_thread.run_sync(marked.wait, abandon_on_cancel=True, limiter=waiter)
+
+
+def until_over(record: Callable[[], None], wait: Callable[[], None]) -> None:
+    """Return once an event has been recorded and waited for, however many tries that takes.
+
+    A call that fails proves nothing about the work before it, whose memory must stay held.
+    """
+    for pause in pauses():
+        try:
+            record()
+            wait()
+        except Exception as error:
+            log("error", "device_wait_failed", cause=f"{type(error).__name__}: {error}")
+            time.sleep(pause)
+        else:
+            return
 
 
 @contextmanager
@@ -53,8 +86,7 @@ def completed_on(stream: torch.cuda.Stream | None) -> Iterator[None]:
             try:
                 yield
             finally:
-                over.record(stream)
-                over.synchronize()
+                until_over(lambda: over.record(stream), over.synchronize)
 
 
 class SideStreams(threading.local):
@@ -93,26 +125,3 @@ def bytes_at(address: int, size: int, device: torch.device) -> torch.Tensor:
     # The public ways, DLPack and the CUDA array interface, may ask the driver about the address.
     storage = torch._C._construct_storage_from_data_pointer(address, device, size)
     return torch.empty(0, dtype=torch.uint8, device=device).set_(storage, 0, (size,), (1,))
-
-
-def copy_fragments(starts: Ints, width: int, packed: torch.Tensor, *, gather: bool) -> None:
-    """Queue a copy between the bytes `packed` and fragments at the addresses `starts` beside them.
-
-    It is one indexing kernel, however many tensors the fragments lie in. That sees all from the
-    first to the last as rows of the greatest size that tiles them, and touches only theirs.
-    """
-    first = int(starts.min())
-    offsets = starts - first
-    row = math.gcd(width, int(np.gcd.reduce(offsets)))
-    word = math.gcd(max(_WORDS), row, first, packed.data_ptr(), packed.storage_offset())
-    paged, packed = (
-        each.view(_WORDS[word]).view(-1, row // word)
-        for each in (bytes_at(first, int(offsets.max()) + width, packed.device), packed)
-    )
-    rows = upload(offsets // row, packed.device)
-    if width > row:
-        rows = (rows[:, None] + torch.arange(width // row, device=packed.device)).view(-1)
-    if gather:
-        torch.index_select(paged, 0, rows, out=packed)
-    else:
-        paged.index_copy_(0, rows, packed)

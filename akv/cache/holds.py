@@ -22,10 +22,11 @@ class Hold:
         ConfigError: The backend allows one instance in a process, and there is one.
     """
 
-    def __init__(self, name: str, backend: Backend, *memory: object) -> None:
+    def __init__(self, name: str, backend: Backend | None, *memory: object) -> None:
         self._backend, self._memory = backend, memory
         with _LOCK:
-            if backend.exclusive and any(type(h._backend) is type(backend) for h in _HOLDS):
+            alone = backend is not None and backend.exclusive
+            if alone and any(type(hold._backend) is type(backend) for hold in _HOLDS):
                 raise ConfigError(
                     f"{name} allows one instance in a process, and another has not shut down clean"
                 )

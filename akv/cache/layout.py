@@ -159,11 +159,6 @@ class Layout(_Data, frozen=True, dict=True):
     def layers(self) -> list[int]:
         return sorted({buffer.layer for buffer in self.buffers})
 
-    @cached_property
-    def widest_cell(self) -> int:
-        """The bytes of the largest thing that cannot be cut: one token of a buffer, or a state."""
-        return max(buffer.cell_bytes for buffer in self.buffers)
-
     def size(self, tables: Tables) -> int:
         """The bytes of the pages in `tables`."""
         return sum(

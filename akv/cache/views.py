@@ -2,21 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from akv.cache.layout import Axis, Buffer
 from akv.cache.reservation import Reservation
 
 ROLES = ("key", "value")
-
-
-def windows_of(array: NDArray[np.uint8], width: int) -> NDArray[Any]:
-    """View `array` so that element `i` is the `width` bytes at offset `i`."""
-    return np.ndarray(len(array) - width + 1, f"V{width}", array, strides=(1,))
 
 
 @dataclass(frozen=True)

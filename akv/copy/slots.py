@@ -1,5 +1,8 @@
 """The memory of staging slots, for peers and for stores."""
 
+import ctypes
+import weakref
+
 import torch
 
 from akv.cache.device import SideStreams, host_memory
@@ -38,3 +41,32 @@ class SlotMemory:
 
     def address_of(self, slot: int) -> int:
         return self.address + slot * self.slot_bytes
+
+
+class ExportedSlots:
+    """Slots on a GPU that a peer will map. The arguments are those of `SlotMemory`.
+
+    They are a driver allocation of their own. UCX exports a whole allocation, and one of torch's
+    may hold any of the engine's tensors too.
+    """
+
+    def __init__(
+        self, count: int, slot_bytes: int, where: torch.device, cache: torch.device
+    ) -> None:
+        self.count, self.slot_bytes = count, slot_bytes
+        driver, address = ctypes.CDLL("libcuda.so.1"), ctypes.c_uint64()
+        with SideStreams(where).completed():  # which gives this thread the device's context
+            status = driver.cuMemAlloc_v2(
+                ctypes.byref(address), ctypes.c_size_t(count * slot_bytes)
+            )
+        if status:
+            raise MemoryError(
+                f"CUDA error {status} in allocating {count * slot_bytes} bytes of slots"
+            )
+        self.address = address.value
+        weakref.finalize(self, _free, driver, address, where).atexit = False
+
+
+def _free(driver: ctypes.CDLL, address: ctypes.c_uint64, device: torch.device) -> None:
+    with SideStreams(device).completed():
+        driver.cuMemFree_v2(address)

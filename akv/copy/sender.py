@@ -1,0 +1,444 @@
+"""The sender's copy engine: it cuts grants into chunks, gathers them and writes them.
+
+It starts no thread, does no I/O of its own and reads no clock, so the simulation runs it as it is.
+"""
+
+import math
+from collections import OrderedDict, deque
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol, cast
+
+import msgspec
+
+from akv.backends import Block, Outlet, SignalSocket, Writer
+from akv.copy import signals
+from akv.copy.copier import Copier
+from akv.copy.orders import (
+    SMALL_JOB,
+    Attach,
+    Broken,
+    Detach,
+    Emit,
+    Ended,
+    Gathered,
+    Loan,
+    Order,
+    Probed,
+    Slots,
+    Stop,
+    Write,
+    describe,
+    is_small,
+)
+from akv.copy.signals import MOST_CHUNKS, Chunk, Filled
+from akv.copy.slots import ALIGNMENT
+from akv.planning.description import Copy, range_sizes
+
+_MOST_RANGES = 1024  # in one write: a transport may take microseconds for each
+_SMALL_WRITES = 32  # under way on one connection
+# Chunks shrink on a link so slow that a fence, or a small job, would wait long behind them.
+_SLOW, _QUICK, _LEAST_CHUNK = 0.25, 0.1, 64 << 10
+
+
+class Gatherer(Copier, Protocol):
+    @property
+    def chunk_bytes(self) -> int:
+        """The size of chunk that suits it now."""
+
+
+class MappingWriter(Writer, Protocol):
+    @property
+    def address(self) -> int:
+        """Where this process has mapped the receiver's slots."""
+
+
+@dataclass(eq=False)
+class _Job:
+    order: Write
+    connection: "_Connection"
+    lane: "_Lane"
+    small: bool
+    started: int  # bytes before this position have been given to the writer
+    written: int
+    source: Copy | None = None  # described when its turn first comes
+    destination: Copy | None = None
+    range_sizes: list[int] = field(default_factory=list)
+    stopped: bool = False
+    error: str | None = None
+
+
+class _Write(NamedTuple):
+    chunks: list[tuple[_Job, int]]  # with the position at which each stops
+    own_slot: int | None
+    since: float
+
+
+class _Borrowed:
+    """The slots of a connection's latest loan, and which of them are free."""
+
+    def __init__(self) -> None:
+        self.number = -1
+        self.slots: set[int] = set()
+        self.free: list[int] = []  # the warmest last
+
+    def join(self, loan: Loan) -> None:
+        if loan.number != self.number:
+            self.number, self.slots, self.free = loan.number, set(), []
+        self.free[:0] = (slot for slot in reversed(loan.slots) if slot not in self.slots)
+        self.slots.update(loan.slots)
+
+    def has_room(self, *, small: bool) -> bool:
+        """Large jobs leave one slot for small ones, if they can spare it."""
+        return len(self.free) > (not small and len(self.slots) > 2)
+
+
+_Lane = OrderedDict[int, deque[_Job]]  # by claim
+
+
+def _lanes() -> dict[tuple[bool, bool], _Lane]:
+    """One for each of (large, staged), since each waits for something else. Small ones go first."""
+    return {(large, staged): OrderedDict() for large in (False, True) for staged in (False, True)}
+
+
+@dataclass(eq=False)
+class _Connection:
+    number: int
+    socket: SignalSocket
+    writer: Writer
+    slots: Slots  # the receiver's
+    theirs: _Borrowed = field(default_factory=_Borrowed)
+    ours: _Borrowed = field(default_factory=_Borrowed)
+    lanes: dict[tuple[bool, bool], _Lane] = field(default_factory=_lanes)
+    writes: deque[_Write] = field(default_factory=deque)  # under way
+    jobs: dict[_Job, None] = field(default_factory=dict)
+    limit: float = math.inf  # of a chunk
+    probed: bool = False  # until then, only the writer reads the socket
+    broken: bool = False
+    raised: bool = False  # its writer has, and is not polled again
+
+    @property
+    def in_doubt(self) -> bool:
+        return self.raised and any(write.chunks for write in self.writes)
+
+
+class Sender:
+    """Serves the connections of one outlet. Each round gives every connection one turn.
+
+    Args:
+        own: The slots that this runtime gathers into.
+    """
+
+    def __init__(self, outlet: Outlet, gatherer: Gatherer, own: Slots, emit: Emit) -> None:
+        self._outlet, self._gatherer, self._own, self._emit = outlet, gatherer, own, emit
+        self._orders: deque[Order] = deque()
+        self._connections: dict[int, _Connection] = {}
+        self._busy: dict[_Connection, None] = {}
+        self._jobs: dict[int, _Job] = {}
+        self._large = 0  # jobs
+        self._now = 0.0
+
+    def post(self, order: Order) -> bool:
+        """Queue an order, from any thread. Return whether it needs a round."""
+        self._orders.append(order)
+        return True
+
+    @property
+    def light(self) -> bool:
+        """Whether all its jobs are small, so that a round is brief."""
+        return not self._large
+
+    @property
+    def awaited(self) -> tuple[tuple[SignalSocket, bool], ...]:
+        """The sockets to wait on, each with whether a signal counts or only its breaking."""
+        return tuple((each.socket, True) for each in self._busy if not each.broken)
+
+    def obey(self) -> None:
+        while self._orders:
+            match order := self._orders.popleft():
+                case Write():
+                    self._admit(order)
+                case Stop() if order.job in self._jobs:
+                    self._stop(self._jobs[order.job])
+                case Attach():
+                    self._attach(order)
+                case Detach() if order.connection in self._connections:
+                    connection = self._connections.pop(order.connection)
+                    self._busy.pop(connection, None)
+                    if not connection.in_doubt:
+                        connection.writer.close()
+                    connection.socket.close()
+
+    def advance(self, readable: Collection[SignalSocket], now: float) -> float:
+        """Run one round, and return how long the next may wait if nothing happens."""
+        self._now, moved = now, False
+        for connection in list(self._busy):
+            try:
+                moved |= self._turn(connection, readable=connection.socket in readable)
+            except Exception as error:
+                connection.raised = True
+                self._break(connection, describe(error))
+            if connection.raised or not (connection.jobs or connection.writes):
+                del self._busy[connection]
+        patience = self._outlet.progress()
+        return 0 if moved and self._busy else patience
+
+    def close(self) -> None:
+        """End the jobs that have no write under way. The outlet's `close` revokes the rest."""
+        self.obey()
+        for job in list(self._jobs.values()):
+            self._stop(job)
+        for connection in self._connections.values():
+            connection.socket.close()
+
+    def _attach(self, order: Attach) -> None:
+        try:
+            writer = self._outlet.connect(order.socket, order.metadata)
+        except Exception as error:
+            order.socket.close()
+            self._emit(Broken(order.connection, describe(error)))
+            return
+        connection = _Connection(order.connection, order.socket, writer, order.slots)
+        self._connections[order.connection] = connection
+        try:
+            self._write(connection, [], [], Filled([]), _Write([], None, self._now))
+            self._busy[connection] = None
+        except Exception as error:
+            self._break(connection, describe(error))
+
+    def _admit(self, order: Write) -> None:
+        connection = self._connections[order.connection]
+        if connection.broken or order.start == order.size:
+            self._emit(Ended(order.job, order.start))
+            return
+        small = is_small(order.size - order.start, self._slot_room(connection, order))
+        lane = connection.lanes[not small, isinstance(order.destination, Loan)]
+        job = self._jobs[order.job] = _Job(order, connection, lane, small, order.start, order.start)
+        lane.setdefault(order.claim, deque()).append(job)
+        self._large += not small
+        connection.jobs[job] = self._busy[connection] = None
+        if isinstance(order.destination, Loan):
+            connection.theirs.join(order.destination)
+        if order.own is not None:
+            connection.ours.join(order.own)
+
+    def _turn(self, connection: _Connection, *, readable: bool) -> bool:
+        """Return whether it wrote, and so may be able to write again at once."""
+        theirs, wrote = connection.theirs, False
+        if connection.writes:
+            self._reap(connection)
+        listens = connection.probed and not connection.broken
+        if listens and (readable or len(theirs.free) < len(theirs.slots)):
+            self._hear(connection)
+        for (_, staged), lane in connection.lanes.items():
+            if lane and (self._fill_slot if staged else self._write_in_place)(connection, lane):
+                wrote = True
+                self._reap(connection)
+        if connection.socket.error is not None:
+            self._break(connection, connection.socket.error)
+        return wrote
+
+    def _hear(self, connection: _Connection) -> None:
+        theirs = connection.theirs
+        for frame in connection.socket.receive():
+            try:
+                free = signals.decode_free(frame)
+            except msgspec.DecodeError as error:
+                self._break(connection, f"a signal is malformed: {error}", violation=True)
+                return
+            if free.loan == theirs.number:
+                if free.slot not in theirs.slots or free.slot in theirs.free:
+                    self._break(connection, "it freed a slot that was not filled", violation=True)
+                    return
+                theirs.free.append(free.slot)
+
+    def _reap(self, connection: _Connection) -> None:
+        for _ in range(connection.writer.poll()):
+            chunks, own_slot, since = connection.writes.popleft()
+            if not chunks:
+                connection.probed = True
+                self._emit(Probed(connection.number, connection.writer.stage_below))
+            elif self._now - since > _SLOW:
+                limit = min(connection.limit, self._gatherer.chunk_bytes)
+                connection.limit = max(limit // 2, _LEAST_CHUNK)
+            elif self._now - since < _QUICK:
+                connection.limit *= 2.0
+            if own_slot is not None:
+                connection.ours.free.append(own_slot)
+            for job, stop in chunks:
+                job.written = stop
+                self._end_if_over(job)
+
+    def _write_in_place(self, connection: _Connection, lane: _Lane) -> bool:
+        wrote = False
+        for job in _in_turn(lane):
+            if len(connection.writes) >= (_SMALL_WRITES if job.small else connection.writer.depth):
+                break
+            if self._described(job):
+                assert job.source is not None and job.destination is not None  # noqa: PT018
+                start, stop = self._cut(job, job.source.size)
+                self._write(
+                    connection,
+                    job.source.between(start, stop),
+                    job.destination.between(start, stop),
+                    Filled([Chunk(job.order.grant, start, stop - start, 0)]),
+                    _Write([(job, stop)], None, self._now),
+                )
+                wrote = True
+                if not job.small:
+                    break
+        return wrote
+
+    def _fill_slot(self, connection: _Connection, lane: _Lane) -> bool:
+        """Write one chunk of a large job into a slot, or as many small jobs as fit."""
+        theirs, ours = connection.theirs, connection.ours
+        if (first := next(_in_turn(lane), None)) is None:
+            return False
+        small, own = first.small, first.order.own is not None
+        if not theirs.has_room(small=small) or (own and not ours.has_room(small=small)):
+            return False
+        room, used = self._slot_room(connection, first.order), 0
+        chunks, jobs, blocks = list[Chunk](), list[tuple[_Job, int]](), list[tuple[Block, int]]()
+        for job in _in_turn(lane):
+            # Some CPUs copy four times slower between addresses that are not aligned alike.
+            offset = used + (job.order.address + job.started - used) % ALIGNMENT
+            end = offset + job.order.size - job.started
+            if chunks and (end > min(room, SMALL_JOB) or (job.order.own is not None) != own):
+                break
+            if not self._described(job):
+                continue
+            assert job.source is not None
+            start, stop = self._cut(job, room - offset)
+            chunks.append(Chunk(job.order.grant, start, stop - start, offset))
+            jobs.append((job, stop))
+            blocks += job.source.packed(start, stop, offset)
+            used = offset + stop - start
+            if not small or job.range_sizes or len(chunks) == MOST_CHUNKS:
+                break
+        if chunks:
+            own_slot = ours.free.pop() if own else None
+            filled = Filled(chunks, theirs.number, theirs.free.pop())
+            self._write_slot(connection, blocks, filled, _Write(jobs, own_slot, self._now))
+        return True
+
+    def _write_slot(
+        self,
+        connection: _Connection,
+        blocks: list[tuple[Block, int]],
+        filled: Filled,
+        write: _Write,
+    ) -> None:
+        """`blocks` come with their offsets in the slot."""
+        assert filled.slot is not None
+        base, slot_bytes = connection.slots
+        mapped = base is None
+        if base is None:
+            base = cast("MappingWriter", connection.writer).address
+        there = here = base + filled.slot * slot_bytes
+        if write.own_slot is not None:
+            here = cast("int", self._own.address) + write.own_slot * self._own.slot_bytes
+        elif not mapped:
+            packed = [block.packed_at(there + offset) for block, offset in blocks]
+            self._write(connection, [block for block, _ in blocks], packed, filled, write)
+            return
+        try:
+            self._gatherer.gather([(block, here + offset) for block, offset in blocks])
+        except Exception as error:
+            connection.theirs.free.append(filled.slot)
+            if write.own_slot is not None:
+                connection.ours.free.append(write.own_slot)
+            for (job, _), chunk in zip(write.chunks, filled.chunks, strict=True):
+                job.started = chunk.start
+                self._fail(job, error)
+            return
+        if mapped:
+            self._write(connection, [], [], filled, write)
+        else:
+            first, last = filled.chunks[0].offset, filled.chunks[-1]
+            size = last.offset + last.size - first
+            source, destination = Block.at(here + first, size), Block.at(there + first, size)
+            self._write(connection, [source], [destination], filled, write)
+
+    def _write(
+        self,
+        connection: _Connection,
+        sources: list[Block],
+        destinations: list[Block],
+        filled: Filled,
+        write: _Write,
+    ) -> None:
+        connection.writes.append(write)  # first: if the call raises, some of it may be under way
+        connection.writer.write(sources, destinations, signals.encode(filled))
+
+    def _described(self, job: _Job) -> bool:
+        if job.source is not None:
+            return True
+        order = job.order
+        try:
+            source = order.source()
+            if not isinstance(order.destination, Loan):
+                job.destination = order.destination()
+                job.range_sizes = range_sizes(source, job.destination)
+            elif order.own is None and job.connection.slots.address is not None:
+                job.range_sizes = [block.width for block in source.blocks]
+        except Exception as error:
+            self._fail(job, error)
+            return False
+        job.source = source
+        return True
+
+    def _cut(self, job: _Job, room: int) -> tuple[int, int]:
+        """Take the job's next chunk, and return its positions."""
+        assert job.source is not None
+        start = job.started
+        if not job.small:
+            room = int(min(room, self._gatherer.chunk_bytes, job.connection.limit))
+        if job.range_sizes:
+            room = min(room, job.source.reach(start, _MOST_RANGES, job.range_sizes))
+        job.started = job.source.cut(start, room)
+        job.lane.move_to_end(job.order.claim)
+        return start, job.started
+
+    def _slot_room(self, connection: _Connection, order: Write) -> int:
+        theirs = connection.slots.slot_bytes
+        return theirs if order.own is None else min(theirs, self._own.slot_bytes)
+
+    def _break(self, connection: _Connection, cause: str, *, violation: bool = False) -> None:
+        if connection.in_doubt or not connection.broken:
+            connection.broken = True
+            self._emit(Broken(connection.number, cause, connection.in_doubt, violation))
+            for job in list(connection.jobs):
+                self._stop(job)
+
+    def _fail(self, job: _Job, error: Exception) -> None:
+        job.error = describe(error)
+        self._stop(job)
+
+    def _stop(self, job: _Job) -> None:
+        if not job.stopped:
+            job.stopped = True
+            if job.written < job.started and job.order.own is not None:
+                self._emit(Gathered(job.order.job))
+            self._end_if_over(job)
+
+    def _end_if_over(self, job: _Job) -> None:
+        if job.written == (job.started if job.stopped else job.order.size):
+            del self._jobs[job.order.job], job.connection.jobs[job]
+            self._large -= not job.small
+            if not job.connection.jobs:
+                for lane in job.connection.lanes.values():
+                    lane.clear()
+            self._emit(Ended(job.order.job, job.written, job.error))
+
+
+def _in_turn(lane: _Lane) -> Iterator[_Job]:
+    """Yield the job whose turn it is, for as long as there is one."""
+    while lane:
+        claim, jobs = next(iter(lane.items()))
+        job = jobs[0]
+        if job.stopped or job.started == job.order.size:
+            jobs.popleft()
+            if not jobs:
+                del lane[claim]
+        else:
+            yield job

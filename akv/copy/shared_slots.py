@@ -1,0 +1,164 @@
+"""The path within a host: slots in a `memfd` that the receiver and one sender both map.
+
+The sender gathers straight into them, and never maps the receiver's pages. So a frozen sender keeps
+only its own mapping of slots that nobody reads any more, and no exit has to be seen.
+"""
+
+import ctypes
+import fcntl
+import math
+import mmap
+import os
+import socket
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from akv.backends import Block, Locate, Path, Region, Revocation, SignalSocket
+
+NAME = "shared-slots"
+
+_DESCRIPTOR = struct.Struct("i")
+_SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+
+
+def shared_slots(size: int) -> Path:
+    """Return the path. Each connection that it receives on gets `size` bytes of slots."""
+
+    def open_inlet(regions: list[Region]) -> SharedInlet:
+        return SharedInlet(size)
+
+    def open_outlet(regions: list[Region]) -> SharedOutlet:
+        return SharedOutlet()
+
+    return Path(
+        name=NAME,
+        shared=False,
+        revocation=Revocation.AT_ONCE,
+        open_inlet=open_inlet,
+        open_outlet=open_outlet,
+    )
+
+
+class _Mapping:
+    def __init__(self) -> None:
+        self.address = 0
+        self._memory: mmap.mmap | None = None
+
+    def progress(self) -> float:
+        return math.inf
+
+    def outdated(self) -> bool:
+        return False
+
+    def close(self) -> None:
+        if self._memory is not None:
+            self._memory.close()
+            self._memory = None
+
+    def _map(self, descriptor: int, size: int) -> None:
+        self._memory = mmap.mmap(descriptor, size)
+        self._memory.madvise(mmap.MADV_DONTFORK)
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+
+
+class SharedInlet(_Mapping):
+    """Its memory is taken from the kernel as the sender first touches it."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.metadata = str(size).encode()
+        self._descriptor = os.memfd_create("akv-slots", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        try:
+            os.ftruncate(self._descriptor, size)
+            fcntl.fcntl(self._descriptor, fcntl.F_ADD_SEALS, _SEALS)  # truncating would kill a peer
+            self._map(self._descriptor, size)
+        except BaseException:
+            os.close(self._descriptor)
+            raise
+
+    def accept(self, signals: SignalSocket, /) -> "_SharedReader":
+        rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, _DESCRIPTOR.pack(self._descriptor)
+        with _borrowed(signals) as unix:
+            unix.sendmsg([b"\0"], [rights], socket.MSG_NOSIGNAL)
+        return _SharedReader(signals)
+
+    def close(self) -> None:
+        if self._memory is not None:
+            with suppress(OSError):  # only so that a frozen sender does not keep the memory
+                self._memory.madvise(mmap.MADV_REMOVE)
+            super().close()
+            os.close(self._descriptor)
+
+
+class _SharedReader:
+    def __init__(self, socket: SignalSocket) -> None:
+        self._socket = socket
+
+    def poll(self, locate: Locate) -> list[bytes]:
+        return self._socket.receive()
+
+    def close(self) -> None:
+        """The inlet has the memory."""
+
+
+class SharedOutlet(_Mapping):
+    def connect(self, socket: SignalSocket, metadata: bytes) -> "_SharedWriter":
+        return _SharedWriter(self, socket, int(metadata))
+
+    def map_from(self, signals: SignalSocket, size: int) -> bool:
+        """Map the receiver's slots, if their descriptor has come."""
+        with _borrowed(signals) as unix:
+            flags = socket.MSG_DONTWAIT | socket.MSG_CMSG_CLOEXEC
+            try:
+                _, rights, _, _ = unix.recvmsg(1, socket.CMSG_LEN(_DESCRIPTOR.size), flags)
+            except BlockingIOError:
+                return False
+        if not rights or len(rights[0][2]) != _DESCRIPTOR.size:
+            raise ConnectionError("the receiver has closed, or no descriptor is free for its slots")
+        [descriptor] = _DESCRIPTOR.unpack(rights[0][2])
+        try:
+            sealed = fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
+            if not sealed or os.fstat(descriptor).st_size != size:
+                raise ValueError(f"the receiver's slots are not {size} bytes of sealed memory")
+            self._map(descriptor, size)
+        finally:
+            os.close(descriptor)
+        return True
+
+
+class _SharedWriter:
+    """The engine has gathered into the slot already, so a write is only its signal."""
+
+    depth, stage_below = 1, 0
+
+    def __init__(self, outlet: SharedOutlet, socket: SignalSocket, size: int) -> None:
+        self._outlet, self._socket, self._size = outlet, socket, size
+        self._done = 0
+
+    @property
+    def address(self) -> int:
+        return self._outlet.address
+
+    def write(self, sources: Sequence[Block], destinations: Sequence[Block], signal: bytes) -> None:
+        self._socket.send(signal)  # it cannot be full, with one signal for each slot
+        self._done += 1
+
+    def poll(self) -> int:
+        """The probe is done once the slots are mapped."""
+        if not self.address and not self._outlet.map_from(self._socket, self._size):
+            return 0
+        done, self._done = self._done, 0
+        return done
+
+    def close(self) -> None:
+        """The outlet has the memory."""
+
+
+@contextmanager
+def _borrowed(signals: SignalSocket) -> Iterator[socket.socket]:
+    unix = socket.socket(fileno=signals.fileno())
+    try:
+        yield unix
+    finally:
+        unix.detach()

@@ -1,0 +1,127 @@
+"""A connection's socket, and waiting for several. Only waiting releases the GIL."""
+
+import ctypes
+import math
+import os
+import select
+import socket
+import struct
+import threading
+from collections.abc import Sequence
+
+from akv.backends import SignalSocket
+from akv.backends.calls import blocking, brief, last_error, would_block
+
+_LENGTH = struct.Struct("<H")
+_READ_BYTES = 1 << 14
+_NOW = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+_NO_TIME = (ctypes.c_long * 2)()
+_ONE = struct.pack("=Q", 1)
+
+
+class FramedSocket:
+    """Frames with their lengths before them. `SignalSocket` says what each call does."""
+
+    def __init__(self, connected: socket.socket) -> None:
+        self.error: str | None = None
+        self._socket, self._descriptor = connected, connected.fileno()
+        self._unsent = self._unread = b""
+        self._buffer = ctypes.create_string_buffer(_READ_BYTES)
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def send(self, frame: bytes) -> None:
+        self._unsent += _LENGTH.pack(len(frame)) + frame
+        self.flush()
+
+    def flush(self) -> bool:
+        if self._unsent and self.error is None:
+            if (sent := brief.send(self._descriptor, self._unsent, len(self._unsent), _NOW)) >= 0:
+                self._unsent = self._unsent[sent:]
+            elif not would_block():
+                self.error = str(last_error())
+        if self.error is not None:
+            self._unsent = b""
+        return not self._unsent
+
+    def receive(self) -> list[bytes]:
+        if (size := brief.recv(self._descriptor, self._buffer, _READ_BYTES, _NOW)) <= 0:
+            if not size or not would_block():
+                self.error = self.error or (str(last_error()) if size else "the peer closed it")
+            return []
+        data, frames, start = self._unread + ctypes.string_at(self._buffer, size), [], 0
+        while (first := start + _LENGTH.size) <= len(data):
+            if (stop := first + _LENGTH.unpack_from(data, start)[0]) > len(data):
+                break
+            frames.append(data[first:stop])
+            start = stop
+        self._unread = data[start:]
+        return frames
+
+    def close(self) -> None:
+        self.error, self._descriptor = self.error or "it has been closed", -1
+        self._socket.close()
+
+
+class Bell:
+    """Wakes a thread, or the loop."""
+
+    def __init__(self) -> None:
+        self.descriptor = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._lock = threading.Lock()  # or a ring could meet a descriptor that has been reused
+        self._count = ctypes.create_string_buffer(len(_ONE))
+
+    def ring(self) -> None:
+        with self._lock:
+            brief.write(self.descriptor, _ONE, len(_ONE))
+
+    def silence(self) -> None:
+        brief.read(self.descriptor, self._count, len(_ONE))
+
+    def close(self) -> None:
+        """No thread may be waiting for it. One that rings it later does nothing."""
+        with self._lock:
+            descriptor, self.descriptor = self.descriptor, -1
+        os.close(descriptor)
+
+
+class _Watched(ctypes.Structure):
+    _fields_ = ("fd", ctypes.c_int), ("events", ctypes.c_short), ("revents", ctypes.c_short)
+
+
+class Poller:
+    """Unlike `select.poll`, it can wait for less than a millisecond, and look with the GIL held."""
+
+    def __init__(self, bell: Bell) -> None:
+        self._bell = bell
+        self._timeout = (ctypes.c_long * 2)()
+        self._watch(())
+
+    def wait(
+        self, awaited: Sequence[tuple[SignalSocket, bool]], timeout: float
+    ) -> list[SignalSocket]:
+        """Return the sockets that have broken or, if they come with true, can be read."""
+        if awaited != self._awaited:
+            self._watch(awaited)
+        table, limit = self._table, None
+        if timeout < math.inf:
+            limit = self._timeout
+            limit[0], limit[1] = divmod(int(timeout * 1e9), 10**9)
+        ready = brief.ppoll(table, len(table), _NO_TIME, None)
+        if not ready and timeout:
+            ready = blocking.ppoll(table, len(table), limit, None)
+        if ready > 0 and table[len(awaited)].revents:
+            self._bell.silence()
+            ready -= 1
+        if ready <= 0:
+            return []
+        return [each for (each, _), entry in zip(awaited, table, strict=False) if entry.revents]
+
+    def _watch(self, awaited: Sequence[tuple[SignalSocket, bool]]) -> None:
+        entries = [
+            _Watched(each.fileno(), select.POLLRDHUP | select.POLLIN * listens)
+            for each, listens in awaited
+        ]
+        entries.append(_Watched(self._bell.descriptor, select.POLLIN))
+        self._awaited, self._table = awaited, (_Watched * len(entries))(*entries)

@@ -1,0 +1,206 @@
+"""The thread that owns one inlet or outlet, and runs its copy engine."""
+
+import math
+import sys
+import threading
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from typing import Generic, Protocol, TypeVar
+
+from akv.backends import Gateway, SignalSocket, defer_to_loop
+from akv.copy.copier import Copier, Packing
+from akv.copy.orders import Closed, Emit, NotOpened, Opened, Order, Outdated, describe
+from akv.copy.sockets import Bell, Poller
+from akv.log import log
+from akv.pauses import pauses
+
+G = TypeVar("G", bound=Gateway)
+
+_CALM_GATHERS = 3  # in a row, before chunks are small again
+
+
+class Engine(Protocol):
+    """A `Sender` or a `Receiver`."""
+
+    @property
+    def light(self) -> bool: ...
+
+    @property
+    def awaited(self) -> tuple[tuple[SignalSocket, bool], ...]: ...
+
+    def post(self, order: Order) -> bool: ...
+
+    def obey(self) -> None: ...
+
+    def advance(self, readable: Collection[SignalSocket], now: float) -> float: ...
+
+    def close(self) -> None: ...
+
+
+class CopyThread(Generic[G]):
+    """Its methods are for the loop. It reports through `emit`, and its last event is its end.
+
+    Args:
+        open_gateway: Called on the thread.
+        engine_for: Builds the gateway's engine, on the thread.
+        inline: No call of the gateway blocks, so the loop may run a round of small jobs itself.
+            That is quicker than waking the thread and being woken by it.
+        crashed: Called with an error of akv's own. Nothing is then proven, or reported, any more.
+
+    Raises:
+        OSError, RuntimeError: No descriptor or thread was free.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        open_gateway: Callable[[], G],
+        engine_for: Callable[[G], Engine],
+        emit: Emit,
+        crashed: Callable[[Exception], None],
+        *,
+        inline: bool,
+    ) -> None:
+        self._emit, self._crashed, self._inline = emit, crashed, inline
+        self._gateway: G | None = None
+        self._engine: Engine | None = None
+        self._turn = threading.Lock()  # held by whichever thread runs a round
+        self._awaited: tuple[tuple[SignalSocket, bool], ...] = ()  # by the thread
+        self.gone = False  # the gateway has closed, or never opened
+        self._wanted = self._examining = self._closing = self._abandoned = False
+        self._last_try = threading.Event()
+        self._bell = Bell()
+        self._thread = threading.Thread(
+            target=self._run, args=(open_gateway, engine_for), name=name, daemon=True
+        )
+        try:
+            self._thread.start()
+        except RuntimeError:
+            self._bell.close()
+            raise
+
+    @property
+    def running(self) -> bool:
+        return self._thread.is_alive()
+
+    def post(self, order: Order) -> None:
+        """Queue an order for a gateway that has opened. It waits for a `kick` or a `wake`."""
+        assert self._engine is not None
+        self._wanted |= self._engine.post(order)
+
+    def kick(self) -> None:
+        """Have the queued orders carried out, here and now if that is quicker."""
+        if not self._wanted or (engine := self._engine) is None:
+            return
+        self._wanted = False
+        if self._inline and not self._closing and self._turn.acquire(blocking=False):
+            try:
+                engine.obey()
+                idle = engine.light and engine.advance((), time.monotonic()) == math.inf
+                if idle and engine.awaited == self._awaited:
+                    return
+            finally:
+                self._turn.release()
+        self._bell.ring()
+
+    def wake(self) -> None:
+        self._bell.ring()
+
+    def examine(self) -> None:
+        self._examining = True
+        self._bell.ring()
+
+    def close(self) -> None:
+        """Have the thread end its jobs and close the gateway, however many tries that takes."""
+        self._closing = True
+        self._bell.ring()
+
+    def finish(self) -> None:
+        """The same, with one more try."""
+        self._last_try.set()
+        self.close()
+
+    def abandon(self) -> None:
+        """Have the thread end with the gateway left open, and referenced by this object."""
+        self._abandoned = True
+        self.finish()
+
+    def join(self, timeout: float) -> None:
+        """This blocks, though hardly at all after the thread's last event."""
+        self._thread.join(timeout)
+
+    def _run(self, open_gateway: Callable[[], G], engine_for: Callable[[G], Engine]) -> None:
+        defer_to_loop()
+        try:
+            try:
+                self._gateway = gateway = open_gateway()
+            except Exception as error:
+                self.gone = True
+                self._emit(NotOpened(describe(error)))
+                return
+            self._engine = engine = engine_for(gateway)
+            self._emit(Opened(getattr(gateway, "metadata", b"")))
+            self._serve(gateway, engine)
+            self._revoke(gateway)
+        except Exception as error:
+            self._crashed(error)
+        finally:
+            self._bell.close()
+
+    def _serve(self, gateway: G, engine: Engine) -> None:
+        poller, readable = Poller(self._bell), list[SignalSocket]()
+        while True:
+            with self._turn:
+                if self._closing:
+                    engine.close()
+                    return
+                engine.obey()
+                patience = engine.advance(readable, time.monotonic())
+                self._awaited = awaited = engine.awaited
+            if self._examining:
+                self._examining = False
+                with suppress(Exception):  # the failure has been reported, and this is a guess
+                    if gateway.outdated():
+                        self._emit(Outdated())
+            readable = poller.wait(awaited, patience)
+
+    def _revoke(self, gateway: G) -> None:
+        for pause in pauses():
+            if self._abandoned:
+                return
+            last = self._last_try.is_set()
+            try:
+                gateway.close()
+            except Exception as error:
+                log("error", "revocation_failed", cause=describe(error))
+                if last:
+                    return
+                self._last_try.wait(pause)
+            else:
+                self.gone = True
+                self._emit(Closed())
+                return
+
+
+class PacedCopier:
+    """A copier that knows what size of chunk suits it.
+
+    Small chunks stay in a CPU's cache between the gather and the scatter. But each costs a wait for
+    the GIL, so while another thread keeps that, chunks are as large as they can be.
+    """
+
+    def __init__(self, copier: Copier, usual_bytes: int, most_bytes: int) -> None:
+        self.scatter = copier.scatter
+        self._copier, self._usual, self._most = copier, usual_bytes, most_bytes
+        self._calm = _CALM_GATHERS
+
+    @property
+    def chunk_bytes(self) -> int:
+        return self._usual if self._calm >= _CALM_GATHERS else self._most
+
+    def gather(self, packing: Packing) -> None:
+        idle = time.perf_counter() - time.thread_time()
+        self._copier.gather(packing)
+        waited = time.perf_counter() - time.thread_time() - idle
+        self._calm = 0 if waited > 0.9 * sys.getswitchinterval() else self._calm + 1
