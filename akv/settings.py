@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field, fields
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 MIN_SLOT_BYTES, MAX_SLOT_BYTES = 4 * KiB, 4 * GiB
@@ -18,13 +18,17 @@ class Settings:
     """Limits and deadlines. Sizes are in bytes and times in seconds. None of them affects safety.
 
     Attributes:
-        staging_bytes: Staging memory. Half serves sends and half receives. 0 turns staging off.
-        slot_bytes: One staging slot, and so the largest staged piece.
-        stage_below: A transfer of many ranges is staged if they average fewer bytes than this,
-            or than half of it where NIXL copies between host memories within one host.
-        spare_bytes: More staging memory, used only to replace receive slots that peers hold.
-        isolation: When to stage every receive, so that its pages return at once however the writer
-            fails: "always", "when_needed" (where that writer cannot be revoked), or "off".
+        staging_bytes: Staging memory. Half serves sends and half receives. 0 turns staging off, and
+            shared slots with it. The default is 64 MiB for a cache on the host, and 256 on a GPU.
+        slot_bytes: One staging slot, and so the largest chunk. The default is 8 MiB on the host and
+            32 on a GPU, or less if that would leave fewer than four slots for each direction.
+        stage_below: A transfer of many ranges is staged if they average fewer bytes than this. By
+            default each connection's path decides.
+        spare_bytes: More receive slots, so that some are left when stalled peers hold others. The
+            default is 64 MiB on the host, and 128 on a GPU.
+        isolation: With "always", every receive is staged, so that its pages return at once however
+            the writer fails. Otherwise that is so only where the writer cannot be revoked: "off"
+            means the same as "when_needed".
         quarantine_bytes: The most that all writers together can leave held. It is counted from the
             grant on, and a receive whose pages do not fit is staged.
         peer_quarantine_bytes: The same for one writer, which gets no grants past it.
@@ -38,17 +42,17 @@ class Settings:
         peer_timeout: The silence after which a peer's requests fail.
         fence_timeout: How long a failed request's writes get to finish, before their connection is
             revoked.
-        rotation_timeout: How long healthy writes that share that connection's NIXL agent may then
-            go without progress, before they are cut off too.
+        rotation_timeout: How long other writes that share that connection's NIXL agent then get to
+            finish their chunks. Those that do not are cut off too, and granted again.
         drain_timeout: How long leaving `async with` lets open transfers finish.
         checksum: Have every receive compare its pages with the sender's, to qualify a fabric.
     """
 
-    staging_bytes: int = 64 * MiB
-    slot_bytes: int = 4 * MiB
-    stage_below: int = 16 * KiB
-    spare_bytes: int = 64 * MiB
-    isolation: Isolation = "off"
+    staging_bytes: int | None = None
+    slot_bytes: int | None = None
+    stage_below: int | None = None
+    spare_bytes: int | None = None
+    isolation: Isolation = "when_needed"
     quarantine_bytes: int = 16 * GiB
     peer_quarantine_bytes: int = 4 * GiB
     max_sends: int = 16384
@@ -126,6 +130,8 @@ def _misfits(settings: Settings | StoreSettings) -> Iterator[str]:
 
 def misfit_of(name: str, kind: object, value: Any) -> str | None:
     """Say what is wrong with one field's value, whatever the others are."""
+    if kind == int | None:
+        return None if value is None else misfit_of(name, int, value)
     least = _LEAST.get(name, 1)
     kinds, noun = ((int,), "an integer") if kind is int else ((int, float), "a number")
     if kind is bool and not isinstance(value, bool):
@@ -138,25 +144,47 @@ def misfit_of(name: str, kind: object, value: Any) -> str | None:
 
 
 def _conflicts(settings: Settings) -> Iterator[str]:
-    staging, slot = settings.staging_bytes, settings.slot_bytes
-    if 0 < staging < 2 * slot:
+    staging = settings.staging_bytes
+    slot, working, spare = staging_of(settings, on_host=True)
+    if staging and not working:
         yield (
             f"staging_bytes ({staging}) must be 0 or hold a slot for each "
             f"direction: raise it, or lower slot_bytes ({slot})"
         )
-    if slot > MAX_SLOT_BYTES or slots_per_direction(settings) + spare_slots(settings) > MAX_SLOTS:
+    if slot > MAX_SLOT_BYTES or working + spare > MAX_SLOTS:
         yield f"there may be at most {MAX_SLOTS} slots, and slot_bytes at most {MAX_SLOT_BYTES}"
-    if not staging and settings.isolation != "off":
+    if staging == 0 and settings.isolation == "always":
         yield f"isolation={settings.isolation!r} needs staging, and staging_bytes is 0"
     for name in "quarantine_bytes", "peer_quarantine_bytes":
-        if staging and (budget := getattr(settings, name)) < slot:
+        if staging != 0 and (budget := getattr(settings, name)) < slot:
             yield f"{name} ({budget}) must hold a slot: raise it, or lower slot_bytes ({slot})"
 
 
-def slots_per_direction(settings: Settings) -> int:
-    return settings.staging_bytes // (2 * settings.slot_bytes)
+class Staging(NamedTuple):
+    """A runtime's slots.
+
+    Attributes:
+        working: How many each direction has.
+        spare: How many more there are for receiving.
+    """
+
+    slot_bytes: int
+    working: int
+    spare: int
 
 
-def spare_slots(settings: Settings) -> int:
-    spare = min(settings.spare_bytes, settings.quarantine_bytes)
-    return spare // settings.slot_bytes if settings.staging_bytes else 0
+def staging_of(settings: Settings, *, on_host: bool) -> Staging:
+    """Fill in what `settings` leave to the device of the cache."""
+    slot, total, spare = (
+        (8 * MiB, 64 * MiB, 64 * MiB) if on_host else (32 * MiB, 256 * MiB, 128 * MiB)
+    )
+    if settings.slot_bytes is not None:
+        slot = settings.slot_bytes
+    else:
+        budget = min(settings.quarantine_bytes, settings.peer_quarantine_bytes)
+        fits = min(slot, (settings.staging_bytes or total) // 8, budget // 4)
+        slot = max(fits - fits % MIN_SLOT_BYTES, MIN_SLOT_BYTES)
+    total = max(total, 2 * slot) if settings.staging_bytes is None else settings.staging_bytes
+    spare = spare if settings.spare_bytes is None else settings.spare_bytes
+    spares = min(spare, settings.quarantine_bytes) // slot if total else 0
+    return Staging(slot, total // (2 * slot), spares)

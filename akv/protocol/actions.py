@@ -1,11 +1,12 @@
 """What the core asks the runtime to do."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from akv.cache.layout import Ints
+from akv.copy.orders import Order, Slots
 from akv.errors import AkvError
-from akv.planning.leg import Leg, Piece
+from akv.planning.description import Copy
 from akv.protocol.messages import Process
 
 Direction = Literal["inlet", "outlet"]
@@ -26,7 +27,7 @@ class HangUp:
 
 @dataclass(slots=True)
 class Watch:
-    """If this process can be seen, call `Core.exited` when it exits."""
+    """Call `Core.exited` when this process exits, or `Core.unseen` if it cannot be watched."""
 
     incarnation: str
     process: Process
@@ -39,108 +40,69 @@ class Unwatch:
 
 @dataclass(slots=True)
 class OpenGateway:
-    """Open an inlet or an outlet, then call `Core.gateway_opened` or `Core.gateway_failed`."""
+    """Open an inlet or an outlet. Give all that its thread reports to `Core.hear`."""
 
     gateway: int
     direction: Direction
+    path: str
 
 
 @dataclass(slots=True)
 class CloseGateway:
-    """Stop reporting on its connections and submitted writes. With proof, `Core.gateway_closed`."""
+    """It takes no more orders."""
 
     gateway: int
 
 
 @dataclass(slots=True)
 class ExamineGateway:
-    """If the transport finds it outdated, call `Core.gateway_outdated`."""
+    """Ask the transport whether it is outdated."""
 
     gateway: int
 
 
 @dataclass(slots=True)
-class OpenConnection:
-    """Connect and probe, then call `Core.connected`."""
+class Invite:
+    """Await a connection's socket for this inlet. Call `Core.invited` with how to open it."""
 
+    inlet: int
     connection: int
+
+
+@dataclass(slots=True)
+class Dial:
+    """Open a connection's socket, and have this outlet probe the peer's inlet."""
+
     outlet: int
+    connection: int
     host: str
+    invitation: bytes
     metadata: bytes
+    slots: Slots
 
 
 @dataclass(slots=True)
 class CloseConnection:
-    """It may be open, opening, or never have been asked for."""
+    """It may be open, opening, or never have been asked for. It has no job."""
 
+    gateway: int
     connection: int
 
 
 @dataclass(slots=True)
-class Expect:
-    """This many writes and probes may now arrive."""
+class Tell:
+    """Give an order to a gateway's copy engine."""
 
-    inlet: int
-    writes: int
-
-
-@dataclass(slots=True)
-class Allow:
-    """One write may now fill this receive slot or, with none, these pages."""
-
-    inlet: int
-    grant: int
-    leg: Leg
-    piece: Piece
-    pages: Ints
-    slot: int | None
+    gateway: int
+    order: Order
 
 
 @dataclass(slots=True)
-class Withdraw:
-    inlet: int
-    grant: int
+class Hash:
+    """Take the checksum of some pages, and then call `Core.hashed`."""
 
-
-@dataclass(slots=True)
-class InPlace:
-    """Write straight into these pages of the receiver's."""
-
-    pages: Ints
-
-
-@dataclass(slots=True)
-class Staged:
-    """Fill the receiver's slot at `address`: through this send slot, or straight from the pages."""
-
-    slot: int | None
-    address: int
-
-
-@dataclass(slots=True)
-class StartWrite:
-    """Plan or gather, then ask `Core.may_submit`. Every step is reported back under `write`."""
-
-    write: int
-    connection: int
-    grant: int
-    leg: Leg
-    piece: Piece
-    pages: Ints
-    target: InPlace | Staged
-    checked: bool  # take the checksum of the piece in its pages, for `Core.may_submit`
-
-
-@dataclass(slots=True)
-class Scatter:
-    """Copy a receive slot into pages and check them, as far as asked. Then `Core.scattered`."""
-
-    grant: int
-    leg: Leg
-    piece: Piece
-    pages: Ints
-    slot: int | None
-    checksum: bytes | None
+    job: int
+    describe: Callable[[], Copy]
 
 
 @dataclass(slots=True)
@@ -186,13 +148,11 @@ Action = (
     | OpenGateway
     | CloseGateway
     | ExamineGateway
-    | OpenConnection
+    | Invite
+    | Dial
     | CloseConnection
-    | Expect
-    | Allow
-    | Withdraw
-    | StartWrite
-    | Scatter
+    | Tell
+    | Hash
     | Progress
     | End
     | Release

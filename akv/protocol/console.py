@@ -24,6 +24,7 @@ class PeerRow(Struct):
     pid: int | None  # as the peer itself sees it
     where: str
     silent_seconds: float
+    path: str | None = None  # of the last connection whose probe landed
 
 
 class TransferRow(Struct):

@@ -3,9 +3,10 @@
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
+from akv.backends.transport import Path
 from akv.protocol import wire
 from akv.protocol.actions import Action, Log, Origin, Transmit
 from akv.protocol.messages import Packet, Profile
@@ -18,12 +19,12 @@ _WARN_EVERY = 1.0
 
 class Context:
     def __init__(
-        self, profile: Profile, settings: Settings, registry: Registry, *, shared: bool
+        self, profile: Profile, settings: Settings, registry: Registry, paths: Sequence[Path]
     ) -> None:
         self.profile = profile
         self.settings = settings
         self.registry = registry
-        self.shared = shared  # whether all peers go through one inlet and one outlet
+        self.paths = {path.name: path for path in paths}  # for what they are, never to open
         self.now = 0.0
         self.rotations = 0
         self.timers = Timers()

@@ -1,16 +1,16 @@
 """The core's one door: events and the time go in, actions come out."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import islice
 
-from akv.backends.transport import Revokes
+from akv.backends.transport import Path
 from akv.cache.layout import Tables
+from akv.copy import orders
 from akv.errors import (
     ClosedError,
     IncompatiblePeerError,
     ProtocolError,
     TransferCancelledError,
-    TransportError,
 )
 from akv.protocol import wire
 from akv.protocol.actions import Action, Origin, Transmit
@@ -39,17 +39,27 @@ class Core:
     """One runtime's protocol state.
 
     Call `at(now)` before each event, and take each `next_action()` after it. When a burst of events
-    is over, `flush()` grants, starts writes and batches messages. Call `fire_timers()` at
-    `deadline`. A transfer's pages must be leased before it starts here, and until its `Release`.
+    is over, `advance()` grants and starts writes, and then `transmit()` batches messages. Call
+    `fire_timers()` at `deadline`. A transfer's pages must be leased before it starts here, and
+    until its `Release`.
+
+    Args:
+        paths: Those of the profile.
+        send_slots: How many slots this runtime gathers into.
     """
 
     def __init__(
-        self, profile: Profile, settings: Settings, registry: Registry, *, shared: bool
+        self,
+        profile: Profile,
+        settings: Settings,
+        registry: Registry,
+        paths: Sequence[Path],
+        send_slots: int,
     ) -> None:
-        self._context = context = Context(profile, settings, registry, shared=shared)
+        self._context = context = Context(profile, settings, registry, paths)
         self._requests: dict[int, Request] = {}  # until their release
         self._peers = Peers(context)
-        self._sends = Sends(context)
+        self._sends = Sends(context, send_slots)
         self._writes = self._sends.writes
         self._listener = Listener(context, self._peers, self._sends, self._writes)
         self._receives = Receives(context)
@@ -68,9 +78,11 @@ class Core:
     def next_action(self) -> Action | None:
         return self._context.actions.popleft() if self._context.actions else None
 
-    def flush(self) -> None:
+    def advance(self) -> None:
         self._receives.flush()
         self._writes.flush()
+
+    def transmit(self) -> None:
         flushes, self._context.flushes = self._context.flushes, {}
         for flush in flushes:
             flush()
@@ -192,7 +204,7 @@ class Core:
         return self.idle
 
     def repeat_all(self) -> None:
-        """Say once more all that peers have not acknowledged. It needs no flush."""
+        """Say once more all that peers have not acknowledged. It needs no `transmit`."""
         for session in *self._listener.sessions.values(), *self._dialler.sessions:
             session.repeat_all()
 
@@ -220,7 +232,7 @@ class Core:
 
     def held(self) -> tuple[Held, ...]:
         pages = filter(None, (request.held() for request in self._requests.values()))
-        return (*pages, *self._writes.slots.held(), *self._grants.slots.held())
+        return (*pages, *self._writes.slots.held(), *self._grants.held_slots())
 
     # From the sockets.
 
@@ -246,46 +258,52 @@ class Core:
         self._peers.died(incarnation, cause)
         self._dialler.confirm_dead(incarnation)
 
-    # From the transport and the copier. An `error` is its description.
+    def unseen(self, incarnation: str) -> None:
+        self._peers.unseen(incarnation)
 
-    def gateway_opened(
-        self, gateway: int, metadata: bytes = b"", revokes: Revokes = Revokes.NO_WRITER
-    ) -> None:
-        self._gateways(gateway).opened(gateway, metadata, revokes)
+    # From the gateways and their copy engines.
 
-    def gateway_failed(self, gateway: int, error: str) -> None:
-        self._gateways(gateway).failed(gateway, error)
+    def invited(self, connection: int, invitation: bytes) -> None:
+        if session := self._dialler.connections.get(connection):
+            session.invited(invitation)
 
-    def gateway_outdated(self, gateway: int) -> None:
-        self._gateways(gateway).outdated(gateway)
+    def hear(self, gateway: int, event: orders.Event) -> None:
+        receives = gateway in self._grants.inlets
+        gateways: Gateways[Grant] | Gateways[Write]
+        gateways = self._grants.inlets if receives else self._writes.outlets
+        match event:
+            case orders.Ended() if receives:
+                self._receives.on_ended(event)
+            case orders.Ended():
+                self._writes.on_ended(event)
+            case orders.Gathered():
+                self._writes.on_gathered(event.job)
+            case orders.Placed():
+                self._grants.on_placed(event)
+            case orders.Probed():
+                if sender := self._listener.connections.get(event.connection):
+                    sender.probed(event.stage_below)
+            case orders.Broken() if receives:
+                if receiver := self._dialler.connections.get(event.connection):
+                    receiver.broken(event)
+            case orders.Broken():
+                self._writes.on_broken(event)
+                if sender := self._listener.connections.get(event.connection):
+                    sender.broken(event)
+            case orders.Opened():
+                gateways.opened(gateway, event.metadata)
+            case orders.NotOpened():
+                gateways.failed(gateway, event.error)
+            case orders.Outdated():
+                gateways.outdated(gateway)
+            case orders.Closed():
+                gateways.closed(gateway)
 
-    def gateway_closed(self, gateway: int) -> None:
-        self._gateways(gateway).closed(gateway)
-
-    def connected(self, connection: int, error: str | None) -> None:
-        if session := self._listener.connecting.pop(connection, None):
-            session.connected(error)
-
-    def may_submit(self, write: int, error: str | None = None, checksum: bytes = b"") -> bool:
-        """A write's planning or gathering is over. Submit it if, and only if, this returns true."""
-        record = self._writes[write]
-        record.checksum = checksum
-        if error is not None and not record.claim.closed:
-            failure = Failure.of(TransportError, f"the sender could not prepare a write: {error}")
-            self._sends.close_claim(record.claim, failure, refuse=True)
-        return self._writes.may_submit(record)
-
-    def submitted(self, write: int) -> None:
-        self._writes.submitted(self._writes[write])
-
-    def write_failed(self, write: int, error: str) -> None:
-        self._writes.doubt(self._writes[write], error)
-
-    def write_done(self, write: int) -> None:
-        self._writes.done(self._writes[write])
-
-    def scattered(self, grant: int, error: str | None = None, *, intact: bool = True) -> None:
-        self._receives.on_scattered(self._grants[grant], error, intact=intact)
+    def hashed(self, job: int, checksum: bytes, error: str | None = None) -> None:
+        if job in self._writes:
+            self._writes.on_hashed(job, checksum, error)
+        else:
+            self._receives.on_hashed(job, checksum, error)
 
     def _check_admitting(self, ticket: Ticket) -> None:
         if self._draining:
@@ -297,9 +315,6 @@ class Core:
                 self._sends.end(request, as_send)
             case Receive():
                 self._receives.end(request, as_receive)
-
-    def _gateways(self, gateway: int) -> Gateways[Grant] | Gateways[Write]:
-        return self._grants.inlets if gateway in self._grants.inlets else self._writes.outlets
 
     def _unreadable(self, origin: Origin, error: ProtocolError) -> None:
         peer = origin.hex() if isinstance(origin, bytes) else origin

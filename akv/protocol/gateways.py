@@ -4,8 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
-from akv.backends.transport import Revokes
-from akv.protocol.actions import CloseGateway, Direction, ExamineGateway, OpenGateway
+from akv.backends.transport import Path
+from akv.copy.orders import Order
+from akv.protocol.actions import (
+    CloseConnection,
+    CloseGateway,
+    Direction,
+    ExamineGateway,
+    OpenGateway,
+    Tell,
+)
 from akv.protocol.context import Context
 from akv.protocol.states import GATEWAY, GatewayState, Machine
 
@@ -21,7 +29,7 @@ class User(Protocol):
 
 
 class Access(Protocol):
-    """An unsettled grant, or a write that a transport has been given."""
+    """An unsettled grant, or a write that a copy engine has been given."""
 
     @property
     def overdue(self) -> bool:
@@ -36,19 +44,18 @@ class Gateway(Generic[A]):
     """An inlet or an outlet: the least that the transport can revoke."""
 
     id: int
+    path: Path
     machine: Machine[GatewayState] = field(default_factory=lambda: Machine(GATEWAY))
     metadata: bytes = b""
-    revokes: Revokes = Revokes.NO_WRITER
     users: dict[User, None] = field(default_factory=dict)
     accesses: dict[A, None] = field(default_factory=dict)
-    probes: int = 0  # that may yet arrive
     deadline: int | None = None  # while it retires
     stalled: bool = False
     obsolete: bool = False  # it is to retire as soon as it has opened
 
     @property
     def usable(self) -> bool:
-        """Whether the transport's object may be called."""
+        """Whether its copy engine takes orders."""
         return self.machine.state in (GatewayState.OPEN, GatewayState.RETIRING)
 
     @property
@@ -57,27 +64,21 @@ class Gateway(Generic[A]):
 
 
 class Gateways(Generic[A]):
-    """The gateways of one direction: one for all sessions if `shared`, and otherwise one each.
+    """The gateways of one direction. A path has one for all sessions, or one for each.
 
     A retired gateway takes no new work. It closes when all that it carries is overdue, or when none
     of that has finished for `rotation_timeout`. Whoever needs it closed shares the one rotation.
     """
 
     def __init__(
-        self,
-        context: Context,
-        direction: Direction,
-        *,
-        shared: bool,
-        on_gone: Callable[[A], None],
+        self, context: Context, direction: Direction, on_gone: Callable[[A], None]
     ) -> None:
         self._context = context
         self._direction = direction
-        self._shared = shared
         self._on_gone = on_gone
         self._all: dict[int, Gateway[A]] = {}
         self._retiring: dict[Gateway[A], None] = {}
-        self._current: Gateway[A] | None = None
+        self._current: dict[str, Gateway[A]] = {}  # of each shared path
 
     def __contains__(self, gateway: int) -> bool:
         return gateway in self._all
@@ -86,18 +87,27 @@ class Gateways(Generic[A]):
     def renewed(self) -> bool:
         return not any(gateway.obsolete for gateway in self._all.values())
 
-    def join(self, user: User) -> Gateway[A]:
+    def join(self, user: User, path: Path) -> Gateway[A]:
         """Return the gateway for a new connection. If it is not `usable` yet, `user` is told."""
-        gateway = self._current or self._open()
+        gateway = self._current.get(path.name) or self._open(path)
         gateway.users[user] = None
         return gateway
 
     def leave(self, user: User, gateway: Gateway[A], *, connected: bool) -> None:
         gateway.users.pop(user, None)
-        if not self._shared:
+        if not gateway.path.shared:
             self.retire(gateway)
         elif not connected and gateway.machine.state is GatewayState.OPEN:
             self._context.actions.append(ExamineGateway(gateway.id))  # the fault may be ours
+
+    def tell(self, gateway: Gateway[A], order: Order) -> None:
+        """A gateway that is closing needs no orders, since it ends every job."""
+        if gateway.usable:
+            self._context.actions.append(Tell(gateway.id, order))
+
+    def disconnect(self, gateway: Gateway[A], connection: int) -> None:
+        if gateway.usable:
+            self._context.actions.append(CloseConnection(gateway.id, connection))
 
     def retire(self, gateway: Gateway[A]) -> None:
         """Start to rotate `gateway` out, unless that has begun."""
@@ -106,17 +116,19 @@ class Gateways(Generic[A]):
         gateway.machine.move(GatewayState.RETIRING)
         self._retiring[gateway] = None
         self._extend(gateway)
-        if self._shared:
+        if gateway.path.shared:
             self._context.rotations += 1
             self._context.log("info", "rotation_started", gateway=self._direction)
-            self._open()
+            self._open(gateway.path)
         for user in list(gateway.users):
             user.gateway_retired()
 
     def retire_all(self) -> None:
+        """Retire those that may touch the pages."""
         for gateway in list(self._all.values()):
-            gateway.obsolete = True
-            self.retire(gateway)
+            if (profile := self._context.profile.path(gateway.path.name)) and profile.pages:
+                gateway.obsolete = True
+                self.retire(gateway)
 
     def finished(self, gateway: Gateway[A], access: A) -> None:
         del gateway.accesses[access]
@@ -124,30 +136,30 @@ class Gateways(Generic[A]):
             self._extend(gateway)  # a slow link is not a dead one, and only so much is on it
 
     def close_retired(self) -> None:
-        if self._current is not None and not self._current.usable:
-            return  # its successor first, so that memory in doubt stays registered
         for gateway in list(self._retiring):
+            if (successor := self._current.get(gateway.path.name)) and not successor.usable:
+                continue  # that first, so that memory in doubt stays registered
             if gateway.stalled or all(access.overdue for access in gateway.accesses):
                 gateway.machine.move(GatewayState.CLOSING)
                 del self._retiring[gateway]
                 self._context.timers.cancel(gateway.deadline)
                 self._context.actions.append(CloseGateway(gateway.id))
 
-    def opened(self, number: int, metadata: bytes, revokes: Revokes) -> None:
+    def opened(self, number: int, metadata: bytes) -> None:
         gateway = self._all[number]
         gateway.machine.move(GatewayState.OPEN)
-        gateway.metadata, gateway.revokes = metadata, revokes
-        if gateway.obsolete or not (self._shared or gateway.users):
+        gateway.metadata = metadata
+        if gateway.obsolete or not (gateway.path.shared or gateway.users):
             self.retire(gateway)
         else:
             for user in list(gateway.users):
                 user.gateway_opened()
 
     def failed(self, number: int, error: str) -> None:
-        """It did not open. The next session tries again."""
+        """It did not open. The next connection tries again."""
         gateway = self._all.pop(number)
         gateway.machine.move(GatewayState.GONE)
-        self._current = None
+        self._current.pop(gateway.path.name, None)
         for user in list(gateway.users):
             user.gateway_failed(error)
 
@@ -161,11 +173,12 @@ class Gateways(Generic[A]):
             if access in gateway.accesses:  # settling one can settle another
                 self._on_gone(access)
 
-    def _open(self) -> Gateway[A]:
-        gateway = Gateway[A](next(self._context.ids))
+    def _open(self, path: Path) -> Gateway[A]:
+        gateway = Gateway[A](next(self._context.ids), path)
         self._all[gateway.id] = gateway
-        self._current = gateway if self._shared else None
-        self._context.actions.append(OpenGateway(gateway.id, self._direction))
+        if path.shared:
+            self._current[path.name] = gateway
+        self._context.actions.append(OpenGateway(gateway.id, self._direction, path.name))
         return gateway
 
     def _extend(self, gateway: Gateway[A]) -> None:

@@ -11,21 +11,19 @@ from msgspec import Meta, Struct
 
 from akv.cache.layout import MAX_BUFFERS, MAX_GROUPS, Layout, Name, Offset
 from akv.cache.scope import Meaning
+from akv.copy.orders import MOST_SLOTS
 from akv.errors import AkvError
 from akv.planning.leg import Piece
-from akv.settings import MAX_SLOT_BYTES, MAX_SLOTS
+from akv.settings import MAX_SLOT_BYTES, MAX_SLOTS, MIN_SLOT_BYTES
 from akv.ticket import MAX_TEXT, Endpoint
 
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 Text = Annotated[str, Meta(max_length=MAX_TEXT)]
 
 MAX_AUX_BYTES = 1 << 20
-MAX_OPEN_GRANTS = 64
-"""How many unreported grants one session may have."""
-MAX_GRANT_RANGES = 1 << 22
-"""A grant's size, in units of its leg's narrowest range."""
-SMALL_PIECE = 1 << 20
-"""Both sides keep room for pieces of up to this size, so that they overtake larger ones."""
+MAX_OPEN_GRANTS = 256
+"""How many unreported grants one session may have, beside those that came with their claims."""
+MAX_GRANT_PIECES = 256
 MAX_BATCH_MESSAGES = 32
 """Handling one batch is one step of the peer's loop."""
 _MAX_CAUSE = 8192
@@ -49,13 +47,13 @@ class Failure(_Closed, frozen=True):
         return AkvError.from_dict({"error": self.kind, "message": f"{subject}: {self.cause}"})
 
 
-class Staging(_Closed, frozen=True):
-    """Where a runtime's receive slots are. If it has any, it has some of this size for sending."""
+class PathProfile(_Closed, frozen=True):
+    """What a runtime has on one path. If it has receive slots there, it can gather too."""
 
-    address: Offset
-    slot_bytes: Annotated[int, Meta(ge=1, le=MAX_SLOT_BYTES)]
+    name: Text
+    pages: bool  # whether the path may touch its pages, in either direction
     slots: Annotated[int, Meta(ge=0, le=MAX_SLOTS)]
-    required: bool = False  # its transport cannot reach its pages, in either direction
+    address: Offset | None  # of the first slot, unless each connection maps its own
 
 
 class Process(_Closed, frozen=True):
@@ -88,7 +86,8 @@ class Profile(_Closed, frozen=True):
     transport: Text
     meaning: Annotated[Meaning, Meta(max_length=1024)]
     layout: Layout
-    staging: Staging
+    paths: Annotated[list[PathProfile], Meta(max_length=16)]  # the best first
+    slot_bytes: Annotated[int, Meta(ge=MIN_SLOT_BYTES, le=MAX_SLOT_BYTES)]
     peer_timeout: Annotated[float, Meta(ge=0.1)]
     process: Process | None
     team: Team
@@ -96,6 +95,9 @@ class Profile(_Closed, frozen=True):
     def __post_init__(self) -> None:
         if Endpoint.parse(self.endpoint).incarnation != self.incarnation:
             raise ValueError("the endpoint names another incarnation")
+
+    def path(self, name: str) -> PathProfile | None:
+        return next((path for path in self.paths if path.name == name), None)
 
 
 class Intent(IntEnum):
@@ -111,7 +113,8 @@ class Fate(IntEnum):
     """What became of a write."""
 
     DONE = 0
-    NOT_SUBMITTED = 1
+    STOPPED = 1
+    """Some chunks or none were written. None is under way, and no more will be."""
     REVOKED = 2
     """The writer has stopped, but bytes may still be in the network. This settles nothing."""
 
@@ -127,6 +130,8 @@ class Connect(_Tagged, frozen=True):
     """
 
     connection: Count
+    path: Text
+    invitation: Annotated[bytes, Meta(max_length=1024)]  # to open the connection's socket
     metadata: bytes
 
 
@@ -135,18 +140,43 @@ class Connected(_Tagged, frozen=True):
 
     connection: Count
     error: Annotated[str, Meta(max_length=_MAX_CAUSE)] | None = None
+    stage_below: Count = 0  # ranges smaller than this move faster through slots
 
 
 class Reconnect(_Tagged, frozen=True):
-    """Sender: I will submit nothing more over this connection. Give me another."""
+    """Sender: I will start no more chunks on this connection. Give me another."""
 
     connection: Count
+
+
+class Loan(_Closed, frozen=True):
+    """Receive slots. A connection has one loan at a time, which its grants share. It may grow."""
+
+    number: Count
+    slots: Annotated[tuple[Count, ...], Meta(min_length=1, max_length=MOST_SLOTS)]
+
+
+class Grant(_Tagged, frozen=True):
+    """Receiver: write these pieces from the byte `start` on, once, over the connection `via`.
+
+    They go through these slots, or into these pages (little-endian uint32, piece by piece). Grant
+    numbers rise.
+    """
+
+    grant: Count
+    claim: Count
+    via: Count
+    pieces: Annotated[list[Piece], Meta(min_length=1, max_length=MAX_GRANT_PIECES)]
+    start: Count
+    target: Loan | bytes
+    checked: bool = False  # report the checksum of all the pieces too
 
 
 class Claim(_Tagged, frozen=True):
     """Receiver: I want this send, will want it, or decline it for `failure`.
 
-    The claims of a team's ranks that have the same `turn` are one receiver.
+    The claims of a team's ranks that have the same `turn` are one receiver. An `early` grant saves
+    a round trip: it holds if the claim's first offer is complete, and is otherwise stopped.
     """
 
     claim: Count
@@ -158,6 +188,7 @@ class Claim(_Tagged, frozen=True):
     incarnation: Text | None
     turn: Count
     failure: Failure | None = None
+    early: Grant | None = None
 
 
 class Noted(_Tagged, frozen=True):
@@ -186,20 +217,6 @@ class Refuse(_Tagged, frozen=True):
     failure: Failure
 
 
-class Grant(_Tagged, frozen=True):
-    """Receiver: write this piece, once, into this slot or these pages (little-endian uint32).
-
-    Grant numbers rise. It may be submitted only over the connection `via`.
-    """
-
-    grant: Count
-    claim: Count
-    via: Count
-    piece: Piece
-    target: Count | bytes
-    checked: bool = False  # report the piece's checksum too
-
-
 class Report(_Tagged, frozen=True):
     """Sender: this is my last word on the grant."""
 
@@ -209,13 +226,14 @@ class Report(_Tagged, frozen=True):
 
 
 class Finish(_Tagged, frozen=True):
-    """Receiver: I have all that I wanted from this claim."""
+    """Receiver: I have all that I wanted from this claim, which is so many bytes."""
 
     claim: Count
+    moved: Count = 0
 
 
 class Fence(_Tagged, frozen=True):
-    """Receiver: this claim has failed. Submit no more of its grants, and report each."""
+    """Receiver: this claim has failed. Start no more chunks of its grants, and report each."""
 
     claim: Count
     failure: Failure
@@ -224,7 +242,7 @@ class Fence(_Tagged, frozen=True):
 class Bye(_Tagged, frozen=True):
     """Either: every claim of this session has failed, and there will be no more.
 
-    From a sender, it also settles the grants numbered `admitted` and up as not submitted.
+    From a sender, it also settles the grants numbered `admitted` and up as stopped.
     """
 
     failure: Failure

@@ -24,6 +24,7 @@ class Peer:
 
     incarnation: str
     elsewhere: bool  # known to run under another kernel
+    watched: bool = False  # its exit would be seen
     dead: bool = False
     exposed: int = 0  # bytes of ours that it could leave in quarantine
     sessions: dict[Mourner, None] = field(default_factory=dict)
@@ -45,6 +46,7 @@ class Peers:
             self._peers[name] = Peer(name, elsewhere)
             # In another namespace, the same number is another process.
             if ours and theirs and not elsewhere and ours.namespace == theirs.namespace:
+                self._peers[name].watched = True
                 self._context.actions.append(Watch(name, theirs))
         self._peers[name].sessions[session] = None
         return self._peers[name]
@@ -54,6 +56,10 @@ class Peers:
         if not peer.sessions:
             del self._peers[peer.incarnation]
             self._context.actions.append(Unwatch(peer.incarnation))
+
+    def unseen(self, incarnation: str) -> None:
+        if peer := self._peers.get(incarnation):
+            peer.watched = False
 
     def died(self, incarnation: str, cause: str) -> None:
         self._dead[incarnation] = None

@@ -27,23 +27,29 @@ def refusal(sender: Profile, receiver: Profile) -> Failure | None:
     wanted = set(receiver.team.buffers)
     unwanted = (buffer for buffer in sender.layout.buffers if buffer.key not in wanted)
     reasons += summarise((buffer, "the receiver does not have it") for buffer in unwanted)
-    reasons += _slots_lacking(sender, receiver)
+    reasons += [] if common_paths(sender, receiver) else [_no_path(sender, receiver)]
     return incompatible(reasons + obstacles(sender.layout, receiver.layout))
 
 
-def _slots_lacking(sender: Profile, receiver: Profile) -> list[str]:
-    """A sender that has to gather can write only to a slot. Any sender can write to one."""
-    needs = {
-        "sender": (sender.staging, sender.staging.required),
-        "receiver": (receiver.staging, sender.staging.required or receiver.staging.required),
-    }
-    widest = min(sender.layout.widest_cell, receiver.layout.widest_cell)
+def common_paths(sender: Profile, receiver: Profile) -> list[str]:
+    """Return the paths that could carry pages between these two, the receiver's best first."""
     return [
-        f"the transport reaches a device's pages only through slots, so the {side} needs "
-        f"staging_bytes above 0, and slot_bytes of at least {widest}"
-        for side, (staging, needed) in needs.items()
-        if needed and (not staging.slots or staging.slot_bytes < widest)
+        path.name
+        for path in receiver.paths
+        if (theirs := sender.path(path.name))
+        and (theirs.pages or theirs.slots)
+        and (path.slots or (path.pages and theirs.pages))
     ]
+
+
+def _no_path(sender: Profile, receiver: Profile) -> str:
+    ours, theirs = ([path.name for path in side.paths] for side in (sender, receiver))
+    if set(ours) & set(theirs):
+        return (
+            "the transport reaches the sender's pages only through slots, "
+            "so the receiver needs staging_bytes above 0"
+        )
+    return f"they share no path: the sender has {ours}, and the receiver {theirs}"
 
 
 def incompatible(reasons: list[str]) -> Failure | None:
@@ -64,6 +70,7 @@ class Session(ABC):
         self.origin = origin
         self.profile = profile
         self.counterpart = peers.join(self, profile)
+        self.path: str | None = None  # of the last connection whose probe landed
         self._context = context
         self._peers = peers
         self._machine = Machine(SESSION)
@@ -73,6 +80,7 @@ class Session(ABC):
         self._timer: int | None = None
         self._timer_due = math.inf
         self._probe_due = math.inf
+        self._probe_error: str | None = None
         self._await_probe()
 
     @property
@@ -114,7 +122,7 @@ class Session(ABC):
             where = f"on this host, in {namespace} PID namespace"
         state = "dead" if self.counterpart.dead else self.state.name.lower()
         pid, silence = theirs.pid if theirs else None, self._context.now - self._heard
-        return PeerRow(self.peer, role, state, pid, where, silence)
+        return PeerRow(self.peer, role, state, pid, where, silence, self.path)
 
     def post(self, message: Message) -> None:
         self._stream.post(message)
@@ -170,19 +178,19 @@ class Session(ABC):
         self._stream.rewind()
         self._transmit(insist=self._stream.owes_ack)
 
-    def _open(self, role: str) -> None:
-        self._machine.move(SessionState.OPEN)
-        self._probe_landed()
-        self._context.log("info", "peer_connected", peer=self.peer, role=role)
-
     def _await_probe(self) -> None:
         self._probe_due = min(
             self._probe_due, self._context.now + self._context.settings.peer_timeout
         )
         self.touch()
 
-    def _probe_landed(self) -> None:
-        self._probe_due = math.inf
+    def _probe_landed(self, path: str, role: str) -> None:
+        self._probe_due, self._probe_error = math.inf, None
+        if self.state is SessionState.PROBING:
+            self._machine.move(SessionState.OPEN)
+        if path != self.path:
+            self.path = path
+            self._context.log("info", "peer_connected", peer=self.peer, role=role, path=path)
 
     def _flush(self) -> None:
         if self.state is SessionState.CLOSED:
@@ -219,7 +227,8 @@ class Session(ABC):
         if now >= self._silence_due:
             self.fail(Failure.of(PeerLostError, f"the peer was silent for {patience:g} s"))
         elif now >= self._probe_due:
-            cause = f"no probe landed in {patience:g} s: check the transport's network"
+            why = self._probe_error or "check the transport's network"
+            cause = f"no probe landed in {patience:g} s: {why}"
             self.fail(Failure.of(PeerLostError, cause))
 
     @property

@@ -1,13 +1,13 @@
-"""Who holds which staging slot."""
+"""Lending staging slots to connections."""
 
-from collections import Counter
-from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Protocol
 
+from akv.copy.orders import MOST_SLOTS, Loan
 from akv.protocol.context import Context
 from akv.protocol.peers import Peer
 from akv.protocol.request import Accessor, Held
-from akv.settings import slots_per_direction
 from akv.ticket import Ticket
 
 
@@ -22,73 +22,82 @@ class Holder(Accessor, Protocol):
         """Whether its claim has ended, so that it only waits for a proof."""
 
 
-class _Loan(NamedTuple):
+@dataclass(eq=False)
+class _Lent:
+    loan: Loan
     peer: Peer
-    holder: Holder
     since: float
+    holders: dict[Holder, None] = field(default_factory=dict)
+
+    @property
+    def orphaned(self) -> bool:
+        return all(holder.orphaned for holder in self.holders)
 
 
-class Slots:
-    """The slots of one direction.
+class SlotLender:
+    """The slots of one direction of one path.
 
-    A peer gets another only while it holds fewer than are free. Alone it gets half of them, and if
-    it then freezes, the next gets half of the rest. A slot is *lost* when its request has ended, or
-    when it has been out for `fence_timeout`. A spare takes its place for the other peers.
+    A connection's grants share one loan, which comes back when the last of them is settled. It gets
+    at most half of the free slots, so that a frozen peer cannot starve the others. While another
+    connection waits for slots no loan takes a new grant, so that busy connections take turns.
     """
 
-    def __init__(self, context: Context, spares: int = 0) -> None:
+    def __init__(self, context: Context, count: int) -> None:
         self._context = context
-        self._working = slots_per_direction(context.settings)
-        self._free = list(reversed(range(self._working + spares)))  # the warmest is reused first
-        self._loans: dict[int, _Loan] = {}
-        self._shares: Counter[Peer] = Counter()
-        self._waking = False
+        self._free = list(reversed(range(count)))  # the warmest is reused first
+        self._lent: dict[Hashable, _Lent] = {}  # by connection
+        self._wanted = self._waking = False
 
-    def available_to(self, peer: Peer) -> bool:
-        share, unused = self._shares[peer], self._working - len(self._loans)
-        if share < unused or share < min(unused + self._lost_by_others(peer), len(self._free)):
-            return True
-        if not self._waking:  # nothing else need happen for a slot to become lost
-            self._waking = True
-            self._context.after(self._context.settings.fence_timeout, self._wake)
-        return False
+    def new_round(self) -> None:
+        """Every connection that waits for slots is about to ask again."""
+        self._wanted = False
+
+    def count(self, connection: Hashable) -> int:
+        return len(lent.loan.slots) if (lent := self._lent.get(connection)) else 0
+
+    def lend(self, connection: Hashable, peer: Peer, wanted: int) -> Loan | None:
+        """Return the connection's loan, grown towards `wanted` slots. `hold` must follow."""
+        lent = self._lent.get(connection)
+        slots = lent.loan.slots if lent else ()
+        if lent and self._wanted:
+            return None
+        share = min(wanted, MOST_SLOTS, (len(slots) + len(self._free) + 1) // 2)
+        slots += tuple(self._free.pop() for _ in range(share - len(slots)))
+        if lent:
+            lent.loan = Loan(lent.loan.number, slots)
+        elif slots:
+            loan = Loan(next(self._context.ids), slots)
+            lent = self._lent[connection] = _Lent(loan, peer, self._context.now)
+        else:
+            self._wanted |= wanted > 0
+            if not self._waking:  # nothing else need happen for the slots to become lost
+                self._waking = True
+                self._context.after(self._context.settings.fence_timeout, self._wake)
+        return lent.loan if lent else None
+
+    def hold(self, connection: Hashable, holder: Holder) -> None:
+        self._lent[connection].holders[holder] = None
+
+    def release(self, connection: Hashable, holder: Holder) -> None:
+        lent = self._lent[connection]
+        del lent.holders[holder]
+        if not lent.holders:
+            self._free += reversed(self._lent.pop(connection).loan.slots)
 
     def lost_to(self, peer: Peer) -> bool:
-        """Whether every slot waits for a proof from some other peer, which may never come."""
-        return not self._free and self._lost_by_others(peer) == len(self._loans)
-
-    def take(self, peer: Peer, holder: Holder) -> int:
-        slot = self._free.pop()
-        self._loans[slot] = _Loan(peer, holder, self._context.now)
-        self._shares[peer] += 1
-        return slot
-
-    def give_back(self, slot: int) -> None:
-        peer = self._loans.pop(slot).peer
-        self._shares[peer] -= 1
-        if not self._shares[peer]:
-            del self._shares[peer]
-        self._free.append(slot)
+        """Whether other peers have every slot, for ended requests or for over `fence_timeout`."""
+        stale = self._context.now - self._context.settings.fence_timeout
+        return not self._free and all(
+            lent.peer is not peer and (lent.since <= stale or lent.orphaned)
+            for lent in self._lent.values()
+        )
 
     def held(self) -> Iterator[Held]:
-        size = self._context.settings.slot_bytes
-        for _, holder, since in self._loans.values():
-            if holder.orphaned:
-                yield Held(
-                    holder.ticket,
-                    holder.peer,
-                    "slot",
-                    size,
-                    holder.missing,
-                    self._context.now - since,
-                )
-
-    def _lost_by_others(self, peer: Peer) -> int:
-        stale = self._context.now - self._context.settings.fence_timeout
-        return sum(
-            loan.peer is not peer and (loan.since < stale or loan.holder.orphaned)
-            for loan in self._loans.values()
-        )
+        for lent in self._lent.values():
+            if lent.orphaned:
+                oldest, age = next(iter(lent.holders)), self._context.now - lent.since
+                size = len(lent.loan.slots) * self._context.profile.slot_bytes
+                yield Held(oldest.ticket, oldest.peer, "slot", size, oldest.missing, age)
 
     def _wake(self) -> None:
         self._waking = False

@@ -78,18 +78,22 @@ GATEWAY: Mapping[GatewayState, set[GatewayState]] = {
 
 
 class GrantState(_State):
-    """The receiver's record of memory that a writer may write. Only `SETTLED` frees it."""
+    """The receiver's record of memory that a writer may write.
+
+    It is `SETTLED` only on two proofs: no more of its bytes can arrive, and the copy engine has
+    ended its job.
+    """
 
     PUBLISHED = auto()
     QUARANTINED = auto()
-    SCATTERING = auto()
+    CHECKING = auto()
     SETTLED = auto()
 
 
 GRANT: Mapping[GrantState, set[GrantState]] = {
-    GrantState.PUBLISHED: {GrantState.QUARANTINED, GrantState.SCATTERING, GrantState.SETTLED},
-    GrantState.QUARANTINED: {GrantState.SETTLED},
-    GrantState.SCATTERING: {GrantState.SETTLED},
+    GrantState.PUBLISHED: {GrantState.QUARANTINED, GrantState.CHECKING, GrantState.SETTLED},
+    GrantState.QUARANTINED: {GrantState.CHECKING, GrantState.SETTLED},
+    GrantState.CHECKING: {GrantState.SETTLED},
     GrantState.SETTLED: set(),
 }
 
@@ -97,22 +101,22 @@ GRANT: Mapping[GrantState, set[GrantState]] = {
 class WriteState(_State):
     """The writer's work on one grant. Only the final states free its source."""
 
-    ADMITTED = auto()
-    SUBMITTING = auto()
-    SUBMITTED = auto()
-    IN_DOUBT = auto()
-    NOT_SUBMITTED = auto()
+    QUEUED = auto()
+    HASHING = auto()
+    STARTED = auto()
+    STOPPING = auto()
     DONE = auto()
+    STOPPED = auto()
     REVOKED = auto()
 
 
 WRITE: Mapping[WriteState, set[WriteState]] = {
-    WriteState.ADMITTED: {WriteState.NOT_SUBMITTED, WriteState.SUBMITTING},
-    WriteState.SUBMITTING: {WriteState.SUBMITTED, WriteState.IN_DOUBT},
-    WriteState.SUBMITTED: {WriteState.DONE, WriteState.IN_DOUBT},
-    WriteState.IN_DOUBT: {WriteState.DONE, WriteState.REVOKED},
-    WriteState.NOT_SUBMITTED: set(),
+    WriteState.QUEUED: {WriteState.HASHING, WriteState.STARTED, WriteState.STOPPED},
+    WriteState.HASHING: {WriteState.QUEUED},
+    WriteState.STARTED: {WriteState.DONE, WriteState.STOPPED, WriteState.STOPPING},
+    WriteState.STOPPING: {WriteState.DONE, WriteState.STOPPED, WriteState.REVOKED},
     WriteState.DONE: set(),
+    WriteState.STOPPED: set(),
     WriteState.REVOKED: set(),
 }
 

@@ -5,7 +5,7 @@ import msgspec
 from akv.errors import ProtocolError
 from akv.protocol.messages import Packet
 
-VERSION = 1
+VERSION = 2
 MAX_PACKET_BYTES = 16 << 20
 
 _MAGIC = b"akv"

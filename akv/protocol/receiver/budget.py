@@ -1,22 +1,22 @@
 """Keeping quarantine within its budgets, by counting memory from the moment it is granted."""
 
+from akv.copy.orders import MOST_SLOTS
+from akv.protocol.context import Context
 from akv.protocol.peers import Peer
-from akv.protocol.receiver.records import Claim, Grant
-from akv.settings import Settings, slots_per_direction
+from akv.protocol.receiver.records import Claim
 
 
 class Budget:
     """Any grant may end in quarantine, and by then it is too late to refuse it.
 
     A grant in place exposes all the pages of its receive, since they are released together. Pages
-    leave room for the working slots, so that healthy peers can still be served through those.
+    leave room for some slots, so that healthy peers can still be served through those.
     """
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._for_pages = (
-            settings.quarantine_bytes - slots_per_direction(settings) * settings.slot_bytes
-        )
+    def __init__(self, context: Context) -> None:
+        self._settings, self._slot_bytes = context.settings, context.profile.slot_bytes
+        slots = min(max(path.slots for path in context.profile.paths), MOST_SLOTS)
+        self._for_pages = context.settings.quarantine_bytes - slots * self._slot_bytes
         self._exposed = 0
 
     def could_fit(self, pages: int) -> bool:
@@ -24,35 +24,35 @@ class Budget:
         return pages <= min(self._settings.peer_quarantine_bytes, self._for_pages)
 
     def fits_pages(self, claim: Claim, peer: Peer) -> bool:
-        return bool(claim.in_place) or self._fits(peer, *_cost(claim), self._for_pages)
-
-    def fits_slot(self, peer: Peer) -> bool:
-        size = self._settings.slot_bytes
-        return self._fits(peer, size, size, self._settings.quarantine_bytes)
-
-    def charge(self, grant: Grant) -> None:
-        self._add(grant, +1)
-        if grant.slot is None:
-            grant.claim.receive.in_place += not grant.claim.in_place
-            grant.claim.in_place += 1
-
-    def refund(self, grant: Grant) -> None:
-        if grant.slot is None:
-            grant.claim.in_place -= 1
-            grant.claim.receive.in_place -= not grant.claim.in_place
-        self._add(grant, -1)
-
-    def _add(self, grant: Grant, sign: int) -> None:
-        size = self._settings.slot_bytes
-        for_peer, overall = _cost(grant.claim) if grant.slot is None else (size, size)
-        grant.feed.session.counterpart.exposed += sign * for_peer
-        self._exposed += sign * overall
-
-    def _fits(self, peer: Peer, for_peer: int, overall: int, limit: int) -> bool:
-        return (
+        for_peer, overall = _cost(claim)
+        return bool(claim.in_place) or (
             peer.exposed + for_peer <= self._settings.peer_quarantine_bytes
-            and self._exposed + overall <= limit
+            and self._exposed + overall <= self._for_pages
         )
+
+    def room_for_slots(self, peer: Peer) -> int:
+        """How many more this writer may be lent."""
+        own = self._settings.peer_quarantine_bytes - peer.exposed
+        return min(own, self._settings.quarantine_bytes - self._exposed) // self._slot_bytes
+
+    def count_slots(self, peer: Peer, change: int) -> None:
+        peer.exposed += change * self._slot_bytes
+        self._exposed += change * self._slot_bytes
+
+    def charge_pages(self, claim: Claim, peer: Peer) -> None:
+        self._add(claim, peer, +1)
+        claim.receive.in_place += not claim.in_place
+        claim.in_place += 1
+
+    def refund_pages(self, claim: Claim, peer: Peer) -> None:
+        claim.in_place -= 1
+        claim.receive.in_place -= not claim.in_place
+        self._add(claim, peer, -1)
+
+    def _add(self, claim: Claim, peer: Peer, sign: int) -> None:
+        for_peer, overall = _cost(claim)
+        peer.exposed += sign * for_peer
+        self._exposed += sign * overall
 
 
 def _cost(claim: Claim) -> tuple[int, int]:

@@ -34,6 +34,7 @@ class Dialler:
         self._peers = peers
         self._receives = receives
         self._lines: dict[str, _Line] = {}
+        self.connections: dict[int, ReceiverSession] = {}  # by the number of each one's current
 
     def __len__(self) -> int:
         return len(self._lines)

@@ -31,25 +31,34 @@ def share_out(receive: Receive, feeds: list[Feed], profile: Profile) -> Failure 
     return incompatible(deals[routes].obstacles)
 
 
-def begin(receive: Receive) -> None:
-    """Count what each buffer lacks. From here on, the shares are fixed."""
-    receive.begun, tokens = True, receive.ticket.tokens
-    for claim in receive.claims:
-        for leg, pairs in claim.shares:
-            for piece in leg.wanted(pairs, receive.have[leg.homes[DESTINATION]], tokens, tokens):
-                leg.count(piece, receive.lacking, +1)
-                claim.lacking += leg.size(piece)
-
-
-def newly_ready(claim: Claim, layers: list[int], ready: list[int]) -> Iterator[Piece]:
+def pieces_of(claim: Claim, layers: list[int], before: list[int], ready: list[int]) -> list[Piece]:
     """Return what the claim wants of the tokens that each of the source's `layers` has gained."""
-    receive, before, claim.asked = claim.receive, claim.asked or [0] * len(ready), ready
-    first = 0
-    for (start, stop), run in itertools.groupby(zip(before, ready, strict=True)):
-        last = first + len(list(run)) - 1
+    receive, pieces, first = claim.receive, [], 0
+    for (start, stop), count in _runs(before, ready):
+        last = first + count - 1
         for leg, share in claim.shares if start < stop else ():
             pairs = leg.of_layers(share, layers[first], layers[last])
             if pairs[0] < pairs[1]:
                 have = receive.have[leg.homes[DESTINATION]]
-                yield from leg.wanted(pairs, max(start, have), stop, receive.ticket.tokens)
+                pieces += leg.wanted(pairs, max(start, have), stop, receive.ticket.tokens)
         first = last + 1
+    return pieces
+
+
+def lacks(claim: Claim, layer: int) -> bool:
+    """Whether some of what a claim that has begun wants of `layer` is not in the pages yet."""
+    if any(part.layers[0] <= layer <= part.layers[1] for part in claim.parts):
+        return True
+    if claim.feed is None or layer not in (layers := claim.feed.route.source.layers):
+        return False
+    asked = claim.asked[layers.index(layer)] if claim.asked else 0
+    return bool(pieces_of(claim, [layer], [asked], [claim.receive.ticket.tokens]))
+
+
+def _runs(before: list[int], ready: list[int]) -> Iterator[tuple[tuple[int, int], int]]:
+    """Count the neighbouring layers that have gained the same tokens."""
+    if before.count(before[0]) == ready.count(ready[0]) == len(ready):  # as in any whole send
+        yield (before[0], ready[0]), len(ready)
+    else:
+        for gained, run in itertools.groupby(zip(before, ready, strict=True)):
+            yield gained, len(list(run))

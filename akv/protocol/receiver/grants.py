@@ -1,80 +1,159 @@
-"""A grant's life: from publication, through quarantine, to the proof that settles it."""
+"""A grant's life: from publication, through quarantine, to the proofs that settle it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 
-from akv.planning.leg import DESTINATION, Piece
+import numpy as np
+
+from akv.backends.transport import Revocation
+from akv.copy.orders import MOST_SLOTS, Follow, Loan, Placed, Read, Stop
+from akv.planning.leg import DESTINATION
 from akv.protocol import messages
-from akv.protocol.actions import Allow, Expect, Progress, Scatter, Withdraw
+from akv.protocol.actions import Hash, Progress
 from akv.protocol.context import Context
 from akv.protocol.gateways import Gateways
+from akv.protocol.messages import Fate
+from akv.protocol.peers import Peer
 from akv.protocol.receiver.budget import Budget
-from akv.protocol.receiver.records import Claim, Connection, Feed, Grant, Inlet
-from akv.protocol.slots import Slots
+from akv.protocol.receiver.records import Claim, Connection, Feed, Grant, Part, Receive
+from akv.protocol.request import Held
+from akv.protocol.slots import SlotLender
 from akv.protocol.states import GrantState
-from akv.settings import spare_slots
 
 
 class Grants:
-    """`on_cut` must end the receive of a grant that a rotation has revoked."""
+    """`on_settled` hears of each grant, whether or not all of it has arrived."""
 
-    def __init__(self, context: Context, on_cut: Callable[[Grant], None]) -> None:
+    def __init__(self, context: Context, on_settled: Callable[[Grant], None]) -> None:
         self._context = context
-        self._on_cut = on_cut
+        self._on_settled = on_settled
         self._grants: dict[int, Grant] = {}
-        self._changed: dict[Inlet, None] = {}
-        self.slots = Slots(context, spare_slots(context.settings))
-        self.budget = Budget(context.settings)
-        self.inlets = Gateways(context, "inlet", shared=context.shared, on_gone=self._revoke)
+        self.slots = {
+            path.name: SlotLender(context, path.slots)
+            for path in context.profile.paths
+            if path.address is not None
+        }
+        self.budget = Budget(context)
+        self.inlets = Gateways(context, "inlet", on_gone=self._revoke)
 
     def __getitem__(self, grant: int) -> Grant:
         return self._grants[grant]
 
-    def publish(
-        self, claim: Claim, feed: Feed, connection: Connection, piece: Piece, *, gets_slot: bool
-    ) -> None:
-        """Record a grant, and only then send it."""
-        leg, peer, inlet = feed.route.legs[piece.leg], feed.session.counterpart, connection.inlet
-        pages = leg.pages(DESTINATION, piece, claim.receive.tables)
-        number = next(self._context.ids)
-        grant = Grant(number, claim, feed, connection, leg, piece, pages, leg.size(piece))
-        self._grants[number] = feed.grants[number] = grant
-        feed.unreported.add(number)
-        feed.granted += grant.size
-        inlet.accesses[grant] = self._changed[inlet] = None
-        target: int | bytes
-        if gets_slot:  # then only the slot is exposed, and not the pages
-            target = grant.slot = self.slots.take(peer, grant)
-        else:
-            target = pages.astype("<u4").tobytes()
-            claim.receive.add_accessor(grant)
-        self.budget.charge(grant)
-        self._context.actions.append(Allow(inlet.id, number, leg, piece, pages, grant.slot))
-        feed.session.post(
-            messages.Grant(
-                number, claim.id, connection.number, piece, target, claim.receive.checked
-            )
-        )
-        claim.receive.granted()
+    def held_slots(self) -> Iterator[Held]:
+        for slots in self.slots.values():
+            yield from slots.held()
 
-    def count_probes(self, inlet: Inlet, change: int) -> None:
-        inlet.probes += change
-        self._changed[inlet] = None
+    def borrow(self, connection: Connection, peer: Peer, *, small: bool) -> Loan | None:
+        """Return slots for one more grant, which must then be published."""
+        if connection.mapped:
+            return Loan(0, tuple(range(connection.ours.slots)))
+        slots = self.slots[connection.ours.name]
+        before = slots.count(connection)
+        wanted = min(1 if small else MOST_SLOTS, before + self.budget.room_for_slots(peer))
+        if loan := slots.lend(connection, peer, wanted):
+            self.budget.count_slots(peer, len(loan.slots) - before)
+        return loan
+
+    def publish(
+        self, claim: Claim, feed: Feed, connection: Connection, part: Part, loan: Loan | None
+    ) -> messages.Grant:
+        """Record a grant, and only then return its message. With no `loan`, it exposes pages."""
+        receive, route, number = claim.receive, feed.route, next(self._context.ids)
+        pages = route.pages(DESTINATION, part.pieces, receive.tables)
+        describe = partial(route.describe, DESTINATION, part.pieces, pages)
+        part.grant = grant = Grant(number, claim, feed, connection, part, describe, bool(loan))
+        self._grants[number] = feed.grants[number] = connection.grants[number] = grant
+        feed.unreported.add(number)
+        connection.inlet.accesses[grant] = None
+        receive.add_accessor(grant)
+        target: messages.Loan | bytes
+        if loan is None:
+            self.budget.charge_pages(claim, feed.session.counterpart)
+            target = np.concatenate(pages, dtype="<u4", casting="unsafe").tobytes()
+        else:
+            if not connection.mapped:
+                self.slots[connection.ours.name].hold(connection, grant)
+            target = messages.Loan(*loan)
+        if part.start < part.size:
+            order = Read(connection.number, number, part.start, part.size, describe, loan)
+            self.inlets.tell(connection.inlet, order)
+        else:  # only the writer's report was missing
+            self.on_ended(grant, part.size)
+        if receive.watched:
+            self.follow(grant)
+        return messages.Grant(
+            number, claim.id, connection.number, part.pieces, part.start, target, receive.checked
+        )
 
     def flush(self) -> None:
         self.inlets.close_retired()
-        for inlet in self._changed:
-            if inlet.usable:
-                self._context.actions.append(Expect(inlet.id, len(inlet.accesses) + inlet.probes))
-        self._changed.clear()
 
-    def quarantine(self, claim: Claim, feed: Feed) -> None:
-        """What a failed claim has published stays held. Its writer gets a while to report it."""
-        for grant in feed.grants.values():
-            if grant.claim is claim:
-                grant.machine.move(GrantState.QUARANTINED)
-                self._await_report(grant)
+    def follow(self, grant: Grant) -> None:
+        """Learn of its layers as they arrive, unless they have yet to be checked or offered."""
+        if not (grant.followed or grant.claim.receive.checked) and grant.part in grant.claim.parts:
+            grant.followed = True
+            self.inlets.tell(grant.inlet, Follow(grant.id))
 
-    def pursue(self, grant: Grant) -> None:
+    def on_placed(self, event: Placed) -> None:
+        grant = self._grants[event.job]
+        grant.part.layers = event.layer, grant.part.layers[1]
+        self.progress(grant.claim.receive)
+
+    def progress(self, receive: Receive) -> None:
+        if receive.watched and receive.open:
+            receive.watched = False
+            self._context.actions.append(Progress(receive.id))
+
+    def abandon(self, grant: Grant) -> None:
+        """Nothing more of a grant is wanted. What it has exposed stays held until it is settled."""
+        if grant.machine.state is not GrantState.PUBLISHED:
+            return
+        grant.machine.move(GrantState.QUARANTINED)
+        self._stop(grant)
+        if grant.inlet.path.revocation is Revocation.AT_ONCE:
+            grant.revoked = True
+        elif not grant.sealed and not grant.overdue:  # its writer gets a while to report it
+            patience = self._context.settings.fence_timeout
+            grant.timer = self._context.after(patience, lambda: self._pursue(grant))
+        self._review(grant)
+
+    def drop(self, connection: Connection) -> None:
+        """No more grants will name `connection`. Its writer hears so, and stops those that do."""
+        connection.dropped = True
+        if not connection.grants:
+            self.inlets.disconnect(connection.inlet, connection.number)
+        elif connection.inlet.path.revocation is Revocation.AT_ONCE:
+            for grant in list(connection.grants.values()):
+                self.abandon(grant)
+
+    def on_report(self, grant: Grant, fate: Fate, checksum: bytes) -> None:
+        grant.fate, grant.checksum = fate, checksum
+        if fate is not Fate.DONE:  # otherwise its last signals are on their way
+            self._stop(grant)
+        if grant.sealed:
+            self._context.timers.cancel(grant.timer)
+            self._review(grant)
+        else:
+            self._pursue(grant)
+
+    def on_ended(self, grant: Grant, placed: int) -> None:
+        """The copy engine touches neither the grant's slots nor its pages any more."""
+        grant.placed = placed
+        self._review(grant)
+
+    def settle(self, grant: Grant) -> None:
+        grant.machine.move(GrantState.SETTLED)
+        del self._grants[grant.id]
+        grant.part.grant = None
+        self._on_settled(grant)
+        if grant.holds_pages:
+            grant.claim.receive.drop_accessor(grant)
+
+    def _stop(self, grant: Grant) -> None:
+        if grant.placed is None:
+            self.inlets.tell(grant.inlet, Stop(grant.id))
+
+    def _pursue(self, grant: Grant) -> None:
         """Stop waiting for a report, and revoke the grant if that would prove anything."""
         grant.overdue = True
         self._context.timers.cancel(grant.timer)
@@ -83,58 +162,37 @@ class Grants:
         elif grant.revocable:
             self.inlets.retire(grant.inlet)
 
-    def writer_finished(self, grant: Grant, *, done: bool, checksum: bytes = b"") -> None:
-        """There is proof that no more of this grant's bytes can arrive."""
-        feed, claim, inlet = grant.feed, grant.claim, grant.inlet
-        del feed.grants[grant.id]
-        feed.granted -= grant.size
-        feed.session.touch()
-        self._context.timers.cancel(grant.timer)
-        self.inlets.finished(inlet, grant)
-        self._changed[inlet] = None
-        if inlet.usable:
-            self._context.actions.append(Withdraw(inlet.id, grant.id))
-        self.budget.refund(grant)
-        wanted = done and grant.machine.state is GrantState.PUBLISHED
-        if wanted and (grant.slot is not None or claim.receive.checked):
-            grant.machine.move(GrantState.SCATTERING)
-            claim.receive.add_accessor(grant)
-            self._context.actions.append(
-                Scatter(
-                    grant.id,
-                    grant.leg,
-                    grant.piece,
-                    grant.pages,
-                    grant.slot,
-                    checksum if claim.receive.checked else None,
-                )
-            )
-        else:
-            self.settle(grant, arrived=wanted)
-
-    def settle(self, grant: Grant, *, arrived: bool) -> None:
-        touched_pages = grant.slot is None or grant.machine.state is GrantState.SCATTERING
-        grant.machine.move(GrantState.SETTLED)
-        del self._grants[grant.id]
-        if arrived:
-            receive = grant.claim.receive
-            grant.claim.lacking -= grant.size
-            grant.leg.count(grant.piece, receive.lacking, -1)
-            receive.moved += grant.size
-            if receive.watched and receive.open:
-                receive.watched = False
-                self._context.actions.append(Progress(receive.id))
-        if grant.slot is not None:
-            self.slots.give_back(grant.slot)
-        if touched_pages:
-            grant.claim.receive.drop_accessor(grant)
-
-    def _await_report(self, grant: Grant) -> None:
-        patience = self._context.settings.fence_timeout
-        grant.timer = self._context.after(patience, lambda: self.pursue(grant))
-
     def _revoke(self, grant: Grant) -> None:
         """The grant's inlet has gone."""
-        if grant.revocable:
-            self._on_cut(grant)
-            self.writer_finished(grant, done=False)
+        grant.revoked |= grant.revocable
+        self._review(grant)
+
+    def _review(self, grant: Grant) -> None:
+        """Give back what a grant has exposed, if both proofs are in."""
+        if grant.placed is None:
+            return
+        feed, claim, connection = grant.feed, grant.claim, grant.connection
+        if not grant.sealed:
+            if grant.staged and grant.holds_pages and claim.closed:
+                grant.holds_pages = False
+                claim.receive.drop_accessor(grant)
+            return
+        del feed.grants[grant.id], connection.grants[grant.id]
+        feed.session.touch()
+        self._context.timers.cancel(grant.timer)
+        self.inlets.finished(grant.inlet, grant)
+        if connection.dropped and not connection.grants:
+            self.inlets.disconnect(grant.inlet, connection.number)
+        if not grant.staged:
+            self.budget.refund_pages(claim, feed.session.counterpart)
+        elif not connection.mapped:
+            slots = self.slots[connection.ours.name]
+            before = slots.count(connection)
+            slots.release(connection, grant)
+            self.budget.count_slots(feed.session.counterpart, slots.count(connection) - before)
+        whole = grant.fate is Fate.DONE and grant.placed == grant.part.size
+        if whole and claim.receive.checked and not claim.closed and grant.part in claim.parts:
+            grant.machine.move(GrantState.CHECKING)
+            self._context.actions.append(Hash(grant.id, grant.describe))
+        else:
+            self.settle(grant)

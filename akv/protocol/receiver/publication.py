@@ -1,152 +1,157 @@
-"""Publication: choosing how each piece travels, and granting memory for it in turn."""
+"""Publication: choosing how each offer travels, and granting memory for it in turn."""
 
 from collections import OrderedDict, deque
-from enum import IntEnum, auto
+from collections.abc import Iterator
+from typing import NamedTuple
 
+from akv.backends.transport import Revocation
+from akv.copy.orders import SMALL_JOB, Loan
 from akv.errors import ConfigError
-from akv.planning.leg import Leg, Piece
+from akv.planning.leg import MAX_OFFSETS, Piece
+from akv.planning.route import Route
+from akv.protocol import messages
 from akv.protocol.context import Context
-from akv.protocol.messages import MAX_GRANT_RANGES, MAX_OPEN_GRANTS, SMALL_PIECE, Failure
+from akv.protocol.messages import MAX_GRANT_PIECES, MAX_OPEN_GRANTS, Failure
+from akv.protocol.receiver import filling
 from akv.protocol.receiver.grants import Grants
-from akv.protocol.receiver.records import Claim, Feed, Receive
+from akv.protocol.receiver.records import Claim, Connection, Feed, Part
 
-# In place. Each piece costs a round of messages, and two can be copied at once.
-_SMALLEST_PIECE, _LARGEST_PIECE = 8 << 20, 64 << 20
-_PIECE_RANGES = 4096
-_GRANTED_BYTES = 4 * _LARGEST_PIECE  # per session; bounds what a fence has to wait for
-_LARGE_GRANTS = MAX_OPEN_GRANTS // 2
-_FEW_RANGES = 64  # these are written sooner than two copies and their threads can start
-_CHEAPER_RANGES = 2  # times, where a write is a copy within the host
+_LARGE_GRANTS = MAX_OPEN_GRANTS * 3 // 4  # the rest of a session's window is kept for small ones
+_FEW_RANGES = 64  # these are written sooner than they could be copied twice
 
 
-class _Way(IntEnum):
-    """Each waits for something else, and so has its own queue."""
+class _Lane(NamedTuple):
+    """Each kind of part waits for something else, and so has its own queue."""
 
-    SMALL = auto()  # in place, at once
-    LARGE = auto()  # in place, within the session's window
-    STAGED = auto()  # when there is a slot
-
-
-_Lane = tuple[Feed, _Way]
-_Queue = deque[tuple[Piece, int]]  # each is cut to its limit only when its turn comes
+    feed: Feed
+    small: bool
+    staged: bool
 
 
 class Publisher:
     def __init__(self, context: Context, grants: Grants) -> None:
         self._context = context
         self._grants = grants
-        self._lanes: dict[_Lane, OrderedDict[Claim, _Queue]] = {}
+        self._lanes: dict[_Lane, OrderedDict[Claim, deque[Part]]] = {}
 
-    def schedule(self, claim: Claim, feed: Feed, piece: Piece, runs: list[int]) -> Failure | None:
-        """Queue a piece that the source has ready, or say why it cannot travel."""
-        leg, receive, settings = feed.route.legs[piece.leg], claim.receive, self._context.settings
-        room, size = self._slot_room(feed, leg), leg.size(piece)
-        if not room and not self._grants.budget.could_fit(receive.size):
+    def schedule(
+        self, claim: Claim, feed: Feed, pieces: list[Piece], runs: list[int]
+    ) -> Failure | None:
+        """Queue the pieces of one offer, or say why they cannot travel."""
+        receive, route = claim.receive, feed.route
+        slots = any(path.slots for path in self._context.profile.paths)
+        if pieces and not slots and not self._grants.budget.could_fit(receive.size):
             cause = f"its {receive.size} bytes exceed the receiver's quarantine budget"
             return Failure.of(ConfigError, f"{cause}, and cannot be staged: raise either")
-        ranges = leg.estimate_ranges(piece, runs, receive.tables)
-        range_bytes = max(size // ranges, 1)
-        stage_below = settings.stage_below // (_CHEAPER_RANGES if feed.copies else 1)
-        small = ranges > _FEW_RANGES and range_bytes < stage_below
-        if self._isolates(receive, feed) or (small and room and feed.session.profile.staging.slots):
-            self._queue((feed, _Way.STAGED), claim).append((piece, room))
-        else:
-            # A little over half, so that rounding down to whole pages leaves no third piece.
-            half = max(size * 33 // 64, _SMALLEST_PIECE)
-            most = min(range_bytes * _PIECE_RANGES, leg.narrowest * MAX_GRANT_RANGES)
-            limit = min(half, _LARGEST_PIECE, most)
-            self._queue((feed, _in_place(size)), claim).append((piece, limit))
+        can_gather = slots and any(path.slots for path in feed.session.profile.paths)
+        for part in _parts_of(route, pieces):
+            if can_gather and feed.stage_below:
+                legs = ((route.legs[piece.leg], piece) for piece in part.pieces)
+                ranges = sum(leg.estimate_ranges(each, runs, receive.tables) for leg, each in legs)
+                part.staged = ranges > _FEW_RANGES and part.size < ranges * feed.stage_below
+            claim.parts[part] = None
+            self.queue(claim, feed, part)
         return None
+
+    def grant_early(self, claim: Claim, feed: Feed) -> messages.Grant | None:
+        """Grant all that a claim wants before any of it is offered, where that ties up nothing."""
+        if not (connection := feed.connection) or not connection.mapped or claim.early is not None:
+            return None
+        layers, tokens = feed.route.source.layers, claim.receive.ticket.tokens
+        pieces = filling.pieces_of(claim, [layers[0], layers[-1]], [0, 0], [tokens, tokens])
+        if len(parts := list(_parts_of(feed.route, pieces))) != 1:
+            return None
+        claim.early = parts[0]
+        loan = self._grants.borrow(connection, feed.session.counterpart, small=False)
+        message = self._grants.publish(claim, feed, connection, claim.early, loan)
+        feed.early.add(message.grant)
+        return message
+
+    def queue(self, claim: Claim, feed: Feed, part: Part, *, again: bool = False) -> None:
+        lane = _Lane(feed, part.size - part.start <= SMALL_JOB, part.staged)
+        parts = self._lanes.setdefault(lane, OrderedDict()).setdefault(claim, deque())
+        (parts.appendleft if again else parts.append)(part)
 
     def publish(self) -> None:
         """Grant all that windows, slots and budgets allow, peers and claims taking turns."""
+        if self._lanes:
+            for slots in self._grants.slots.values():
+                slots.new_round()
         while self._lanes and sum(map(self._publish_one, list(self._lanes))):
             pass
 
     def withdraw(self, claim: Claim, feed: Feed) -> None:
         """Stop granting for `claim`."""
-        for way in _Way:
-            self._dequeue((feed, way), claim)
-
-    def grant_again(self, claim: Claim, feed: Feed, piece: Piece, *, staged: bool) -> None:
-        """Queue a piece that was not written."""
-        size = feed.route.legs[piece.leg].size(piece)
-        self._queue((feed, _Way.STAGED if staged else _in_place(size)), claim).appendleft(
-            (piece, size)
-        )
+        for lane in [
+            _Lane(feed, small, staged) for small in (False, True) for staged in (False, True)
+        ]:
+            if (waiting := self._lanes.get(lane)) and waiting.pop(claim, None) and not waiting:
+                del self._lanes[lane]
 
     def _publish_one(self, lane: _Lane) -> bool:
-        feed, way = lane
-        staged, window_full = way is _Way.STAGED, len(feed.unreported) >= MAX_OPEN_GRANTS
-        if way is _Way.LARGE:
-            large = sum(grant.size > SMALL_PIECE for grant in feed.grants.values())
-            window_full |= feed.granted >= _GRANTED_BYTES or large >= _LARGE_GRANTS
-        if feed.connection is None or window_full or lane not in self._lanes:
+        feed, window = lane.feed, MAX_OPEN_GRANTS if lane.small else _LARGE_GRANTS
+        connection = feed.connection
+        if connection is None or len(feed.unreported) - len(feed.early) >= window:
             return False
-        slots, budget, peer = self._grants.slots, self._grants.budget, feed.session.counterpart
         claim = next(iter(self._lanes[lane]))
-        gets_slot = staged and budget.fits_slot(peer) and slots.available_to(peer)
-        if not gets_slot:
-            if staged and not slots.lost_to(peer):
-                return False
-            if staged and self._isolates(claim.receive, feed):
-                cause = "stalled peers hold every slot, so isolated receives wait: see spare_bytes"
-                self._context.warn_rarely("slots_exhausted", cause=cause)
-                return False
-            if not budget.fits_pages(claim, peer):
-                return not staged and self._stage_instead(claim, lane)
-        queue = self._dequeue(lane, claim)
-        whole, limit = queue.popleft()
-        piece, *rest = feed.route.legs[whole.leg].cut(whole, limit, staged=staged)
-        queue.extendleft((part, limit) for part in reversed(rest))
-        if queue:
-            self._lanes.setdefault(lane, OrderedDict())[claim] = queue
-        self._grants.publish(claim, feed, feed.connection, piece, gets_slot=gets_slot)
-        return True
-
-    def _isolates(self, receive: Receive, feed: Feed) -> bool:
-        """Whether the pages of `receive` may never be granted to this writer."""
-        isolation = self._context.settings.isolation
-        return (
-            isolation == "always"
-            or self._context.profile.staging.required
-            or feed.session.profile.staging.required
-            or (isolation == "when_needed" and not feed.revocable)
-            or not self._grants.budget.could_fit(receive.size)
-        )
-
-    def _stage_instead(self, claim: Claim, lane: _Lane) -> bool:
-        """The budget has no room for the pages. Unless some is about to return, expose a slot."""
-        feed, _ = lane
-        if any(grant.slot is None and not grant.orphaned for grant in feed.grants.values()):
+        if not (target := self._target(lane, claim, connection)):
             return False
-        pieces = [piece for piece, _ in self._lanes[lane][claim]]
-        rooms = [self._slot_room(feed, feed.route.legs[piece.leg]) for piece in pieces]
-        if all(rooms):
-            self._dequeue(lane, claim)
-            self._queue((feed, _Way.STAGED), claim).extend(zip(pieces, rooms, strict=True))
-        return all(rooms)
-
-    def _slot_room(self, feed: Feed, leg: Leg) -> int:
-        """The bytes of the largest staged piece, or 0 if there can be none."""
-        ours, theirs = self._context.profile.staging, feed.session.profile.staging
-        if not ours.slots or leg.widest_cell > ours.slot_bytes:
-            return 0
-        gathers = theirs.slots and leg.widest_cell <= theirs.slot_bytes
-        room = min(ours.slot_bytes, theirs.slot_bytes) if gathers else ours.slot_bytes
-        return min(room, leg.narrowest * MAX_GRANT_RANGES)
-
-    def _queue(self, lane: _Lane, claim: Claim) -> _Queue:
-        return self._lanes.setdefault(lane, OrderedDict()).setdefault(claim, deque())
-
-    def _dequeue(self, lane: _Lane, claim: Claim) -> _Queue:
-        """Take a claim out of its lane, and send the lane to the back."""
-        waiting = self._lanes.pop(lane, OrderedDict())
-        queue = waiting.pop(claim, deque())
+        waiting = self._lanes.pop(lane)  # the lane and the claim both go to the back
+        parts = waiting.pop(claim)
+        part = parts.popleft()
+        if parts:
+            waiting[claim] = parts
         if waiting:
             self._lanes[lane] = waiting
-        return queue
+        loan = target if isinstance(target, Loan) else None
+        feed.session.post(self._grants.publish(claim, feed, connection, part, loan))
+        claim.receive.granted()
+        return True
+
+    def _target(self, lane: _Lane, claim: Claim, connection: Connection) -> Loan | bool:
+        """Return slots for the claim's next part, or whether its pages may be exposed now."""
+        feed, budget = lane.feed, self._grants.budget
+        peer = feed.session.counterpart
+        exposable = (
+            connection.ours.pages
+            and connection.theirs.pages
+            and self._context.settings.isolation != "always"
+            and budget.could_fit(claim.receive.size)
+        )
+        fits = exposable and budget.fits_pages(claim, peer)
+        if not connection.ours.slots or (fits and not lane.staged):
+            return fits
+        if exposable and not (lane.staged or lane.small) and _will_refund(feed):
+            return False
+        if loan := self._grants.borrow(connection, peer, small=lane.small):
+            return loan
+        if not self._grants.slots[connection.ours.name].lost_to(peer):
+            return False
+        if connection.inlet.path.revocation is Revocation.WITH_WRITER:
+            feed.reconnect()  # over a path whose slots do come back
+        elif not exposable:
+            cause = "stalled peers hold every slot, so isolated receives wait: see spare_bytes"
+            self._context.warn_rarely("slots_exhausted", cause=cause)
+        return fits
 
 
-def _in_place(size: int) -> _Way:
-    return _Way.SMALL if size <= SMALL_PIECE else _Way.LARGE
+def _will_refund(feed: Feed) -> bool:
+    """Whether a healthy grant is about to make room in the budget for pages."""
+    return any(not grant.staged and not grant.orphaned for grant in feed.grants.values())
+
+
+def _parts_of(route: Route, pieces: list[Piece]) -> Iterator[Part]:
+    """Put the pieces into as few parts as the limits on a grant allow, which is usually one."""
+    groups: list[list[Piece]] = []
+    room = 0
+    for whole in pieces:
+        leg = route.legs[whole.leg]
+        for piece in leg.cut(whole):
+            if (room := room - leg.offsets(piece)) < 0 or len(groups[-1]) == MAX_GRANT_PIECES:
+                groups.append([])
+                room = MAX_OFFSETS - leg.offsets(piece)
+            groups[-1].append(piece)
+    for group in groups:
+        spans = [route.legs[piece.leg].layer_span(piece) for piece in group]
+        layers = min(first for first, _ in spans), max(last for _, last in spans)
+        yield Part(group, route.size(group), layers, staged=False)

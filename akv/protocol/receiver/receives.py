@@ -1,5 +1,6 @@
 """Admitting receives, following their claims, and ending them."""
 
+from akv.copy.orders import Ended, Look
 from akv.errors import (
     ChecksumError,
     OverloadedError,
@@ -8,24 +9,22 @@ from akv.errors import (
     TransportError,
 )
 from akv.protocol import messages
-from akv.protocol.actions import Progress
 from akv.protocol.context import Context
 from akv.protocol.messages import Failure, Fate, Fence, Finish, Intent, Offer
 from akv.protocol.receiver import filling
 from akv.protocol.receiver.grants import Grants
 from akv.protocol.receiver.publication import Publisher
-from akv.protocol.receiver.records import Claim, Feed, Grant, Receive
-from akv.protocol.states import ClaimState
+from akv.protocol.receiver.records import Claim, Feed, Grant, Part, Receive
+from akv.protocol.states import ClaimState, GrantState
 from akv.ticket import Ticket, TicketId, endpoints_of, id_of
 
-_NOT_WRITTEN = Failure.of(TransportError, "the sender did not write a piece that it was granted")
-_CUT = Failure.of(TransportError, "a write made no progress, and its connection had to be closed")
+_NOT_WRITTEN = Failure.of(TransportError, "the sender did not write what it was granted")
 
 
 class Receives:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self.grants = Grants(context, lambda grant: self._fail(grant, _CUT))
+        self.grants = Grants(context, self._on_settled)
         self._publisher = Publisher(context, self.grants)
         self._open: dict[Receive, None] = {}
         self._expecting: dict[TicketId, Receive] = {}
@@ -86,15 +85,18 @@ class Receives:
         receive = claim.receive
         if self._context.profile.team.size == 1:  # with nobody to keep in step, each is a new one
             receive.turn = next(self._context.ids)
-        feeds = [each.feed for each in receive.claims if each.feed is not None]
-        feed.session.post(wish_of(claim, receive.intent))
+        feeds, failure = [each.feed for each in receive.claims if each.feed is not None], None
         # A lone source of a first contact may be one rank of several.
         whole = receive.intent is Intent.CONTACT and isinstance(receive.ticket.source, tuple)
-        if len(feeds) == len(receive.claims) and (whole or receive.intent is Intent.TAKE):
-            if failure := filling.share_out(receive, feeds, self._context.profile):
-                self.end(receive, failure, claim)
-            else:
-                self._advance(receive)
+        if known := len(feeds) == len(receive.claims) and (whole or receive.intent is Intent.TAKE):
+            failure = filling.share_out(receive, feeds, self._context.profile)
+        hurries = known and failure is None and receive.intent is Intent.TAKE and len(feeds) == 1
+        early = self._publisher.grant_early(claim, feed) if hurries and receive.ready else None
+        feed.session.post(wish_of(claim, receive.intent, early=early))
+        if failure is not None:
+            self.end(receive, failure, claim)
+        elif known:
+            self._advance(receive)
 
     def on_noted(self, claim: Claim) -> None:
         receive = claim.receive
@@ -123,6 +125,8 @@ class Receives:
         if last is None:
             claim.machine.move(ClaimState.OFFERED)
         claim.offer, receive.trace = offer, receive.trace or offer.trace
+        if last is None and claim.early is not None:
+            self._judge_early(claim, claim.early, offer)
         self._advance(receive, claim)
 
     def ready(self, receive: Receive) -> None:
@@ -131,43 +135,45 @@ class Receives:
 
     def has_layer(self, receive: Receive, layer: int) -> bool:
         """If it has not, a `Progress` follows when that may have changed."""
-        buffers = self._context.profile.layout.buffers
-        numbers = [number for number, buffer in enumerate(buffers) if buffer.layer == layer]
-        arrived = receive.begun and not receive.lacking[numbers].any()
-        receive.watched |= not arrived
-        return arrived
+        if receive.begun and not any(filling.lacks(claim, layer) for claim in receive.claims):
+            return True
+        receive.watched = True
+        for claim in receive.claims:
+            for part in claim.parts:
+                if part.grant is not None:
+                    self.grants.follow(part.grant)
+        return False
 
     def on_report(self, feed: Feed, number: int, fate: Fate, checksum: bytes = b"") -> None:
         feed.unreported.remove(number)
+        feed.early.discard(number)
+        if feed.connection is not None and feed.connection.mapped:  # even if it has been settled
+            self.grants.inlets.tell(feed.connection.inlet, Look(feed.connection.number))
         if (grant := feed.grants.get(number)) is None:
             return  # we revoked it first
-        if fate is Fate.REVOKED:
-            self._fail(grant, _NOT_WRITTEN)
-            grant.writer_stopped = True
-            self.grants.pursue(grant)
-            return
-        if fate is Fate.NOT_SUBMITTED and grant.connection is feed.connection:
-            self._fail(grant, _NOT_WRITTEN)
-        elif fate is Fate.NOT_SUBMITTED and not grant.orphaned:  # a rotation overtook it
-            self._publisher.grant_again(
-                grant.claim, feed, grant.piece, staged=grant.slot is not None
-            )
-        self.grants.writer_finished(grant, done=fate is Fate.DONE, checksum=checksum)
-        self._complete_if_whole(grant.claim)
+        if fate is not Fate.DONE and not grant.connection.dropped and not grant.revoked:
+            self._fail(grant, _NOT_WRITTEN)  # granting it again would change nothing
+        if number in feed.grants:
+            self.grants.on_report(grant, fate, checksum)
 
-    def on_scattered(self, grant: Grant, error: str | None, *, intact: bool) -> None:
-        if error is not None:
-            cause = f"the receiver could not scatter a slot: {error}"
+    def on_ended(self, event: Ended) -> None:
+        grant = self.grants[event.job]
+        if event.error is not None:
+            cause = f"the receiver could not scatter a slot: {event.error}"
             self._fail(grant, Failure.of(TransportError, cause))
-        elif not intact:
-            layers = grant.leg.layers(grant.piece)
-            how = "in place" if grant.slot is None else "staged"
-            cause = (
-                f"{grant.size} bytes of layers {layers[0]} to {layers[-1]}, written {how}, differ"
-            )
+        self.grants.on_ended(grant, event.position)
+
+    def on_hashed(self, job: int, checksum: bytes, error: str | None) -> None:
+        grant = self.grants[job]
+        if error is not None:
+            cause = f"the receiver could not take a checksum: {error}"
+            self._fail(grant, Failure.of(TransportError, cause))
+        elif checksum != grant.checksum:
+            part, how = grant.part, "staged" if grant.staged else "in place"
+            first, last = part.layers
+            cause = f"{part.size} bytes of layers {first} to {last}, written {how}, differ"
             self._fail(grant, Failure.of(ChecksumError, f"{cause} from the sender's"))
-        self.grants.settle(grant, arrived=error is None and intact)
-        self._complete_if_whole(grant.claim)
+        self.grants.settle(grant)
 
     def end(self, receive: Receive, failure: Failure | None, cause: Claim | None = None) -> None:
         """Fix the outcome and tell each source. After a failure, that is the fence."""
@@ -193,28 +199,59 @@ class Receives:
     def _fail(self, grant: Grant, failure: Failure) -> None:
         self.end(grant.claim.receive, failure, grant.claim)
 
+    def _judge_early(self, claim: Claim, part: Part, offer: Offer) -> None:
+        """Count the grant that went with a claim, if the sender is serving it."""
+        grant = part.grant
+        assert grant is not None
+        if offer.aux is None or grant.machine.state is not GrantState.PUBLISHED:
+            self.grants.abandon(grant)
+            return
+        claim.early, claim.asked, claim.parts[part] = None, offer.ready, None
+        claim.receive.granted()
+        if claim.receive.watched:
+            self.grants.follow(grant)
+
+    def _on_settled(self, grant: Grant) -> None:
+        """Count what a grant has placed, and grant the rest again."""
+        claim, part, receive = grant.claim, grant.part, grant.claim.receive
+        if claim.closed:
+            return
+        if claim.early is part:  # nothing says that its bytes are of the send that we will get
+            claim.early = None
+            self._advance(receive, claim)
+        elif grant.fate is Fate.DONE and grant.placed == part.size:
+            del claim.parts[part]
+            claim.moved += part.size
+            receive.moved += part.size
+            self.grants.progress(receive)
+            self._complete_if_whole(claim)
+        else:
+            part.start = grant.placed or 0
+            self._publisher.queue(claim, grant.feed, part, again=True)
+
     def _advance(self, receive: Receive, offered: Claim | None = None) -> None:
         """Queue what has been offered, once every source is known and the pages may be written."""
         claims = [offered] if offered and receive.begun else list(receive.claims)
         if not receive.begun:
             if not (receive.ready and all(c.feed for c in claims) and any(c.offer for c in claims)):
                 return
-            filling.begin(receive)
-            if receive.watched:  # `have` may cover a layer
-                self._context.actions.append(Progress(receive.id))
+            receive.begun = True
+            self.grants.progress(receive)  # `have` may cover a layer
         for claim in claims:
-            if claim.feed is not None and claim.offer is not None:
-                layers = claim.feed.route.source.layers
-                for piece in filling.newly_ready(claim, layers, claim.offer.ready):
-                    failure = self._publisher.schedule(claim, claim.feed, piece, claim.offer.runs)
-                    if failure is not None:
-                        self.end(receive, failure, claim)
-                        return
-                self._complete_if_whole(claim)
+            feed, offer = claim.feed, claim.offer
+            if feed is None or offer is None or claim.early is not None:
+                continue
+            if claim.asked is not offer.ready:
+                before, claim.asked = claim.asked or [0] * len(offer.ready), offer.ready
+                pieces = filling.pieces_of(claim, feed.route.source.layers, before, offer.ready)
+                if failure := self._publisher.schedule(claim, feed, pieces, offer.runs):
+                    self.end(receive, failure, claim)
+                    return
+            self._complete_if_whole(claim)
 
     def _complete_if_whole(self, claim: Claim) -> None:
         """A source with no share is waited for too: it may have the payload."""
-        if not claim.closed and not claim.lacking and claim.offer and claim.offer.aux is not None:
+        if not claim.closed and not claim.parts and claim.offer and claim.offer.aux is not None:
             claim.complete = True
             if all(claim.complete for claim in claim.receive.claims):
                 self.end(claim.receive, None, claim)
@@ -224,27 +261,36 @@ class Receives:
         del self._claims[claim.source.address][claim.id]
         if not self._claims[claim.source.address]:
             del self._claims[claim.source.address]
+        for part in *claim.parts, claim.early:
+            if part is not None and part.grant is not None:
+                self.grants.abandon(part.grant)
         if (feed := claim.feed) is None:
             return
         if failure is not None:
             self._publisher.withdraw(claim, feed)
-            self.grants.quarantine(claim, feed)
         if feed.session.live and claim.receive.intent in (Intent.TAKE, Intent.EXPECT):
-            feed.session.post(Finish(claim.id) if failure is None else Fence(claim.id, failure))
+            last = Finish(claim.id, claim.moved) if failure is None else Fence(claim.id, failure)
+            feed.session.post(last)
 
     def _expire(self, receive: Receive, timeout: float) -> None:
         # The claim that has come least far is the one that the others wait for.
         claim = min(receive.claims, key=lambda claim: (claim.complete, claim.machine.state.value))
+        lacking = sum(part.size - part.start for part in claim.parts)
         awaited = {
             ClaimState.QUEUED: "first contact: is the source running there, and do the keys match?",
             ClaimState.WAITING: "the source to send it",
-            ClaimState.OFFERED: f"{claim.lacking} bytes" if claim.lacking else "the send to finish",
+            ClaimState.OFFERED: f"up to {lacking} bytes" if lacking else "the send to finish",
         }[claim.machine.state]
         cause = f"the receiver timed out after {timeout:g} s, waiting for {awaited}"
         self.end(receive, Failure.of(TransferTimeoutError, cause), claim)
 
 
-def wish_of(claim: Claim, intent: Intent, failure: Failure | None = None) -> messages.Claim:
+def wish_of(
+    claim: Claim,
+    intent: Intent,
+    failure: Failure | None = None,
+    early: messages.Grant | None = None,
+) -> messages.Claim:
     ticket = claim.receive.ticket
     return messages.Claim(
         claim.id,
@@ -256,6 +302,7 @@ def wish_of(claim: Claim, intent: Intent, failure: Failure | None = None) -> mes
         claim.source.incarnation,
         claim.receive.turn,
         failure,
+        early,
     )
 
 

@@ -1,18 +1,17 @@
 """The receiver's records: a receive, its claim on each source, and the grants that fill it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from akv.backends.transport import Revokes
-from akv.cache.layout import Ints, Tables
-from akv.planning.leg import Leg, Piece
+from akv.backends.transport import Revocation
+from akv.cache.layout import Tables
+from akv.planning.description import Copy
+from akv.planning.leg import Piece
 from akv.planning.route import Route
 from akv.planning.shares import Deal, Share
 from akv.protocol.context import Context
 from akv.protocol.gateways import Gateway
-from akv.protocol.messages import Intent, Offer
-from akv.protocol.peers import Peer
+from akv.protocol.messages import Fate, Intent, Offer, PathProfile
 from akv.protocol.request import Request
 from akv.protocol.session import Session
 from akv.protocol.states import CLAIM, GRANT, ClaimState, GrantState, Machine
@@ -32,15 +31,13 @@ class Receive(Request):
         intent: Intent,
     ) -> None:
         super().__init__(context, registry, ticket, tables)
-        layout = context.profile.layout
-        self.size = layout.size(tables)
+        self.size = context.profile.layout.size(tables)
         self.have = have  # tokens, in each group
         self.intent = intent
         self.turn = self.id
         self.ready = True  # the device has finished with its pages
         self.checked = False
-        self.begun = False
-        self.lacking = np.zeros(len(layout.buffers) if tables else 0, np.int64)  # once it has begun
+        self.begun = False  # its shares are fixed, and some may have been granted
         self.watched = False  # someone awaits a layer
         self.in_place = 0  # claims that have unsettled grants of its pages
         self.claims: list[Claim] = []
@@ -49,22 +46,20 @@ class Receive(Request):
 Inlet = Gateway["Grant"]
 
 
-def revokes(inlet: Inlet, writer: Peer) -> bool:
-    """Whether closing `inlet` stops `writer`, with no help from it."""
-    return inlet.revokes is Revokes.ANY_WRITER or (
-        inlet.revokes is Revokes.OTHER_HOSTS and writer.elsewhere
-    )
-
-
-def copies(inlet: Inlet, writer: Peer) -> bool:
-    """Whether a write is probably a copy between host memories, which no release may rest on."""
-    return inlet.revokes is Revokes.OTHER_HOSTS and not writer.elsewhere
-
-
 @dataclass(eq=False)
 class Connection:
     number: int
     inlet: Inlet
+    ours: PathProfile
+    theirs: PathProfile
+    grants: dict[int, "Grant"] = field(default_factory=dict)  # those whose bytes may arrive
+    broke: bool = False  # before its probe had landed
+    dropped: bool = False
+
+    @property
+    def mapped(self) -> bool:
+        """Whether it has slots of its own, which the sender maps."""
+        return self.ours.address is None
 
 
 @dataclass(eq=False)
@@ -73,13 +68,31 @@ class Feed:
 
     session: Session
     route: Route
+    reconnect: Callable[[], None]
     connection: Connection | None = None  # the one that grants name, once its probe has landed
-    revocable: bool = False
-    copies: bool = False
+    stage_below: int = 0
     grants: dict[int, "Grant"] = field(default_factory=dict)  # those whose bytes may arrive
-    granted: int = 0  # bytes in those
     unreported: set[int] = field(default_factory=set)  # a revoked grant may still be reported
+    early: set[int] = field(default_factory=set)  # of those, the ones that went with their claims
     deals: dict[tuple[Route, ...], Deal] = field(default_factory=dict)  # where it is listed first
+
+
+@dataclass(eq=False)
+class Part:
+    """What one grant covers, which is usually a whole offer. If that is revoked, so does the next.
+
+    Attributes:
+        layers: The lowest that it has not completed, and its highest.
+        staged: It would move faster through slots than in place.
+        start: How many of its bytes are in the pages from earlier grants.
+    """
+
+    pieces: list[Piece]
+    size: int
+    layers: tuple[int, int]
+    staged: bool
+    start: int = 0
+    grant: "Grant | None" = None
 
 
 @dataclass(eq=False)
@@ -94,7 +107,9 @@ class Claim:
     asked: list[int] | None = None  # how much of each layer has been queued
     complete: bool = False
     in_place: int = 0  # unsettled grants of its pages
-    lacking: int = 0  # bytes not yet in the pages
+    parts: dict[Part, None] = field(default_factory=dict)  # queued or granted, and not complete
+    early: Part | None = None  # granted with the claim, until the first offer or its settling
+    moved: int = 0
 
     @property
     def closed(self) -> bool:
@@ -111,24 +126,32 @@ class Grant:
     claim: Claim
     feed: Feed
     connection: Connection
-    leg: Leg
-    piece: Piece
-    pages: Ints
-    size: int
-    slot: int | None = None
+    part: Part
+    describe: Callable[[], Copy]
+    staged: bool
     machine: Machine[GrantState] = field(default_factory=lambda: Machine(GRANT))
+    placed: int | None = None  # bytes of its part, once the copy engine has ended its job
+    fate: Fate | None = None  # once the writer has reported it
+    revoked: bool = False
+    holds_pages: bool = True  # a staged one lets go of them once its receive and its job have ended
+    checksum: bytes = b""  # the writer's
+    followed: bool = False  # the copy engine reports its layers
     timer: int | None = None
     overdue: bool = False
-    writer_stopped: bool = False  # it stores no more, but the network may still have its bytes
 
     @property
     def inlet(self) -> Inlet:
         return self.connection.inlet
 
     @property
+    def sealed(self) -> bool:
+        """Whether there is proof that no writer can store any more of its bytes."""
+        return self.revoked or self.fate in (Fate.DONE, Fate.STOPPED)
+
+    @property
     def revocable(self) -> bool:
-        """Whether the end of its inlet settles it."""
-        return self.writer_stopped or revokes(self.inlet, self.feed.session.counterpart)
+        """Whether the end of its inlet seals it."""
+        return self.fate is not None or self.inlet.path.revocation is not Revocation.WITH_WRITER
 
     @property
     def peer(self) -> str:
@@ -144,9 +167,9 @@ class Grant:
 
     @property
     def missing(self) -> str:
-        if self.machine.state is GrantState.SCATTERING:
+        if self.sealed:
             return "the end of a local copy"
-        if self.writer_stopped:
+        if self.fate is Fate.REVOKED:
             return f"the closing of the connection that carried grant {self.id}"
         other = "the closing of its connection" if self.revocable else "its exit (confirm_dead)"
         return f"the writer's report on grant {self.id}, or {other}"

@@ -2,8 +2,11 @@
 
 from typing import Protocol
 
+from akv.backends.transport import Revocation
+from akv.copy.orders import Broken
 from akv.errors import PeerLostError, ProtocolError, SourceRestartedError, TransportError
 from akv.planning.route import Route
+from akv.protocol.actions import Invite
 from akv.protocol.context import Context
 from akv.protocol.messages import (
     Bye,
@@ -22,13 +25,18 @@ from akv.protocol.messages import (
 )
 from akv.protocol.peers import Peers
 from akv.protocol.receiver.receives import Receives, wish_of
-from akv.protocol.receiver.records import Claim, Connection, Feed, copies, revokes
-from akv.protocol.session import Session, refusal
+from akv.protocol.receiver.records import Claim, Connection, Feed
+from akv.protocol.session import Session, common_paths, refusal
 from akv.protocol.states import ClaimState, SessionState
+
+_FIRST_TRIES = 3  # of every path, before first contact fails
+_PAUSE = 0.25  # between two such tries
 
 
 class Owner(Protocol):
     """The dialler."""
+
+    connections: dict[int, "ReceiverSession"]
 
     def dial(self, claim: Claim) -> None: ...
 
@@ -53,10 +61,12 @@ class ReceiverSession(Session):
         self._address = address
         self._feed: Feed | None = None
         self._connection: Connection | None = None  # the last that we asked for
+        self._tried: set[str] = set()  # paths, since a probe last landed or the last pause
+        self._tries = 0
         if refused := refusal(peer, context.profile):
             self._refuse(refused)
         else:
-            self._feed = Feed(self, Route(peer.layout, context.profile.layout))
+            self._feed = Feed(self, Route(peer.layout, context.profile.layout), self._connect)
             self._connect()
 
     @property
@@ -81,48 +91,93 @@ class ReceiverSession(Session):
 
     def gateway_opened(self) -> None:
         if (connection := self._connection) is not None:
-            self.post(Connect(connection.number, connection.inlet.metadata))
-            self._grants.count_probes(connection.inlet, 0)  # so that it is told what to expect
+            self._context.actions.append(Invite(connection.inlet.id, connection.number))
+
+    def invited(self, invitation: bytes) -> None:
+        if (connection := self._connection) is not None:
+            name, metadata = connection.ours.name, connection.inlet.metadata
+            self.post(Connect(connection.number, name, invitation, metadata))
 
     def gateway_failed(self, error: str) -> None:
-        self.fail(Failure.of(TransportError, f"the receiver's transport cannot receive: {error}"))
+        self._try_another(f"the receiver's transport cannot receive: {error}")
 
     def gateway_retired(self) -> None:
         self._connect()
 
+    def broken(self, event: Broken) -> None:
+        if event.violation:
+            self.fail(Failure.of(ProtocolError, event.cause))
+        elif self._feed is not None and self._feed.connection is not None:
+            self._connect()
+        elif self._connection is not None:
+            self._connection.broke = True  # the sender's word on its probe says more, and will come
+
     def _connect(self) -> None:
         """Grant nothing more until a probe has landed in an inlet that is still open."""
         self._disconnect()
-        inlet = self._grants.inlets.join(self)
-        self._connection = Connection(next(self._context.ids), inlet)
-        self._grants.count_probes(inlet, 1)
+        if not self.live:
+            return
         self._await_probe()
+        context = self._context
+        names = filter(self._suits, common_paths(self.profile, context.profile))
+        if (name := next((each for each in names if each not in self._tried), None)) is None:
+            self._pause()
+            return
+        ours, theirs = context.profile.path(name), self.profile.path(name)
+        assert ours is not None and theirs is not None  # noqa: PT018
+        inlet = self._grants.inlets.join(self, context.paths[name])
+        self._connection = Connection(next(context.ids), inlet, ours, theirs)
+        self._owner.connections[self._connection.number] = self
         if inlet.usable:
             self.gateway_opened()
+
+    def _suits(self, name: str) -> bool:
+        ours, peer = self._context.profile.path(name), self.counterpart
+        if self._context.paths[name].revocation is Revocation.WITH_WRITER:
+            return peer.watched and not self._grants.slots[name].lost_to(peer)
+        return not (ours and ours.address is None and peer.elsewhere)
+
+    def _try_another(self, error: str) -> None:
+        if (connection := self._connection) is not None:
+            self._tried.add(connection.ours.name)
+            self._probe_error = error
+            fields = {"peer": self.peer, "path": connection.ours.name, "cause": error}
+            self._context.log("debug" if self._tries else "info", "path_failed", **fields)
+            self._connect()
+
+    def _pause(self) -> None:
+        """Every path has failed. A peer that was reached before gets until `peer_timeout`."""
+        self._tried, self._tries = set(), self._tries + 1
+        if self.state is SessionState.PROBING and self._tries >= _FIRST_TRIES:
+            cause = self._probe_error or "none of their common paths suits this sender"
+            self.fail(Failure.of(TransportError, cause))
+        else:
+            self._context.after(_PAUSE, self._connect)
 
     def _disconnect(self) -> None:
         connection, self._connection = self._connection, None
         if connection is not None and self._feed is not None:
-            if not (connected := self._feed.connection is not None):
-                self._grants.count_probes(connection.inlet, -1)
-            self._feed.connection = None
+            connected, self._feed.connection = self._feed.connection is not None, None
+            del self._owner.connections[connection.number]
+            self._grants.drop(connection)
             self._grants.inlets.leave(self, connection.inlet, connected=connected)
 
-    def _on_connected(self, feed: Feed, connection: Connection, error: str | None) -> None:
+    def _on_connected(self, feed: Feed, connection: Connection, message: Connected) -> None:
         if feed.connection is not None or not connection.inlet.usable:
             raise ProtocolError("the sender sent Connected out of turn")
-        if error is not None:
-            cause = f"the sender's transport cannot reach the receiver: {error}"
-            self.fail(Failure.of(TransportError, cause))
+        if message.error is not None:
+            self._try_another(f"the sender's transport cannot reach the receiver: {message.error}")
             return
-        feed.connection, feed.revocable = connection, revokes(connection.inlet, self.counterpart)
-        feed.copies = copies(connection.inlet, self.counterpart)
-        self._grants.count_probes(connection.inlet, -1)
-        self._probe_landed()
-        if self.state is SessionState.PROBING:
-            self._open(role="sender")
-            for queued in self._receives.claims_on(self._address):
-                self.announce(queued)
+        if connection.broke or not self._suits(connection.ours.name):
+            self._try_another("the connection could not be kept")
+            return
+        chosen, first = self._context.settings.stage_below, self.state is SessionState.PROBING
+        feed.connection = connection
+        feed.stage_below = message.stage_below if chosen is None else chosen
+        self._tried, self._tries = set(), 0
+        self._probe_landed(connection.ours.name, role="sender")
+        for queued in self._receives.claims_on(self._address) if first else ():
+            self.announce(queued)
 
     def _refuse(self, failure: Failure) -> None:
         self._context.log("warning", "peer_refused", peer=self.peer, cause=failure.cause)
@@ -142,15 +197,16 @@ class ReceiverSession(Session):
                 # Giving up on our silence is a verdict on the past: we are evidently here.
                 gave_up = message.failure.kind == PeerLostError.__name__
                 self.close(message.failure, recoverable=gave_up and self.state is SessionState.OPEN)
-                self._report_from(message.admitted, Fate.NOT_SUBMITTED)
-            case _ if feed is None or connection is None:
+                self._report_from(message.admitted, Fate.STOPPED)
+            case _ if feed is None or not self.live:
                 pass  # our goodbye has answered whatever this is
-            case Connected() | Reconnect() if message.connection != connection.number:
-                pass  # we have moved on
-            case Connected():
-                self._on_connected(feed, connection, message.error)
-            case Reconnect():
-                self._connect()
+            case Connected() | Reconnect():
+                if connection is None or message.connection != connection.number:
+                    pass  # we have moved on
+                elif isinstance(message, Connected):
+                    self._on_connected(feed, connection, message)
+                else:
+                    self._connect()
             case Noted() | Offer() | Refuse() if self.state is SessionState.OPEN:
                 claim = self._receives.claim(self._address, message.claim)
                 if claim is not None:  # otherwise it has ended here, and the sender will hear so

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass, field
 
-from akv.planning.leg import Leg, Piece
+from akv.cache.layout import Ints
+from akv.copy.orders import Loan
+from akv.planning.leg import Piece
 from akv.planning.route import Route
 from akv.protocol import messages
-from akv.protocol.actions import InPlace
 from akv.protocol.context import Context
 from akv.protocol.gateways import Gateway
-from akv.protocol.messages import Failure
+from akv.protocol.messages import Failure, PathProfile
 from akv.protocol.request import Request
 from akv.protocol.sender.parties import Party, Seats
 from akv.protocol.session import Session
@@ -47,20 +48,26 @@ class Inbox:
     route: Route | None  # none if the peer is refused
     claims: dict[int, "Claim"] = field(default_factory=dict)
     writes: int = 0  # unsettled
-    started: int = 0  # of those, the ones that have left the queue
-    started_large: int = 0
+    early: int = 0  # of those, the ones that came with their claims
+    connection: "Connection | None" = None  # the last that the receiver asked for
     admitted: int = 0  # every grant numbered below this has been
 
 
 @dataclass(eq=False)
 class Connection:
     id: int
-    number: int  # the receiver's name for it
-    metadata: bytes
+    request: messages.Connect
     outlet: Gateway["Write"]
+    ours: PathProfile
+    theirs: PathProfile
     landed: bool = False
     retired: bool = False
-    writes: int = 0  # that the transport has
+    writes: dict["Write", None] = field(default_factory=dict)  # unsettled
+
+    @property
+    def number(self) -> int:
+        """The receiver's name for it."""
+        return self.request.connection
 
 
 @dataclass(eq=False)
@@ -71,6 +78,8 @@ class Claim:
     send: Send | None = None
     party: Party | None = None
     writes: dict["Write", None] = field(default_factory=dict)
+    early: messages.Grant | None = None  # until the first offer
+    breaks: int = 0  # of its connection, since any of its bytes were written
 
     @property
     def ticket_id(self) -> TicketId:
@@ -96,21 +105,18 @@ class Write:
     claim: Claim
     connection: Connection
     send: Send
-    leg: Leg
-    piece: Piece
-    target: InPlace | int  # the receiver's pages, or the address of its slot
-    checked: bool
+    route: Route
+    pieces: list[Piece]
+    start: int
+    size: int
+    target: list[Ints] | Loan  # the receiver's pages for each piece, or its slots
+    early: bool
     checksum: bytes = b""
-    slot: int | None = None
-    started: bool = False
+    borrows: bool = False  # the connection's loan of send slots
     reads_pages: bool = True
     timer: int | None = None
     overdue: bool = False
     machine: Machine[WriteState] = field(default_factory=lambda: Machine(WRITE))
-
-    @property
-    def size(self) -> int:
-        return self.leg.size(self.piece)
 
     @property
     def peer(self) -> str:
@@ -126,7 +132,6 @@ class Write:
 
     @property
     def missing(self) -> str:
-        if self.machine.state is WriteState.ADMITTED:
+        if self.machine.state is WriteState.HASHING:
             return "the end of a local copy"
-        after = " after an error" if self.machine.state is WriteState.IN_DOUBT else ""
-        return f"the end of the write for grant {self.grant}{after}, or of its connection"
+        return f"the end of the write for grant {self.grant}, or of its connection"

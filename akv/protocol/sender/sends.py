@@ -47,9 +47,9 @@ class _Refusal(NamedTuple):
 
 
 class Sends:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, slots: int) -> None:
         self._context = context
-        self.writes = Writes(context, partial(self.close_claim, refuse=True))
+        self.writes = Writes(context, slots, partial(self.close_claim, refuse=True))
         self._open: dict[TicketId, Send] = {}
         self._early: dict[TicketId, dict[Claim, None]] = {}
         self._unmatched = 0  # claims in `_early`
@@ -98,16 +98,20 @@ class Sends:
         if tables is not send.tables:
             send.tables, send.runs = tables, list(map(count_runs, tables))
         send.aux = aux
-        for claim in send.claims:
-            self._offer(send, claim)
+        for claim in list(send.claims):
+            if not claim.closed:  # a grant that is wrong closes its session
+                self._offer(send, claim)
         self._review(send)
 
     def on_claim(self, inbox: Inbox, wish: messages.Claim) -> None:
         if wish.claim in inbox.claims:
             raise ProtocolError(f"claim {wish.claim} is open already")
         claim = Claim(inbox, wish)
+        if wish.early is not None:
+            self.writes.park(claim, wish.early)
         if failure := self._vet(claim):
             inbox.session.post(Refuse(wish.claim, failure))
+            self.writes.withdraw(claim)
             return
         send = self._open.get(claim.ticket_id)
         if wish.intent in (Intent.TAKE, Intent.EXPECT):
@@ -215,6 +219,7 @@ class Sends:
                 claim.wish.claim, list(send.ready.values()), send.runs, send.aux, send.trace
             )
             claim.inbox.session.post(offer)
+            self.writes.unpark(claim, complete=send.aux is not None)
 
     def _on_decline(self, claim: Claim, send: Send | None) -> None:
         refusal = _Refusal(claim.wish, claim.team, claim.inbox.session.peer)

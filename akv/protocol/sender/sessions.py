@@ -1,14 +1,9 @@
 """The sender's end of sessions: welcoming receivers and passing their messages on."""
 
-from akv.errors import (
-    OverloadedError,
-    PeerLostError,
-    ProtocolError,
-    TransportError,
-    UntrustedPeerError,
-)
+from akv.copy.orders import Broken, Slots
+from akv.errors import OverloadedError, PeerLostError, ProtocolError, UntrustedPeerError
 from akv.planning.route import Route
-from akv.protocol.actions import OpenConnection
+from akv.protocol.actions import Dial
 from akv.protocol.context import Context
 from akv.protocol.messages import (
     Batch,
@@ -34,7 +29,7 @@ from akv.protocol.peers import Peers
 from akv.protocol.sender.records import Connection, Inbox
 from akv.protocol.sender.sends import Sends
 from akv.protocol.sender.writes import Writes
-from akv.protocol.session import Session, refusal
+from akv.protocol.session import Session, common_paths, refusal
 from akv.protocol.states import SessionState
 from akv.ticket import Endpoint
 
@@ -49,7 +44,7 @@ class Listener:
         self.writes = writes
         self.sessions: dict[str, SenderSession] = {}
         self.greeted: dict[tuple[bytes, str], SenderSession] = {}
-        self.connecting: dict[int, SenderSession] = {}
+        self.connections: dict[int, SenderSession] = {}  # by the id of each one's current
         self._farewell: Failure | None = None
 
     def on_packet(self, origin: bytes, packet: Packet) -> None:
@@ -110,7 +105,6 @@ class SenderSession(Session):
         self._listener = listener
         self._writes = listener.writes
         self._greeting = origin, hello.nonce
-        self._connection: Connection | None = None  # the last that the receiver asked for
         self._has_listener = False  # until its first batch: it may have left after its hello
         # A refused peer gets a session too, in which it can only decline: that tells our sends why.
         refused = refusal(context.profile, peer)
@@ -124,30 +118,49 @@ class SenderSession(Session):
         return not self._inbox.writes
 
     def gateway_opened(self) -> None:
-        if (connection := self._connection) is not None:
-            host = Endpoint.parse(self.peer).host.strip("[]")
-            self._listener.connecting[connection.id] = self
+        if (connection := self._inbox.connection) is not None:
+            host, request = Endpoint.parse(self.peer).host.strip("[]"), connection.request
+            slots = Slots(connection.theirs.address, self.profile.slot_bytes)
             self._context.actions.append(
-                OpenConnection(connection.id, connection.outlet.id, host, connection.metadata)
+                Dial(
+                    connection.outlet.id,
+                    connection.id,
+                    host,
+                    request.invitation,
+                    request.metadata,
+                    slots,
+                )
             )
 
     def gateway_failed(self, error: str) -> None:
-        self.fail(Failure.of(TransportError, f"the sender's transport cannot send: {error}"))
+        self._give_up(f"it cannot send: {error}")
 
     def gateway_retired(self) -> None:
         # Only the receiver knows whether its metadata is still current, so it is asked for again.
-        if self._connection is not None:
-            self.post(Reconnect(self._connection.number))
+        if (connection := self._inbox.connection) is not None:
+            self.post(Reconnect(connection.number))
             self._disconnect()
 
-    def connected(self, error: str | None) -> None:
-        """The probe of the current connection is over."""
-        if (connection := self._connection) is None:
-            return
-        connection.landed = error is None
-        self.post(Connected(connection.number, error and error[:1024]))
-        if connection.landed and self.state is SessionState.PROBING:
-            self._open(role="receiver")
+    def probed(self, stage_below: int) -> None:
+        if (connection := self._inbox.connection) is not None:
+            connection.landed = True
+            self.post(Connected(connection.number, None, stage_below))
+            self._probe_landed(connection.ours.name, role="receiver")
+
+    def broken(self, event: Broken) -> None:
+        if event.violation:
+            self.fail(Failure.of(ProtocolError, event.cause))
+        elif (connection := self._inbox.connection) is not None and connection.landed:
+            self.gateway_retired()
+        else:
+            self._give_up(event.cause)
+
+    def _give_up(self, error: str) -> None:
+        """The probe has failed. It is for the receiver to try again, or to try another path."""
+        if (connection := self._inbox.connection) is not None:
+            self._probe_error = error[:1024]
+            self.post(Connected(connection.number, self._probe_error))
+            self._disconnect()
 
     def _handle(self, message: Message) -> None:
         if not self.live:
@@ -159,12 +172,11 @@ class SenderSession(Session):
             case Claim() if is_open or message.intent is Intent.DECLINE:
                 sends.on_claim(inbox, message)
             case Grant():
-                connection = self._connection
-                if not (connection and connection.landed and connection.number == message.via):
-                    raise ProtocolError(f"grant {message.grant} names no connection that we have")
-                self._writes.admit(inbox, connection, message)
+                self._writes.admit(inbox, message)
             case Finish():
                 if claim := inbox.claims.get(message.claim):
+                    if claim.send is not None:
+                        claim.send.moved += message.moved
                     sends.close_claim(claim, None)
             case Fence():
                 if claim := inbox.claims.get(message.claim):
@@ -174,17 +186,23 @@ class SenderSession(Session):
             case _:
                 raise ProtocolError(f"the receiver sent {type(message).__name__} out of turn")
 
-    def _connect(self, connect: Connect) -> None:
+    def _connect(self, request: Connect) -> None:
+        context, name = self._context, request.path
+        ours, theirs = context.profile.path(name), self.profile.path(name)
+        if not (ours and theirs and name in common_paths(context.profile, self.profile)):
+            raise ProtocolError(f"the receiver asked for the path {name!r}, which we cannot use")
         self._disconnect()
-        outlet, number = self._writes.outlets.join(self), next(self._context.ids)
-        self._connection = Connection(number, connect.connection, connect.metadata, outlet)
+        outlet = self._writes.outlets.join(self, context.paths[name])
+        connection = Connection(next(context.ids), request, outlet, ours, theirs)
+        self._inbox.connection, self._listener.connections[connection.id] = connection, self
         if outlet.usable:
             self.gateway_opened()
 
     def _disconnect(self) -> None:
-        if (connection := self._connection) is not None and not connection.retired:
-            self._listener.connecting.pop(connection.id, None)
-            self._writes.retire(self._inbox, connection)
+        connection, self._inbox.connection = self._inbox.connection, None
+        if connection is not None:
+            del self._listener.connections[connection.id]
+            self._writes.retire(connection)
             self._writes.outlets.leave(self, connection.outlet, connected=connection.landed)
 
     def _closing(self, failure: Failure, *, recoverable: bool) -> None:

@@ -2,34 +2,26 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
+from functools import partial
 
-import numpy as np
-
+from akv.copy import orders
+from akv.copy.orders import MOST_SLOTS, SMALL_JOB, Broken, Ended, Loan, Stop
 from akv.errors import ProtocolError, TransportError
-from akv.planning.leg import DESTINATION, SOURCE, Leg, Piece
-from akv.planning.route import Route
-from akv.protocol.actions import CloseConnection, InPlace, Staged, StartWrite
+from akv.planning.description import Copy
+from akv.planning.leg import DESTINATION, SOURCE
+from akv.protocol.actions import Hash
 from akv.protocol.context import Context
 from akv.protocol.gateways import Gateways
-from akv.protocol.messages import (
-    MAX_GRANT_RANGES,
-    MAX_OPEN_GRANTS,
-    SMALL_PIECE,
-    Failure,
-    Fate,
-    Grant,
-    Report,
-)
-from akv.protocol.sender.records import Claim, Connection, Inbox, Send, Write
-from akv.protocol.slots import Slots
+from akv.protocol.messages import MAX_OPEN_GRANTS, Failure, Fate, Grant, Report
+from akv.protocol.sender.records import Claim, Connection, Inbox, Write
+from akv.protocol.sender.vetting import size_of, target_of
+from akv.protocol.slots import SlotLender
 from akv.protocol.states import ClaimState, WriteState
 
-# Per session. Whatever has been handed to a transport is in doubt if the peer dies, and can no
-# longer be fenced, so it gets only enough to keep it busy.
-_MAX_STARTED, _MAX_LARGE = 8, 6
+_MOST_BREAKS = 5  # in a row, under one claim's writes: a fault that is not the link's must end it
 _FATES = {
     WriteState.DONE: Fate.DONE,
-    WriteState.NOT_SUBMITTED: Fate.NOT_SUBMITTED,
+    WriteState.STOPPED: Fate.STOPPED,
     WriteState.REVOKED: Fate.REVOKED,
 }
 
@@ -37,203 +29,222 @@ _FATES = {
 class Writes:
     """`on_failure` must close an open claim whose write has failed."""
 
-    def __init__(self, context: Context, on_failure: Callable[[Claim, Failure], None]) -> None:
+    def __init__(
+        self, context: Context, slots: int, on_failure: Callable[[Claim, Failure], None]
+    ) -> None:
         self._context = context
         self._on_failure = on_failure
         self._writes: dict[int, Write] = {}
-        self._queues: dict[Inbox, OrderedDict[Write, None]] = {}
-        self.slots = Slots(context)
-        self.outlets = Gateways(context, "outlet", shared=context.shared, on_gone=self._revoke)
+        self._waiting: dict[Connection, OrderedDict[Write, None]] = {}  # for send slots
+        self._connections: dict[int, Connection] = {}  # those that have writes
+        self.slots = SlotLender(context, slots)
+        self.outlets = Gateways(context, "outlet", on_gone=self._revoke)
 
-    def __getitem__(self, write: int) -> Write:
-        return self._writes[write]
+    def __contains__(self, write: int) -> bool:
+        return write in self._writes
 
-    def admit(self, inbox: Inbox, connection: Connection, grant: Grant) -> None:
-        if grant.grant < inbox.admitted or inbox.writes >= MAX_OPEN_GRANTS:
+    def admit(self, inbox: Inbox, grant: Grant) -> None:
+        if grant.grant < inbox.admitted or inbox.writes - inbox.early >= MAX_OPEN_GRANTS:
             raise ProtocolError(f"grant {grant.grant} is out of turn")
-        claim = inbox.claims.get(grant.claim)
-        if claim is None or connection.retired:  # it crossed our refusal, or our `Reconnect`
-            inbox.admitted = grant.grant + 1
-            inbox.session.post(Report(grant.grant, Fate.NOT_SUBMITTED))
+        self._serve(inbox, inbox.claims.get(grant.claim), grant, early=False)
+        inbox.admitted = grant.grant + 1
+
+    def park(self, claim: Claim, grant: Grant) -> None:
+        """Keep a grant that came with its claim until the first offer."""
+        inbox = claim.inbox
+        if grant.grant < inbox.admitted or grant.claim != claim.wish.claim or not claim.takes:
+            raise ProtocolError(f"grant {grant.grant} is out of turn")
+        inbox.admitted, claim.early = grant.grant + 1, grant
+
+    def unpark(self, claim: Claim, *, complete: bool) -> None:
+        grant, claim.early = claim.early, None
+        if grant is not None:
+            try:
+                self._serve(claim.inbox, claim if complete else None, grant, early=True)
+            except ProtocolError as error:
+                claim.inbox.session.post(Report(grant.grant, Fate.STOPPED))
+                self._on_failure(claim, Failure.of(ProtocolError, str(error)))
+
+    def flush(self) -> None:
+        """Start the writes that there are now slots for."""
+        self.outlets.close_retired()
+        self.slots.new_round()
+        for connection, queue in list(self._waiting.items()):
+            waiting = len(queue)
+            while queue and self._start_staged(next(iter(queue))):
+                queue.popitem(last=False)
+            if len(queue) < waiting or not queue:
+                del self._waiting[connection]
+                if queue:  # to the back, so that peers take turns at the slots
+                    self._waiting[connection] = queue
+
+    def withdraw(self, claim: Claim) -> None:
+        """Stop the writes of a closed claim. Their chunks get a while to finish."""
+        self.unpark(claim, complete=False)
+        for write in list(claim.writes):
+            self._stop(write, self._context.settings.fence_timeout)
+
+    def retire(self, connection: Connection) -> None:
+        """Start no more chunks on `connection`. The receiver grants the rest again."""
+        connection.retired = True
+        if not connection.writes:
+            self.outlets.disconnect(connection.outlet, connection.id)
+        for write in list(connection.writes):
+            self._stop(write, self._context.settings.rotation_timeout)
+
+    def on_hashed(self, job: int, checksum: bytes, error: str | None) -> None:
+        write = self._writes[job]
+        write.machine.move(WriteState.QUEUED)
+        write.checksum = checksum
+        if write.claim.closed or write.connection.retired:
+            self._settle(write, WriteState.STOPPED)
+        elif error is not None:
+            self._fail(write.claim, f"the sender could not take a checksum: {error}")
+        else:
+            self._queue(write)
+
+    def on_gathered(self, job: int) -> None:
+        write = self._writes[job]
+        write.reads_pages = False
+        write.send.drop_accessor(write)
+
+    def on_ended(self, event: Ended) -> None:
+        write = self._writes[event.job]
+        if event.position > write.start:
+            write.claim.breaks = 0
+        if event.error is not None:
+            self._fail(write.claim, f"the sender could not prepare a write: {event.error}")
+        self._settle(write, WriteState.DONE if event.position == write.size else WriteState.STOPPED)
+
+    def on_broken(self, event: Broken) -> None:
+        """An error frees nothing. Writes in doubt start a rotation, and are then granted again."""
+        if (connection := self._connections.get(event.connection)) is None:
+            return
+        writes = [write for write in connection.writes if write in connection.outlet.accesses]
+        if writes and not connection.retired:
+            self._context.log("warning", "write_failed", peer=writes[0].peer, cause=event.cause)
+            for claim in dict.fromkeys(write.claim for write in writes):
+                claim.breaks += 1
+                if claim.breaks >= _MOST_BREAKS:
+                    self._fail(claim, f"a write failed {claim.breaks} times: {event.cause}")
+        for write in writes if event.in_doubt else ():
+            self._pursue(write)
+
+    def _serve(self, inbox: Inbox, claim: Claim | None, grant: Grant, *, early: bool) -> None:
+        connection = inbox.connection
+        if claim is None or connection is None or connection.number != grant.via:
+            inbox.session.post(Report(grant.grant, Fate.STOPPED))  # it crossed our word of that
             return
         send, route = claim.send, inbox.route
         if send is None or route is None or claim.machine.state is not ClaimState.OFFERED:
             raise ProtocolError(f"grant {grant.grant} answers no offer")
-        if not _offered(send, route, grant.piece):
-            raise ProtocolError(
-                f"grant {grant.grant} asks for {grant.piece}, which was not offered"
-            )
-        leg = route.legs[grant.piece.leg]
-        target, number = _target(inbox, leg, grant), next(self._context.ids)
-        ours = self._context.profile.staging
-        if ours.required and (
-            isinstance(target, InPlace) or leg.size(grant.piece) > ours.slot_bytes
-        ):
-            raise ProtocolError(f"grant {grant.grant} cannot go through one of the sender's slots")
+        if not connection.landed:
+            raise ProtocolError(f"grant {grant.grant} names a connection that is not open yet")
+        size, target = size_of(grant, send, route), target_of(grant, connection, route)
         write = Write(
-            number, grant.grant, claim, connection, send, leg, grant.piece, target, grant.checked
+            *(next(self._context.ids), grant.grant, claim, connection, send, route),
+            *(grant.pieces, grant.start, size, target, early),
         )
         send.granted()
         send.add_accessor(write)
-        self._writes[write.id], claim.writes[write] = write, None
-        inbox.admitted = grant.grant + 1
+        self._writes[write.id], self._connections[connection.id] = write, connection
+        claim.writes[write] = connection.writes[write] = None
         inbox.writes += 1
-        self._queues.setdefault(inbox, OrderedDict())[write] = None
+        inbox.early += early
+        if grant.checked:
+            write.machine.move(WriteState.HASHING)
+            self._context.actions.append(Hash(write.id, _source_of(write)))
+        else:
+            self._queue(write)
 
-    def flush(self) -> None:
-        """Start the writes that there is room for."""
-        self.outlets.close_retired()
-        for inbox, queue in list(self._queues.items()):
-            waiting = len(queue)
-            for write in list(queue):
-                if inbox.started >= _MAX_STARTED:
-                    break
-                if inbox.started_large >= _MAX_LARGE and write.size > SMALL_PIECE:
-                    continue
-                if (target := self._claim_target(write)) is not None:
-                    del queue[write]
-                    self._start(write, target)
-            if len(queue) < waiting or not queue:
-                del self._queues[inbox]
-                if queue:  # to the back, so that peers take turns at the slots
-                    self._queues[inbox] = queue
+    def _queue(self, write: Write) -> None:
+        connection = write.connection
+        gathers = connection.ours.slots and connection.ours.address is not None
+        if gathers and isinstance(write.target, Loan):
+            self._waiting.setdefault(connection, OrderedDict())[write] = None
+        else:
+            self._start(write, None)
 
-    def withdraw(self, claim: Claim) -> None:
-        """Drop the queued writes of a closed claim, and give its submitted ones a while to finish.
-
-        Those being prepared stop at `may_submit`.
-        """
-        for write in list(claim.writes):
-            if not write.started:
-                del self._queues[claim.inbox][write]
-                self._settle(write, WriteState.NOT_SUBMITTED)
-            elif write.machine.state is not WriteState.ADMITTED:
-                self._await_handle(write)
-
-    def retire(self, inbox: Inbox, connection: Connection) -> None:
-        """Submit nothing more over `connection`. The receiver grants the rest again."""
-        if not connection.retired:
-            connection.retired = True
-            for write in self._queues.pop(inbox, ()):
-                self._settle(write, WriteState.NOT_SUBMITTED)
-            self._close_if_unused(connection)
-
-    def may_submit(self, write: Write) -> bool:
-        if write.claim.closed or write.connection.retired:
-            self._settle(write, WriteState.NOT_SUBMITTED)
+    def _start_staged(self, write: Write) -> bool:
+        connection, peer = write.connection, write.claim.inbox.session.counterpart
+        wanted = 1 if write.size - write.start <= SMALL_JOB else MOST_SLOTS
+        if loan := self.slots.lend(connection, peer, wanted):
+            self.slots.hold(connection, write)
+            write.borrows = True
+        elif not (connection.ours.pages and self.slots.lost_to(peer)):
             return False
-        write.machine.move(WriteState.SUBMITTING)
-        write.connection.outlet.accesses[write] = None
-        write.connection.writes += 1
-        if write.slot is not None:  # from here on the transport reads only the slot
-            write.reads_pages = False
-            write.send.drop_accessor(write)
+        self._start(write, loan)
         return True
 
-    def submitted(self, write: Write) -> None:
-        write.machine.move(WriteState.SUBMITTED)
+    def _start(self, write: Write, own: Loan | None) -> None:
+        write.machine.move(WriteState.STARTED)
+        connection, route, target, first = (
+            write.connection,
+            write.route,
+            write.target,
+            write.pieces[0],
+        )
+        connection.outlet.accesses[write] = None
+        order = orders.Write(
+            connection=connection.id,
+            job=write.id,
+            grant=write.grant,
+            claim=write.claim.wish.claim,
+            start=write.start,
+            size=write.size,
+            source=_source_of(write),
+            destination=(
+                target
+                if isinstance(target, Loan)
+                else partial(route.describe, DESTINATION, write.pieces, target)
+            ),
+            own=own,
+            address=route.legs[first.leg].address(DESTINATION, first),
+        )
+        self.outlets.tell(connection.outlet, order)
 
-    def doubt(self, write: Write, cause: str) -> None:
-        """An error ends the request and starts a rotation. It frees nothing."""
-        write.machine.move(WriteState.IN_DOUBT)
-        if not write.claim.closed:
-            self._context.log("warning", "write_failed", peer=write.peer, cause=cause)
-            self._on_failure(write.claim, Failure.of(TransportError, f"a write failed: {cause}"))
-        self._pursue(write)
-
-    def done(self, write: Write) -> None:
-        write.send.moved += write.size
-        self._settle(write, WriteState.DONE)
-
-    def _await_handle(self, write: Write) -> None:
-        patience = self._context.settings.fence_timeout
-        write.timer = self._context.after(patience, lambda: self._pursue(write))
+    def _stop(self, write: Write, patience: float) -> None:
+        """One that is being hashed stops when that is over."""
+        if write.machine.state is WriteState.QUEUED:
+            self._waiting.get(write.connection, OrderedDict()).pop(write, None)
+            self._settle(write, WriteState.STOPPED)
+        elif write.machine.state is WriteState.STARTED:
+            write.machine.move(WriteState.STOPPING)
+            self.outlets.tell(write.connection.outlet, Stop(write.id))
+            write.timer = self._context.after(patience, lambda: self._pursue(write))
 
     def _pursue(self, write: Write) -> None:
         write.overdue = True
-        self._context.timers.cancel(write.timer)
         self.outlets.retire(write.connection.outlet)
 
     def _revoke(self, write: Write) -> None:
         """The write's outlet has gone."""
-        if write.machine.state is not WriteState.IN_DOUBT:
-            self.doubt(write, "it made no progress, and its connection had to be closed")
         self._settle(write, WriteState.REVOKED)
 
-    def _claim_target(self, write: Write) -> InPlace | Staged | None:
-        peer = write.claim.inbox.session.counterpart
-        if isinstance(write.target, InPlace):
-            return write.target
-        if write.size > self._context.settings.slot_bytes:
-            return Staged(None, write.target)
-        if self.slots.available_to(peer):
-            write.slot = self.slots.take(peer, write)
-        elif self._context.profile.staging.required or not self.slots.lost_to(peer):
-            return None
-        return Staged(write.slot, write.target)
-
-    def _start(self, write: Write, target: InPlace | Staged) -> None:
-        leg, piece, connection = write.leg, write.piece, write.connection
-        write.started = True
-        write.claim.inbox.started += 1
-        write.claim.inbox.started_large += write.size > SMALL_PIECE
-        pages = leg.pages(SOURCE, piece, write.send.tables)
-        self._context.actions.append(
-            StartWrite(
-                write.id, connection.id, write.grant, leg, piece, pages, target, write.checked
-            )
-        )
+    def _fail(self, claim: Claim, cause: str) -> None:
+        if not claim.closed:
+            self._on_failure(claim, Failure.of(TransportError, cause))
 
     def _settle(self, write: Write, state: WriteState) -> None:
         write.machine.move(state)
         inbox, connection = write.claim.inbox, write.connection
-        del self._writes[write.id], write.claim.writes[write]
+        del self._writes[write.id], write.claim.writes[write], connection.writes[write]
         self._context.timers.cancel(write.timer)
         inbox.writes -= 1
-        inbox.started -= write.started
-        inbox.started_large -= write.started and write.size > SMALL_PIECE
+        inbox.early -= write.early
         inbox.session.post(Report(write.grant, _FATES[state], write.checksum))
-        if state is not WriteState.NOT_SUBMITTED:
+        if write in connection.outlet.accesses:
             self.outlets.finished(connection.outlet, write)
-            connection.writes -= 1
-            self._close_if_unused(connection)
-        if write.slot is not None:
-            self.slots.give_back(write.slot)
+        if not connection.writes:
+            del self._connections[connection.id]
+            if connection.retired:
+                self.outlets.disconnect(connection.outlet, connection.id)
+        if write.borrows:
+            self.slots.release(connection, write)
         if write.reads_pages:
             write.send.drop_accessor(write)
 
-    def _close_if_unused(self, connection: Connection) -> None:
-        if connection.retired and not connection.writes and connection.outlet.usable:
-            self._context.actions.append(CloseConnection(connection.id))
 
-
-def _offered(send: Send, route: Route, piece: Piece) -> bool:
-    """Whether all of `piece` is ready and none of it stale, so that every entry has a page."""
-    if not 0 <= piece.leg < len(route.legs):
-        return False
-    leg = route.legs[piece.leg]
-    if not 0 <= piece.first_pair < piece.stop_pair <= len(leg.pairs):
-        return False
-    ready = min(map(send.ready.__getitem__, leg.layers(piece)))
-    return any(
-        whole.first_cell <= piece.first_cell < piece.stop_cell <= whole.stop_cell
-        for whole in leg.wanted((piece.first_pair, piece.stop_pair), 0, ready, send.ticket.tokens)
-    )
-
-
-def _target(inbox: Inbox, leg: Leg, grant: Grant) -> InPlace | int:
-    size = leg.size(grant.piece)
-    if size > leg.narrowest * MAX_GRANT_RANGES:
-        raise ProtocolError(f"grant {grant.grant} has over {MAX_GRANT_RANGES} ranges")
-    if isinstance(grant.target, int):
-        theirs = inbox.session.profile.staging
-        if grant.target >= theirs.slots or size > theirs.slot_bytes:
-            raise ProtocolError(f"grant {grant.grant} does not fit a slot")
-        return theirs.address + grant.target * theirs.slot_bytes
-    entries = leg.entries(DESTINATION, grant.piece)
-    if len(grant.target) != 4 * (entries.stop - entries.start):
-        raise ProtocolError(f"grant {grant.grant} lists the wrong number of pages")
-    pages = np.frombuffer(grant.target, "<u4").astype(np.int64)
-    if pages.max() >= leg.groups[DESTINATION].pages:
-        raise ProtocolError(f"grant {grant.grant} lists a page that its cache does not have")
-    return InPlace(pages)
+def _source_of(write: Write) -> Callable[[], Copy]:
+    pages = write.route.pages(SOURCE, write.pieces, write.send.tables)
+    return partial(write.route.describe, SOURCE, write.pieces, pages)
