@@ -8,6 +8,7 @@ from numbers import Real
 from typing import TypeVar
 
 from akv.cache.cache import Cache
+from akv.cache.device import Mark, mark
 from akv.cache.layout import Tables
 from akv.cache.lender import Lease
 from akv.cache.pages import Pages, destination_tables, source_tables
@@ -47,11 +48,14 @@ class Admission:
         layout = self._cache._layout
         tables = source_tables(pages, layout, ticket.tokens)
         whole = Portion(tables, tables, layout.layers, ticket.tokens, payload.encode(aux))
-        fired = self._mark(tables)
-        transfer, number = self._start(
-            admit, self._lease(tables), lambda n: Transfer(ticket, "send", partial(self._cancel, n))
-        )
-        self._offer(number, whole, fired)
+        marked = self._mark(tables)
+
+        def make(number: int) -> Transfer:
+            return Transfer(ticket, "send", partial(self._cancel, number))
+
+        with self._driver().step():  # one step, so that the offer leaves with it
+            transfer, number = self._start(admit, self._lease(tables), make)
+            self._offer(number, whole, marked)
         return transfer
 
     def stream(
@@ -81,7 +85,7 @@ class Admission:
         tables, haves = destination_tables(
             pages, layout, spaces, self._checked(ticket).tokens, have
         )
-        fired = self._mark(tables)
+        marked = self._mark(tables)
         admit = partial(
             Core.receive,
             ticket=ticket,
@@ -89,13 +93,13 @@ class Admission:
             have=haves,
             intent=Intent.TAKE,
             timeout=deadline(timeout),
-            ready=fired is None,
+            ready=marked is None,
             checked=checked,
             turn=turn,
         )
         transfer, number = self._start(admit, self._lease(tables, writes=True), make)
-        if fired is not None:
-            driver.after_device(number, fired, partial(Core.ready, transfer=number))
+        if marked is not None:
+            driver.after_device(number, marked, partial(Core.ready, transfer=number))
         return transfer
 
     def ask(self, ticket: Ticket, intent: Intent, timeout: float | None) -> Transfer:
@@ -144,20 +148,19 @@ class Admission:
         return transfer, number
 
     def _feed(self, number: int, portion: Portion) -> None:
-        fired = self._mark(portion.tables)
+        marked = self._mark(portion.tables)
         if any(map(len, portion.added)):
             self._ledger.add(number, self._lease(portion.added))
-        self._offer(number, portion, fired)
+        self._offer(number, portion, marked)
 
-    def _offer(self, number: int, portion: Portion, fired: Callable[[], bool] | None) -> None:
+    def _offer(self, number: int, portion: Portion, marked: Mark | None) -> None:
         (tables, _, layers, tokens, aux), trace = portion, self._ledger.trace_of(number)
         self._driver().after_device(
-            number, fired, lambda core: core.offer(number, tables, layers, tokens, aux, trace)
+            number, marked, lambda core: core.offer(number, tables, layers, tokens, aux, trace)
         )
 
-    def _mark(self, tables: Tables) -> Callable[[], bool] | None:
-        copier = self._driver().copier
-        return copier.mark() if any(map(len, tables)) else None
+    def _mark(self, tables: Tables) -> Mark | None:
+        return mark(self._cache.device) if any(map(len, tables)) else None
 
     def _lease(self, tables: Tables, *, writes: bool = False) -> Lease:
         return self._cache._lender.lease(tables, writes=writes)

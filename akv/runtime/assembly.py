@@ -4,7 +4,6 @@ import anyio
 from anyio.abc import TaskGroup
 
 from akv.backends import Region
-from akv.cache.cache import Cache
 from akv.cache.holds import Hold
 from akv.cache.scope import Meaning, digest_of, geometry_of, meaning_of
 from akv.errors import ClosedError, TransportError
@@ -13,15 +12,13 @@ from akv.protocol.core import Core
 from akv.protocol.messages import Profile
 from akv.runtime.channel import Channel, Console
 from akv.runtime.configuration import Configuration
-from akv.runtime.copying import Copier, HostCopier
-from akv.runtime.device_copying import DeviceCopier
 from akv.runtime.driver import Driver
-from akv.runtime.gateways import Doors
+from akv.runtime.gateways import Gateways
 from akv.runtime.ledger import Ledger
+from akv.runtime.paths import Paths, reaches_pages
 from akv.runtime.prefixes import Prefixes
 from akv.runtime.processes import this_process
 from akv.runtime.ranks import Card, Ranks, Roster
-from akv.settings import Settings
 from akv.ticket import Endpoint
 
 
@@ -29,13 +26,14 @@ class Assembly:
     """The order is: hold the memory, register, use, prove that access has ended, deregister."""
 
     def __init__(
-        self, config: Configuration, ranks: Ranks | None, stores: Ledger, console: Console
+        self, config: Configuration, ranks: Ranks | None, ledger: Ledger, console: Console
     ) -> None:
         self._config, self._ranks, self._extents = config, ranks, config.cache._extents
-        self.prefixes, self.routes = Prefixes(config, stores), config.routes
-        self._console = console
+        self.prefixes, self.routes = Prefixes(config, ledger), config.routes
+        self._ledger, self._console = ledger, console
         self._hold: Hold | None = None
         self._channel: Channel | None = None
+        self._gateways: Gateways | None = None
         self._driver: Driver | None = None
         self._waiting: anyio.CancelScope | None = None
         self._closed = anyio.Event()
@@ -49,18 +47,19 @@ class Assembly:
             self._config.scope, self.roster.geometry if self.roster else self._geometry
         )
 
-    async def start(self, ledger: Ledger, tasks: TaskGroup) -> Driver:
-        config, doors = self._config, Doors(self._config.transport)
+    async def start(self, tasks: TaskGroup) -> Driver:
+        config = self._config
         async with self._extents.lock:  # no range comes or goes before the registrar is in place
-            if config.in_place:
+            if reaches_pages(config.transport, config.cache):
                 self._extents.registrars.append(self._register)
             try:
-                endpoint = await self._acquire(doors)
+                endpoint = await self._acquire()
             except Exception as error:
                 if self._ranks is not None:
                     await self._meet(self._ranks, error)
                 raise
-            transport = config.transport_name
+            assert self._channel is not None and self._gateways is not None  # noqa: PT018
+            transport, paths = config.transport_name, self._gateways.paths
             card = Card.of(endpoint, config)
             roster = await self._meet(self._ranks, card) if self._ranks else Roster.of({0: card}, 0)
             self.endpoint, self.roster = endpoint, roster
@@ -71,7 +70,8 @@ class Assembly:
                 transport=transport,
                 meaning=self.meaning,
                 layout=config.cache._layout,
-                staging=self._copier.staging,
+                paths=paths.profiles,
+                slot_bytes=paths.slot_bytes,
                 peer_timeout=float(config.settings.peer_timeout),
                 process=this_process(),
                 team=roster.team,
@@ -82,11 +82,10 @@ class Assembly:
                 "keys": bool(config.keys),
             }
             log("info", "runtime_started", **fields, digest=digest_of(profile.meaning))
-            self.core = core = Core(
-                profile, config.settings, config.registry, shared=config.transport.shared
+            self.core = Core(profile, config.settings, config.registry, paths.all, paths.send_slots)
+            self._driver = Driver(
+                self.core, self._ledger, self._channel, self._gateways, config.cache.device, tasks
             )
-            assert self._channel is not None
-            self._driver = Driver(core, ledger, self._channel, doors, self._copier, tasks)
             return self._driver
 
     def give_up_waiting(self) -> None:
@@ -97,12 +96,14 @@ class Assembly:
     async def close(self, *, in_doubt: bool) -> None:
         """Close the peers' side. The stores are closed by themselves."""
         try:
-            if self._hold is not None and in_doubt:
-                self._config.transport.abandon()
-            elif self._hold is not None:
-                await self._config.transport.close()
-                self._hold.release()
-                self._hold = None
+            if self._hold is not None and self._gateways is not None:
+                if await self._gateways.close(in_doubt=in_doubt):
+                    self._hold.release()
+                    self._hold = self._gateways = None
+                elif not in_doubt:
+                    raise TransportError(
+                        f"the {self._config.transport_name} transport did not close"
+                    )
         finally:
             if self._hold is not None:
                 self._hold.keep()
@@ -114,17 +115,18 @@ class Assembly:
             if self._channel is not None:
                 await self._channel.close()
 
-    async def _acquire(self, doors: Doors) -> Endpoint:
+    async def _acquire(self) -> Endpoint:
         config = self._config
         self._channel = Channel(config.settings, config.keys, self._console)
         bound = await self._channel.bind(config.listen)
-        self._copier = await anyio.to_thread.run_sync(
-            copier_for, config.cache, config.settings, config.in_place
+        paths = await anyio.to_thread.run_sync(
+            Paths, config.transport, config.cache, config.settings
         )
-        self._hold = Hold(f"the {config.transport_name} transport", config.transport, self)
+        paths.pages, self._gateways = self._regions(), Gateways(paths)
+        self._hold = Hold(f"the {config.transport_name} transport", None, self)
         try:
-            await config.transport.start(self._regions())
-            await doors.prepare()
+            await self._gateways.listen(bound.host.strip("[]"), config.data_port)
+            await anyio.to_thread.run_sync(paths.check)
         except Exception as error:
             name = config.transport_name
             raise TransportError(f"the {name} transport did not start: {error}") from error
@@ -138,17 +140,10 @@ class Assembly:
         raise ClosedError("the runtime was closed before the other ranks had started")
 
     def _regions(self) -> list[Region]:
-        own = self._extents.regions() if self._config.in_place else []
-        return [*(Region(start, stop - start) for start, stop in own), *self._copier.regions]
+        return [Region(start, stop - start) for start, stop in self._extents.regions()]
 
     async def _register(self) -> None:
         if (driver := self._driver) is not None and not driver.stopped:
             await driver.register(self._regions())
         if driver is None or driver.stopped:
             await self._closed.wait()
-
-
-def copier_for(cache: Cache, settings: Settings, in_place: bool) -> Copier:
-    if cache.device.type == "cpu" and in_place:
-        return HostCopier(cache, settings)
-    return DeviceCopier(cache, settings, in_place)

@@ -36,6 +36,7 @@ Console = Callable[[bytes, str | None], bytes]
 @dataclass
 class Handlers:
     packet: Callable[[Origin, bytes], None]
+    paused: Callable[[], None]  # after the packets of one turn
     refused: Callable[[str, str], None]  # by an address that we dialled, and why
     warn: Callable[[str, str], None]  # of a caller that we refuse, or a source that hangs up
 
@@ -54,6 +55,7 @@ class Channel:
         context.setsockopt(zmq.CONNECT_TIMEOUT, _CONNECT_MS)
         context.setsockopt(zmq.TCP_MAXRT, int(min(1000 * settings.peer_timeout, _LONGEST_MS)))
         self._port = Port(context, zmq.ROUTER)
+        self._port.identifies = keys is not None and bool(keys.operators)
         self._router = self._port.socket
         self._router.router_handover = 1  # a peer that reconnects keeps its routing id
         self._doorman = keys and handshakes.guard(self._router, keys)
@@ -76,7 +78,7 @@ class Channel:
 
     def serve(self, tasks: TaskGroup, handlers: Handlers) -> None:
         self._tasks, self._handlers = tasks, handlers
-        tasks.start_soon(self._port.read, self._from_caller, self._fell_behind)
+        tasks.start_soon(self._port.read, self._from_caller, self._paused)
         if self._keys and self._doorman:
             tasks.start_soon(handshakes.admit, self._doorman, self._keys, handlers.warn)
 
@@ -123,24 +125,23 @@ class Channel:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(dealer.follow)
                 deliver = partial(self._from_source, address)
-                tasks.start_soon(dealer.port.read, deliver, self._fell_behind)
+                tasks.start_soon(dealer.port.read, deliver, self._paused)
                 cause = await dealer.refusal(partial(self._handlers.warn, address))
                 self._dealers.pop(address).close()  # ZeroMQ would not dial again by itself
                 self._handlers.refused(address, cause)
 
-    def _fell_behind(self) -> None:
-        self._behind += 1
+    def _paused(self, behind: bool) -> None:
+        self._behind += behind
+        self._handlers.paused()
 
-    def _from_source(self, address: str, frames: list[zmq.Frame]) -> None:
-        self._handlers.packet(address, frames[0].bytes if len(frames) == 1 else b"")
+    def _from_source(self, address: str, frames: list[bytes], user: str) -> None:
+        self._handlers.packet(address, frames[0] if len(frames) == 1 else b"")
 
-    def _from_caller(self, frames: list[zmq.Frame]) -> None:
+    def _from_caller(self, frames: list[bytes], roles: str) -> None:
         """With no keys, whoever can connect is both a peer and an operator."""
-        if self._keys is not None and self._keys.operators:
-            roles = str(frames[-1].get("User-Id"))
-        else:
+        if not self._port.identifies:
             roles = handshakes.PEER + handshakes.OPERATOR * (self._keys is None)
-        origin, data = frames[0].bytes, frames[1].bytes if len(frames) == 2 else b""
+        origin, data = frames[0], frames[1] if len(frames) == 2 else b""
         if data.startswith(console.HEADER):
             refusal = None if handshakes.OPERATOR in roles else _NO_OPERATOR
             self._port.send(self._console(data, refusal), origin)

@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import re
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,7 +16,8 @@ from akv.prefix.slices import Holding, holdings_of
 from akv.prefix.tier import Tier
 from akv.registry import LOOPBACK, Peers, Registry
 from akv.runtime.keys import Keys
-from akv.runtime.routes import SLOT_MEMORY, factory_of, routes_of, tier_of
+from akv.runtime.paths import reaches_pages
+from akv.runtime.routes import factory_of, routes_of, tier_of
 from akv.settings import Settings, problems_with
 from akv.ticket import Endpoint
 
@@ -44,7 +46,7 @@ class Configuration:
         self.incarnation = secrets.token_hex(8)
         self.listen = Endpoint("127.0.0.1", 0)
         self.registry, self.keys = Registry(), None
-        self.in_place = True
+        self.data_port, memory = 0, "cpu"
         self._problems = [
             ConfigError(f"{name} must be a {kind.__name__}, not a {type(value).__name__}")
             for name, value, kind in (
@@ -59,7 +61,7 @@ class Configuration:
             if not isinstance(value, kind)
         ]
         if isinstance(settings, Settings):
-            self._problems += map(ConfigError, problems_with(settings) or self._misfits())
+            self._problems += map(ConfigError, problems_with(settings))
         with self._collecting():
             self.listen = _listening_address(listen, advertise)
         with self._collecting():
@@ -73,7 +75,7 @@ class Configuration:
         with self._collecting():
             if all(map(isinstance, (cache, transport, options), (Cache, str, Mapping))):
                 self.transport = self._build_transport(dict(options))
-                self.in_place = self.transport.in_place
+                memory = self.transport.memory
                 self._check_slots()
         self.tiers: list[Tier] = []
         self.holdings: list[Holding] = []
@@ -82,7 +84,6 @@ class Configuration:
                 self.tiers.append(tier_of(store))
         with self._collecting():
             if isinstance(cache, Cache):
-                memory = cache.device.type if self.in_place else SLOT_MEMORY
                 self.routes = routes_of(transport, memory, self.tiers)
                 self.holdings = holdings_of(cache) if self.tiers else []
         if self._problems:
@@ -96,20 +97,12 @@ class Configuration:
         except ValueError as error:
             self._problems.append(error if type(error) is AddressError else ConfigError(str(error)))
 
-    def _misfits(self) -> Iterator[str]:
-        if isinstance(self.cache, Cache) and self.settings.isolation != "off":
-            widest = self.cache._layout.widest_cell
-            if widest > self.settings.slot_bytes:
-                yield f"isolation needs slot_bytes of at least {widest}, for one token of a buffer"
-
     def _check_slots(self) -> None:
-        settings, widest = self.settings, self.cache._layout.widest_cell
-        if self.in_place or not isinstance(settings, Settings) or problems_with(settings):
-            return
-        if not settings.staging_bytes or widest > settings.slot_bytes:
+        unstaged = isinstance(self.settings, Settings) and self.settings.staging_bytes == 0
+        if unstaged and not reaches_pages(self.transport, self.cache):
             raise ConfigError(
-                f"the {self.transport_name} transport reaches a cache on {self.cache.device} only "
-                f"through slots: it needs staging_bytes above 0 and slot_bytes of at least {widest}"
+                f"the {self.transport_name} transport reaches this cache on {self.cache.device} "
+                "only through slots: it needs staging_bytes above 0"
             )
 
     def _check_exposure(self, *, keyed: bool, insecure: bool) -> None:
@@ -124,14 +117,21 @@ class Configuration:
             if not self.registry.loopback:
                 raise ConfigError(f"a peer beyond loopback {remedy}")
 
-    def _build_transport(self, options: Mapping[str, str]) -> Transport:
+    def _build_transport(self, options: dict[str, str]) -> Transport:
         device, name, host = self.cache.device, self.transport_name, self.listen.host
         if device.type not in DEVICE_TYPES:
             raise ValueError(f"the cache is on {device}, and akv carries only {DEVICE_TYPES}")
         factory = factory_of(TRANSPORT_ENTRY_POINTS, name, "transport")
-        place = device.type, device.index or 0
+        port = options.pop("port", "0")
+        if not (isinstance(port, str) and re.fullmatch("[0-9]{1,5}", port) and int(port) < 2**16):
+            raise ValueError(
+                f'a transport\'s port is a string from "0" to "65535": got port={port!r}'
+            )
+        self.data_port = int(port)
         transport: Transport = factory(
-            TransportSpec(self.incarnation, *place, host.strip("[]"), _is_loopback(host), options)
+            TransportSpec(
+                self.incarnation, device.type, device.index or 0, _is_loopback(host), options
+            )
         )
         return transport
 

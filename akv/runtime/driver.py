@@ -7,15 +7,17 @@ from collections import deque
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager
 from contextvars import Context
-from functools import partial
 from typing import Any
 
 import anyio
 import anyio.lowlevel
+import torch
 from anyio.abc import TaskGroup
 
 from akv.backends import Region
-from akv.cache.device import DEVICE_POLL
+from akv.cache.device import Mark, wait_for
+from akv.copy.checksums import checksum
+from akv.copy.orders import describe
 from akv.errors import TransportError, UntrustedPeerError
 from akv.log import log
 from akv.protocol import actions
@@ -23,16 +25,16 @@ from akv.protocol.actions import Action, Origin
 from akv.protocol.core import Core
 from akv.protocol.messages import Failure
 from akv.runtime.channel import Channel, Handlers
-from akv.runtime.copying import Copier
-from akv.runtime.gateways import Doors, Gateways
+from akv.runtime.gateways import Gateways
 from akv.runtime.ledger import Ledger
-from akv.runtime.mover import Mover
 from akv.runtime.processes import Watcher
 from akv.settings import Settings
 
 _BETWEEN_CHANGES = 0.5
+_HASHERS = 2
+_ROUNDS = 4  # in one flush: busy copy threads could otherwise keep it from ending
 
-_Mark = tuple[Callable[[], bool] | None, Callable[[Core], None]]
+_Marked = tuple[Mark | None, Callable[[Core], None]]
 
 
 def _own_context() -> Context:
@@ -54,17 +56,17 @@ class Driver:
         core: Core,
         ledger: Ledger,
         channel: Channel,
-        doors: Doors,
-        copier: Copier,
+        gateways: Gateways,
+        device: torch.device,
         tasks: TaskGroup,
     ) -> None:
         self.core = core
-        self.copier = copier
+        self._device = device
         self._tasks = tasks
         self._ledger = ledger
         self._channel = channel
-        self._gateways = Gateways(doors, tasks, self.step, channel.catch_up)
-        self._mover = Mover(self._gateways, copier, self.step, tasks)
+        self._gateways = gateways
+        self._hashers = anyio.CapacityLimiter(_HASHERS)
         self._watcher = Watcher(tasks, self._exited)
         self._loop = asyncio.get_running_loop()
         self._context = _own_context()
@@ -72,11 +74,13 @@ class Driver:
         self._flushed: anyio.Event | None = None
         self._clock = anyio.CancelScope()
         self._error: Exception | None = None
-        self._marks: dict[int, deque[_Mark]] = {}
+        self._marks: dict[int, deque[_Marked]] = {}
         self._settled_at = 0.0
-        self._performing = False
+        self._steps = 0  # that are open, one inside the other
+        self._unflushed = self._performing = False
         self.stopped = False
-        channel.serve(tasks, Handlers(self._deliver, self._refused, self._warn))
+        channel.serve(tasks, Handlers(self._deliver, self._flush, self._refused, self._warn))
+        gateways.serve(tasks, self._flush)
         tasks.start_soon(self._keep_time)
 
     def step(self) -> AbstractContextManager[Core]:
@@ -84,14 +88,23 @@ class Driver:
         return self
 
     def __enter__(self) -> Core:
+        self._steps += 1
         return self.core.at(self._loop.time())
 
     def __exit__(self, raised: type[BaseException] | None, *_: object) -> None:
-        if raised is None:
-            if self.core.has_actions:  # a caller's variables must not reach others' logs
-                self._context.copy().run(self._perform_all)
-            if self._flush_soon is None:  # once for all the events of one turn of the loop
-                self._flush_soon = self._loop.call_soon(self._flush, context=self._context.copy())
+        """A turn's first event is flushed at once, and its others together in the next turn.
+
+        A lone request then waits for no turn, which beside a thread that runs Python takes 5 ms.
+        """
+        self._steps -= 1
+        if raised is not None or self._steps or self._performing:
+            return
+        if self._flush_soon is None:
+            self._flush_soon = self._loop.call_soon(self._flush_rest)
+            self._flush()
+        else:
+            self._unflushed = True
+            self._perform_now()
 
     def spawn(self, function: Callable[[], Coroutine[Any, Any, None]]) -> None:
         self._context.copy().run(self._tasks.start_soon, function)
@@ -107,21 +120,22 @@ class Driver:
         """The task group has ended."""
         if self._flush_soon is not None:
             self._flush_soon.cancel()
-        self._mover.stop()
+        self._gateways.stop()
         self.stopped = True
         self._wake()
 
     def after_device(
-        self, transfer: int, fired: Callable[[], bool] | None, event: Callable[[Core], None]
+        self, transfer: int, marked: Mark | None, event: Callable[[Core], None]
     ) -> None:
-        """Give the core `event` once `fired()`, and after the earlier events of `transfer`."""
-        if fired is None and transfer not in self._marks:
+        """Give the core `event` once `marked` has fired, and after earlier events of `transfer`."""
+        if transfer in self._marks:
+            self._marks[transfer].append((marked, event))
+        elif marked is not None:
+            self._marks[transfer] = deque([(marked, event)])
+            self.spawn(lambda: self._await_device(transfer))
+        else:
             with self.step() as core:
                 event(core)
-            return
-        if not self._marks:
-            self.spawn(self._poll_device)
-        self._marks.setdefault(transfer, deque()).append((fired, event))
 
     async def register(self, regions: list[Region]) -> None:
         """Serve `regions` from now on. Return once no gateway has the old ones, or on `stop`."""
@@ -131,12 +145,10 @@ class Driver:
         )
         if self.stopped:
             return
-        self._context.copy().run(self._gateways.remap, regions)
+        self._gateways.paths.pages = regions
         with self.step() as core:
             core.renew()
-        await self._until(
-            lambda: self.stopped or (core.renewed and not self._gateways.discarding), math.inf
-        )
+        await self._until(lambda: self.stopped or core.renewed, math.inf)
         self._settled_at = self._loop.time() + _BETWEEN_CHANGES
 
     async def drain(self, timeout: float, settings: Settings) -> None:
@@ -160,21 +172,38 @@ class Driver:
                 self._flushed = self._flushed or anyio.Event()
                 await self._flushed.wait()
 
-    async def _poll_device(self) -> None:
-        while True:
-            for transfer, marks in list(self._marks.items()):
-                while marks and ((fired := marks[0][0]) is None or fired()):
-                    with self.step() as core:
-                        marks.popleft()[1](core)
-                if not marks:
-                    del self._marks[transfer]
-            if not self._marks:
-                return
-            await anyio.sleep(DEVICE_POLL)
+    async def _await_device(self, transfer: int) -> None:
+        marks = self._marks[transfer]
+        while marks:
+            marked, event = marks.popleft()
+            try:
+                await wait_for(marked)
+            except Exception as error:
+                cause = f"the device's work on its pages could not be awaited: {describe(error)}"
+                with self.step() as core:
+                    core.cancel(transfer, Failure.of(TransportError, cause))
+                break
+            with self.step() as core:
+                event(core)
+        del self._marks[transfer]
+
+    async def _hash(self, job: actions.Hash) -> None:
+        digest, failure = b"", None
+        try:
+            digest = await anyio.to_thread.run_sync(
+                lambda: checksum(job.describe(), self._device),
+                abandon_on_cancel=True,  # the core still counts it as an accessor
+                limiter=self._hashers,
+            )
+        except Exception as error:
+            failure = describe(error)
+        with self.step() as core:
+            core.hashed(job.job, digest, failure)
 
     def _deliver(self, origin: Origin, data: bytes) -> None:
-        with self.step() as core:
-            core.packet(origin, data)
+        """The channel asks for a flush after a turn's last packet."""
+        self.core.at(self._loop.time()).packet(origin, data)
+        self._perform_now()
 
     def _refused(self, address: str, cause: str) -> None:
         with self.step() as core:
@@ -202,10 +231,37 @@ class Driver:
                     await anyio.lowlevel.checkpoint()
         raise self._error
 
-    def _flush(self) -> None:
+    def _flush_rest(self) -> None:
         self._flush_soon = None
+        if self._unflushed:
+            self._flush()
+
+    def _perform_now(self) -> None:
+        if self.core.has_actions:  # a caller's variables must not reach others' logs
+            self._context.copy().run(self._perform_all)
+
+    def _flush(self) -> None:
+        self._context.copy().run(self._advance)
+
+    def _advance(self) -> None:
+        """Start all that can start, and hear the copy engines, before any message is batched."""
+        if self._error is not None or self.stopped:
+            return
+        core, self._unflushed = self.core.at(self._loop.time()), False
         try:
-            self.core.at(self._loop.time()).flush()
+            for _ in range(_ROUNDS):
+                core.advance()
+                self._perform_all()
+                heard = False
+                for gateway, event in self._gateways.take():
+                    core.hear(gateway, event)
+                    self._perform_all()
+                    heard = True
+                if not heard:
+                    break
+            else:
+                self._loop.call_soon(self._flush)
+            core.transmit()
             self._perform_all()
         except Exception as error:
             self._error = error
@@ -241,31 +297,27 @@ class Driver:
                 self._ledger.end(action)
             case actions.Release():
                 self._ledger.release(action.transfer)
-            case actions.StartWrite():
-                self._mover.write(action)
-            case actions.Scatter():
-                self._tasks.start_soon(self._mover.scatter, action)
-            case actions.Expect():
-                self._gateways.inlets[action.inlet].expect(action.writes)
-            case actions.Allow():
-                spans = partial(self._mover.spans, action)
-                self._gateways.inlets[action.inlet].allow(action.grant, spans)
-            case actions.Withdraw():
-                self._gateways.inlets[action.inlet].withdraw(action.grant)
+            case actions.Tell():
+                self._gateways.tell(action.gateway, action.order)
             case actions.Progress():
                 self._ledger.progress(action.transfer)
+            case actions.Hash():
+                self._tasks.start_soon(self._hash, action)
             case actions.OpenGateway():
                 self._gateways.open(action)
             case actions.CloseGateway():
-                self._gateways.close(action.gateway)
+                self._gateways.retire(action.gateway)
             case actions.ExamineGateway():
                 self._gateways.examine(action.gateway)
-            case actions.OpenConnection():
-                self._gateways.connect(action)
+            case actions.Invite():
+                self.core.invited(action.connection, self._gateways.invite(action))
+            case actions.Dial():
+                self._gateways.dial(action)
             case actions.CloseConnection():
-                self._gateways.disconnect(action.connection)
+                self._gateways.disconnect(action.gateway, action.connection)
             case actions.Watch():
-                self._watcher.watch(action.incarnation, action.process)
+                if not self._watcher.watch(action.incarnation, action.process):
+                    self.core.unseen(action.incarnation)
             case actions.Unwatch():
                 self._watcher.unwatch(action.incarnation)
             case actions.HangUp():

@@ -1,186 +1,169 @@
-"""The tasks that own the transport's inlets, outlets and connections, from opening to proof."""
+"""The loop's side of the copy threads: it passes orders to them, and their events to the core."""
 
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from contextlib import AbstractContextManager, suppress
-from typing import Any, TypeVar
+import asyncio
+import socket
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
 
-from akv.backends import Connection, Inlet, Outlet, Region, Transport
-from akv.log import log
-from akv.protocol.actions import OpenConnection, OpenGateway
-from akv.protocol.core import Core
+from akv.copy.orders import Attach, Broken, Closed, Detach, Event, NotOpened, Order, describe
+from akv.copy.sockets import Bell, FramedSocket
+from akv.copy.threads import CopyThread
+from akv.protocol.actions import Dial, Invite, OpenGateway
+from akv.runtime.data_sockets import DataListener, dial
+from akv.runtime.paths import Paths
 
-Step = Callable[[], AbstractContextManager[Core]]
-_Gateway = TypeVar("_Gateway", Inlet, Outlet)
-
-
-class Doors:
-    """A transport, with its first inlet and outlet opened early so that start-up shows errors."""
-
-    def __init__(self, transport: Transport) -> None:
-        self._transport = transport
-        self._inlet: Inlet | None = None
-        self._outlet: Outlet | None = None
-
-    async def prepare(self) -> None:
-        if self._transport.shared:
-            self._outlet = await self._transport.open_outlet()
-            self._inlet = await self._transport.open_inlet()
-
-    def remap(self, regions: list[Region]) -> list[Inlet | Outlet]:
-        """Return the early ones that nobody has used. They have the old regions, and must close."""
-        self._transport.remap(regions)
-        unused = [each for each in (self._inlet, self._outlet) if each is not None]
-        self._inlet = self._outlet = None
-        return unused
-
-    async def open_inlet(self) -> Inlet:
-        inlet, self._inlet = self._inlet, None
-        return inlet or await self._transport.open_inlet()
-
-    async def open_outlet(self) -> Outlet:
-        outlet, self._outlet = self._outlet, None
-        return outlet or await self._transport.open_outlet()
+_CLOSING = 30.0  # seconds: opening, and so closing, may have tens of GB to register
+_ABANDONING = 1.0
 
 
 class Gateways:
-    def __init__(
-        self, doors: Doors, tasks: TaskGroup, step: Step, catch_up: Callable[[], Awaitable[None]]
-    ) -> None:
-        self.inlets: dict[int, Inlet] = {}
-        self.discarding = 0
-        self._doors = doors
+    """Owns the threads and the listening sockets, which outlive the runtime's task group."""
+
+    def __init__(self, paths: Paths) -> None:
+        self.paths = paths
+        self._loop = asyncio.get_running_loop()
+        self._listeners: dict[bool, DataListener] = {}  # by whether it is for shared slots
+        self._threads: dict[int, tuple[CopyThread[Any], str]] = {}  # with the name of its path
+        self._ended: list[CopyThread[Any]] = []  # some may not have returned yet
+        self._posted: dict[CopyThread[Any], None] = {}
+        # How to cancel each connection that has no socket yet, by its gateway.
+        self._opening: dict[int, dict[int, Callable[[], object]]] = {}
+        self._events: deque[tuple[int, Event | Exception]] = deque()
+        self._bell, self._rung = Bell(), False
+
+    async def listen(self, host: str, port: int) -> None:
+        self._listeners[False] = await DataListener.on_network(host, port)
+        if any(self.paths.is_mapped(path.name) for path in self.paths.all):
+            self._listeners[True] = DataListener.on_host()
+
+    def serve(self, tasks: TaskGroup, on_events: Callable[[], None]) -> None:
+        """Have `on_events` called when there are some to `take`."""
+
+        def rung() -> None:
+            self._bell.silence()
+            on_events()
+
         self._tasks = tasks
-        self._step = step
-        self._catch_up = catch_up
-        self._outlets: dict[int, Outlet] = {}
-        self._groups: dict[int, TaskGroup] = {}  # of all that calls into a gateway
-        self._connecting: dict[int, anyio.CancelScope] = {}
-        self._connections: dict[int, tuple[int, Connection]] = {}
+        self._loop.add_reader(self._bell.descriptor, rung)
+
+    def stop(self) -> None:
+        """The task group has ended, so nobody takes events any more."""
+        self._loop.remove_reader(self._bell.descriptor)
+        for gateway in list(self._opening):
+            self._cancel_openings(gateway)
+
+    def take(self) -> Iterator[tuple[int, Event]]:
+        """Let the threads start on their orders, and yield all that has been reported.
+
+        Raises:
+            Exception: What a thread has crashed with.
+        """
+        self._rung = True  # what the loop reports to itself needs no bell
+        posted, self._posted = self._posted, {}
+        for thread in posted:
+            thread.kick()
+        self._rung = False
+        for _ in range(len(self._events)):
+            gateway, event = self._events.popleft()
+            if isinstance(event, Exception):
+                raise event
+            if isinstance(event, Closed | NotOpened) and gateway in self._threads:
+                self._ended = [each for each in self._ended if each.running]
+                self._ended.append(self._threads.pop(gateway)[0])
+            yield gateway, event
 
     def open(self, action: OpenGateway) -> None:
-        if action.direction == "inlet":
-            self._tasks.start_soon(self._own_inlet, action.gateway)
-        else:
-            self._tasks.start_soon(self._own_outlet, action.gateway)
+        start = self.paths.inlet if action.direction == "inlet" else self.paths.outlet
+        report = partial(self._report, action.gateway)
+        try:
+            self._threads[action.gateway] = start(action.path, report, report), action.path
+        except (OSError, RuntimeError) as error:
+            report(NotOpened(describe(error)))
 
-    def close(self, gateway: int) -> None:
-        self._groups.pop(gateway).cancel_scope.cancel()
-
-    def remap(self, regions: list[Region]) -> None:
-        for gateway in self._doors.remap(regions):
-            self.discarding += 1
-            self._tasks.start_soon(self._discard, gateway)
+    def tell(self, gateway: int, order: Order) -> None:
+        thread, _ = self._threads[gateway]
+        thread.post(order)
+        self._posted[thread] = None
 
     def examine(self, gateway: int) -> None:
-        self._groups[gateway].start_soon(self._examine, gateway)
+        self._threads[gateway][0].examine()
 
-    def connect(self, action: OpenConnection) -> None:
-        self._connecting[action.connection] = scope = anyio.CancelScope()
-        self._groups[action.outlet].start_soon(self._connect, action, scope)
+    def retire(self, gateway: int) -> None:
+        self._cancel_openings(gateway)
+        self._threads[gateway][0].close()
 
-    def disconnect(self, number: int) -> None:
-        if scope := self._connecting.pop(number, None):
-            scope.cancel()
-        elif number in self._connections:
-            self._connections.pop(number)[1].close()
+    def invite(self, action: Invite) -> bytes:
+        def take(connected: socket.socket) -> None:
+            self._attach(action.inlet, Attach(action.connection, FramedSocket(connected)))
 
-    def use(self, number: int, job: Callable[[Connection], Coroutine[Any, Any, None]]) -> None:
-        """Run `job` until it ends, or the connection's outlet starts to close."""
-        outlet, connection = self._connections[number]
-        self._groups[outlet].start_soon(job, connection)
+        listener = self._listeners[self.paths.is_mapped(self._threads[action.inlet][1])]
+        invitation, withdraw = listener.invite(take)
+        self._opening.setdefault(action.inlet, {})[action.connection] = withdraw
+        return invitation
 
-    async def _own_inlet(self, number: int) -> None:
-        if (inlet := await self._open(number, self._doors.open_inlet)) is not None:
-            self.inlets[number] = inlet
-            await self._serve(
-                number, lambda c: c.gateway_opened(number, inlet.metadata, inlet.revokes)
-            )
-            del self.inlets[number]
-            await self._revoke(number, inlet)
+    def dial(self, action: Dial) -> None:
+        scope = anyio.CancelScope()
+        self._opening.setdefault(action.outlet, {})[action.connection] = scope.cancel
+        self._tasks.start_soon(self._dial, action, scope)
 
-    async def _own_outlet(self, number: int) -> None:
-        if (outlet := await self._open(number, self._doors.open_outlet)) is not None:
-            self._outlets[number] = outlet
-            await self._serve(number, lambda core: core.gateway_opened(number))
-            del self._outlets[number]
-            self._connections = {n: c for n, c in self._connections.items() if c[0] != number}
-            await self._revoke(number, outlet)
+    def disconnect(self, gateway: int, connection: int) -> None:
+        if cancel := self._opening.get(gateway, {}).pop(connection, None):
+            cancel()
+        else:
+            self.tell(gateway, Detach(connection))
 
-    async def _open(
-        self, number: int, opener: Callable[[], Awaitable[_Gateway]]
-    ) -> _Gateway | None:
+    async def close(self, *, in_doubt: bool) -> bool:
+        """Close every gateway, and return whether all have. With memory in doubt, close none."""
+        for listener in self._listeners.values():
+            listener.close()
+        threads = [thread for thread, _ in self._threads.values()]
+        for thread in threads:
+            (thread.abandon if in_doubt else thread.finish)()
+        end = time.monotonic() + (_ABANDONING if in_doubt else _CLOSING)
+
+        def join() -> None:
+            for thread in threads + self._ended:
+                thread.join(end - time.monotonic())
+
         try:
-            return await opener()
-        except Exception as error:
-            with self._step() as core:
-                core.gateway_failed(number, describe(error))
-            return None
+            await anyio.to_thread.run_sync(join)
+        finally:
+            self._bell.close()
+        return not in_doubt and all(thread.gone for thread in threads)
 
-    async def _serve(self, number: int, announce: Callable[[Core], None]) -> None:
-        """Return once the core has closed the gateway, and nothing calls into it any more."""
-        async with anyio.create_task_group() as self._groups[number]:
-            with self._step() as core:
-                announce(core)
-            await anyio.sleep_forever()
-
-    async def _examine(self, number: int) -> None:
-        outdated = False
-        with suppress(Exception):  # the connection's failure has been reported, and this is a guess
-            outdated = await (self.inlets.get(number) or self._outlets[number]).outdated()
-        if outdated:
-            with self._step() as core:
-                core.gateway_outdated(number)
-
-    async def _revoke(self, number: int, gateway: Inlet | Outlet) -> None:
-        await _close(gateway)
-        with self._step() as core:
-            core.gateway_closed(number)
-
-    async def _discard(self, gateway: Inlet | Outlet) -> None:
-        await _close(gateway)
-        with self._step():  # the core never knew of it, but a step wakes whoever waits
-            self.discarding -= 1
-
-    async def _connect(self, action: OpenConnection, scope: anyio.CancelScope) -> None:
-        connection = failure = None
+    async def _dial(self, action: Dial, scope: anyio.CancelScope) -> None:
         with scope:
-            await self._catch_up()  # after a stall, the next packet may retire this metadata
             try:
-                connection = await self._outlets[action.outlet].connect(
-                    action.host, action.metadata
-                )
-            except Exception as error:
-                failure = describe(error)
-        if self._connecting.pop(action.connection, None) is None:
-            if connection is not None and action.outlet in self._groups:
-                connection.close()
-            return
-        if connection is not None:
-            self._connections[action.connection] = action.outlet, connection
-        with self._step() as core:
-            core.connected(action.connection, failure)
+                connected = await dial(action.host, action.invitation)
+            except (OSError, ValueError) as error:
+                self._report(action.outlet, Broken(action.connection, str(error)))
+                return
+            if scope.cancel_called:
+                connected.close()
+            else:
+                signals = FramedSocket(connected)
+                order = Attach(action.connection, signals, action.metadata, action.slots)
+                self._attach(action.outlet, order)
 
+    def _attach(self, gateway: int, order: Attach) -> None:
+        del self._opening[gateway][order.connection]
+        thread, _ = self._threads[gateway]
+        thread.post(order)
+        thread.wake()
 
-async def _close(gateway: Inlet | Outlet) -> None:
-    for pause in pauses():
-        try:
-            await gateway.close()
-            return
-        except Exception as error:
-            log("error", "revocation_failed", cause=describe(error))
-            await anyio.sleep(pause)
+    def _cancel_openings(self, gateway: int) -> None:
+        for cancel in self._opening.pop(gateway, {}).values():
+            cancel()
 
-
-def pauses() -> Iterator[float]:
-    """Seconds to wait between attempts at getting a proof. They never run out."""
-    pause = 0.1
-    while True:
-        yield pause
-        pause = min(2 * pause, 30.0)
-
-
-def describe(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}"
+    def _report(self, gateway: int, event: Event | Exception) -> None:
+        """Any thread may call this."""
+        self._events.append((gateway, event))
+        if not self._rung:
+            self._rung = True
+            self._bell.ring()

@@ -125,7 +125,7 @@ class Lifetime:
         driver = None
         try:
             async with anyio.create_task_group() as tasks:
-                self.driver = driver = await self._assembly.start(self._ledger, tasks)
+                self.driver = driver = await self._assembly.start(tasks)
                 self._started.set()
                 try:
                     await self._stop.wait()

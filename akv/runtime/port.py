@@ -9,13 +9,15 @@ from collections.abc import Callable
 
 import zmq
 
+from akv.runtime import libzmq
+
 # Plain numbers, because arithmetic on pyzmq's flags takes longer than the calls that they are for.
-_EVENTS, _POLLIN, _NOW = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.DONTWAIT)
-_NOW_WITH_MORE = _NOW | int(zmq.SNDMORE)
+_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
 # Seconds of reading in a turn of the loop. One packet a turn would fall behind on a busy loop.
 _TURN = 0.0005
 
-Deliver = Callable[[list[zmq.Frame]], None]
+Deliver = Callable[[list[bytes], str], None]
+"""Takes the frames of a packet, and the user id of its sender if the port identifies them."""
 
 
 class Port:
@@ -25,21 +27,22 @@ class Port:
     """
 
     def __init__(self, context: zmq.Context, kind: int) -> None:  # type: ignore[type-arg]
+        self.identifies = False
         self.socket: zmq.Socket[bytes] = context.socket(kind, socket_class=zmq.Socket)
-        self._descriptor = self.socket.fileno()
+        self._descriptor, self._handle = self.socket.fileno(), self.socket.underlying
         self._loop = asyncio.get_running_loop()
-        self._reader: tuple[Deliver, Callable[[], None], asyncio.Future[None]] | None = None
+        self._reader: tuple[Deliver, Callable[[bool], None], asyncio.Future[None]] | None = None
         self._next_read: asyncio.Handle | None = None
 
-    async def read(self, deliver: Deliver, behind: Callable[[], None] = lambda: None) -> None:
-        """Call `deliver` with the frames of each packet, until it raises or this is cancelled.
+    async def read(self, deliver: Deliver, paused: Callable[[bool], None] = lambda _: None) -> None:
+        """Call `deliver` with each packet, until it raises or this is cancelled.
 
-        `behind` is called whenever a turn leaves packets for the next.
+        `paused` is called after each turn's packets, with whether some are left for the next.
         """
         if self.socket.closed:
             return
         failure = self._loop.create_future()
-        self._reader = deliver, behind, failure
+        self._reader = deliver, paused, failure
         self._loop.add_reader(self._descriptor, self._signalled)
         try:
             self.look()
@@ -49,12 +52,10 @@ class Port:
 
     def send(self, data: bytes, to: bytes | None = None) -> None:
         """Drop a packet that does not fit. A ROUTER needs `to`."""
-        try:
-            if to is not None:
-                self.socket.send(to, _NOW_WITH_MORE)
-            self.socket.send(data, _NOW)
-        except zmq.Again:
-            pass
+        if self.socket.closed:
+            return
+        if to is None or libzmq.send(self._handle, to, more=True):
+            libzmq.send(self._handle, data)
         self.look()
 
     def look(self) -> None:
@@ -75,19 +76,20 @@ class Port:
 
     def _read(self) -> None:
         assert self._reader is not None
-        (deliver, behind, failure), end = self._reader, time.perf_counter() + _TURN
+        (deliver, paused, failure), end = self._reader, time.perf_counter() + _TURN
         self._next_read = None
         try:
-            while self._reader is not None and self._unread():
-                frames = [self.socket.recv(_NOW, copy=False)]
-                while frames[-1].more:
-                    frames.append(self.socket.recv(_NOW, copy=False))
-                deliver(frames)
+            delivered = False
+            while self._reader and (
+                packet := libzmq.receive(self._handle, identify=self.identifies)
+            ):
+                deliver(*packet)
+                delivered = True
                 if time.perf_counter() > end:
-                    self.look()
-                    if self._next_read is not None:
-                        behind()
-                    return
+                    break
+            self.look()
+            if delivered:
+                paused(self._next_read is not None)
         except Exception as error:
             self._stop_reading()
             if not failure.done():

@@ -13,7 +13,7 @@ from akv.protocol.messages import Process
 
 
 def this_process() -> Process | None:
-    """Return nothing where /proc does not say. Peers then assume that we can map their memory."""
+    """Return nothing where /proc does not say. Peers then cannot see us exit."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return Process(boot, os.readlink("/proc/self/ns/pid"), os.getpid(), _start_time("self"))
@@ -33,9 +33,10 @@ class Watcher:
         self._on_exit = on_exit
         self._watches: dict[str, anyio.CancelScope] = {}
 
-    def watch(self, incarnation: str, process: Process) -> None:
+    def watch(self, incarnation: str, process: Process) -> bool:
+        """Return whether its exit will be seen."""
         if process.pid == os.getpid():
-            return
+            return True
         try:
             with ExitStack() as on_error:
                 pidfd = os.pidfd_open(process.pid)
@@ -45,9 +46,10 @@ class Watcher:
                 on_error.pop_all()
         except (OSError, AttributeError) as error:  # some builds of Python have no pidfd_open
             log("info", "peer_not_watched", incarnation=incarnation, cause=str(error))
-            return
+            return False
         self._watches[incarnation] = scope = anyio.CancelScope()
         self._tasks.start_soon(self._wait, incarnation, pidfd, scope)
+        return True
 
     def unwatch(self, incarnation: str) -> None:
         if scope := self._watches.pop(incarnation, None):

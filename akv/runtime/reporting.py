@@ -30,7 +30,7 @@ class Reporter:
         self._held, self._confirm_dead = held, confirm_dead
 
     def statistics(self) -> Statistics:
-        tally, held = self._tally, self._held()
+        tally, held, peers = self._tally, self._held(), self._core.peers()
         return Statistics(
             transfers={kind: dict(counts) for kind, counts in tally.transfers.items()},
             bytes=dict(tally.bytes),
@@ -40,7 +40,8 @@ class Reporter:
             quarantined_bytes=sum(each.bytes for each in held),
             oldest_quarantine_seconds=max((each.seconds for each in held), default=0.0),
             rotations=self._core.rotations,
-            peers=len({row.endpoint for row in self._core.peers()}),
+            peers=len({row.endpoint for row in peers}),
+            paths=dict(Counter(row.path for row in peers if row.path)),
             stores={tier.name: _counts_of(tier) for tier in self._tiers},
         )
 

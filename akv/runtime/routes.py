@@ -14,7 +14,7 @@ from akv.settings import StoreSettings, problems_with_store
 Routes = Mapping[tuple[str, str], tuple[str, ...]]
 """For each direction and kind of memory, the backends that carry it, in order."""
 
-SLOT_MEMORY = "cpu"  # all that a store, or a transport that is not `in_place`, is lent
+SLOT_MEMORY = "cpu"  # all that a store is lent
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 _NEARLY_URL = re.compile(r"\s*\w\w+:/|.*://|[^/]*:[^/]*@", re.DOTALL)

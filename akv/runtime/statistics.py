@@ -71,6 +71,7 @@ class Statistics:
         oldest_quarantine_seconds: The age of the oldest of that in seconds, or 0.
         rotations: How often a transport's shared inlet or outlet has been replaced.
         peers: How many this runtime has a session with.
+        paths: How many of those sessions use each path, such as "shared-slots", "nixl" or "tcp".
         stores: By the store's name: its path, or its URL without credentials and query.
     """
 
@@ -83,6 +84,7 @@ class Statistics:
     oldest_quarantine_seconds: float
     rotations: int
     peers: int
+    paths: Mapping[str, int]
     stores: Mapping[str, StoreStatistics]
 
 

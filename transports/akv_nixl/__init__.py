@@ -4,11 +4,6 @@ Its one option, `engine_config`, adds UCX settings for this runtime's agents alo
 keeps them on TCP. `UCX_*` environment variables override it.
 """
 
-from akv.backends import Transport, TransportSpec
-from akv_nixl.transport import NixlTransport
+from akv_nixl.transport import create
 
 __all__ = ["create"]
-
-
-def create(spec: TransportSpec) -> Transport:
-    return NixlTransport(spec)

@@ -1,8 +1,7 @@
 """One NIXL agent and its registrations."""
 
-import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from akv.backends import Ranges, Region, TransportSpec
+from akv.backends import Block, Region, TransportSpec, merged
 from akv_nixl.devices import devices
 from akv_nixl.library import bindings
 
@@ -39,18 +38,15 @@ class Card(msgspec.Struct, frozen=True, array_like=True):
 _HOST = Place("cpu", 0)
 
 
-def ucx_setting(spec: TransportSpec, name: str, default: str) -> str:
-    """Return what UCX will use. The environment overrides an agent's own settings."""
-    given = spec.options.get("engine_config", "").split(",")
-    settings = dict(setting.partition("=")[::2] for setting in given)
-    return os.environ.get(f"UCX_{name}", settings.get(name, default))
-
-
 class Agent:
-    """From `create` on, every method blocks, and one thread at a time may call them."""
+    """Every method blocks, and one thread at a time may call them.
 
-    def __init__(self, name: str, spec: TransportSpec) -> None:
-        self._name, self._spec = name, spec
+    Args:
+        shm_devices: Which of UCX's ways within a host it may use.
+    """
+
+    def __init__(self, name: str, spec: TransportSpec, shm_devices: str) -> None:
+        self._name, self._spec, self._shm_devices = name, spec, shm_devices
         self._place = Place(spec.memory, spec.device)
         self._agent: Any = None
         self._survivor: Callable[[], object] = lambda: None
@@ -58,6 +54,13 @@ class Agent:
         self._may_be_copying = False
 
     def create(self, regions: list[Region]) -> Card:
+        try:
+            return self._create(regions)
+        except BaseException:
+            self._agent = None
+            raise
+
+    def _create(self, regions: list[Region]) -> Card:
         self._nixl, spec = bindings(), self._spec
         if spec.memory == "cuda":
             torch.cuda.set_device(spec.device)  # UCX works in the calling thread's CUDA context
@@ -65,6 +68,7 @@ class Agent:
         config.useProgThread = config.useListenThread = False
         # Without TCP_CONN_NB, one unreachable peer blocks this thread for seconds.
         ucx = ["TCP_CONN_NB=y", "NET_DEVICES=lo" * spec.loopback, spec.options.get("engine_config")]
+        ucx.append(f"SHM_DEVICES={self._shm_devices}")
         self._devices = devices()
         self._agent = self._nixl.nixlAgent(self._name, config)
         self._survivor = weakref.ref(self._agent)
@@ -73,11 +77,6 @@ class Agent:
             if entries := [(address, length, place.device, "") for address, length in memory]:
                 self._agent.registerMem(self._nixl.nixlRegDList(self._segment(place), entries))
         return Card(self._name, self._agent.getLocalMD(), self._place, _PROBE.ctypes.data)
-
-    @property
-    def idle(self) -> bool:
-        """Whether no write is under way, so that a call moves no bytes but its own."""
-        return not self._handles
 
     def outdated(self) -> bool:
         return not self._spec.loopback and devices() != self._devices
@@ -92,15 +91,17 @@ class Agent:
     def unload(self, card: Card) -> None:
         self._agent.invalidateRemoteMD(card.name)
 
-    def prepare(self, card: Card, ranges: Ranges | None) -> int:
-        """Return the handle of a write of `ranges`, or of a probe. It has touched nothing yet."""
+    def prepare(self, card: Card, sources: Sequence[Block], destinations: Sequence[Block]) -> int:
+        """Return the handle of a write or, with no blocks, a probe. It has touched nothing yet."""
         here, there = self._place, card.place
-        if ranges is None:
+        if sources:
+            columns = [(*starts, lengths) for starts, lengths in map(merged, sources, destinations)]
+            ours, theirs, lengths = map(np.concatenate, zip(*columns, strict=True))
+        else:
             here = there = _HOST
-            ranges = Ranges(*np.array([[_PROBE.ctypes.data], [card.probe], [0]]))
-        sources = self._describe(here, ranges.sources, ranges.lengths)
-        targets = self._describe(there, ranges.destinations, ranges.lengths)
-        handle = int(self._agent.createXferReq(self._nixl.NIXL_WRITE, sources, targets, card.name))
+            ours, theirs, lengths = np.array([[_PROBE.ctypes.data], [card.probe], [0]])
+        lists = self._describe(here, ours, lengths), self._describe(there, theirs, lengths)
+        handle = int(self._agent.createXferReq(self._nixl.NIXL_WRITE, *lists, card.name))
         self._handles.add(handle)
         return handle
 
@@ -108,7 +109,7 @@ class Agent:
         return int(self._agent.estimateXferCost(handle)[0])
 
     def post(self, handle: int) -> bool:
-        """Start a write, and say whether it is done. On one host this call is the whole copy."""
+        """Start a write, and say whether it is done."""
         return bool(self._agent.postXferReq(handle) == self._nixl.NIXL_SUCCESS)
 
     def check(self, handle: int) -> bool:
@@ -125,8 +126,8 @@ class Agent:
         """Close every connection and registration, or raise. It may be called again."""
         self._may_be_copying |= bool(self._handles)
         if self._handles:
-            # A post that fails can leave same-host copies queued, and UCX aborts the process if it
-            # closes with any. They need no peer, so this runs them all.
+            # A post that fails can leave copies within the host queued, and UCX aborts the process
+            # if it closes with any. They need no peer, so this runs them all.
             with suppress(Exception):
                 self.progress()
             self._await_device()  # while the peer's memory is still mapped here

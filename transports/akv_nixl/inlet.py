@@ -1,69 +1,48 @@
 """Receiving: one agent, whose destruction revokes every connection to it."""
 
-from collections.abc import Callable
 from contextlib import suppress
 
 import msgspec
 
-from akv.backends import Region, Revokes, Spans, TransportSpec
-from akv_nixl.agent import Agent, ucx_setting
-from akv_nixl.worker import Worker
-
-# Where writes need our polls, their traffic keeps the naps short. Elsewhere polls only cost CPU.
-_BUSY_NAP = 0.001
-_CANNOT_MAP = {"tcp", "self", "cuda_copy"}
+from akv.backends import Locate, Region, SignalSocket
+from akv_nixl.agent import Agent
+from akv_nixl.polling import BUSY, Pace
 
 
 class NixlInlet:
-    def __init__(self, name: str, spec: TransportSpec) -> None:
-        self.metadata = b""
-        self.revokes = _revokes(spec)
-        self._agent = Agent(name, spec)
-        self._expected = 0
-        self._worker = Worker("akv-nixl-receive", self._progress)
+    def __init__(self, agent: Agent, regions: list[Region]) -> None:
+        self.metadata = msgspec.msgpack.encode(agent.create(regions))
+        self._agent = agent
+        self._busy: set[NixlReader] = set()  # those whose writers have a write under way
+        self._pace = Pace()
 
-    @property
-    def stopped(self) -> bool:
-        return self._worker.stopped
+    def accept(self, socket: SignalSocket) -> "NixlReader":
+        return NixlReader(socket, self._busy, self._pace)
 
-    async def open(self, regions: list[Region]) -> None:
-        card = await self._worker.call(lambda: self._agent.create(regions))
-        self.metadata = msgspec.msgpack.encode(card)
+    def progress(self) -> float:
+        if self._busy:
+            with suppress(Exception):  # a broken connection is its writer's to report
+                self._agent.progress()
+        return self._pace.pause(busy=bool(self._busy))
 
-    def allow(self, grant: int, spans: Callable[[], Spans]) -> None:
-        """NIXL does not show its target a write, so there is nothing to check one against."""
+    def outdated(self) -> bool:
+        return self._agent.outdated()
 
-    def withdraw(self, grant: int) -> None:
-        """See `allow`."""
-
-    def expect(self, writes: int) -> None:
-        was_idle, self._expected = not self._expected, writes
-        if writes:
-            self._worker.hurry(0 if was_idle else _BUSY_NAP)
-
-    async def outdated(self) -> bool:
-        return await self._worker.call(self._agent.outdated)
-
-    async def close(self) -> None:
-        self._expected = 0
-        if not self.stopped:
-            await self._worker.call(self._agent.destroy)
-            self.stop()
-
-    def stop(self) -> None:
-        self._worker.stop()
-
-    def _progress(self) -> int:
-        if not self._expected:
-            return 0
-        with suppress(Exception):  # a broken connection is its writer's to report
-            self._agent.progress()
-        return 1
+    def close(self) -> None:
+        self._agent.destroy()
 
 
-def _revokes(spec: TransportSpec) -> Revokes:
-    """No NIXL call names the path that a writer uses, so go by the paths that UCX may choose."""
-    if set(ucx_setting(spec, "TLS", "all").split(",")) <= _CANNOT_MAP:
-        return Revokes.ANY_WRITER
-    # NVLink can map a device's memory into another host.
-    return Revokes.OTHER_HOSTS if spec.memory == "cpu" else Revokes.NO_WRITER
+class NixlReader:
+    """NIXL does not show its target a write, so all that this knows is what the writer says."""
+
+    def __init__(self, socket: SignalSocket, busy: set["NixlReader"], pace: Pace) -> None:
+        self._socket, self._busy, self._pace = socket, busy, pace
+
+    def poll(self, locate: Locate) -> list[bytes]:
+        if frames := self._socket.receive():
+            self._pace.quicken()
+            (self._busy.add if frames[-1].startswith(BUSY) else self._busy.discard)(self)
+        return [frame[1:] for frame in frames if frame[1:]]
+
+    def close(self) -> None:
+        self._busy.discard(self)

@@ -1,72 +1,83 @@
-"""The backend contract, met with NIXL agents."""
+"""The paths that NIXL offers. akv chooses them, and leaves UCX no unsafe one to choose."""
 
 import itertools
-from typing import TypeVar
+import os
 
-from akv.backends import Region, TransportSpec
-from akv_nixl.agent import SEGMENTS, ucx_setting
+from akv.backends import Path, Region, Revocation, Transport, TransportSpec
+from akv_nixl.agent import SEGMENTS, Agent
 from akv_nixl.inlet import NixlInlet
 from akv_nixl.outlet import NixlOutlet
 
-_Gateway = TypeVar("_Gateway", NixlInlet, NixlOutlet)
+# UCX's `cma` names its target by process id, so a late write can land in a stranger. Neither value
+# of `SHM_DEVICES` has it, nor UCX's shared memory. The second leaves `cuda_ipc`.
+_NETWORK_ONLY, _CUDA_IPC_TOO = "", "^memory"
+_NAMES = {  # by which `TLS` can mean each
+    "posix": {"posix", "mm", "sm", "shm"},
+    "sysv": {"sysv", "mm", "sm", "shm"},
+    "cma": {"cma", "sm", "shm"},
+    "cuda_ipc": {"cuda_ipc", "cuda"},
+}
 
 
-class NixlTransport:
-    """Sending and receiving have separate agents, each on its own thread.
+def create(spec: TransportSpec) -> Transport:
+    _check(spec)
+    numbers = itertools.count()
 
-    A long copy out then never delays bytes coming in, and either can be destroyed alone.
-    """
+    def path(name: str, revocation: Revocation, shm_devices: str) -> Path:
+        def agent() -> Agent:
+            return Agent(f"akv-{spec.name}-{next(numbers)}", spec, shm_devices)
 
-    shared = True  # every agent registers all the memory, so one for each peer would cost too much
-    exclusive = False
-    in_place = True
+        def open_inlet(regions: list[Region]) -> NixlInlet:
+            return NixlInlet(agent(), regions)
 
-    def __init__(self, spec: TransportSpec) -> None:
-        if spec.memory not in SEGMENTS:
-            raise ValueError(f"the nixl transport cannot register {spec.memory} memory")
-        for name, value in spec.options.items():
-            if name != "engine_config" or not isinstance(value, str):
-                raise ValueError(
-                    f"the nixl transport has one option, the string engine_config: "
-                    f"got {name}={value!r}"
-                )
-        if spec.loopback and (devices := ucx_setting(spec, "NET_DEVICES", "lo")) != "lo":
+        def open_outlet(regions: list[Region]) -> NixlOutlet:
+            return NixlOutlet(agent(), regions, on_host=spec.memory == "cpu")
+
+        return Path(
+            name=name,
+            shared=True,  # an agent registers all the memory, so one for each peer costs too much
+            revocation=revocation,
+            open_inlet=open_inlet,
+            open_outlet=open_outlet,
+        )
+
+    paths = [path("nixl", Revocation.BY_CLOSING, _NETWORK_ONLY)]
+    if spec.memory == "cuda" and _allows(spec, "cuda_ipc"):
+        paths.insert(0, path("cuda-ipc", Revocation.WITH_WRITER, _CUDA_IPC_TOO))
+    shares_memory = any(_allows(spec, each) for each in ("posix", "sysv", "cma"))
+    return Transport(paths, spec.memory, shares_memory)
+
+
+def _check(spec: TransportSpec) -> None:
+    if spec.memory not in SEGMENTS:
+        raise ValueError(f"the nixl transport cannot register {spec.memory} memory")
+    for name, value in spec.options.items():
+        if name != "engine_config" or not isinstance(value, str):
             raise ValueError(
-                f"this runtime listens on loopback, and UCX_NET_DEVICES or engine_config would "
-                f"open its memory on {devices!r}: unset that, or listen beyond loopback"
+                f"the nixl transport's options are the strings port and engine_config: "
+                f"got {name}={value!r}"
             )
-        self._spec = spec
-        self._names = (f"akv-{spec.name}-{number}" for number in itertools.count())
-        self._gateways: list[NixlInlet | NixlOutlet] = []
+    if spec.loopback and (devices := _setting(spec, "NET_DEVICES", "lo")) != "lo":
+        raise ValueError(
+            f"this runtime listens on loopback, and UCX_NET_DEVICES or engine_config would "
+            f"open its memory on {devices!r}: unset that, or listen beyond loopback"
+        )
+    if (devices := _setting(spec, "SHM_DEVICES", _NETWORK_ONLY)) != _NETWORK_ONLY:
+        raise ValueError(
+            f"UCX_SHM_DEVICES or engine_config sets SHM_DEVICES to {devices!r}, which could let a "
+            "late write land in another process: unset it. Peers on one host use shared slots"
+        )
 
-    async def start(self, regions: list[Region]) -> None:
-        self.remap(regions)
 
-    def remap(self, regions: list[Region]) -> None:
-        self._regions = regions
+def _setting(spec: TransportSpec, name: str, default: str) -> str:
+    """Return what UCX will use. The environment overrides an agent's own settings."""
+    given = spec.options.get("engine_config", "").split(",")
+    settings = dict(setting.strip().partition("=")[::2] for setting in given)
+    return os.environ.get(f"UCX_{name}", settings.get(name, default))
 
-    async def open_inlet(self) -> NixlInlet:
-        return await self._open(NixlInlet(next(self._names), self._spec))
 
-    async def open_outlet(self) -> NixlOutlet:
-        return await self._open(NixlOutlet(next(self._names), self._spec))
-
-    async def close(self) -> None:
-        try:
-            for gateway in self._gateways:
-                await gateway.close()
-        finally:
-            self.abandon()
-
-    def abandon(self) -> None:
-        for gateway in self._gateways:
-            gateway.stop()
-
-    async def _open(self, gateway: _Gateway) -> _Gateway:
-        self._gateways = [*(other for other in self._gateways if not other.stopped), gateway]
-        try:
-            await gateway.open(self._regions)
-        except Exception:
-            await gateway.close()
-            raise
-        return gateway
+def _allows(spec: TransportSpec, transport: str) -> bool:
+    """Whether UCX's `TLS` setting allows one of its transports."""
+    setting = _setting(spec, "TLS", "all")
+    listed = {name.lstrip("^\\") for name in setting.split(",")}
+    return setting.startswith("^") != bool(listed & (_NAMES[transport] | {"all"}))

@@ -1,0 +1,117 @@
+"""A runtime's paths, with the slots of each, and the copy engines that serve them."""
+
+from collections.abc import Callable
+from functools import partial
+
+from akv.backends import Inlet, Outlet, Path, Region, Revocation, Transport
+from akv.cache.cache import Cache
+from akv.cache.device import HOST
+from akv.copy.copier import copier_for
+from akv.copy.orders import MOST_SLOTS, Emit, Slots
+from akv.copy.receiver import Receiver
+from akv.copy.sender import Sender
+from akv.copy.shared_slots import shared_slots
+from akv.copy.slots import ExportedSlots, SlotMemory
+from akv.copy.threads import CopyThread, PacedCopier
+from akv.protocol.messages import PathProfile
+from akv.settings import Settings, staging_of
+
+HOST_CHUNK = 2 << 20  # a chunk of this size stays in a CPU's cache from its gather to its scatter
+
+
+def reaches_pages(transport: Transport, cache: Cache) -> bool:
+    """Whether the transport may register the cache, or must be given slots alone.
+
+    A reservation on a GPU is many allocations side by side. UCX registers some ranges of those
+    wrongly, and most of its releases only the first allocation of any.
+    """
+    reserved = cache.device.type != "cpu" and any(view.reservation for view in cache._views)
+    return transport.memory == cache.device.type and not reserved
+
+
+class Paths:
+    """Building it allocates the slots, and may block.
+
+    Attributes:
+        all: The best first.
+        profiles: What peers are told of each.
+        pages: The cache's memory, for the gateways that are opened from now on.
+    """
+
+    def __init__(self, transport: Transport, cache: Cache, settings: Settings) -> None:
+        device, on_host = cache.device, cache.device.type == "cpu"
+        self.slot_bytes, self.send_slots, spare = staging_of(settings, on_host=on_host)
+        self.all: list[Path] = []
+        self.profiles: list[PathProfile] = []
+        self.pages: list[Region] = []
+        self._chunk_bytes = min(HOST_CHUNK, self.slot_bytes) if on_host else self.slot_bytes
+        if not self.send_slots:
+            self._chunk_bytes = HOST_CHUNK if on_host else self.slot_bytes
+        where = device if transport.memory == device.type else HOST
+        self._copier = copier_for(device, where)
+        self._sending = SlotMemory(self.send_slots, self.slot_bytes, where, device)
+        self._receiving: dict[str, SlotMemory | ExportedSlots] = {}
+        if transport.shared_slots and on_host and (count := min(self.send_slots, MOST_SLOTS)):
+            self._add(shared_slots(count * self.slot_bytes), False, count, None)
+        for path in transport.paths:
+            exported = path.revocation is Revocation.WITH_WRITER
+            if exported and not self.send_slots:
+                continue
+            count = self.send_slots + (0 if exported else spare)
+            kind = ExportedSlots if exported and where.type != "cpu" else SlotMemory
+            self._receiving[path.name] = slots = kind(count, self.slot_bytes, where, device)
+            self._add(path, not exported and reaches_pages(transport, cache), count, slots.address)
+        self._by_name = {each[0].name: each for each in zip(self.all, self.profiles, strict=True)}
+
+    def check(self) -> None:
+        """Open and close each shared path with no memory, so that start-up shows what is wrong.
+
+        Memory is registered only once a peer needs it, and only for that direction. This blocks.
+        """
+        for path in self.all:
+            if path.shared:
+                path.open_inlet([]).close()
+
+    def is_mapped(self, name: str) -> bool:
+        return self._by_name[name][1].address is None
+
+    def inlet(
+        self, name: str, emit: Emit, crashed: Callable[[Exception], None]
+    ) -> CopyThread[Inlet]:
+        path, profile = self._by_name[name]
+        slots = Slots(profile.address, self.slot_bytes)
+        return CopyThread(
+            f"akv-{name}-receive",
+            partial(path.open_inlet, self._regions(profile, self._receiving.get(name))),
+            lambda inlet: Receiver(inlet, self._copier, slots, emit),
+            emit,
+            crashed,
+            inline=profile.address is None,
+        )
+
+    def outlet(
+        self, name: str, emit: Emit, crashed: Callable[[Exception], None]
+    ) -> CopyThread[Outlet]:
+        path, profile = self._by_name[name]
+        slots = Slots(self._sending.address, self.slot_bytes)
+        gatherer = PacedCopier(self._copier, self._chunk_bytes, self.slot_bytes)
+        return CopyThread(
+            f"akv-{name}-send",
+            partial(path.open_outlet, self._regions(profile, self._sending)),
+            lambda outlet: Sender(outlet, gatherer, slots, emit),
+            emit,
+            crashed,
+            inline=profile.address is None,
+        )
+
+    def _add(self, path: Path, pages: bool, slots: int, address: int | None) -> None:
+        self.all.append(path)
+        self.profiles.append(PathProfile(path.name, pages, slots, address))
+
+    def _regions(
+        self, profile: PathProfile, slots: SlotMemory | ExportedSlots | None
+    ) -> list[Region]:
+        regions = list(self.pages) if profile.pages else []
+        if slots is not None and slots.count:
+            regions.append(Region(slots.address, slots.count * slots.slot_bytes))
+        return regions
