@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from akv.cli.bench import chart, latency, lineup, planning, scale, stores
+from akv.cli.bench import chart, latency, lineup, scale, stores
 from akv.cli.bench.pair import Peer, between_hosts, on_this_host
 from akv.cli.bench.parts import PARTS
 from akv.cli.bench.report import lines
@@ -15,7 +15,7 @@ from akv.cli.bench.workload import WrongBytesError
 from akv.cli.terminal import print_json, progress
 from akv.errors import ConfigError
 
-_QUICK_PARTS = {"transfers", "latency", "planning"}
+_QUICK_PARTS = {"transfers", "latency"}
 _RACES = {"transfers", "models"}
 
 KiB = 1024
@@ -28,8 +28,7 @@ MIXED_SAMPLES = 20, 200
 REST = 1.0, 8.0  # seconds; the longer spans a heartbeat to every peer
 STORE_ROUNDS = 3, 9
 
-# --quick runs only the first size of these two.
-PLANNING = (128_000, 3), (1_280_000, 3)  # tokens, rounds
+# --quick runs only the first size.
 # Peers, waiting transfers and transport. 640 NIXL agents would take 10 GB, and minutes to start.
 SCALE = (64, 10_000, "nixl"), (640, 100_000, "tcp")
 
@@ -83,9 +82,6 @@ def _check(options: Options) -> None:
 async def _measure(options: Options) -> dict[str, Any]:
     parts, most_bytes, full = options.parts, options.mib << 20, not options.quick
     report = await _between_two(options) if parts & {*_RACES, "latency"} else {}
-    if "planning" in parts:
-        progress("planning long requests")
-        report["planning"] = [planning.measure(*size) for size in PLANNING[: None if full else 1]]
     if "mixed" in parts:
         report["mixed"] = await latency.beside_a_stream(4 * most_bytes, MIXED_SAMPLES[full])
     if "scale" in parts:

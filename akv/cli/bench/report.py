@@ -41,11 +41,6 @@ def lines(report: dict[str, Any]) -> Iterator[str]:
         yield "  one more transfer: " + _COST.format_map(row["all_waiting"])
         yield "  with none waiting: " + _COST.format_map(row["none_waiting"])
         yield from (line.format_map(row) for line in _SCALE)
-    for tokens, plan, messages, ranges in map(dict.values, report.get("planning", ())):
-        yield (
-            f"{tokens:,} tokens of 80 layers: {plan:.1f} ms to plan on the loop; while they move, "
-            f"{messages:.0f} ms of messages there and {ranges:.0f} ms of ranges on a thread"
-        )
     if stores := report.get("stores"):
         yield "store      pages               akv GB/s  plain GB/s  share"
         for store, shape, akv, plain in map(dict.values, stores["fetch"]):
