@@ -1,7 +1,9 @@
 """The control plane's sockets: one ROUTER that listens, and a DEALER for each dialled address."""
 
+import math
 import secrets
 import socket
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -61,7 +63,7 @@ class Channel:
         self._doorman = keys and handshakes.guard(self._router, keys)
         self._dealers: dict[str, Dealer] = {}
         self._names: dict[str, bytes] = {}  # a session is bound to its routing id
-        self._behind = 0  # how often a socket has had more than one turn could read
+        self._behind_at = -math.inf  # when a socket last had more than one turn could read
 
     async def bind(self, listen: Endpoint) -> Endpoint:
         """Listen, and return the numeric host and the port that were bound."""
@@ -98,11 +100,16 @@ class Channel:
         if dealer := self._dealers.pop(address, None):
             dealer.close()
 
+    @property
+    def behind(self) -> bool:
+        """Whether a socket has lately had more packets than one turn could read."""
+        return time.monotonic() < self._behind_at + _CATCH_UP
+
     async def catch_up(self) -> None:
         """Let readers deliver what has arrived, so that a stalled loop is not taken for silence."""
         before, end = None, anyio.current_time() + _CATCH_UP
-        while before != self._behind and anyio.current_time() < end:
-            before = self._behind
+        while before != self._behind_at and anyio.current_time() < end:
+            before = self._behind_at
             for _ in range(2):  # the loop polls between two turns, and then calls the readers
                 await anyio.lowlevel.checkpoint()
 
@@ -131,7 +138,8 @@ class Channel:
                 self._handlers.refused(address, cause)
 
     def _paused(self, behind: bool) -> None:
-        self._behind += behind
+        if behind:
+            self._behind_at = time.monotonic()
         self._handlers.paused()
 
     def _from_source(self, address: str, frames: list[bytes], user: str) -> None:

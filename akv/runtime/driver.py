@@ -31,6 +31,7 @@ from akv.runtime.processes import Watcher
 from akv.settings import Settings
 
 _BETWEEN_CHANGES = 0.5
+_ON_TIME = 0.01  # after a later alarm, the loop may have been stalled
 _HASHERS = 2
 _ROUNDS = 4  # in one flush: busy copy threads could otherwise keep it from ending
 
@@ -72,7 +73,8 @@ class Driver:
         self._context = _own_context()
         self._flush_soon: asyncio.Handle | None = None
         self._flushed: anyio.Event | None = None
-        self._clock = anyio.CancelScope()
+        self._alarm: asyncio.TimerHandle | None = None
+        self._late = asyncio.Event()  # wakes `_keep_time`
         self._error: Exception | None = None
         self._marks: dict[int, deque[_Marked]] = {}
         self._settled_at = 0.0
@@ -118,8 +120,8 @@ class Driver:
 
     def stop(self) -> None:
         """The task group has ended."""
-        if self._flush_soon is not None:
-            self._flush_soon.cancel()
+        for handle in filter(None, [self._flush_soon, self._alarm]):
+            handle.cancel()
         self._gateways.stop()
         self.stopped = True
         self._wake()
@@ -218,18 +220,35 @@ class Driver:
         with self.step() as core:
             core.exited(incarnation, "the peer's process has exited")
 
+    def _ring(self, deadline: float) -> None:
+        """Fire timers at once, unless packets that would call them off may be waiting unread."""
+        self._alarm, now = None, self._loop.time()
+        if now > deadline + _ON_TIME or self._channel.behind:
+            self._late.set()
+            return
+        try:
+            self.core.at(max(now, deadline)).fire_timers()
+        except Exception as error:
+            self._crash(error)
+        self._flush()
+
     async def _keep_time(self) -> None:
-        """Fire timers. A flush brings the wake-up forward, or hands over an error to raise."""
+        """Fire late timers, once the sockets have been read. It also raises what callbacks met."""
         while self._error is None:
-            with anyio.CancelScope(deadline=self.core.deadline) as self._clock:
-                await anyio.sleep_forever()
-            if self.core.deadline <= (due := self._loop.time()):
-                await self._channel.catch_up()  # once for them all: on a busy socket it is slow
-                while self.core.deadline <= due:
-                    with self.step() as core:
-                        core.at(due).fire_timers()
-                    await anyio.lowlevel.checkpoint()
+            await self._late.wait()
+            due = self._loop.time()
+            await self._channel.catch_up()  # once for them all: on a busy socket it is slow
+            while self._error is None and self.core.deadline <= due:
+                with self.step() as core:
+                    core.at(due).fire_timers()
+                await anyio.lowlevel.checkpoint()
+            self._late.clear()
+            self._flush()
         raise self._error
+
+    def _crash(self, error: Exception) -> None:
+        self._error = self._error or error
+        self._late.set()
 
     def _flush_rest(self) -> None:
         self._flush_soon = None
@@ -264,10 +283,12 @@ class Driver:
             core.transmit()
             self._perform_all()
         except Exception as error:
-            self._error = error
-            self._clock.cancel()
-        if self.core.deadline < self._clock.deadline:
-            self._clock.deadline = self.core.deadline
+            self._crash(error)
+        alarm, deadline = self._alarm, core.deadline
+        if deadline < (alarm.when() if alarm else math.inf) and not self._late.is_set():
+            if alarm is not None:
+                alarm.cancel()
+            self._alarm = self._loop.call_at(deadline, self._ring, deadline)
         self._wake()
 
     def _wake(self) -> None:
