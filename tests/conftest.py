@@ -11,8 +11,8 @@ from akv.registry import Registry
 from akv.runtime import keys
 from tests.support import devices, stores
 from tests.support.caches import SCOPE, Kv
-from tests.support.gate import Gate, install
-from tests.support.workers import PATHS, PATIENT, Worker, options_for
+from tests.support.gate import WITH_WRITER, Gate, install
+from tests.support.workers import PATHS, PATIENT, Worker, name_of, options_for
 
 # These would override the path that a test chooses.
 os.environ.pop("UCX_TLS", None)
@@ -71,11 +71,14 @@ def gate(gates):
 
 @pytest.fixture
 async def start(gates):
-    """Starts workers. When the test is over, each must close with no lease left."""
-    workers = []
+    """Starts workers. When the test is over, each must close with no lease left.
+
+    Its sessions and writes must also have used `path`, or else the paths that `uses` names.
+    """
+    workers, expected = [], []
     async with AsyncExitStack() as stack:
 
-        async def start(kv=None, scope=SCOPE, path="local", gate=None, **options):
+        async def start(kv=None, scope=SCOPE, path="local", gate=None, uses=None, **options):
             kv, names = kv or Kv(), akv.Settings.__dataclass_fields__
             settings = {name: options.pop(name) for name in list(options) if name in names}
             if path == "plain" and not devices.on_host() and settings.get("staging_bytes") == 0:
@@ -89,12 +92,20 @@ async def start(gates):
             finally:
                 gate = gates.pop()
             workers.append(Worker(kv, await stack.enter_async_context(runtime), gate))
+            expected.append(set(uses or [WITH_WRITER if gate.with_writer else name_of(path)]))
             return workers[-1]
 
         yield start
         for worker in workers:
             worker.gate.open()
+        used = [worker.paths for worker in workers]
     assert [worker.leased for worker in workers] == [0] * len(workers)
+    by_gate = {}
+    for worker, paths, names in zip(workers, used, expected, strict=True):
+        assert paths <= names, "a session used a path that the test did not ask for"
+        by_gate.setdefault(worker.gate, set()).update(names)
+    for gate, names in by_gate.items():  # this sees the sessions that have closed, too
+        assert {write.path for write in gate.writes} <= names, "a write took another path"
 
 
 @pytest.fixture

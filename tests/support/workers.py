@@ -8,12 +8,12 @@ import pytest
 
 import akv
 from tests.support.caches import Kv, scattered
-from tests.support.devices import on_host
+from tests.support.devices import device, on_host
 from tests.support.ports import free_ports
 
 PATHS = {
-    "local": {},  # NIXL within a host, where the writer maps the receiver's memory
-    "tcp": {"transport_options": {"engine_config": "TLS=tcp"}},
+    "local": {},  # the default within a host: shared slots, or CUDA IPC on a GPU
+    "tcp": {"transport_options": {"engine_config": "TLS=tcp"}},  # NIXL, over TCP
     "plain": {"transport": "tcp"},
 }
 
@@ -28,11 +28,26 @@ def options_for(path):
     return PATHS[path]
 
 
+def name_of(path):
+    """Return what a runtime calls a key of `PATHS`."""
+    local = "shared-slots" if device().startswith("cpu") else "cuda-ipc"
+    return {"local": local, "tcp": "nixl", "plain": "tcp"}[path]
+
+
 @dataclass
 class Worker:
     kv: Kv
     runtime: akv.Runtime
     gate: object = None
+
+    @property
+    def paths(self):
+        """The names of the paths that its sessions use now."""
+        return set(self.runtime.statistics().paths)
+
+    def assert_uses(self, path):
+        """It has a session, and all that it has use this key of `PATHS`."""
+        assert self.paths == {name_of(path)}, f"{self.paths} is not the path {path!r}"
 
     @property
     def leased(self):
