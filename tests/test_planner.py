@@ -2,97 +2,107 @@
 
 import ctypes
 import random
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
 import akv
+from akv.backends import merged
+from akv.cache.device import HOST
 from akv.cache.pages import destination_tables, source_tables
+from akv.copy.device import DeviceCopier
+from akv.copy.host import HostCopier
+from akv.planning import leg as legs
+from akv.planning.description import NO_LAYER, range_sizes
 from akv.planning.leg import DESTINATION, SOURCE, count_runs
 from akv.planning.route import Route, obstacles
 from akv.planning.shares import deal
-from akv.runtime.copying import HostCopier
-from akv.runtime.device_copying import DeviceCopier
 from tests.support.caches import AXES, Kv
 from tests.support.models import Family, Part, Topology, attention, draw_have, draw_model, logical
 
 pytestmark = pytest.mark.host_only  # it moves bytes with `memmove`
 
-SETTINGS = akv.Settings(staging_bytes=8192, slot_bytes=4096)
+SLOT = np.zeros(1 << 16, np.uint8)
 
 
-def copy(ranges):
-    for address, target, length in zip(*ranges, strict=True):
-        ctypes.memmove(int(target), int(address), int(length))
+def write(sources, destinations):
+    """Do what a transport does."""
+    for source, destination in zip(sources, destinations, strict=True):
+        assert [*map(len, source[:2]), source.width] == [*map(len, destination[:2]), destination[2]]
+        (addresses, targets), lengths = merged(source, destination)
+        for each in zip(targets.tolist(), addresses.tolist(), lengths.tolist(), strict=True):
+            ctypes.memmove(*each)
 
 
-def in_place(leg, piece, pages, copiers):
-    ranges = leg.plan(piece, *pages)
-    assert ranges.lengths.sum() == leg.spans(piece, pages[DESTINATION]).lengths.sum()
-    copy(ranges)
+def in_place(source, destination, start, stop):
+    write(source.between(start, stop), destination.between(start, stop))
 
 
-def gathered(leg, piece, pages, copiers):
-    slot = copiers[SOURCE].gather(leg.rows(SOURCE, piece, pages[SOURCE]), 0)
-    copy(([slot], [copiers[DESTINATION].staging.address], [leg.size(piece)]))
-    copiers[DESTINATION].scatter(leg.rows(DESTINATION, piece, pages[DESTINATION]), 0)
+def gathered(copier, source, destination, start, stop):
+    copier.gather(source.packed(start, stop, SLOT.ctypes.data))
+    copier.scatter(destination.packed(start, stop, SLOT.ctypes.data))
 
 
-def packed(leg, piece, pages, copiers):
-    copy(leg.pack(piece, pages[SOURCE], copiers[DESTINATION].staging.address))
-    copiers[DESTINATION].scatter(leg.rows(DESTINATION, piece, pages[DESTINATION]), 0)
+def packed(source, destination, start, stop):
+    packing = source.packed(start, stop, SLOT.ctypes.data)
+    write([block for block, _ in packing], [block.packed_at(at) for block, at in packing])
+    HostCopier().scatter(destination.packed(start, stop, SLOT.ctypes.data))
 
 
-def pieces_of(share, have, tokens, limit, staged):
-    leg, pairs = share
-    queue = leg.wanted(pairs, have[leg.homes[DESTINATION]], tokens, tokens)
-    while queue:
-        piece, *rest = leg.cut(queue.pop(), limit, staged=staged)
-        assert leg.size(piece) <= max(limit, leg.widest_cell)
-        queue += rest
-        yield piece
+MOVES = {
+    "in place": in_place,
+    "gathered on the host": partial(gathered, HostCopier()),
+    "gathered on a device": partial(gathered, DeviceCopier(HOST, HOST)),
+    "written into a slot": packed,
+}
 
 
-@pytest.mark.parametrize(
-    ("move", "copier"),
-    [
-        (in_place, HostCopier),
-        (gathered, HostCopier),
-        (gathered, DeviceCopier),
-        (packed, HostCopier),
-    ],
-)
-def test_each_wanted_byte_has_one_writer_and_no_other_is_touched(move, copier, request):
+def pieces_of(shares, have, tokens):
+    for leg, pairs in shares:
+        for piece in leg.wanted(pairs, have[leg.homes[DESTINATION]], tokens, tokens):
+            yield from leg.cut(piece)
+
+
+def chunks_of(copy, limit):
+    start = 0
+    while start < copy.size:
+        stop = copy.cut(start, limit)
+        assert 0 < stop - start <= limit
+        yield start, stop
+        start = stop
+
+
+@pytest.mark.parametrize("move", MOVES)
+def test_each_wanted_byte_has_one_writer_and_no_other_is_touched(move, monkeypatch):
     for seed in range(60):
-        rng = random.Random(f"{request.node.name}/{seed}")
+        rng = random.Random(f"{move}/{seed}")
+        monkeypatch.setattr(legs, "MAX_OFFSETS", rng.choice([40, 1 << 20]))
         model, tokens = draw_model(rng), rng.randint(1, 48)
         tensors, sources = logical(model, tokens), []
         for rank in Topology.draw(rng, model).build(model, rng.random()):
             rank.store(tensors, given := rank.draw_tables(tokens))
-            tables = source_tables(given, rank.cache._layout, tokens)
-            sources.append((rank.cache._layout, tables, copier(rank.cache, SETTINGS)))
+            sources.append((rank, source_tables(given, rank.cache._layout, tokens)))
         for number, rank in enumerate(Topology.draw(rng, model).build(model, rng.random())):
-            given, have, layout = (
-                rank.draw_tables(tokens),
-                draw_have(rng, rank, tokens),
-                rank.cache._layout,
-            )
-            tables, haves = destination_tables(
-                given, layout, rank.cache._lender.spaces, tokens, have
-            )
-            assert not any(obstacles(source, layout) for source, _, _ in sources), seed
-            dealt = deal([Route(source, layout) for source, _, _ in sources], layout, number)
+            given, have = rank.draw_tables(tokens), draw_have(rng, rank, tokens)
+            layout, spaces = rank.cache._layout, rank.cache._lender.spaces
+            tables, haves = destination_tables(given, layout, spaces, tokens, have)
+            assert not any(obstacles(each.cache._layout, layout) for each, _ in sources), seed
+            routes = [Route(each.cache._layout, layout) for each, _ in sources]
+            dealt = deal(routes, layout, number)
             assert not dealt.obstacles, seed
-            moved, limit, ours = 0, rng.choice([200, 4096]), copier(rank.cache, SETTINGS)
-            for (_, their_tables, theirs), shares in zip(sources, dealt.shares, strict=True):
-                for share in shares:
-                    for piece in pieces_of(share, haves, tokens, limit, move is not in_place):
-                        sides = enumerate([their_tables, tables])
-                        pages = [share.leg.pages(side, piece, each) for side, each in sides]
-                        assert min(map(min, pages)) >= 0, seed
-                        move(share.leg, piece, pages, (theirs, ours))
-                        moved += share.leg.size(piece)
+            moved, limit = 0, rng.choice([201, 4096, len(SLOT)])
+            for route, (_, theirs), shares in zip(routes, sources, dealt.shares, strict=True):
+                pieces, sides = list(pieces_of(shares, haves, tokens)), []
+                for side, each in (SOURCE, theirs), (DESTINATION, tables):
+                    pages = route.pages(side, pieces, each)
+                    assert all(min(some) >= 0 for some in pages), seed
+                    sides.append(route.describe(side, pieces, pages))
+                    assert sides[-1].size == route.size(pieces), seed
+                for start, stop in chunks_of(sides[SOURCE], limit):
+                    MOVES[move](*sides, start, stop)
+                    moved += stop - start
             assert rank.check(tensors, given, tokens, have) == moved, seed
 
 
@@ -110,10 +120,20 @@ def test_the_oracle_notices(flaw):
         rank.check(tensors, tables, 5)
 
 
-def whole(source, destination, tokens):
-    (leg,) = Route(source._layout, destination._layout).legs
-    (piece,) = leg.wanted((0, len(leg.pairs)), 0, tokens, tokens)
-    return leg, piece
+class Whole:
+    """The copy of a whole request between two caches of one group."""
+
+    def __init__(self, source, destination, tokens, *tables):
+        route = Route(source._layout, destination._layout)
+        (self.leg,), self.tables = route.legs, [np.array(table) for table in tables]
+        (self.piece,) = self.leg.wanted((0, len(self.leg.pairs)), 0, tokens, tokens)
+        self.sides = [
+            route.describe(side, [self.piece], [table]) for side, table in enumerate(self.tables)
+        ]
+
+    def lengths(self):
+        pairs = zip(*(side.blocks for side in self.sides), strict=True)
+        return [length for pair in pairs for length in merged(*pair)[1].tolist()]
 
 
 @pytest.mark.parametrize(
@@ -121,28 +141,83 @@ def whole(source, destination, tokens):
     [
         (AXES, [0, 1, 2, 3], [4, 5, 6, 7], 4),  # one for each of two layers' keys and values
         (AXES, [0, 1, 2, 3], [4, 5, 9, 10], 8),
-        (AXES, [3, 2, 1, 0], [7, 6, 5, 4], 4),
         (AXES, [0, 2, 4, 6], [4, 5, 6, 7], 16),
         ("page kv token head dim", [0, 2, 4, 6], [4, 5, 6, 7], 8),
         ("page layer kv head token dim", [0, 2, 4, 6], [4, 5, 6, 7], 4),
         ("page layer kv head token dim", [0, 1, 2, 3], [4, 5, 6, 7], 1),
+        (AXES, [3, 2, 1, 0], [7, 6, 5, 4], 16),  # pages travel in the order of their tokens
     ],
 )
 def test_ranges_that_are_adjacent_on_both_sides_merge(axes, ours, theirs, ranges):
-    leg, piece = whole(Kv(axes=axes).cache, Kv(axes=axes).cache, 32)
-    tables = np.array(ours), np.array(theirs)
-    assert len(leg.plan(piece, *tables).lengths) == ranges
-    if ours == sorted(ours):
-        assert leg.estimate_ranges(piece, [count_runs(tables[0])], tables[1:]) == ranges
+    whole = Whole(Kv(axes=axes).cache, Kv(axes=axes).cache, 32, ours, theirs)
+    assert len(whole.lengths()) == ranges
+    runs = [count_runs(whole.tables[SOURCE])]
+    assert whole.leg.estimate_ranges(whole.piece, runs, whole.tables[1:]) == ranges
+    assert range_sizes(*whole.sides) == [Kv().bytes_of(32) // ranges]
 
 
-def test_a_range_never_spans_two_allocations_that_happen_to_touch():
-    def adjacent():
-        halves = [torch.from_numpy(half) for half in np.zeros((2, 1, 4, 8), np.uint8)]
-        return akv.Cache.from_tensors(halves, "page token dim")
+@pytest.mark.parametrize(
+    ("ours", "theirs", "bases", "pages_wide"),
+    [
+        (AXES, AXES, 8, 1),
+        ("page kv token head dim", "page kv token head dim", 4, 2),
+        ("page kv token head dim", AXES, 8, 1),
+        ("page layer kv token head dim", "page layer kv token head dim", 1, 8),
+        ("page layer kv token head dim", "page kv token head dim", 4, 2),
+    ],
+)
+def test_buffers_that_are_adjacent_on_both_sides_are_one(ours, theirs, bases, pages_wide):
+    caches = (Kv(layers=4, axes=axes).cache for axes in (ours, theirs))
+    for side in Whole(*caches, 24, [0, 2, 4], [9, 7, 5]).sides:
+        [block] = side.blocks
+        assert (len(block.bases), len(block.offsets), block.width) == (bases, 3, pages_wide * 512)
 
-    leg, piece = whole(adjacent(), adjacent(), 4)
-    assert leg.plan(piece, np.array([0]), np.array([0])).lengths.tolist() == [32, 32]
+
+def test_a_description_grows_with_layers_plus_pages_and_not_with_their_product():
+    caches = (Kv(pages=512, layers=80, heads=1, dim=1).cache for _ in range(2))
+    tables = (np.random.default_rng(seed).permutation(512) for seed in range(2))
+    for side in Whole(*caches, 512 * 8, *tables).sides:
+        assert [(len(block.bases), len(block.offsets)) for block in side.blocks] == [(160, 512)]
+
+
+def test_a_piece_is_cut_until_its_description_is_small_enough(monkeypatch):
+    monkeypatch.setattr(legs, "MAX_OFFSETS", 10)
+    whole = Whole(Kv().cache, Kv(axes="kv page head token dim").cache, 32, range(4), range(4))
+    [block] = whole.sides[SOURCE].blocks
+    assert whole.leg.offsets(whole.piece) >= len(block.offsets) == 64
+    pieces = whole.leg.cut(whole.piece)
+    assert [cell for piece in pieces for cell in range(*piece[3:])] == list(range(32))
+    for piece in pieces:
+        pages = whole.leg.pages(SOURCE, piece, whole.tables[:1])
+        assert sum(len(each.offsets) for each, _ in whole.leg.blocks(SOURCE, piece, pages)) <= 10
+
+
+@pytest.mark.parametrize("apart", [(), (SOURCE,), (DESTINATION,), (SOURCE, DESTINATION)], ids=str)
+def test_a_range_never_spans_two_allocations_that_happen_to_touch(apart):
+    def adjacent(side):
+        memory = np.zeros((2, 1, 4, 8), np.uint8)
+        halves = map(torch.from_numpy, memory) if side in apart else torch.from_numpy(memory)
+        return akv.Cache.from_tensors(list(halves), "page token dim")
+
+    whole = Whole(adjacent(SOURCE), adjacent(DESTINATION), 4, [0], [0])
+    assert whole.lengths() == ([32, 32] if apart else [64])
+
+
+@pytest.mark.parametrize("tokens", [24, 21])
+@pytest.mark.parametrize("axes", [AXES, "page kv head token dim", "page layer kv token head dim"])
+def test_every_layer_below_the_first_that_is_lacking_has_arrived(axes, tokens):
+    source, destination = Kv(layers=4, axes=axes), Kv(layers=4, axes=axes)
+    source.fill(ours := [5, 1, 2], tokens)
+    whole = Whole(source.cache, destination.cache, tokens, ours, theirs := [3, 4, 9])
+    seen = []
+    for start, stop in chunks_of(whole.sides[SOURCE], 333):
+        in_place(*whole.sides, start, stop)
+        seen.append(lacking := whole.sides[DESTINATION].first_lacking(stop))
+        assert destination.holds(theirs, tokens, layers=range(min(lacking, 4)))
+    # Layers that lie side by side in each page travel as one, so they are complete together.
+    stages = [0, NO_LAYER] if "layer" in axes else [0, 1, 2, 3, NO_LAYER]
+    assert seen == sorted(seen)
+    assert sorted(set(seen)) == stages
 
 
 @pytest.mark.parametrize(
