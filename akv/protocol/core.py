@@ -160,9 +160,10 @@ class Core:
             self._receives.ready(receive)
 
     def has_layer(self, transfer: int, layer: int) -> bool:
-        """Whether all that a receive wants of `layer` is in its pages."""
-        receive = self._requests.get(transfer)
-        return isinstance(receive, Receive) and self._receives.has_layer(receive, layer)
+        """Whether all that an open receive wants of `layer` is in its pages."""
+        if isinstance(receive := self._requests.get(transfer), Receive) and receive.open:
+            return self._receives.has_layer(receive, layer)
+        return False
 
     def cancel(self, transfer: int, failure: Failure | None = None) -> None:
         self._end(

@@ -12,10 +12,11 @@ from collections import deque
 from akv.errors import ProtocolError
 from akv.protocol.messages import MAX_BATCH_MESSAGES, Batch, Grant, Message, Offer
 
-RESEND_AFTER = 0.25
+RESEND_AFTER = 0.5
 MAX_RESEND_AFTER = 2.0
-_ACK_DELAY = 0.05  # an answer usually follows sooner, and carries the acknowledgement
+_ACK_DELAY = 0.3  # an answer usually follows sooner, and carries the acknowledgement
 _WINDOW = 1024
+_MOST_OWED = _WINDOW // 4  # so that a burst in one direction never waits for the delay
 _BATCH_BYTES = 1 << 20
 
 
@@ -30,6 +31,7 @@ class Stream:
         self._patience = RESEND_AFTER
         self._resend_at = math.inf
         self._expected = 0
+        self._owed = 0  # messages that we have not acknowledged
         self._ack_at = math.inf
 
     @property
@@ -71,6 +73,7 @@ class Stream:
         seen = self._expected - batch.first
         fresh = batch.messages[seen:] if seen >= 0 else []
         self._expected += len(fresh)
+        self._owed += len(fresh)
         return fresh
 
     def batches(self, session: str, now: float, *, insist: bool) -> list[Batch]:
@@ -90,10 +93,10 @@ class Stream:
             self._sent += 1
         if batches:
             self._resend_at = min(self._resend_at, now + self._patience)
-        elif insist or now >= self._ack_at:
+        elif insist or now >= self._ack_at or self._owed >= _MOST_OWED:
             batches.append(Batch(session, self._sent, self._expected, []))
         if batches:
-            self._ack_at = math.inf
+            self._ack_at, self._owed = math.inf, 0
         return batches
 
 

@@ -131,7 +131,7 @@ class Dialler:
             return
         if self._receives.claims_on(line.address):
             self._context.transmit(line.address, Hello(nonce, self._context.profile))
-            self._context.after(2 * RESEND_AFTER, lambda: self._greet(line, nonce))
+            self._context.after(RESEND_AFTER, lambda: self._greet(line, nonce))
         else:
             line.nonce = None
             self._hang_up_if_unused(line)

@@ -21,6 +21,7 @@ from akv.protocol.messages import (
     Reconnect,
     Refuse,
     Report,
+    Reset,
     Welcome,
 )
 from akv.protocol.peers import Peers
@@ -244,4 +245,7 @@ class ReceiverSession(Session):
             self._owner.dial(claim)
 
     def _forgotten(self) -> None:
+        if self._feed is not None and self._feed.unreported:  # or the sender would repeat reports
+            reset = Reset(self.name, self._context.profile.incarnation)
+            self._context.transmit(self._address, reset)
         self._owner.forget(self._address, self.name)
