@@ -1,10 +1,11 @@
-"""Every transport that ships meets the contract, and the suite catches one that does not."""
+"""Every path that ships meets the contract, and the suite catches one that does not."""
 
-import asyncio
+import inspect
 import os
 import subprocess
 import sys
-from contextlib import suppress
+import time
+from contextlib import contextmanager
 from typing import ClassVar
 
 import pytest
@@ -16,76 +17,101 @@ from tests.chaos.processes import run_once
 from tests.support import liars
 
 
-class TestTcp(TransportSuite):
-    transport = "tcp"
-
-
-class TestNixl(TransportSuite):
-    transport = "nixl"
-
-
-class TestNixlOverTcp(TransportSuite):
-    transport = "nixl"
-    options: ClassVar = {"engine_config": "TLS=tcp"}
-
-
-def suite_for(lie, patience=TransportSuite.patience):
-    fields = {"transport": "tests.support.liars:Liar", "options": {"lie": lie}}
-    # A fault must show even on a busy machine, so the suite watches for longer.
-    return type("Suite", (TransportSuite,), fields | {"patience": patience, "quiet": 1.0})()
-
-
-@pytest.fixture
-def child():
+@pytest.fixture(scope="module")
+def one_child():
     child = Child()
     yield child
     child.end()
 
 
+class Suite(TransportSuite):
+    @pytest.fixture
+    def child(self, one_child):
+        return one_child
+
+
+class TestTcp(Suite):
+    transport = "tcp"
+
+
+class TestNixl(Suite):
+    transport = "nixl"
+
+
+class TestSharedSlots(Suite):
+    transport = "tests.support.slot_transport:create"
+    host = None
+
+
+class TestNixlWhereTheWriterMapsTheReceiver(Suite):
+    """The classes of the "cuda-ipc" path, with the same revocation, on host memory."""
+
+    transport = "tests.support.liars:mapping"
+    options: ClassVar = {"revocation": "WITH_WRITER"}
+
+
+@contextmanager
+def rigged(transport, patience=TransportSuite.patience, **options):
+    fields = {"transport": f"tests.support.liars:{transport}", "options": options}
+    # A fault must show even on a busy machine, so the suite watches for longer.
+    suite = type("Suite", (TransportSuite,), fields | {"patience": patience, "quiet": 1.0})()
+    rig = Rig(suite.subject, suite.subject.create().paths[0].name)
+    try:
+        with rig:
+            yield suite, rig
+    finally:
+        liars.tidy()  # while the rig still has its memory
+
+
+def run(suite, rig, name, child=None):
+    [test] = [getattr(suite, each) for each in dir(suite) if each.startswith(f"test_{name}")]
+    arguments = {"rig": rig, "child": child, "used": True}
+    test(*(arguments[each] for each in inspect.signature(test).parameters))
+
+
 @pytest.mark.parametrize(
     ("lie", "test", "complaint"),
     [
-        ("done is early", "test_done_means_visible", r"done\(\) returned before"),
-        ("ranges are dropped", "test_scattered_ranges_land_and_nothing_else_changes", "not land"),
-        ("probe writes", "test_the_probe_touches_no_region", "the probe wrote"),
-        ("inlet stays open", "test_connecting_to_a_closed_inlet_never_succeeds", "still leads"),
+        ("done is early", "a_write_that_is_done", "done before its source had been read"),
+        ("done needs no answer", "a_write_that_is_done", "done before it was visible"),
+        ("done needs no answer", "a_probe_of_a_closed_inlet", "still leads somewhere"),
+        ("ranges are mixed up", "scattered_blocks", "did not land as it was asked to"),
+        ("probe writes", "the_probe_needs_no_region", "the probe wrote"),
+        ("signal is early", "signals_follow", "a signal came before its bytes"),
+        ("newest goes first", "signals_follow", "out of order"),
+        ("places are kept", "a_reader_stores_only", "where an earlier poll was told"),
+        ("inlet stays open", "a_write_under_way", r"landed after Inlet\.close"),
+        ("inlet stays open", "an_old_connection", r"landed after Inlet\.close"),
+        ("inlet stays open", "an_inlet_closes_while", "a thawed writer's bytes landed"),
+        ("outlet stays open", "the_source_is_not_read", r"source after Outlet\.close"),
+        ("outlet stays open", "an_outlet_closes_while", r"source after Outlet\.close"),
     ],
 )
-async def test_the_suite_catches_a_planted_fault(lie, test, complaint):
-    with pytest.raises(AssertionError, match=complaint):
-        await getattr(suite_for(lie), test)()
+def test_the_suite_catches_a_planted_fault(lie, test, complaint, one_child):
+    with rigged("tcp", lie=lie) as (suite, rig), pytest.raises(AssertionError, match=complaint):
+        run(suite, rig, test, one_child)
 
 
-async def test_the_suite_catches_an_inlet_that_does_not_revoke(child):
-    suite = suite_for("inlet stays open")
-    with pytest.raises(AssertionError, match=r"landed after Inlet\.close"):
-        await suite.test_an_old_connection_reaches_no_closed_or_later_inlet(used=True)
-    with pytest.raises(AssertionError, match="a thawed writer's bytes landed"):
-        await suite.test_an_inlet_closes_while_its_writer_is_frozen(child)
+def test_the_suite_catches_a_path_that_claims_too_easy_a_revocation(one_child):
+    caught = pytest.raises(AssertionError, match="a thawed writer's bytes landed")
+    with rigged("mapping", revocation="BY_CLOSING") as (suite, rig), caught:
+        run(suite, rig, "an_inlet_closes_while", one_child)
 
 
-async def test_the_suite_catches_an_outlet_that_does_not_revoke(child):
-    with pytest.raises(AssertionError, match=r"read from the source after Outlet\.close"):
-        await suite_for("outlet stays open").test_an_outlet_closes_while_its_receiver_is_frozen(
-            child
-        )
+@pytest.mark.parametrize(
+    ("lie", "test", "complaint"),
+    [
+        ("outlet waits for its peer", "the_source_is_not_read", r"waited 2 s for Outlet\.close"),
+        ("never idle", "an_idle_path", "waited 2 s for progress to return inf"),
+        ("descriptor leaks", "no_thread_or_descriptor", rf"(?s)outlived.*{os.devnull}"),
+    ],
+)
+def test_the_suite_names_what_never_ends(lie, test, complaint):
+    with rigged("tcp", 2, lie=lie) as (suite, rig), pytest.raises(AssertionError, match=complaint):
+        run(suite, rig, test)
 
 
-async def test_the_suite_names_a_call_that_hangs():
-    with pytest.raises(AssertionError, match=r"waited 1 s for Outlet\.close"):
-        await suite_for("outlet waits for its peer", 1).test_the_probe_touches_no_region()
-
-
-async def test_the_suite_names_what_has_leaked():
-    try:
-        with pytest.raises(AssertionError, match=rf"(?s)outlived.*{os.devnull}"):
-            await suite_for("descriptor leaks", 2).test_no_thread_descriptor_or_task_is_left()
-    finally:
-        while liars.leaked:
-            os.close(liars.leaked.pop())
-
-
-def test_the_suite_runs_in_strict_mode_with_no_configuration(tmp_path):
+def test_the_suite_runs_with_no_configuration_and_no_plug_in(tmp_path):
     (tmp_path / "test_mine.py").write_text(
         "import sys, akv\n"
         "assert 'akv.conformance' not in sys.modules\n"
@@ -93,27 +119,26 @@ def test_the_suite_runs_in_strict_mode_with_no_configuration(tmp_path):
         "class TestMine(akv.conformance.TransportSuite):\n"
         "    transport = 'tcp'\n"
     )
-    command = [sys.executable, "-m", "pytest", "--asyncio-mode=strict", "-k", "probe_"]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=100)
+    command = [sys.executable, "-m", "pytest", "-k", "the_probe_"]
+    environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    result = subprocess.run(
+        command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=100
+    )
     assert result.returncode == 0, result.stdout
     assert "1 passed" in result.stdout
 
 
 def close_after_failed_posts():
-    async def main():
-        for _ in range(20):  # on a busy machine, about one in ten leaves copies queued
-            async with Rig(TestNixl()._subject) as rig:
-                sender, receiver = await rig.pair()
-                link, write = await rig.link(sender, receiver), sender.arena.scattered(30)
-                await rig.write(link, write)
-                await rig.close_inlet(link.door)
-                await asyncio.sleep(0.05)
-                with suppress(Exception):
-                    for _ in range(2):
-                        await link.send(next(rig.grants), write)
-
-    asyncio.run(main())
+    for _ in range(20):  # on a busy machine, about one in ten leaves copies queued
+        with Rig(TestNixlWhereTheWriterMapsTheReceiver().subject, "cma") as rig:
+            link = rig.link()
+            rig.write(link, write := link.outlet.arena.scattered(4))
+            rig.close(link.inlet)
+            time.sleep(0.05)
+            for _ in range(2):
+                rig.start(link, write)
+                link.outlet.step()
 
 
-def test_nixl_survives_closing_an_outlet_whose_same_host_post_failed():
+def test_nixl_survives_closing_an_outlet_whose_post_into_mapped_memory_failed():
     run_once(f"{__name__}:close_after_failed_posts")  # UCX would abort the process

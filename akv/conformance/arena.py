@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from akv.backends import Ranges, Region, Spans
+from akv.backends import Block, Region
 
 POISON = 0xEE  # fills a destination
 CHANGED = 0xFD  # fills a source that may no longer be read
@@ -19,24 +19,21 @@ _PATTERN = np.random.default_rng(0).integers(0, 200, 65521, np.uint8)  # a prime
 
 
 class Write(NamedTuple):
-    """Ranges as offsets into two arenas of the same size."""
+    """Blocks whose bases are offsets into two arenas of the same size."""
 
-    sources: NDArray[np.int64]
-    destinations: NDArray[np.int64]
-    lengths: NDArray[np.int64]
-
-    def ranges(self, source: int, destination: int) -> Ranges:
-        return Ranges(self.sources + source, self.destinations + destination, self.lengths.copy())
-
-    def spans(self, destination: int) -> Spans:
-        """Cut each range in two, and reverse the order: a transport must accept both."""
-        halves = self.lengths // 2
-        starts = np.concatenate([self.destinations, self.destinations + halves]) + destination
-        lengths = np.concatenate([halves, self.lengths - halves])
-        return Spans(starts[lengths > 0][::-1], lengths[lengths > 0][::-1])
+    sources: list[Block]
+    destinations: list[Block]
 
     def split(self, parts: int) -> list["Write"]:
-        return [Write(*(column[part::parts] for column in self)) for part in range(parts)]
+        return [
+            Write(*([b._replace(offsets=b.offsets[part::parts]) for b in side] for side in self))
+            for part in range(parts)
+        ]
+
+
+def placed(blocks: list[Block], address: int) -> list[Block]:
+    """Return one side of a write, for the arena at `address`."""
+    return [block._replace(bases=block.bases + address) for block in blocks]
 
 
 class Arena:
@@ -52,29 +49,36 @@ class Arena:
 
     def whole(self) -> Write:
         """Every region in full, each into another."""
-        return Write(np.roll(self._offsets, 1), self._offsets, np.full(_REGIONS, self._size))
+        sides = np.roll(self._offsets, 1), self._offsets
+        return Write(*([Block(bases, np.zeros(1, np.int64), self._size)] for bases in sides))
 
     def scattered(self, count: int) -> Write:
-        """Ranges of odd sizes at odd places, in no order, of which no two overlap."""
-        random = np.random.default_rng(count)
-        cells = -(-count // _REGIONS)
-        cell = self._size // cells
-        starts = (self._offsets[:, None] + np.arange(cells) * cell).ravel()
-        lengths = random.integers(1, cell, count)
-        lengths[0] = 1
-        sources, destinations = (
-            random.permutation(starts)[:count] + random.integers(0, cell - lengths + 1)
-            for _ in range(2)
-        )
-        return Write(sources, destinations, lengths)
+        """Three blocks of odd widths, each with `count` offsets. No two fragments overlap."""
+        random, cell = np.random.default_rng(count), self._size // (3 * count) - 1 | 1
+        sides = []
+        for _ in range(2):
+            cells = random.permutation(3 * count).reshape(3, count) * cell
+            cells[2].sort()  # so that some fragments are adjacent, on one side or on both
+            bases = random.permutation(self._offsets)
+            sides.append(
+                [
+                    Block(bases, starts + random.integers(0, cell - width + 1, count), width)
+                    for starts, width in zip(cells, (1, cell // 2 | 1, cell), strict=True)
+                ]
+            )
+        return Write(*sides)
 
     def after(self, *writes: Write) -> NDArray[np.uint8]:
         """Return what a poisoned arena holds once `writes` from this one have landed."""
         expected = np.full_like(self.bytes, POISON)
-        for write in writes:
-            for source, destination, length in np.stack(write, 1).tolist():
-                expected[destination : destination + length] = self.bytes[source : source + length]
+        for ours, theirs in (pair for write in writes for pair in zip(*write, strict=True)):
+            for source, destination in zip(ours.starts(), theirs.starts(), strict=True):
+                expected[destination:][: ours.width] = self.bytes[source:][: ours.width]
         return expected
+
+    def touched(self) -> bool:
+        """Whether a write of everything has started to land."""
+        return bool((self.bytes[::4096] != POISON).any())
 
     def check(self, expected: NDArray[np.uint8] | int, complaint: str) -> None:
         __tracebackhide__ = True

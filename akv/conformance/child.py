@@ -1,24 +1,26 @@
 """A peer in a process of its own, which a test can freeze."""
 
-import asyncio
 import os
 import signal
 import socket
 import subprocess
 import sys
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from akv.conformance.arena import CHANGED, LARGE
+from akv.conformance.arena import CHANGED, LARGE, Arena, placed
+from akv.conformance.ends import connected_pair, is_readable
 from akv.conformance.processes import START_LIMIT, die_with_parent, environment
 from akv.conformance.rig import Rig, Subject
 
-GRANTS = range(1, 10_000)  # more than a writer can use before it is frozen
+EVERYTHING = b"everything"
+"""The signal of each write between the two processes, which covers the whole of a large arena."""
 
 
 class Talk:
@@ -26,13 +28,15 @@ class Talk:
 
     def __init__(self, sock: socket.socket) -> None:
         self.sock = sock
-        sock.setblocking(False)
 
     def say(self, message: object = None) -> None:
         self.sock.send(msgspec.msgpack.encode(message))
 
-    async def hear(self) -> Any:
-        if not (message := await asyncio.get_running_loop().sock_recv(self.sock, 1 << 18)):
+    def has_news(self) -> bool:
+        return is_readable(self.sock.fileno())
+
+    def hear(self) -> Any:
+        if not (message := self.sock.recv(1 << 18)):
             raise AssertionError("the other process has ended: see its standard error")
         return msgspec.msgpack.decode(message)
 
@@ -43,30 +47,34 @@ class Child:
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
 
-    @asynccontextmanager
-    async def playing(self, role: str, rig: Rig) -> AsyncIterator[None]:
+    @contextmanager
+    def playing(self, role: str, rig: Rig) -> Iterator[socket.socket]:
+        """Yield this side's end of a connection to the child."""
         self._rig = rig
         try:
             if self._process is None:
                 self._spawn()
-                await asyncio.wait_for(self._talk.hear(), START_LIMIT)
-            self._talk.say([role, asdict(rig.subject)])
-            yield
-            await self.ask("close its transport")
+            ours, theirs = connected_pair(rig.subject.host)
+            with ours:
+                with theirs:
+                    self._talk.say([role, asdict(rig.subject), rig.path.name])
+                    socket.send_fds(self._talk.sock, [b"\0"], [theirs.fileno()])
+                yield ours
+                self.ask("close its gateway")
         except BaseException:
             self.end()
             raise
 
-    async def ask(self, what: str, message: object = None) -> Any:
+    def ask(self, what: str, message: object = None) -> Any:
         """Have the child take the next step of its role."""
         self._talk.say(message)
-        return await self._rig.within(f"the child to {what}", self._talk.hear())
+        self._rig.until(f"the child to {what}", self._talk.has_news)
+        return self._talk.hear()
 
-    async def freeze(self) -> None:
+    def freeze(self) -> None:
         assert self._process is not None
-        pid, flags = self._process.pid, os.WSTOPPED | os.WNOHANG
         self._process.send_signal(signal.SIGSTOP)
-        await self._rig.until("the child to stop", lambda: os.waitid(os.P_PID, pid, flags))
+        os.waitid(os.P_PID, self._process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
 
     def thaw(self) -> None:
         assert self._process is not None
@@ -81,6 +89,7 @@ class Child:
 
     def _spawn(self) -> None:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        ours.settimeout(START_LIMIT)
         self._talk = Talk(ours)
         with theirs:
             self._process = subprocess.Popen(
@@ -89,52 +98,51 @@ class Child:
                 pass_fds=[theirs.fileno()],
                 env=environment(),
             )
+        self._talk.hear()
 
 
 def main(descriptor: int) -> None:
     die_with_parent()
-    asyncio.run(_serve(Talk(socket.socket(fileno=descriptor))))
-
-
-async def _serve(talk: Talk) -> None:
-    talk.say()
+    talk = Talk(socket.socket(fileno=descriptor))
     while True:
-        role, subject = await talk.hear()
-        async with Rig(Subject(**subject)) as rig:
-            await {"writer": _write, "receiver": _receive}[role](rig, talk)
-            await talk.hear()
         talk.say()
+        role, subject, path = talk.hear()
+        connected = socket.socket(fileno=socket.recv_fds(talk.sock, 1, 1)[1][0])
+        with Rig(Subject(**subject), path) as rig:
+            {"writer": _write, "receiver": _receive}[role](rig, talk, connected)
+            talk.hear()
 
 
-async def _write(rig: Rig, talk: Talk) -> None:
+def _write(rig: Rig, talk: Talk, connected: socket.socket) -> None:
     """Write without a pause, so that more is to come wherever the freeze falls."""
-    metadata, base = await talk.hear()
-    side = await rig.side(LARGE, source=True)
-    outlet = await rig.outlet(side)
-    connection = await rig.connect(outlet, metadata)
-    ranges = side.arena.whole().ranges(side.arena.base, base)
+    metadata, address = talk.hear()
+    outlet = rig.outlet(Arena(LARGE, source=True))
+    sending = rig.connect(outlet, connected, metadata)
+    rig.until("the probe", lambda: sending.done)
 
-    async def flood() -> None:
-        for grant in GRANTS:
-            await (await connection.submit(grant, ranges)).done()
-            await asyncio.sleep(0)
+    def flood() -> None:
+        if not sending.waiting:
+            rig.post(outlet, sending, outlet.arena.whole(), address, EVERYTHING)
+        if not outlet.step():
+            time.sleep(0.0005)
 
     talk.say()
-    flooding = rig.spawn(flood())
-    await talk.hear()
-    await asyncio.wait([flooding], timeout=rig.subject.quiet)
-    await rig.cancel_tasks()
-    await rig.close_outlet(outlet)
+    while not talk.has_news():
+        flood()
+    talk.hear()
+    end = time.monotonic() + rig.subject.quiet
+    while time.monotonic() < end and sending.error is None:
+        flood()
+    rig.close(outlet)
     talk.say()
 
 
-async def _receive(rig: Rig, talk: Talk) -> None:
-    await talk.hear()
-    side = await rig.side(LARGE, source=False)
-    door = await rig.inlet(side)
-    door.inlet.allow(GRANTS[0], lambda: side.arena.whole().spans(side.arena.base))
-    door.expect(2)
-    talk.say([door.inlet.metadata, side.arena.base])
-    await talk.hear()
-    await rig.settle()
-    talk.say(int(np.count_nonzero(side.arena.bytes == CHANGED)))
+def _receive(rig: Rig, talk: Talk, connected: socket.socket) -> None:
+    talk.hear()
+    inlet = rig.inlet(arena := Arena(LARGE, source=False))
+    rig.accept(inlet, connected).places[EVERYTHING] = placed(arena.whole().destinations, arena.base)
+    talk.say([inlet.gateway.metadata, arena.base])
+    rig.until("the parent to ask for a count", talk.has_news)
+    talk.hear()
+    rig.settle()
+    talk.say(int(np.count_nonzero(arena.bytes == CHANGED)))

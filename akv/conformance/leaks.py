@@ -10,7 +10,9 @@ _POOLS = "asyncio_", "AnyIO worker thread"  # these threads are the loop's, whoe
 
 def held() -> set[str]:
     names = {thread.native_id: thread.name for thread in threading.enumerate()}
-    found = {f"task {task.get_name()}" for task in asyncio.all_tasks()}
+    found = set()
+    with suppress(RuntimeError):  # no loop is running
+        found = {f"task {task.get_name()}" for task in asyncio.all_tasks()}
     for thread in os.listdir("/proc/self/task"):
         if not (name := names.get(int(thread), "native")).startswith(_POOLS):
             found.add(f"thread {thread} ({name})")

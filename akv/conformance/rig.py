@@ -1,26 +1,33 @@
-"""Drives transports as a runtime would, with a time limit on every wait."""
+"""Drives one path of a transport as a runtime would, with a time limit on every wait."""
 
-import asyncio
 import itertools
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
-from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass, field
+import socket
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from akv.backends import (
     TRANSPORT_ENTRY_POINTS,
-    Connection,
-    Handle,
+    Gateway,
     Inlet,
     Outlet,
+    Path,
+    Region,
     Transport,
     TransportSpec,
 )
-from akv.conformance.arena import SMALL, Arena, Write
+from akv.conformance.arena import SMALL, Arena, Write, placed
+from akv.conformance.ends import Driven, Receiving, Sending, connected_pair
+from akv.copy.sockets import FramedSocket
 
-T = TypeVar("T")
+G = TypeVar("G", bound=Gateway)
+
+PROBE = b"probe"
+NO_BLOCKS = Write([], [])
 
 _in_doubt: list[object] = []  # memory that a transport may still touch is never freed
 
@@ -31,11 +38,11 @@ class Subject:
 
     transport: str
     options: dict[str, str]
-    host: str
+    host: str | None
     patience: float
     quiet: float
 
-    def create(self, host: str | None = None) -> Transport:
+    def create(self) -> Transport:
         installed = entry_points(group=TRANSPORT_ENTRY_POINTS)
         if ":" in self.transport:
             entry = EntryPoint("", self.transport, TRANSPORT_ENTRY_POINTS)
@@ -43,190 +50,161 @@ class Subject:
             entry = installed[self.transport]
         else:
             raise LookupError(f"{self.transport!r} is not among {sorted(installed.names)}")
-        loopback = self.host in ("localhost", "::1") or self.host.startswith("127.")
-        name = secrets.token_hex(8)
-        spec = TransportSpec(name, "cpu", 0, host or self.host, loopback, self.options)
+        loopback = self.host in (None, "localhost", "::1") or str(self.host).startswith("127.")
+        spec = TransportSpec(secrets.token_hex(8), "cpu", 0, loopback, self.options)
         transport: Transport = entry.load()(spec)
         return transport
 
-
-@dataclass
-class Side:
-    transport: Transport
-    arena: Arena
-    earlier: list[Arena] = field(default_factory=list)  # what is open may still have them
-
-    def replace(self, arena: Arena) -> None:
-        self.earlier.append(self.arena)
-        self.arena = arena
-        self.transport.remap(list(arena.regions))
+    def path(self, name: str) -> Path:
+        """Return a path of a new transport, as a runtime of its own would have."""
+        return next(path for path in self.create().paths if path.name == name)
 
 
-@dataclass
-class Door:
-    """An inlet, and how much it has been told to expect."""
+class Link(NamedTuple):
+    """A connection whose ends are both in this process."""
 
-    inlet: Inlet
-    arena: Arena
-    expected: int = 0
-    open: bool = True
-
-    def expect(self, more: int) -> None:
-        self.expected += more
-        if self.open:
-            self.inlet.expect(self.expected)
-
-    @contextmanager
-    def expecting(self) -> Iterator[None]:
-        self.expect(1)
-        try:
-            yield
-        finally:
-            self.expect(-1)
-
-
-@dataclass
-class Link:
-    """A connection and what is at its ends."""
-
-    source: Arena
-    outlet: Outlet
-    connection: Connection
-    door: Door
-
-    def allow(self, grant: int, write: Write) -> None:
-        self.door.inlet.allow(grant, lambda: write.spans(self.door.arena.base))
-
-    async def submit(self, grant: int, write: Write) -> Handle:
-        ranges = write.ranges(self.source.base, self.door.arena.base)
-        return await self.connection.submit(grant, ranges)
-
-    async def send(self, grant: int, write: Write) -> None:
-        await (await self.submit(grant, write)).done()
+    outlet: Driven[Outlet]
+    sending: Sending
+    inlet: Driven[Inlet]
+    receiving: Receiving
 
 
 class Rig:
-    """Closes all that a test has left open, and fails it if the loop reported an error."""
+    """Closes all that a test has left open. It has two transports: one sends and one receives."""
 
-    def __init__(self, subject: Subject) -> None:
-        self.subject = subject
-        self.grants = itertools.count(1)
-        self._sides: list[Side] = []
-        self._doors: list[Door] = []
-        self._outlets: list[Outlet] = []
-        self._tasks: list[asyncio.Task[Any]] = []
-        self._noise: list[dict[str, Any]] = []
+    def __init__(self, subject: Subject, path: str) -> None:
+        self.subject, self._sender, self.path = subject, subject.path(path), subject.path(path)
+        self._open: list[Driven[Any]] = []
+        self._used: list[Arena] = []
+        self._signals = (b"write %d" % number for number in itertools.count())
 
-    async def __aenter__(self) -> Self:
-        loop = asyncio.get_running_loop()
-        self._handler = loop.get_exception_handler()
-        loop.set_exception_handler(lambda _, context: self._noise.append(context))
+    def __enter__(self) -> Self:
         return self
 
-    async def __aexit__(self, kind: object, *_: object) -> None:
-        try:
-            await self.cancel_tasks()
-            for outlet in list(self._outlets):
-                await self.close_outlet(outlet)
-            for door in self._doors:
-                if door.open:
-                    await self.close_inlet(door)
-            await self.close_transports()
-        finally:
-            asyncio.get_running_loop().set_exception_handler(self._handler)
-            _in_doubt.extend(self._sides)
-            for side in self._sides:
-                side.transport.abandon()
-        if self._noise and kind is None:
-            raise AssertionError(f"the transport left errors to the loop: {self._noise}")
+    def __exit__(self, *_: object) -> None:
+        self.close_all()
 
-    @asynccontextmanager
-    async def limit(self, what: str) -> AsyncIterator[None]:
-        try:
-            async with asyncio.timeout(self.subject.patience) as timeout:
-                yield
-        except TimeoutError:
-            if not timeout.expired():
-                raise
-            raise AssertionError(f"waited {self.subject.patience} s for {what}") from None
+    def until(self, what: str, condition: Callable[[], object]) -> None:
+        """Let the gateways take turns, and stop after the very round that meets `condition`."""
+        if not self._run(self.subject.patience, condition):
+            errors = [end.error for each in self._open for end in each.ends if end.error]
+            raise AssertionError(f"waited {self.subject.patience} s for {what} (errors: {errors})")
 
-    async def within(self, what: str, awaitable: Awaitable[T]) -> T:
-        async with self.limit(what):
-            return await awaitable
-
-    async def until(self, what: str, condition: Callable[[], object]) -> None:
-        async with self.limit(what):
-            while not condition():  # noqa: ASYNC110 (nothing signals it)
-                await asyncio.sleep(0.001)
-
-    async def settle(self) -> None:
+    def settle(self) -> None:
         """Give what must not happen its chance. A slow machine can only miss a fault here."""
-        await asyncio.sleep(self.subject.quiet)
+        self._run(self.subject.quiet, lambda: False)
 
-    def spawn(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        """Run a call that may fail or hang, until `cancel_tasks`."""
-        self._tasks.append(task := asyncio.create_task(coroutine))
-        return task
+    def inlet(self, arena: Arena, *, registered: bool = True) -> Driven[Inlet]:
+        return self._start("Inlet", self.path.open_inlet, arena, registered)
 
-    async def cancel_tasks(self) -> None:
-        tasks, self._tasks = self._tasks, []
-        for task in tasks:
-            task.cancel()
-        if tasks and (await asyncio.wait(tasks, timeout=self.subject.patience))[1]:
-            raise AssertionError(f"a call ignored its cancellation for {self.subject.patience} s")
-        await asyncio.gather(*tasks, return_exceptions=True)
+    def outlet(self, arena: Arena, *, registered: bool = True) -> Driven[Outlet]:
+        return self._start("Outlet", self._sender.open_outlet, arena, registered)
 
-    async def side(self, size: int = SMALL, *, source: bool) -> Side:
-        self._sides.append(side := Side(self.subject.create(), Arena(size, source=source)))
-        await self.within("Transport.start", side.transport.start(list(side.arena.regions)))
-        return side
+    def accept(self, inlet: Driven[Inlet], connected: socket.socket) -> Receiving:
+        signals = FramedSocket(connected)
+        reader = inlet.call("Inlet.accept", lambda: inlet.gateway.accept(signals))
+        inlet.ends.append(receiving := Receiving(signals, reader))
+        return receiving
 
-    async def pair(self, size: int = SMALL) -> tuple[Side, Side]:
-        return await self.side(size, source=True), await self.side(size, source=False)
+    def connect(self, outlet: Driven[Outlet], connected: socket.socket, metadata: bytes) -> Sending:
+        """Connect, and start the probe."""
+        signals = FramedSocket(connected)
+        writer = outlet.call("Outlet.connect", lambda: outlet.gateway.connect(signals, metadata))
+        outlet.ends.append(sending := Sending(signals, writer))
+        self.post(outlet, sending, NO_BLOCKS, 0, PROBE)
+        return sending
 
-    async def inlet(self, side: Side) -> Door:
-        inlet = await self.within("open_inlet", side.transport.open_inlet())
-        self._doors.append(door := Door(inlet, side.arena))
-        return door
+    def post(
+        self, outlet: Driven[Outlet], sending: Sending, write: Write, address: int, signal: bytes
+    ) -> None:
+        """Start a write into the arena at `address`, unless the writer has raised."""
 
-    async def outlet(self, side: Side) -> Outlet:
-        self._outlets.append(
-            outlet := await self.within("open_outlet", side.transport.open_outlet())
+        def start() -> None:
+            sending.started += 1
+            sources = placed(write.sources, outlet.arena.base)
+            try:
+                sending.writer.write(sources, placed(write.destinations, address), signal)
+            except Exception as error:
+                sending.error = error
+
+        if sending.error is None:
+            outlet.call("Writer.write", start)
+
+    def join(self, outlet: Driven[Outlet], inlet: Driven[Inlet]) -> Link:
+        ours, theirs = connected_pair(self.subject.host)
+        receiving = self.accept(inlet, theirs)
+        link = Link(outlet, self.connect(outlet, ours, inlet.gateway.metadata), inlet, receiving)
+        self.finish(link, PROBE)
+        return link
+
+    def link(self, size: int = SMALL, *, beside: Link | None = None) -> Link:
+        """Join a new outlet to a new inlet. They get new arenas, or those of another link."""
+        source = beside.outlet.arena if beside else Arena(size, source=True)
+        destination = beside.inlet.arena if beside else Arena(size, source=False)
+        return self.join(self.outlet(source), self.inlet(destination))
+
+    def start(self, link: Link, write: Write) -> bytes:
+        """Start a write that the receiver wants, and return its signal."""
+        signal, address = next(self._signals), link.inlet.arena.base
+        link.receiving.places[signal] = placed(write.destinations, address)
+        self.post(link.outlet, link.sending, write, address, signal)
+        return signal
+
+    def finish(self, link: Link, signal: bytes) -> None:
+        self.until(
+            f"{signal.decode()} to be done and to land",
+            lambda: link.sending.done == link.sending.started and signal in link.receiving.landed,
         )
-        return outlet
 
-    async def connect(self, outlet: Outlet, metadata: bytes) -> Connection:
-        return await self.within("Outlet.connect", outlet.connect(self.subject.host, metadata))
+    def write(self, link: Link, write: Write) -> None:
+        self.finish(link, self.start(link, write))
 
-    async def join(self, sender: Side, outlet: Outlet, door: Door) -> Link:
-        with door.expecting():
-            return Link(sender.arena, outlet, await self.connect(outlet, door.inlet.metadata), door)
+    def disconnect(self, link: Link) -> None:
+        link.outlet.ends.remove(link.sending)
+        link.inlet.ends.remove(link.receiving)
+        link.outlet.call("Writer.close", link.sending.writer.close)
+        link.inlet.call("Reader.close", link.receiving.reader.close)
+        link.sending.socket.close()
+        link.receiving.socket.close()
 
-    async def link(self, sender: Side, receiver: Side) -> Link:
-        return await self.join(sender, await self.outlet(sender), await self.inlet(receiver))
+    def close(self, driven: Driven[Any]) -> None:
+        self._open.remove(driven)
+        try:
+            driven.close()
+        except BaseException:
+            _in_doubt.extend([driven, *self._used])
+            raise
 
-    async def write(self, link: Link, write: Write) -> None:
-        """Return in the same turn of the loop as `done` does."""
-        link.allow(grant := next(self.grants), write)
-        with link.door.expecting():
-            await self.within("a write to be done", link.send(grant, write))
-        link.door.inlet.withdraw(grant)
+    def close_all(self) -> None:
+        with ExitStack() as stack:
+            for driven in self._open:
+                stack.callback(self.close, driven)
 
-    async def close_inlet(self, door: Door) -> None:
-        door.open = False
-        await self.within("Inlet.close", door.inlet.close())
+    def _start(
+        self, kind: str, opener: Callable[[list[Region]], G], arena: Arena, registered: bool
+    ) -> Driven[G]:
+        self._used.append(arena)
+        driven, regions = Driven[G](kind, arena, self.subject.patience), arena.regions * registered
+        try:
+            driven.gateway = driven.call(f"open_{kind.lower()}", lambda: opener(regions))
+        except BaseException:
+            _in_doubt.append(arena)
+            driven.stop()
+            raise
+        self._open.append(driven)
+        return driven
 
-    async def close_outlet(self, outlet: Outlet) -> None:
-        self._outlets.remove(outlet)
-        await self.within("Outlet.close", outlet.close())
-
-    async def close_transports(self) -> None:
-        self._doors.clear()
-        self._outlets.clear()
-        while self._sides:
-            await self.within("Transport.close", self._sides[-1].transport.close())
-            self._sides.pop()
-
-
-def succeeded(task: asyncio.Task[Any]) -> bool:
-    return task.done() and not task.cancelled() and task.exception() is None
+    def _run(self, seconds: float, condition: Callable[[], object]) -> bool:
+        end = time.monotonic() + seconds
+        while not condition():
+            if time.monotonic() > end:
+                return False
+            busy = False
+            for driven in self._open:
+                if driven.step():
+                    busy = True
+                    if condition():
+                        return True
+            if not busy:
+                time.sleep(0.0005)
+        return True

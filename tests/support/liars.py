@@ -1,69 +1,149 @@
-"""The tcp transport with one planted fault, which the option `lie` names."""
+"""Transports for the conformance suite to judge. Most have one planted fault."""
 
-import asyncio
 import ctypes
 import os
+import socket
+import threading
+import time
+import uuid
+from contextlib import suppress
 from dataclasses import replace
 
-from akv.backends import Ranges
-from akv_tcp.transport import TcpTransport
+import akv_tcp
+from akv.backends import Path, Revocation, Transport
+from akv.copy.sockets import FramedSocket
+from akv_nixl.agent import Agent
+from akv_nixl.inlet import NixlInlet
+from akv_nixl.outlet import NixlOutlet
+from akv_tcp.inlet import TcpInlet
+from akv_tcp.outlet import TcpOutlet
+
+leaked, threads, over = [], [], threading.Event()
 
 
-class Liar(TcpTransport):
-    def __init__(self, spec):
-        super().__init__(replace(spec, options={}))
-        self.lie = spec.options["lie"]
+def tidy():
+    over.set()
+    while threads:
+        threads.pop().join()
+    while leaked:
+        os.close(leaked.pop())
+    over.clear()
 
-    async def start(self, regions):
-        self.regions = regions
-        await super().start(regions)
 
-    async def open_inlet(self):
-        inlet = await super().open_inlet()
+def tcp(spec):
+    """The tcp transport with the fault that the option `lie` names."""
+    lie = spec.options["lie"]
+    [path] = akv_tcp.create(replace(spec, options={})).paths
+    path = replace(
+        path,
+        revocation=Revocation.BY_CLOSING if lie == "done needs no answer" else path.revocation,
+        open_inlet=lambda _: Inlet(lie),
+        open_outlet=lambda regions: Outlet(lie, regions),
+    )
+    return Transport([path], "cpu", False)
+
+
+def mapping(spec):
+    """NIXL with `cma`, whose writer stores to the receiver's memory as one over CUDA IPC does.
+
+    It is honest unless the option `revocation` claims more than `WITH_WRITER`.
+    """
+    if set(spec.options) != {"revocation"}:
+        raise ValueError("its one option is revocation")
+
+    def agent():
+        return Agent(uuid.uuid4().hex, spec, "all")
+
+    path = Path(
+        name="cma",
+        shared=True,
+        revocation=Revocation[spec.options["revocation"]],
+        open_inlet=lambda regions: NixlInlet(agent(), regions),
+        open_outlet=lambda regions: NixlOutlet(agent(), regions, on_host=True),
+    )
+    return Transport([path], "cpu", False)
+
+
+class Inlet(TcpInlet):
+    def __init__(self, lie):
+        super().__init__()
+        self.lie, self.known, self.kept = lie, {}, None
+
+    def accept(self, signals):
         if self.lie == "inlet stays open":
-            return Altered(inlet, close=nothing)
-        return inlet
+            signals = self.kept = duplicate(signals)
+        return super().accept(signals)
 
-    async def open_outlet(self):
-        outlet = await super().open_outlet()
-        if self.lie == "outlet stays open":
-            return Altered(outlet, close=nothing)
-        if self.lie == "outlet waits for its peer":
-            return Altered(outlet, close=asyncio.Event().wait)
+    def poll(self, locate):
+        def remembering(signal):
+            return self.known.setdefault(signal, locate(signal))
 
-        async def connect(host, metadata):
-            if self.lie == "probe writes":
-                ctypes.memset(self.regions[0].address, 0xFF, 1)
-            connection = await outlet.connect(host, metadata)
-            return Altered(connection, submit=lambda *write: self.submit(connection, *write))
+        self.locate, before = locate, set(self.known)
+        if self.lie == "signal is early":
+            super().poll(remembering)
+            return list(self.known.keys() - before)
+        return super().poll(remembering if self.lie == "places are kept" else locate)
 
-        return Altered(outlet, connect=connect)
-
-    async def submit(self, connection, grant, ranges):
-        if self.lie == "done is early":  # the write starts only when the caller next waits
-            self.late = asyncio.create_task(connection.submit(grant, ranges))
-            return Altered(None, done=nothing)
-        if self.lie == "ranges are dropped":
-            ranges = Ranges(*(column[:1024] for column in ranges))
-        return await connection.submit(grant, ranges)
-
-    async def close(self):
-        await super().close()
+    def close(self):
+        if self.kept:
+            carry_on(lambda: self.poll(self.locate), self.kept)
         if self.lie == "descriptor leaks":
             leaked.append(os.open(os.devnull, os.O_RDONLY))
 
 
-class Altered:
-    def __init__(self, original, **methods):
-        self.original = original
-        vars(self).update(methods)
+class Outlet(TcpOutlet):
+    def __init__(self, lie, regions):
+        super().__init__()
+        self.lie, self.regions, self.kept, self.unreported = lie, regions, None, 0
 
-    def __getattr__(self, name):
-        return getattr(self.original, name)
+    def connect(self, signals, metadata):
+        if self.lie == "probe writes" and self.regions:
+            ctypes.memset(self.regions[0].address, 0xFF, 1)
+        if self.lie == "outlet stays open":
+            signals = self.kept = duplicate(signals)
+        return super().connect(signals, metadata)
+
+    def write(self, sources, destinations, signal):
+        if self.lie == "ranges are mixed up":
+            sources = [block._replace(offsets=block.offsets[::-1]) for block in sources]
+        super().write(sources, destinations, signal)
+        if self.lie == "newest goes first":
+            self._unsent.rotate()
+        self.unreported += 1
+
+    def poll(self):
+        done = super().poll()
+        if self.lie == "done is early":
+            done, self.unreported = self.unreported, 0
+            if self._unsent:
+                carry_on(super().poll)
+        return done
+
+    def progress(self):
+        return 0.01 if self.lie == "never idle" else super().progress()
+
+    def close(self):
+        if self.lie == "outlet waits for its peer":
+            threads.append(threading.current_thread())
+            over.wait()
+        elif self.kept:
+            carry_on(self.poll, self.kept)
 
 
-async def nothing():
-    pass
+def duplicate(signals):
+    return FramedSocket(socket.socket(fileno=os.dup(signals.fileno())))
 
 
-leaked = []
+def carry_on(poll, signals=None):
+    """Poll on a thread until `tidy`. The memory that it touches must outlive that."""
+
+    def run():
+        with suppress(OSError):
+            while not over.is_set():
+                poll()
+                time.sleep(0.001)
+        if signals:
+            signals.close()
+
+    threads.append(threading.Thread(target=run, daemon=True))
+    threads[-1].start()
