@@ -1,4 +1,4 @@
-"""Seeded damage to real packets: neither the decoder nor the core may raise anything else."""
+"""Seeded damage to real packets and signals. Nothing may crash, or touch memory not its own."""
 
 import random
 from collections import Counter
@@ -7,16 +7,23 @@ import msgspec
 import pytest
 
 import akv
+from akv.copy import orders, signals
 from akv.protocol import wire
 from akv.protocol.actions import Log
-from akv.protocol.messages import Batch, Message, Packet
+from akv.protocol.messages import Batch, Claim, Grant, Loan, Message, Packet
 from tests.simulation.node import Node
-from tests.simulation.storm import Storm, small_pieces
-from tests.simulation.transport import Transport
+from tests.simulation.storm import Storm, scaled_down
+from tests.simulation.threads import Thread
 from tests.simulation.world import Faults, World
 
 NUMBERS = [0, 1, 2, 3, -1, 255, 2**31 - 1, 2**31, 2**61, 2**62 - 1, 2**64 - 1]
 ODD = [None, True, 0.5, float("nan"), float("inf"), "", "x", "\0\x1b", b"", b"\xff" * 4, [], {}]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small():
+    with scaled_down():
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -28,6 +35,8 @@ def packets():
         packet = wire.decode(data)
         for part in packet, *(packet.messages if isinstance(packet, Batch) else ()):
             seen.setdefault(type(part), []).append(data)
+            if grant := part if isinstance(part, Grant) else getattr(part, "early", None):
+                seen.setdefault((type(part), type(grant.target)), []).append(data)
         transmit(world, sender, to, data)
 
     with pytest.MonkeyPatch.context() as patch:
@@ -36,7 +45,8 @@ def packets():
             storm = Storm(seed)
             storm.blow()
     seen[akv.protocol.messages.Reject] = [wire.HEADER + b"\x93\xa6Reject\xa1n\x92\xa1k\xa1c"]
-    assert set(seen) == {*Packet.__args__, *Message.__args__}
+    grants = (Grant, Loan), (Grant, bytes), (Claim, Loan)
+    assert set(seen) == {*Packet.__args__, *Message.__args__, *grants}
     return [data for examples in seen.values() for data in examples[:5]]
 
 
@@ -85,8 +95,25 @@ def test_the_decoder_gives_a_packet_or_a_protocol_error(packets):
     assert min(results["refused"], results["decoded"]) > 4000
 
 
+def blow(seeds):
+    """These peers lie, so nothing is promised of the bytes, nor of where a peer's own writes land.
+
+    What each node itself reads and stores is checked as ever.
+    """
+    for seed in seeds:
+        print("seed", seed)  # shown if it fails
+        storm = Storm(seed, Faults(step_delay=0.01))
+        storm.world.honest = False
+        storm.blow()
+        storm.world.run(10)
+        yield storm
+
+
+def words(cause):
+    return " ".join(filter(str.isalpha, cause.split()))
+
+
 def test_the_core_survives_whatever_it_decodes(packets, monkeypatch):
-    """These peers lie, so no byte moves and nothing is promised of the bytes."""
     transmit, perform, causes = World.transmit, Node._perform, Counter()
 
     def lie(world, sender, to, data):
@@ -100,31 +127,35 @@ def test_the_core_survives_whatever_it_decodes(packets, monkeypatch):
 
     def count(node, action):
         if isinstance(action, Log) and action.event == "peer_failed":
-            causes[" ".join(filter(str.isalpha, action.fields["cause"].split()))[:30]] += 1
+            causes[words(action.fields["cause"])[:30]] += 1
         perform(node, action)
 
-    def submit(transport, job, ranges, check):
-        transport.node.core.submitted(job.write)
-        transport.world.soon(transport.node, lambda core: core.write_done(job.write))
-
-    def probe(transport, action, connection):
-        transport.node.core.connected(action.connection, None)
-
-    def end(node, job, end):
-        assert job.end is None, "an outcome changed"
-        job.end = end
-
     monkeypatch.setattr(World, "transmit", lie)
-    monkeypatch.setattr(Transport, "submit", submit)
-    monkeypatch.setattr(Transport, "_probe", probe)
     monkeypatch.setattr(Node, "_perform", count)
-    monkeypatch.setattr(Node, "_end", end)
-    monkeypatch.setattr(Node, "_check_free_pages", lambda _: None)
-    monkeypatch.setattr(Node, "_check_layers", lambda node, n: node.core.has_layer(n, 0))
-    for seed in range(300):
-        print("seed", seed)  # shown if it fails
-        storm = Storm(seed, Faults(write_delay=0.01))
-        with small_pieces():
-            storm.blow()
-            storm.world.run(10)
+    list(blow(range(200)))
     assert len(causes) >= 10, causes
+
+
+def test_the_copy_engines_survive_any_signal_and_give_everything_back(monkeypatch):
+    rng, encode, emit, causes = random.Random(0), signals.encode, Thread.emit, Counter()
+
+    def lie(signal):
+        frame = encode(signal)
+        if rng.random() < 0.01:
+            return damage_bytes(rng, frame)
+        if rng.random() < 0.1:
+            return msgspec.msgpack.encode(damage_value(rng, msgspec.msgpack.decode(frame)))
+        return frame
+
+    def count(thread, event):
+        if isinstance(event, orders.Broken) and event.violation:
+            causes[words(event.cause)] += 1
+        emit(thread, event)
+
+    monkeypatch.setattr(signals, "encode", lie)
+    monkeypatch.setattr(Thread, "emit", count)
+    for storm in blow(range(100)):
+        storm.calm()
+        storm.close()
+    checks = "is not its next", "does not fit", "not where it was", "not filled", "signal is"
+    assert [check for check in checks if not any(check in cause for cause in causes)] == []

@@ -113,7 +113,7 @@ class WriteState(_State):
 WRITE: Mapping[WriteState, set[WriteState]] = {
     WriteState.QUEUED: {WriteState.HASHING, WriteState.STARTED, WriteState.STOPPED},
     WriteState.HASHING: {WriteState.QUEUED},
-    WriteState.STARTED: {WriteState.DONE, WriteState.STOPPED, WriteState.STOPPING},
+    WriteState.STARTED: {WriteState.DONE, WriteState.STOPPING},
     WriteState.STOPPING: {WriteState.DONE, WriteState.STOPPED, WriteState.REVOKED},
     WriteState.DONE: set(),
     WriteState.STOPPED: set(),

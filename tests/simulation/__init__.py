@@ -1,1 +1,1 @@
-"""Real cores and real caches on a virtual clock, with a network and a transport that misbehave."""
+"""Real cores, copy engines and caches on a virtual clock, with paths that misbehave."""

@@ -2,16 +2,27 @@
 
 import functools
 import itertools
+from collections import Counter
+from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
 import akv
+from akv.copy.orders import Outdated
+from akv.planning.route import Route
 from akv.protocol.messages import Intent, Team
-from akv.protocol.receiver import publication
-from tests.simulation.node import Node
-from tests.simulation.transport import PATHS
+from tests.simulation.checks import Violation, require
+from tests.simulation.memory import SLOT_BYTES
+from tests.simulation.node import Node, Place
 from tests.simulation.world import Faults, World
 from tests.support.caches import Kv
 
+MENUS = [  # the paths of a cluster, the best first
+    ("shared", "network"),
+    ("shared", "stream"),
+    ("stream",),
+    ("network",),
+    ("exported", "network"),
+]
 _SHAPES = {  # two whole workers, and two pipeline stages that send and receive together
     "tcp://whole:1": {"page_tokens": 2},
     "tcp://whole:2": {"page_tokens": 3},
@@ -19,30 +30,60 @@ _SHAPES = {  # two whole workers, and two pipeline stages that send and receive 
     "tcp://stage:2": {"page_tokens": 2, "layers": 1, "first_layer": 1},
 }
 _WHOLE, _STAGES = list(_SHAPES)[:2], list(_SHAPES)[2:]
+_PEER_TIMEOUT = 8.0
+_BEARABLE = 4.0  # seconds of freezes and cuts in all, which two peers must sit out
+_PATIENCE = 40.0  # the timeout of a request that must succeed
+_TROUBLES = ["cancel"] * 4 + ["freeze"] * 4 + ["cut", "cut", "crash", "stall", "stall"]
+_TROUBLES += ["remap", "rotate", "sever", "sever"]
+_SCALED = {  # so that a few kilobytes are a large request, of many ranges and several grants
+    "receiver.publication.SMALL_JOB": SLOT_BYTES // 2,
+    "receiver.publication._FEW_RANGES": 4,
+    "receiver.publication.MAX_OPEN_GRANTS": 4,
+    "receiver.publication._LARGE_GRANTS": 3,
+    "sender.writes.SMALL_JOB": SLOT_BYTES // 2,
+    "sender.writes.MAX_OPEN_GRANTS": 4,
+    # Seeds draw from a few layouts, and compiling their routes would take much of a run.
+    **dict.fromkeys(["receiver.sessions.Route", "sender.sessions.Route"], functools.cache(Route)),
+}
 
 
 @functools.cache
 def _memory(address):
-    """An incarnation inherits its memory. Nothing reaches the dead one's: see `Transport`."""
-    return Kv(pages=32, dim=2, device="cpu", **_SHAPES[address])
+    """An incarnation inherits its memory. Nothing reaches the dead one's."""
+    axes = "layer kv page token head dim"
+    return Kv(pages=48, dim=16, axes=axes, device="cpu", **_SHAPES[address])
 
 
 class Storm:
-    def __init__(self, seed, faults=None):
-        self.world = world = World(seed)
+    """In a mild one, all that is worse than a delay happens to one address.
+
+    Attributes:
+        patient: For each attempt that nothing hurries, its sources and its receivers.
+    """
+
+    def __init__(self, seed, faults=None, paths=None, spread=0.3):
+        self.world = world = World(seed, spread)
         self.rng = rng = world.rng
+        self._mild = world.chance(0.5)
         world.faults = faults or Faults(
-            loss=rng.choice([0, 0.05, 0.2]),
+            loss=0 if self._mild else rng.choice([0, 0.05, 0.2]),
             repeat=0.1,
             delay=rng.choice([0.002, 0.03]),
             straggle=0.02,
-            write_delay=rng.choice([0.01, 0.1]),
-            errors=rng.choice([0, 0.01, 0.04]),
-            strikes=0.12,
+            step_delay=rng.choice([0.003, 0.03]),
+            errors=rng.choice([0, 0.003, 0.02]),
+            copy_errors=rng.choice([0, 0, 0.02]),
+            strikes=rng.choice([0.03, 0.1]),
         )
         world.trouble = self.trouble
-        self.path = rng.choice(list(PATHS))
-        self._places = {address: (rng.choice("ab"), rng.choice("1112")) for address in _SHAPES}
+        self.paths = paths or rng.choice(MENUS)
+        self.patient = {}
+        self._victim, self._outages = rng.choice(list(_SHAPES)), Counter()
+        self._lacking = rng.choice([None, None, "slots", "pages"])  # what some nodes' paths lack
+        self._places = {
+            address: Place(rng.choice("aaaab"), rng.choice("111112"), rng.choice("111112"))
+            for address in _SHAPES
+        }
         for address in _SHAPES:
             self.start(address)
 
@@ -51,100 +92,129 @@ class Storm:
         return [node for node in self.world.nodes if not node.dead]
 
     def start(self, address):
-        choice = self.rng.choice
+        choice, lacking = self.rng.choice, self._lacking if address.endswith(":1") else None
+        staged = lacking != "slots"
         settings = akv.Settings(
-            slot_bytes=256,
-            staging_bytes=choice([512, 2048]),
-            spare_bytes=choice([0, 512]),
-            isolation=choice(["off", "off", "off", "when_needed", "always"]),
-            peer_quarantine_bytes=choice([1024, 1 << 20]),
-            quarantine_bytes=choice([2048, 1 << 20]),
-            peer_timeout=8.0,
+            slot_bytes=SLOT_BYTES,
+            staging_bytes=choice([1, 2, 4]) * 2 * SLOT_BYTES * staged,
+            spare_bytes=choice([0, 4]) * SLOT_BYTES,
+            isolation=choice(["off", "when_needed", "when_needed", "always" if staged else "off"]),
+            peer_quarantine_bytes=choice([2 - staged, 2, 256]) * SLOT_BYTES,
+            quarantine_bytes=choice([3, 6, 256]) * SLOT_BYTES,
+            peer_timeout=_PEER_TIMEOUT,
         )
         buffers = [buffer.key for buffer in _memory(_WHOLE[0]).cache._layout.buffers]
         team = Team("stages", _STAGES.index(address), 2, buffers) if address in _STAGES else None
-        place = self._places[address]
-        Node(self.world, address, _memory(address), settings, self.path, *place, team)
+        memory, place, pages = _memory(address), self._places[address], lacking != "pages"
+        Node(self.world, address, memory, settings, self.paths, place, team, pages=pages)
 
     def at(self, delay, address, call):
         """Have whichever incarnation then listens at `address` run `call(node)`."""
 
         def begin():
             node = self.world.listening[address]
-            self.world.later(0, node, lambda _: call(node))
+            node.later(0, lambda _: call(node))
 
         self.world.later(delay, None, begin)
 
-    def request(self, number, *, gentle=False):
+    def request(self, number, *, patient=False):
         """Only the attempt tells requests apart, and confusing them shows as wrong bytes."""
         rng, world = self.rng, self.world
         sources = _STAGES if world.chance(0.15) else [rng.choice(_WHOLE)]
-        tokens = rng.choice([1, 7, 12])
-        for attempt in [number] if gentle or world.chance(0.8) else [number, number + 10]:
-            self._attempt(attempt, sources, tokens, gentle)
+        tokens = rng.choice([1, 3, 7, 12, 12])
+        for attempt in [number] if world.chance(0.8) else [number, number + 20]:
+            self._attempt(attempt, sources, tokens, patient)
 
-    def _attempt(self, number, sources, tokens, gentle):
+    def _attempt(self, number, sources, tokens, patient):
         rng, world = self.rng, self.world
         named = [world.listening[a].endpoint if world.chance(0.7) else a for a in sources]
         ticket = akv.Ticket("r", source=named, tokens=tokens, attempt=number)
         engines = [[address] for address in _WHOLE] + [_STAGES] * world.chance(0.4)
-        receivers = rng.sample(engines, 1 if gentle else rng.choice([1, 1, 2]))
-        sending = (1, 60, None) if gentle else (len(receivers), 3, rng.choice([None, 1.5]))
+        receivers = rng.sample(engines, rng.choice([1, 1, 2]))
+        sending = (_PATIENCE, None) if patient else (3, rng.choice([None, 1.5]))
         for address in sources:
-            self.at(rng.uniform(0, 0.3), address, lambda node: node.send(ticket, *sending))
+            self.at(world.pause(), address, lambda n: n.send(ticket, len(receivers), *sending))
         for address in itertools.chain(*receivers):
-            have = rng.choice([0, 0, 0, 6 * (tokens // 12), tokens])
+            have = rng.choice([0, 0, 0, 0, 6 * (tokens // 12), tokens * (tokens % 6 == 0)])
             intent = rng.choice([Intent.TAKE] * 10 + [Intent.EXPECT, Intent.DECLINE])
-            how = (0, 60) if gentle else (have, rng.choice([0.7, 6]), intent)
-            self.at(rng.uniform(0, 0.3), address, lambda node, how=how: node.receive(ticket, *how))
+            how = (have, _PATIENCE) if patient else (have, rng.choice([0.7, 6]), intent)
+            self.at(world.pause(), address, lambda node, how=how: node.receive(ticket, *how))
+        if patient:
+            self.patient[number] = sources, list(itertools.chain(*receivers))
 
-    def trouble(self, node=None):
+    def trouble(self, node=None, kind=None):
         rng, world = self.rng, self.world
         node = node or world.listening[rng.choice(_WHOLE * 3 + _STAGES)]
-        kind = rng.choice(["cancel"] * 3 + ["freeze"] * 3 + ["cut", "crash", "remap"])
-        world.note(node, kind)
-        if kind == "cancel" and node.jobs:
-            number = rng.choice(list(node.jobs))
-            world.later(0, node, lambda core: core.cancel(number))
-        elif kind == "freeze":
-            node.frozen_until = world.now + rng.choice([0.5, 2, 4, 10, 12, 14])
-        elif kind == "remap":
-            world.later(0, node, lambda core: core.renew())
-        elif kind == "cut":
-            node.cut_until = world.now + rng.choice([2, 4, 10])
-        elif kind == "crash" and not node.dead:
-            node.crash()
-            world.later(rng.uniform(0, 2), None, lambda: self.start(node.address))
+        kind, seconds = kind or rng.choice(_TROUBLES), 0
+        if kind in ("freeze", "cut", "stall", "crash"):
+            seconds = rng.choice([0.5, 1.5, 3.5] + [10, 14] * (kind != "stall"))
+            seconds = _PATIENCE if kind == "crash" else seconds
+            others = self._outages.total() - self._outages[self._victim]
+            if self._mild and node.address != self._victim and others + seconds > _BEARABLE:
+                return
+        if not node.dead:
+            self._outages[node.address] += seconds
+            world.note(node, kind, seconds)
+            getattr(self, f"_{kind}")(node, world.now + seconds)
+
+    def _freeze(self, node, until):
+        node.frozen_until = max(node.frozen_until, until)
+
+    def _cut(self, node, until):
+        node.cut_until = max(node.cut_until, until)
+
+    def _stall(self, node, until):
+        if threads := list(node.threads.all.values()):
+            self.rng.choice(threads).stalled_until = until
+
+    def _crash(self, node, _):
+        node.crash()
+        self.world.later(self.rng.uniform(0, 2), None, lambda: self.start(node.address))
+
+    def _cancel(self, node, _):
+        spared = self.patient if self._mild else ()
+        if numbers := [n for n, job in node.jobs.items() if job.ticket.attempt not in spared]:
+            number = self.rng.choice(numbers)
+            self.world.touched.add(node.jobs[number].ticket.attempt)
+            node.later(0, lambda core: core.cancel(number))
+
+    def _remap(self, node, _):
+        node.later(0, lambda core: core.renew())
+
+    def _rotate(self, node, _):
+        if threads := [thread for thread in node.threads.all.values() if thread.serves]:
+            self.rng.choice(threads).emit(Outdated())
+
+    def _sever(self, node, _):
+        if node.sockets:
+            node.errors += 1
+            self.rng.choice(list(node.sockets)).sever()
 
     def blow(self):
-        for number in range(6):
-            begin = self.rng.uniform(0, 4)
-            self.world.later(begin, None, functools.partial(self.request, number))
-            if self.world.chance(0.3):
-                self.world.later(begin + self.rng.uniform(0.2, 0.8), None, self.trouble)
-        self.world.run(7)
+        rng, world = self.rng, self.world
+        span = rng.choice([1, 4])
+        for number in range(7):
+            begin, patient = rng.uniform(0, span), world.chance(0.5 if self._mild else 0.2)
+            world.later(begin, None, functools.partial(self.request, number, patient=patient))
+            if world.chance(0.3):
+                world.later(begin + rng.uniform(0.2, 0.8), None, self.trouble)
+        world.run(7)
 
     def calm(self):
-        """Once faults stop, everything comes back."""
+        """Once faults stop, everything comes back, and nobody has to vouch for a death."""
         world = self.world
-        world.faults = Faults()
+        lossy, world.faults = world.faults.loss, Faults()
         world.run(3)  # for the last strikes and restarts
         world.run(max(0, *(max(n.frozen_until, n.cut_until) - world.now for n in self.living)))
-        if self.path in ("hosts", "mapped"):  # elsewhere, nobody needs to vouch for a death
-            for dead in (node for node in world.nodes if node.dead):
-                for node in self.living:
-                    if self.path == "mapped" or node.process.boot == dead.process.boot:
-                        node.step(lambda core, dead=dead: core.exited(dead.incarnation, "vouched"))
         self.settle()
+        if world.honest:
+            self._judge(lossy)
 
     def settle(self):
-        def released():
-            return not any(node.jobs or node.core.held() for node in living)
-
         living = self.living
-        if not released():
-            self.world.run(90, until=released)
-        assert released(), f"memory is still held: {[node.core.held() for node in living]}"
+        self._run_until(lambda: not any(node.jobs or node.core.held() for node in living), 90)
+        held = [(node.endpoint, list(node.jobs), node.core.held()) for node in living]
+        require(not any(any(each[1:]) for each in held), f"memory is still held: {held}")
 
     def close(self):
         living = self.living
@@ -152,25 +222,67 @@ class Storm:
             node.step(lambda core: core.drain() or core.close())
         self.world.run(30)  # to the end: any write that is still about must have its chance
         for node in living:
-            assert node.core.quiet, "a session outlived its use"
-            assert node.kv.written() == 0, "a page was touched after its release"
-            assert not node.watched
+            core, threads = node.core, node.threads.all.values()
+            require(core.quiet and not node.watched, "a session outlived its use")
+            require(node.kv.written() == 0, "a page was touched after its release")
+            require(not node.sockets, "a socket is still held")
+            shared = Counter((t.path.name, t.receives) for t in threads if t.path.shared)
+            require(len(shared) == len(threads), "a gateway is still held")
+            lenders = core._writes.slots, *core._grants.slots.values()
+            counts = [slots.count for slots in (node.send_slots, *node.receive_slots.values())]
+            require([len(set(each._free)) for each in lenders] == counts, "a slot is still held")
+            require(not core._grants.budget._exposed, "some of the budget is still held")
+
+    def _run_until(self, condition, seconds):
+        for _ in range(seconds):
+            if condition():
+                return
+            self.world.run(1)
+
+    def _judge(self, lossy):
+        """A patient request succeeds unless a fault was its own, or its peers' for too long."""
+        world = self.world
+        for attempt, (sources, receivers) in self.patient.items():
+            nodes = [world.listening[address] for address in {*sources, *receivers}]
+            if attempt in world.touched or sum(self._outages[n.address] for n in nodes) > _BEARABLE:
+                continue
+            jobs = [job for node in nodes for job in node.ended if job.ticket.attempt == attempt]
+            require(len(jobs) == len(sources) + len(receivers), f"attempt {attempt} has not ended")
+            errors = [job.end.error for job in jobs if job.end.error is not None]
+            faults = sum(node.errors for node in nodes)
+            if not any(_excused(error, faults, lossy) for error in errors):
+                require(not errors, f"a request that no fault touched has failed: {errors}")
+                world.seen["untouched request"] += 1
 
 
-def small_pieces():
-    """So that a few hundred bytes make several grants."""
-    return patch.object(publication, "_SMALLEST_PIECE", 256)
+def _excused(error, faults, lossy):
+    """Whether akv has given up as it says that it will, on so many errors of the transport."""
+    if isinstance(error, akv.TransportError):
+        if "a write failed 5 times" in str(error):
+            return faults >= 5
+        first_contact = "cannot reach", "cannot receive", "could not be kept"
+        return faults >= 3 and any(each in str(error) for each in first_contact)
+    return lossy and isinstance(error, akv.PeerLostError)
 
 
-def run(seed):
-    storm = Storm(seed)
+@contextmanager
+def scaled_down():
+    with ExitStack() as stack:
+        for name, value in _SCALED.items():
+            stack.enter_context(patch(f"akv.protocol.{name}", value))
+        yield
+
+
+def run(seed, paths=None):
+    storm = Storm(seed, paths=paths)
     try:
-        with small_pieces():
+        with scaled_down():
             storm.blow()
             storm.calm()
             storm.close()
-    except Exception as error:
-        error.add_note(f"Replay it with: python -m tests.simulation {seed}")
+    except (Exception, Violation) as error:
+        chosen = f" --paths {' '.join(paths)}" if paths else ""
+        error.add_note(f"Replay it with: python -m tests.simulation {seed}{chosen}")
         error.trace = storm.world.trace
         raise
     return storm.world

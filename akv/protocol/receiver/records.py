@@ -167,7 +167,7 @@ class Grant:
 
     @property
     def missing(self) -> str:
-        if self.sealed or (self.staged and self.placed is None):  # the writer cannot reach the pages
+        if self.sealed or (self.staged and self.placed is None):  # no writer has the pages
             return "the end of a local copy"
         if self.fate is Fate.REVOKED:
             return f"the closing of the connection that carried grant {self.id}"
