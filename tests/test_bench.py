@@ -12,7 +12,19 @@ import numpy as np
 import pytest
 import torch
 
-from akv.cli.bench import chart, command, latency, lineup, pair, scale, stores, workload
+from akv.cli.bench import (
+    ceiling,
+    chart,
+    command,
+    contention,
+    cost,
+    latency,
+    lineup,
+    pair,
+    scale,
+    stores,
+    workload,
+)
 from akv.cli.bench.crowd import Member
 from akv.cli.bench.models import MODELS
 from akv.cli.bench.report import lines
@@ -22,22 +34,53 @@ from akv.runtime.keys import generate
 from tests.support.servers import program
 from tests.support.workers import free_address
 
+PATHS = {"local": "shared-slots", "tcp": "nixl", "plain": "tcp"}
+
 
 def test_the_quick_benchmark_reports_every_case(capsys, monkeypatch):
     monkeypatch.setattr(command, "LATENCY", [(1, 1, 200)])
+    monkeypatch.setattr(command, "CEILING_ROUNDS", [1])
     assert main(["bench", "--quick", "--json", "--mib", "1"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert "per round trip" in "".join(lines(report))
-    assert min(map(report.pop, ["latency_ms", "transfers_per_s", "zmq_rtt_ms"])) > 0
-    assert set(report) == {"cases", "idle_cpu", "loop_lag_p99_ms", "planning"}
-    assert [row.pop("tokens") for row in report["planning"]] == [128_000]
-    assert all(min(row.values()) > 0 for row in report["planning"])
-    assert [(case.pop("link"), case.pop("fragment_bytes")) for case in report["cases"]] == [
-        (link, size) for link in ("local", "tcp") for size in (256, 4096, 32768, 262144)
+    text = "".join(lines(report))
+    assert all(words in text for words in ("per round trip", "no bytes moved", "shared-slots"))
+
+    ms, rate, trip = map(report.pop, ["latency_ms", "transfers_per_s", "zmq_rtt_ms"])
+    assert min(ms, rate, trip) > 0
+    assert report.pop("latency_trips") == pytest.approx(ms / trip)
+    assert report.pop("transfers_per_trip") == pytest.approx(rate * trip / 1e3)
+    assert report.pop("latency_path") == "shared-slots"
+
+    top = report.pop("ceiling")
+    assert (top.pop("path"), top.pop("bytes"), top.pop("chunks")) == ("nixl", 320 << 20, 10)
+    assert min(top.values()) > 0
+    for key, time in ("ceiling_trips", "ms"), ("ceiling_trips_beside_gil", "beside_gil_ms"):
+        assert report.pop(key) == pytest.approx(top[time] / top["zmq_rtt_ms"])
+
+    assert set(report) == {"cases", "idle_cpu", "loop_lag_p99_ms"}
+    assert [(*map(case.pop, ["link", "path", "fragment_bytes"]),) for case in report["cases"]] == [
+        (link, PATHS[link], size)
+        for link in ("local", "tcp")
+        for size in (256, 4096, 32768, 262144)
     ]
     for case in report["cases"]:
         assert set(case) == {"akv_gbps", "nixl_gbps", "contiguous_gbps"}
         assert min(case.values()) > 0
+
+
+def test_a_ceiling_with_chunks_of_another_size_is_refused(capsys, monkeypatch):
+    monkeypatch.setattr(ceiling, "CHUNKS", (20, 24))
+    assert main(["bench", "--only", "ceiling", "--json"]) == 1
+    out, err = capsys.readouterr()
+    assert (out, "must be staged whole in 20 to 24 chunks" in err) == ("", True)
+
+
+async def test_transfers_are_timed_beside_the_gil_on_every_path(monkeypatch):
+    monkeypatch.setattr(contention, "TOKENS", [16])
+    rows = await contention.measure(rounds=1)
+    assert {row["link"]: row["path"] for row in rows} == PATHS
+    assert all(0 < row["ratio"] == row["beside_ms"] / row["alone_ms"] for row in rows)
+    assert f"{rows[-1]['ratio']:.1f}x" in "".join(lines({"gil": rows}))
 
 
 @pytest.fixture
@@ -63,18 +106,45 @@ def in_one_process(monkeypatch):
 
 
 @pytest.mark.usefixtures("in_one_process")
+def test_a_row_that_took_another_path_ends_the_run(capsys, monkeypatch):
+    monkeypatch.setitem(workload.ENGINE_CONFIG, "local", "TLS=tcp")
+    monkeypatch.setattr(command, "LATENCY", [(1, 1, 8)])
+    assert main(["bench", "--quick", "--only", "latency", "--json"]) == 1
+    out, err = capsys.readouterr()
+    assert (out, "meant to use shared-slots, and used {'nixl': 1}" in err) == ("", True)
+
+
+@pytest.mark.usefixtures("in_one_process")
+async def test_the_loops_time_for_a_request_is_compared_with_that_for_one_page(monkeypatch):
+    monkeypatch.setattr(cost, "REQUESTS", [(name, 64) for name, _ in cost.REQUESTS])
+    rows = await cost.measure(rounds=1)
+    assert [(row["link"], row["path"], row["bytes"]) for row in rows] == [
+        (link, PATHS[link], 4 * page)
+        for page in (640 << 10, 256 << 10)
+        for link in ("local", "tcp")
+    ]
+    assert all(0 < row["ratio"] == row["request_ms"] / row["page_ms"] for row in rows)
+    assert "Llama-8B" in "".join(lines({"cost": rows}))
+
+
+@pytest.mark.usefixtures("in_one_process")
 async def test_single_pages_are_timed_beside_a_stream_on_both_links(monkeypatch):
-    monkeypatch.setattr(latency, "STREAM_PAGE_BYTES", [32768])
+    monkeypatch.setattr(latency, "STREAMS", [("local", 32768), ("tcp", 32768)])
     rows = await latency.beside_a_stream(4 << 20, samples=4)
-    assert [row["link"] for row in rows] == ["local", "tcp"]
+    assert [row["path"] for row in rows] == ["shared-slots", "nixl"]
+    assert all(row["ratio"] == pytest.approx(row["p99_ms"] / row["alone_p50_ms"]) for row in rows)
     assert all(row["samples"] >= 4 and 0 < row["p50_ms"] <= row["p99_ms"] for row in rows)
     assert "stream of 4 MiB" in "".join(lines({"mixed": rows}))
 
 
 @pytest.mark.usefixtures("in_one_process")
-async def test_one_more_transfer_is_timed_with_and_without_others_waiting(monkeypatch):
+@pytest.mark.parametrize(("transport", "path"), [("nixl", "shared-slots"), ("tcp", "tcp")])
+async def test_one_more_transfer_is_timed_with_and_without_others_waiting(
+    monkeypatch, transport, path
+):
     monkeypatch.setattr(scale, "_PROBES", 6)
-    row = await scale.measure(3, 100, "tcp", rest=0.02)
+    row = await scale.measure(3, 100, transport, rest=0.02)
+    assert row["path"] == path
     assert min(*row["none_waiting"].values(), *row["all_waiting"].values()) > 0
     assert "3 peers and 100 waiting" in "".join(lines({"scale": [row]}))
 
@@ -112,7 +182,10 @@ async def test_the_other_libraries_deliver_every_byte_or_are_named_as_skipped():
 def test_equal_figures_give_an_equal_chart(tmp_path):
     pytest.importorskip("matplotlib")
     local = {"link": "local", "fragment_bytes": 4096, "akv_gbps": 2.0, "nixl_gbps": 1.0}
-    cases = [local, local | {"link": "tcp", "gloo_gbps": 0.5}]
+    cases = [
+        local | {"path": "shared-slots"},
+        local | {"link": "tcp", "path": "nixl", "gloo_gbps": 0.5},
+    ]
     report = {"cases": cases, "models": [case | {"model": "A model"} for case in cases]}
     for name in "one.svg", "other.svg":
         chart.draw(report, tmp_path / name)
@@ -198,4 +271,4 @@ def test_two_hosts_measure_with_a_key_and_refuse_to_go_beyond_loopback_without(
         finally:
             listener.kill()
     (case,) = json.loads(capsys.readouterr().out)["cases"]
-    assert (case.pop("link"), min(case.values()) > 0) == ("network", True)
+    assert (case.pop("link"), case.pop("path"), min(case.values()) > 0) == ("network", "nixl", True)

@@ -56,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument(
         "--quick",
         action="store_true",
-        help="fewer sizes and rounds; only transfers and latency; no gloo or Mooncake",
+        help="fewer sizes and rounds; only transfers, latency and ceiling; no gloo or Mooncake",
     )
     command.add_argument(
         "--only",

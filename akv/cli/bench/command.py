@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from akv.cli.bench import chart, latency, lineup, scale, stores
+from akv.cli.bench import ceiling, chart, contention, cost, latency, lineup, scale, stores
 from akv.cli.bench.pair import Peer, between_hosts, on_this_host
 from akv.cli.bench.parts import PARTS
 from akv.cli.bench.report import lines
 from akv.cli.bench.transfers import Race
-from akv.cli.bench.workload import WrongBytesError
+from akv.cli.bench.workload import WrongBytesError, WrongPathError
 from akv.cli.terminal import print_json, progress
 from akv.errors import ConfigError
 
-_QUICK_PARTS = {"transfers", "latency"}
+_QUICK_PARTS = {"transfers", "latency", "ceiling"}
 _RACES = {"transfers", "models"}
 
 KiB = 1024
@@ -24,12 +24,15 @@ FULL = (256, KiB, 4 * KiB, 16 * KiB, 32 * KiB, 256 * KiB), 9, 8.0
 # Each of these pairs is for --quick, and then for the full benchmark.
 MODEL_ROUNDS = 1, 5
 LATENCY = (8, 3, 640), (24, 5, 1280)  # rounds, bursts, transfers in a burst
+CEILING_ROUNDS = 8, 24
+COST_ROUNDS = 3, 5
+GIL_ROUNDS = 5, 15
 MIXED_SAMPLES = 20, 200
 REST = 1.0, 8.0  # seconds; the longer spans a heartbeat to every peer
 STORE_ROUNDS = 3, 9
 
 # --quick runs only the first size.
-# Peers, waiting transfers and transport. 640 NIXL agents would take 10 GB, and minutes to start.
+# Peers, waiting transfers and transport. On one host, "nixl" means shared slots.
 SCALE = (64, 10_000, "nixl"), (640, 100_000, "tcp")
 
 
@@ -52,7 +55,7 @@ async def run(options: Options, *, as_json: bool) -> int:
     _check(options)
     try:
         report = await _measure(options)
-    except WrongBytesError as error:
+    except (WrongBytesError, WrongPathError) as error:
         progress(f"akv bench: {error}")
         return 1
     if as_json:
@@ -82,6 +85,12 @@ def _check(options: Options) -> None:
 async def _measure(options: Options) -> dict[str, Any]:
     parts, most_bytes, full = options.parts, options.mib << 20, not options.quick
     report = await _between_two(options) if parts & {*_RACES, "latency"} else {}
+    if "ceiling" in parts:
+        report |= await ceiling.measure(CEILING_ROUNDS[full])
+    if "cost" in parts:
+        report["cost"] = await cost.measure(COST_ROUNDS[full])
+    if "gil" in parts:
+        report["gil"] = await contention.measure(GIL_ROUNDS[full])
     if "mixed" in parts:
         report["mixed"] = await latency.beside_a_stream(4 * most_bytes, MIXED_SAMPLES[full])
     if "scale" in parts:

@@ -5,6 +5,7 @@ import os
 import resource
 import statistics
 import time
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +30,10 @@ class Member(Side):
             await self._enter(cache, settings=_PEER, transport=transport) for _ in range(count)
         ]
         return [peer.endpoint for peer in self._peers]
+
+    async def paths(self) -> dict[str, int]:
+        runtimes = self._peers if self._sends else [self._runtime]
+        return sum((Counter(each.statistics().paths) for each in runtimes), Counter[str]())
 
     async def offer(self, key: str, count: int) -> None:
         """Open a send of each of the first drawn pages, on the peers in turn."""

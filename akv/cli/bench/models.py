@@ -37,6 +37,9 @@ class Model(NamedTuple):
     def page_bytes(self) -> int:
         return _DTYPE.itemsize * self.layers * math.prod(self.axes.values())
 
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.axes["token"])
+
     def cache(self, memory: torch.Tensor, *, sends: bool) -> akv.Cache:
         shape = self._shape(memory.nbytes, sends)
         layers = memory.view(_DTYPE)[: math.prod(shape)].view(shape).unbind()
@@ -72,9 +75,14 @@ class Model(NamedTuple):
 _TOKEN_MAJOR = {"kv": 2, "page": 1, "token": 16, "head": 1, "dim": 128}
 _HEAD_MAJOR = {"kv": 2, "page": 1, "head": 1, "token": 16, "dim": 128}
 
+LLAMA_70B, LLAMA_8B = "Llama-70B, TP8 to TP8", "Llama-8B, TP8 to TP8"
+
 MODELS = {
-    "Llama-70B, TP8 to TP8": Model(80, _TOKEN_MAJOR, whole=3),
+    LLAMA_70B: Model(80, _TOKEN_MAJOR, whole=3),
     "Llama-70B, TP4 to TP8, head-major": Model(80, _HEAD_MAJOR, whole=2, sender_heads=2),
     "Llama-70B, TP4 to TP8, token-major": Model(80, _TOKEN_MAJOR, whole=1, sender_heads=2),
     "DeepSeek MLA": Model(61, {"page": 1, "token": 64, "dim": 576}, whole=2),
 }
+"""Those whose throughput is measured."""
+
+SHAPES = MODELS | {LLAMA_8B: Model(32, _TOKEN_MAJOR, whole=3)}

@@ -7,8 +7,10 @@ from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
 
 from akv.cli.bench.remote import WORKER, Remote, connect
-from akv.cli.bench.workload import WrongBytesError
+from akv.cli.bench.workload import WrongBytesError, WrongPathError
 from akv.cli.children import Child, spawn, together
+
+_PATHS = {"local": "shared-slots", "tcp": "nixl", "network": "nixl", "plain": "tcp"}
 
 
 class Peer(NamedTuple):
@@ -24,11 +26,14 @@ class Pair:
         self.sender, self.receiver = sender, receiver
         self.remote = isinstance(receiver, Remote)
         self.seeds = itertools.count()
+        self._paths = _PATHS
 
     async def both(self, method: str, **arguments: Any) -> list[Any]:
         return await together(*(w.call(method, **arguments) for w in (self.sender, self.receiver)))
 
     async def start(self, **setup: Any) -> None:
+        if setup.get("device") == "cuda":
+            self._paths = _PATHS | {"local": "cuda-ipc"}
         await together(
             self.sender.call("start", sends=True, **setup),
             self.receiver.call("start", sends=False, **setup),
@@ -40,6 +45,18 @@ class Pair:
         source, _ = await self.both("open_runtime", link=link, shape=shape)
         yield source
         await self.both("close_runtime")
+
+    async def open_sockets(self) -> None:
+        """Join the two by bare ZeroMQ sockets, until their runtimes close."""
+        await self.receiver.call("open_socket", address=await self.sender.call("open_socket"))
+
+    async def path(self, link: str, peers: int = 1) -> str:
+        """Return the path that `link` stands for, if every session of both sides has used it."""
+        path = self._paths[link]
+        for used in await self.both("paths"):
+            if used != {path: peers}:
+                raise WrongPathError(f"the {link} link is meant to use {path}, and used {used}")
+        return path
 
     @asynccontextmanager
     async def checked(

@@ -22,7 +22,7 @@ WORKER = "akv.cli.bench.worker"
 _PATIENCE = 120.0
 _FIRST_ANSWER = 20.0
 _CALLS = {"open_link", "open_runtime", "close_runtime", "draw", "check", "idle", "run_bare"}
-_CALLS |= {"expect_akv", "await_akv", "sample_lag"}
+_CALLS |= {"expect_akv", "await_akv", "sample_lag", "paths"}
 
 
 class Site(NamedTuple):

@@ -33,6 +33,7 @@ async def measure(peers: int, waiting: int, transport: str, rest: float) -> dict
         open_s = time.monotonic() - started
         resting = await hub.call("rest", seconds=rest)
         all_waiting, full = await _probe(pair, _PROBES), await hub.call("resident_mib")
+        path = await pair.path("plain" if transport == "tcp" else "local", peers)
 
         started = time.monotonic()
         await hub.call("cancel")
@@ -43,6 +44,7 @@ async def measure(peers: int, waiting: int, transport: str, rest: float) -> dict
         "peers": peers,
         "waiting": waiting,
         "transport": transport,
+        "path": path,
         "none_waiting": none_waiting,
         "all_waiting": all_waiting,
         **resting,

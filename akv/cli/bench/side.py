@@ -10,8 +10,10 @@ import torch
 
 import akv
 from akv.cli.bench import workload
-from akv.cli.bench.models import MODELS
+from akv.cli.bench.models import SHAPES
 from akv.registry import Registry
+
+SCOPE = akv.Scope(model="bench", revision="1")
 
 
 class Side:
@@ -37,15 +39,17 @@ class Side:
                 "key": key,
                 "insecure": insecure,
             }
-        pool = workload.source_pool(pool_bytes).view(np.uint8)
-        if not sends:
-            pool.fill(0)
-        self._memory = torch.from_numpy(pool).to(device)
+        self._memory = self._allocate(pool_bytes).to(device)
 
     async def open_runtime(self, link: str, shape: int | str) -> str:
-        options = {"engine_config": workload.ENGINE_CONFIG[link]}
-        self._runtime = await self._enter(self._cache(shape), transport_options=options)
+        options: dict[str, Any] = {"transport": "tcp"}
+        if link != "plain":
+            options = {"transport_options": {"engine_config": workload.ENGINE_CONFIG[link]}}
+        self._runtime = await self._enter(self._cache(shape), **options)
         return self._runtime.endpoint
+
+    async def paths(self) -> dict[str, int]:
+        return dict(self._runtime.statistics().paths)
 
     async def close_runtime(self) -> None:
         await self._exits.aclose()
@@ -53,8 +57,8 @@ class Side:
     async def draw(self, shape: int | str, total_bytes: int, seed: int) -> int:
         """Choose what to move next. Return its bytes, which are whole pages."""
         if isinstance(shape, str):
-            tables, self._workload = MODELS[shape].draw(total_bytes, seed, self._memory.nbytes)
-            self._page_tokens = MODELS[shape].axes["token"]
+            tables, self._workload = SHAPES[shape].draw(total_bytes, seed, self._memory.nbytes)
+            self._page_tokens = SHAPES[shape].axes["token"]
         else:
             self._workload = workload.draw(shape, total_bytes, seed, self._memory.nbytes)
             tables, self._page_tokens = list(self._workload[1:]), 1
@@ -71,18 +75,19 @@ class Side:
             torch.cuda.synchronize()
         return right
 
+    def _allocate(self, pool_bytes: int) -> torch.Tensor:
+        pool = workload.source_pool(pool_bytes).view(np.uint8)
+        if not self._sends:
+            pool.fill(0)
+        return torch.from_numpy(pool)
+
     def _cache(self, shape: int | str) -> akv.Cache:
         if isinstance(shape, str):
-            return MODELS[shape].cache(self._memory, sends=self._sends)
+            return SHAPES[shape].cache(self._memory, sends=self._sends)
         return akv.Cache.from_tensors(self._memory.view(-1, 1, shape), axes="page token byte")
 
     async def _enter(self, cache: akv.Cache, **options: Any) -> akv.Runtime:
-        runtime = akv.Runtime(
-            cache,
-            akv.Scope(model="bench", revision="1"),
-            **options,
-            **self._place,
-        )
+        runtime = akv.Runtime(cache, SCOPE, **options, **self._place)
         return await self._exits.enter_async_context(runtime)
 
     def _start(self, key: str, source: str, part: slice = slice(None)) -> akv.Transfer:

@@ -1,12 +1,14 @@
-"""A process's half of the one-page measurements, and of the bare ZeroMQ round trip."""
+"""A process's half of the measurements of single requests, and of the bare ZeroMQ round trip."""
 
 import asyncio
 import time
+from contextlib import nullcontext
 
 import zmq
 
 import akv
 from akv.cli import calls
+from akv.cli.bench import gil
 from akv.cli.bench.side import Side, until
 
 _START_IN = 0.001
@@ -46,6 +48,22 @@ class SmallSide(Side):
             called = await until(await self._agree_on_a_time())
             await self._start_page(key, source, page)
             times.append((called, time.monotonic()))
+        return times
+
+    async def in_turn(
+        self, key: str, source: str, pages: int, beside_gil: bool = False
+    ) -> list[tuple[float, float, float]]:
+        """Move the drawn pages as requests of so many, one after another.
+
+        Return the times of each call and of its outcome, and the loop's CPU time between the two.
+        """
+        times = []
+        for first in range(0, len(self._pages), pages):
+            at = await self._agree_on_a_time()
+            with gil.held(since=at) if beside_gil else nullcontext():
+                called, cpu = await until(at), time.thread_time()
+                await self._start(f"{key}-{first}", source, slice(first, first + pages))
+                times.append((called, time.monotonic(), time.thread_time() - cpu))
         return times
 
     async def many_at_once(self, key: str, source: str, in_flight: int) -> tuple[float, float]:

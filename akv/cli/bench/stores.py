@@ -8,10 +8,9 @@ import socket
 import statistics
 import subprocess
 import tempfile
-import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,7 @@ import numpy as np
 import torch
 
 import akv
-from akv.backends.calls import brief
+from akv.cli.bench import gil
 from akv.cli.bench.workload import WrongBytesError, lags_during
 from akv.cli.terminal import progress
 
@@ -129,28 +128,9 @@ async def _beside_gil(url: str, shape: str, total_bytes: int, rounds: int) -> di
     pages = _Pages(url, shape, total_bytes)
     async with pages.runtime:
         await pages.publish()
-        times = [(await pages.fetch(), await pages.fetch(_gil_held)) for _ in range(1 + rounds)]
+        times = [(await pages.fetch(), await pages.fetch(gil.held)) for _ in range(1 + rounds)]
     alone, beside = (1e3 * statistics.median(each) for each in zip(*times[1:], strict=True))
     return {"alone_ms": alone, "beside_ms": beside}
-
-
-@contextmanager
-def _gil_held() -> Iterator[None]:
-    """Run a thread that keeps the GIL as Python code does, but needs no core of its own."""
-
-    def hold() -> None:
-        with suppress(OSError):  # where it is allowed, wake at once, as on a core of its own
-            os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
-        while not over.is_set():
-            brief.usleep(1000)
-
-    over = threading.Event()
-    (thread := threading.Thread(target=hold, name="akv-bench-gil")).start()
-    try:
-        yield
-    finally:
-        over.set()
-        thread.join()
 
 
 async def _lookup(url: str, rounds: int) -> dict[str, float]:

@@ -34,7 +34,8 @@ class Race:
                 progress(f"{link}, fragments of {size} bytes")
                 async with pair.runtimes(link, size) as source:
                     rates = await self._rates(link, size, source, rounds)
-                    cases.append({"link": link, "fragment_bytes": size} | rates)
+                    path = await pair.path(link)
+                    cases.append({"link": link, "path": path, "fragment_bytes": size} | rates)
                     # Apart from the timed rounds, where sampling would burden akv alone.
                     for seed in itertools.islice(pair.seeds, rounds // 2):
                         async with pair.checked("akv", size, self._total(size), seed):
@@ -53,8 +54,8 @@ class Race:
                 progress(f"{link}, {name}")
                 async with self._pair.runtimes(link, name) as source:
                     rates = await self._rates(link, name, source, rounds)
-                case = {"link": link, "model": name, "fragment_bytes": model.fragment_bytes}
-                cases.append(case | rates)
+                    case = {"link": link, "path": await self._pair.path(link), "model": name}
+                cases.append(case | {"fragment_bytes": model.fragment_bytes} | rates)
         return cases
 
     async def _each_link(self) -> AsyncIterator[str]:

@@ -8,7 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 POOL_BYTES = 256 << 20
-ENGINE_CONFIG = {"local": "", "tcp": "TLS=tcp", "network": ""}
+# UCX's settings for each link. Two hosts share no memory, even if one host plays both.
+# One more link, "plain", is akv's own TCP transport.
+ENGINE_CONFIG = {"local": "", "tcp": "TLS=tcp", "network": "TLS=^sm"}
 
 TICK = 0.001
 
@@ -19,6 +21,10 @@ Pool = NDArray[np.uint64]
 
 class WrongBytesError(Exception):
     pass
+
+
+class WrongPathError(Exception):
+    """The bytes did not go the way that the figure is meant to show."""
 
 
 class Workload(NamedTuple):
