@@ -1,5 +1,6 @@
 import asyncio
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -37,6 +38,11 @@ def tiny_model(tmp_path):
     return str(tmp_path)
 
 
+def run_worker(module, end, env):
+    os.environ.update(env)
+    run_module(module, end)
+
+
 @pytest.fixture
 def forked_workers(monkeypatch):
     """Each worker is still a process, and does not import transformers again."""
@@ -45,7 +51,7 @@ def forked_workers(monkeypatch):
     async def spawn(name, module, env):
         ours, theirs = socket.socketpair()
         with theirs:
-            process = forks().Process(target=run_module, args=(module, theirs), daemon=True)
+            process = forks().Process(target=run_worker, args=(module, theirs, env), daemon=True)
             process.start()
         process.stdout, process.stdin = await asyncio.open_connection(sock=ours)
         try:
@@ -68,11 +74,25 @@ def test_the_real_model_decodes_the_same_text_in_another_process():
     assert "Paris" in report["text"] == report["expected"]
     assert report["bytes"] == 46_080 * report["prompt_tokens"]
     assert report["streamed"] is True
+    assert report["path"] == "shared-slots"
+    assert "over the shared-slots path" in done.stderr
     assert report["exposed_ms"] > 0  # the first token travels last
 
 
+def test_the_same_text_is_decoded_over_nixl(tiny_model, forked_workers, monkeypatch, capsys):
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    assert main(["demo", "--model", tiny_model, "--prompt", "a b c " * 11, "--json"]) == 0
+    out, err = capsys.readouterr()
+    report = json.loads(out)
+    assert (report["match"], report["path"], "over the nixl path" in err) == (True, "nixl", True)
+
+
+@pytest.mark.parametrize(("allowed", "path"), [("all", "shared-slots"), ("tcp", "nixl")])
 @pytest.mark.parametrize("stream", [True, False])
-async def test_layers_land_while_prefill_runs_only_if_it_streams(tiny_model, stream):
+async def test_layers_land_while_prefill_runs_only_if_it_streams(
+    tiny_model, monkeypatch, stream, allowed, path
+):
+    monkeypatch.setenv("UCX_TLS", allowed)
     prefill, decode, ids = Worker(), Worker(), [0, 1, 2, 1] * 10
     loop, landed = asyncio.get_running_loop(), []
 
@@ -91,8 +111,8 @@ async def test_layers_land_while_prefill_runs_only_if_it_streams(tiny_model, str
         await decode.receive(await prefill.admit(ids))
         layer = asyncio.create_task(decode._receive.layer(0))
         prefill._model.model.layers[1].register_forward_pre_hook(hold_up_prefill)
-        await asyncio.gather(prefill.prefill(stream), decode.arrival(), layer)
-        assert landed == [stream]
+        _, moved, _ = await asyncio.gather(prefill.prefill(stream), decode.arrival(), layer)
+        assert (landed, moved["path"]) == ([stream], path)
         assert await decode.decode(8) == await decode.generate(ids, 8)
 
 

@@ -38,7 +38,8 @@ async def run(model: str, prompt: str, *, stream: bool, stores: list[str], as_js
         exposed_ms = 1e3 * (moved["at"] - ran["ended"])
         progress(
             f"{'streamed' if stream else 'sent'} {moved['bytes']:,} bytes in {moved['pages']} "
-            f"scattered pages over NIXL, done {exposed_ms:.1f} ms after prefill"
+            f"scattered pages over the {moved['path']} path, "
+            f"done {exposed_ms:.1f} ms after prefill"
         )
         prefill_ms, saved_ms = 1e3 * (ran["ended"] - ran["started"]), 0.0
         if ran["cached"]:
@@ -65,6 +66,7 @@ async def run(model: str, prompt: str, *, stream: bool, stores: list[str], as_js
                 "match": match,
                 "text": reply["text"],
                 "bytes": moved["bytes"],
+                "path": moved["path"],
                 "expected": expected["text"],
                 "prompt_tokens": len(ids),
                 "streamed": stream,

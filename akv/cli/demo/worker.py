@@ -130,11 +130,12 @@ class Worker:
         # However long prefill takes: the router notices if it dies.
         self._receive = self._runtime.receive(self._ticket, self._pages, timeout=None)
 
-    async def arrival(self) -> dict[str, float]:
+    async def arrival(self) -> dict[str, Any]:
         result = await self._receive
         at = time.monotonic()
         pages = sum(page != akv.NO_PAGE for table in self._pages.values() for page in table)
-        return {"at": at, "bytes": result.bytes, "pages": pages}
+        (path,) = self._runtime.statistics().paths
+        return {"at": at, "bytes": result.bytes, "pages": pages, "path": path}
 
     async def decode(self, new_tokens: int) -> dict[str, Any]:
         ids = [self._receive.result().aux["first_token"]]
