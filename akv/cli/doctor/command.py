@@ -63,8 +63,8 @@ async def _examine(config: str | None) -> AsyncIterator[Finding]:
         if backends.status == "error":
             return
     for device in ["cpu"] + ["cuda"] * (torch.cuda.is_available() and transport == "nixl"):
-        progress(f"moving 16 MiB of {device} memory between two processes")
-        yield await _self_test(device, transport, options.get("transport_options", {}))
+        async for finding in _self_tests(device, options):
+            yield finding
     if active := [port for port, up in ports.items() if up]:
         progress("writing through the RDMA devices")
         yield await _between_hosts(active, transport, options.get("transport_options", {}))
@@ -118,7 +118,8 @@ def _devices(ports: dict[str, bool]) -> Iterator[Finding]:
         )
     if ports and not any(ports.values()):
         remedy = "check the cables, the switch and the subnet manager with `ibstat`"
-        yield Finding("devices", "warning", "no RDMA port is active, so transfers use TCP", remedy)
+        detail = "no RDMA port is active, so transfers between hosts use TCP"
+        yield Finding("devices", "warning", detail, remedy)
 
 
 async def _backends() -> Finding:
@@ -133,9 +134,36 @@ async def _backends() -> Finding:
     return Finding("NIXL back ends", "ok", ", ".join(sorted(plugins)))
 
 
-async def _self_test(device: str, transport: str, options: dict[str, str]) -> Finding:
-    check = f"{device} self-test"
-    options = {name: value for name, value in options.items() if name != "port"}
+async def _self_tests(device: str, options: dict[str, Any]) -> AsyncIterator[Finding]:
+    """Try the path that workers on this host would take, and then NIXL if that was another."""
+    transport, settings = options.get("transport", "nixl"), options.get("settings", akv.Settings())
+    given = options.get("transport_options", {})
+    how = {
+        "device": device,
+        "transport": transport,
+        "transport_options": {name: value for name, value in given.items() if name != "port"},
+    }
+    progress(f"moving 16 MiB of {device} memory between two processes")
+    finding, path, lanes = await _self_test(f"{device} self-test", settings, how)
+    if path == "nixl" and _only_tcp(lanes):
+        detail = f"{finding.detail}: within a host, that is slow"
+        remedy = (
+            f"unless that is meant, allow {'sm' if device == 'cpu' else 'cuda_ipc'} in UCX_TLS "
+            "and in engine_config's TLS, and keep staging_bytes above 0"
+        )
+        finding = Finding(finding.check, "warning", detail, remedy)
+    yield finding
+    if transport == "nixl" and path not in ("nixl", None):
+        progress("moving them again through NIXL, which carries them between hosts")
+        no_slots = akv.Settings(staging_bytes=0)  # every other path needs slots
+        yield (await _self_test(f"{device} over NIXL", no_slots, how))[0]
+
+
+async def _self_test(
+    check: str, settings: akv.Settings, how: dict[str, Any]
+) -> tuple[Finding, str | None, list[str]]:
+    """Return the finding, the path that the bytes took if they arrived, and UCX's lanes."""
+    how = how | {"settings": vars(settings)}
     with _ucx_log() as (env, log):
         try:
             async with (
@@ -143,23 +171,22 @@ async def _self_test(device: str, transport: str, options: dict[str, str]) -> Fi
                 spawn("sender", _WORKER, env) as one,
                 spawn("receiver", _WORKER) as other,
             ):
-                how = {"device": device, "transport": transport, "options": options}
                 source, _ = await together(one.call("start", **how), other.call("start", **how))
-                _, rate = await together(
+                _, (path, rate) = await together(
                     one.call("send", source=source), other.call("receive", source=source)
                 )
                 await together(one.call("stop"), other.call("stop"))
         except (ChildError, TimeoutError) as error:
             remedy = "unset UCX_TLS and the other UCX_* variables, and see that loopback is up"
-            return Finding(check, "error", str(error) or "it did not finish", remedy)
-        lanes = _lanes(log) if transport == "nixl" else [f"the {transport} transport"]
-    detail = f"the right bytes, over {', '.join(lanes) or 'a path that UCX did not name'}"
-    if lanes and all(lane.startswith("tcp/") for lane in lanes):
-        remedy = (
-            "unless that is meant, allow sm and cuda_ipc in UCX_TLS, and ptrace between workers"
-        )
-        return Finding(check, "warning", f"{detail}: within a host, that is slow", remedy)
-    return Finding(check, "ok", f"{detail}, at {rate:.1f} GB/s for a first transfer")
+            return Finding(check, "error", str(error) or "it did not finish", remedy), None, []
+        lanes = _lanes(log) if path == "nixl" else []  # UCX logs some as a runtime starts, too
+    way = f"{path} ({', '.join(lanes)})" if lanes else path
+    detail = f"the right bytes, over {way}, at {rate:.1f} GB/s for a first transfer"
+    return Finding(check, "ok", detail), path, lanes
+
+
+def _only_tcp(lanes: list[str]) -> bool:
+    return bool(lanes) and all(lane.startswith("tcp/") for lane in lanes)
 
 
 async def _between_hosts(ports: list[str], transport: str, options: dict[str, str]) -> Finding:

@@ -4,6 +4,7 @@ import asyncio
 import os
 import time
 from contextlib import AsyncExitStack
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,11 +27,11 @@ class Worker:
         nixl = bindings()
         return list(nixl.nixlAgent("akv-doctor", nixl.nixlAgentConfig()).getAvailPlugins())
 
-    async def start(self, device: str, transport: str, options: dict[str, str]) -> str:
+    async def start(self, device: str, settings: dict[str, Any], **options: Any) -> str:
         self._pages = torch.zeros((_PAGES, 1, _PAGE_BYTES), dtype=torch.uint8, device=device)
         cache = akv.Cache.from_tensors(self._pages, "page token byte")
         scope = akv.Scope(model="doctor", revision="1")
-        runtime = akv.Runtime(cache, scope, transport=transport, transport_options=options)
+        runtime = akv.Runtime(cache, scope, settings=akv.Settings(**settings), **options)
         self._runtime = await self._exits.enter_async_context(runtime)
         return runtime.endpoint
 
@@ -38,15 +39,16 @@ class Worker:
         self._pages.copy_(_pattern())
         await self._runtime.send(_ticket(source), range(_PAGES), timeout=_PATIENCE)
 
-    async def receive(self, source: str) -> float:
-        """Return the rate in GB/s."""
+    async def receive(self, source: str) -> tuple[str, float]:
+        """Return the path that the bytes took, and their rate in GB/s."""
         await self._runtime.connect(source, timeout=_PATIENCE)
         started = time.perf_counter()
         result = await self._runtime.receive(_ticket(source), range(_PAGES), timeout=_PATIENCE)
         elapsed = time.perf_counter() - started
         if not torch.equal(self._pages.cpu(), _pattern()):
             raise ValueError("the bytes that arrived are not those that were sent")
-        return result.bytes / elapsed / 1e9
+        (path,) = self._runtime.statistics().paths
+        return path, result.bytes / elapsed / 1e9
 
     async def stop(self) -> None:
         await self._exits.aclose()
