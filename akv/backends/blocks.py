@@ -12,7 +12,8 @@ class Block(NamedTuple):
     """Fragments of `width` bytes, at each of `offsets` from each of the addresses `bases`.
 
     Their order is all those of the first base, then all those of the second, and so on. A block is
-    never empty, and its arrays never change.
+    never empty, and its arrays never change. No offset is negative, and a base lies in one
+    allocation with all its fragments.
     """
 
     bases: Ints

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from akv.backends import Block
 from akv.cache.layout import Ints
-from akv.copy.indices import KEEPS_GIL, extremes, in_step, pieces, steps, sums
+from akv.copy.indices import KEEPS_GIL, bits_of, in_step, rebased, steps, sums
 from akv.copy.runs import Run, runs_of
 
 SHORT_COPY = 1 << 20
@@ -22,8 +22,10 @@ SHORT_COPY = 1 << 20
 
 _WIDEST_ROW = 1 << 14  # NumPy refuses a view whose length times its row overflows
 _NARROWEST_ROW = 1 << 10  # narrower rows cost more than a temporary copy
-_ORIGIN = 1 << 12
-_MEMORY = np.frombuffer(memoryview((ctypes.c_char * (1 << 56)).from_address(_ORIGIN)), np.uint8)
+_ORIGIN, _TOP = 1 << 12, 1 << 48  # Linux maps nothing outside these unless it is asked to
+_MEMORY = np.frombuffer(
+    memoryview((ctypes.c_char * (_TOP - _ORIGIN)).from_address(_ORIGIN)), np.uint8
+)
 """All addresses as one array, so that one call can reach every layer's tensor."""
 
 
@@ -45,11 +47,13 @@ def host_bytes(address: int, size: int) -> NDArray[np.uint8]:
     return _MEMORY[address - _ORIGIN :][:size]
 
 
-def _by_side(packing: Sequence[tuple[Block, int]]) -> Sequence[list[tuple[Block, int]]]:
-    """Part the tensors above the slot from those below it. NumPy copies twice across a slot."""
+def _by_side(packing: Sequence[tuple[Block, int]]) -> Sequence[Sequence[tuple[Block, int]]]:
+    """Part the tensors above the slot from those below it. See `_span`."""
+    if len(packing) == 1 and len(packing[0][0].bases) == 1:
+        return [packing]
     sides: tuple[list[tuple[Block, int]], ...] = [], []
     for block, address in packing:
-        is_below = (block.bases < address - int(block.offsets[0])).tobytes()
+        is_below = (block.bases < address).tobytes()
         if (1 - is_below[0]) not in is_below:
             sides[is_below[0]].append((block, address))
             continue
@@ -62,20 +66,31 @@ def _by_side(packing: Sequence[tuple[Block, int]]) -> Sequence[list[tuple[Block,
     return sides
 
 
+def _span(bases: Ints, slot: int, slot_end: int) -> tuple[int, int]:
+    """Return addresses that include a block's fragments, which lie on one side of the slot.
+
+    They leave the slot out, since NumPy copies twice between arrays that may overlap.
+    """
+    first = int(bases[0])
+    start, stop = (_ORIGIN, slot) if first < slot else (slot_end, _TOP)
+    return first if len(bases) == 1 else start, stop
+
+
 def _take(block: Block, address: int) -> bool:
     """Gather with no temporary copy, if rows of one size tile all the fragments."""
     bases, offsets, width = block
-    (low, high), (near, far) = extremes(bases), extremes(offsets)
-    bases, offsets = sums(bases, np.array([-low])), sums(offsets, np.array([-near]))
-    bits = width
-    for piece in (*pieces(bases), *pieces(offsets)):
-        bits |= int(np.bitwise_or.reduce(piece))
-    if (row := min(bits & -bits, _WIDEST_ROW)) < min(width, _NARROWEST_ROW):
+    first = int(bases[0])
+    bits = width | bits_of(offsets) | (len(bases) > 1 and bits_of(bases, first))
+    if (row := min(bits & -bits, 1 << 30)) < min(width, _NARROWEST_ROW):
         return False
-    for piece in (*pieces(bases), *pieces(offsets)):
-        piece //= row
-    rows = sums(bases, sums(offsets, steps(width // row, 1)))
-    source = _view(low + near, ((high - low + far - near + width) // row,), (row,), row)
+    start, stop = _span(bases, address, address + block.size)
+    start, shift = start + (first - start) % row, row.bit_length() - 1
+    rows = rebased(offsets, 0, shift)
+    if width > row:
+        rows = sums(rows, steps(width // row, 1))
+    if len(bases) > 1:
+        rows = sums(rebased(bases, start, shift), rows)
+    source = _view(start, ((stop - start) // row,), (row,), row)
     # Every index is in range. "clip" only spares a temporary copy.
     source.take(rows, out=_view(address, rows.shape, (row,), row), mode="clip")
     return True
@@ -96,16 +111,20 @@ def _index(run: Run, *, gather: bool) -> None:
 def _copy_rows(run: Run, skip: int, count: int, row: int, *, gather: bool) -> None:
     """Copy `count` rows of each fragment, from `skip` bytes into it."""
     (bases, offsets, width), parts, address, pitch = run
-    (low, high), (near, far) = extremes(bases), extremes(offsets)
-    paged = _view(low + near + skip, (high - low + far - near + (count - 1) * row + 1,), (1,), row)
-    shape = parts, len(bases) // parts * len(offsets), count
-    packed = _view(address + skip, shape, (pitch, width, row), row)
-    rows: Ints = sums(bases, sums(offsets, steps(count, row, -low - near))).reshape(shape)
-    if packed.flags.c_contiguous:  # NumPy is faster with one axis
-        rows, packed = rows.ravel(), packed.ravel()
-    if packed.nbytes <= SHORT_COPY:
+    each = len(bases) // parts * len(offsets)
+    start, stop = _span(bases, address, address + (parts - 1) * pitch + each * width)
+    paged = _view(start + skip, (stop - start - skip - row + 1,), (1,), row)
+    rows = offsets if count == 1 else sums(offsets, steps(count, row))
+    if len(bases) > 1:
+        rows = sums(rebased(bases, start), rows)
+    if count * row == width and (parts == 1 or pitch == each * width):
+        packed = _view(address, rows.shape, (row,), row)  # NumPy is faster with one axis
+    else:
+        rows = rows.reshape(parts, each, count)
+        packed = _view(address + skip, rows.shape, (pitch, width, row), row)
+    if packed.nbytes <= SHORT_COPY and rows.size > KEEPS_GIL:
         calls = list(in_step(rows, packed))
-    elif packed.ndim == 1:
+    elif packed.nbytes <= SHORT_COPY or packed.ndim == 1:
         calls = [(rows, packed)]
     else:  # NumPy would copy rows with gaps to a buffer first, unless each is an axis of bytes
         paged, calls = paged[:, None].view(np.uint8), [(rows, packed[..., None].view(np.uint8))]

@@ -24,6 +24,8 @@ def in_step(rows: Ints, packed: NDArray[Any]) -> Iterator[tuple[Ints, NDArray[An
 
 def sums(outer: Ints, inner: Ints) -> Ints:
     """Add each of `inner` to each of `outer` in turn."""
+    if len(outer) * len(inner) <= KEEPS_GIL:
+        return (outer[:, None] + inner).ravel()
     table = np.empty((len(outer), len(inner)), np.int64)
     # NumPy is several times faster along the longer axis.
     few, many, out = (outer, inner, table) if len(outer) <= len(inner) else (inner, outer, table.T)
@@ -38,14 +40,29 @@ def sums(outer: Ints, inner: Ints) -> Ints:
     return table.ravel()
 
 
-def extremes(numbers: Ints) -> tuple[int, int]:
-    some = pieces(numbers)
-    return int(min(map(np.minimum.reduce, some))), int(max(map(np.maximum.reduce, some)))
+def rebased(numbers: Ints, origin: int, shift: int = 0) -> Ints:
+    """Return `(numbers - origin) >> shift`."""
+    parts = pieces(numbers)
+    if origin:
+        parts = [part - origin for part in parts]
+    if shift:
+        parts = [part >> shift for part in parts]
+    return parts[0] if len(parts) == 1 else np.frombuffer(b"".join(parts), np.int64)  # type: ignore[arg-type]
+
+
+def bits_of(numbers: Ints, origin: int = 0) -> int:
+    """Return the bitwise or of `numbers - origin`."""
+    bits = 0
+    for part in pieces(numbers):
+        bits |= int(np.bitwise_or.reduce(part - origin if origin else part))
+    return bits
 
 
 def pieces(numbers: Ints) -> list[Ints]:
+    if len(numbers) <= KEEPS_GIL:
+        return [numbers]
     return [numbers[start : start + KEEPS_GIL] for start in range(0, len(numbers), KEEPS_GIL)]
 
 
-def steps(count: int, step: int, first: int = 0) -> Ints:
-    return np.array(range(first, first + count * step, step))  # `arange` releases the GIL
+def steps(count: int, step: int) -> Ints:
+    return np.array(range(0, count * step, step))  # `arange` releases the GIL

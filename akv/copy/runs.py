@@ -1,6 +1,6 @@
 """Finding the blocks of a packing that one indexing call can copy together."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,8 +17,11 @@ class Run(NamedTuple):
     pitch: int
 
 
-def runs_of(packing: Iterable[tuple[Block, int]]) -> Iterator[Run]:
+def runs_of(packing: Sequence[tuple[Block, int]]) -> Iterator[Run]:
     """Join blocks that differ only in their bases, as the entries of a store's batch do."""
+    if len(packing) == 1:
+        yield _joined(packing)
+        return
     alike: dict[tuple[int, bytes, int], list[tuple[Block, int]]] = {}
     for block, address in packing:
         some = alike.setdefault((len(block.bases), block.offsets.tobytes(), block.width), [])
@@ -29,7 +32,7 @@ def runs_of(packing: Iterable[tuple[Block, int]]) -> Iterator[Run]:
     yield from map(_joined, alike.values())
 
 
-def _joined(some: list[tuple[Block, int]]) -> Run:
+def _joined(some: Sequence[tuple[Block, int]]) -> Run:
     first, address = some[0]
     if len(some) == 1:
         return Run(first, 1, address, first.size)

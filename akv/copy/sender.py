@@ -37,6 +37,7 @@ from akv.planning.description import Copy, range_sizes
 
 _MOST_RANGES = 1024  # in one write: a transport may take microseconds for each
 _SMALL_WRITES = 32  # under way on one connection
+_OVERTAKES = 2  # slots that small jobs may take while a large one waits, before it gets the next
 # Chunks shrink on a link so slow that a fence, or a small job, would wait long behind them.
 _SLOW, _QUICK, _LEAST_CHUNK = 0.25, 0.1, 64 << 10
 
@@ -51,6 +52,10 @@ class MappingWriter(Writer, Protocol):
     @property
     def address(self) -> int:
         """Where this process has mapped the receiver's slots."""
+
+    @property
+    def size(self) -> int:
+        """How many bytes it has mapped."""
 
 
 @dataclass(eq=False)
@@ -88,9 +93,9 @@ class _Borrowed:
         self.free[:0] = (slot for slot in reversed(loan.slots) if slot not in self.slots)
         self.slots.update(loan.slots)
 
-    def has_room(self, *, small: bool) -> bool:
-        """Large jobs leave one slot for small ones, if they can spare it."""
-        return len(self.free) > (not small and len(self.slots) > 2)
+    def has_room(self, urgent: bool) -> bool:
+        """One slot is kept for what is urgent, if it can be spared."""
+        return len(self.free) > (not urgent and len(self.slots) > 2)
 
 
 _Lane = OrderedDict[int, deque[_Job]]  # by claim
@@ -112,6 +117,7 @@ class _Connection:
     lanes: dict[tuple[bool, bool], _Lane] = field(default_factory=_lanes)
     writes: deque[_Write] = field(default_factory=deque)  # under way
     jobs: dict[_Job, None] = field(default_factory=dict)
+    overtaken: int = 0  # slots that small jobs have taken since a large one had one
     limit: float = math.inf  # of a chunk
     probed: bool = False  # until then, only the writer reads the socket
     broken: bool = False
@@ -272,7 +278,8 @@ class Sender:
     def _write_in_place(self, connection: _Connection, lane: _Lane) -> bool:
         wrote = False
         for job in _in_turn(lane):
-            if len(connection.writes) >= (_SMALL_WRITES if job.small else connection.writer.depth):
+            alike = sum(write.chunks[0][0].small == job.small for write in connection.writes)
+            if alike >= (_SMALL_WRITES if job.small else connection.writer.depth):
                 break
             if self._described(job):
                 assert job.source is not None and job.destination is not None  # noqa: PT018
@@ -295,8 +302,15 @@ class Sender:
         if (first := next(_in_turn(lane), None)) is None:
             return False
         small, own = first.small, first.order.own is not None
-        if not theirs.has_room(small=small) or (own and not ours.has_room(small=small)):
+        waits = next(_in_turn(connection.lanes[True, True]), None) is not None
+        urgent = small != (waits and connection.overtaken >= _OVERTAKES)
+        if (
+            (small and not urgent)
+            or not theirs.has_room(urgent)
+            or (own and not ours.has_room(urgent))
+        ):
             return False
+        connection.overtaken = connection.overtaken + waits if small else 0
         room, used = self._slot_room(connection, first.order), 0
         chunks, jobs, blocks = list[Chunk](), list[tuple[_Job, int]](), list[tuple[Block, int]]()
         for job in _in_turn(lane):
@@ -342,6 +356,11 @@ class Sender:
             self._write(connection, [block for block, _ in blocks], packed, filled, write)
             return
         try:
+            if (
+                mapped
+                and (filled.slot + 1) * slot_bytes > cast("MappingWriter", connection.writer).size
+            ):
+                raise ValueError(f"the receiver lent slot {filled.slot}, and shares too few bytes")
             self._gatherer.gather([(block, here + offset) for block, offset in blocks])
         except Exception as error:
             connection.theirs.free.append(filled.slot)

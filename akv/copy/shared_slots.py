@@ -133,7 +133,7 @@ class _SharedWriter:
     depth, stage_below = 1, 0
 
     def __init__(self, outlet: SharedOutlet, socket: SignalSocket, size: int) -> None:
-        self._outlet, self._socket, self._size = outlet, socket, size
+        self._outlet, self._socket, self.size = outlet, socket, size
         self._done = 0
 
     @property
@@ -146,7 +146,7 @@ class _SharedWriter:
 
     def poll(self) -> int:
         """The probe is done once the slots are mapped."""
-        if not self.address and not self._outlet.map_from(self._socket, self._size):
+        if not self.address and not self._outlet.map_from(self._socket, self.size):
             return 0
         done, self._done = self._done, 0
         return done

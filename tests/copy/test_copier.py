@@ -141,7 +141,8 @@ def test_blocks_of_one_shape_at_one_pitch_are_one_run():
 def test_sums_in_pieces_are_those_of_numpy(outer, inner):
     a, b = (np.random.default_rng(n).integers(-(2**40), 2**40, n) for n in (outer, inner))
     assert np.array_equal(sums := indices.sums(a, b), np.add.outer(a, b).ravel())
-    assert indices.extremes(sums) == (sums.min(), sums.max())
+    assert np.array_equal(indices.rebased(sums, 5, 2), (sums - 5) >> 2)
+    assert indices.bits_of(sums, 5) == np.bitwise_or.reduce(sums - 5)
 
 
 def test_ranges_are_joined_only_where_both_sides_are_adjacent():
