@@ -16,7 +16,7 @@ from akv.copy.threads import CopyThread, PacedCopier
 from akv.protocol.messages import PathProfile
 from akv.settings import Settings, staging_of
 
-HOST_CHUNK = 2 << 20  # a chunk of this size stays in a CPU's cache from its gather to its scatter
+HOST_CHUNK = 4 << 20  # a chunk of this size stays in a CPU's cache from its gather to its scatter
 
 
 def reaches_pages(transport: Transport, cache: Cache) -> bool:
