@@ -1,14 +1,16 @@
 import gc
 import os
 import signal
+import threading
 from contextlib import AsyncExitStack
 
 import pytest
 import torch
 
 import akv
+from akv.cache.device import Mark
 from akv.registry import Registry
-from akv.runtime import keys
+from akv.runtime import admission, keys
 from tests.support import devices, stores
 from tests.support.caches import SCOPE, Kv
 from tests.support.gate import WITH_WRITER, Gate, install
@@ -116,6 +118,34 @@ async def prefill(start):
 @pytest.fixture
 async def decode(start):
     return await start()
+
+
+@pytest.fixture
+def pair(start):
+    """Starts a sender and a receiver that are alike. Only "tcp" exposes pages to a late writer."""
+
+    async def pair(path, shape=None, **options):
+        return [await start(Kv(**shape or {}), path=path, **options) for _ in range(2)]
+
+    return pair
+
+
+@pytest.fixture
+def marks(monkeypatch):
+    """Every call that gives a runtime pages finds work queued on the device, and adds its event.
+
+    Set an event to end that work.
+    """
+    events = []
+
+    def mark(_):
+        events.append(event := threading.Event())
+        return Mark(stream=event, fired=event.is_set, wait=event.wait)
+
+    monkeypatch.setattr(admission, "mark", mark)
+    yield events
+    for event in events:
+        event.set()
 
 
 @pytest.fixture

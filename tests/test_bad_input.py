@@ -278,4 +278,4 @@ async def test_a_source_of_another_version_is_refused(decode):
         contact = decode.runtime.connect(f"tcp://127.0.0.1:{port}")
         caller, _ = await socket.recv_multipart()
         await socket.send_multipart([caller, b"akv\x63"])
-        await both_fail(akv.IncompatiblePeerError, "the peer speaks 99, and we 1", contact)
+        await both_fail(akv.IncompatiblePeerError, "the peer speaks 99, and we 2", contact)

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import akv
+from akv.cache.device import Mark
 from akv.runtime import blocking
 from tests.support.caches import SCOPE, Kv
 
@@ -157,14 +158,16 @@ def test_the_vllm_connector_uses_only_the_public_api():
 
 
 def test_a_coroutine_starts_after_the_work_that_its_caller_has_queued(monkeypatch):
-    markers, polls = [], [True, False, False]
+    markers, over = [], threading.Event()
 
-    async def polls_left(_):
-        return len(polls)
+    def mark(_):
+        markers.append(threading.current_thread())
+        return Mark("a stream", fired=over.is_set, wait=over.set)
 
-    monkeypatch.setattr(
-        blocking, "mark", lambda _: markers.append(threading.current_thread()) or polls.pop
-    )
+    async def is_over(_):
+        return over.is_set()
+
+    monkeypatch.setattr(blocking, "mark", mark)
     with started(Kv()) as runtime:
-        assert runtime.run(polls_left) == 0
+        assert runtime.run(is_over)
     assert markers == [threading.current_thread()]

@@ -6,7 +6,11 @@ import anyio
 import pytest
 
 import akv
-from tests.support.workers import round_trip, until
+from akv.copy.device import DeviceCopier
+from akv.copy.host import HostCopier
+from tests.support.gate import Gate
+from tests.support.tap import Tap
+from tests.support.workers import fails, pause, round_trip, stall, until
 
 IN_PLACE, STAGED = 20, 400  # token counts
 
@@ -38,8 +42,9 @@ async def by_anyio_scope(transfer):
 @pytest.mark.parametrize("side", ["sender", "receiver"])
 @pytest.mark.parametrize("cancel", [by_method, by_task, by_asyncio_timeout, by_anyio_scope])
 async def test_cancelling_ends_the_request_at_once_and_only_evidence_releases(
-    prefill, decode, gate, cancel, side
+    pair, gate, cancel, side
 ):
+    prefill, decode = await pair("tcp")
     ticket = prefill.ticket(tokens=IN_PLACE)
     gate.shut()
     transfers = {"sender": prefill.send(ticket, aux=1), "receiver": decode.receive(ticket)}
@@ -63,7 +68,32 @@ async def test_cancelling_ends_the_request_at_once_and_only_evidence_releases(
     assert decode.holds(ticket)  # the write did land after the request had ended
 
 
-async def test_pages_that_timed_out_are_held_reported_and_kept_from_reuse(prefill, decode, gate):
+@pytest.mark.host_only
+@pytest.mark.parametrize("tokens", [IN_PLACE, STAGED])
+@pytest.mark.parametrize("path", ["local", "plain"])
+async def test_a_receiver_that_stores_the_bytes_itself_needs_no_word_from_the_writer(
+    pair, gate, path, tokens
+):
+    prefill, decode = await pair(path, stage_below=1024)
+    send, receive = await stall(prefill, decode, tokens=tokens)
+    (tap := Tap(prefill)).hold()
+
+    receive.cancel()
+
+    await receive.released()
+    await until(lambda: not decode.runtime.held())
+    assert (decode.leased, gate.revoked) == (0, {})
+    gate.open(), tap.lift(), tap.replay(tap.held)
+    await fails(akv.TransferCancelledError, send)
+    await until(lambda: not prefill.runtime.held())
+    retry = prefill.ticket(attempt=1, tokens=8)  # its bytes follow the late ones
+    await asyncio.gather(prefill.send(retry, salt=1), decode.receive(retry))
+    assert decode.holds(retry, salt=1)
+    assert decode.kv.written() == decode.kv.bytes_of(8)
+
+
+async def test_pages_that_timed_out_are_held_reported_and_kept_from_reuse(pair, gate):
+    prefill, decode = await pair("tcp")
     pool, ticket = akv.PagePool(decode.kv.cache), prefill.ticket(tokens=IN_PLACE)
     pages = await pool.allocate(tokens=ticket.tokens)
     await round_trip(decode, prefill)
@@ -71,7 +101,7 @@ async def test_pages_that_timed_out_are_held_reported_and_kept_from_reuse(prefil
     prefill.send(ticket)
     receive = decode.receive(ticket, pages, timeout=5)
 
-    with pytest.raises(akv.TransferTimeoutError, match=r"waiting for \d+ bytes"):
+    with pytest.raises(akv.TransferTimeoutError, match=r"waiting for up to \d+ bytes"):
         await receive
     pool.free(pages)
 
@@ -87,9 +117,8 @@ async def test_pages_that_timed_out_are_held_reported_and_kept_from_reuse(prefil
     assert decode.runtime.held() == ()
 
 
-async def test_a_staged_transfer_holds_only_slots_and_late_bytes_reach_no_page(
-    prefill, decode, gate
-):
+async def test_a_staged_transfer_holds_only_slots_and_late_bytes_reach_no_page(pair, gate):
+    prefill, decode = await pair("tcp")
     ticket = prefill.ticket(tokens=STAGED)
     gate.shut()
     send, receive = prefill.send(ticket), decode.receive(ticket)
@@ -97,7 +126,7 @@ async def test_a_staged_transfer_holds_only_slots_and_late_bytes_reach_no_page(
 
     receive.cancel()
 
-    assert receive.is_released()
+    await receive.released()
     await send.released()
     for worker in prefill, decode:
         assert [held.memory for held in worker.runtime.held()] == ["slot"]
@@ -150,9 +179,8 @@ async def test_a_transfer_outlives_the_task_that_started_it(prefill, decode):
     assert (await send).receivers == 1
 
 
-async def test_a_failed_probe_fails_the_receive_and_leaves_the_send_for_a_retry(
-    prefill, decode, gate
-):
+async def test_a_failed_probe_fails_the_receive_and_leaves_the_send_for_a_retry(pair, path, gate):
+    prefill, decode = await pair(path)
     ticket, gate.connect_error = prefill.ticket(), OSError("no route")
     send = prefill.send(ticket)
     with pytest.raises(akv.TransportError, match=r"cannot reach the receiver.*no route"):
@@ -163,57 +191,54 @@ async def test_a_failed_probe_fails_the_receive_and_leaves_the_send_for_a_retry(
 
 
 @pytest.mark.parametrize("copy", ["gather", "scatter"])
-async def test_a_copy_that_raises_fails_both_sides_and_releases_them(
-    prefill, decode, monkeypatch, copy
-):
+async def test_a_copy_that_raises_fails_both_sides_and_releases_them(pair, path, monkeypatch, copy):
     def fail(*_):
         raise MemoryError("no room")
 
-    monkeypatch.setattr(akv.runtime.copying.Copier, copy, fail)
+    for copier in HostCopier, DeviceCopier:
+        monkeypatch.setattr(copier, copy, fail)
+    prefill, decode = await pair(path, stage_below=1024)
     ticket = prefill.ticket(tokens=STAGED)
     for transfer in prefill.send(ticket), decode.receive(ticket):
-        with pytest.raises(akv.TransportError, match="no room"):
-            await transfer
+        await fails(akv.TransportError, transfer, "no room")
         await transfer.released()
+    decode.assert_uses(path)
 
 
 @pytest.mark.parametrize("busy", [0, 1], ids=["sender", "receiver"])
-async def test_nothing_moves_until_work_queued_on_the_device_is_over(
-    prefill, decode, gate, monkeypatch, busy
-):
-    ticket, fired = prefill.ticket(), asyncio.Event()
-    marks = iter([fired.is_set if side == busy else None for side in (0, 1)])
-    monkeypatch.setattr(akv.runtime.copying.Copier, "mark", lambda _: next(marks))
+async def test_nothing_moves_until_work_queued_on_the_device_is_over(pair, path, gate, marks, busy):
+    prefill, decode = await pair(path)
+    await round_trip(decode, prefill)
+    ticket = prefill.ticket()
     transfers = prefill.send(ticket), decode.receive(ticket)
-    for _ in range(3):
-        await round_trip(decode, prefill)
+    marks[not busy].set()
+    await pause()
     assert gate.writes == []
-    fired.set()
+    marks[busy].set()
     await asyncio.gather(*transfers)
     assert decode.holds(ticket)
 
 
 @pytest.mark.parametrize("side", ["sender", "receiver"])
-async def test_others_are_served_while_every_slot_is_held_for_a_stalled_peer(start, gate, side):
-    here = await start(staging_bytes=128 << 10, slot_bytes=64 << 10, spare_bytes=0)  # one each
-    stalled, healthy = await start(), await start()
+async def test_others_are_served_while_every_slot_is_held_for_a_stalled_peer(start, path, side):
+    one_each = {"staging_bytes": 128 << 10, "slot_bytes": 64 << 10, "spare_bytes": 0}
+    here = await start(path=path, gate=Gate(), stage_below=1024, **one_each)
+    stalled, healthy = [await start(path=path, gate=Gate(), stage_below=1024) for _ in range(2)]
 
-    def transfer(peer, salt):
-        sender, receiver = (here, peer) if side == "sender" else (peer, here)
-        ticket = sender.ticket(str(salt), STAGED)
-        return receiver, ticket, sender.send(ticket, salt=salt), receiver.receive(ticket)
+    def ends(peer):
+        return (here, peer) if side == "sender" else (peer, here)
 
-    gate.shut()
-    *_, send, receive = transfer(stalled, 1)
-    await gate.reached.wait()
+    sender, receiver = ends(stalled)
+    send, receive = await stall(sender, receiver, tokens=STAGED, source=range(50))
     send.cancel()
-    await asyncio.gather(send.released(), receive.released())
-    stuck, gate.opened = gate.opened, asyncio.Event()
-    gate.open()
+    await receive.released()
+    sender.gate.spare_later_connections()
 
-    receiver, ticket, *transfers = transfer(healthy, 2)
-    await asyncio.gather(*transfers)
+    sender, receiver = ends(healthy)
+    ticket = sender.ticket("healthy", STAGED)
+    await asyncio.gather(sender.send(ticket, range(50)), receiver.receive(ticket))
 
-    assert receiver.holds(ticket, salt=2)
-    assert [held.memory for held in here.runtime.held()] == ["slot"]
-    stuck.set()
+    assert receiver.holds(ticket)
+    held = {"tcp": ["slot"], "plain": ["slot"] * (side == "sender")}
+    if path in held:  # shared slots belong to one connection, and so keep nobody else waiting
+        assert [each.memory for each in here.runtime.held()] == held[path]

@@ -13,7 +13,8 @@ import uvloop
 
 import akv
 from tests.support.caches import SCOPE, Kv
-from tests.support.workers import Worker, free_address, options_for, round_trip, until
+from tests.support.gate import Gate
+from tests.support.workers import Worker, free_address, options_for, round_trip, stall, until
 
 HASTY = {"drain_timeout": 0, "fence_timeout": 0.05, "rotation_timeout": 0.05}
 
@@ -28,9 +29,15 @@ async def worker(kv=None, path="local", **settings):
 
 
 @pytest.fixture
-async def left_behind(start):
-    """A sender that revokes nothing, and does not wait long for a receiver that has gone."""
-    return await start(peer_timeout=5)
+async def left_behind(start, gate):
+    """A sender that revokes nothing, and does not wait long for a receiver that has gone.
+
+    Its peers need its word to get their slots back.
+    """
+    gate.with_writer = True
+    yield (sender := await start(path="plain"))
+    for peer in sender.runtime._driver().core.peers():
+        sender.runtime.confirm_dead(peer.endpoint)
 
 
 async def test_drain_lets_a_send_be_claimed_by_a_new_peer_and_refuses_the_rest(prefill, decode):
@@ -67,18 +74,17 @@ async def test_a_sender_that_closes_leaves_no_receiver_waiting(decode):
     assert receive.is_released()
 
 
-async def test_drain_fences_reports_what_is_held_and_can_be_called_again(start, prefill, gate):
-    decode, ticket = await start(**HASTY), prefill.ticket()
-    gate.shut()
-    send, receive = prefill.send(ticket), decode.receive(ticket)
-    await gate.reached.wait()
+async def test_drain_fences_reports_what_is_held_and_can_be_called_again(start):
+    prefill, decode = await start(path="tcp"), await start(path="tcp", gate=Gate(), **HASTY)
+    decode.gate.close_error = OSError("not yet")
+    send, receive = await stall(prefill, decode)
 
     (held,) = await decode.runtime.drain(timeout=0)
 
-    assert (held.ticket, decode.leased) == (ticket, 3)
+    assert (held.ticket, decode.leased) == (send.ticket, 3)
     with pytest.raises(akv.ClosedError, match="receiver's runtime closed"):
         await send
-    gate.open()
+    decode.gate.close_error = None
     await receive.released()
     assert await decode.runtime.drain() == ()
 
@@ -92,45 +98,56 @@ async def test_drain_revokes_a_write_that_does_not_end(start, path):
 
     assert await decode.runtime.drain(timeout=0) == ()
 
-    assert (receive.is_released(), decode.gate.revoked["inlet"]) == (True, 1)
+    assert receive.is_released()
+    await until(lambda: decode.gate.revoked["inlet"] == 1)
 
 
-async def test_closing_with_memory_in_doubt_raises_and_keeps_it_leased_and_alive(left_behind, gate):
-    prefill = left_behind
-    kv, ticket = Kv(), prefill.ticket()
+async def test_closing_with_memory_in_doubt_raises_and_keeps_it_leased_and_alive(start, gate):
+    prefill = await start(path="tcp", gate=Gate(), fence_timeout=0.05)
+    kv, gate.close_error = Kv(), OSError("it will not close")
     storage, lender = weakref.ref(kv.cache), kv.cache._lender
-    gate.shut()
-    with pytest.raises(akv.MemoryHeldError, match=r"'req' attempt 0 holds .* report"):  # noqa: PT012
-        async with worker(kv, **HASTY) as decode:
-            send, receive = prefill.send(ticket), decode.receive(ticket)
-            await gate.reached.wait()
+    with pytest.raises(akv.MemoryHeldError, match=r"'req' attempt 0 holds .* closing of"):
+        async with worker(kv, "tcp", **HASTY) as decode:
+            send, receive = await stall(prefill, decode)
 
-    assert (gate.closed, gate.abandoned, gate.revoked, receive.is_released()) == (0, 1, {}, False)
-    assert len(decode.runtime.held()) == 1
-    gate.open()
+    assert (gate.revoked, receive.is_released()) == ({}, False)
+    assert [held.memory for held in decode.runtime.held()] == ["pages"]
     await send.released()
-    assert decode.holds(ticket)  # the late write found its memory still there
     del kv, decode, receive
     gc.collect()
     assert storage() is not None
     assert lender.count() == 3
 
 
+async def test_closing_keeps_the_slots_that_a_writer_may_have_mapped(left_behind):
+    with pytest.raises(akv.MemoryHeldError, match=r"'req' attempt 0 holds .* report"):  # noqa: PT012
+        async with worker(path="plain", **HASTY) as decode:
+            slots = weakref.ref(decode.runtime._assembly._gateways.paths)
+            await stall(left_behind, decode)
+
+    assert [held.memory for held in decode.runtime.held()] == ["slot"]
+    assert (decode.leased, decode.runtime.closed_clean) == (0, False)
+    del decode
+    gc.collect()
+    assert slots() is not None
+
+
 async def test_held_memory_does_not_hide_the_bodys_exception(left_behind, gate):
     prefill = left_behind
     gate.shut()
     with pytest.raises(KeyError, match="the body") as caught:  # noqa: PT012
-        async with worker(**HASTY) as decode:
+        async with worker(path="plain", **HASTY) as decode:
             prefill.send(prefill.ticket()), decode.receive(prefill.ticket())
             await gate.reached.wait()
             raise KeyError("the body")
     assert ["MemoryHeldError" in note for note in caught.value.__notes__] == [True]
-    assert decode.leased == 3
+    assert [held.memory for held in decode.runtime.held()] == ["slot"]
 
 
 @pytest.mark.parametrize("when", ["entering", "inside", "leaving"])
 @pytest.mark.parametrize("how", ["asyncio", "anyio"])
-async def test_a_cancelled_host_task_still_closes_the_runtime(gate, when, how):
+async def test_a_cancelled_host_task_still_closes_the_runtime(when, how, caplog):
+    caplog.set_level("INFO", "akv")
     kv, scope, reached = Kv(), anyio.CancelScope(), asyncio.Event()
 
     async def host():
@@ -148,17 +165,17 @@ async def test_a_cancelled_host_task_still_closes_the_runtime(gate, when, how):
     (task if how == "asyncio" else scope).cancel()
     await asyncio.wait([task])
     assert task.cancelled() if how == "asyncio" else scope.cancelled_caught
-    assert (gate.closed, kv.cache.leased_pages) == (1, 0)
+    assert (caplog.text.count("'runtime_closed' clean=True"), kv.cache.leased_pages) == (1, 0)
 
 
-async def test_an_error_in_a_background_task_reaches_transfers_and_the_owner(gate, monkeypatch):
+async def test_an_error_in_a_background_task_reaches_transfers_and_the_owner(monkeypatch):
     with pytest.raises(ZeroDivisionError):  # noqa: PT012
         async with worker() as prefill:
-            monkeypatch.setattr(akv.protocol.core.Core, "flush", lambda _: 1 / 0)
+            monkeypatch.setattr(akv.protocol.core.Core, "advance", lambda _: 1 / 0)
             send = prefill.send(prefill.ticket())
             with pytest.raises(akv.ClosedError):
                 await send
-    assert (send.is_released(), gate.closed) == (False, 0)
+    assert (send.is_released(), prefill.runtime.closed_clean) == (False, False)
     assert [held.bytes for held in prefill.runtime.held()] == [3 * prefill.kv.cache.page_bytes]
 
 
@@ -166,7 +183,7 @@ async def test_a_cancelled_exit_still_tells_of_held_memory(left_behind, gate, ca
     prefill = left_behind
     gate.shut()
     with anyio.CancelScope() as scope:
-        async with worker(**HASTY) as decode:
+        async with worker(path="plain", **HASTY) as decode:
             prefill.send(ticket := prefill.ticket(tokens=400))
             decode.receive(ticket)
             await gate.reached.wait()
@@ -191,6 +208,7 @@ async def test_a_clean_close_leaves_no_thread_task_descriptor_or_cache_behind(pa
         async with worker(path=path) as prefill, worker(path=path) as decode:
             ticket = prefill.ticket(tokens=400)
             await asyncio.gather(prefill.send(ticket), decode.receive(ticket))
+            decode.assert_uses(path)
         await until(lambda: not threads())
         return weakref.ref(prefill.kv.cache)
 

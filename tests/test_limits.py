@@ -10,9 +10,11 @@ import pytest
 import zmq.asyncio
 
 import akv
+from akv.planning import leg
 from akv.planning.leg import Piece
 from akv.protocol import messages, wire
-from akv.protocol.sender import writes
+from akv.protocol.receiver import publication
+from akv.protocol.sender import vetting
 from tests.support.caches import SCOPE, Kv
 from tests.support.tap import Tap
 from tests.support.workers import fails, round_trip, until
@@ -89,37 +91,39 @@ def test_the_decoder_refuses_what_is_too_deep_or_too_long():
             wire.decode(data)
 
 
-async def test_a_grant_of_too_many_ranges_is_refused(prefill, decode, gate, monkeypatch):
-    monkeypatch.setattr(writes, "MAX_GRANT_RANGES", 4)
+async def test_a_grant_that_takes_too_much_to_describe_is_refused(pair, path, gate, monkeypatch):
+    monkeypatch.setattr(vetting, "MAX_OFFSETS", 1)
+    prefill, decode = await pair(path)
     transfers = prefill.send(prefill.ticket()), decode.receive(prefill.ticket())
     for transfer in transfers:
-        await fails(akv.ProtocolError, transfer, "over 4 ranges")
+        await fails(akv.ProtocolError, transfer, "over 1 offsets")
         await transfer.released()
     assert gate.writes == []
 
 
-@pytest.mark.parametrize("staging", [0, 64 << 20])
-async def test_a_receiver_keeps_its_grants_under_that_limit(start, gate, monkeypatch, staging):
-    for module in writes, akv.protocol.receiver.publication:
-        monkeypatch.setattr(module, "MAX_GRANT_RANGES", 100)
-    prefill, decode = await start(), await start(staging_bytes=staging)
+async def test_a_receiver_keeps_its_grants_under_that_limit(pair, path, gate, monkeypatch):
+    for module in leg, publication, vetting:
+        monkeypatch.setattr(module, "MAX_OFFSETS", 16)
+    prefill, decode = await pair(path)
     ticket = prefill.ticket(tokens=400)
     await asyncio.gather(prefill.send(ticket), decode.receive(ticket))
     assert decode.holds(ticket)
-    assert max(write.lengths.sum() for write in gate.writes) <= 100 * 512  # a page of one buffer
+    assert len(gate.allowed) >= 50 / 16  # a page takes an offset
 
 
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"piece": Piece(0, 0, 4, 0, 21)}, "was not offered"),
+        ({"pieces": [Piece(0, 0, 4, 0, 21)]}, "was not offered"),
         ({"target": bytes(8)}, "wrong number of pages"),
         ({"target": bytes(8) + b"\xff\0\0\0"}, "a page that its cache does not have"),
-        ({"target": 10**6}, "does not fit a slot"),
-        ({"via": 10**6}, "names no connection"),
+        ({"target": messages.Loan(0, (10**6,))}, "one that it lacks"),
+        ({"target": messages.Loan(0, (1, 1))}, "lends a slot twice"),
+        ({"start": 10**6}, "starts past its end"),
     ],
 )
-async def test_a_bad_grant_moves_nothing(prefill, decode, gate, monkeypatch, fields, cause):
+async def test_a_bad_grant_moves_nothing(pair, gate, monkeypatch, fields, cause):
+    prefill, decode = await pair("tcp")
     post = akv.protocol.session.Session.post
 
     def spoil(session, message):
@@ -129,6 +133,33 @@ async def test_a_bad_grant_moves_nothing(prefill, decode, gate, monkeypatch, fie
     monkeypatch.setattr(akv.protocol.session.Session, "post", spoil)
     for transfer in prefill.send(prefill.ticket()), decode.receive(prefill.ticket()):
         await fails(akv.ProtocolError, transfer, cause)
+        await transfer.released()
+    assert gate.writes == []
+
+
+@pytest.mark.parametrize(
+    ("fields", "kind", "cause"),
+    [
+        ({"pieces": [Piece(0, 0, 4, 0, 21)]}, akv.ProtocolError, "was not offered"),
+        ({"target": bytes(12)}, akv.ProtocolError, "reaches only slots"),
+        ({"target": messages.Loan(0, (4,))}, akv.ProtocolError, "one that it lacks"),
+        ({"via": 10**6}, akv.TransportError, "did not write what it was granted"),
+    ],
+)
+@pytest.mark.host_only
+async def test_a_bad_early_grant_moves_nothing(
+    prefill, decode, gate, monkeypatch, fields, kind, cause
+):
+    post, replace = akv.protocol.session.Session.post, msgspec.structs.replace
+
+    def spoil(session, message):
+        if isinstance(message, messages.Claim) and message.early:
+            message = replace(message, early=replace(message.early, **fields))
+        post(session, message)
+
+    monkeypatch.setattr(akv.protocol.session.Session, "post", spoil)
+    for transfer in prefill.send(prefill.ticket()), decode.receive(prefill.ticket()):
+        await fails(kind, transfer, cause)
         await transfer.released()
     assert gate.writes == []
 
@@ -171,13 +202,20 @@ async def test_a_peer_that_acknowledges_nothing_cannot_fill_our_memory(start, mo
     [
         ({"isolation": True}, "isolation must be one of"),
         ({"isolation": "always", "staging_bytes": 0}, "needs staging"),
-        ({"isolation": "always", "slot_bytes": 4096}, "slot_bytes of at least 8192"),
+        ({"staging_bytes": 4096, "slot_bytes": 4096}, "hold a slot for each direction"),
         ({"peer_quarantine_bytes": 1}, "must hold a slot"),
     ],
 )
 def test_settings_that_cannot_work_together_are_refused(settings, cause):
     with pytest.raises(akv.ConfigError, match=cause):
         akv.Runtime(Kv(pages=1, dim=1024).cache, SCOPE, settings=akv.Settings(**settings))
+
+
+async def test_a_token_that_is_larger_than_a_slot_is_split_over_several(pair, path, gate):
+    shape = {"pages": 4, "dim": 1024}  # 8 KiB a token and buffer
+    prefill, decode = await pair(path, shape, isolation="always", slot_bytes=4096)
+    assert await is_served(prefill, decode)
+    assert max(write.size for write in gate.writes) <= 4096
 
 
 async def test_peers_on_different_transports_are_refused_and_never_fall_back(start, prefill):

@@ -6,6 +6,7 @@ import pytest
 import structlog
 
 import akv
+from tests.support.workers import name_of, round_trip
 
 HOST = """
 import asyncio, logging, sys, structlog, torch
@@ -49,7 +50,16 @@ async def test_events_carry_request_attempt_and_peer(events, prefill, decode):
         assert (event, "receive", "req", 3, prefill.runtime.endpoint) in seen
 
 
-async def test_memory_that_stays_held_is_a_warning(events, prefill, decode, gate):
+async def test_each_side_logs_the_path_that_it_connects_over(events, pair, path):
+    prefill, decode = await pair(path)
+    await round_trip(decode, prefill)
+    assert {(e["peer"], e["path"]) for e in events if e["event"] == "peer_connected"} == {
+        (worker.runtime.endpoint, name_of(path)) for worker in (prefill, decode)
+    }
+
+
+async def test_memory_that_stays_held_is_a_warning(events, pair, gate):
+    prefill, decode = await pair("tcp")
     ticket = prefill.ticket()
     gate.shut()
     send, _ = prefill.send(ticket), decode.receive(ticket)

@@ -14,15 +14,17 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from prometheus_client import CollectorRegistry, generate_latest
 
 import akv
+from akv.copy import checksums
+from akv.copy.copier import copier_for
+from akv.copy.device import DeviceCopier
 from akv.integrations.prometheus import RuntimeCollector
-from akv.runtime import assembly
-from akv.runtime.device_copying import DeviceCopier
+from akv.runtime import paths
 from tests.support.caches import SCOPE, Kv
 from tests.support.workers import fails, pause, stall, until
 
 
-async def test_statistics_count_outcomes_bytes_phases_and_quarantine(start, gate):
-    prefill, decode = await start(), await start(stage_below=0)
+async def test_statistics_count_outcomes_bytes_phases_and_quarantine(pair, gate):
+    prefill, decode = await pair("tcp", stage_below=0)
     ticket = prefill.ticket("good")
     receive = decode.receive(ticket)
     await pause()
@@ -34,7 +36,7 @@ async def test_statistics_count_outcomes_bytes_phases_and_quarantine(start, gate
     assert now.transfers == {"receive": {"ok": 1, "TransferCancelledError": 1}}
     assert now.bytes == {"receive": decode.kv.bytes_of(20)}
     assert (now.open_transfers, now.leased_bytes, now.quarantined_bytes) == (1, pages, pages)
-    assert (now.peers, now.rotations) == (1, 0)
+    assert (now.peers, now.paths, now.rotations) == (1, {"nixl": 1}, 0)
     assert min(now.oldest_quarantine_seconds, now.phases["receive"]["wait"].seconds) > 0.29
     gate.open()
     await asyncio.gather(send.released(), receive.released())
@@ -102,8 +104,8 @@ async def test_a_receives_span_follows_its_sends(prefill, decode, spans, has_own
     assert [link.context.span_id for link in received.links] == [sent.context.span_id] * has_own
 
 
-async def test_a_failed_transfers_span_lasts_until_its_release(start, spans, gate):
-    _, receive = await stall(await start(), await start(stage_below=0))
+async def test_a_failed_transfers_span_lasts_until_its_release(pair, spans, gate):
+    _, receive = await stall(*await pair("tcp", stage_below=0))
     receive.cancel()
     assert "akv.receive" not in spans()
     gate.open()
@@ -123,11 +125,12 @@ async def test_a_faulty_span_processor_stops_nothing(prefill, decode, spans, mon
 
 @pytest.mark.host_only
 @pytest.mark.parametrize("isolation", ["off", "always"], ids=["in place", "staged"])
-@pytest.mark.parametrize("copier", [assembly.copier_for, DeviceCopier], ids=["numpy", "torch"])
+@pytest.mark.parametrize("copier", [copier_for, DeviceCopier], ids=["numpy", "torch"])
 async def test_a_checksum_catches_one_bit_that_the_fabric_flips(
     start, gate, monkeypatch, isolation, copier
 ):
-    monkeypatch.setattr(assembly, "copier_for", copier)
+    for module in checksums, paths:
+        monkeypatch.setattr(module, "copier_for", copier)
     prefill = await start(path="plain")
     theirs = Kv(page_tokens=4, axes="page head kv token dim")
     decode = await start(
@@ -138,7 +141,7 @@ async def test_a_checksum_catches_one_bit_that_the_fabric_flips(
     assert decode.holds(ticket)
 
     send, receive = await stall(prefill, decode, checksum=isolation != "off")
-    ctypes.c_uint8.from_address(int(gate.writes[-1].sources[-1])).value ^= 1
+    ctypes.c_uint8.from_address(int(gate.writes[-1].sources[-1].starts()[-1])).value ^= 1
     gate.open()
     for transfer in receive, send:
         await fails(akv.ChecksumError, transfer, "of layers 0 to 1, written .*, differ")

@@ -2,23 +2,27 @@
 
 import asyncio
 import itertools
-import threading
 
-import numpy as np
 import pytest
 
-from akv.backends import Ranges
-from akv_nixl import outlet
-from akv_nixl.worker import Worker
-from tests.support.caches import Kv
+from akv.protocol.receiver import publication
 from tests.support.workers import round_trip, until
 
 SHAPE = {"page_tokens": 16, "layers": 1, "heads": 8, "dim": 128}  # 128 KiB a page
-LARGE, PAGES = 70, 9  # more grants than a session has, of over 1 MiB each
+LARGE, PAGES = 12, 9  # of over 1 MiB each
 
 
-async def test_it_is_granted_and_submitted_while_large_ones_fill_every_window(start, gate):
-    prefill, decode = [await start(Kv(pages=LARGE * PAGES + 1, **SHAPE)) for _ in range(2)]
+@pytest.mark.parametrize("staged", [False, True], ids=["by default", "staged"])
+async def test_it_is_granted_and_submitted_while_large_ones_fill_every_window(
+    pair, gate, path, staged, monkeypatch
+):
+    monkeypatch.setattr(publication, "MAX_OPEN_GRANTS", 8)
+    monkeypatch.setattr(publication, "_LARGE_GRANTS", 6)
+    isolation = "always" if staged else "when_needed"
+    sizes = {"staging_bytes": 128 << 20}  # so that one connection may borrow four slots
+    prefill, decode = await pair(
+        path, SHAPE | {"pages": LARGE * PAGES + 1}, isolation=isolation, **sizes
+    )
     gate.shut()
     receives = []
     for number in range(LARGE):
@@ -32,16 +36,18 @@ async def test_it_is_granted_and_submitted_while_large_ones_fill_every_window(st
     ticket, last = prefill.ticket("small", tokens=16), [LARGE * PAGES]
     prefill.send(ticket, last)
     receives.append(decode.receive(ticket, last))
-    await until(lambda: any(write.lengths.sum() == 128 << 10 for write in gate.writes))
+    await until(lambda: any(write.size == 128 << 10 for write in gate.writes))
 
-    assert len(gate.writes) <= 8
+    assert len(gate.writes) <= 4
     gate.open()
     await asyncio.gather(*receives)
     assert decode.kv.holds(last, 16)
 
 
-async def test_small_ones_in_flight_do_not_use_up_the_senders_room_for_large_ones(start, gate):
-    prefill, decode = [await start(Kv(pages=7 + PAGES, **SHAPE)) for _ in range(2)]
+@pytest.mark.host_only
+@pytest.mark.parametrize("path", ["tcp", "plain"])
+async def test_small_ones_in_flight_do_not_use_up_the_senders_room_for_large_ones(pair, gate, path):
+    prefill, decode = await pair(path, SHAPE | {"pages": 7 + PAGES})
     gate.shut()
     receives = []
     for number, pages in enumerate([*([page] for page in range(7)), range(7, 7 + PAGES)]):
@@ -50,15 +56,16 @@ async def test_small_ones_in_flight_do_not_use_up_the_senders_room_for_large_one
         receives.append(decode.receive(ticket, pages))
         await until(lambda: len(gate.writes) == len(receives))
 
-    assert gate.writes[-1].lengths.sum() > 1 << 20
+    assert gate.writes[-1].size > 1 << 20
     gate.open()
     await asyncio.gather(*receives)
 
 
-async def test_a_steady_flow_of_small_ones_lets_a_large_one_through(start):
-    streams = 160  # more than a session has grants
-    kvs = [Kv(pages=streams + PAGES, **SHAPE) for _ in range(2)]
-    (prefill, decode), names = [await start(kv, path="plain") for kv in kvs], itertools.count()
+async def test_a_steady_flow_of_small_ones_lets_a_large_one_through(pair, path, monkeypatch):
+    monkeypatch.setattr(publication, "MAX_OPEN_GRANTS", 64)
+    monkeypatch.setattr(publication, "_LARGE_GRANTS", 48)
+    streams, names = 160, itertools.count()  # more than a session has grants
+    prefill, decode = await pair(path, SHAPE | {"pages": streams + PAGES})
 
     async def move(pages):
         ticket = prefill.ticket(str(next(names)), tokens=16 * len(pages))
@@ -81,39 +88,35 @@ async def test_a_steady_flow_of_small_ones_lets_a_large_one_through(start):
     assert large in ended
 
 
-async def test_an_urgent_call_runs_between_the_steps_of_a_long_one():
-    worker, order, queued = Worker("test", lambda: 0), [], threading.Event()
+async def test_a_small_one_is_written_between_the_chunks_of_a_large_one(pair, gate, path):
+    prefill, decode = await pair(path, SHAPE | {"pages": 193})
+    large, small = prefill.ticket("large", 16 * 192), prefill.ticket("small", 16)
+    gate.shut()
+    transfers = [prefill.runtime.send(large, range(192)), decode.receive(large, range(192))]
+    await gate.reached.wait()
+    transfers += prefill.send(small, [192]), decode.receive(small, [192])
+    await until(lambda: any(write.size == 128 << 10 for write in gate.writes))
+    gate.open()
 
-    def long():
-        order.append("first step")
-        queued.wait()
-        worker.give_way()
-        order.append("second step")
+    await asyncio.gather(*transfers)
 
-    calls = [asyncio.create_task(worker.call(long))]
-    await until(lambda: order)
-    assert worker.call_here(lambda: "the loop used the agent too") is None
-    calls.append(asyncio.create_task(worker.call(lambda: order.append("ordinary"))))
-    calls.append(asyncio.create_task(worker.call(lambda: order.append("urgent"), urgent=True)))
-    await asyncio.sleep(0)
-    queued.set()
-    await asyncio.gather(*calls)
-    worker.stop()
-    assert order == ["first step", "urgent", "second step", "ordinary"]
+    sizes = [write.size for write in gate.writes]
+    assert 0 < sizes.index(128 << 10) < len(sizes) - 1
+    assert decode.kv.holds([192], 16)
 
 
-def each_byte(ranges):
-    return [(s + n, d + n) for s, d, length in zip(*ranges, strict=True) for n in range(length)]
+@pytest.mark.host_only
+@pytest.mark.parametrize("path", ["tcp", "plain"])
+@pytest.mark.parametrize("dim", [1, 512], ids=["small ranges", "large ranges"])
+async def test_writes_in_place_are_within_their_limits_and_move_each_byte_once(
+    pair, gate, path, dim
+):
+    pages = 2000 if dim == 1 else 100
+    prefill, decode = await pair(path, {"pages": pages, "dim": dim}, stage_below=0)
+    ticket = prefill.ticket(tokens=8 * pages - 3)
+    await asyncio.gather(prefill.send(ticket), decode.receive(ticket))
 
-
-@pytest.mark.parametrize("longest", [3, 20, 300])
-def test_slices_are_within_their_limits_and_move_each_byte_once(monkeypatch, longest):
-    monkeypatch.setattr(outlet, "_SLICE", outlet._Size(bytes=64, ranges=8))
-    random = np.random.default_rng(longest)
-    for count in range(1, 40):
-        ranges = Ranges(
-            *random.integers(1 << 40, size=(2, count)), random.integers(1, longest, count)
-        )
-        parts = list(outlet._slices(ranges))
-        assert all(p.lengths.sum() <= 64 and len(p.lengths) <= 8 and p.lengths.all() for p in parts)
-        assert [pair for part in parts for pair in each_byte(part)] == each_byte(ranges)
+    assert decode.holds(ticket)
+    assert all(write.size <= 8 << 20 and len(write.lengths) <= 1024 for write in gate.writes)
+    moved = sum(write.lengths.sum() for write in gate.writes)
+    assert moved == decode.kv.written() == decode.kv.bytes_of(ticket.tokens)

@@ -1,41 +1,46 @@
-"""An agent's thread tells traffic from jitter by what its polls cost."""
+"""Copy threads poll only while a write is under way, and ever less while none finishes."""
 
-import itertools
-import time
+import asyncio
+import math
 from types import SimpleNamespace
 
-import pytest
-
-from akv_nixl import worker
-
-EMPTY, JITTER, INTERRUPT, TRAFFIC = 4e-6, 40e-6, 150e-6, 1e-3
-ENDLESS = 10_000
+from akv.copy.receiver import Receiver
+from akv.copy.sender import Sender
+from akv_nixl import polling
+from tests.support.workers import pause
 
 
-@pytest.mark.parametrize(
-    ("costs", "naps"),
-    [
-        ([JITTER, EMPTY], True),
-        ([INTERRUPT, *[EMPTY] * 500], True),
-        ([TRAFFIC, *[EMPTY] * 500], False),
-    ],
-    ids=["jitter", "interrupts", "traffic"],
-)
-async def test_only_traffic_keeps_it_from_napping(monkeypatch, costs, naps):
-    script, clock = [], SimpleNamespace(used=0.0, monotonic=time.monotonic)
-    clock.thread_time = lambda: clock.used
-    monkeypatch.setattr(worker, "time", clock)
+def test_an_agent_spins_only_just_after_a_sign_of_life(monkeypatch):
+    clock = SimpleNamespace(now=100.0)
+    monkeypatch.setattr(polling, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    pace, pauses = polling.Pace(), []
+    pace.quicken()
+    for quiet in 0, 0.0001, 0.001, 0.01, 1, 3600:
+        clock.now = 100 + quiet
+        pauses.append(pace.pause(busy=True))
+        assert pauses[-1] <= quiet / 2
 
-    def poll():
-        clock.used += script.pop() if script else 0
-        return len(script) > 0
+    assert pauses[0] == pauses[1] == 0 < pauses[2] < pauses[3] < pauses[4] == pauses[5] < 0.1
+    assert pace.pause(busy=False) == math.inf
+    pace.quicken()
+    assert pace.pause(busy=True) == 0
 
-    def burst():
-        script.extend(
-            reversed([EMPTY, TRAFFIC, *itertools.islice(itertools.cycle(costs), ENDLESS)])
-        )
-        return thread._progress()
 
-    thread = worker.Worker("test", poll)
-    assert (await thread.call(burst) >= 0) == naps
-    thread.stop()
+async def test_the_copy_engines_of_idle_peers_run_no_rounds(pair, path, monkeypatch):
+    rounds = []
+    for engine in Sender, Receiver:
+
+        def advance(self, *arguments, inner=engine.advance):
+            rounds.append(self)
+            return inner(self, *arguments)
+
+        monkeypatch.setattr(engine, "advance", advance)
+    prefill, decode = await pair(path, {"dim": 256})
+    ticket = prefill.ticket(tokens=400)
+    await asyncio.gather(prefill.send(ticket), decode.receive(ticket))
+    assert len(set(rounds)) == 2
+
+    while rounds:  # the last signals may still be on their way. The test's timeout bounds this.
+        rounds.clear()
+        await pause()
+    decode.assert_uses(path)

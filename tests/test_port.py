@@ -30,16 +30,19 @@ def connected(context):
     return port, peer
 
 
+def collecting(packets):
+    return Handlers(lambda *packet: packets.append(packet), lambda: None, None, None)
+
+
 async def test_a_packet_whose_signal_a_send_swallowed_is_still_read(context):
     port, peer = connected(context)
     packets = asyncio.Queue()
-    reading = asyncio.create_task(port.read(packets.put_nowait))
+    reading = asyncio.create_task(port.read(lambda frames, _: packets.put_nowait(frames)))
     await anyio.wait_all_tasks_blocked()
     peer.send(b"question")
     time.sleep(0.01)  # noqa: ASYNC251 (ZeroMQ's send looks at its mailbox only so often)
     port.send(b"crossing")
-    [frame] = await asyncio.wait_for(packets.get(), 5)
-    assert frame.bytes == b"question"
+    assert await asyncio.wait_for(packets.get(), 5) == [b"question"]
     reading.cancel()
 
 
@@ -50,7 +53,7 @@ async def test_a_turn_reads_until_its_time_is_up(context, monkeypatch, turn, at_
     for _ in range(100):
         peer.send(b"")
     packets, seen = [], set()
-    reading = asyncio.create_task(port.read(packets.append))
+    reading = asyncio.create_task(port.read(lambda frames, _: packets.append(frames)))
     with anyio.fail_after(5):
         while len(packets) < 100:
             seen.add(len(packets))
@@ -63,7 +66,7 @@ async def test_an_error_in_delivery_reaches_the_reader(context):
     port, peer = connected(context)
     peer.send(b"")
     with pytest.raises(ZeroDivisionError):
-        await asyncio.wait_for(port.read(lambda frames: 1 / 0), 5)
+        await asyncio.wait_for(port.read(lambda *_: 1 / 0), 5)
 
 
 @pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
@@ -77,7 +80,7 @@ def test_catching_up_delivers_what_came_during_a_stall(monkeypatch, run):
         peer = channel._context.socket(zmq.DEALER, socket_class=zmq.Socket)
         peer.connect("inproc://stall")
         async with anyio.create_task_group() as tasks:
-            channel.serve(tasks, Handlers(lambda *packet: packets.append(packet), None, None))
+            channel.serve(tasks, collecting(packets))
             peer.send(b"first")
             with anyio.fail_after(5):
                 while not packets:  # noqa: ASYNC110
@@ -109,7 +112,7 @@ async def test_catching_up_does_not_wait_for_steady_traffic_to_end(context, monk
             await asyncio.sleep(0)
 
     async with anyio.create_task_group() as tasks:
-        channel.serve(tasks, Handlers(lambda *packet: packets.append(packet), None, None))
+        channel.serve(tasks, collecting(packets))
         tasks.start_soon(send_each_turn)
         await until(lambda: packets)
         packets.clear()

@@ -26,7 +26,7 @@ HASTY = {"fence_timeout": 0.05}
 @pytest.fixture
 async def stages(start):
     """Two writers of one ticket, each behind a gate of its own."""
-    return [await start(Kv(layers=1, first_layer=n), gate=Gate(), **HASTY) for n in range(2)]
+    return [await start(Kv(layers=1, first_layer=n), path="tcp", gate=Gate()) for n in range(2)]
 
 
 def joint_ticket(stages):
@@ -50,27 +50,55 @@ async def is_served(prefill, decode, attempt=1):
 
 
 async def test_one_writer_fails_while_its_sibling_still_writes(start, stages):
-    failing, slow = stages[0], await start(Kv(layers=1, first_layer=1), gate=Gate())
-    decode, ticket = await start(rotation_timeout=0.05, **HASTY), joint_ticket([failing, slow])
+    (failing, slow), decode, ticket = stages, await start(path="tcp"), joint_ticket(stages)
     failing.gate.shut(), slow.gate.shut()
     failed, _, receive = failing.send(ticket), slow.send(ticket), decode.receive(ticket)
     await asyncio.gather(failing.gate.reached.wait(), slow.gate.reached.wait())
 
     failed.cancel()
     await fails(akv.TransferCancelledError, receive)
+    failing.gate.open()
     await failed.released()
-    await until(lambda: decode.gate.revoked["inlet"])
     await round_trip(decode, failing)
 
+    await until(lambda: len(decode.runtime.held()) < 2)
     assert [held.peer for held in decode.runtime.held()] == [slow.runtime.endpoint]
     assert decode.leased == 3
     slow.gate.open()
     await receive.released()
 
 
+async def test_revoking_one_writer_proves_nothing_of_a_sibling_that_has_mapped_its_slots(start):
+    failing, slow, decode = [
+        await start(kv, path="tcp", gate=Gate(with_writer=True), **settings)
+        for kv, settings in [
+            (Kv(layers=1), HASTY),
+            (Kv(layers=1, first_layer=1), {}),
+            (Kv(), HASTY | {"rotation_timeout": 0.05}),
+        ]
+    ]
+    ticket = joint_ticket([failing, slow])
+    failing.gate.shut(), slow.gate.shut()
+    failed, _, receive = failing.send(ticket), slow.send(ticket), decode.receive(ticket)
+    await asyncio.gather(failing.gate.reached.wait(), slow.gate.reached.wait())
+
+    failed.cancel()
+    await fails(akv.TransferCancelledError, receive)
+    await receive.released()
+    await until(lambda: decode.gate.revoked["inlet"] and len(decode.runtime.held()) < 2)
+
+    (held,) = decode.runtime.held()
+    assert (held.peer, held.memory, decode.leased) == (slow.runtime.endpoint, "slot", 0)
+    slow.gate.open()
+    await until(lambda: not decode.runtime.held())
+    assert decode.kv.written() == 0
+
+
+@pytest.mark.parametrize("path", ["tcp", "plain"])  # on shared slots, a claim carries its grant
 async def test_a_receive_is_cancelled_before_publication_and_nothing_is_ever_published(
-    prefill, decode, gate
+    pair, path, gate
 ):
+    prefill, decode = await pair(path)
     ticket, offers, grants = prefill.ticket(), Tap(prefill), Tap(decode)
     offers.hold(Offer)
     send, receive = prefill.send(ticket), decode.receive(ticket)
@@ -85,7 +113,8 @@ async def test_a_receive_is_cancelled_before_publication_and_nothing_is_ever_pub
     assert (grants.let_pass(Grant), gate.allowed, gate.writes) == (False, [], [])
 
 
-async def test_a_fence_overtakes_the_grant_it_names(prefill, decode, gate):
+async def test_a_fence_overtakes_the_grant_it_names(pair, gate):
+    prefill, decode = await pair("tcp")
     ticket, tap = prefill.ticket(), Tap(decode)
     send, receive = prefill.send(ticket), decode.receive(ticket)
 
@@ -116,29 +145,31 @@ def listening_ports():
 
 
 async def on_four_ports(start):
-    """Two agents send and one receives, so that every other rotation takes the same port."""
+    """An agent takes the lowest port that is free, so every other rotation takes the same one."""
     ports = set(free_ports(4))
     config = {"engine_config": f"TLS=tcp,TCP_PORT_RANGE={min(ports)}-{max(ports)}"}
-    decode = await start(transport_options=config, gate=Gate(), **HASTY)
+    decode = await start(path="tcp", transport_options=config, gate=Gate(), **HASTY)
     return decode, lambda: ports & listening_ports()
 
 
 async def rotate(decode):
     before = decode.gate.revoked["inlet"]
     with decode.runtime._lifetime.driver.step() as core:
-        core._grants.inlets.retire(core._grants.inlets._current)
+        core.renew()
     await until(lambda: decode.gate.revoked["inlet"] > before)
 
 
-@pytest.mark.parametrize("case", ["plain", "tcp", "tcp, and a new agent has the old one's port"])
-async def test_a_delayed_grant_arrives_after_a_rotation(start, case):
+@pytest.mark.parametrize(
+    "case", ["local", "plain", "tcp", "tcp, and a new agent has the old one's port"]
+)
+async def test_a_delayed_grant_arrives_after_it_has_been_revoked(start, case):
     path, retaken = case.partition(",")[0], "port" in case
     prefill = await start(path=path, gate=Gate(), **HASTY)
     decode, ports = (
         await on_four_ports(start) if retaken else (await start(path=path, **HASTY), set)
     )
-    first_ports, ticket, tap = ports(), prefill.ticket(), Tap(decode)
     await round_trip(decode, prefill)
+    first_ports, ticket, tap = ports(), prefill.ticket(), Tap(decode)
     if retaken:
         reset_on_close(first_ports)
     tap.holds = lambda to, data: bool(decode.gate.allowed)
@@ -149,26 +180,31 @@ async def test_a_delayed_grant_arrives_after_a_rotation(start, case):
     if retaken:
         assert ports() != first_ports
         await rotate(decode)
-        assert (len(first_ports), ports()) == (3, first_ports)
+        assert (len(first_ports), ports()) == (1, first_ports)
 
+    answers = Tap(prefill)
     tap.replay(tap.held[:1])
-    await fails(akv.TransportError, send)
+    await until(lambda: answers.let_pass(Report))
+    tap.lift(), tap.replay(tap.held)
+    await fails(akv.TransferCancelledError, send)
     await send.released()
 
+    await round_trip(decode, prefill)
     assert (len(prefill.gate.writes), decode.kv.written()) == (1, 0)
-    tap.lift()
     assert await is_served(prefill, decode)
+    decode.assert_uses(path)
 
 
 async def test_a_delayed_probe_lands_in_the_agent_that_has_taken_the_port_and_earns_no_grant(start):
     prefill, (decode, ports) = await start(path="tcp"), await on_four_ports(start)
-    first_ports, ticket, tap, answers = ports(), prefill.ticket(), Tap(decode), Tap(prefill)
+    ticket, tap, answers = prefill.ticket(), Tap(decode), Tap(prefill)
     tap.hold(Connect)
     send, receive = prefill.send(ticket), decode.receive(ticket)
     await until(lambda: tap.held)
+    first_ports = ports()
     await rotate(decode)
     await rotate(decode)
-    assert ports() == first_ports
+    assert (len(first_ports), ports()) == (1, first_ports)
 
     tap.replay(tap.held[:1])
     await until(lambda: answers.let_pass(Connected))
@@ -179,19 +215,23 @@ async def test_a_delayed_probe_lands_in_the_agent_that_has_taken_the_port_and_ea
     await asyncio.gather(send, receive)
 
 
-async def test_a_done_report_is_lost(prefill, decode):
+async def test_a_done_report_is_lost(pair, path):
+    prefill, decode = await pair(path)
     ticket, tap = prefill.ticket(), Tap(prefill)
     tap.hold(Report)
     send, receive = prefill.send(ticket), decode.receive(ticket)
     await until(lambda: tap.held)
-    assert (decode.holds(ticket), receive.done(), decode.leased) == (True, False, 3)
+    if path != "local":  # there, it is the report that has a small job's slot emptied
+        await until(lambda: decode.holds(ticket))
+    await pause()
+    assert (receive.done(), decode.leased) == (False, 3)
     tap.lift()
     await asyncio.gather(send, receive)
-    assert len(prefill.gate.writes) == 1
+    assert (decode.holds(ticket), len(prefill.gate.writes)) == (True, 1)
 
 
 @pytest.mark.parametrize("path", ["tcp", "plain"])
-async def test_a_done_report_cannot_overtake_its_bytes(start, path):
+async def test_a_receive_succeeds_only_once_its_bytes_are_placed_whatever_is_reported(start, path):
     prefill, decode = await start(path=path), await start(path=path)
     ticket, tap = prefill.ticket(), Tap(prefill)
     await round_trip(decode, prefill)
@@ -200,13 +240,18 @@ async def test_a_done_report_cannot_overtake_its_bytes(start, path):
     await prefill.gate.reached.wait()
     await pause()  # the socket has room for all of it
 
-    assert (tap.let_pass(Report), receive.done(), decode.kv.written()) == (False, False, 0)
+    if path == "plain":  # a write is done once the kernel has it, so its report comes first
+        await until(lambda: tap.let_pass(Report))
+        await round_trip(decode, prefill)
+    assert tap.let_pass(Report) == (path == "plain")
+    assert (receive.done(), decode.kv.written()) == (False, 0)
     decode.gate.open()
     await asyncio.gather(send, receive)
     assert decode.holds(ticket)
 
 
-async def test_a_page_shared_by_two_sends_is_released_by_one(prefill, decode, gate):
+async def test_a_page_shared_by_two_sends_is_released_by_one(pair, gate):
+    prefill, decode = await pair("tcp")
     pool = akv.PagePool(prefill.kv.cache)
     pages = await pool.allocate(tokens=64 * 8)
     slow, _ = await stall(prefill, decode, source=[0, 1, 2])
@@ -220,7 +265,8 @@ async def test_a_page_shared_by_two_sends_is_released_by_one(prefill, decode, ga
     assert await pool.allocate(tokens=63 * 8) == [0, 1, 2, *range(4, 64)]
 
 
-async def test_a_retry_tries_to_receive_into_quarantined_pages(prefill, decode, gate):
+async def test_a_retry_tries_to_receive_into_quarantined_pages(pair, gate):
+    prefill, decode = await pair("tcp")
     _, receive = await stall(prefill, decode, pages=[0, 1, 2])
     receive.cancel()
     retry = prefill.ticket(attempt=1)
@@ -245,7 +291,7 @@ async def test_a_peers_process_id_belongs_to_another_pid_namespace(
         ]
         process = msgspec.structs.replace(processes.this_process(), **fields)
         monkeypatch.setattr(assembly, "this_process", lambda: process)
-        prefill = await start()
+        prefill = await start(**HASTY)  # it gets no goodbye from a peer that thinks it dead
         _, receive = await stall(prefill, decode)
     if differs is None:
         await fails(akv.PeerLostError, receive, "exited")
@@ -256,7 +302,8 @@ async def test_a_peers_process_id_belongs_to_another_pid_namespace(
         await receive
 
 
-async def test_publication_fails_for_one_writer_after_it_succeeded_for_another(stages, decode):
+async def test_publication_fails_for_one_writer_after_it_succeeded_for_another(start, stages):
+    decode = await start(path="tcp")
     ticket, tap, unreached = joint_ticket(stages), Tap(decode), stages[1].runtime.address
 
     def fail_halfway(to, data):
@@ -284,7 +331,7 @@ async def test_a_report_comes_from_a_writer_that_holds_no_grant(start, prefill, 
     await round_trip(decode, impostor)
     _, receive = await stall(prefill, decode)
 
-    forge(impostor, Report(decode.gate.allowed[0], Fate.DONE))
+    forge(impostor, Report(decode.gate.allowed[-1], Fate.DONE))
 
     await fails(akv.ProtocolError, innocent, "not its own")
     assert (receive.done(), decode.leased) == (False, 3)
@@ -293,8 +340,8 @@ async def test_a_report_comes_from_a_writer_that_holds_no_grant(start, prefill, 
     assert decode.holds(receive.ticket)
 
 
-async def test_a_report_is_not_final(start, path):
-    prefill, decode = await start(path=path, **HASTY), await start(path=path, gate=Gate())
+async def test_a_report_is_not_final(start):
+    prefill, decode = await start(path="tcp", **HASTY), await start(path="tcp", gate=Gate())
     decode.gate.close_error = OSError("not yet")
     send, receive = await stall(prefill, decode)
     send.cancel()
@@ -307,7 +354,8 @@ async def test_a_report_is_not_final(start, path):
     await receive.released()
 
 
-async def test_every_message_is_duplicated(prefill, decode, gate):
+async def test_every_message_is_duplicated(pair, path, gate):
+    prefill, decode = await pair(path)
     for worker in prefill, decode:
         Tap(worker).copies = 3
     assert await is_served(prefill, decode)
@@ -320,7 +368,8 @@ async def test_every_message_is_duplicated(prefill, decode, gate):
     assert len(gate.writes) == 2
 
 
-async def test_every_message_is_delayed_past_its_attempt(prefill, decode, gate):
+async def test_every_message_is_delayed_past_its_attempt(pair, path, gate):
+    prefill, decode = await pair(path)
     taps = Tap(prefill), Tap(decode)
     assert await is_served(prefill, decode, attempt=1)
     send, receive = await stall(prefill, decode, attempt=2)
@@ -360,24 +409,29 @@ async def test_every_message_comes_from_an_earlier_incarnation(start, gate, rest
     assert workers["receiver"].holds(send.ticket, salt=2)
 
 
+@pytest.mark.host_only
 @pytest.mark.parametrize("call", ["submit", "poll"], ids=["submission raises", "polling raises"])
-async def test_an_error_frees_nothing_until_both_sides_have_revoked(start, gate, path, call):
-    prefill, decode = await start(path=path), await start(path=path)
+async def test_an_error_frees_nothing_until_it_has_been_revoked(pair, gate, path, call):
+    prefill, decode = await pair(path, fence_timeout=0.05)
     setattr(gate, f"{call}_error", OSError("link flapped"))
     gate.close_error = OSError("not yet")
     transfers = prefill.send(prefill.ticket()), decode.receive(prefill.ticket())
+    await gate.reached.wait()
     for transfer in transfers:
-        await fails(akv.TransportError, transfer, "link flapped")
+        transfer.cancel()
+    if path != "tcp":
+        await transfers[1].released()
     await pause()
-    assert (prefill.leased, decode.leased) == (3, 3)
-    assert "after an error" in prefill.runtime.held()[0].missing
+    assert (prefill.leased, decode.leased) == (3, 3 if path == "tcp" else 0)
+    assert "or of its connection" in prefill.runtime.held()[0].missing
 
     gate.close_error = None
+    setattr(gate, f"{call}_error", None)
     await asyncio.gather(*(transfer.released() for transfer in transfers))
 
-    assert gate.revoked == {"outlet": 1, "inlet": 1}
-    setattr(gate, f"{call}_error", None)
+    await until(lambda: gate.revoked.keys() == {"outlet", "inlet"})
     assert await is_served(prefill, decode)
+    decode.assert_uses(path)
 
 
 async def test_a_handle_never_settles(start, gate, path):
@@ -385,23 +439,26 @@ async def test_a_handle_never_settles(start, gate, path):
     send, receive = await stall(prefill, decode)
     receive.cancel()
     await asyncio.gather(send.released(), receive.released())
-    assert gate.revoked == {"outlet": 1, "inlet": 1}
+    await until(lambda: gate.revoked == {"outlet": 1, "inlet": 1})
     gate.open()
     await pause()
     assert decode.kv.written() == 0
 
 
+@pytest.mark.host_only
 async def test_done_arrives_after_the_timeout(start, gate, path):
     prefill, decode = await start(path=path), await start(path=path)
     await round_trip(decode, prefill)
     send, receive = await stall(prefill, decode, timeout=4)
     await fails(akv.TransferTimeoutError, send)
-    assert (send.is_released(), receive.is_released()) == (False, False)
+    if path != "tcp":
+        await receive.released()
+    assert (send.is_released(), receive.is_released()) == (False, path != "tcp")
     gate.open()
     for transfer in send, receive:
         await transfer.released()
         await fails(akv.TransferTimeoutError, transfer)
-    assert (decode.holds(send.ticket), gate.revoked) == (True, {})
+    assert (decode.holds(send.ticket), gate.revoked) == (path == "tcp", {})
 
 
 async def test_the_pages_finish_before_the_auxiliary_payload(prefill, decode):
@@ -417,8 +474,8 @@ async def test_the_pages_finish_before_the_auxiliary_payload(prefill, decode):
     assert (await receive).aux == "first token"
 
 
-async def test_the_auxiliary_payload_finishes_before_the_pages(stages, decode):
-    ticket = joint_ticket(stages)
+async def test_the_auxiliary_payload_finishes_before_the_pages(start, stages):
+    decode, ticket = await start(path="tcp"), joint_ticket(stages)
     stages[1].gate.shut()
     stages[0].send(ticket, aux="first token"), stages[1].send(ticket)
     receive = decode.receive(ticket)
@@ -429,12 +486,15 @@ async def test_the_auxiliary_payload_finishes_before_the_pages(stages, decode):
     assert ((await receive).aux, decode.holds(ticket)) == ("first token", True)
 
 
+@pytest.mark.host_only
 async def test_decode_aborts_while_prefill_writes(start, gate, path):
     prefill, decode = await start(path=path), await start(path=path)
     send, receive = await stall(prefill, decode)
     receive.cancel()
     await fails(akv.TransferCancelledError, send, "the receiver cancelled")
-    assert (prefill.leased, decode.leased) == (3, 3)
+    if path != "tcp":
+        await receive.released()
+    assert (prefill.leased, decode.leased) == (3, 3 if path == "tcp" else 0)
     gate.open()
     await asyncio.gather(send.released(), receive.released())
     assert await is_served(prefill, decode)

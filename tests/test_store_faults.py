@@ -10,7 +10,6 @@ import pytest
 import torch
 
 import akv
-import akv_tcp
 from akv.prefix import fetch, tier
 from tests.support.caches import SCOPE, Kv
 from tests.support.engines import LocalRanks
@@ -169,7 +168,7 @@ async def test_stores_serve_on_when_the_peers_side_has_stopped(tmp_path, monkeyp
     kv = Kv()
     with pytest.raises(KeyError, match="a bug"):  # noqa: PT012
         async with akv.Runtime(kv.cache, SCOPE, transport="tcp", stores=[tmp_path]) as runtime:
-            monkeypatch.setattr(runtime._driver().core, "flush", lambda: {}["a bug"])
+            monkeypatch.setattr(runtime._driver().core, "advance", lambda: {}["a bug"])
             await fails(akv.ClosedError, runtime.connect(runtime.endpoint))
             await runtime.publish(PROMPT, OURS)
             served = await runtime.lookup(PROMPT)
@@ -184,7 +183,7 @@ async def test_a_fetch_under_way_outlives_the_peers_side(store, monkeypatch):
             await runtime.publish(PROMPT, OURS)
             store.stall("read")
             fetching = runtime.fetch(PROMPT, THEIRS)
-            monkeypatch.setattr(runtime._driver().core, "flush", lambda: {}["a bug"])
+            monkeypatch.setattr(runtime._driver().core, "advance", lambda: {}["a bug"])
             await fails(akv.ClosedError, runtime.connect(runtime.endpoint))
             held = {each.ticket for each in runtime.held()}
             store.resume()
@@ -307,15 +306,6 @@ async def test_a_runtime_that_sized_memory_closes_clean_and_lets_go_of_it(store)
         assert await serving.lookup(PROMPT) == 40
 
 
-async def test_a_single_instance_transport_refuses_a_second(monkeypatch):
-    monkeypatch.setattr(akv_tcp.transport.TcpTransport, "exclusive", True)
-    monkeypatch.setattr(akv.cache.holds, "_HOLDS", set())  # other tests leave memory in doubt
-    async with build():
-        await fails(akv.ConfigError, build().__aenter__(), "tcp transport allows one instance")
-    async with build():
-        pass
-
-
 async def test_closing_with_a_call_that_has_not_ended_is_not_clean_and_keeps_its_slot(store):
     store.exclusive = True
     store.stall("read")
@@ -328,7 +318,8 @@ async def test_closing_with_a_call_that_has_not_ended_is_not_clean_and_keeps_its
     await until(lambda: not runtime.held() and not runtime._assembly.prefixes.tiers[0]._hold)
 
 
-async def test_a_store_that_fails_to_start_on_one_rank_unwinds_every_backend_of_all(faulty, gate):
+async def test_a_store_that_fails_to_start_on_one_rank_unwinds_every_backend_of_all(faulty):
+    holds = set(akv.cache.holds._HOLDS)
     stores, rounds = [[faulty(f"{rank}-{n}") for n in range(3)] for rank in range(2)], {}
     stores[1][1].errors["start"] = PermissionError("not here")
     runtimes = [
@@ -347,7 +338,7 @@ async def test_a_store_that_fails_to_start_on_one_rank_unwinds_every_backend_of_
         [(1, 1), (1, 1), (1, 1)],
         [(1, 1), (1, 1), (0, 0)],
     ]
-    assert gate.closed == 2
+    assert holds >= akv.cache.holds._HOLDS  # no transport or store has kept any memory
 
 
 def test_every_problem_with_the_stores_is_named_at_once_and_no_password(tmp_path):

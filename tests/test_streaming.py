@@ -63,13 +63,13 @@ async def test_a_receiver_that_comes_late_gets_what_was_fed_before(prefill, deco
     assert decode.holds(ticket)
 
 
-async def test_a_stream_that_fails_halfway_holds_its_pages_until_its_write_is_over(start, gate):
-    prefill, decode = await start(stage_below=0), await start(stage_below=0)
+async def test_a_stream_that_fails_halfway_holds_its_pages_until_its_write_is_over(pair, gate):
+    prefill, decode = await pair("tcp", stage_below=0)
     ticket = prefill.ticket()
     stream, receive = prefill.runtime.stream(ticket), decode.receive(ticket)
     prefill.kv.fill(PAGES, 20)
     stream.feed(PAGES, tokens=8)
-    await until(decode.kv.written)
+    await until(lambda: decode.kv.written() == decode.kv.bytes_of(8))
     gate.shut()
     stream.feed(PAGES, tokens=16)
     await gate.reached.wait()
@@ -104,23 +104,17 @@ async def test_cancelling_the_wait_for_a_layer_leaves_the_receive_alone(prefill,
     await receive
 
 
-async def test_feeds_wait_for_the_device_and_keep_their_order(prefill, decode, monkeypatch):
-    fired = []
-
-    def mark():
-        fired.append(False)
-        return partial(fired.__getitem__, len(fired) - 1)
-
-    monkeypatch.setattr(prefill.runtime._driver().copier, "mark", mark)
+async def test_feeds_wait_for_the_device_and_keep_their_order(prefill, decode, marks):
     stream = prefill.runtime.stream(ticket := prefill.ticket())
     receive = decode.receive(ticket)
     stream.feed(PAGES, layers=[0])
     stream.finish()
-    fired[1] = True  # as on another of the device's streams
+    of_receive, first, second = marks
+    of_receive.set(), second.set()  # as on another of the device's streams
     await pause()
     assert not receive.done()
     prefill.kv.fill(PAGES, 20)
-    fired[0] = True
+    first.set()
     await receive
     assert decode.holds(ticket)
 

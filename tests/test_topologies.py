@@ -13,6 +13,7 @@ from tests.support.models import Family, Part, Topology, attention, draw_have, d
 from tests.support.workers import fails, pause, until
 
 FULL = [Family("full", [0, 1, 2, 3], [attention(heads=4)])]
+exposed = pytest.mark.parametrize("two_by_two", ["tcp"], indirect=True)  # pages await a writer
 
 
 def caches(ranks):
@@ -97,9 +98,13 @@ class Handoff:
 
 
 @pytest.fixture
-async def two_by_two(gates):
+async def two_by_two(request, gates):
     ours, theirs = Topology(2).build(FULL, 0), Topology(2).build(FULL, 1)
-    async with engine(caches(ours)) as senders, engine(caches(theirs), stage_below=0) as takers:
+    path = getattr(request, "param", "plain")
+    async with (
+        engine(caches(ours), path) as senders,
+        engine(caches(theirs), path, stage_below=0) as takers,
+    ):
         yield Handoff(senders, ours), takers, theirs
         gates[0].open()
 
@@ -196,6 +201,7 @@ async def test_a_verdict_waits_for_the_slowest_rank(two_by_two):
     assert (verdict.ended, verdict.error, verdict.released) == (True, None, True)
 
 
+@exposed
 async def test_one_ranks_failure_ends_the_request_and_frees_no_other_ranks_pages(two_by_two, gate):
     handoff, takers, theirs = two_by_two
     gate.shut()
@@ -232,6 +238,7 @@ async def test_a_retry_is_told_from_its_first_try_in_any_order_and_after_a_call_
     assert (retried.transfer, retried.error, retried.released) == (retries[0], None, True)
 
 
+@exposed
 async def test_a_rank_that_forgets_a_transfer_does_not_have_it_called_released(two_by_two, gate):
     handoff, takers, theirs = two_by_two
     gate.shut()

@@ -12,7 +12,6 @@ import pytest
 import torch
 
 import akv
-from tests.support import devices
 from tests.support.caches import Kv, scattered
 from tests.support.workers import free_address, round_trip
 
@@ -21,10 +20,10 @@ def fragments(gate):
     return sum(len(ranges.lengths) for ranges in gate.writes)
 
 
-async def test_large_ranges_are_written_in_place(start, gate, path):
-    shape = {"pages": 128, "page_tokens": 16, "heads": 4, "dim": 128}  # 32 KiB a page and buffer
-    prefill, decode = await start(Kv(**shape), path=path), await start(Kv(**shape), path=path)
-    ticket = prefill.ticket(tokens=1000)
+async def test_large_ranges_are_written_in_place_over_a_network(pair, gate, path):
+    shape = {"pages": 128, "page_tokens": 16, "heads": 4, "dim": 256}  # 64 KiB a page and buffer
+    prefill, decode = await pair(path, shape)
+    ticket = prefill.ticket(tokens=1008)
     send = prefill.send(ticket)
     receive = decode.receive(ticket)
 
@@ -32,15 +31,18 @@ async def test_large_ranges_are_written_in_place(start, gate, path):
 
     assert receive.is_released()
     assert decode.holds(ticket)
-    assert result.bytes == decode.kv.written() == decode.kv.bytes_of(1000)
-    assert fragments(gate) > 200
+    assert result.bytes == decode.kv.written() == decode.kv.bytes_of(1008)
+    in_place = path == "tcp" or (path == "plain" and decode.kv.cache.device.type == "cpu")
+    assert {write.staged for write in gate.writes} == {not in_place}
+    assert (fragments(gate) > 200) == in_place
     assert ((await send).bytes, send.result().receivers) == (result.bytes, 1)
     assert send.is_released()
+    decode.assert_uses(path)
 
 
-async def test_small_ranges_are_staged_through_bounded_slots(start, gate, path):
-    limits = {"staging_bytes": 64 << 10, "slot_bytes": 8 << 10, "path": path}
-    prefill, decode = await start(Kv(pages=512), **limits), await start(Kv(pages=512), **limits)
+async def test_small_ranges_are_staged_through_bounded_slots(pair, gate, path):
+    limits = {"staging_bytes": 64 << 10, "slot_bytes": 8 << 10}
+    prefill, decode = await pair(path, {"pages": 512, "dim": 4}, **limits)  # ranges of 256 bytes
     ticket = prefill.ticket(tokens=2003)
     prefill.send(ticket)
 
@@ -48,24 +50,36 @@ async def test_small_ranges_are_staged_through_bounded_slots(start, gate, path):
 
     assert decode.holds(ticket)
     assert result.bytes == decode.kv.written() == decode.kv.bytes_of(2003)
-    assert fragments(gate) == len(gate.writes) > 60
+    assert fragments(gate) == len(gate.writes) > 30
     assert max(ranges.lengths[0] for ranges in gate.writes) <= 8 << 10
 
 
-@pytest.mark.parametrize("dim", [64, 128])  # ranges of 4 and 8 KiB
-async def test_ranges_are_staged_only_when_smaller_within_one_hosts_memory(start, gate, path, dim):
-    shape = {"pages": 128, "dim": dim}
-    prefill, decode = await start(Kv(**shape), path=path), await start(Kv(**shape), path=path)
-    ticket = prefill.ticket(tokens=400)
-    prefill.send(ticket)
-    await decode.receive(ticket)
-    assert decode.holds(ticket)
-    copied = path == "local" and torch.device(devices.device()).type == "cpu"
-    assert (fragments(gate) > 64) == (copied and dim == 128)
+@pytest.mark.host_only
+@pytest.mark.parametrize(
+    ("path", "stage_below", "range_bytes", "staged"),
+    [
+        ("plain", None, 256, True),
+        ("plain", None, 512, False),
+        ("tcp", None, 32 << 10, True),
+        ("tcp", None, 128 << 10, False),
+        ("plain", 8 << 10, 4 << 10, True),
+        ("tcp", 0, 256, False),
+        ("local", 0, 128 << 10, True),
+    ],
+)
+async def test_the_path_decides_which_ranges_are_staged_unless_a_setting_does(
+    pair, gate, path, stage_below, range_bytes, staged
+):
+    prefill, decode = await pair(path, {"dim": range_bytes // 64}, stage_below=stage_below)
+    ticket = prefill.ticket(tokens=8 * 24)
+    prefill.send(ticket, range(0, 48, 2))
+    await decode.receive(ticket, range(1, 49, 2))
+    assert decode.kv.holds(range(1, 49, 2), 8 * 24)
+    assert {write.staged for write in gate.writes} == {staged}
 
 
-async def test_small_pages_in_a_run_merge_and_go_in_place(start, gate):
-    prefill, decode = await start(Kv(pages=512)), await start(Kv(pages=512))
+async def test_small_pages_in_a_run_merge_and_go_in_place(pair, gate):
+    prefill, decode = await pair("tcp", {"pages": 512})
     ticket = prefill.ticket(tokens=2000)
     prefill.send(ticket, range(250))
     await decode.receive(ticket, range(100, 350))
@@ -73,9 +87,13 @@ async def test_small_pages_in_a_run_merge_and_go_in_place(start, gate):
     assert [len(ranges.lengths) for ranges in gate.writes] == [4]
 
 
-@pytest.mark.parametrize("sender", [{"staging_bytes": 0}, {"slot_bytes": 4096}])
-async def test_peers_need_not_stage_alike(start, sender):
-    prefill, decode = await start(**sender), await start()
+@pytest.mark.parametrize("odd", ["sender", "receiver"])
+@pytest.mark.parametrize("sizes", [{"staging_bytes": 0}, {"slot_bytes": 4096}], ids=str)
+async def test_peers_need_not_stage_alike(start, path, odd, sizes):
+    uses = ["nixl"] if path == "local" and "staging_bytes" in sizes else None
+    options = {"path": path, "uses": uses, "stage_below": 1024}
+    workers = [await start(**options, **sizes), await start(**options)]
+    prefill, decode = workers if odd == "sender" else workers[::-1]
     ticket = prefill.ticket(tokens=400)
     prefill.send(ticket)
     await decode.receive(ticket)
@@ -237,8 +255,9 @@ async def test_hundreds_of_transfers_run_at_once_in_both_directions_among_peers(
     assert all(kv.holds(pages, tokens, salt) for kv, pages, tokens, salt in expected)
 
 
-async def test_nothing_grows_with_the_number_of_finished_transfers(start, gate):
-    prefill, decode = await start(remembered_tickets=50), await start()
+@pytest.mark.parametrize("path", ["local", "tcp"])
+async def test_nothing_grows_with_the_number_of_finished_transfers(pair, gate, path):
+    prefill, decode = await pair(path, remembered_tickets=50)
     keys = map(str, itertools.count())
 
     async def footprint_after(rounds):

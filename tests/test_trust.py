@@ -159,9 +159,9 @@ async def test_a_stalled_name_holds_up_no_other_peer_and_is_followed_when_it_mov
     await named
 
 
-async def test_with_keys_a_relay_sees_no_request_and_no_metadata(start, key):
+async def test_with_keys_a_relay_sees_no_request_and_no_metadata(pair, key):
     async def overhear(**options):
-        prefill, decode, heard = await start(**options), await start(**options), bytearray()
+        (prefill, decode), heard = await pair("tcp", **options), bytearray()
 
         async def pipe(reader, writer):
             while data := await reader.read(65536):

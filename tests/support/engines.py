@@ -8,7 +8,7 @@ import msgspec
 
 import akv
 from tests.support.caches import SCOPE
-from tests.support.workers import PATIENT, options_for
+from tests.support.workers import PATIENT, name_of, options_for
 
 
 class LocalRanks(akv.Ranks):
@@ -45,6 +45,7 @@ async def engine(caches, path="plain", replicas=None, stores=(), **settings):
     await asyncio.gather(*(runtime.__aenter__() for runtime in runtimes))
     try:
         yield runtimes
+        assert {name for each in runtimes for name in each.statistics().paths} <= {name_of(path)}
     finally:
         await asyncio.gather(*(runtime.__aexit__(None, None, None) for runtime in runtimes))
     assert [cache.leased_pages for cache in caches] == [0] * len(caches)

@@ -79,6 +79,9 @@ class Gate:
         self.hearing = True
         self._lock = threading.Lock()
         self._passes = math.inf
+        self._stalled = None  # the writers that it is shut for, unless that is all
+        self._waiting = set()  # the writers that it has held
+        self._doomed = {}  # the error that each of some writers is to raise
         self._faults = deque()
         self._sockets = []
 
@@ -89,16 +92,27 @@ class Gate:
     def shut(self, after=0):
         """Hold every write but the next `after`, which may be among those that wait already."""
         with self._lock:
-            self._passes = after
+            self._passes, self._stalled = after, None
             self.reached.clear()
 
     def open(self):
         with self._lock:
             self._passes, self.hearing = math.inf, True
 
+    def spare_later_connections(self):
+        """Stay shut only for the connections that have a write waiting."""
+        with self._lock:
+            self._stalled = set(self._waiting)
+
     def fail_once(self, error, after=0):
         """Have one write raise as it is submitted, once `after` more have been."""
         self._faults.extend([None] * after + [error])
+
+    def fail_waiting(self, error):
+        """Have the connections that have a write waiting raise when they are next polled."""
+        with self._lock:
+            self._doomed |= dict.fromkeys(self._waiting, error)
+            self._waiting.clear()
 
     def deafen(self):
         """On a network path, have inlets leave what arrives in their sockets until `open`."""
@@ -115,10 +129,15 @@ class Gate:
                 finally:
                     borrowed.detach()
 
-    def _admits(self):
+    def _admits(self, writer):
         with self._lock:
+            if writer in self._doomed:
+                raise self._doomed.pop(writer)
+            if self._stalled is not None and writer not in self._stalled:
+                return True
             admitted = self._passes > 0
             self._passes -= admitted
+            (self._waiting.discard if admitted else self._waiting.add)(writer)
             if self.is_open or not admitted:
                 self.reached.set()
             return admitted
@@ -282,7 +301,7 @@ class _Writer(_Wrapper):
         if self._held and (error := self.gate.poll_error):
             self.gate.reached.set()
             raise error
-        while self._held and self.gate._admits():
+        while self._held and self.gate._admits(self):
             self._inner.write(*self._held.popleft())
         done = self._inner.poll()
         if self._held:
