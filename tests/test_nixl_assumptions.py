@@ -7,12 +7,14 @@ from contextlib import ExitStack
 
 import pytest
 
+import akv
 from tests.support.bare_nixl import (
     DEFAULTS,
     DONE,
     PENDING,
     SIZE,
     TCP,
+    AkvInlet,
     Child,
     Host,
     connect,
@@ -23,11 +25,11 @@ from tests.support.bare_nixl import (
     until,
     write,
 )
+from tests.support.caches import SCOPE, Kv
 from tests.support.ports import reset_on_close
 
 DISCONNECTED = "nixlRemoteDisconnectError"
 
-both_paths = pytest.mark.parametrize("config", [TCP, DEFAULTS], ids=["tcp", "same host"])
 any_writer = pytest.mark.parametrize("config", [TCP, DEFAULTS], ids=["tcp", "default writer"])
 
 
@@ -92,10 +94,9 @@ def stays_untouched(receiver):
 # What must hold
 
 
-@both_paths
-def test_done_means_that_every_byte_is_visible(host, config):
+def test_done_means_that_every_byte_is_visible(host):
     """A writer reports a grant done on this status alone, and the receiver then uses the pages."""
-    receiver, writer = host(Host, config), host(Child, config)
+    receiver, writer = host(Host, TCP), host(Child, TCP)
     remote = connect(writer, receiver)
     shapes = [
         (1, 1),
@@ -113,10 +114,9 @@ def test_done_means_that_every_byte_is_visible(host, config):
         writer.release(handle)
 
 
-@both_paths
-def test_a_probe_of_no_bytes_still_needs_an_answer(host, config):
+def test_a_probe_of_no_bytes_still_needs_an_answer(host):
     """Otherwise it would not show that the connection leads to the agent on the card."""
-    receiver, writer = host(Host, config), host(Child, config)
+    receiver, writer = host(Host, TCP), host(Child, TCP)
     probe = writer.prepare_probe(writer.load(receiver.card()))
     assert writer.post(probe) == PENDING
     linger(writer)
@@ -136,9 +136,11 @@ def test_bytes_that_only_a_socket_has_accepted_are_not_done(host):
 
 
 @any_writer
-def test_destroying_a_tcp_receiving_agent_revokes_a_frozen_writer(host, new_port, config):
-    """Rotation frees quarantined pages, and the receiver's own settings are enough for it."""
-    receiver, writer = host(Host, TCP), host(Child, config, fill=1)
+def test_destroying_akvs_agent_stops_a_writer_on_this_host_that_is_frozen_halfway(
+    host, new_port, config
+):
+    """Rotation frees quarantined pages, even where the writer would have chosen cma."""
+    receiver, writer = host(AkvInlet, DEFAULTS), host(Child, config, fill=1)
     handle = stall(writer, receiver, connect(writer, receiver))
     writer.freeze()
 
@@ -207,14 +209,13 @@ def test_destroying_a_sending_agent_frees_its_source_from_a_frozen_receiver(
     assert 0 < receiver.count(1) < SIZE
 
 
-@both_paths
 @pytest.mark.parametrize("role", ["writer", "receiver"])
-def test_an_agent_is_destroyed_with_its_last_reference(host, new_port, config, role):
+def test_an_agent_is_destroyed_with_its_last_reference(host, new_port, role):
     """Dropping the reference is akv's only way to destroy an agent, and so to revoke anything."""
-    peer = host(Child, config)
+    peer = host(Child, TCP)
     port = new_port()
     before = sockets()
-    here = host(Host, config, port)
+    here = host(Host, TCP, port)
     writer, receiver = (here, peer) if role == "writer" else (peer, here)
     writer.post(writer.prepare(connect(writer, receiver)))  # a handle must not keep it alive
     reference = here.reference()
@@ -225,6 +226,195 @@ def test_an_agent_is_destroyed_with_its_last_reference(host, new_port, config, r
     del last
     assert reference() is None
     assert not sockets() - before
+
+
+@pytest.mark.parametrize("end", ["kill", "destroy"])
+def test_a_failed_write_never_turns_into_done(host, end):
+    """A handle in doubt is polled again, and a later DONE would be reported as a whole grant."""
+    receiver, writer = host(Child, TCP), host(Host, TCP, fill=1)
+    remote = connect(writer, receiver)
+    handles = [writer.prepare(remote, size) for size in (64, SIZE, 64)]
+    assert {writer.post(handle) for handle in handles} == {PENDING}
+    assert receiver.count(1) == 0
+
+    getattr(receiver, end)()
+    successor = host(Host, TCP)
+    assert {finish(writer, handle) for handle in handles} == {DISCONNECTED}
+    other = connect(writer, successor)
+    for _ in range(100):  # writes that succeed reuse whatever the failed ones gave back
+        handle = writer.prepare(other, 64)
+        assert write(writer, handle, successor) == DONE
+        writer.release(handle)
+        assert {writer.check(handle) for handle in handles} == {DISCONNECTED}
+
+
+@pytest.mark.parametrize("used", [False, True], ids=["at first contact", "later"])
+def test_a_frozen_receiver_holds_up_no_call_and_no_other_peer(host, used):
+    """One thread serves every peer, so a call that waited for one would stop them all."""
+    frozen, healthy = host(Child, TCP), host(Host, TCP)
+    writer = host(Child, TCP, fill=1)  # so that a call that hangs fails the test in time
+    card = frozen.card()
+    remote = connect(writer, frozen) if used else None
+    frozen.freeze()
+
+    remote = remote or writer.load(card)
+    handle = writer.prepare(remote)
+    assert writer.post(handle) == PENDING
+    assert write(writer, writer.prepare(connect(writer, healthy)), healthy) == DONE
+    assert healthy.count(1) == SIZE
+    assert writer.check(handle) == PENDING
+    writer.release(handle)
+    writer.unload(remote)
+    writer.destroy()
+
+
+def test_a_frozen_writer_holds_up_no_other_writer(host):
+    """A receiver keeps serving its other peers with half a message from one of them."""
+    receiver, frozen, healthy = host(Host, TCP), host(Child, TCP, fill=1), host(Host, TCP, fill=2)
+    stall(frozen, receiver, connect(frozen, receiver))
+    frozen.freeze()
+    linger(receiver)
+    assert receiver.count(1) < SIZE
+    assert write(healthy, healthy.prepare(connect(healthy, receiver)), receiver) == DONE
+    assert receiver.count(2) == SIZE
+
+
+@pytest.mark.parametrize(
+    ("kind", "ours", "theirs", "environment", "unaided"),
+    [
+        pytest.param(Host, DEFAULTS, DEFAULTS, {}, SIZE, id="UCX's defaults"),
+        pytest.param(AkvInlet, DEFAULTS, DEFAULTS, {}, 0, id="akv's defaults"),
+        pytest.param(AkvInlet, "TLS=all", DEFAULTS, {}, 0, id="akv with every transport"),
+        pytest.param(AkvInlet, DEFAULTS, DEFAULTS, {"UCX_TLS": "cma,sm,tcp"}, 0, id="cma by name"),
+        pytest.param(Host, DEFAULTS, TCP, {}, 0, id="only the writer"),
+        pytest.param(Host, "SHM_DEVICES=^memory", DEFAULTS, {}, 0, id="the agent of CUDA IPC"),
+        pytest.param(Host, TCP, DEFAULTS, {"UCX_SHM_DEVICES": "all"}, SIZE, id="overridden"),
+    ],
+)
+def test_only_the_choice_of_devices_keeps_a_writer_off_cma(
+    host, monkeypatch, kind, ours, theirs, environment, unaided
+):
+    """Bytes that land while the receiver makes no call have come by cma."""
+    writer = host(Child, theirs, fill=1)
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    receiver = host(kind, ours)
+    handle = writer.prepare(connect(writer, receiver))
+    state = writer.post(handle)
+    linger(writer)
+    assert receiver.count(1) == unaided
+    assert finish(writer, handle, receiver, state=state) == DONE
+    assert receiver.count(1) == SIZE
+
+
+@pytest.mark.parametrize("where", ["environment", "options"])
+def test_a_setting_that_would_bring_cma_back_is_refused(monkeypatch, where):
+    options = {"engine_config": "TLS=all, SHM_DEVICES=all"} if where == "options" else {}
+    if where == "environment":
+        monkeypatch.setenv("UCX_SHM_DEVICES", "all")
+    with pytest.raises(akv.ConfigError, match="SHM_DEVICES"):
+        akv.Runtime(Kv().cache, SCOPE, transport_options=options)
+
+
+# What does not stop a write
+
+
+def test_releasing_a_pending_handle_does_not_stop_its_write(host):
+    """akv keeps every handle until it has proof, and never takes a release for a cancellation."""
+    receiver, writer = host(Host, TCP), host(Host, TCP, fill=1)
+    writer.release(stall(writer, receiver, connect(writer, receiver)))
+    until(lambda: receiver.memory[-1] == 1 and receiver.count(1) == SIZE, writer, receiver)
+
+
+@pytest.mark.parametrize("action", ["deregisters", "removes the writer"])
+def test_a_receiver_that_deregisters_or_removes_the_writer_does_not_stop_it(host, action):
+    """Neither call settles a grant: memory in doubt stays held and registered."""
+    receiver, writer = host(Host, TCP), host(Child, TCP, fill=1)
+    known_as = receiver.load(writer.card())
+    remote = connect(writer, receiver)
+    handle = stall(writer, receiver, remote)
+
+    if action == "deregisters":
+        receiver.deregister()
+    else:
+        receiver.unload(known_as)
+    assert receiver.count(1) < SIZE
+    assert finish(writer, handle, receiver) == DONE
+    assert receiver.count(1) == SIZE
+
+
+def test_removing_the_receiver_loses_the_evidence_but_does_not_stop_the_write(host):
+    """A writer unloads a peer only when no write to it is in doubt."""
+    receiver, writer = host(Host, TCP), host(Host, TCP, fill=1)
+    remote = connect(writer, receiver)
+    handle = stall(writer, receiver, remote)
+    writer.unload(remote)
+    assert writer.check(handle) == "nixlNotFoundError"
+    until(lambda: receiver.memory[-1] == 1 and receiver.count(1) == SIZE, writer, receiver)
+    assert writer.check(handle) == "nixlNotFoundError"
+
+
+@pytest.mark.parametrize("end", ["kill", "destroy"])
+def test_buffered_bytes_land_after_their_writer_has_gone(host, end):
+    """Neither a writer's death nor its own revocation settles a grant without a rotation."""
+    receiver, writer = host(Host, TCP), host(Child, TCP, fill=1)
+    assert writer.post(writer.prepare(connect(writer, receiver))) == PENDING
+    getattr(writer, end)()
+    assert receiver.count(1) == 0
+    until(lambda: receiver.memory[0] == 1, receiver)
+
+
+@pytest.mark.parametrize("loaded", ["before", "after"])
+@pytest.mark.parametrize("process", ["the same", "another"])
+def test_an_unused_connection_reaches_a_later_agent_on_the_same_port(
+    host, new_port, process, loaded
+):
+    """A grant needs a probe that landed before its agent retired, and no card is loaded twice."""
+    port = new_port()
+    receiver, writer = host(Child, TCP, port), host(Host, TCP, fill=1)
+    card = receiver.card()
+    if loaded == "before":
+        remote = writer.load(card)
+        linger(writer)  # its greeting goes unread, so the port is free as soon as it closes
+
+    receiver.destroy()
+    if process == "the same":
+        receiver.open(port)
+    else:
+        receiver = host(Child, TCP, port)
+    assert receiver.card().address == card.address, "the stray write must hit memory meant for it"
+    if loaded == "after":
+        remote = writer.load(card)
+
+    # Nothing tells the writer that this is not the agent on the card.
+    assert write(writer, writer.prepare_probe(remote), receiver) == DONE
+    assert receiver.count(0) == SIZE  # which is why a probe has no bytes
+    assert write(writer, writer.prepare(remote), receiver) == DONE
+    assert receiver.count(1) == SIZE
+
+
+# A writer that stores to the receiver's memory itself. These use cma, which akv never does. They
+# show why, and they are all that a host can show of a path that is revoked `WITH_WRITER`.
+
+
+def test_destroying_the_receiving_agent_does_not_stop_a_living_writer_on_one_host(host):
+    """So no such path is given the engine's pages."""
+    receiver, writer = host(Host, DEFAULTS), host(Child, DEFAULTS, fill=1)
+    freeze_mid_copy(writer, receiver, connect(writer, receiver))
+    receiver.destroy()
+    assert receiver.count(1) < SIZE
+    writer.thaw()
+    writer.result()
+    assert receiver.count(1) == SIZE
+
+
+def test_a_write_that_fails_on_one_host_may_have_landed(host):
+    """An error is no evidence: it leaves a write in doubt, not unsubmitted."""
+    receiver, writer = host(Host, DEFAULTS), host(Child, DEFAULTS, fill=1)
+    handle = writer.prepare(writer.load(receiver.card()))
+    receiver.destroy()
+    assert write(writer, handle) == DISCONNECTED
+    assert receiver.count(1) == SIZE
 
 
 @pytest.mark.parametrize("first", ["writer", "receiver"])
@@ -258,195 +448,3 @@ def test_nothing_lands_on_one_host_once_both_agents_are_gone(host, new_port, fir
     receiver.open(new_port())
     linger(writer, receiver)
     assert receiver.count(0) == SIZE
-
-
-@pytest.mark.parametrize(("size", "piece"), [(4096, 8), (SIZE, 4096), (SIZE, SIZE)])
-def test_a_post_on_one_host_has_copied_everything_when_it_returns(host, size, piece):
-    """Destroying the sending agent frees the source here too: no peer reads from it later."""
-    receiver, writer = host(Host, DEFAULTS), host(Child, DEFAULTS, fill=1)
-    # Its status may still be pending, while UCX waits for an answer from the receiver.
-    assert writer.post(writer.prepare(connect(writer, receiver), size, piece)) in (DONE, PENDING)
-    assert receiver.count(1) == size
-    writer.destroy()
-    writer.fill(2)
-    assert stays_untouched(receiver)
-
-
-@pytest.mark.parametrize("end", ["kill", "destroy"])
-def test_a_failed_write_never_turns_into_done(host, end):
-    """A handle in doubt is polled again, and a later DONE would be reported as a whole grant."""
-    receiver, writer = host(Child, TCP), host(Host, TCP, fill=1)
-    remote = connect(writer, receiver)
-    handles = [writer.prepare(remote, size) for size in (64, SIZE, 64)]
-    assert {writer.post(handle) for handle in handles} == {PENDING}
-    assert receiver.count(1) == 0
-
-    getattr(receiver, end)()
-    successor = host(Host, TCP)
-    assert {finish(writer, handle) for handle in handles} == {DISCONNECTED}
-    other = connect(writer, successor)
-    for _ in range(100):  # writes that succeed reuse whatever the failed ones gave back
-        handle = writer.prepare(other, 64)
-        assert write(writer, handle, successor) == DONE
-        writer.release(handle)
-        assert {writer.check(handle) for handle in handles} == {DISCONNECTED}
-
-
-@both_paths
-@pytest.mark.parametrize("used", [False, True], ids=["at first contact", "later"])
-def test_a_frozen_receiver_holds_up_no_call_and_no_other_peer(host, config, used):
-    """One thread serves every peer, so a call that waited for one would stop them all."""
-    frozen, healthy = host(Child, config), host(Host, config)
-    writer = host(Child, config, fill=1)  # so that a call that hangs fails the test in time
-    card = frozen.card()
-    remote = connect(writer, frozen) if used else None
-    frozen.freeze()
-
-    remote = remote or writer.load(card)
-    handle = writer.prepare(remote)
-    # On one host, a used connection may need nothing from the receiver.
-    expected = (DONE, PENDING) if used and config == DEFAULTS else (PENDING,)
-    assert writer.post(handle) in expected
-    assert write(writer, writer.prepare(connect(writer, healthy)), healthy) == DONE
-    assert healthy.count(1) == SIZE
-    assert writer.check(handle) in expected
-    writer.release(handle)
-    writer.unload(remote)
-    writer.destroy()
-
-
-def test_a_frozen_writer_holds_up_no_other_writer(host):
-    """A receiver keeps serving its other peers with half a message from one of them."""
-    receiver, frozen, healthy = host(Host, TCP), host(Child, TCP, fill=1), host(Host, TCP, fill=2)
-    stall(frozen, receiver, connect(frozen, receiver))
-    frozen.freeze()
-    linger(receiver)
-    assert receiver.count(1) < SIZE
-    assert write(healthy, healthy.prepare(connect(healthy, receiver)), receiver) == DONE
-    assert receiver.count(2) == SIZE
-
-
-@pytest.mark.parametrize(
-    ("ours", "theirs", "environment", "unaided"),
-    [
-        pytest.param(DEFAULTS, DEFAULTS, None, SIZE, id="neither"),
-        pytest.param(TCP, DEFAULTS, None, 0, id="the receiver"),
-        pytest.param(DEFAULTS, TCP, None, 0, id="the writer"),
-        pytest.param(TCP, DEFAULTS, "all", SIZE, id="the receiver, overridden"),
-        pytest.param(DEFAULTS, DEFAULTS, "tcp", 0, id="the environment"),
-    ],
-)
-def test_asking_for_tcp_keeps_a_writer_out_of_our_memory_unless_the_environment_differs(
-    host, monkeypatch, ours, theirs, environment, unaided
-):
-    """Rotation alone revokes only on TCP, and akv knows the path only from these two settings."""
-    writer = host(Child, theirs, fill=1)
-    if environment:
-        monkeypatch.setenv("UCX_TLS", environment)
-    receiver = host(Host, ours)
-    handle = writer.prepare(connect(writer, receiver))
-    state = writer.post(handle)
-    linger(writer)
-    assert receiver.count(1) == unaided
-    assert finish(writer, handle, receiver, state=state) == DONE
-    assert receiver.count(1) == SIZE
-
-
-# What does not stop a write
-
-
-def test_releasing_a_pending_handle_does_not_stop_its_write(host):
-    """akv keeps every handle until it has proof, and never takes a release for a cancellation."""
-    receiver, writer = host(Host, TCP), host(Host, TCP, fill=1)
-    writer.release(stall(writer, receiver, connect(writer, receiver)))
-    until(lambda: receiver.memory[-1] == 1 and receiver.count(1) == SIZE, writer, receiver)
-
-
-@both_paths
-@pytest.mark.parametrize("action", ["deregisters", "removes the writer"])
-def test_a_receiver_that_deregisters_or_removes_the_writer_does_not_stop_it(host, config, action):
-    """Neither call settles a grant: memory in doubt stays held and registered."""
-    receiver, writer = host(Host, config), host(Child, config, fill=1)
-    known_as = receiver.load(writer.card())
-    remote = connect(writer, receiver)
-    handle = (stall if config == TCP else freeze_mid_copy)(writer, receiver, remote)
-
-    if action == "deregisters":
-        receiver.deregister()
-    else:
-        receiver.unload(known_as)
-    assert receiver.count(1) < SIZE
-    writer.thaw()
-    state = PENDING if config == TCP else writer.result()
-    assert finish(writer, handle, receiver, state=state) == DONE
-    assert receiver.count(1) == SIZE
-
-
-def test_removing_the_receiver_loses_the_evidence_but_does_not_stop_the_write(host):
-    """A writer unloads a peer only when no write to it is in doubt."""
-    receiver, writer = host(Host, TCP), host(Host, TCP, fill=1)
-    remote = connect(writer, receiver)
-    handle = stall(writer, receiver, remote)
-    writer.unload(remote)
-    assert writer.check(handle) == "nixlNotFoundError"
-    until(lambda: receiver.memory[-1] == 1 and receiver.count(1) == SIZE, writer, receiver)
-    assert writer.check(handle) == "nixlNotFoundError"
-
-
-@pytest.mark.parametrize("end", ["kill", "destroy"])
-def test_buffered_bytes_land_after_their_writer_has_gone(host, end):
-    """Neither a writer's death nor its own revocation settles a grant without a rotation."""
-    receiver, writer = host(Host, TCP), host(Child, TCP, fill=1)
-    assert writer.post(writer.prepare(connect(writer, receiver))) == PENDING
-    getattr(writer, end)()
-    assert receiver.count(1) == 0
-    until(lambda: receiver.memory[0] == 1, receiver)
-
-
-def test_destroying_the_receiving_agent_does_not_stop_a_living_writer_on_one_host(host):
-    """On this path a frozen writer holds its grants until it resumes or exits."""
-    receiver, writer = host(Host, DEFAULTS), host(Child, DEFAULTS, fill=1)
-    freeze_mid_copy(writer, receiver, connect(writer, receiver))
-    receiver.destroy()
-    assert receiver.count(1) < SIZE
-    writer.thaw()
-    writer.result()
-    assert receiver.count(1) == SIZE
-
-
-def test_a_write_that_fails_on_one_host_may_have_landed(host):
-    """An error is no evidence: it leaves a write in doubt, not unsubmitted."""
-    receiver, writer = host(Host, DEFAULTS), host(Child, DEFAULTS, fill=1)
-    handle = writer.prepare(writer.load(receiver.card()))
-    receiver.destroy()
-    assert write(writer, handle) == DISCONNECTED
-    assert receiver.count(1) == SIZE
-
-
-@pytest.mark.parametrize("loaded", ["before", "after"])
-@pytest.mark.parametrize("process", ["the same", "another"])
-def test_an_unused_connection_reaches_a_later_agent_on_the_same_port(
-    host, new_port, process, loaded
-):
-    """A grant needs a probe that landed before its agent retired, and no card is loaded twice."""
-    port = new_port()
-    receiver, writer = host(Child, TCP, port), host(Host, TCP, fill=1)
-    card = receiver.card()
-    if loaded == "before":
-        remote = writer.load(card)
-        linger(writer)  # its greeting goes unread, so the port is free as soon as it closes
-
-    receiver.destroy()
-    if process == "the same":
-        receiver.open(port)
-    else:
-        receiver = host(Child, TCP, port)
-    assert receiver.card().address == card.address, "the stray write must hit memory meant for it"
-    if loaded == "after":
-        remote = writer.load(card)
-
-    # Nothing tells the writer that this is not the agent on the card.
-    assert write(writer, writer.prepare_probe(remote), receiver) == DONE
-    assert receiver.count(0) == SIZE  # which is why a probe has no bytes
-    assert write(writer, writer.prepare(remote), receiver) == DONE
-    assert receiver.count(1) == SIZE

@@ -1,4 +1,4 @@
-"""NIXL agents with nothing of akv around them, in this process or in one to freeze or kill.
+"""NIXL agents with no runtime around them, in this process or in one to freeze or kill.
 
 No agent has a progress thread, so each moves only while a test calls into it.
 """
@@ -15,14 +15,21 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
+import akv_nixl
+from akv.backends import Region, TransportSpec
+from akv.copy.sockets import FramedSocket
+from akv_nixl import agent
 from akv_nixl.library import bindings
+from akv_nixl.polling import BUSY
 from tests.support.forks import forks, preload
 
 preload("pytest", __name__)  # a child imports `__main__` again
 
-TCP, DEFAULTS = "TLS=tcp", ""
+TCP = "SHM_DEVICES="  # as akv sets it. With loopback for its one device, that leaves TCP
+DEFAULTS = ""  # within a host, UCX then chooses cma
 DONE, PENDING = "done", "pending"  # any other state is the name of NIXL's exception
 SIZE = 16 << 20  # several times what Linux buffers for a socket that is not being read
 PATIENCE = 30
@@ -123,6 +130,32 @@ class Host:
                 raise
             return type(error).__name__
         return {_nixl.NIXL_SUCCESS: DONE, _nixl.NIXL_IN_PROG: PENDING}[status]
+
+
+class AkvInlet(Host):
+    """A `Host` that only receives, with the agent that akv makes for its "nixl" path."""
+
+    def open(self, port):
+        options = {"engine_config": f"TCP_PORT_RANGE={port},{self._config}".rstrip(",")}
+        [path] = akv_nixl.create(TransportSpec(uuid.uuid4().hex, "cpu", 0, True, options)).paths
+        self._agent = path.open_inlet([Region(self.memory.ctypes.data, len(self.memory))])
+        ours, theirs = socket.socketpair()
+        with ours, theirs:  # an inlet drives its agent only for a writer that says it is busy
+            FramedSocket(theirs).send(BUSY)
+            self._agent.accept(FramedSocket(ours)).poll({}.get)
+
+    def card(self):
+        card = msgspec.msgpack.decode(self._agent.metadata, type=agent.Card)
+        return Card(card.agent, self.memory.ctypes.data)
+
+    def progress(self):
+        if self._agent is not None:
+            self._agent.progress()
+
+    def destroy(self):
+        if self._agent is not None:
+            self._agent.close()
+            self._agent = None
 
 
 class Child:
