@@ -94,10 +94,10 @@ class Ticket(_Keyed, frozen=True, kw_only=True, forbid_unknown_fields=True):
             force_setattr(self, "source", tuple(map(_plain_address, self.source)))
         else:
             force_setattr(self, "source", _plain_address(self.source))
-        endpoints = endpoints_of(self)
-        if len({endpoint.address for endpoint in endpoints}) < len(endpoints):
+        repeats, unbound = _flaws_of(self.source)
+        if repeats:
             raise TicketError(f"{self} lists a source twice")
-        if any(endpoint.port == 0 for endpoint in endpoints):
+        if unbound:
             raise AddressError(f"{self} names port 0 as its source: pass runtime.endpoint")
 
     def to_dict(self) -> dict[str, Any]:
@@ -132,8 +132,18 @@ def _parse_all(sources: str | tuple[str, ...]) -> tuple[Endpoint, ...]:
     return tuple(map(Endpoint.parse, sources if isinstance(sources, tuple) else [sources]))
 
 
+@lru_cache(maxsize=1024)
+def _flaws_of(sources: str | tuple[str, ...]) -> tuple[bool, bool]:
+    """Whether an address is there twice, and whether one has port 0."""
+    endpoints = _parse_all(sources)
+    repeats = len({endpoint.address for endpoint in endpoints}) < len(endpoints)
+    return repeats, any(endpoint.port == 0 for endpoint in endpoints)
+
+
 def is_count(value: Any) -> bool:
     """Whether `value` is a whole number that a message can carry. NumPy's integers count."""
+    if type(value) is int:
+        return 0 <= value <= MAX_COUNT
     whole = isinstance(value, (int, Integral)) and not isinstance(value, bool)
     return whole and 0 <= int(value) <= MAX_COUNT
 

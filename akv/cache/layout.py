@@ -2,7 +2,7 @@
 
 import math
 from functools import cached_property
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 from msgspec import Meta, Struct
@@ -18,6 +18,7 @@ NO_PAGE = -1
 """Stands in a page table where there is no page: under a prefix, or behind a window."""
 
 MAX_GROUPS, MAX_BUFFERS, MAX_AXES, MAX_NAME = 256, 4096, 16, 128
+_SHORT = 48  # NumPy takes longer to start on an array than Python does for so many elements
 
 # The bounds keep a peer's layout inside 64-bit arithmetic.
 Index = Annotated[int, Meta(ge=0, lt=2**31)]
@@ -162,9 +163,23 @@ class Layout(_Data, frozen=True, dict=True):
     def size(self, tables: Tables) -> int:
         """The bytes of the pages in `tables`."""
         return sum(
-            group.page_bytes * int(np.count_nonzero(table != NO_PAGE))
+            group.page_bytes * len(present(table))
             for group, table in zip(self.groups, tables, strict=False)
         )
+
+
+def bounds(numbers: NDArray[np.integer[Any]]) -> tuple[int, int]:
+    """Return the least and the greatest, or zeros if there are none."""
+    if len(numbers) > _SHORT:
+        return int(numbers.min()), int(numbers.max())
+    listed = numbers.tolist() or [0]
+    return min(listed), max(listed)
+
+
+def present(table: Ints) -> Ints:
+    """Return the pages of a table, without `NO_PAGE`."""
+    least = table.min() if len(table) > _SHORT else min(table.tolist(), default=0)
+    return table if least > NO_PAGE else table[table != NO_PAGE]
 
 
 def stale_tokens(history: int, size: int | None, window: int | None, sinks: int) -> Span | None:

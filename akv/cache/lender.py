@@ -7,11 +7,12 @@ import anyio
 import numpy as np
 from numpy.typing import NDArray
 
-from akv.cache.layout import NO_PAGE, Ints, Tables
+from akv.cache.layout import Ints, Tables, bounds, present
 from akv.errors import ConfigError, PageBusyError, PageError
 from akv.ticket import is_count
 
 _WRITING = -1
+_ONE = np.array(1, np.int32)  # NumPy would convert a plain number for each call
 
 
 MAX_DOMAIN = 255
@@ -64,12 +65,12 @@ class Lender:
 
     def lease(self, tables: Tables, *, writes: bool) -> Lease:
         """Lease all pages of `tables` or none of them. Pages to be written must be distinct."""
-        lease = Lease(tuple(table[table != NO_PAGE] for table in tables), writes)
+        lease = Lease(tuple(map(present, tables)), writes)
         for space, pages in zip(self.spaces, lease.tables, strict=False):
             _check_free(space, pages, writes=writes)
         for space, pages in zip(self.spaces, lease.tables, strict=False):
             # Assignment counts a page that is listed twice once, here and on release alike.
-            space.readers[pages] = _WRITING if writes else space.readers.take(pages) + 1
+            space.readers[pages] = _WRITING if writes else space.readers[pages] + _ONE
         self._leases.add(lease)
         return lease
 
@@ -78,7 +79,7 @@ class Lender:
             raise RuntimeError("released a lease that is not held")
         self._leases.remove(lease)
         for space, pages in zip(self.spaces, lease.tables, strict=False):
-            space.readers[pages] = 0 if lease.writes else space.readers.take(pages) - 1
+            space.readers[pages] = 0 if lease.writes else space.readers[pages] - _ONE
         self.notify()
 
     def count(self) -> int:
@@ -113,13 +114,13 @@ class Lender:
 
 
 def _check_free(space: Space, pages: Ints, *, writes: bool) -> None:
-    if np.count_nonzero(usable := space.usable.take(pages)) < len(pages):
+    if 0 in (usable := space.usable[pages]).tobytes():
         raise PageError(
             f"page {pages[usable.argmin()]}{space.label} is not mapped, or is being shrunk away"
         )
-    readers = space.readers.take(pages)
-    if np.count_nonzero(busy := readers if writes else readers == _WRITING):
-        at = np.flatnonzero(busy)[0]
+    least, greatest = bounds(readers := space.readers[pages])
+    if least == _WRITING or (writes and greatest):
+        at = np.flatnonzero(readers if writes else readers == _WRITING)[0]
         use = (
             "written by a receive or a fetch"
             if readers[at] == _WRITING

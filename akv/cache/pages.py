@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from akv.cache.layout import NO_PAGE, GroupLayout, Ints, Layout, Tables, without
+from akv.cache.layout import NO_PAGE, GroupLayout, Ints, Layout, Tables, bounds, without
 from akv.cache.lender import Space
 from akv.errors import PageError
 from akv.ticket import is_count
@@ -52,9 +52,9 @@ def page_numbers(table: Table, group: GroupLayout, entries: int | None = None) -
     if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
         raise PageError(f"pages must be a flat sequence of integers, not {reprlib.repr(table)}")
     given = given[:entries]
-    outside = (given < NO_PAGE) | (given >= group.pages)
-    if np.count_nonzero(outside):
-        at = outside.argmax()
+    least, greatest = bounds(given)
+    if least < NO_PAGE or greatest >= group.pages:
+        at = ((given < NO_PAGE) | (given >= group.pages)).argmax()
         raise PageError(
             f"page {given[at]} at position {at}{label(group)} is out of range: "
             f"the cache has pages 0 to {group.pages - 1}"
@@ -69,7 +69,8 @@ def page_table(table: Table, group: GroupLayout, history: int, have: int, stop: 
     """
     numbers = page_numbers(table, group, group.pages_for(stop))
     stale = group.stale(history)
-    for needed in (group.entries(*span) for span in without((have, stop), stale)):
+    for span in without((have, stop), stale):
+        needed = group.entries(*span)
         if len(numbers) < needed.stop:
             size = f" of {group.page_tokens}" if group.page_tokens else ""
             prefix = ", counting those of the prefix" if have else ""
@@ -77,9 +78,9 @@ def page_table(table: Table, group: GroupLayout, history: int, have: int, stop: 
                 f"too few pages{label(group)}: {stop} tokens need {group.pages_for(stop)} pages"
                 f"{size}{prefix}, and {len(numbers)} were given"
             )
-        if np.count_nonzero(missing := numbers[needed] == NO_PAGE):
+        if bounds(numbers[needed])[0] == NO_PAGE:
             raise PageError(
-                f"page {NO_PAGE} (NO_PAGE) at position {needed.start + missing.argmax()}"
+                f"page {NO_PAGE} (NO_PAGE) at position {needed.start + numbers[needed].argmin()}"
                 f"{label(group)} is out of range: tokens there need a page"
             )
     if stale is not None:
@@ -123,7 +124,7 @@ def destination_tables(
 
 
 def check_distinct(tables: Sequence[Ints], spaces: Sequence[Space]) -> None:
-    for space in dict.fromkeys(spaces):
+    for space in dict.fromkeys(spaces) if sum(map(len, tables)) > 1 else ():
         sharing = [table for table, its in zip(tables, spaces, strict=True) if its is space]
         if sum(map(len, sharing)) < 2:
             continue

@@ -7,6 +7,7 @@ and a long one is a single call that releases it once.
 import ctypes
 import itertools
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -136,4 +137,9 @@ def _copy_rows(run: Run, skip: int, count: int, row: int, *, gather: bool) -> No
 
 
 def _view(address: int, shape: tuple[int, ...], strides: tuple[int, ...], row: int) -> NDArray[Any]:
-    return np.ndarray(shape, f"V{row}", _MEMORY, address - _ORIGIN, strides)
+    return np.ndarray(shape, _opaque(row), _MEMORY, address - _ORIGIN, strides)
+
+
+@lru_cache(maxsize=256)
+def _opaque(size: int) -> np.dtype[np.void]:
+    return np.dtype(f"V{size}")

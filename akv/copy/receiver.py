@@ -6,7 +6,7 @@ It starts no thread, does no I/O of its own and reads no clock, so the simulatio
 from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Protocol, cast
 
 import msgspec
@@ -52,10 +52,12 @@ class _Job:
     small: bool
     placed: int
     layer: int | None = None  # the lowest that was last reported as lacking, if it is followed
+    described: Copy | None = None
 
-    @cached_property
+    @property
     def destination(self) -> Copy:
-        return self.order.destination()
+        self.described = self.described or self.order.destination()
+        return self.described
 
 
 @dataclass(eq=False)

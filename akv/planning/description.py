@@ -1,9 +1,8 @@
 """The description of one side of a copy, and how it is cut into chunks."""
 
-import itertools
 import sys
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -22,13 +21,17 @@ class Copy:
         blocks: Each with the layer of each of its bases, which must rise.
     """
 
-    def __init__(self, blocks: Iterable[tuple[Block, list[int]]]) -> None:
-        # The largest goes last, so that layers are complete one after another as it travels.
-        ordered = sorted(blocks, key=lambda each: each[0].size)
-        self.blocks = [block for block, _ in ordered]
-        self._layers = [layers for _, layers in ordered]
-        self._starts = [0, *itertools.accumulate(block.size for block in self.blocks)]
-        self.size = self._starts[-1]
+    def __init__(self, blocks: list[tuple[Block, list[int]]]) -> None:
+        if len(blocks) > 1:  # the largest goes last, so that layers are completed as it travels
+            blocks = sorted(blocks, key=lambda each: each[0].size)
+        self.blocks: list[Block] = []
+        self._layers: list[list[int]] = []
+        self._starts, self.size = [0], 0
+        for block, layers in blocks:
+            self.size += block.size
+            self.blocks.append(block)
+            self._layers.append(layers)
+            self._starts.append(self.size)
 
     def cut(self, start: int, limit: int) -> int:
         """Return where a chunk of at most `limit` bytes stops. It splits as little as it can."""

@@ -4,7 +4,7 @@ import itertools
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -18,7 +18,11 @@ DESTINATION: Side = 1
 
 MAX_OFFSETS = 1 << 20
 """Bounds the description of one grant, and its message."""
-_KEPT_FAMILIES = 1024
+_KEPT = 1024  # entries in each of a leg's tables of what it has worked out
+_KEPT_STEPS = 64  # a longer piece takes far longer to move than to compile
+
+_K = TypeVar("_K")
+_V = TypeVar("_V")
 
 
 class Pair(NamedTuple):
@@ -41,6 +45,19 @@ class Piece(NamedTuple):
     @property
     def cells(self) -> int:
         return self.stop_cell - self.first_cell
+
+
+class _Recipe(NamedTuple):
+    """All of one block that does not depend on the page numbers."""
+
+    entries: slice | Ints  # of the page table, one for each step
+    stride: Ints  # of a page
+    within: Ints  # where each step starts in its page
+    pattern: Ints | None  # of a step's fragments, if it has several
+    by_pattern: bool  # that axis is the outer one, so that consecutive pages stay neighbours
+    bases: Ints
+    width: int
+    layers: list[int]
 
 
 class Leg:
@@ -66,7 +83,9 @@ class Leg:
         self._before = [0, *itertools.accumulate(each.cell_bytes for each, _ in self._members)]
         self._by_token = layouts[SOURCE].buffers[pairs[0].source].token_stride is not None
         self._page_cells = [(self._by_token and g.page_tokens) or 1 for g in self.groups]
+        self._windowed = any(group.window for group in self.groups)
         self._kept: dict[tuple[int, int, int], list[Family]] = {}
+        self._recipes: dict[tuple[Side, Piece], list[_Recipe]] = {}
 
         # A step is the most cells that lie within one page on both sides.
         self._step = step = min(self._page_cells)
@@ -80,6 +99,9 @@ class Leg:
         What either side calls stale is left out. With other page sizes that differs, but it all
         lies between the sinks and the window.
         """
+        if not self._windowed:
+            first, last = self._cells(start, tokens), self._cells(stop, tokens)
+            return [Piece(self.number, *pairs, first, last)] if first < last else []
         stale = [span for group in self.groups if (span := group.stale(tokens))]
         gap = (min(first for first, _ in stale), max(last for _, last in stale)) if stale else None
         spans = [[self._cells(end, tokens) for end in span] for span in without((start, stop), gap)]
@@ -117,7 +139,8 @@ class Leg:
     def cut(self, piece: Piece) -> list[Piece]:
         """Return pieces of at most `MAX_OFFSETS`."""
         leg, first, stop, start, end = piece
-        most = self._most_cells
+        if end - start <= (most := self._most_cells):
+            return [piece]
         return [Piece(leg, first, stop, at, min(at + most, end)) for at in range(start, end, most)]
 
     def estimate_ranges(self, piece: Piece, source_runs: Sequence[int], tables: Tables) -> int:
@@ -139,28 +162,48 @@ class Leg:
             for geometry, _, layers in self._families(piece, self._step)
         )
 
-    def blocks(self, side: Side, piece: Piece, pages: Ints) -> Iterator[tuple[Block, list[int]]]:
+    def blocks(self, side: Side, piece: Piece, pages: Ints) -> list[tuple[Block, list[int]]]:
         """Describe one side of `piece`. Each block comes with the layers of its bases."""
+        if (recipes := self._recipes.get((side, piece))) is None:
+            recipes = list(self._compile(side, piece))
+            if piece.cells <= _KEPT_STEPS * self._step:
+                _keep(self._recipes, (side, piece), recipes)
+        described = []
+        for entries, stride, within, pattern, by_pattern, bases, width, layers in recipes:
+            offsets = pages[entries] * stride + within
+            if pattern is not None:
+                offsets = pattern[:, None] + offsets if by_pattern else offsets[:, None] + pattern
+            described.append((Block(bases, offsets.ravel(), width), layers))
+        return described
+
+    def _compile(self, side: Side, piece: Piece) -> Iterator[_Recipe]:
         size = self._page_cells[side]
         first = piece.first_cell // size
         for cells, starts in self._segments(piece):
-            page: Ints
+            entries: slice | Ints
             cell: Ints | int
             if isinstance(starts, range) and (len(starts) == 1 or starts.step == size):
-                page, cell = pages[starts.start // size - first :][: len(starts)], starts[0] % size
+                position, cell = divmod(starts.start, size)
+                entries = slice(position - first, position - first + len(starts))
             else:
+                listed = starts
                 if isinstance(starts, range):
-                    starts = np.arange(starts.start, starts.stop, starts.step)
-                position, cell = np.divmod(starts, size)
-                page = pages[position - first]
+                    listed = np.arange(starts.start, starts.stop, starts.step)
+                positions, cell = np.divmod(listed, size)
+                entries = positions - first
             for geometry, bases, layers in self._families(piece, cells):
                 width, pattern = pattern_of(geometry, cells, side)
-                base = page * geometry.page_strides[side] + cell * geometry.cell_strides[side]
-                if self._steps_adjoin(geometry, cells):  # so consecutive pages stay neighbours
-                    offsets = pattern[:, None] + base
-                else:
-                    offsets = base[:, None] + pattern
-                yield Block(bases[side], offsets.ravel(), width), layers
+                single = len(pattern) == 1
+                yield _Recipe(
+                    entries,
+                    np.array(geometry.page_strides[side]),
+                    np.array(cell * geometry.cell_strides[side] + (pattern[0] if single else 0)),
+                    None if single else pattern,
+                    self._steps_adjoin(geometry, cells),
+                    bases[side],
+                    width,
+                    layers,
+                )
 
     def _cells(self, tokens: int, total: int) -> int:
         """How many cells the first `tokens` of `total` complete."""
@@ -176,9 +219,7 @@ class Leg:
             for geometry, member in self._members[piece.first_pair : piece.stop_pair]:
                 alike.setdefault(geometry, []).append(member)
             families = [each for some in alike.items() for each in families_of(*some, cells)]
-            if len(self._kept) >= _KEPT_FAMILIES:
-                self._kept.clear()
-            self._kept[key] = families
+            _keep(self._kept, key, families)
         return families
 
     def _steps_adjoin(self, geometry: Geometry, cells: int) -> bool:
@@ -215,6 +256,12 @@ def count_runs(pages: Ints) -> int:
         return 1
     steps = pages[1:] - pages[:-1]
     return int(np.count_nonzero((steps != 1) & (steps != 0))) + 1
+
+
+def _keep(table: dict[_K, _V], key: _K, value: _V) -> None:
+    if len(table) >= _KEPT:
+        table.clear()
+    table[key] = value
 
 
 def _count(geometry: Geometry, cells: int) -> int:

@@ -34,11 +34,10 @@ class Route:
 
     def describe(self, side: Side, pieces: Sequence[Piece], pages: Sequence[Ints]) -> Copy:
         """Describe one side of the copy of `pieces`. Any thread may call this."""
-        return Copy(
-            block
-            for piece, some in zip(pieces, pages, strict=True)
-            for block in self.legs[piece.leg].blocks(side, piece, some)
-        )
+        blocks = []
+        for piece, some in zip(pieces, pages, strict=True):
+            blocks += self.legs[piece.leg].blocks(side, piece, some)
+        return Copy(blocks)
 
 
 def obstacles(source: Layout, destination: Layout) -> list[str]:

@@ -44,7 +44,7 @@ class Admission:
         claim_timeout: float,
         timeout: float | None,
     ) -> Transfer:
-        admit = self._sending(ticket, receivers, claim_timeout, timeout)
+        driver, admit = self._driver(), self._sending(ticket, receivers, claim_timeout, timeout)
         layout = self._cache._layout
         tables = source_tables(pages, layout, ticket.tokens)
         whole = Portion(tables, tables, layout.layers, ticket.tokens, payload.encode(aux))
@@ -53,9 +53,9 @@ class Admission:
         def make(number: int) -> Transfer:
             return Transfer(ticket, "send", partial(self._cancel, number))
 
-        with self._driver().step():  # one step, so that the offer leaves with it
-            transfer, number = self._start(admit, self._lease(tables), make)
-            self._offer(number, whole, marked)
+        with driver.step():  # one step, so that the offer leaves with it
+            transfer, number = self._start(driver, admit, self._lease(tables), make)
+            self._offer(driver, number, whole, marked)
         return transfer
 
     def stream(
@@ -65,8 +65,8 @@ class Admission:
             cancel, feed = partial(self._cancel, number), partial(self._feed, number)
             return Stream(ticket, cancel, self._cache._layout, feed)
 
-        admit = self._sending(ticket, receivers, claim_timeout, timeout)
-        return self._start(admit, self._lease(()), make)[0]
+        driver, admit = self._driver(), self._sending(ticket, receivers, claim_timeout, timeout)
+        return self._start(driver, admit, self._lease(()), make)[0]
 
     def receive(
         self,
@@ -97,7 +97,7 @@ class Admission:
             checked=checked,
             turn=turn,
         )
-        transfer, number = self._start(admit, self._lease(tables, writes=True), make)
+        transfer, number = self._start(driver, admit, self._lease(tables, writes=True), make)
         if marked is not None:
             driver.after_device(number, marked, partial(Core.ready, transfer=number))
         return transfer
@@ -109,7 +109,7 @@ class Admission:
             return Transfer(ticket, intent.name.lower(), partial(self._cancel, number))
 
         turn = self._ledger.turn("receive", _ticket(ticket)) if intent is Intent.DECLINE else 0
-        self._driver()
+        driver = self._driver()
         admit = partial(
             Core.receive,
             ticket=_ticket(ticket),
@@ -119,12 +119,11 @@ class Admission:
             turn=turn,
             timeout=deadline(timeout),
         )
-        return self._start(admit, self._lease(()), make)[0]
+        return self._start(driver, admit, self._lease(()), make)[0]
 
     def _sending(
         self, ticket: Ticket, receivers: int, claim_timeout: float, timeout: float | None
     ) -> Callable[[Core], int]:
-        self._driver()
         if not is_count(receivers) or receivers < 1:
             raise ConfigError(f"receivers must be an integer of at least 1, not {receivers!r}")
         return partial(
@@ -136,9 +135,9 @@ class Admission:
         )
 
     def _start(
-        self, admit: Callable[[Core], int], lease: Lease, make: Callable[[int], _T]
+        self, driver: Driver, admit: Callable[[Core], int], lease: Lease, make: Callable[[int], _T]
     ) -> tuple[_T, int]:
-        with self._driver().step() as core:
+        with driver.step() as core:
             try:
                 number = admit(core)
             except Exception:
@@ -151,11 +150,11 @@ class Admission:
         marked = self._mark(portion.tables)
         if any(map(len, portion.added)):
             self._ledger.add(number, self._lease(portion.added))
-        self._offer(number, portion, marked)
+        self._offer(self._driver(), number, portion, marked)
 
-    def _offer(self, number: int, portion: Portion, marked: Mark | None) -> None:
+    def _offer(self, driver: Driver, number: int, portion: Portion, marked: Mark | None) -> None:
         (tables, _, layers, tokens, aux), trace = portion, self._ledger.trace_of(number)
-        self._driver().after_device(
+        driver.after_device(
             number, marked, lambda core: core.offer(number, tables, layers, tokens, aux, trace)
         )
 

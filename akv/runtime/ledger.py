@@ -72,8 +72,9 @@ class Ledger:
     def add(self, number: int, lease: Lease) -> None:
         """Keep more pages for a transfer that is open."""
         entry = self.entries[number]
-        pairs = zip(self._cache._layout.groups, lease.tables, strict=False)
-        size = sum(group.page_bytes * len(pages) for group, pages in pairs)
+        size = 0
+        for group, pages in zip(self._cache._layout.groups, lease.tables, strict=False):
+            size += group.page_bytes * len(pages)
         entry.leases.append(lease)
         entry.size += size
         self._tally.leased_bytes += size
