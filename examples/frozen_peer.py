@@ -1,5 +1,8 @@
 """Freeze a prefill worker in the middle of a write, and watch what becomes of the pages.
 
+Within one host a writer fills shared slots, and only the receiver stores to its own pages. So the
+pages can go to another request while the writer is still frozen.
+
 Usage: python examples/frozen_peer.py
 """
 
@@ -11,13 +14,14 @@ import signal
 import sys
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 
 import akv
 
 SCOPE = akv.Scope(model="toy", revision="1")
 PAGES, TOKENS = 160, 16  # a page is 1 MiB
-LONG, SHORT = 128 * TOKENS, 16 * TOKENS
+LONG = 128 * TOKENS
 
 
 def make_cache(value):
@@ -26,13 +30,16 @@ def make_cache(value):
 
 
 def prefill(pipe, value):
-    """A worker whose pages all hold `value`. It sends whichever tickets it is given."""
+    """A worker whose pages all hold `value`. It sends each ticket, and says how that ended."""
 
     async def serve():
         async with akv.Runtime(make_cache(value)[1], SCOPE) as runtime:
             pipe.send(runtime.endpoint)
             while ticket := await asyncio.to_thread(pipe.recv):
-                runtime.send(akv.Ticket.from_dict(ticket), range(ticket["tokens"] // TOKENS))
+                send = runtime.send(akv.Ticket.from_dict(ticket), range(LONG // TOKENS))
+                (outcome,) = await asyncio.gather(send, return_exceptions=True)
+                await send.released()
+                pipe.send(type(outcome).__name__)
 
     asyncio.run(serve())
 
@@ -69,10 +76,11 @@ async def freeze_mid_write(runtime, pool, memory, pid, pipe, source):
             await asyncio.sleep(0.001)
         os.kill(pid, signal.SIGSTOP)
         await asyncio.to_thread(os.waitpid, pid, os.WUNTRACED)
-        if (memory[0, 0, pages, 0, 0] != memory[-1, -1, pages, -1, -1]).any():  # half a page
+        await asyncio.sleep(0.5)
+        if not receive.done():  # what was in the slots has been placed, and some is still missing
             return receive, pages
         os.kill(pid, signal.SIGCONT)
-        await receive.released()
+        await asyncio.to_thread(pipe.recv)
     sys.exit("no write was caught halfway")
 
 
@@ -80,32 +88,32 @@ async def main(pid, slow, healthy):
     memory, cache = make_cache(0)
     pool, sources = akv.PagePool(cache), [slow.recv(), healthy.recv()]
 
-    def landed(pages):
-        return (memory[:, :, pages] == 1).sum() / 2**20
-
     async with akv.Runtime(cache, SCOPE) as runtime:
         receive, pages = await freeze_mid_write(runtime, pool, memory, pid, slow, sources[0])
-        print(f"1. A writer is frozen with {(early := landed(pages)):.1f} of 128 MiB written.")
+        arrived, (path,) = np.count_nonzero(memory) / 2**20, runtime.statistics().paths
+        print(f"1. A writer is frozen with {arrived:.1f} of 128 MiB delivered, over {path}.")
         (outcome,) = await asyncio.gather(receive, return_exceptions=True)
         check(isinstance(outcome, akv.TransferTimeoutError), f"2. The request fails: {outcome}")
 
-        await asyncio.sleep(4)  # longer than any timeout that a cautious engine might trust
-        check(pool.free_pages == PAGES - 128, f"3. Its pages stay held: {runtime.held()[0]}")
-
-        ticket = akv.Ticket("short", source=sources[1], tokens=SHORT)
-        healthy.send(ticket.to_dict())
-        await runtime.receive(ticket, others := await pool.allocate(tokens=SHORT))
-        check(not set(others) & set(pages), "4. Another request is served from the same pool.")
-
-        os.kill(pid, signal.SIGCONT)
         await receive.released()
-        late = landed(pages) - early
-        check(late > 0, f"5. The writer thaws, and {late:.1f} MiB land late in the held pages.")
-        intact = (memory[:, :, others] == 2).all() and landed(range(PAGES)) == landed(pages)
-        check(intact, "6. No other page is touched, and the other request's bytes are right.")
+        returned = pool.free_pages == PAGES and not runtime.held()
+        check(returned, "3. Its pages come back while the writer is frozen, and nothing is held.")
+
+        ticket = akv.Ticket("next", source=sources[1], tokens=LONG)
+        healthy.send(ticket.to_dict())
+        await runtime.receive(ticket, others := await pool.allocate(tokens=LONG))
+        reused = len(set(others) & set(pages))
+        check(reused, f"4. Another worker's request is received into {reused} of those pages.")
+
+        before = memory.copy()
+        os.kill(pid, signal.SIGCONT)
+        ending = await asyncio.to_thread(slow.recv)
+        print(f"5. The writer thaws, and its send ends with a {ending}.")
+        intact = np.array_equal(memory, before) and (memory[:, :, others] == 2).all()
+        check(intact, "6. It has touched no page, and the other request's bytes are right.")
 
         pool.free(others)
-        check(pool.free_pages == PAGES, f"7. The writer has reported: all {PAGES} pages are free.")
+        check(pool.free_pages == PAGES, f"7. That request ends, and all {PAGES} pages are free.")
 
 
 if __name__ == "__main__":

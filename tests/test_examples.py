@@ -80,9 +80,11 @@ def test_speculative_fails_when_the_drafters_cache_is_lost_though_the_text_is_ri
     assert "NOT TRUE: Every round accepts as many drafts." in done.stderr
 
 
-def test_a_frozen_peers_late_write_harms_nobody():
+def test_a_frozen_peer_holds_no_page_and_harms_nobody_when_it_thaws():
     done = example("frozen_peer.py")
     assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.splitlines()[0].endswith("over shared-slots.")
+    assert "its send ends with a TransferTimeoutError" in done.stdout
     assert done.stdout.splitlines()[-1].endswith("all 160 pages are free.")
 
 

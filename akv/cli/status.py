@@ -93,7 +93,7 @@ async def _ask(caller: Caller, question: Ask, target: Target) -> Status:
 
 
 def _lines(status: Status) -> Iterator[str]:
-    yield printable(f"{status.endpoint}, over {status.transport}")
+    yield printable(f"{status.endpoint}, with the {status.transport} transport")
     yield (
         f"{status.open_transfers:,} open transfers, {status.leased_bytes:,} bytes leased, "
         f"{status.quarantined_bytes:,} in quarantine, {status.rotations:,} rotations"
@@ -101,10 +101,11 @@ def _lines(status: Status) -> Iterator[str]:
     ended = ", ".join(f"{count:,} {what}" for what, count in status.outcomes.items())
     yield printable(f"Ended: {ended or 'none'}")
     peers = [
-        (p.endpoint, p.role, p.state, f"{p.silent_seconds:.1f}", p.pid, p.where)
+        (p.endpoint, p.role, p.state, p.path, f"{p.silent_seconds:.1f}", p.pid, p.where)
         for p in status.peers
     ]
-    yield from _table("Peers", ("ENDPOINT", "ROLE", "STATE", "SILENT", "PID", "WHERE"), peers)
+    header = "ENDPOINT", "ROLE", "STATE", "PATH", "SILENT", "PID", "WHERE"
+    yield from _table("Peers", header, peers)
     transfers = [
         (t.kind, t.request, t.attempt, t.state, f"{t.seconds:.1f}", f"{t.leased_bytes:,}", t.peer)
         for t in status.transfers

@@ -26,7 +26,8 @@ class _Source(Protocol):
 class RuntimeCollector(Collector):
     """Register one for a runtime. It may be scraped from any thread.
 
-    No label has a request or a peer in it: the values are kinds, outcomes, phases and store names.
+    No label has a request or a peer in it: the values are kinds, outcomes, phases, paths and store
+    names.
     """
 
     def __init__(self, runtime: _Source) -> None:
@@ -54,7 +55,10 @@ class RuntimeCollector(Collector):
             for phase, timing in timings.items():
                 buckets = [(floatToGoString(bound), n) for bound, n in timing.buckets.items()]  # type: ignore[no-untyped-call]
                 phases.add_metric([kind, phase], buckets, timing.seconds)
-        yield from (ended, moved, phases)
+        sessions = GaugeMetricFamily("akv_sessions", "Sessions on each path", labels=["path"])
+        for path, count in now.paths.items():
+            sessions.add_metric([path], count)
+        yield from (ended, moved, phases, sessions)
         yield CounterMetricFamily("akv_rotations", "Inlets and outlets replaced", now.rotations)
         for name, meaning, value in (
             ("open_transfers", "Transfers that lack an outcome or a release", now.open_transfers),

@@ -40,7 +40,6 @@ class Engine:
             listen=f"tcp://{options.host}:0",
             key=options.key,
             peers=options.peers,
-            settings=akv.Settings(isolation="when_needed"),  # a frozen peer then holds no page here
         )
 
     @asynccontextmanager
@@ -86,6 +85,7 @@ def worker_app(options: Namespace) -> tuple[FastAPI, Engine]:
             "free_pages": engine.pool.free_pages,
             "leased_pages": engine.kv.cache.leased_pages,
             "held": [str(held) for held in engine.runtime.held()],
+            "paths": engine.runtime.statistics().paths,
             "loop": type(asyncio.get_running_loop()).__module__,
         }
 

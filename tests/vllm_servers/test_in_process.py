@@ -171,9 +171,9 @@ def test_options():
         transfer = KVTransferConfig(kv_connector_extra_config=extra)
         return options_of(SimpleNamespace(kv_transfer_config=transfer))
 
-    assert options().runtime["settings"].isolation == "when_needed"
-    chosen = options(isolation="off", staging_bytes="16MiB", load_timeout=5)
-    assert chosen.runtime["settings"] == akv.Settings(staging_bytes=16 << 20)
+    assert options().runtime["settings"] == akv.Settings()
+    chosen = options(isolation="always", staging_bytes="16MiB", load_timeout=5)
+    assert chosen.runtime["settings"] == akv.Settings(isolation="always", staging_bytes=16 << 20)
     assert chosen.load_timeout == 5
     for name, value in ("load_timeout", "soon"), ("claim_timeout", 0), ("lsiten", "x"):
         with pytest.raises(akv.ConfigError, match=name):

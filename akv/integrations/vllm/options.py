@@ -1,6 +1,5 @@
 """Reading `kv_connector_extra_config`."""
 
-from dataclasses import replace
 from typing import Annotated, Any
 
 import msgspec
@@ -29,9 +28,6 @@ def options_of(config: Any) -> Options:
     given = dict(config.kv_transfer_config.kv_connector_extra_config)
     own = {name: given.pop(name) for name in Options.__struct_fields__[1:] if name in given}
     runtime = akv.load_options(given.pop("config", None), **given)
-    if runtime["settings"].isolation == "off" and not given.get("isolation"):
-        # vLLM cannot end a request before its blocks are back, so none may wait on a frozen peer.
-        runtime["settings"] = replace(runtime["settings"], isolation="when_needed")
     try:
         return msgspec.convert(own | {"runtime": runtime}, Options)
     except msgspec.ValidationError as error:
