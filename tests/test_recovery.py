@@ -6,8 +6,8 @@ import pytest
 
 import akv
 from tests.support.caches import Kv
-from tests.support.gate import Gate
-from tests.support.workers import fails, pause, round_trip, stall, until
+from tests.support.gate import WITH_WRITER, Gate
+from tests.support.workers import fails, name_of, pause, round_trip, stall, until
 
 HASTY = {"fence_timeout": 0.05}
 SLOT = 4096
@@ -36,6 +36,7 @@ async def test_one_rotation_serves_every_peer_that_needs_it(start):
         await pause()  # the first starts the rotation, which waits for the others' healthy writes
     await asyncio.gather(*(receive.released() for receive in receives))
     assert decode.gate.revoked["inlet"] == 1
+    decode.assert_uses("tcp")
 
 
 @pytest.mark.parametrize("side", ["sender", "receiver"])
@@ -46,7 +47,7 @@ async def test_healthy_transfers_carry_on_through_a_rotation(start, path, side):
     sender, receiver = (here, healthy) if side == "sender" else (healthy, here)
     await round_trip(receiver, sender)
     pair = (here, failing) if side == "sender" else (failing, here)
-    pair[0].gate.submit_error = OSError("link down")
+    pair[0].gate.fail_once(OSError("link down"))
 
     async def stream(first):
         pages, rounds = [*range(first, first + (3 if first % 200 else 50))], 0
@@ -58,14 +59,16 @@ async def test_healthy_transfers_carry_on_through_a_rotation(start, path, side):
             assert receiver.kv.holds(pages, ticket.tokens, rounds)
             rounds += 1
 
-    ticket = pair[0].ticket("doomed", 8)
-    doomed = pair[0].send(ticket, [0]), pair[1].receive(ticket, [0])
+    ticket = pair[0].ticket("struck", 8)
+    struck = pair[0].send(ticket, [0]), pair[1].receive(ticket, [0])
     await pair[0].gate.reached.wait()
-    pair[0].gate.submit_error = None
-    released = asyncio.gather(*(transfer.released() for transfer in doomed))
+    released = asyncio.gather(*(transfer.released() for transfer in struck))
     await asyncio.gather(*map(stream, (100, 200, 300, 400)))
 
-    assert here.gate.revoked["outlet" if side == "sender" else "inlet"] >= 1
+    await asyncio.gather(*struck)  # its write was granted again
+    assert pair[1].kv.holds([0], 8)
+    await until(lambda: here.gate.revoked["outlet" if side == "sender" else "inlet"])
+    here.assert_uses(path)
 
 
 async def test_a_rotation_waits_for_a_slow_healthy_write(start):
@@ -84,26 +87,36 @@ async def test_a_rotation_waits_for_a_slow_healthy_write(start):
     assert decode.kv.holds([0, 1, 2], 20)
 
 
-async def test_a_rotation_cuts_off_a_write_that_makes_no_progress(start):
+async def test_a_rotation_cuts_off_a_write_that_makes_no_progress_and_grants_it_again(start):
     decode = await start(path="tcp", rotation_timeout=0.05, **HASTY)
     failing, stuck = [await start(path="tcp", gate=Gate(), **HASTY) for _ in range(2)]
-    _, receive = await stall(stuck, decode, pages=[0, 1, 2], timeout=None)
+    send, receive = await stall(stuck, decode, pages=[0, 1, 2], timeout=None)
     _, doomed = await stall(failing, decode, pages=[3, 4, 5])
     doomed.cancel()
-    await fails(akv.TransportError, receive, "made no progress")
-    assert receive.is_released()
     await doomed.released()
+    await until(lambda: len(stuck.gate.writes) == 2)
+    assert not receive.done()
+
+    stuck.gate.open()
+    await asyncio.gather(send, receive)
+
+    assert decode.kv.holds([0, 1, 2], 20)
+    assert decode.kv.poisoned([3, 4, 5])
+    assert len({write.chunks[0].grant for write in stuck.gate.writes}) > 1
 
 
-async def test_revoking_a_plain_connection_disturbs_no_other(start):
-    decode = await start(path="plain", rotation_timeout=0.05, **HASTY)
-    failing, slow = [await start(path="plain", gate=Gate()) for _ in range(2)]
+@pytest.mark.parametrize("path", [pytest.param("local", marks=pytest.mark.host_only), "plain"])
+async def test_revoking_a_write_that_has_an_inlet_of_its_own_disturbs_no_other(start, path):
+    decode = await start(path=path, rotation_timeout=0.05, **HASTY)
+    failing, slow = [await start(path=path, gate=Gate()) for _ in range(2)]
     transfers = await stall(slow, decode, pages=[0, 1, 2])
     _, doomed = await stall(failing, decode, pages=[3, 4, 5])
     doomed.cancel()
     await doomed.released()
     slow.gate.open()
     await asyncio.gather(*transfers)
+    assert (len(slow.gate.writes), decode.runtime.statistics().rotations) == (1, 0)
+    assert decode.kv.holds([0, 1, 2], 20)
 
 
 async def test_a_peer_that_cannot_be_reached_starts_no_rotation(start):
@@ -125,14 +138,15 @@ async def test_an_agent_that_is_still_referenced_proves_nothing(start, caplog):
     await receive.released()
 
 
-async def test_a_peer_gets_no_grant_past_its_budget_and_others_do(start, prefill):
-    decode = await start(staging_bytes=0, peer_quarantine_bytes=4 * PAGE)
+async def test_a_peer_gets_no_grant_past_its_budget_and_others_do(start):
+    prefill = await start(path="tcp")
+    decode = await start(path="tcp", staging_bytes=0, peer_quarantine_bytes=4 * PAGE)
     _, first = await stall(prefill, decode, pages=[0, 1, 2])
     first.cancel()
     prefill.send(ticket := prefill.ticket("second"))
     second = decode.receive(ticket, [3, 4, 5])
 
-    assert await is_served(await start(gate=Gate()), decode, "other", [6, 7, 8])
+    assert await is_served(await start(path="tcp", gate=Gate()), decode, "other", [6, 7, 8])
     assert (len(prefill.gate.writes), held_bytes(decode)) == (1, 3 * PAGE)
     prefill.gate.open()
     await second
@@ -140,25 +154,28 @@ async def test_a_peer_gets_no_grant_past_its_budget_and_others_do(start, prefill
 
 async def test_many_stalled_peers_stay_within_the_overall_budget_and_the_rest_are_staged(start):
     budget = 6 * PAGE + 4 * SLOT
-    decode = await start(quarantine_bytes=budget, slot_bytes=SLOT, staging_bytes=8 * SLOT)
+    staging = {"slot_bytes": SLOT, "staging_bytes": 8 * SLOT}
+    decode = await start(path="tcp", quarantine_bytes=budget, **staging)
     for number in range(3):
         pages = [*range(3 * number, 3 * number + 3)]
-        _, receive = await stall(await start(gate=Gate()), decode, pages=pages)
+        _, receive = await stall(await start(path="tcp", gate=Gate()), decode, pages=pages)
         receive.cancel()
+    await receive.released()  # the last was staged
 
     memory = [held.memory for held in decode.runtime.held()]
     assert (memory.count("pages"), decode.leased) == (2, 6)
     assert "slot" in memory
     assert held_bytes(decode) <= budget
-    assert await is_served(await start(gate=Gate()), decode, "other", [20, 21, 22])
+    assert await is_served(await start(path="tcp", gate=Gate()), decode, "other", [20, 21, 22])
 
 
-async def test_a_receive_larger_than_the_budget_is_staged_or_refused(start, prefill, gate):
-    decode = await start(peer_quarantine_bytes=SLOT, slot_bytes=SLOT)
+async def test_a_receive_larger_than_the_budget_is_staged_or_refused(start, gate):
+    prefill = await start(path="tcp")
+    decode = await start(path="tcp", peer_quarantine_bytes=SLOT, slot_bytes=SLOT)
     assert await is_served(prefill, decode, "staged", [0, 1, 2])
-    assert {len(write.lengths) for write in gate.writes} == {1}
+    assert {write.staged for write in gate.writes} == {True}
 
-    decode = await start(peer_quarantine_bytes=SLOT, staging_bytes=0)
+    decode = await start(path="tcp", peer_quarantine_bytes=SLOT, staging_bytes=0)
     send, receive = prefill.send(prefill.ticket()), decode.receive(prefill.ticket())
     for transfer in send, receive:
         await fails(akv.ConfigError, transfer, "6144 bytes exceed the receiver's quarantine budget")
@@ -167,10 +184,12 @@ async def test_a_receive_larger_than_the_budget_is_staged_or_refused(start, pref
 @pytest.mark.parametrize("spares", [0, 3])
 async def test_quarantined_slots_are_replaced_while_there_are_spares(start, spares):
     staging = {"slot_bytes": SLOT, "staging_bytes": 2 * SLOT, "spare_bytes": spares * SLOT}
-    decode, healthy = await start(isolation="always", **staging), await start(gate=Gate())
-    stalled = [await start(gate=Gate()) for _ in range(max(spares, 1))]
+    decode = await start(path="tcp", isolation="always", **staging)
+    healthy = await start(path="tcp", gate=Gate())
+    stalled = [await start(path="tcp", gate=Gate()) for _ in range(max(spares, 1))]
     for writer in stalled:
-        (await stall(writer, decode))[1].cancel()
+        (receive := (await stall(writer, decode))[1]).cancel()
+        await receive.released()
     assert (held_bytes(decode), decode.leased) == (len(stalled) * SLOT, 0)
 
     served = asyncio.ensure_future(is_served(healthy, decode, "other", [0, 1, 2]))
@@ -183,34 +202,59 @@ async def test_quarantined_slots_are_replaced_while_there_are_spares(start, spar
 
 async def test_a_slot_is_replaced_even_while_its_request_is_open(start):
     staging = {"slot_bytes": SLOT, "staging_bytes": 2 * SLOT}
-    decode = await start(isolation="always", **staging, **HASTY)
-    slow = await start(gate=Gate())
+    decode = await start(path="tcp", isolation="always", **staging, **HASTY)
+    slow = await start(path="tcp", gate=Gate())
     _, stuck = await stall(slow, decode, pages=[3, 4, 5], timeout=None)
-    assert await is_served(await start(gate=Gate()), decode, "other", [0, 1, 2])
+    assert await is_served(await start(path="tcp", gate=Gate()), decode, "other", [0, 1, 2])
     slow.gate.open()
     await stuck
 
 
-@pytest.mark.parametrize(("path", "staged"), [("local", True), ("tcp", False), ("plain", False)])
-async def test_isolation_is_needed_only_where_the_writer_cannot_be_revoked(start, path, staged):
-    prefill = await start(path=path, staging_bytes=0)
-    decode = await start(path=path, isolation="when_needed")
-    _, receive = await stall(prefill, decode)
-    receive.cancel()
-    assert receive.is_released() == staged
+@pytest.mark.host_only
+async def test_stalled_writers_on_this_host_use_up_neither_budget_nor_others_slots(start):
+    staging = {"slot_bytes": SLOT, "staging_bytes": 2 * SLOT, "spare_bytes": 0}
+    decode = await start(quarantine_bytes=SLOT, **staging)
+    stalled = [await stall(await start(gate=Gate()), decode, pages=[n], tokens=8) for n in range(3)]
+    assert await is_served(await start(gate=Gate()), decode, "other", [20, 21, 22])
+    for _, receive in stalled:
+        receive.cancel()
+        await receive.released()
+    assert (held_bytes(decode), decode.leased, decode.paths) == (0, 0, {"shared-slots"})
 
 
+@pytest.mark.host_only
+@pytest.mark.parametrize("isolation", ["off", "when_needed", "always"])
 @pytest.mark.parametrize(
-    ("setting", "config", "revocable"),
-    [("tcp,self", "", True), ("all", "TLS=tcp", False), ("^sm", "", False)],
+    ("path", "with_writer", "exposes"),
+    [("local", False, False), ("tcp", True, False), ("tcp", False, True), ("plain", False, True)],
+    ids=["shared-slots", WITH_WRITER, "nixl", "tcp"],
 )
-async def test_the_environment_decides_whether_nixl_can_be_revoked(
-    start, monkeypatch, setting, config, revocable
+async def test_pages_are_exposed_only_where_the_receiver_can_revoke_alone(
+    start, path, with_writer, exposes, isolation
+):
+    prefill = await start(path=path, gate=(gate := Gate(with_writer=with_writer)))
+    decode = await start(path=path, gate=gate, isolation=isolation, stage_below=0)
+    assert await is_served(prefill, decode, "req", [0, 1, 2])
+    name, staged = WITH_WRITER if with_writer else name_of(path), isolation == "always"
+    assert {(write.path, write.staged) for write in gate.writes} == {(name, staged or not exposes)}
+
+
+@pytest.mark.host_only
+@pytest.mark.parametrize(
+    ("setting", "config", "name"),
+    [("tcp,self", "", "nixl"), ("all", "TLS=tcp", "shared-slots"), ("^sm", "", "nixl")],
+)
+async def test_the_environment_decides_the_path_and_each_can_be_revoked(
+    start, monkeypatch, setting, config, name
 ):
     monkeypatch.setenv("UCX_TLS", setting)
-    prefill, decode = [await start(transport_options={"engine_config": config}) for _ in range(2)]
-    (await stall(prefill, decode))[1].cancel()
-    assert ("its exit" not in decode.runtime.held()[0].missing) == revocable
+    options = {"transport_options": {"engine_config": config}, "uses": [name]}
+    prefill, decode = await start(**options), await start(**options, **HASTY)
+    _, receive = await stall(prefill, decode)
+    assert decode.paths == {name}
+    receive.cancel()
+    await receive.released()
+    assert not decode.runtime.held()
 
 
 async def test_confirm_dead_takes_only_another_incarnation(prefill, decode):

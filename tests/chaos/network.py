@@ -12,7 +12,7 @@ from contextlib import ExitStack
 
 from tests.chaos.processes import run_once, shared_path
 
-_SUBNET = "10.77.0"
+_SUBNET, _PORT = "10.77.0", 5600
 # UCX finds devices in /sys, which shows the namespace of whoever mounted it.
 _KEEPER = ["unshare", "--net", "--mount", "sh", "-c", "mount -t sysfs sysfs /sys && exec ip -b -"]
 
@@ -71,7 +71,7 @@ class Network:
     def _build(self, stack, workers):
         self._hub = _Namespace(stack)
         self._hub.run("link add name hub type bridge", "link set dev hub up")
-        self.namespaces = []
+        self._insides = []
         for number in range(workers):
             inside = _Namespace(stack)
             self._hub.run(
@@ -79,19 +79,28 @@ class Network:
                 f"link set dev port{number} master hub up",
             )
             inside.run(f"address add {_SUBNET}.{number + 1}/24 dev eth0", "link set dev eth0 up")
-            self.namespaces.append(inside.pid)
+            self._insides.append(inside)
+        self.namespaces = [inside.pid for inside in self._insides]
         with tempfile.TemporaryDirectory() as directory:
             run_once("akv.runtime.keys:generate", f"{directory}/key")
             key = os.open(f"{directory}/key", os.O_RDONLY)
         stack.callback(os.close, key)
         self.options = {"key": shared_path(key), "peers": [f"{_SUBNET}.0/24"]}
 
-    def address(self, number):
-        return f"tcp://{_SUBNET}.{number + 1}:5600"
+    def address(self, number, port=_PORT):
+        return f"tcp://{_SUBNET}.{number + 1}:{port}"
 
     def cut(self, number, *, carrier):
         """With `carrier`, packets just vanish. Without, the worker's interface knows it."""
         self._hub.run(f"link set dev port{number} {'nomaster' if carrier else 'down'}")
+
+    def cut_data(self, number):
+        """Let nothing leave a worker but the packets of control connections."""
+        spared = [f"rule add priority 1 {end} {_PORT} lookup main" for end in ("sport", "dport")]
+        self._insides[number].run(*spared, "rule add priority 2 blackhole")
+
+    def mend_data(self, number):
+        self._insides[number].run("rule delete priority 2")
 
     def mend(self, number):
         self._hub.run(f"link set dev port{number} master hub up")

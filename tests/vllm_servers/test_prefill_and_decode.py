@@ -232,12 +232,13 @@ def test_a_frozen_prefill_hangs_no_request(single, prefill, decode, tp2):
 
 
 def test_a_prefill_frozen_in_mid_write_holds_no_block_and_spoils_none(single, decode, tmp_path):
-    """On one host it can map decode's memory, so nothing can revoke its write."""
+    """When it thaws, it goes on filling shared slots for a grant that has ended."""
     transfer = connector() | {"kv_connector_module_path": "tests.vllm_servers.freezing"}
     with running(Server(tmp_path / "log", transfer)) as (prefill,):
         prompt, others = new_prompt(800), [new_prompt(800), new_prompt(800)]
         params, started = prefill.prefill(prompt), time.monotonic()
         assert decode.post(prompt, params).status_code == 500
+        assert "freezing before a write over shared-slots" in prefill.log.read_text()
         assert time.monotonic() - started < LOAD_TIMEOUT + 15
         assert decode.failures[-1] == "TransferTimeoutError"
         until(decode.is_empty)
