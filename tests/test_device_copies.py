@@ -1,6 +1,7 @@
 """Copies on a device, and the events that they wait for."""
 
 import asyncio
+import itertools
 import threading
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -11,13 +12,16 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import akv
+from akv.backends import Block
 from akv.cache import device
+from akv.cache.device import wait_for
+from akv.copy.device import DeviceCopier, copy_block
 from akv.planning.leg import SOURCE
 from akv.planning.route import Route
-from akv.runtime import assembly, prefixes
-from akv.runtime.device_copying import DeviceCopier
+from akv.runtime import admission, paths, prefixes
 from tests.support import devices
 from tests.support.caches import Kv
+from tests.support.cuda_driver import Work
 from tests.support.stores import files_of
 from tests.support.workers import fails, pause, until
 
@@ -31,14 +35,15 @@ def test_fragments_of_several_tensors_move_whatever_their_alignment(step, determ
     hosts = [rng.integers(256, size=40 * step, dtype=np.uint8) for _ in range(3)]
     tensors = [torch.tensor(host, device=devices.device()) for host in hosts]
     places = [(number, at * step) for number in (2, 0, 1) for at in (31, 1, 9, 4)]
-    starts = np.array([tensors[number].data_ptr() + at for number, at in places])
+    bases = np.array([tensors[number].data_ptr() for number, _ in places[::4]])
+    block = Block(bases, np.array([at for _, at in places[:4]]), width)
     packed = torch.zeros(step + len(places) * width, dtype=torch.uint8, device=devices.device())
     packed = packed[step:]
 
-    device.copy_fragments(starts, width, packed, gather=True)
+    copy_block(block, packed, gather=True)
     assert packed.tolist() == [byte for n, at in places for byte in hosts[n][at : at + width]]
 
-    device.copy_fragments(starts, width, ~packed, gather=False)
+    copy_block(block, ~packed, gather=False)
     for number, at in places:
         hosts[number][at : at + width] ^= 0xFF
     assert [tensor.tolist() for tensor in tensors] == [host.tolist() for host in hosts]
@@ -52,11 +57,12 @@ def test_llama_70b_pages_are_gathered_by_one_kernel_in_words_of_eight_bytes():
             return function(*args, **kwargs or {})
 
     kv, selected = Kv(pages=4, page_tokens=16, layers=80, heads=1, dim=64), []
-    (leg,) = Route(kv.cache._layout, kv.cache._layout).legs
+    (leg,) = (route := Route(kv.cache._layout, kv.cache._layout)).legs
     (piece,) = leg.wanted((0, len(leg.pairs)), 0, 32, 32)
-    copier = DeviceCopier(kv.cache, akv.Settings(staging_bytes=8 << 20, spare_bytes=0))
+    copy = route.describe(SOURCE, [piece], [np.array([3, 1])])
+    slot = torch.empty(copy.size, dtype=torch.uint8, device=kv.cache.device)
     with Watch():
-        copier.gather(leg.rows(SOURCE, piece, np.array([3, 1])), 0)
+        DeviceCopier(slot.device, slot.device).gather(copy.packed(0, copy.size, slot.data_ptr()))
     assert selected == [torch.int64]
 
 
@@ -64,43 +70,77 @@ SIDE = SimpleNamespace(device="cuda:1")
 
 
 class LateEvents:
-    """Stands in for CUDA's events. While `fired` is clear, none that is waited for completes."""
+    """Stands in for CUDA's events. While `fired` is clear, none that is waited for completes.
 
-    def __init__(self, monkeypatch):
-        self.fired, self.waiting = threading.Event(), set()
+    Args:
+        failing: The call that then fails, if any: "record" or "synchronize".
+    """
+
+    def __init__(self, monkeypatch, failing=None):
+        self.fired, self.waiting, self.failing = threading.Event(), set(), failing
         self.fired.set()
-        monkeypatch.setattr(assembly, "copier_for", DeviceCopier)
+        monkeypatch.setattr(paths, "copier_for", DeviceCopier)
+        monkeypatch.setattr(device, "pauses", lambda: itertools.repeat(0.02))
         monkeypatch.setattr(device.SideStreams, "completed", lambda _: device.completed_on(SIDE))
         monkeypatch.setattr(torch.cuda, "device", nullcontext)
         monkeypatch.setattr(torch.cuda, "stream", nullcontext)
-        monkeypatch.setattr(torch.cuda, "Event", lambda blocking: self)
+        monkeypatch.setattr(torch.cuda, "Event", lambda blocking: Event(self))
+
+    def meet(self, call):
+        if not self.fired.is_set() and call == (self.failing or "synchronize"):
+            self.waiting.add(threading.current_thread().name)
+            if self.failing:
+                raise RuntimeError("CUDA error: unspecified launch failure")
+            assert self.fired.wait(30)
+
+
+class Event:
+    """As CUDA's does, a wait covers only the work before the last `record` that succeeded."""
+
+    def __init__(self, events):
+        self.events, self.records = events, 0
 
     def record(self, stream):
         assert stream is SIDE
+        if self.records:  # the first comes before any work
+            self.events.meet("record")
+        self.records += 1
 
     def synchronize(self):
-        if not self.fired.is_set():
-            self.waiting.add(threading.current_thread().name.partition("_")[0])
-        assert self.fired.wait(30)
+        if self.records > 1:
+            self.events.meet("synchronize")
 
 
 @pytest.mark.host_only
 @pytest.mark.parametrize("copy", ["gather", "scatter"])
-@pytest.mark.parametrize("ending", ["cancelled", "raises"])
+@pytest.mark.parametrize(
+    ("ending", "failing"),
+    [
+        ("cancelled", None),
+        ("raises", None),
+        ("cancelled", "record"),
+        ("cancelled", "synchronize"),
+        ("succeeds", "record"),
+        ("succeeds", "synchronize"),
+    ],
+)
 async def test_pages_stay_leased_until_the_event_of_their_copy(
-    start, gate, monkeypatch, copy, ending
+    start, gate, monkeypatch, copy, ending, failing
 ):
     def copy_and_raise(*arguments, gather):
-        device.copy_fragments(*arguments, gather=gather)
+        copy_block(*arguments, gather=gather)
         if gather == (copy == "gather"):
             raise MemoryError("after a kernel was queued")
 
-    events = LateEvents(monkeypatch)
-    prefill, decode = [await start(path="plain", isolation="always") for _ in range(2)]
+    events, hasty = LateEvents(monkeypatch, failing), {"fence_timeout": 0.05}
+    gate.slots_only = True
+    prefill, decode = [await start(path="plain", **hasty) for _ in range(2)]
     if ending == "raises":
-        monkeypatch.setattr("akv.runtime.device_copying.copy_fragments", copy_and_raise)
+        monkeypatch.setattr("akv.copy.device.copy_block", copy_and_raise)
     ticket = prefill.ticket()
     gate.shut()
+    if copy == "gather":
+        events.fired.clear()
     send, receive = prefill.send(ticket), decode.receive(ticket)
     if copy == "scatter":
         await gate.reached.wait()
@@ -111,29 +151,134 @@ async def test_pages_stay_leased_until_the_event_of_their_copy(
     if ending == "cancelled":
         transfer.cancel()
     await pause()
-    seen = set(events.waiting), transfer.is_released(), worker.leased
+    seen = set(events.waiting), transfer.done(), transfer.is_released(), worker.leased
     events.fired.set()
-    assert seen == ({f"akv-{copy}"}, False, 3)
-    await fails(akv.TransportError if ending == "raises" else akv.TransferCancelledError, transfer)
+    thread = "akv-tcp-send" if copy == "gather" else "akv-tcp-receive"
+    assert seen == ({thread}, ending == "cancelled", False, 3)
+    if ending == "succeeds":
+        await asyncio.gather(send, receive)
+        assert decode.holds(ticket)
+    else:
+        error = akv.TransportError if ending == "raises" else akv.TransferCancelledError
+        await fails(error, transfer)
     await asyncio.gather(send.released(), receive.released())
 
 
-async def test_stores_touch_no_page_until_the_engines_work_is_over(start, tmp_path, monkeypatch):
-    fired = asyncio.Event()
-    monkeypatch.setattr(prefixes, "mark", lambda _: fired.is_set)
+@pytest.fixture
+def work(monkeypatch):
+    """Returns work that only the next call of a runtime finds queued on its stream."""
+    made, queued = [], []
+
+    def work(stream="the engine's"):
+        made.append(Work(stream))
+        queued.append(made[-1].mark)
+        return made[-1]
+
+    for module in admission, prefixes:
+        monkeypatch.setattr(module, "mark", lambda _: queued.pop() if queued else None)
+    yield work
+    for each in made:
+        each.end()
+
+
+@pytest.mark.parametrize("side", ["sender", "receiver"])
+async def test_no_page_is_touched_until_the_engines_work_is_over(start, path, work, side):
+    prefill, decode = await start(path=path), await start(path=path)
+    ticket, pages = prefill.ticket(), [0, 1, 2]
+    await decode.runtime.connect(prefill.runtime.endpoint)
+    queued = work() if side == "sender" else None
+    send = prefill.runtime.send(ticket, pages)
+    queued = queued or work()
+    receive = decode.receive(ticket)
+    await until(lambda: queued.waiter)
+    await pause()
+    assert (prefill.gate.writes, decode.kv.written()) == ([], 0)
+    assert queued.queries == 1, "the loop polls the event"
+    assert queued.waiter is not threading.current_thread()
+    prefill.kv.fill(pages, ticket.tokens)
+    queued.end()
+    await asyncio.gather(send, receive)
+    assert decode.holds(ticket)
+
+
+@pytest.mark.parametrize("call", ["query", "wait"])
+@pytest.mark.parametrize("side", ["sender", "receiver"])
+async def test_a_failed_wait_fails_its_request_and_moves_nothing(start, path, work, side, call):
+    prefill, decode = await start(path=path), await start(path=path)
+    await decode.runtime.connect(prefill.runtime.endpoint)
+    ticket, calls = prefill.ticket(), [prefill.send, decode.receive]
+    healthy = calls.pop(side == "sender")(ticket)
+    work().end(failing=call)
+    failed = calls[0](ticket)
+    await fails(akv.TransportError, failed, "could not be awaited: RuntimeError: CUDA error")
+    await failed.released()
+    await pause()
+    assert (prefill.gate.writes, decode.kv.written()) == ([], 0)
+    healthy.cancel()
+    await healthy.released()
+    ticket = prefill.ticket("next")
+    await asyncio.gather(prefill.send(ticket), decode.receive(ticket))
+    assert decode.holds(ticket)
+
+
+@pytest.mark.parametrize("kind", ["send", "receive"])
+async def test_an_event_that_cannot_be_recorded_starts_nothing(prefill, monkeypatch, kind):
+    def mark(_):
+        raise RuntimeError("CUDA error: out of memory")
+
+    monkeypatch.setattr(admission, "mark", mark)
+    with pytest.raises(RuntimeError, match="CUDA error"):
+        getattr(prefill, kind)(prefill.ticket())
+    assert (prefill.leased, prefill.runtime.statistics().open_transfers) == (0, 0)
+
+
+async def test_one_streams_work_holds_up_no_request_of_another(prefill, decode, work):
+    slow, quick = prefill.ticket("slow"), prefill.ticket("quick")
+    stuck = work("one")
+    transfers = prefill.send(slow, [0, 1, 2]), decode.receive(slow, [0, 1, 2])
+    await until(lambda: stuck.waiter)
+    brief = work("another")
+    send = prefill.send(quick, [3, 4, 5], salt=1)
+    await until(lambda: brief.waiter)
+    brief.end()
+    await asyncio.gather(send, decode.receive(quick, [3, 4, 5]))
+    assert decode.kv.holds([3, 4, 5], 20, salt=1)
+    assert decode.kv.poisoned([0, 1, 2])
+    stuck.end()
+    await asyncio.gather(*transfers)
+
+
+async def test_one_thread_at_a_time_waits_for_a_stream():
+    queued = [Work("one") for _ in range(50)]
+    waits = asyncio.gather(*(wait_for(each.mark) for each in queued))
+    await until(lambda: queued[0].waiter)
+    await pause()
+    waiting = [each for each in queued if each.waiter]
+    for each in queued:
+        each.end()
+    await waits
+    assert waiting == queued[:1]
+
+
+async def test_stores_touch_no_page_until_the_engines_work_is_over(start, tmp_path, work):
     worker, prompt = await start(path="plain", stores=[tmp_path]), akv.Prompt(range(16))
+    queued = work()
     publish = worker.runtime.publish(prompt, [0, 1])
     await pause()
     assert files_of(tmp_path) == []
     worker.kv.fill([0, 1], 16)  # the work that was queued
-    fired.set()
+    queued.end()
     await publish
 
-    fired.clear()
+    work()
     assert (await worker.runtime.fetch(prompt, [2, 3], timeout=0.1)).tokens == 0
+    work("another").end(failing="wait")
+    await fails(akv.TransportError, failed := worker.runtime.fetch(prompt, [2, 3]), "CUDA error")
+    await failed.released()
     assert worker.kv.poisoned([2, 3])
+    queued = work("a third")
     fetch = worker.runtime.fetch(prompt, [2, 3])
-    fired.set()
+    queued.end()
     await fetch
     assert worker.kv.holds([2, 3], 16)
 

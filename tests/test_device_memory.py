@@ -10,7 +10,7 @@ import torch
 
 import akv
 from akv.cache import device_memory, elastic, reservation
-from tests.support.cuda_driver import GRANULE, Driver
+from tests.support.cuda_driver import GRANULE, Driver, Work
 from tests.support.workers import fails, pause, until
 
 PAGE = GRANULE * 3 // 4
@@ -69,15 +69,25 @@ async def test_the_memory_goes_with_its_last_view(driver):
 
 
 async def test_a_shrink_waits_for_the_work_that_is_queued_on_the_device(driver, monkeypatch):
-    fired, (_, cache) = asyncio.Event(), reserve()
-    monkeypatch.setattr(elastic, "mark", lambda _: fired.is_set)
+    work, (_, cache) = Work(), reserve()
+    monkeypatch.setattr(elastic, "mark", lambda _: work.mark)
     await cache.grow(range(4))
     shrinking = asyncio.create_task(cache.shrink(range(4)))
     await pause()
     assert driver.used == 3 * GRANULE
-    fired.set()
+    work.end()
     await shrinking
     assert driver.used == 0
+
+
+@pytest.mark.parametrize("call", ["query", "wait"])
+async def test_a_shrink_whose_wait_fails_unmaps_nothing(driver, monkeypatch, call):
+    work, (_, cache) = Work(), reserve()
+    monkeypatch.setattr(elastic, "mark", lambda _: work.mark)
+    await cache.grow(range(4))
+    work.end(failing=call)
+    await fails(RuntimeError, cache.shrink(range(4)), "CUDA error")
+    assert (driver.used, akv.PagePool(cache).free_pages) == (3 * GRANULE, 4)
 
 
 def test_the_missing_extra_is_named(monkeypatch):

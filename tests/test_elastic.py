@@ -10,11 +10,10 @@ import torch
 
 import akv
 from akv.cache import reservation
-from akv_tcp.transport import TcpTransport
 from tests.support import devices
 from tests.support.caches import SCOPE, Kv
 from tests.support.gate import Gate
-from tests.support.workers import fails, pause, stall, until
+from tests.support.workers import fails, name_of, options_for, pause, stall, until
 
 AXES = "page kv token head dim"
 DIM = 16384 if devices.device().startswith("cuda") else 32  # so that a page is one granule
@@ -53,7 +52,10 @@ async def moves(sender, receiver, key, source, destination):
 
 async def test_both_sides_grow_and_shrink_between_transfers(start, path):
     kvs = await grown(range(4)), await grown()  # the receiver starts with no memory at all
-    prefill, decode = [await start(kv, path=path, staging_bytes=0) for kv in kvs]
+    in_place = (
+        {"staging_bytes": 0} if path != "local" and devices.device().startswith("cpu") else {}
+    )
+    prefill, decode = [await start(kv, path=path, **in_place) for kv in kvs]
     await decode.runtime.connect(prefill.runtime.endpoint)
     await decode.kv.cache.grow(range(8, 12))
     assert await moves(prefill, decode, "a", [0, 1], [8, 9])
@@ -66,6 +68,9 @@ async def test_both_sides_grow_and_shrink_between_transfers(start, path):
     assert await moves(prefill, decode, "ccc", [1, 6], [39, 8])
     await decode.kv.cache.grow(range(10, 12))  # the same addresses, and other memory
     assert await moves(prefill, decode, "dddd", [6, 7], [10, 11])
+    assert {(each.path, each.staged) for each in prefill.gate.writes} == {
+        (name_of(path), not in_place)
+    }
 
 
 async def test_transfers_carry_on_while_their_pools_change(start, path):
@@ -100,28 +105,24 @@ async def test_a_shrink_lowers_the_resident_size_even_after_a_peer_has_written_t
     assert full - resident() > 0.8 * size
 
 
+@pytest.mark.host_only
 async def test_only_mapped_ranges_are_registered_and_they_are_deregistered_before_they_go(
-    start, gate, monkeypatch
+    start, gate
 ):
-    registered, remap = [], TcpTransport.remap
-    monkeypatch.setattr(
-        TcpTransport, "remap", lambda *call: registered.append(call[1]) or remap(*call)
-    )
     kv = await grown(range(2, 4), range(4, 5), range(9, 10))
-    decode = await start(kv, path="plain", staging_bytes=0)
-    assert registered == [
-        [
-            (each.address + first * each.page_stride, count * each.page_stride)
-            for each in kv.memory
-            for first, count in [(2, 3), (9, 1)]
-        ]
-    ]
-    prefill = await start(Kv(dim=DIM), path="plain", gate=Gate())
+    decode = await start(kv, path="tcp", staging_bytes=0)
+    prefill = await start(Kv(dim=DIM), path="tcp", gate=Gate())
     assert await moves(prefill, decode, "a", [0], [9])
+    assert gate.regions == [
+        (each.address + first * each.page_stride, count * each.page_stride)
+        for each in kv.memory
+        for first, count in [(2, 3), (9, 1)]
+    ]
     gate.close_error = OSError("not yet")
     shrinking = asyncio.create_task(kv.cache.shrink(range(9, 10)))
+    await until(lambda: len(gate.regions) == 2)
     await pause()
-    assert (shrinking.done(), len(registered[-1])) == (False, 2)
+    assert not shrinking.done()
     assert kv.memory[0].tensor(range(9, 10)).any()
     gate.close_error = None
     await shrinking
@@ -129,8 +130,36 @@ async def test_only_mapped_ranges_are_registered_and_they_are_deregistered_befor
         kv.memory[0].tensor(range(4, 10))
 
 
+@pytest.mark.host_only
+async def test_a_change_costs_shared_slots_nothing_even_beside_a_stalled_writer(start, gate):
+    prefill, decode = await start(Kv(dim=DIM)), await start(await grown(range(8)))
+    transfers = await stall(prefill, decode, pages=[0, 1, 2])
+    await decode.kv.cache.grow(range(8, 12))
+    await decode.kv.cache.shrink(range(4, 8))
+    assert not gate.revoked
+    gate.open()
+    await asyncio.gather(*transfers)
+    assert await moves(prefill, decode, "a", [0], [11])
+    assert decode.kv.holds([0, 1, 2], 20)
+
+
+@pytest.mark.host_only
+@pytest.mark.parametrize("path", ["tcp", "plain"])
+async def test_a_change_that_cuts_a_stalled_write_off_fails_no_request(start, gate, path):
+    prefill = await start(Kv(dim=DIM), path=path, gate=Gate(), rotation_timeout=0.05)
+    decode = await start(await grown(range(8)), path=path, rotation_timeout=0.05)
+    transfers = await stall(prefill, decode, pages=[0, 1, 2])
+    await decode.kv.cache.shrink(range(4, 8))
+    assert gate.revoked["inlet"]
+    prefill.gate.open()
+    await asyncio.gather(*transfers)
+    assert decode.kv.holds([0, 1, 2], 20)
+
+
+@pytest.mark.host_only
 async def test_a_shrink_waits_for_quarantine_and_lends_nothing_meanwhile(start, gate):
-    prefill, decode = await start(Kv(dim=DIM)), await start(await grown(range(8)), stage_below=0)
+    prefill = await start(Kv(dim=DIM), path="tcp")
+    decode = await start(await grown(range(8)), path="tcp", stage_below=0)
     _, receive = await stall(prefill, decode, pages=[0, 1, 5])
     receive.cancel()
     shrinking = asyncio.create_task(decode.kv.cache.shrink(range(4, 8)))
@@ -165,9 +194,11 @@ async def test_a_pool_waits_for_growth_and_keeps_its_pages_from_a_shrink():
     assert pool.free_pages == 0
 
 
+@pytest.mark.host_only
 async def test_a_change_survives_the_close_of_a_runtime_that_it_waits_for():
     cache = (await grown(range(4))).cache
-    async with akv.Runtime(cache, SCOPE):
+    async with akv.Runtime(cache, SCOPE, **options_for("tcp")) as runtime:
+        await runtime.connect(runtime.endpoint)  # which registers the cache
         shrinking = asyncio.create_task(cache.shrink(range(2)))
         await until(cache._extents.lock.locked)
     await shrinking

@@ -1,16 +1,45 @@
-"""CUDA's virtual memory calls over host memory, with the rules that the driver documents."""
+"""CUDA's events and memory calls over host memory, with the rules that the driver documents."""
 # ruff: noqa: N802 - the names are the driver's
 
 import ctypes
 import itertools
 import mmap
+import threading
 from enum import Enum
 from types import SimpleNamespace
 
+from akv.cache.device import Mark
 from akv.cache.reservation import _MAP_FIXED, _libc, _map
 
 GRANULE = 64 << 10
 _NO_ACCESS = 0
+
+
+class Work:
+    """Work on a stream, which is over when the test says so, and the `mark` behind it."""
+
+    def __init__(self, stream=None):
+        self.mark, self.queries, self.waiter = Mark(stream, self._query, self._wait), 0, None
+        self._over, self._failing = threading.Event(), None
+
+    def end(self, failing=None):
+        """With `failing`, which is "query" or "wait", that call raises and proves nothing."""
+        self._failing = failing
+        self._over.set()
+
+    def _query(self):
+        self.queries += 1
+        self._check("query")
+        return self._over.is_set() and not self._failing
+
+    def _wait(self):
+        self.waiter = threading.current_thread()
+        assert self._over.wait(30)
+        self._check("wait")
+
+    def _check(self, call):
+        if call == self._failing:
+            raise RuntimeError("CUDA error: unspecified launch failure")
 
 
 class _Names:
