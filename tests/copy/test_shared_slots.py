@@ -1,6 +1,5 @@
 """The memory of shared slots. The secrets that guard it are in test_data_sockets.py."""
 
-import asyncio
 import fcntl
 import os
 import socket
@@ -9,13 +8,14 @@ from pathlib import Path
 
 import pytest
 
+import akv
 from akv.copy.host import host_bytes
 from akv.copy.shared_slots import SharedInlet, SharedOutlet
 from akv.copy.sockets import FramedSocket
-from tests.support.caches import Kv
+from tests.support.caches import SCOPE, Kv
 from tests.support.forks import run_forked
 from tests.support.remote import SHAPE, remote
-from tests.support.workers import until
+from tests.support.workers import Worker, until
 
 SIZE = 1 << 20
 
@@ -117,15 +117,15 @@ def test_a_forked_child_has_no_mapping():
 
 
 @pytest.mark.host_only
-async def test_a_frozen_writer_keeps_no_memory_of_a_receiver_that_has_dropped_it(start):
-    decode = await start(Kv(**SHAPE), peer_timeout=1, fence_timeout=0.05)
+async def test_a_frozen_writer_keeps_no_memory_of_a_receiver_that_has_closed():
+    kv, settings = Kv(**SHAPE), akv.Settings(drain_timeout=0, fence_timeout=0.05)
     async with remote("local") as child:
-        receive = await child.stall_a_write(decode)
-        assert sum(mappings(child.pid)) >= decode.kv.bytes_of(100)
-        await asyncio.gather(receive, return_exceptions=True)
-        await receive.released()
-        await until(lambda: mappings(child.pid) == [0])
+        async with akv.Runtime(kv.cache, SCOPE, settings=settings) as runtime:
+            await child.stall_a_write(decode := Worker(kv, runtime))
+            decode.assert_uses("local")
+            assert sum(mappings(child.pid)) >= kv.bytes_of(100)
+        assert (mappings(child.pid), decode.leased) == ([0], 0)
         child.thaw()
         await child.call("outcome")
-        assert {path for path, _ in (await child.call("facts")).writes} == {"shared-slots"}
-        assert decode.kv.written() == 0
+        await until(lambda: not mappings(child.pid))
+    assert kv.written() == 0
