@@ -61,11 +61,14 @@ async def test_small_ones_in_flight_do_not_use_up_the_senders_room_for_large_one
     await asyncio.gather(*receives)
 
 
-async def test_a_steady_flow_of_small_ones_lets_a_large_one_through(pair, path, monkeypatch):
+@pytest.mark.parametrize("isolation", ["when_needed", "always"])
+async def test_a_steady_flow_of_small_ones_lets_a_large_one_through(
+    pair, path, isolation, monkeypatch
+):
     monkeypatch.setattr(publication, "MAX_OPEN_GRANTS", 64)
     monkeypatch.setattr(publication, "_LARGE_GRANTS", 48)
     streams, names = 160, itertools.count()  # more than a session has grants
-    prefill, decode = await pair(path, SHAPE | {"pages": streams + PAGES})
+    prefill, decode = await pair(path, SHAPE | {"pages": streams + PAGES}, isolation=isolation)
 
     async def move(pages):
         ticket = prefill.ticket(str(next(names)), tokens=16 * len(pages))

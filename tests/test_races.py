@@ -49,6 +49,13 @@ async def is_served(prefill, decode, attempt=1):
     return decode.holds(ticket, salt=attempt)
 
 
+async def only_held_for(decode, writer):
+    """A grant that has been reported stays held until the copy thread has ended its job too."""
+    await until(lambda: all(held.peer == writer.runtime.endpoint for held in decode.runtime.held()))
+    await pause()
+    assert [held.peer for held in decode.runtime.held()] == [writer.runtime.endpoint]
+
+
 async def test_one_writer_fails_while_its_sibling_still_writes(start, stages):
     (failing, slow), decode, ticket = stages, await start(path="tcp"), joint_ticket(stages)
     failing.gate.shut(), slow.gate.shut()
@@ -61,8 +68,7 @@ async def test_one_writer_fails_while_its_sibling_still_writes(start, stages):
     await failed.released()
     await round_trip(decode, failing)
 
-    await until(lambda: len(decode.runtime.held()) < 2)
-    assert [held.peer for held in decode.runtime.held()] == [slow.runtime.endpoint]
+    await only_held_for(decode, slow)
     assert decode.leased == 3
     slow.gate.open()
     await receive.released()
@@ -144,9 +150,9 @@ def listening_ports():
     return {int(row[1].split(":")[1], 16) for row in rows if row[3] == "0A"}
 
 
-async def on_four_ports(start):
-    """An agent takes the lowest port that is free, so every other rotation takes the same one."""
-    ports = set(free_ports(4))
+async def on_two_ports(start):
+    """One agent receives and none sends, so every other rotation takes the same port."""
+    ports = set(free_ports(2))
     config = {"engine_config": f"TLS=tcp,TCP_PORT_RANGE={min(ports)}-{max(ports)}"}
     decode = await start(path="tcp", transport_options=config, gate=Gate(), **HASTY)
     return decode, lambda: ports & listening_ports()
@@ -165,9 +171,7 @@ async def rotate(decode):
 async def test_a_delayed_grant_arrives_after_it_has_been_revoked(start, case):
     path, retaken = case.partition(",")[0], "port" in case
     prefill = await start(path=path, gate=Gate(), **HASTY)
-    decode, ports = (
-        await on_four_ports(start) if retaken else (await start(path=path, **HASTY), set)
-    )
+    decode, ports = await on_two_ports(start) if retaken else (await start(path=path, **HASTY), set)
     await round_trip(decode, prefill)
     first_ports, ticket, tap = ports(), prefill.ticket(), Tap(decode)
     if retaken:
@@ -196,7 +200,7 @@ async def test_a_delayed_grant_arrives_after_it_has_been_revoked(start, case):
 
 
 async def test_a_delayed_probe_lands_in_the_agent_that_has_taken_the_port_and_earns_no_grant(start):
-    prefill, (decode, ports) = await start(path="tcp"), await on_four_ports(start)
+    prefill, (decode, ports) = await start(path="tcp"), await on_two_ports(start)
     ticket, tap, answers = prefill.ticket(), Tap(decode), Tap(prefill)
     tap.hold(Connect)
     send, receive = prefill.send(ticket), decode.receive(ticket)
@@ -320,7 +324,7 @@ async def test_publication_fails_for_one_writer_after_it_succeeded_for_another(s
     await round_trip(decode, stages[0])
 
     # For all that the receiver knows, the grant got out.
-    assert [held.peer for held in decode.runtime.held()] == [stages[1].runtime.endpoint]
+    await only_held_for(decode, stages[1])
     tap.lift()
     await receive.released()
 
