@@ -17,6 +17,9 @@ from akv.protocol.actions import (
 from akv.protocol.context import Context
 from akv.protocol.states import GATEWAY, GatewayState, Machine
 
+_MOST_PATIENCE = 8  # times `rotation_timeout`
+_CALM = 4  # times the present patience, after which it is `rotation_timeout` again
+
 
 class User(Protocol):
     """A session that has a connection through a gateway, or waits for one."""
@@ -34,6 +37,10 @@ class Access(Protocol):
     @property
     def overdue(self) -> bool:
         """Whether its request has ended and its proof is late, so that nothing waits for it."""
+
+    @property
+    def orphaned(self) -> bool:
+        """Whether its claim has ended, so that it will not be granted again."""
 
 
 A = TypeVar("A", bound=Access)
@@ -67,7 +74,7 @@ class Gateways(Generic[A]):
     """The gateways of one direction. A path has one for all sessions, or one for each.
 
     A retired gateway takes no new work. It closes when all that it carries is overdue, or when none
-    of that has finished for `rotation_timeout`. Whoever needs it closed shares the one rotation.
+    of that has finished within `patience`. Whoever needs it closed shares the one rotation.
     """
 
     def __init__(
@@ -79,6 +86,7 @@ class Gateways(Generic[A]):
         self._all: dict[int, Gateway[A]] = {}
         self._retiring: dict[Gateway[A], None] = {}
         self._current: dict[str, Gateway[A]] = {}  # of each shared path
+        self._patience = self._patient_until = 0.0
 
     def __contains__(self, gateway: int) -> bool:
         return gateway in self._all
@@ -86,6 +94,16 @@ class Gateways(Generic[A]):
     @property
     def renewed(self) -> bool:
         return not any(gateway.obsolete for gateway in self._all.values())
+
+    @property
+    def patience(self) -> float:
+        """How long chunks that are still wanted get to finish.
+
+        Cutting one off makes its peer rotate too, which may cut off others. On a link too slow for
+        `rotation_timeout` that could go on for ever, so each such rotation doubles the wait.
+        """
+        recent = self._context.now < self._patient_until
+        return self._patience if recent else self._context.settings.rotation_timeout
 
     def join(self, user: User, path: Path) -> Gateway[A]:
         """Return the gateway for a new connection. If it is not `usable` yet, `user` is told."""
@@ -144,6 +162,8 @@ class Gateways(Generic[A]):
                 del self._retiring[gateway]
                 self._context.timers.cancel(gateway.deadline)
                 self._context.actions.append(CloseGateway(gateway.id))
+                if gateway.path.shared and not all(each.orphaned for each in gateway.accesses):
+                    self._back_off()
 
     def opened(self, number: int, metadata: bytes) -> None:
         gateway = self._all[number]
@@ -181,10 +201,15 @@ class Gateways(Generic[A]):
         self._context.actions.append(OpenGateway(gateway.id, self._direction, path.name))
         return gateway
 
+    def _back_off(self) -> None:
+        most = _MOST_PATIENCE * self._context.settings.rotation_timeout
+        self._patience = min(2 * self.patience, most)
+        self._patient_until = self._context.now + _CALM * self._patience
+
     def _extend(self, gateway: Gateway[A]) -> None:
         def stall() -> None:
             gateway.stalled = True
 
         self._context.timers.cancel(gateway.deadline)
         gateway.stalled = False
-        gateway.deadline = self._context.after(self._context.settings.rotation_timeout, stall)
+        gateway.deadline = self._context.after(self.patience, stall)

@@ -1,5 +1,6 @@
 """The sender's records: a send, the claims on it, and the writes that serve them."""
 
+import math
 from dataclasses import dataclass, field
 
 from akv.cache.layout import Ints
@@ -80,6 +81,7 @@ class Claim:
     writes: dict["Write", None] = field(default_factory=dict)
     early: messages.Grant | None = None  # until the first offer
     breaks: int = 0  # of its connection, since any of its bytes were written
+    placed: dict[Piece, int] = field(default_factory=dict)  # of broken grants, by their first piece
 
     @property
     def ticket_id(self) -> TicketId:
@@ -115,6 +117,7 @@ class Write:
     borrows: bool = False  # the connection's loan of send slots
     reads_pages: bool = True
     timer: int | None = None
+    due: float = math.inf  # when it is revoked, once it has been stopped
     overdue: bool = False
     machine: Machine[WriteState] = field(default_factory=lambda: Machine(WRITE))
 

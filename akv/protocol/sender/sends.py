@@ -99,7 +99,7 @@ class Sends:
             send.tables, send.runs = tables, list(map(count_runs, tables))
         send.aux = aux
         for claim in list(send.claims):
-            if not claim.closed:  # a grant that is wrong closes its session
+            if not claim.closed:  # an early grant that is wrong fails every rank of its receiver
                 self._offer(send, claim)
         self._review(send)
 

@@ -62,8 +62,8 @@ class Writes:
             try:
                 self._serve(claim.inbox, claim if complete else None, grant, early=True)
             except ProtocolError as error:
+                self._on_failure(claim, Failure.of(ProtocolError, str(error)))  # the cause first
                 claim.inbox.session.post(Report(grant.grant, Fate.STOPPED))
-                self._on_failure(claim, Failure.of(ProtocolError, str(error)))
 
     def flush(self) -> None:
         """Start the writes that there are now slots for."""
@@ -90,7 +90,7 @@ class Writes:
         if not connection.writes:
             self.outlets.disconnect(connection.outlet, connection.id)
         for write in list(connection.writes):
-            self._stop(write, self._context.settings.rotation_timeout)
+            self._stop(write, self.outlets.patience)
 
     def on_hashed(self, job: int, checksum: bytes, error: str | None) -> None:
         write = self._writes[job]
@@ -145,6 +145,8 @@ class Writes:
             *(next(self._context.ids), grant.grant, claim, connection, send, route),
             *(grant.pieces, grant.start, size, target, early),
         )
+        if grant.start > claim.placed.get(grant.pieces[0], 0):  # a write in doubt says nothing
+            claim.placed[grant.pieces[0]], claim.breaks = grant.start, 0
         send.granted()
         send.add_accessor(write)
         self._writes[write.id], self._connections[connection.id] = write, connection
@@ -211,6 +213,9 @@ class Writes:
         elif write.machine.state is WriteState.STARTED:
             write.machine.move(WriteState.STOPPING)
             self.outlets.tell(write.connection.outlet, Stop(write.id))
+        if write.machine.state is WriteState.STOPPING and self._context.now + patience < write.due:
+            self._context.timers.cancel(write.timer)
+            write.due = self._context.now + patience
             write.timer = self._context.after(patience, lambda: self._pursue(write))
 
     def _pursue(self, write: Write) -> None:
