@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from akv.protocol import states
+from akv.protocol import gateways, states
 from tests.simulation.bugs import BUGS
 from tests.simulation.checks import Violation
 from tests.simulation.storm import MENUS, Storm, run, scaled_down
@@ -72,7 +72,7 @@ def test_without_faults_no_transfer_waits_for_a_timer(paths):
     """The clock is virtual. A lost wake-up would be hidden by the next heartbeat."""
     used = Counter()
     for seed in range(8):
-        storm = Storm(seed, Faults(delay=1e-5, step_delay=1e-5), paths, spread=1e-4)
+        storm = Storm(seed, Faults(delay=0, step_delay=1e-5), paths, spread=1e-4)
         for number in range(6):
             storm.request(number, patient=True)
         storm.world.run(0.1)
@@ -102,6 +102,18 @@ def test_rotations_and_broken_sockets_alone_fail_no_transfer(kind, paths):
         seen += storm.world.seen
     assert all(seen["peer_connected", path] for path in paths)
     assert seen["connection replaced"] >= 6
+
+
+def test_on_a_link_too_slow_for_a_rotation_the_rotations_that_it_causes_die_down(monkeypatch):
+    def rotations(seed):
+        storm = Storm(seed, Faults(link_delay=9), ("network",), patience=600)
+        storm.world.later(0.6, None, partial(storm.trouble, storm.living[1], "remap"))
+        serve(storm, apart=0.01)
+        return storm.world.seen["rotation_started", None]
+
+    patient = sum(map(rotations, range(12)))
+    monkeypatch.setattr(gateways, "_MOST_PATIENCE", 1)
+    assert 24 < patient < sum(map(rotations, range(12)))
 
 
 def test_restarted_and_thawed_peers_are_served_again():

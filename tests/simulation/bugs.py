@@ -51,6 +51,11 @@ def ignore_engines_on_settled_grants(patch):
         if event.job in self.grants._grants and self.grants[event.job].placed is None:
             usual(self, event)
 
+    @around(patch, Grants, "_review")
+    def once(usual, self, grant):
+        if grant.id in grant.feed.grants:
+            usual(self, grant)
+
     @around(patch, Grants, "on_placed")
     def unless_gone(usual, self, event):
         if event.job in self._grants:
@@ -233,7 +238,7 @@ def succeed_without_the_report(patch):
         usual(self, grant, placed)
 
 
-@bug("wrong bytes")
+@bug("wrong bytes", NETWORK)
 def succeed_before_the_last_chunk(patch):
     @around(patch, Grants, "on_report")
     def presume(usual, self, grant, fate, checksum):

@@ -32,7 +32,6 @@ _SHAPES = {  # two whole workers, and two pipeline stages that send and receive 
 _WHOLE, _STAGES = list(_SHAPES)[:2], list(_SHAPES)[2:]
 _PEER_TIMEOUT = 8.0
 _BEARABLE = 4.0  # seconds of freezes and cuts in all, which two peers must sit out
-_PATIENCE = 40.0  # the timeout of a request that must succeed
 _TROUBLES = ["cancel"] * 4 + ["freeze"] * 4 + ["cut", "cut", "crash", "stall", "stall"]
 _TROUBLES += ["remap", "rotate", "sever", "sever"]
 _SCALED = {  # so that a few kilobytes are a large request, of many ranges and several grants
@@ -57,27 +56,32 @@ def _memory(address):
 class Storm:
     """In a mild one, all that is worse than a delay happens to one address.
 
+    Args:
+        spread: The most that an engine takes to make its next call.
+        patience: The timeout of a request that must succeed.
+
     Attributes:
         patient: For each attempt that nothing hurries, its sources and its receivers.
     """
 
-    def __init__(self, seed, faults=None, paths=None, spread=0.3):
+    def __init__(self, seed, faults=None, paths=None, *, spread=0.3, patience=40.0):
         self.world = world = World(seed, spread)
         self.rng = rng = world.rng
         self._mild = world.chance(0.5)
         world.faults = faults or Faults(
             loss=0 if self._mild else rng.choice([0, 0.05, 0.2]),
             repeat=0.1,
-            delay=rng.choice([0.002, 0.03]),
+            delay=rng.choice([0, 0.002, 0.03]),
             straggle=0.02,
             step_delay=rng.choice([0.003, 0.03]),
+            link_delay=rng.choice([0, 0, 0, 0.3]),
             errors=rng.choice([0, 0.003, 0.02]),
             copy_errors=rng.choice([0, 0, 0.02]),
             strikes=rng.choice([0.03, 0.1]),
         )
         world.trouble = self.trouble
         self.paths = paths or rng.choice(MENUS)
-        self.patient = {}
+        self.patient, self._patience = {}, patience
         self._victim, self._outages = rng.choice(list(_SHAPES)), Counter()
         self._lacking = rng.choice([None, None, "slots", "pages"])  # what some nodes' paths lack
         self._places = {
@@ -131,13 +135,13 @@ class Storm:
         ticket = akv.Ticket("r", source=named, tokens=tokens, attempt=number)
         engines = [[address] for address in _WHOLE] + [_STAGES] * world.chance(0.4)
         receivers = rng.sample(engines, rng.choice([1, 1, 2]))
-        sending = (_PATIENCE, None) if patient else (3, rng.choice([None, 1.5]))
+        sending = (self._patience, None) if patient else (3, rng.choice([None, 1.5]))
         for address in sources:
             self.at(world.pause(), address, lambda n: n.send(ticket, len(receivers), *sending))
         for address in itertools.chain(*receivers):
             have = rng.choice([0, 0, 0, 0, 6 * (tokens // 12), tokens * (tokens % 6 == 0)])
             intent = rng.choice([Intent.TAKE] * 10 + [Intent.EXPECT, Intent.DECLINE])
-            how = (have, _PATIENCE) if patient else (have, rng.choice([0.7, 6]), intent)
+            how = (have, self._patience) if patient else (have, rng.choice([0.7, 6]), intent)
             self.at(world.pause(), address, lambda node, how=how: node.receive(ticket, *how))
         if patient:
             self.patient[number] = sources, list(itertools.chain(*receivers))
@@ -148,7 +152,7 @@ class Storm:
         kind, seconds = kind or rng.choice(_TROUBLES), 0
         if kind in ("freeze", "cut", "stall", "crash"):
             seconds = rng.choice([0.5, 1.5, 3.5] + [10, 14] * (kind != "stall"))
-            seconds = _PATIENCE if kind == "crash" else seconds
+            seconds = self._patience if kind == "crash" else seconds
             others = self._outages.total() - self._outages[self._victim]
             if self._mild and node.address != self._victim and others + seconds > _BEARABLE:
                 return
@@ -212,7 +216,7 @@ class Storm:
 
     def settle(self):
         living = self.living
-        self._run_until(lambda: not any(node.jobs or node.core.held() for node in living), 90)
+        self._run_until(lambda: not any(node.jobs or node.core.held() for node in living))
         held = [(node.endpoint, list(node.jobs), node.core.held()) for node in living]
         require(not any(any(each[1:]) for each in held), f"memory is still held: {held}")
 
@@ -233,8 +237,8 @@ class Storm:
             require([len(set(each._free)) for each in lenders] == counts, "a slot is still held")
             require(not core._grants.budget._exposed, "some of the budget is still held")
 
-    def _run_until(self, condition, seconds):
-        for _ in range(seconds):
+    def _run_until(self, condition):
+        for _ in range(int(self._patience) + 50):
             if condition():
                 return
             self.world.run(1)

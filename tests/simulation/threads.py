@@ -26,7 +26,8 @@ class Thread:
         self.reported = deque()  # what the core has yet to hear
         self._jobs = {}  # whose pages each job may touch, until the engine says that it will not
         self._awaited = ()
-        self._due = self._ringing = self._examining = self._serving = False
+        self._serving = self._awake = self._in_round = self._rung = self._examining = False
+        self._ringing = False  # the loop's bell
         self.world.soon(node, self._open)
 
     @property
@@ -44,8 +45,7 @@ class Thread:
     def kick(self):
         """The loop runs a round of small jobs on shared slots itself, unless the thread is busy."""
         self.wanted = False
-        idle = self.serves and self.stalled_until <= self.world.now and self.world.chance(0.8)
-        if self.path.name == "shared" and idle:
+        if self.path.name == "shared" and self.serves and not self._in_round:
             self.engine.obey()
             if self.engine.light:
                 self.world.seen["inline round"] += 1
@@ -56,12 +56,13 @@ class Thread:
         return False
 
     def wake(self):
-        if self._serving and not self._due:
-            self._due = True
-            self.world.soon(self.node, self._round)
+        self._rung = True
+        if self._serving and not self._awake:
+            self._awake = True
+            self._resume(self._round)
 
     def notice(self):
-        if not self._due and self._readable():
+        if not self._awake and self._readable():
             self.wake()
 
     def examine(self):
@@ -127,11 +128,17 @@ class Thread:
     def _readable(self):
         return [each for each, listens in self._awaited if each.ended or (listens and each.arrived)]
 
+    def _resume(self, step):
+        def run():
+            if (pause := self.stalled_until - self.world.now) > 0:
+                self.world.later(pause + 1e-9, self.node, run)
+            else:
+                step()
+
+        self.world.soon(self.node, run)
+
     def _round(self):
-        if (pause := self.stalled_until - self.world.now) > 0:
-            self.world.later(pause + 1e-9, self.node, self._round)
-            return
-        self._due = False
+        self._rung = False
         if self.closing:
             self._serving = False
             self.engine.close()
@@ -139,14 +146,21 @@ class Thread:
             return
         readable = self._readable()
         self.engine.obey()
+        if self.world.chance(0.3):  # the loop runs beside a round, and its orders then wait
+            self._in_round = True
+            self._resume(lambda: self._advance(readable))
+        else:
+            self._advance(readable)
+
+    def _advance(self, readable):
         patience = self.engine.advance(readable, self.world.now)
         self._awaited = self.engine.awaited
+        self._awake = self._in_round = False
         if self._examining and self.gateway.outdated():
             self.emit(orders.Outdated())
         self._examining = False
-        if patience < math.inf:
+        if patience < math.inf or self._rung or self._readable():
             self.wake()
-        self.notice()
 
     def _revoke(self):
         if self.world.chance(self.world.faults.errors):  # closing has raised, and proved nothing

@@ -318,7 +318,7 @@ class _NetworkWriter(_Writer):
         if world.chance(world.faults.straggle):
             world.later(world.rng.uniform(0, 1.5), None, arrive)
         else:
-            world.soon(None, arrive)
+            world.later(world.faults.link_delay / 2, None, lambda: world.soon(None, arrive))
 
     def _store(self, write, spans, data):
         inlet, world = self._inlet, self._world

@@ -16,9 +16,10 @@ SIMULATED = "simulated"
 class Faults:
     loss: float = 0.0
     repeat: float = 0.0
-    delay: float = 0.001  # of a packet
+    delay: float = 0.001  # of a packet: with none, packets keep their order
     straggle: float = 0.0  # the chance that a packet is seconds late
     step_delay: float = 0.001  # of each step of a thread, a signal or a write
+    link_delay: float = 0.0  # that a write takes to cross the network, beside its steps
     errors: float = 0.0  # the chance that a call of the transport fails
     copy_errors: float = 0.0  # the chance that a local copy fails, or that checked bytes change
     strikes: float = 0.0  # the chance that a write is interrupted by trouble at one of its ends
@@ -81,7 +82,7 @@ class World:
         for _ in range(1 + self.chance(faults.repeat)):
             if not self.chance(faults.loss):
                 mean = 3 if self.chance(faults.straggle) else faults.delay
-                self.later(self.rng.expovariate(1 / mean), None, arrive)
+                self.later(mean * self.rng.expovariate(1), None, arrive)
 
     def cut(self, one, other):
         return one is not other and self.now < max(one.cut_until, other.cut_until)
