@@ -9,8 +9,9 @@ warm-up that fills its bounded caches, and last at the end. Between the two it m
     python_blocks   Python's small allocations: 1 in 20 transfers, or 1,000 if that is more
     the others      2 each, and fewer than there were restarts
 
-So a descriptor, thread or task lost per restart fails any run. An object lost per transfer fails a
-run of over 1,000, and 100 bytes lost per transfer in C fail a run of over 5,300.
+So a descriptor, thread, task or mapping of shared slots that is lost per restart fails any run. An
+object lost per transfer fails a run of over 1,000, and 100 bytes lost per transfer in C fail a run
+of over 5,300.
 """
 
 import argparse
@@ -34,13 +35,13 @@ _PAGES = LONG_PAGES + 512
 # The bounded caches are small, so that a short warm-up fills them.
 _SETTINGS = {
     "remembered_tickets": 64,
-    "stage_below": 64 << 10,  # so that lone pages are staged on the local path too
+    "stage_below": 64 << 10,  # so that every path stages lone pages
     "slot_bytes": 256 << 10,
     "staging_bytes": 1 << 20,
     "spare_bytes": 512 << 10,
 }
 _WARM_UP_SHARE, _LEAST_WARM_UP = 0.1, (400, 2)  # transfers and restarts
-_STAGED = 0.02  # of the transfers; these have the 20 pages that it takes
+_STAGED = 0.02  # of the transfers; these have the 20 pages that it takes on a network
 _SAMPLES = 5
 _AIMS = 5
 _ENDINGS = "killed writing", "killed receiving", "closed"
@@ -53,6 +54,7 @@ def tolerances(transfers, restarts):
         "heap_bytes": max(20 * transfers, 512 << 10),
         "python_blocks": max(transfers // 20, 1000),
         "descriptors": few,
+        "slot_mappings": few,
         "threads": few,
         "tasks": few,
     }
@@ -193,6 +195,7 @@ def _read(process):
     return {
         # Not the cache's pages or the libraries' code: both are of a fixed size, and fault in late.
         "resident_bytes": int(status["RssAnon"].split()[0]) << 10,
+        "slot_mappings": (process / "maps").read_text().count("memfd:akv-slots"),
         "descriptors": len(os.listdir(process / "fd")),
         "threads": int(status["Threads"]),
     }
@@ -213,7 +216,7 @@ async def soak(path, options):
         problems += [f"{name} grew" for name in grown(samples[0], samples[-1], allowed)]
     rotations = run.record.counts["rotations"]
     figures = {"samples": samples, "growth": growth, "allowed": allowed, "rotations": rotations}
-    return figures | {"problems": problems}
+    return figures | {"used": list(run.record.used), "problems": problems}
 
 
 async def soak_all(options):
@@ -226,7 +229,8 @@ def table(report):
         if samples := figures["samples"]:
             first, last = samples[0], samples[-1]
             counts = f"{last['transfers']} transfers, {last['restarts']} restarts"
-            yield f"{path}: {counts}, {figures['rotations']} rotations"
+            used = ", ".join(figures["used"])
+            yield f"{path}, over {used}: {counts}, {figures['rotations']} rotations"
             for name, most in figures["allowed"].items():
                 change = f"{figures['growth'][name]:+}"
                 yield f"  {name:<15}{first[name]:>11}{last[name]:>11}{change:>10} (at most +{most})"

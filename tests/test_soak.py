@@ -8,18 +8,22 @@ from pathlib import Path
 import pytest
 
 from tests.soak import grown, tolerances
+from tests.support.workers import name_of
 
 
 def test_a_worker_stays_flat_while_its_peers_restart():
-    command = [sys.executable, "-m", "tests.soak", "--json", "--path=tcp"]  # the most to rotate
+    command = [sys.executable, "-m", "tests.soak", "--json", "--path=local", "--path=tcp"]
     command += ["--transfers=1200", "--restarts=3"]
     done = subprocess.run(command, stdout=subprocess.PIPE, cwd=Path(__file__).parents[1])
-    figures = json.loads(done.stdout)["paths"]["tcp"]
+    paths = json.loads(done.stdout)["paths"]
 
-    assert (done.returncode, figures["problems"]) == (0, []), figures
-    assert figures["samples"][-1]["transfers"] >= 1200
-    assert figures["samples"][-1]["restarts"] == 3
-    assert figures["rotations"] > 0
+    for path in "local", "tcp":
+        figures = paths[path]
+        assert (figures["problems"], figures["used"]) == ([], [name_of(path)]), figures
+        assert figures["samples"][-1]["transfers"] >= 1200
+        assert figures["samples"][-1]["restarts"] == 3
+    assert done.returncode == 0
+    assert paths["tcp"]["rotations"] > 0
 
 
 @pytest.mark.parametrize(
@@ -29,6 +33,7 @@ def test_a_worker_stays_flat_while_its_peers_restart():
         ("heap_bytes", 100 * 100_000),
         ("python_blocks", 100_000),
         ("descriptors", 100),
+        ("slot_mappings", 100),
         ("threads", 100),
         ("tasks", 100),
     ],

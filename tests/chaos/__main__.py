@@ -3,13 +3,20 @@
 transfers       receives that succeeded, each checked word by word
 faults          kills, freezes, restarts and cut links; `mid_write` of them were seen to take
                 effect with a write partly landed
+spared          requests with long timeouts that succeeded, and had to: no fault hit their own two
+                workers, or only a brief freeze or cut did
+wronged         such requests that failed
 corrupt         checks that failed: a receive with wrong bytes, or a change to a free page or to
                 another owner's
 leaked          bytes still leased or held 15 s after the faults, or after a worker's drain
-recovery_p99_s  from a failed outcome to its release, less the time for which a freeze ruled out
-                any proof
+recovery_p99_s  from a failed outcome to its release, less the time for which the holder itself was
+                frozen
 
-The exit status is 0 if nothing is corrupt or leaked, recovery is within 5 s, and no worker failed.
+The paths are local (shared-slots, or cuda-ipc on a GPU), tcp (nixl, over TCP) and plain (tcp). A
+worker fails if a session of its uses another.
+
+The exit status is 0 if nothing is corrupt, leaked or wronged, recovery is within 5 s, and no worker
+failed.
 """
 
 import argparse
@@ -22,6 +29,7 @@ from contextlib import ExitStack
 from tests.chaos import report
 from tests.chaos.cluster import PAGES, SETTINGS, Cluster
 from tests.chaos.config import PATHS, Config, default_device
+from tests.chaos.excuses import is_excused
 from tests.chaos.member import Record, WorkerError, say
 from tests.chaos.network import Network, UnavailableError, loopback_address
 from tests.chaos.schedule import KINDS, WORKERS, schedule
@@ -45,6 +53,7 @@ def parse():
     )
     add("--loopback", action="store_true", help="make no namespaces, and so cut no links")
     add("--free-on-timeout", action="store_true", help="reuse pages at the outcome: this must fail")
+    add("--fail-together", action="store_true", help="spread each failure: this must fail too")
     add("--json", action="store_true", help="print one JSON object")
     add("--verbose", action="store_true", help="show each fault, and the workers' logs")
     return parser.parse_args()
@@ -73,7 +82,7 @@ def configs_for(options, path, network):
             place = {"listen": network.address(number), "namespace": network.namespaces[number]}
             place["options"] = network.options
         modes = {"free_on_timeout": options.free_on_timeout, "verbose": options.verbose}
-        modes["device"] = options.device
+        modes |= {"device": options.device, "fail_together": options.fail_together}
         yield Config(f"{path}-{number}", path, pages=PAGES, settings=SETTINGS, **place, **modes)
 
 
@@ -92,6 +101,10 @@ async def exercise(cluster, faults, seconds, record, all_started):
         await cluster.abort()
 
 
+def has_wronged(record):
+    return any(each.error and not is_excused(each, record.spells) for each in record.patients)
+
+
 async def watch(runs, records, options):
     """Show progress until the runs are over, or there is no point in going on."""
     began = shown = time.monotonic()
@@ -99,6 +112,8 @@ async def watch(runs, records, options):
         await asyncio.wait(runs, timeout=0.1)
         corrupt = sum(record.counts["corrupt"] for record in records)
         if any(record.failures for record in records) or (corrupt and options.free_on_timeout):
+            return
+        if options.fail_together and any(map(has_wronged, records)):
             return
         if (now := time.monotonic()) >= shown + _PROGRESS_EVERY:
             transfers, shown = sum(record.counts["transfers"] for record in records), now

@@ -11,17 +11,18 @@ from functools import partial
 from tests.chaos.member import Member, say
 from tests.chaos.recovery import Spell
 from tests.chaos.schedule import PEER_TIMEOUT
-from tests.chaos.traffic import reach, start_long_write, ticket_for
+from tests.chaos.traffic import reach, run_patiently, start_long_write, ticket_for
 
 PAGES = 1536
 SETTINGS = {
     "peer_timeout": PEER_TIMEOUT,
-    "stage_below": 64 << 10,  # so that lone pages are staged on the local path too
+    "stage_below": 64 << 10,  # so that every path stages lone pages
     "slot_bytes": 1 << 20,
     "staging_bytes": 8 << 20,
     "spare_bytes": 8 << 20,
 }
 _REQUESTS_PER_SECOND = 12
+_PATIENTS_PER_SECOND = 5
 _TIMEOUTS = 0.3, 0.8
 _CANCELLED = 0.05  # of sends, and of receives
 _ATTEMPTS = 3
@@ -46,13 +47,17 @@ class Cluster:
     async def run(self, faults, seconds):
         began = time.monotonic()
         async with asyncio.TaskGroup() as requests:
-            load = requests.create_task(self._load(requests))
+            loads = [
+                requests.create_task(self._load(requests, self._request, _REQUESTS_PER_SECOND)),
+                requests.create_task(self._load(requests, self._patient, _PATIENTS_PER_SECOND)),
+            ]
             async with asyncio.TaskGroup() as strikes:
                 for fault in faults:
                     await asyncio.sleep(began + fault.at - time.monotonic())
                     strikes.create_task(self._strike(fault))
                 await asyncio.sleep(began + seconds - time.monotonic())
-            load.cancel()
+            for load in loads:
+                load.cancel()
 
     async def finish(self):
         # Leaks are measured first, since new traffic or a drain might shake one loose.
@@ -74,10 +79,22 @@ class Cluster:
         pairs = itertools.permutations(self._members, 2)
         await asyncio.gather(*(reach(*pair, next(self._keys)) for pair in pairs))
 
-    async def _load(self, requests):
+    async def _load(self, requests, request, per_second):
         while True:
-            await asyncio.sleep(self._chance.expovariate(_REQUESTS_PER_SECOND))
-            requests.create_task(self._request())
+            await asyncio.sleep(self._chance.expovariate(per_second))
+            requests.create_task(request())
+
+    def _with_room(self):
+        return [each for each in self._members if each.serving and each.backlog < _BACKLOG]
+
+    async def _patient(self):
+        """Make a request that may have to succeed. It stays open a while, for faults to find it."""
+        chance = self._chance
+        if len(serving := self._with_room()) >= 2:
+            shape = {"pages": chance.randint(1, 160), "scattered": chance.random() < 0.5}
+            pair, delay = chance.sample(serving, 2), chance.uniform(0, 0.2)
+            if request := await run_patiently(*pair, next(self._keys), delay=delay, **shape):
+                self._record.patients.append(request)
 
     async def _request(self):
         """Route one request as a router would, which cannot tell who is frozen or cut off."""
@@ -85,8 +102,7 @@ class Cluster:
         scattered = chance.random() < 0.5
         pages = chance.randint(20, 64) if scattered else chance.randint(1, 128)
         for attempt in range(_ATTEMPTS):
-            serving = [each for each in self._members if each.serving and each.backlog < _BACKLOG]
-            if len(serving) < 2:
+            if len(serving := self._with_room()) < 2:
                 return
             sender, *receivers = chance.sample(serving, len(serving))
             receivers = receivers[: chance.choice([1, 1, 2])]

@@ -12,6 +12,12 @@ def default_device():
     return os.environ.get("PYTEST_AKV_DEVICE", "cpu")
 
 
+def name_of(path, device):
+    """Return what a runtime calls one of `PATHS`."""
+    local = "shared-slots" if device.startswith("cpu") else "cuda-ipc"
+    return {"local": local, "tcp": "nixl", "plain": "tcp"}[path]
+
+
 @dataclass(frozen=True)
 class Config:
     name: str
@@ -23,4 +29,5 @@ class Config:
     namespace: int | None = None
     device: str = field(default_factory=default_device)
     free_on_timeout: bool = False
+    fail_together: bool = False
     verbose: bool = False

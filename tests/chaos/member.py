@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from tests.chaos.config import SETTLE_WITHIN
+from tests.chaos.config import SETTLE_WITHIN, name_of
 from tests.chaos.memory import Memory
 from tests.chaos.processes import Child, shared_path
 
@@ -42,6 +42,8 @@ class Record:
     leaks: Counter = field(default_factory=Counter)
     failures: list = field(default_factory=list)
     spells: list = field(default_factory=list)
+    patients: list = field(default_factory=list)
+    used: Counter = field(default_factory=Counter)  # sessions, by the path that carried them
 
 
 def say(text):
@@ -52,7 +54,7 @@ class Call:
     """An order's replies. Each is `None` if the worker will never give it."""
 
     def __init__(self):
-        loop = asyncio.get_running_loop()
+        loop, self.number = asyncio.get_running_loop(), next(_calls)
         self.started, self.ended = loop.create_future(), loop.create_future()
 
     def reply(self, message):
@@ -97,13 +99,17 @@ class Member:
             raise WorkerError(f"{self.config.name} did not start")
 
     def order(self, order, **arguments):
-        call, number = Call(), next(_calls)
+        call = Call()
         if self.serving:
-            self._calls[number] = call
-            self.child.line.post(order=order, call=number, **arguments)
+            self._calls[call.number] = call
+            self.child.line.post(order=order, call=call.number, **arguments)
         else:
             call.reply(None)
         return call
+
+    def cancel(self, call):
+        if self.serving:
+            self.child.line.post(order="cancel", call=call.number)
 
     async def ask(self, order):
         if (reply := await self._within(order, self.order(order).ended)) is None:
@@ -172,6 +178,10 @@ class Member:
             case {"event": "corrupt", "text": text}:
                 record.counts["corrupt"] += 1
                 say(f"CORRUPT: {self.config.name}: {text}")
+            case {"event": "connected", "path": path}:
+                record.used[path] += 1
+                if path != (wanted := name_of(self.config.path, self.config.device)):
+                    self._fail(f"a session uses the path {path}, and not {wanted}")
             case {"event": "failure", "text": text}:
                 self._fail(text)
             case {"event": "rotation" | "cancellation" as event}:

@@ -1,12 +1,9 @@
-"""How long held pages took to come back, once a proof could be had.
+"""How long held pages took to come back.
 
 A sample is a transfer that was not released together with its outcome. Its clock runs from the
-outcome to the release, and stands still only while no proof can be had:
-
-- while the worker that holds the pages is itself frozen, and
-- for a receive on the "local" path, while its writer is frozen.
-
-A cut link stops no clock. If the holder is killed first, the sample is the time until then.
+outcome to the release, and stands still only while the worker that holds the pages is itself
+frozen. Neither a frozen peer nor a cut link stops it, on any path. If the holder is killed first,
+the sample is the time until then.
 """
 
 import math
@@ -31,11 +28,8 @@ class Spell:
         return self.kind in ("freeze", "kill_frozen")
 
 
-def seconds(hold, spells, path):
-    needed = {hold.owner}
-    if path == "local" and hold.kind == "receive":
-        needed.add(hold.peer)
-    pauses = sorted((s.start, s.thawed) for s in spells if s.frozen and s.victim in needed)
+def seconds(hold, spells):
+    pauses = sorted((s.start, s.thawed) for s in spells if s.frozen and s.victim == hold.owner)
     total, since = 0.0, hold.start
     for start, stop in [*pauses, (math.inf, math.inf)]:
         total += max(0.0, min(start, hold.stop) - since)

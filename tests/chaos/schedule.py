@@ -26,6 +26,7 @@ _PROCESS_FAULTS = [
 ]
 _LINK_FAULTS = [("cut", (0.1, 3.4)), ("cut", _PAST_ALL), ("unplug", (0.1, PEER_TIMEOUT + 2))]
 KINDS = list(dict(_PROCESS_FAULTS + _LINK_FAULTS))
+ENDINGS = "kill", "kill_frozen", "restart"  # these end an incarnation
 
 
 @dataclass(frozen=True)
@@ -56,5 +57,5 @@ def schedule(seed, path, seconds, *, links, kinds=None):
             return
         victim, partner = chance.sample([n for n in range(WORKERS) if well_at[n] <= at], 2)
         lasts = min(chance.uniform(*lasts), seconds + 1 - at)
-        well_at[victim] = at + lasts + _RESTART * (kind in ("kill", "kill_frozen", "restart"))
+        well_at[victim] = at + lasts + _RESTART * (kind in ENDINGS)
         yield Fault(at, kind, lasts, victim, partner, chance.random() < 0.6, chance.random() < 0.25)

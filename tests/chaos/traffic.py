@@ -6,6 +6,7 @@ import time
 
 import numpy as np
 
+from tests.chaos.excuses import Patient
 from tests.chaos.member import WorkerError
 from tests.chaos.memory import PAGE_TOKENS
 
@@ -34,6 +35,26 @@ async def reach(sender, receiver, key):
             logs = f"{sender.child.last_words()}\n{receiver.child.last_words()}"
             raise WorkerError(f"nothing succeeds {names}\n{logs}")
         await asyncio.sleep(0.1)
+
+
+async def run_patiently(sender, receiver, key, *, pages, scattered, delay):
+    """Return how a patient request went, or nothing if a worker had no pages for it."""
+    ticket, start = ticket_for(sender, key, pages), time.monotonic()
+    options = {"ticket": ticket, "scattered": scattered, "timeout": _HEALS_WITHIN}
+    calls = {receiver: receiver.order("receive", **options)}
+    await asyncio.sleep(delay)
+    calls[sender] = sender.order("send", claim_timeout=_HEALS_WITHIN, **options)
+    error = None
+    for ended in asyncio.as_completed([call.ended for call in calls.values()]):
+        reply = await ended or {"error": "Gone", "text": "its worker has gone"}
+        if reply["error"] is not None:
+            for member, call in calls.items():  # the other side might wait out its timeout
+                member.cancel(call)
+            if reply["error"] == "NoFreePages":
+                return None
+            error = f"{reply['error']}: {reply['text']}"
+            break
+    return Patient(key, (sender.endpoint, receiver.endpoint), start, time.monotonic(), error)
 
 
 async def start_long_write(sender, receiver, key, *, scattered, timeout):

@@ -9,6 +9,7 @@ import faulthandler
 import gc
 import logging
 import os
+import re
 import sys
 import threading
 import time
@@ -64,7 +65,7 @@ def _heap_in_use():
 
 
 class _Log(logging.StreamHandler):
-    """Reports rotations, and errors that akv or asyncio would only log."""
+    """Reports paths, rotations, and errors that akv or asyncio would only log."""
 
     def __init__(self, line, name):
         super().__init__()
@@ -78,6 +79,8 @@ class _Log(logging.StreamHandler):
             self._line.post(event="failure", text=self.format(record))
         elif "rotation_started" in record.getMessage():
             self._line.post(event="rotation")
+        elif connected := re.search("peer_connected.* path='(.+?)'", record.getMessage()):
+            self._line.post(event="connected", path=connected[1])
 
 
 async def _serve(end, config, memory, tensor):
@@ -93,12 +96,17 @@ async def _serve(end, config, memory, tensor):
         await Worker(config, line, memory, cache, runtime).serve()
 
 
+def _told(error):
+    return {"error": error and type(error).__name__, "text": error and str(error)}
+
+
 class Worker:
     def __init__(self, config, line, memory, cache, runtime):
         self._config, self._line, self._memory = config, line, memory
         self._cache, self._runtime = cache, runtime
         self._allocator = Allocator(memory.pages)
         self._tasks = set()
+        self._open = {}  # transfers that have no outcome yet, by their calls
 
     async def serve(self):
         self._line.post(event="ready", endpoint=self._runtime.endpoint)
@@ -124,8 +132,8 @@ class Worker:
         transfer = self._runtime.send(ticket, table, aux=[ticket.key, ticket.attempt], **options)
         if watched:
             self._line.post(event="started", call=call)
-        error = await self._outcome(transfer, cancel_after)
-        self._line.post(event="ended", call=call, kind="send", error=error)
+        error = await self._outcome(call, transfer, cancel_after)
+        self._line.post(event="ended", call=call, kind="send", **_told(error))
         await self._retire(call, transfer, table, linger=0)
 
     async def receive(
@@ -142,13 +150,17 @@ class Worker:
         transfer = self._runtime.receive(ticket, table, timeout=timeout)
         if watched:
             await self._memory.show(some, transfer)
-        if (error := await self._outcome(transfer, cancel_after)) is None:
+        if (error := await self._outcome(call, transfer, cancel_after)) is None:
             self._memory.expect(table, stamps_of(ticket.key, ticket.attempt, len(table)))
             self._check(table, f"{ticket} succeeded with wrong bytes")
             if transfer.result().aux != [ticket.key, ticket.attempt]:
                 self._line.post(event="corrupt", text=f"{ticket} succeeded with a wrong payload")
-        self._line.post(event="ended", call=call, kind="receive", error=error)
+        self._line.post(event="ended", call=call, kind="receive", **_told(error))
         await self._retire(call, transfer, table, linger=0 if error else linger)
+
+    async def cancel(self, call):
+        if call in self._open:
+            self._open[call].cancel()
 
     async def settle(self, call):
         """Wait a bounded time for all memory to come back, and say what has not."""
@@ -183,8 +195,9 @@ class Worker:
             self._check(table, "free pages changed")
         return table
 
-    async def _outcome(self, transfer, cancel_after):
-        """Return the name of the error, or nothing for a success."""
+    async def _outcome(self, call, transfer, cancel_after):
+        """Return the error, or nothing for a success."""
+        self._open[call] = transfer
         if cancel_after is not None:
             with suppress(akv.AkvError, TimeoutError):  # cancels this task's wait, and so the work
                 async with asyncio.timeout(cancel_after):
@@ -196,7 +209,12 @@ class Worker:
                 self._line.post(event="failure", text=repr(error))
             elif cancel_after is not None and isinstance(error, akv.TransferCancelledError):
                 self._line.post(event="cancellation")
-            return type(error).__name__
+            if self._config.fail_together:
+                for other in list(self._open.values()):
+                    other.cancel()
+            return error
+        finally:
+            del self._open[call]
         return None
 
     async def _retire(self, call, transfer, table, linger):
