@@ -18,7 +18,7 @@ from akv.cli.doctor import command as doctor
 from akv.cli.main import main
 from tests.support.caches import Kv
 from tests.support.remote import SHAPE, remote
-from tests.support.workers import fails, free_address, stall, until
+from tests.support.workers import fails, free_address, name_of, round_trip, stall, until
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def akv_(capsys):
 
 
 async def test_status_shows_each_held_byte_with_its_owner_and_its_proof(start, akv_):
-    prefill, decode = await start(), await start(stage_below=0)
+    prefill, decode = await start(path="tcp"), await start(path="tcp", stage_below=0)
     _, receive = await stall(prefill, decode, key="evil\x1b[2J\nkey")
     receive.cancel()
     decode.receive(prefill.ticket(np.str_("waiting"), tokens=1), [63])
@@ -41,9 +41,22 @@ async def test_status_shows_each_held_byte_with_its_owner_and_its_proof(start, a
     assert [(row["peer"], row["missing"]) for row in status["held"]] == [(held.peer, held.missing)]
     assert [row["state"] for row in status["transfers"]] == ["ended", "open"]
     assert [(row["endpoint"], row["role"]) for row in status["peers"]] == [(held.peer, "sender")]
+    decode.assert_uses("tcp")
     _, out, _ = await akv_("status", decode.runtime.endpoint)
     assert "evil\\x1b[2J\\nkey" in out
     assert held.missing in out
+
+
+async def test_status_shows_the_path_of_each_peer(start, path, akv_):
+    prefill, decode = await start(path=path), await start(path=path)
+    await round_trip(decode, prefill)
+    for worker, peer, role in (prefill, decode, "receiver"), (decode, prefill, "sender"):
+        _, out, _ = await akv_("status", worker.runtime.endpoint)
+        header, row = out.partition("\nPeers\n")[2].splitlines()[:2]
+        assert header.split()[:4] == ["ENDPOINT", "ROLE", "STATE", "PATH"]
+        assert row.split()[:4] == [peer.runtime.endpoint, role, "open", name_of(path)]
+        _, out, _ = await akv_("status", worker.runtime.endpoint, "--json")
+        assert [row["path"] for row in json.loads(out)["peers"]] == [name_of(path)]
 
 
 class Terminal(io.StringIO):
@@ -54,10 +67,11 @@ class Terminal(io.StringIO):
 async def test_confirm_dead_says_what_is_vouched_for_and_then_frees_the_memory(
     start, akv_, monkeypatch
 ):
-    decode = await start(Kv(**SHAPE), fence_timeout=0.05, rotation_timeout=0.05)
-    async with remote("local", own_namespace=True) as prefill:
+    decode = await start(Kv(**SHAPE), path="tcp", fence_timeout=600)  # nothing else frees it
+    async with remote("tcp", own_namespace=True) as prefill:
         receive = await prefill.stall_a_write(decode)
         receive.cancel()
+        decode.assert_uses("tcp")
         await prefill.kill()
     command = "confirm-dead", decode.runtime.address, prefill.endpoint
     for stdin, arguments, code, words in [
@@ -148,7 +162,8 @@ async def test_doctor_names_the_path_and_warns_of_tcp_on_a_host_with_rdma(
     found = {finding["check"]: finding for finding in json.loads(out)["findings"]}
     assert (status, found["settings"]["status"]) == (1, "error")
     assert "UCX" in found["NIXL back ends"]["detail"]
-    assert "the right bytes, over cma/memory" in found["cpu self-test"]["detail"]
+    assert "the right bytes, over shared-slots, at" in found["cpu self-test"]["detail"]
+    assert "the right bytes, over nixl (tcp/lo)" in found["cpu over NIXL"]["detail"]
     assert "falls back to TCP" in found["between hosts"]["detail"]
     assert all(each["remedy"] for each in found.values() if each["status"] != "ok")
 

@@ -1,4 +1,4 @@
-"""Engines of several processes, over gloo and NIXL."""
+"""Engines of several processes, over gloo and each of the paths."""
 
 import asyncio
 import socket
@@ -9,6 +9,7 @@ import pytest
 import akv
 from tests.support.models import Topology
 from tests.support.ranks import processes
+from tests.support.workers import name_of
 
 TP1, TP2, PP2 = Topology(), Topology(2), Topology(cuts=[2])
 TOKENS = 45
@@ -33,8 +34,8 @@ def engines(tmp_path):
 
 @pytest.mark.parametrize(
     ("ours", "theirs", "path"),
-    [(TP2, TP1, "local"), (TP1, TP2, "local"), (PP2, TP2, "local"), (TP2, PP2, "tcp")],
-    ids=["TP2 to TP1", "TP1 to TP2", "PP2 to TP2", "TP2 to PP2 over TCP"],
+    [(TP2, TP1, "local"), (TP1, TP2, "local"), (PP2, TP2, "plain"), (TP2, PP2, "tcp")],
+    ids=["TP2 to TP1", "TP1 to TP2", "PP2 to TP2 over TCP", "TP2 to PP2 over NIXL"],
 )
 async def test_a_hybrid_cache_crosses_between_topologies(engines, ours, theirs, path):
     async with engines(ours, theirs, path) as (prefill, decode, ticket):
@@ -50,9 +51,10 @@ async def test_a_hybrid_cache_crosses_between_topologies(engines, ours, theirs, 
         assert sum(result.bytes for result in sent) == sum(result.bytes for result in received)
         for engine in prefill, decode:
             assert set(await engine.call("agree")) == {(True, None, True)}
+            assert await engine.call("paths") == [{name_of(path)}] * len(engine)
 
 
-async def halfway(prefill, decode, ticket):
+async def halfway(prefill, decode, ticket, path):
     """Layer 0 has arrived, and the second prefill rank holds a grant for the rest."""
     await decode.call("receive", ticket=ticket)
     await prefill.call("feed", ticket=ticket, layers=[0])
@@ -60,11 +62,13 @@ async def halfway(prefill, decode, ticket):
     await prefill[1].call("shut_gate")
     await prefill.call("finish")
     await prefill[1].call("at_gate")
+    assert await prefill[1].call("paths") == {name_of(path)}
 
 
-async def test_a_sending_rank_is_killed_halfway(engines):
-    async with engines(TP2, TP2) as (prefill, decode, ticket):
-        await halfway(prefill, decode, ticket)
+@pytest.mark.parametrize("path", ["local", "tcp"])
+async def test_a_sending_rank_is_killed_halfway(engines, path):
+    async with engines(TP2, TP2, path) as (prefill, decode, ticket):
+        await halfway(prefill, decode, ticket, path)
         await prefill[1].kill()
         for outcome in await decode.call("outcome") + await prefill.call("outcome"):
             assert isinstance(outcome, akv.PeerLostError)
@@ -74,9 +78,10 @@ async def test_a_sending_rank_is_killed_halfway(engines):
         assert isinstance(await prefill[0].call("agree"), akv.PeerLostError)
 
 
-async def test_a_receiving_rank_is_killed_halfway(engines):
-    async with engines(TP2, TP2) as (prefill, decode, ticket):
-        await halfway(prefill, decode, ticket)
+@pytest.mark.parametrize("path", ["local", "tcp"])
+async def test_a_receiving_rank_is_killed_halfway(engines, path):
+    async with engines(TP2, TP2, path) as (prefill, decode, ticket):
+        await halfway(prefill, decode, ticket, path)
         await decode[1].kill()
         for outcome in await decode.call("outcome") + await prefill.call("outcome"):
             assert isinstance(outcome, akv.PeerLostError | akv.TransportError)
@@ -101,7 +106,10 @@ async def test_a_failure_on_one_rank_fails_every_start_and_leaves_nothing_attach
                     with pytest.raises(kind, match=cause):
                         raise error
                 assert set(await engine.call("attached")) == {(0, 0)}
-            assert [len(sources) for sources in await engine.call("start")] == [3, 3, 3]
+            sources = await engine.call("start", path="tcp")
+            assert [len(each) for each in sources] == [3, 3, 3]
+            assert set(await engine.call("attached")) == {(0, 1)}  # an agent waits for a peer
+            await engine.call("meet", sources=sources[0])
             assert set(await engine.call("attached")) == {(1, 1)}
 
 

@@ -87,6 +87,11 @@ async def is_receiving(worker):
     return (await worker.own_health())["leased_pages"] > 0
 
 
+async def uses_the_network(worker):
+    """Its peers share its host, but cannot reach its Unix socket from another namespace."""
+    return set((await worker.own_health())["paths"]) == {"nixl"}
+
+
 async def leasing(command):
     return sum(each["leased_pages"] > 0 for each in (await command.health()).values())
 
@@ -103,6 +108,8 @@ async def test_more_requests_than_fit_get_transformers_own_answers(cluster, mode
     assert {each["loop"].split(".")[0] for each in (await cluster.health()).values()} == {
         cluster.loop
     }
+    paths = [set(each["paths"]) for each in (await cluster.health()).values()]
+    assert paths == [{"shared-slots"}] * 3
 
 
 async def test_a_reply_may_have_one_token_or_fill_the_context(cluster, model):
@@ -242,6 +249,7 @@ async def test_workers_in_two_namespaces_need_the_same_key_and_drain_alone(model
         prefill.gates["prefill"].close()
         request = asyncio.create_task(inside(network.namespaces[1], chat(router)))
         await until(lambda: inside(network.namespaces[1], is_receiving(decode)))
+        await until(lambda: inside(network.namespaces[1], uses_the_network(decode)))
         for each in prefill, decode:
             each.process.terminate()
             await until(lambda it=each: not is_listening(it.url, it.process.pid))

@@ -49,6 +49,10 @@ class _Served:
         with suppress(TimeoutError):
             await asyncio.wait_for(self.start("plain"), 0.5)
 
+    async def meet(self, sources):
+        """Make contact with every rank, which opens this one's agents on a network path."""
+        await self._runtime.connect(sources)
+
     async def attached(self):
         """Whether NIXL has an agent here, and whether the cache knows of a runtime."""
         agents = any(type(each) is Agent and each._agent for each in gc.get_objects())
@@ -76,6 +80,9 @@ class _Served:
 
     async def at_gate(self):
         await self._gate.reached.wait()
+
+    async def paths(self):
+        return set(self._runtime.statistics().paths)
 
     async def outcome(self):
         """Wait for the release, and return the error or the result."""
