@@ -89,9 +89,10 @@ class Publisher:
                 del self._lanes[lane]
 
     def _publish_one(self, lane: _Lane) -> bool:
-        feed, window = lane.feed, MAX_OPEN_GRANTS if lane.small else _LARGE_GRANTS
-        connection = feed.connection
-        if connection is None or len(feed.unreported) - len(feed.early) >= window:
+        feed, connection = lane.feed, lane.feed.connection
+        if connection is None or len(feed.unreported) - len(feed.early) >= MAX_OPEN_GRANTS:
+            return False
+        if not lane.small and len(feed.large) >= _LARGE_GRANTS:
             return False
         claim = next(iter(self._lanes[lane]))
         if not (target := self._target(lane, claim, connection)):
@@ -104,7 +105,10 @@ class Publisher:
         if waiting:
             self._lanes[lane] = waiting
         loan = target if isinstance(target, Loan) else None
-        feed.session.post(self._grants.publish(claim, feed, connection, part, loan))
+        message = self._grants.publish(claim, feed, connection, part, loan)
+        if not lane.small:
+            feed.large.add(message.grant)
+        feed.session.post(message)
         claim.receive.granted()
         return True
 

@@ -147,6 +147,7 @@ class Receives:
     def on_report(self, feed: Feed, number: int, fate: Fate, checksum: bytes = b"") -> None:
         feed.unreported.remove(number)
         feed.early.discard(number)
+        feed.large.discard(number)
         if feed.connection is not None and feed.connection.mapped:  # even if it has been settled
             self.grants.inlets.tell(feed.connection.inlet, Look(feed.connection.number))
         if (grant := feed.grants.get(number)) is None:

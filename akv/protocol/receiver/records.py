@@ -74,6 +74,7 @@ class Feed:
     grants: dict[int, "Grant"] = field(default_factory=dict)  # those whose bytes may arrive
     unreported: set[int] = field(default_factory=set)  # a revoked grant may still be reported
     early: set[int] = field(default_factory=set)  # of those, the ones that went with their claims
+    large: set[int] = field(default_factory=set)  # and of the others, the ones that are not small
     deals: dict[tuple[Route, ...], Deal] = field(default_factory=dict)  # where it is listed first
 
 
