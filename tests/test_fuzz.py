@@ -143,9 +143,13 @@ def test_the_copy_engines_survive_any_signal_and_give_everything_back(monkeypatc
         frame = encode(signal)
         if rng.random() < 0.01:
             return damage_bytes(rng, frame)
-        if rng.random() < 0.1:
-            return msgspec.msgpack.encode(damage_value(rng, msgspec.msgpack.decode(frame)))
-        return frame
+        fields = msgspec.msgpack.decode(frame)
+        if rng.random() < 0.06:
+            return msgspec.msgpack.encode(damage_value(rng, fields))
+        if rng.random() < 0.12 and isinstance(signal, signals.Filled) and signal.chunks:
+            chunk, at = rng.choice(fields[0]), rng.randrange(len(signals.Chunk._fields))
+            chunk[at] = damage_value(rng, chunk[at])
+        return msgspec.msgpack.encode(fields)
 
     def count(thread, event):
         if isinstance(event, orders.Broken) and event.violation:

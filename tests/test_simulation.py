@@ -83,6 +83,20 @@ def test_without_faults_no_transfer_waits_for_a_timer(paths):
     assert all(used["peer_connected", path] for path in paths)
 
 
+@every_menu
+def test_a_sender_soon_forgets_a_receiver_that_closes_in_the_middle_of_its_writes(paths):
+    for seed in range(8):
+        storm = Storm(seed, Faults(delay=0, step_delay=1e-3), paths, spread=1e-3)
+        leaver = storm.living[1]
+        for number in range(4):
+            storm.request(number, patient=True)
+        storm.world.run(storm.rng.uniform(0.008, 0.02))
+        leaver.step(lambda core: core.drain() or core.close())
+        storm.world.run(1)
+        rows = [row for node in storm.living for row in node.core.peers() if row.role == "receiver"]
+        assert [row for row in rows if row.endpoint == leaver.endpoint] == [], seed
+
+
 def test_a_lossy_network_alone_fails_no_transfer():
     for seed in range(30):
         serve(Storm(seed, Faults(loss=0.03, repeat=0.2, delay=0.03)))
