@@ -21,7 +21,7 @@ _MOST_WORKERS = 3
 
 def _fork_on_request(requests, pipes):
     """As a fork server does, so that every worker has its cache at the same address."""
-    requests.send(allowed := become_first())
+    requests.send(allowed := become_first([requests, *pipes]))
     if not allowed:
         return
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # a dead worker's id is free at once
@@ -32,6 +32,8 @@ def _fork_on_request(requests, pipes):
             return
         Path("/proc/sys/kernel/ns_last_pid").write_text(str(pid - 1))  # this namespace's own
         if not os.fork():
+            for other in {*pipes} - {pipe}:
+                other.close()
             serve(pipe, partial(Remote, kv))
             os._exit(0)
         pipe.close()
@@ -53,6 +55,8 @@ async def pid_namespace():
     ours, theirs = zip(*(forks().Pipe() for _ in range(1 + _MOST_WORKERS)), strict=True)
     first = forks().Process(target=_fork_on_request, args=(theirs[0], theirs[1:]))
     await asyncio.to_thread(first.start)
+    for pipe in theirs:
+        pipe.close()
     requests, pipes = ours[0], iter(ours[1:])
 
     async def start(pid, path, **options):
@@ -63,7 +67,7 @@ async def pid_namespace():
         return child
 
     async with AsyncExitStack() as stack:
-        for pipe in *ours, *theirs:
+        for pipe in ours:
             stack.callback(pipe.close)
         stack.push_async_callback(asyncio.to_thread, first.join)
         if not await asyncio.to_thread(requests.recv):

@@ -113,16 +113,18 @@ class Remote:
         await self._exits.aclose()
 
 
-def become_first():
+def become_first(pipes):
     """Go on as the first process of a new PID namespace, or return False if that is not allowed."""
     if ctypes.CDLL(None).unshare(_NEW_USER_AND_PID_NAMESPACES):
         return False
-    _go_on_in_a_child()
+    _go_on_in_a_child(pipes)
     return os.getpid() == 1
 
 
-def _go_on_in_a_child():
+def _go_on_in_a_child(pipes):
     if child := os.fork():
+        for pipe in pipes:  # or the child's end would go unnoticed
+            pipe.close()
         os.waitpid(child, 0)
         os._exit(0)
 
@@ -142,11 +144,11 @@ def _main(pipe, kind, own_namespace, network):
     if network is not None:
         enter(network)
     if own_namespace:
-        if not become_first():
+        if not become_first([pipe]):
             pipe.recv()
             pipe.send(None)
             return
-        _go_on_in_a_child()  # the namespace's first process could not stop itself
+        _go_on_in_a_child([pipe])  # the namespace's first process could not stop itself
     serve(pipe, kind)
 
 
