@@ -1,6 +1,7 @@
 """A PID namespace in which a test chooses each worker's process id."""
 
 import asyncio
+import ctypes
 import os
 import signal
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -17,11 +18,23 @@ from tests.support.remote import SHAPE, Child, Remote, become_first, serve
 preload(__name__)
 
 _MOST_WORKERS = 3
+_NEW_MOUNT_NAMESPACE, _ALL_PRIVATE = 0x20000, 0x44000
+
+
+def _mount_own_proc():
+    """UCX looks a process up there by its id, as akv does."""
+    libc = ctypes.CDLL(None)
+    return not (
+        libc.unshare(_NEW_MOUNT_NAMESPACE)
+        or libc.mount(None, b"/", None, _ALL_PRIVATE, None)
+        or libc.mount(b"proc", b"/proc", b"proc", 0, None)
+    )
 
 
 def _fork_on_request(requests, pipes):
     """As a fork server does, so that every worker has its cache at the same address."""
-    requests.send(allowed := become_first([requests, *pipes]))
+    proc = os.open("/proc", os.O_RDONLY)
+    requests.send(allowed := become_first([requests, *pipes]) and _mount_own_proc())
     if not allowed:
         return
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # a dead worker's id is free at once
@@ -34,7 +47,7 @@ def _fork_on_request(requests, pipes):
         if not os.fork():
             for other in {*pipes} - {pipe}:
                 other.close()
-            serve(pipe, partial(Remote, kv))
+            serve(pipe, partial(Remote, kv, proc))
             os._exit(0)
         pipe.close()
     requests.recv()  # the namespace ends with this process

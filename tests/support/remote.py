@@ -37,8 +37,9 @@ class Freezer(list):
 class Remote:
     """What runs in the child."""
 
-    def __init__(self, kv=None):
-        self._kv = kv
+    def __init__(self, kv=None, proc=None):
+        """`proc` is a descriptor of the test's /proc, if this process has mounted another."""
+        self._kv, self._proc = kv, proc or os.open("/proc", os.O_RDONLY)
 
     async def start(self, shape, path, with_writer=False, **options):
         self._gate = Gate(with_writer=with_writer)
@@ -48,7 +49,7 @@ class Remote:
         kv, self._exits = self._kv or Kv(**shape), AsyncExitStack()
         runtime = akv.Runtime(kv.cache, SCOPE, settings=settings, **options_for(path) | options)
         self._worker = Worker(kv, await self._exits.enter_async_context(runtime))
-        return runtime.endpoint, int(os.readlink("/proc/self"))
+        return runtime.endpoint, int(os.readlink("self", dir_fd=self._proc))
 
     async def freeze_at_next_write(self):
         """Stop the whole process between deciding to submit and submitting."""
