@@ -43,7 +43,8 @@ class Settings:
         fence_timeout: How long a failed request's writes get to finish, before their connection is
             revoked.
         rotation_timeout: How long other writes that share that connection's NIXL agent then get to
-            finish their chunks. Those that do not are cut off too, and granted again.
+            finish their chunks. Those that do not are cut off too, and granted again. After that
+            the next rotation waits twice as long, up to eight times this.
         drain_timeout: How long leaving `async with` lets open transfers finish.
         checksum: Have every receive compare its pages with the sender's, to qualify a fabric.
     """

@@ -50,6 +50,10 @@ def merged(*sides: Block) -> tuple[list[Ints], Ints]:
     joined, so a range never leaves its allocation.
     """
     bases, offsets, width = sides[0]
+    if len(offsets) == 1:
+        lengths = np.empty(len(bases), np.int64)
+        lengths[:] = width
+        return [side.bases + side.offsets for side in sides], lengths
     is_head = np.ones(len(offsets) + 1, np.bool_)
     is_head[1:-1] = False
     for side in sides:

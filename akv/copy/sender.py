@@ -38,6 +38,7 @@ from akv.planning.description import Copy, range_sizes
 _MOST_RANGES = 1024  # in one write: a transport may take microseconds for each
 _SMALL_WRITES = 32  # under way on one connection
 _OVERTAKES = 2  # slots that small jobs may take while a large one waits, before it gets the next
+_CONSIDERATE = 0.5  # seconds
 # Chunks shrink on a link so slow that a fence, or a small job, would wait long behind them.
 _SLOW, _QUICK, _LEAST_CHUNK = 0.25, 0.1, 64 << 10
 
@@ -143,6 +144,7 @@ class Sender:
         self._jobs: dict[int, _Job] = {}
         self._large = 0  # jobs
         self._now = 0.0
+        self._overtaken_at = -math.inf  # when a small job last came beside a large one
 
     def post(self, order: Order) -> bool:
         """Queue an order, from any thread. Return whether it needs a round."""
@@ -221,6 +223,8 @@ class Sender:
         lane = connection.lanes[not small, isinstance(order.destination, Loan)]
         job = self._jobs[order.job] = _Job(order, connection, lane, small, order.start, order.start)
         lane.setdefault(order.claim, deque()).append(job)
+        if small and self._large:
+            self._overtaken_at = self._now
         self._large += not small
         connection.jobs[job] = self._busy[connection] = None
         if isinstance(order.destination, Loan):
@@ -411,12 +415,21 @@ class Sender:
         assert job.source is not None
         start = job.started
         if not job.small:
-            room = int(min(room, self._gatherer.chunk_bytes, job.connection.limit))
+            room = int(min(room, self._chunk_bytes(job), job.connection.limit))
         if job.range_sizes:
             room = min(room, job.source.reach(start, _MOST_RANGES, job.range_sizes))
         job.started = job.source.cut(start, room)
         job.lane.move_to_end(job.order.claim)
         return start, job.started
+
+    def _chunk_bytes(self, job: _Job) -> int:
+        """A small job waits for the chunks before it, so they are shorter while such jobs come."""
+        usual = self._gatherer.chunk_bytes
+        if self._now < self._overtaken_at + _CONSIDERATE:
+            return usual // 2
+        if job.destination is not None:  # no CPU's cache has to hold it
+            return max(usual, min(2 * usual, self._own.slot_bytes))
+        return usual
 
     def _slot_room(self, connection: _Connection, order: Write) -> int:
         theirs = connection.slots.slot_bytes

@@ -73,7 +73,8 @@ class Driver:
         self._context = _own_context()
         self._flush_soon: asyncio.Handle | None = None
         self._flushed: anyio.Event | None = None
-        self._alarm: asyncio.TimerHandle | None = None
+        self._alarm: asyncio.Handle | None = None
+        self._alarm_at = math.inf
         self._late = asyncio.Event()  # wakes `_keep_time`
         self._error: Exception | None = None
         self._marks: dict[int, deque[_Marked]] = {}
@@ -222,7 +223,7 @@ class Driver:
 
     def _ring(self, deadline: float) -> None:
         """Fire timers at once, unless packets that would call them off may be waiting unread."""
-        self._alarm, now = None, self._loop.time()
+        self._alarm, self._alarm_at, now = None, math.inf, self._loop.time()
         if now > deadline + _ON_TIME or self._channel.behind:
             self._late.set()
             return
@@ -284,11 +285,13 @@ class Driver:
             self._perform_all()
         except Exception as error:
             self._crash(error)
-        alarm, deadline = self._alarm, core.deadline
-        if deadline < (alarm.when() if alarm else math.inf) and not self._late.is_set():
-            if alarm is not None:
-                alarm.cancel()
-            self._alarm = self._loop.call_at(deadline, self._ring, deadline)
+        if (deadline := core.deadline) < self._alarm_at and not self._late.is_set():
+            if self._alarm is not None:
+                self._alarm.cancel()
+            self._alarm, self._alarm_at = (
+                self._loop.call_at(deadline, self._ring, deadline),
+                deadline,
+            )
         self._wake()
 
     def _wake(self) -> None:

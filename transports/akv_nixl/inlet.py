@@ -42,6 +42,9 @@ class NixlReader:
         if frames := self._socket.receive():
             self._pace.quicken()
             (self._busy.add if frames[-1].startswith(BUSY) else self._busy.discard)(self)
+        if self._socket.error is not None:  # its writer can no longer say what is under way
+            self._pace.quicken()
+            self._busy.add(self)
         return [frame[1:] for frame in frames if frame[1:]]
 
     def close(self) -> None:
