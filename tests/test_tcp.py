@@ -1,8 +1,11 @@
 """What is particular to the tcp transport. The contract is in test_conformance.py."""
 
 import asyncio
+import fcntl
 import gc
 import socket
+import sys
+import termios
 import threading
 import tracemalloc
 from contextlib import closing
@@ -150,3 +153,13 @@ def test_a_bad_option_is_named(options):
 def test_it_asks_for_host_slots_and_no_shared_ones(memory):
     transport = akv_tcp.create(TransportSpec("test", memory, 0, True, {}))
     assert (transport.memory, transport.shared_slots) == ("cpu", False)
+
+
+async def test_signals_of_ended_loans_do_not_pile_up_at_the_sender(pair, gate):
+    prefill, decode = await pair(path="plain", isolation="always")
+    for number in range(100):  # each has a loan of its own, and is written within one round
+        ticket = prefill.ticket(f"req{number}")
+        await asyncio.gather(prefill.send(ticket), decode.receive(ticket))
+    [outlet] = gate.outlets
+    unread = fcntl.ioctl(outlet._descriptor, termios.FIONREAD, bytes(4))
+    assert int.from_bytes(unread, sys.byteorder) < 32

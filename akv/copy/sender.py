@@ -234,11 +234,11 @@ class Sender:
 
     def _turn(self, connection: _Connection, *, readable: bool) -> bool:
         """Return whether it wrote, and so may be able to write again at once."""
-        theirs, wrote = connection.theirs, False
+        wrote = False
         if connection.writes:
             self._reap(connection)
         listens = connection.probed and not connection.broken
-        if listens and (readable or len(theirs.free) < len(theirs.slots)):
+        if listens and (readable or connection.theirs.slots):  # an ended loan's signals too
             self._hear(connection)
         for (_, staged), lane in connection.lanes.items():
             if lane and (self._fill_slot if staged else self._write_in_place)(connection, lane):

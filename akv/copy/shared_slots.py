@@ -159,6 +159,7 @@ class _SharedWriter:
 def _borrowed(signals: SignalSocket) -> Iterator[socket.socket]:
     unix = socket.socket(fileno=signals.fileno())
     try:
+        unix.setblocking(False)  # whatever default timeout the host has set
         yield unix
     finally:
         unix.detach()

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Generic, Protocol, TypeVar
 
 from akv.backends import Gateway, SignalSocket, defer_to_loop
+from akv.backends.calls import blocking
 from akv.copy.copier import Copier, Packing
 from akv.copy.orders import Closed, Emit, NotOpened, Opened, Order, Outdated, describe
 from akv.copy.sockets import Bell, Poller
@@ -17,6 +18,7 @@ from akv.pauses import pauses
 
 G = TypeVar("G", bound=Gateway)
 
+_LOOP_IS_BUSY = 0.02  # seconds after an order, during which the loop may be waiting for a core
 _CALM_GATHERS = 3  # in a row, before chunks are small again
 
 
@@ -69,6 +71,7 @@ class CopyThread(Generic[G]):
         self._awaited: tuple[tuple[SignalSocket, bool], ...] = ()  # by the thread
         self.gone = False  # the gateway has closed, or never opened
         self._wanted = self._examining = self._closing = self._abandoned = False
+        self._posted_at = 0.0
         self._last_try = threading.Event()
         self._bell = Bell()
         self._thread = threading.Thread(
@@ -88,6 +91,7 @@ class CopyThread(Generic[G]):
         """Queue an order for a gateway that has opened. It waits for a `kick` or a `wake`."""
         assert self._engine is not None
         self._wanted |= self._engine.post(order)
+        self._posted_at = time.monotonic()
 
     def kick(self) -> None:
         """Have the queued orders carried out, here and now if that is quicker."""
@@ -163,6 +167,8 @@ class CopyThread(Generic[G]):
                 with suppress(Exception):  # the failure has been reported, and this is a guess
                     if gateway.outdated():
                         self._emit(Outdated())
+            if not engine.light and time.monotonic() < self._posted_at + _LOOP_IS_BUSY:
+                blocking.sched_yield()  # or on a full machine it would wait out this thread's slice
             readable = poller.wait(awaited, patience)
 
     def _revoke(self, gateway: G) -> None:
