@@ -1,17 +1,23 @@
-"""Copies for a cache on a device. They use torch alone, so they also run on host tensors."""
+"""Copies for a cache on a device. They use torch alone, so they also run on host tensors.
+
+Each call into torch releases the GIL, so views are kept and used again.
+"""
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 import torch
 
 from akv.backends import Block
 from akv.cache.device import SideStreams, bytes_at, upload
+from akv.copy.indices import divided, pieces, rebased, steps, sums
 from akv.copy.runs import Run, runs_of
 
 # Integers only: with deterministic algorithms on, torch scatters by arithmetic, which alters NaNs.
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_LISTED_ROWS = 1 << 14  # more than this are cheaper to work out on the device
 
 
 class DeviceCopier:
@@ -35,22 +41,23 @@ class DeviceCopier:
     def _copy(self, packing: Sequence[tuple[Block, int]], *, gather: bool) -> None:
         first, (last, at) = packing[0][1], packing[-1]
         with self._streams.completed():
-            near = slot = bytes_at(first, at + last.size - first, self._slots)
+            near = slot = _rows_at(first, at + last.size - first, 0, 1, self._slots)
             if self._crosses:
                 near = torch.empty(len(slot), dtype=torch.uint8, device=self._device)
                 if not gather:
                     near.copy_(slot, non_blocking=True)
             for run in runs_of(packing):
-                _copy_run(run, near[run.address - first :], gather=gather)
+                _copy_run(run, near.data_ptr() + run.address - first, self._device, gather=gather)
             if self._crosses and gather:
                 slot.copy_(near, non_blocking=True)
 
 
-def _copy_run(run: Run, near: torch.Tensor, *, gather: bool) -> None:
-    """Queue at most two kernels, however many parts the run has. It starts where `near` does."""
+def _copy_run(run: Run, address: int, device: torch.device, *, gather: bool) -> None:
+    """Queue at most two kernels, however many parts the run has. It is packed at `address`."""
     block, parts, _, pitch = run
+    near = _rows_at(address, (parts - 1) * pitch + block.size // parts, 0, 1, device)
     if parts * pitch == block.size:
-        copy_block(block, near[: block.size], gather=gather)
+        copy_block(block, near, gather=gather)
         return
     spaced = near.as_strided((parts, block.size // parts), (pitch, 1))
     packed = spaced.new_empty(spaced.shape) if gather else spaced.contiguous()
@@ -65,19 +72,32 @@ def copy_block(block: Block, packed: torch.Tensor, *, gather: bool) -> None:
     It is one indexing kernel, however many tensors the fragments lie in. That sees all from the
     first to the last as rows of the greatest size that tiles them, and touches only theirs.
     """
-    starts, width = block.starts(), block.width
-    first = int(starts.min())
-    offsets = starts - first
-    row = math.gcd(width, int(np.gcd.reduce(offsets)))
-    word = math.gcd(max(_WORDS), row, first, packed.data_ptr(), packed.storage_offset())
-    paged, packed = (
-        each.view(_WORDS[word]).view(-1, row // word)
-        for each in (bytes_at(first, int(offsets.max()) + width, packed.device), packed)
+    (bases, offsets, width), device, address = block, packed.device, packed.data_ptr()
+    listed = bases.tolist()
+    first, far = min(listed), max(int(part.max()) for part in pieces(offsets))
+    bases = rebased(bases, first)
+    row = math.gcd(
+        width, *(int(np.gcd.reduce(part)) for part in (*pieces(bases), *pieces(offsets)))
     )
-    rows = upload(offsets // row, packed.device)
-    if width > row:
-        rows = (rows[:, None] + torch.arange(width // row, device=packed.device)).view(-1)
+    word = math.gcd(max(_WORDS), row, first, address)
+    rows = sums(divided(bases, row), divided(offsets, row))
+    each = width // row
+    if 1 < each <= _LISTED_ROWS // len(rows):
+        rows, each = sums(rows, steps(each, 1)), 1
+    index = upload(rows, device)
+    if each > 1:
+        index = (index[:, None] + torch.arange(each, device=device)).view(-1)
+    span = 1 << ((max(listed) - first + far + width) // row).bit_length()  # so that it is met again
+    slot = _rows_at(address, len(index), row, word, device)
     if gather:
-        torch.index_select(paged, 0, rows, out=packed)
+        torch.index_select(_rows_at(first, span, row, word, device), 0, index, out=slot)
     else:
-        paged.index_copy_(0, rows, packed)
+        _rows_at(first, span, row, word, device).index_copy_(0, index, slot)
+
+
+@lru_cache(maxsize=1024)
+def _rows_at(address: int, count: int, row: int, word: int, device: torch.device) -> torch.Tensor:
+    """View `count` rows of `row` bytes as words or, if `row` is 0, as many plain bytes."""
+    if not row:
+        return bytes_at(address, count, device)
+    return bytes_at(address, count * row, device).view(_WORDS[word]).view(count, row // word)

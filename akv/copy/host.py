@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from akv.backends import Block
 from akv.cache.layout import Ints
-from akv.copy.indices import KEEPS_GIL, bits_of, in_step, rebased, steps, sums
+from akv.copy.indices import KEEPS_GIL, bits_of, divided, in_step, rebased, steps, sums
 from akv.copy.runs import Run, runs_of
 
 SHORT_COPY = 1 << 20
@@ -24,8 +24,19 @@ SHORT_COPY = 1 << 20
 _WIDEST_ROW = 1 << 14  # NumPy refuses a view whose length times its row overflows
 _NARROWEST_ROW = 1 << 10  # narrower rows cost more than a temporary copy
 _ORIGIN, _TOP = 1 << 12, 1 << 48  # Linux maps nothing outside these unless it is asked to
-_MEMORY = np.frombuffer(
-    memoryview((ctypes.c_char * (_TOP - _ORIGIN)).from_address(_ORIGIN)), np.uint8
+
+
+class _Unprintable(np.ndarray[Any, Any]):
+    """It spans addresses that are not mapped, so a traceback that printed it would crash."""
+
+    def __repr__(self) -> str:
+        return "<a view of raw addresses>"
+
+    __str__ = __repr__
+
+
+_MEMORY = _Unprintable(
+    _TOP - _ORIGIN, np.uint8, memoryview((ctypes.c_char * (_TOP - _ORIGIN)).from_address(_ORIGIN))
 )
 """All addresses as one array, so that one call can reach every layer's tensor."""
 
@@ -45,7 +56,7 @@ class HostCopier:
 
 def host_bytes(address: int, size: int) -> NDArray[np.uint8]:
     """View host memory that somebody else keeps allocated."""
-    return _MEMORY[address - _ORIGIN :][:size]
+    return np.ndarray(size, np.uint8, _MEMORY, address - _ORIGIN)
 
 
 def _by_side(packing: Sequence[tuple[Block, int]]) -> Sequence[Sequence[tuple[Block, int]]]:
@@ -85,12 +96,12 @@ def _take(block: Block, address: int) -> bool:
     if (row := min(bits & -bits, 1 << 30)) < min(width, _NARROWEST_ROW):
         return False
     start, stop = _span(bases, address, address + block.size)
-    start, shift = start + (first - start) % row, row.bit_length() - 1
-    rows = rebased(offsets, 0, shift)
+    start += (first - start) % row
+    rows = divided(offsets, row)
     if width > row:
         rows = sums(rows, steps(width // row, 1))
     if len(bases) > 1:
-        rows = sums(rebased(bases, start, shift), rows)
+        rows = sums(divided(rebased(bases, start), row), rows)
     source = _view(start, ((stop - start) // row,), (row,), row)
     # Every index is in range. "clip" only spares a temporary copy.
     source.take(rows, out=_view(address, rows.shape, (row,), row), mode="clip")
@@ -137,7 +148,7 @@ def _copy_rows(run: Run, skip: int, count: int, row: int, *, gather: bool) -> No
 
 
 def _view(address: int, shape: tuple[int, ...], strides: tuple[int, ...], row: int) -> NDArray[Any]:
-    return np.ndarray(shape, _opaque(row), _MEMORY, address - _ORIGIN, strides)
+    return _Unprintable(shape, _opaque(row), _MEMORY, address - _ORIGIN, strides)
 
 
 @lru_cache(maxsize=256)

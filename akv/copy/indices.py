@@ -40,14 +40,12 @@ def sums(outer: Ints, inner: Ints) -> Ints:
     return table.ravel()
 
 
-def rebased(numbers: Ints, origin: int, shift: int = 0) -> Ints:
-    """Return `(numbers - origin) >> shift`."""
-    parts = pieces(numbers)
-    if origin:
-        parts = [part - origin for part in parts]
-    if shift:
-        parts = [part >> shift for part in parts]
-    return parts[0] if len(parts) == 1 else np.frombuffer(b"".join(parts), np.int64)  # type: ignore[arg-type]
+def rebased(numbers: Ints, origin: int) -> Ints:
+    return _joined([part - origin for part in pieces(numbers)])
+
+
+def divided(numbers: Ints, divisor: int) -> Ints:
+    return _joined([part // divisor for part in pieces(numbers)])
 
 
 def bits_of(numbers: Ints, origin: int = 0) -> int:
@@ -66,3 +64,9 @@ def pieces(numbers: Ints) -> list[Ints]:
 
 def steps(count: int, step: int) -> Ints:
     return np.array(range(0, count * step, step))  # `arange` releases the GIL
+
+
+def _joined(parts: list[Ints]) -> Ints:
+    if len(parts) == 1:
+        return parts[0]
+    return np.frombuffer(bytearray().join(part.data for part in parts), np.int64)

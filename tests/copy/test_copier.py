@@ -1,6 +1,7 @@
 """Both copiers against a plain reference, on host memory."""
 
 import random
+import traceback
 
 import numpy as np
 import pytest
@@ -141,7 +142,7 @@ def test_blocks_of_one_shape_at_one_pitch_are_one_run():
 def test_sums_in_pieces_are_those_of_numpy(outer, inner):
     a, b = (np.random.default_rng(n).integers(-(2**40), 2**40, n) for n in (outer, inner))
     assert np.array_equal(sums := indices.sums(a, b), np.add.outer(a, b).ravel())
-    assert np.array_equal(indices.rebased(sums, 5, 2), (sums - 5) >> 2)
+    assert np.array_equal(indices.divided(indices.rebased(sums, 5), 12), (sums - 5) // 12)
     assert indices.bits_of(sums, 5) == np.bitwise_or.reduce(sums - 5)
 
 
@@ -152,3 +153,16 @@ def test_ranges_are_joined_only_where_both_sides_are_adjacent():
     assert sources.tolist() == [1000, 1020, 1050, 2000, 2020, 2050]
     assert targets.tolist() == [5000, 5030, 5040, 7000, 7030, 7040]
     assert lengths.tolist() == [20, 10, 10] * 2
+
+
+def test_a_traceback_from_within_a_copy_can_show_its_variables(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    cache, slot = np.zeros(1 << 16, np.uint8), np.zeros(1 << 16, np.uint8)
+    block = Block(np.array([cache.ctypes.data]), np.arange(1024) * 64, 8)
+    monkeypatch.setattr("akv.copy.host.in_step", interrupt)
+    with pytest.raises(KeyboardInterrupt) as caught:
+        HostCopier().gather([(block, slot.ctypes.data)])
+    shown = traceback.TracebackException.from_exception(caught.value, capture_locals=True)
+    assert shown.stack[-2].locals["paged"] == "<a view of raw addresses>"
