@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import akv
+from akv.copy.host import HostCopier
 from akv.prefix import fetch, tier
 from tests.support.caches import SCOPE, Kv
 from tests.support.engines import LocalRanks
@@ -375,3 +376,28 @@ def test_shards_that_split_a_slice_are_refused(tmp_path):
     cache = akv.Cache.from_tensors(tensor, "page token channel", shards={"channel": (0, 384)})
     with pytest.raises(akv.ConfigError, match="at multiples of 4, and this rank has 0 to 50"):
         build(tmp_path, cache=cache)
+
+
+@pytest.mark.host_only
+async def test_a_copy_that_never_ends_holds_its_pages_and_not_the_process(tmp_path, monkeypatch):
+    def stuck(*_):
+        threads.append(threading.current_thread())
+        freed.wait()
+
+    threads, freed, kv = [], threading.Event(), Kv()
+    monkeypatch.setattr(HostCopier, "gather", stuck)
+    monkeypatch.setattr("akv.runtime.prefixes._LAST_COPY", 0.1)
+    settings = akv.Settings(drain_timeout=0)
+    runtime = akv.Runtime(kv.cache, SCOPE, transport="tcp", stores=[tmp_path], settings=settings)
+    await runtime.__aenter__()
+    try:
+        publish = runtime.publish(PROMPT, OURS)
+        await until(lambda: threads)
+        with pytest.raises(akv.MemoryHeldError, match="awaiting the end of a local copy"):
+            await runtime.__aexit__(None, None, None)
+        assert not publish.is_released()
+        assert kv.cache.leased_pages == len(OURS)
+        assert threads[0].daemon
+    finally:
+        freed.set()
+    await publish.released()

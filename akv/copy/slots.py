@@ -39,6 +39,10 @@ class SlotMemory:
         start = self._memory.data_ptr()
         self.address = start + -start % ALIGNMENT
 
+    def free(self) -> None:
+        """Nothing can touch the slots any more."""
+        del self._memory
+
     def address_of(self, slot: int) -> int:
         return self.address + slot * self.slot_bytes
 
@@ -64,7 +68,8 @@ class ExportedSlots:
                 f"CUDA error {status} in allocating {count * slot_bytes} bytes of slots"
             )
         self.address = address.value
-        weakref.finalize(self, _free, driver, address, where).atexit = False
+        self.free = weakref.finalize(self, _free, driver, address, where)  # it blocks
+        self.free.atexit = False
 
 
 def _free(driver: ctypes.CDLL, address: ctypes.c_uint64, device: torch.device) -> None:

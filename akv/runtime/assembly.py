@@ -98,6 +98,7 @@ class Assembly:
         try:
             if self._hold is not None and self._gateways is not None:
                 if await self._gateways.close(in_doubt=in_doubt):
+                    await anyio.to_thread.run_sync(self._gateways.paths.free)
                     self._hold.release()
                     self._hold = self._gateways = None
                 elif not in_doubt:

@@ -72,6 +72,11 @@ class Paths:
             if path.shared:
                 path.open_inlet([]).close()
 
+    def free(self) -> None:
+        """Give the slots back, once every gateway has gone. This may block."""
+        for slots in self._sending, *self._receiving.values():
+            slots.free()
+
     def is_mapped(self, name: str) -> bool:
         return self._by_name[name][1].address is None
 

@@ -6,18 +6,18 @@ import math
 import time
 from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context
 from dataclasses import dataclass
 
 import anyio
 import msgspec
 
-from akv.backends import defer_to_loop
 from akv.cache.device import HOST, mark, wait_for
+from akv.cache.holds import Hold
 from akv.cache.layout import Tables
 from akv.cache.pages import Pages
 from akv.copy.copier import copier_for
+from akv.copy.executor import DaemonExecutor
 from akv.errors import AkvError, ClosedError, ConfigError, TransferCancelledError, TransportError
 from akv.prefix import tables as checked
 from akv.prefix.batches import Batches
@@ -36,6 +36,8 @@ from akv.runtime.ranks import Roster
 from akv.runtime.routes import SLOT_MEMORY
 from akv.runtime.transfer import Result, Transfer
 from akv.ticket import Ticket
+
+_LAST_COPY = 5.0  # seconds that a halted job's copy gets to end. On a failed device it never does.
 
 
 @dataclass
@@ -81,7 +83,7 @@ class Prefixes:
             self._cache._layout.buffers[0].address,
         )
         self._threads = [  # a long fetch must leave threads for the others
-            ThreadPoolExecutor(count, name, defer_to_loop)
+            DaemonExecutor(count, name)
             for count, name in ((2 * THREADS, "akv-fetch"), (1, "akv-publish"))
         ]
         self._jobs: dict[asyncio.Task[None], Job] = {}
@@ -89,6 +91,8 @@ class Prefixes:
         self._draining: asyncio.Handle | None = None
         self._drain_by = math.inf  # uvloop's handle for a delay of 0 has no `when`
         self._unclosed: list[Tier] = []
+        self._waits: set[anyio.CancelScope] = set()  # for releases
+        self._gave_up = False  # on one of those
 
     async def start(self) -> None:
         for tier in self.tiers:
@@ -144,7 +148,20 @@ class Prefixes:
         return self._start(job, prompt, tables, ends, turn, None)
 
     def held(self) -> tuple[Held, ...]:
-        return tuple(held for tier in self.tiers for held in tier.held())
+        now, stores = time.monotonic(), ", ".join(tier.name for tier in self.tiers)
+        pages = (
+            Held(
+                entry.transfer.ticket,
+                stores,
+                "pages",
+                entry.size,
+                "the end of a local copy",
+                now - self._drain_by,
+            )
+            for number, entry in (self._ledger.entries.items() if self._gave_up else ())
+            if number < 0 and not entry.transfer.is_released()
+        )
+        return (*pages, *(held for tier in self.tiers for held in tier.held()))
 
     @property
     def unclosed(self) -> list[str]:
@@ -154,10 +171,12 @@ class Prefixes:
     def drain(self, timeout: float) -> None:
         """Admit nothing more, and cut short what is not done after `timeout`."""
         loop = asyncio.get_running_loop()
-        if self._draining is None or loop.time() + timeout < self._drain_by:
+        if (due := time.monotonic() + timeout) < self._drain_by or self._draining is None:
             if self._draining is not None:
                 self._draining.cancel()
-            self._drain_by = loop.time() + timeout
+            self._drain_by = due
+            for scope in self._waits:
+                scope.deadline = loop.time() + timeout + _LAST_COPY
             self._draining = loop.call_later(timeout, self._halt_all, context=Context())
 
     async def drained(self) -> None:
@@ -166,6 +185,8 @@ class Prefixes:
 
     async def close(self) -> None:
         await self._released()
+        if self._ledger.unreleased(stores_only=True):  # the copy may yet touch the cache or a slot
+            Hold("a store's copy", None, self).keep()
         clean = await asyncio.gather(*(tier.close() for tier in self.tiers))
         self._unclosed = [
             tier for tier, closed in zip(self.tiers, clean, strict=True) if not closed
@@ -176,10 +197,16 @@ class Prefixes:
             threads.shutdown(wait=False)
 
     async def _released(self) -> None:
-        for transfer in self._ledger.unreleased(stores_only=True):
-            await transfer.released()
-        if self._jobs:
-            await asyncio.wait(self._jobs)
+        with anyio.move_on_after(self._drain_by + _LAST_COPY - time.monotonic()) as scope:
+            self._waits.add(scope)
+            try:
+                for transfer in self._ledger.unreleased(stores_only=True):
+                    await transfer.released()
+                if self._jobs:
+                    await asyncio.wait(self._jobs)
+            finally:
+                self._waits.remove(scope)
+        self._gave_up |= scope.cancelled_caught
 
     def _halt_all(self) -> None:
         for job in list(self._jobs.values()):

@@ -398,7 +398,7 @@ class Runtime:
     def confirm_dead(self, incarnation: str) -> None:
         """Vouch that a peer's process has exited, so that the memory held for it can come back.
 
-        This is for a supervisor that has seen the exit where akv cannot, as across containers.
+        Memory comes back without it on every built-in path. It ends the peer's requests sooner.
         Unreachable, frozen or being killed is not enough: if that process can still run, it can
         write into pages that have been reused. Its open requests fail, and it is not served again.
 
