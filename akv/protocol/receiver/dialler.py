@@ -62,8 +62,8 @@ class Dialler:
         if self._peers.is_dead(claim.source.incarnation):
             self._receives.end(claim.receive, _EXITED, claim)
             return
-        address = claim.source.address
-        line = self._lines.setdefault(address, _Line(address))
+        if (line := self._lines.get(claim.address)) is None:
+            line = self._lines[claim.address] = _Line(claim.address)
         if line.current is not None and line.current.live:
             line.current.announce(claim)
         elif line.nonce is None:

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from akv.backends.transport import Revocation
-from akv.copy.orders import MOST_SLOTS, Follow, Loan, Placed, Read, Stop
+from akv.copy.orders import MOST_SLOTS, Follow, Loan, Look, Placed, Read, Stop
 from akv.planning.leg import DESTINATION
 from akv.protocol import messages
 from akv.protocol.actions import Hash, Progress
@@ -28,6 +28,7 @@ class Grants:
         self._context = context
         self._on_settled = on_settled
         self._grants: dict[int, Grant] = {}
+        self._looks: dict[Connection, None] = {}
         self.slots = {
             path.name: SlotLender(context, path.slots)
             for path in context.profile.paths
@@ -85,7 +86,14 @@ class Grants:
             number, claim.id, connection.number, part.pieces, part.start, target, receive.checked
         )
 
+    def look(self, connection: Connection) -> None:
+        """Have its copy engine read its signals, once for all the reports of a turn."""
+        self._looks[connection] = None
+
     def flush(self) -> None:
+        while self._looks:
+            connection, _ = self._looks.popitem()
+            self.inlets.tell(connection.inlet, Look(connection.number))
         self.inlets.close_retired()
 
     def follow(self, grant: Grant) -> None:

@@ -17,6 +17,7 @@ from akv.protocol.receiver.grants import Grants
 from akv.protocol.receiver.records import Claim, Connection, Feed, Part
 
 _LARGE_GRANTS = MAX_OPEN_GRANTS * 3 // 4  # the rest of a session's window is kept for small ones
+_KEPT_WHOLES = 256
 _FEW_RANGES = 64  # these are written sooner than they could be copied twice
 
 
@@ -57,11 +58,9 @@ class Publisher:
         """Grant all that a claim wants before any of it is offered, where that ties up nothing."""
         if not (connection := feed.connection) or not connection.mapped or claim.early is not None:
             return None
-        layers, tokens = feed.route.source.layers, claim.receive.ticket.tokens
-        pieces = filling.pieces_of(claim, [layers[0], layers[-1]], [0, 0], [tokens, tokens])
-        if len(parts := list(_parts_of(feed.route, pieces))) != 1:
+        if (whole := _whole_of(claim, feed)) is None:
             return None
-        claim.early = parts[0]
+        claim.early = Part(whole.pieces, whole.size, whole.layers, staged=False)
         loan = self._grants.borrow(connection, feed.session.counterpart, small=False)
         message = self._grants.publish(claim, feed, connection, claim.early, loan)
         feed.early.add(message.grant)
@@ -137,6 +136,18 @@ class Publisher:
             cause = "stalled peers hold every slot, so isolated receives wait: see spare_bytes"
             self._context.warn_rarely("slots_exhausted", cause=cause)
         return fits
+
+
+def _whole_of(claim: Claim, feed: Feed) -> Part | None:
+    """Return all that a claim wants of its only source, if one grant can cover that."""
+    layers, tokens = feed.route.source.layers, claim.receive.ticket.tokens
+    if (key := (tokens, claim.receive.have)) not in feed.wholes:
+        if len(feed.wholes) >= _KEPT_WHOLES:
+            feed.wholes.clear()
+        pieces = filling.pieces_of(claim, [layers[0], layers[-1]], [0, 0], [tokens, tokens])
+        parts = list(_parts_of(feed.route, pieces))
+        feed.wholes[key] = parts[0] if len(parts) == 1 else None
+    return feed.wholes[key]
 
 
 def _will_refund(feed: Feed) -> bool:

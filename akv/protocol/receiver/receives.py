@@ -1,6 +1,6 @@
 """Admitting receives, following their claims, and ending them."""
 
-from akv.copy.orders import Ended, Look
+from akv.copy.orders import Ended
 from akv.errors import (
     ChecksumError,
     OverloadedError,
@@ -64,8 +64,8 @@ class Receives:
         """Queue a claim on each source. The dialler announces them."""
         self._open[receive] = None
         for source in endpoints_of(receive.ticket):
-            claim = Claim(next(self._context.ids), receive, source)
-            self._claims.setdefault(source.address, {})[claim.id] = claim
+            claim = Claim(next(self._context.ids), receive, source, source.address)
+            self._claims.setdefault(claim.address, {})[claim.id] = claim
             receive.claims.append(claim)
         if timeout is not None:
             receive.deadline = self._context.after(timeout, lambda: self._expire(receive, timeout))
@@ -149,7 +149,7 @@ class Receives:
         feed.early.discard(number)
         feed.large.discard(number)
         if feed.connection is not None and feed.connection.mapped:  # even if it has been settled
-            self.grants.inlets.tell(feed.connection.inlet, Look(feed.connection.number))
+            self.grants.look(feed.connection)
         if (grant := feed.grants.get(number)) is None:
             return  # we revoked it first
         if fate is not Fate.DONE and not grant.connection.dropped and not grant.revoked:
@@ -259,9 +259,9 @@ class Receives:
 
     def _close(self, claim: Claim, failure: Failure | None) -> None:
         claim.machine.move(ClaimState.CLOSED)
-        del self._claims[claim.source.address][claim.id]
-        if not self._claims[claim.source.address]:
-            del self._claims[claim.source.address]
+        del self._claims[claim.address][claim.id]
+        if not self._claims[claim.address]:
+            del self._claims[claim.address]
         for part in *claim.parts, claim.early:
             if part is not None and part.grant is not None:
                 self.grants.abandon(part.grant)

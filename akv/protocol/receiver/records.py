@@ -76,6 +76,8 @@ class Feed:
     early: set[int] = field(default_factory=set)  # of those, the ones that went with their claims
     large: set[int] = field(default_factory=set)  # and of the others, the ones that are not small
     deals: dict[tuple[Route, ...], Deal] = field(default_factory=dict)  # where it is listed first
+    # What a receive from this source alone wants, by its tokens and `have`, if that is one part.
+    wholes: dict[tuple[int, tuple[int, ...]], "Part | None"] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -101,6 +103,7 @@ class Claim:
     id: int
     receive: Receive
     source: Endpoint
+    address: str  # the source's
     machine: Machine[ClaimState] = field(default_factory=lambda: Machine(CLAIM))
     feed: Feed | None = None  # none while it is queued
     shares: list[Share] = field(default_factory=list)

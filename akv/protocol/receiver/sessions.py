@@ -95,7 +95,11 @@ class ReceiverSession(Session):
             self._context.actions.append(Invite(connection.inlet.id, connection.number))
 
     def invited(self, invitation: bytes) -> None:
-        if (connection := self._connection) is not None:
+        if (connection := self._connection) is None:
+            return
+        if not self._suits(connection.ours.name):  # we may only now know that its exit is unseen
+            self._try_another("the sender's exit cannot be seen")
+        else:
             name, metadata = connection.ours.name, connection.inlet.metadata
             self.post(Connect(connection.number, name, invitation, metadata))
 
