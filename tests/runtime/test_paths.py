@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import os
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -74,7 +75,10 @@ async def test_the_variable_overrides_the_option(pair, monkeypatch, value, expec
 @pytest.mark.parametrize(
     ("value", "on"),
     [
-        *((value, True) for value in ["all", "sm,tcp", "shm,rc", "mm", "posix,tcp", "sysv", "cma"]),
+        *(
+            (value, True)
+            for value in ["all", "sm,tcp", "shm,rc", "mm,tcp", "posix,tcp", "sysv,tcp", "cma,tcp"]
+        ),
         *((value, True) for value in ["^cma", "^tcp", "^mm", "^posix,sysv", "^cuda_ipc"]),
         *((value, False) for value in ["tcp", "rc,ud,self", "tcp,cuda_copy,cuda_ipc", "ib"]),
         *((value, False) for value in ["^sm", "^shm", "^mm,cma", "^posix,sysv,cma"]),
@@ -188,3 +192,17 @@ def test_the_default_slots_of_a_gpu_stay_within_their_stated_total(monkeypatch, 
 
     assert {where for where, _ in allocated} == {gpu}
     assert sum(size for _, size in allocated) == total
+
+
+async def test_a_runtime_that_has_closed_keeps_no_slots():
+    async with akv.Runtime(Kv().cache, SCOPE) as runtime:
+        own = runtime._assembly._gateways.paths
+        slots = [weakref.ref(each._memory) for each in (own._sending, *own._receiving.values())]
+    assert [each() for each in slots] == [None, None]
+
+
+@pytest.mark.parametrize("value", ["sm", "cma,self", "posix,cuda_ipc"])
+def test_a_setting_that_leaves_nixl_no_network_is_refused_with_its_remedy(monkeypatch, value):
+    monkeypatch.setenv("UCX_TLS", value)
+    with pytest.raises(akv.ConfigError, match=r"no network transport.*add tcp"):
+        akv.Runtime(Kv().cache, SCOPE)

@@ -62,6 +62,12 @@ def _check(spec: TransportSpec) -> None:
             f"this runtime listens on loopback, and UCX_NET_DEVICES or engine_config would "
             f"open its memory on {devices!r}: unset that, or listen beyond loopback"
         )
+    within_host = {"self", "knem", "xpmem", "cuda_copy", "gdr_copy"}.union(*_NAMES.values())
+    if set((allowed := _setting(spec, "TLS", "all")).split(",")) <= within_host:
+        raise ValueError(
+            f"UCX_TLS or engine_config sets TLS to {allowed!r}, which has no network transport, "
+            "and NIXL needs one: add tcp. Peers on one host still use shared slots"
+        )
     if (devices := _setting(spec, "SHM_DEVICES", _NETWORK_ONLY)) != _NETWORK_ONLY:
         raise ValueError(
             f"UCX_SHM_DEVICES or engine_config sets SHM_DEVICES to {devices!r}, which could let a "

@@ -41,9 +41,12 @@ class Worker:
         if parallel.world_size > 1:
             arguments["ranks"] = akv.Ranks(dist.new_group(backend="gloo"), replica=replica)
         host, _, port = arguments.get("listen", "").rpartition(":")
+        offset = parallel.data_parallel_index * parallel.world_size + rank
         if port.isdecimal() and int(port):
-            offset = parallel.data_parallel_index * parallel.world_size + rank
             arguments["listen"] = f"{host}:{int(port) + offset}"
+        transport = arguments.get("transport_options", {})
+        if (port := transport.get("port", "")).isdecimal() and int(port):
+            arguments["transport_options"] = {**transport, "port": str(int(port) + offset)}
         self._options, self._stack = options, ExitStack()
         runtime = akv.BlockingRuntime(cache, scope_of(config), **arguments)
         self._runtime = self._stack.enter_context(runtime)
