@@ -4,10 +4,9 @@ It starts no thread, does no I/O of its own and reads no clock, so the simulatio
 """
 
 import math
-from collections import OrderedDict, deque
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, cast
+from collections import deque
+from collections.abc import Collection
+from typing import Protocol, cast
 
 import msgspec
 
@@ -31,9 +30,10 @@ from akv.copy.orders import (
     describe,
     is_small,
 )
+from akv.copy.outgoing import Job, Lane, Outgoing, Posted, in_turn
 from akv.copy.signals import MOST_CHUNKS, Chunk, Filled
 from akv.copy.slots import ALIGNMENT
-from akv.planning.description import Copy, range_sizes
+from akv.planning.description import range_sizes
 
 _MOST_RANGES = 1024  # in one write: a transport may take microseconds for each
 _SMALL_WRITES = 32  # under way on one connection
@@ -59,76 +59,6 @@ class MappingWriter(Writer, Protocol):
         """How many bytes it has mapped."""
 
 
-@dataclass(eq=False)
-class _Job:
-    order: Write
-    connection: "_Connection"
-    lane: "_Lane"
-    small: bool
-    started: int  # bytes before this position have been given to the writer
-    written: int
-    source: Copy | None = None  # described when its turn first comes
-    destination: Copy | None = None
-    range_sizes: list[int] = field(default_factory=list)
-    stopped: bool = False
-    error: str | None = None
-
-
-class _Write(NamedTuple):
-    chunks: list[tuple[_Job, int]]  # with the position at which each stops
-    own_slot: int | None
-    since: float
-
-
-class _Borrowed:
-    """The slots of a connection's latest loan, and which of them are free."""
-
-    def __init__(self) -> None:
-        self.number = -1
-        self.slots: set[int] = set()
-        self.free: list[int] = []  # the warmest last
-
-    def join(self, loan: Loan) -> None:
-        if loan.number != self.number:
-            self.number, self.slots, self.free = loan.number, set(), []
-        self.free[:0] = (slot for slot in reversed(loan.slots) if slot not in self.slots)
-        self.slots.update(loan.slots)
-
-    def has_room(self, urgent: bool) -> bool:
-        """One slot is kept for what is urgent, if it can be spared."""
-        return len(self.free) > (not urgent and len(self.slots) > 2)
-
-
-_Lane = OrderedDict[int, deque[_Job]]  # by claim
-
-
-def _lanes() -> dict[tuple[bool, bool], _Lane]:
-    """One for each of (large, staged), since each waits for something else. Small ones go first."""
-    return {(large, staged): OrderedDict() for large in (False, True) for staged in (False, True)}
-
-
-@dataclass(eq=False)
-class _Connection:
-    number: int
-    socket: SignalSocket
-    writer: Writer
-    slots: Slots  # the receiver's
-    theirs: _Borrowed = field(default_factory=_Borrowed)
-    ours: _Borrowed = field(default_factory=_Borrowed)
-    lanes: dict[tuple[bool, bool], _Lane] = field(default_factory=_lanes)
-    writes: deque[_Write] = field(default_factory=deque)  # under way
-    jobs: dict[_Job, None] = field(default_factory=dict)
-    overtaken: int = 0  # slots that small jobs have taken since a large one had one
-    limit: float = math.inf  # of a chunk
-    probed: bool = False  # until then, only the writer reads the socket
-    broken: bool = False
-    raised: bool = False  # its writer has, and is not polled again
-
-    @property
-    def in_doubt(self) -> bool:
-        return self.raised and any(write.chunks for write in self.writes)
-
-
 class Sender:
     """Serves the connections of one outlet. Each round gives every connection one turn.
 
@@ -139,9 +69,9 @@ class Sender:
     def __init__(self, outlet: Outlet, gatherer: Gatherer, own: Slots, emit: Emit) -> None:
         self._outlet, self._gatherer, self._own, self._emit = outlet, gatherer, own, emit
         self._orders: deque[Order] = deque()
-        self._connections: dict[int, _Connection] = {}
-        self._busy: dict[_Connection, None] = {}
-        self._jobs: dict[int, _Job] = {}
+        self._connections: dict[int, Outgoing] = {}
+        self._busy: dict[Outgoing, None] = {}
+        self._jobs: dict[int, Job] = {}
         self._large = 0  # jobs
         self._now = 0.0
         self._overtaken_at = -math.inf  # when a small job last came beside a large one
@@ -206,10 +136,10 @@ class Sender:
             order.socket.close()
             self._emit(Broken(order.connection, describe(error)))
             return
-        connection = _Connection(order.connection, order.socket, writer, order.slots)
+        connection = Outgoing(order.connection, order.socket, writer, order.slots)
         self._connections[order.connection] = connection
         try:
-            self._write(connection, [], [], Filled([]), _Write([], None, self._now))
+            self._write(connection, [], [], Filled([]), Posted([], None, self._now))
             self._busy[connection] = None
         except Exception as error:
             self._break(connection, describe(error))
@@ -221,7 +151,7 @@ class Sender:
             return
         small = is_small(order.size - order.start, self._slot_room(connection, order))
         lane = connection.lanes[not small, isinstance(order.destination, Loan)]
-        job = self._jobs[order.job] = _Job(order, connection, lane, small, order.start, order.start)
+        job = self._jobs[order.job] = Job(order, connection, lane, small, order.start, order.start)
         lane.setdefault(order.claim, deque()).append(job)
         if small and self._large:
             self._overtaken_at = self._now
@@ -232,7 +162,7 @@ class Sender:
         if order.own is not None:
             connection.ours.join(order.own)
 
-    def _turn(self, connection: _Connection, *, readable: bool) -> bool:
+    def _turn(self, connection: Outgoing, *, readable: bool) -> bool:
         """Return whether it wrote, and so may be able to write again at once."""
         wrote = False
         if connection.writes:
@@ -248,7 +178,7 @@ class Sender:
             self._break(connection, connection.socket.error)
         return wrote
 
-    def _hear(self, connection: _Connection) -> None:
+    def _hear(self, connection: Outgoing) -> None:
         theirs = connection.theirs
         for frame in connection.socket.receive():
             try:
@@ -262,7 +192,7 @@ class Sender:
                     return
                 theirs.free.append(free.slot)
 
-    def _reap(self, connection: _Connection) -> None:
+    def _reap(self, connection: Outgoing) -> None:
         for _ in range(connection.writer.poll()):
             chunks, own_slot, since = connection.writes.popleft()
             if not chunks:
@@ -279,9 +209,9 @@ class Sender:
                 job.written = stop
                 self._end_if_over(job)
 
-    def _write_in_place(self, connection: _Connection, lane: _Lane) -> bool:
+    def _write_in_place(self, connection: Outgoing, lane: Lane) -> bool:
         wrote = False
-        for job in _in_turn(lane):
+        for job in in_turn(lane):
             alike = sum(write.chunks[0][0].small == job.small for write in connection.writes)
             if alike >= (_SMALL_WRITES if job.small else connection.writer.depth):
                 break
@@ -293,20 +223,20 @@ class Sender:
                     job.source.between(start, stop),
                     job.destination.between(start, stop),
                     Filled([Chunk(job.order.grant, start, stop - start, 0)]),
-                    _Write([(job, stop)], None, self._now),
+                    Posted([(job, stop)], None, self._now),
                 )
                 wrote = True
                 if not job.small:
                     break
         return wrote
 
-    def _fill_slot(self, connection: _Connection, lane: _Lane) -> bool:
+    def _fill_slot(self, connection: Outgoing, lane: Lane) -> bool:
         """Write one chunk of a large job into a slot, or as many small jobs as fit."""
         theirs, ours = connection.theirs, connection.ours
-        if (first := next(_in_turn(lane), None)) is None:
+        if (first := next(in_turn(lane), None)) is None:
             return False
         small, own = first.small, first.order.own is not None
-        waits = next(_in_turn(connection.lanes[True, True]), None) is not None
+        waits = next(in_turn(connection.lanes[True, True]), None) is not None
         urgent = small != (waits and connection.overtaken >= _OVERTAKES)
         if (
             (small and not urgent)
@@ -316,8 +246,8 @@ class Sender:
             return False
         connection.overtaken = connection.overtaken + waits if small else 0
         room, used = self._slot_room(connection, first.order), 0
-        chunks, jobs, blocks = list[Chunk](), list[tuple[_Job, int]](), list[tuple[Block, int]]()
-        for job in _in_turn(lane):
+        chunks, jobs, blocks = list[Chunk](), list[tuple[Job, int]](), list[tuple[Block, int]]()
+        for job in in_turn(lane):
             # Some CPUs copy four times slower between addresses that are not aligned alike.
             offset = used + (job.order.address + job.started - used) % ALIGNMENT
             end = offset + job.order.size - job.started
@@ -336,15 +266,15 @@ class Sender:
         if chunks:
             own_slot = ours.free.pop() if own else None
             filled = Filled(chunks, theirs.number, theirs.free.pop())
-            self._write_slot(connection, blocks, filled, _Write(jobs, own_slot, self._now))
+            self._write_slot(connection, blocks, filled, Posted(jobs, own_slot, self._now))
         return True
 
     def _write_slot(
         self,
-        connection: _Connection,
+        connection: Outgoing,
         blocks: list[tuple[Block, int]],
         filled: Filled,
-        write: _Write,
+        write: Posted,
     ) -> None:
         """`blocks` come with their offsets in the slot."""
         assert filled.slot is not None
@@ -384,16 +314,16 @@ class Sender:
 
     def _write(
         self,
-        connection: _Connection,
+        connection: Outgoing,
         sources: list[Block],
         destinations: list[Block],
         filled: Filled,
-        write: _Write,
+        write: Posted,
     ) -> None:
         connection.writes.append(write)  # first: if the call raises, some of it may be under way
         connection.writer.write(sources, destinations, signals.encode(filled))
 
-    def _described(self, job: _Job) -> bool:
+    def _described(self, job: Job) -> bool:
         if job.source is not None:
             return True
         order = job.order
@@ -410,7 +340,7 @@ class Sender:
         job.source = source
         return True
 
-    def _cut(self, job: _Job, room: int) -> tuple[int, int]:
+    def _cut(self, job: Job, room: int) -> tuple[int, int]:
         """Take the job's next chunk, and return its positions."""
         assert job.source is not None
         start = job.started
@@ -422,7 +352,7 @@ class Sender:
         job.lane.move_to_end(job.order.claim)
         return start, job.started
 
-    def _chunk_bytes(self, job: _Job) -> int:
+    def _chunk_bytes(self, job: Job) -> int:
         """A small job waits for the chunks before it, so they are shorter while such jobs come."""
         usual = self._gatherer.chunk_bytes
         if self._now < self._overtaken_at + _CONSIDERATE:
@@ -431,29 +361,29 @@ class Sender:
             return max(usual, min(2 * usual, self._own.slot_bytes))
         return usual
 
-    def _slot_room(self, connection: _Connection, order: Write) -> int:
+    def _slot_room(self, connection: Outgoing, order: Write) -> int:
         theirs = connection.slots.slot_bytes
         return theirs if order.own is None else min(theirs, self._own.slot_bytes)
 
-    def _break(self, connection: _Connection, cause: str, *, violation: bool = False) -> None:
+    def _break(self, connection: Outgoing, cause: str, *, violation: bool = False) -> None:
         if connection.in_doubt or not connection.broken:
             connection.broken = True
             self._emit(Broken(connection.number, cause, connection.in_doubt, violation))
             for job in list(connection.jobs):
                 self._stop(job)
 
-    def _fail(self, job: _Job, error: Exception) -> None:
+    def _fail(self, job: Job, error: Exception) -> None:
         job.error = describe(error)
         self._stop(job)
 
-    def _stop(self, job: _Job) -> None:
+    def _stop(self, job: Job) -> None:
         if not job.stopped:
             job.stopped = True
             if job.written < job.started and job.order.own is not None:
                 self._emit(Gathered(job.order.job))
             self._end_if_over(job)
 
-    def _end_if_over(self, job: _Job) -> None:
+    def _end_if_over(self, job: Job) -> None:
         if job.written == (job.started if job.stopped else job.order.size):
             del self._jobs[job.order.job], job.connection.jobs[job]
             self._large -= not job.small
@@ -461,16 +391,3 @@ class Sender:
                 for lane in job.connection.lanes.values():
                     lane.clear()
             self._emit(Ended(job.order.job, job.written, job.error))
-
-
-def _in_turn(lane: _Lane) -> Iterator[_Job]:
-    """Yield the job whose turn it is, for as long as there is one."""
-    while lane:
-        claim, jobs = next(iter(lane.items()))
-        job = jobs[0]
-        if job.stopped or job.started == job.order.size:
-            jobs.popleft()
-            if not jobs:
-                del lane[claim]
-        else:
-            yield job
