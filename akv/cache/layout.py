@@ -16,9 +16,11 @@ Span = tuple[int, int]
 
 NO_PAGE = -1
 """Stands in a page table where there is no page: under a prefix, or behind a window."""
+_NO_PAGE_BYTES = np.int64(NO_PAGE).tobytes()
 
 MAX_GROUPS, MAX_BUFFERS, MAX_AXES, MAX_NAME = 256, 4096, 16, 128
-_SHORT = 48  # NumPy takes longer to start on an array than Python does for so many elements
+SHORT_TABLE = 1024
+"""Python gets through so many pages while NumPy's code is still on its way to the CPU's cache."""
 
 # The bounds keep a peer's layout inside 64-bit arithmetic.
 Index = Annotated[int, Meta(ge=0, lt=2**31)]
@@ -170,7 +172,7 @@ class Layout(_Data, frozen=True, dict=True):
 
 def bounds(numbers: NDArray[np.integer[Any]]) -> tuple[int, int]:
     """Return the least and the greatest, or zeros if there are none."""
-    if len(numbers) > _SHORT:
+    if len(numbers) > SHORT_TABLE:
         return int(numbers.min()), int(numbers.max())
     listed = numbers.tolist() or [0]
     return min(listed), max(listed)
@@ -178,8 +180,9 @@ def bounds(numbers: NDArray[np.integer[Any]]) -> tuple[int, int]:
 
 def present(table: Ints) -> Ints:
     """Return the pages of a table, without `NO_PAGE`."""
-    least = table.min() if len(table) > _SHORT else min(table.tolist(), default=0)
-    return table if least > NO_PAGE else table[table != NO_PAGE]
+    short = len(table) <= SHORT_TABLE
+    whole = _NO_PAGE_BYTES not in table.tobytes() if short else table.min() > NO_PAGE
+    return table if whole else table[table != NO_PAGE]
 
 
 def stale_tokens(history: int, size: int | None, window: int | None, sinks: int) -> Span | None:

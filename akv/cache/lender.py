@@ -118,8 +118,10 @@ def _check_free(space: Space, pages: Ints, *, writes: bool) -> None:
         raise PageError(
             f"page {pages[usable.argmin()]}{space.label} is not mapped, or is being shrunk away"
         )
-    least, greatest = bounds(readers := space.readers[pages])
-    if least == _WRITING or (writes and greatest):
+    readers = space.readers[pages]
+    if readers.tobytes() == bytes(readers.nbytes):  # nobody has any of them
+        return
+    if writes or bounds(readers)[0] == _WRITING:
         at = np.flatnonzero(readers if writes else readers == _WRITING)[0]
         use = (
             "written by a receive or a fetch"

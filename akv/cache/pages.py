@@ -1,5 +1,6 @@
 """Checking the page numbers that callers pass."""
 
+import itertools
 import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,7 +9,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from akv.cache.layout import NO_PAGE, GroupLayout, Ints, Layout, Tables, bounds, without
+from akv.cache.layout import (
+    NO_PAGE,
+    SHORT_TABLE,
+    GroupLayout,
+    Ints,
+    Layout,
+    Tables,
+    bounds,
+    present,
+    without,
+)
 from akv.cache.lender import Space
 from akv.errors import PageError
 from akv.ticket import is_count
@@ -78,7 +89,7 @@ def page_table(table: Table, group: GroupLayout, history: int, have: int, stop: 
                 f"too few pages{label(group)}: {stop} tokens need {group.pages_for(stop)} pages"
                 f"{size}{prefix}, and {len(numbers)} were given"
             )
-        if bounds(numbers[needed])[0] == NO_PAGE:
+        if len(present(numbers[needed])) < needed.stop - needed.start:
             raise PageError(
                 f"page {NO_PAGE} (NO_PAGE) at position {needed.start + numbers[needed].argmin()}"
                 f"{label(group)} is out of range: tokens there need a page"
@@ -126,8 +137,10 @@ def destination_tables(
 def check_distinct(tables: Sequence[Ints], spaces: Sequence[Space]) -> None:
     for space in dict.fromkeys(spaces) if sum(map(len, tables)) > 1 else ():
         sharing = [table for table, its in zip(tables, spaces, strict=True) if its is space]
-        if sum(map(len, sharing)) < 2:
-            continue
+        if sum(map(len, sharing)) <= SHORT_TABLE:
+            listed = list(itertools.chain(*(present(table).tolist() for table in sharing)))
+            if len(set(listed)) == len(listed):
+                continue
         ordered = np.concatenate(sharing, dtype=np.int32)
         ordered.sort()
         ordered = ordered[ordered.searchsorted(0) :]  # without `NO_PAGE`

@@ -13,6 +13,7 @@ from akv.protocol.messages import Batch, Failure, Message, Profile
 from akv.protocol.peers import Peers
 from akv.protocol.states import SESSION, Machine, SessionState
 from akv.protocol.stream import Stream
+from akv.protocol.timers import worth_moving
 
 _BEATS_PER_TIMEOUT = 4
 _MAX_BACKLOG = 65536  # unacknowledged messages, beside those about open claims
@@ -211,7 +212,7 @@ class Session(ABC):
         due = min(self._stream.deadline, self._beat_due)
         if self.live:
             due = min(due, self._silence_due, self._probe_due)
-        if due < self._timer_due:  # a timer that is too early only looks, and starts the next
+        if worth_moving(self._timer_due, due):
             self._context.timers.cancel(self._timer)
             self._timer, self._timer_due = self._context.timers.start(due, self._tick), due
 

@@ -6,6 +6,12 @@ import math
 from collections.abc import Callable, Iterator
 
 _Entry = tuple[float, int]
+_SLACK = 0.1
+
+
+def worth_moving(set_for: float, due: float) -> bool:
+    """A timer that is a little early only looks, which is cheaper than moving it at every event."""
+    return not set_for <= due <= set_for + _SLACK
 
 
 class Timers:

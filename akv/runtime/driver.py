@@ -24,6 +24,7 @@ from akv.protocol import actions
 from akv.protocol.actions import Action, Origin
 from akv.protocol.core import Core
 from akv.protocol.messages import Failure
+from akv.protocol.timers import worth_moving
 from akv.runtime.channel import Channel, Handlers
 from akv.runtime.gateways import Gateways
 from akv.runtime.ledger import Ledger
@@ -285,13 +286,12 @@ class Driver:
             self._perform_all()
         except Exception as error:
             self._crash(error)
-        if (deadline := core.deadline) < self._alarm_at and not self._late.is_set():
+        if worth_moving(self._alarm_at, deadline := core.deadline) and not self._late.is_set():
             if self._alarm is not None:
                 self._alarm.cancel()
-            self._alarm, self._alarm_at = (
-                self._loop.call_at(deadline, self._ring, deadline),
-                deadline,
-            )
+            self._alarm, self._alarm_at = None, deadline
+            if deadline < math.inf:
+                self._alarm = self._loop.call_at(deadline, self._ring, deadline)
         self._wake()
 
     def _wake(self) -> None:

@@ -31,7 +31,7 @@ class Send(Request):
     ) -> None:
         super().__init__(context, registry, ticket, tables=())
         self.ready: dict[int, int] = {}  # how many tokens of each layer, from the first offer on
-        self.runs: list[int] = []
+        self.runs: list[int] | None = None  # counted when an offer first needs them
         self.aux: bytes | None = None  # until it is finished
         self.seats = Seats(seats)
         self.claim_timeout = claim_timeout

@@ -96,7 +96,7 @@ class Sends:
         send.ready = send.ready or dict.fromkeys(self._context.profile.layout.layers, 0)
         send.ready.update((layer, max(send.ready[layer], tokens)) for layer in layers)
         if tables is not send.tables:
-            send.tables, send.runs = tables, list(map(count_runs, tables))
+            send.tables, send.runs = tables, None
         send.aux = aux
         for claim in list(send.claims):
             if not claim.closed:  # an early grant that is wrong fails every rank of its receiver
@@ -216,7 +216,11 @@ class Sends:
             if claim.machine.state is ClaimState.WAITING:
                 claim.machine.move(ClaimState.OFFERED)
             offer = Offer(
-                claim.wish.claim, list(send.ready.values()), send.runs, send.aux, send.trace
+                claim.wish.claim,
+                list(send.ready.values()),
+                _runs_for(send, claim),
+                send.aux,
+                send.trace,
             )
             claim.inbox.session.post(offer)
             self.writes.unpark(claim, complete=send.aux is not None)
@@ -289,6 +293,14 @@ class Sends:
             TicketExpiredError, f"{who} the send within {send.claim_timeout:g} s"
         )
         self.end(send, unclaimed if absent else send.failure or unclaimed)
+
+
+def _runs_for(send: Send, claim: Claim) -> list[int]:
+    """They help to choose between slots and pages. With no such choice, an upper bound will do."""
+    if (connection := claim.inbox.connection) is not None and not connection.ours.pages:
+        return list(map(len, send.tables))
+    send.runs = send.runs or list(map(count_runs, send.tables))
+    return send.runs
 
 
 def _mismatch(ticket: Ticket, wish: messages.Claim) -> Failure | None:
