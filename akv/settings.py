@@ -19,13 +19,13 @@ class Settings:
 
     Attributes:
         staging_bytes: Staging memory. Half serves sends and half receives. 0 turns staging off, and
-            shared slots with it. The default is 64 MiB for a cache on the host, and 256 on a GPU.
-        slot_bytes: One staging slot, and so the largest chunk. The default is 8 MiB on the host and
-            32 on a GPU, or less if that would leave fewer than four slots for each direction.
+            shared slots with it. The default is 128 MiB beside a cache on the host, 256 on a GPU.
+        slot_bytes: One staging slot, and so the largest chunk. The default is 16 MiB on the host
+            and 32 on a GPU, or less if that would leave fewer than four slots for each direction.
         stage_below: A transfer of many ranges is staged if they average fewer bytes than this. By
             default each connection's path decides.
         spare_bytes: More receive slots, so that some are left when stalled peers hold others. The
-            default is 64 MiB on the host, and 128 on a GPU.
+            default is 128 MiB.
         isolation: With "always", every receive is staged, so that its pages return at once however
             the writer fails. Otherwise that is so only where the writer cannot be revoked: "off"
             means the same as "when_needed".
@@ -176,9 +176,8 @@ class Staging(NamedTuple):
 
 def staging_of(settings: Settings, *, on_host: bool) -> Staging:
     """Fill in what `settings` leave to the device of the cache."""
-    slot, total, spare = (
-        (8 * MiB, 64 * MiB, 64 * MiB) if on_host else (32 * MiB, 256 * MiB, 128 * MiB)
-    )
+    slot = 16 * MiB if on_host else 32 * MiB
+    total = 8 * slot
     if settings.slot_bytes is not None:
         slot = settings.slot_bytes
     else:
@@ -186,6 +185,6 @@ def staging_of(settings: Settings, *, on_host: bool) -> Staging:
         fits = min(slot, (settings.staging_bytes or total) // 8, budget // 4)
         slot = max(fits - fits % MIN_SLOT_BYTES, MIN_SLOT_BYTES)
     total = max(total, 2 * slot) if settings.staging_bytes is None else settings.staging_bytes
-    spare = spare if settings.spare_bytes is None else settings.spare_bytes
+    spare = 128 * MiB if settings.spare_bytes is None else settings.spare_bytes
     spares = min(spare, settings.quarantine_bytes) // slot if total else 0
     return Staging(slot, total // (2 * slot), spares)

@@ -19,7 +19,7 @@ async def test_it_is_granted_and_submitted_while_large_ones_fill_every_window(
     monkeypatch.setattr(publication, "MAX_OPEN_GRANTS", 8)
     monkeypatch.setattr(publication, "_LARGE_GRANTS", 6)
     isolation = "always" if staged else "when_needed"
-    sizes = {"staging_bytes": 128 << 20}  # so that one connection may borrow four slots
+    sizes = {"staging_bytes": 256 << 20}  # so that one connection may borrow four slots
     prefill, decode = await pair(
         path, SHAPE | {"pages": LARGE * PAGES + 1}, isolation=isolation, **sizes
     )

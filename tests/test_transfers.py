@@ -58,8 +58,8 @@ async def test_small_ranges_are_staged_through_bounded_slots(pair, gate, path):
 @pytest.mark.parametrize(
     ("path", "stage_below", "range_bytes", "staged"),
     [
-        ("plain", None, 256, True),
-        ("plain", None, 512, False),
+        ("plain", None, 2048, True),
+        ("plain", None, 4096, False),
         ("tcp", None, 32 << 10, True),
         ("tcp", None, 128 << 10, False),
         ("plain", 8 << 10, 4 << 10, True),

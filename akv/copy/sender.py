@@ -358,7 +358,7 @@ class Sender:
         if self._now < self._overtaken_at + _CONSIDERATE:
             return usual // 2
         if job.destination is not None:  # no CPU's cache has to hold it
-            return max(usual, min(2 * usual, self._own.slot_bytes))
+            return max(usual, min(4 * usual, self._own.slot_bytes))
         return usual
 
     def _slot_room(self, connection: Outgoing, order: Write) -> int:

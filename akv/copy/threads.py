@@ -11,14 +11,14 @@ from typing import Generic, Protocol, TypeVar
 from akv.backends import Gateway, SignalSocket, defer_to_loop
 from akv.backends.calls import blocking
 from akv.copy.copier import Copier, Packing
-from akv.copy.orders import Closed, Emit, NotOpened, Opened, Order, Outdated, describe
+from akv.copy.orders import Closed, Emit, NotOpened, Opened, Order, Outdated, Read, Write, describe
 from akv.copy.sockets import Bell, Poller
 from akv.log import log
 from akv.pauses import pauses
 
 G = TypeVar("G", bound=Gateway)
 
-_LOOP_IS_BUSY = 0.02  # seconds after an order, during which the loop may be waiting for a core
+_LOOP_IS_BUSY = 0.02  # seconds after a job has come beside a large one, and more may follow
 _CALM_GATHERS = 3  # in a row, before chunks are small again
 
 
@@ -91,7 +91,8 @@ class CopyThread(Generic[G]):
         """Queue an order for a gateway that has opened. It waits for a `kick` or a `wake`."""
         assert self._engine is not None
         self._wanted |= self._engine.post(order)
-        self._posted_at = time.monotonic()
+        if isinstance(order, Read | Write) and not self._engine.light:
+            self._posted_at = time.monotonic()
 
     def kick(self) -> None:
         """Have the queued orders carried out, here and now if that is quicker."""
@@ -168,7 +169,7 @@ class CopyThread(Generic[G]):
                     if gateway.outdated():
                         self._emit(Outdated())
             if not engine.light and time.monotonic() < self._posted_at + _LOOP_IS_BUSY:
-                blocking.sched_yield()  # or on a full machine it would wait out this thread's slice
+                blocking.sched_yield()  # or on a full machine the loop waits out our time slice
             readable = poller.wait(awaited, patience)
 
     def _revoke(self, gateway: G) -> None:

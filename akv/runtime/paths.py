@@ -16,7 +16,9 @@ from akv.copy.threads import CopyThread, PacedCopier
 from akv.protocol.messages import PathProfile
 from akv.settings import Settings, staging_of
 
-HOST_CHUNK = 4 << 20  # a chunk of this size stays in a CPU's cache from its gather to its scatter
+# A chunk of this size stays in a CPU's cache from its gather to its scatter. Shared slots make two
+# copies where a socket makes four, and so take twice as much.
+HOST_CHUNK = 2 << 20
 
 
 def reaches_pages(transport: Transport, cache: Cache) -> bool:
@@ -44,9 +46,7 @@ class Paths:
         self.all: list[Path] = []
         self.profiles: list[PathProfile] = []
         self.pages: list[Region] = []
-        self._chunk_bytes = min(HOST_CHUNK, self.slot_bytes) if on_host else self.slot_bytes
-        if not self.send_slots:
-            self._chunk_bytes = HOST_CHUNK if on_host else self.slot_bytes
+        self._chunk_bytes = HOST_CHUNK if on_host else self.slot_bytes
         where = device if transport.memory == device.type else HOST
         self._copier = copier_for(device, where)
         self._sending = SlotMemory(self.send_slots, self.slot_bytes, where, device)
@@ -99,7 +99,8 @@ class Paths:
     ) -> CopyThread[Outlet]:
         path, profile = self._by_name[name]
         slots = Slots(self._sending.address, self.slot_bytes)
-        gatherer = PacedCopier(self._copier, self._chunk_bytes, self.slot_bytes)
+        usual = self._chunk_bytes * (2 if profile.address is None else 1)
+        gatherer = PacedCopier(self._copier, min(usual, self.slot_bytes), self.slot_bytes)
         return CopyThread(
             f"akv-{name}-send",
             partial(path.open_outlet, self._regions(profile, self._sending)),

@@ -13,7 +13,7 @@ class TcpOutlet:
     """It is its own writer, since it has one connection."""
 
     depth = 1  # the socket's buffer keeps the link busy
-    stage_below = 512  # the kernel gathers and scatters larger ranges faster than a copy would
+    stage_below = 4096  # the kernel gathers and scatters larger ranges faster than a copy would
 
     def __init__(self) -> None:
         self._descriptor = -1
