@@ -25,6 +25,7 @@ def forks():
     context.set_forkserver_preload([*_PRELOADED, "tests.support.settled"])
     # Older fork servers ignore their parent's path, and skip in silence what they cannot import.
     with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
+        os.environ.pop("UCX_TLS", None)  # or the test that starts it chooses every child's path
         forkserver.ensure_running()
     return context
 
