@@ -151,7 +151,7 @@ def test_a_bad_option_is_named(options):
 
 @pytest.mark.parametrize("memory", ["cpu", "cuda"])
 def test_it_asks_for_host_slots_and_no_shared_ones(memory):
-    transport = akv_tcp.create(TransportSpec("test", memory, 0, True, {}))
+    transport = akv_tcp.create(TransportSpec("test", memory, 0, "127.0.0.1", True, {}))
     assert (transport.memory, transport.shared_slots) == ("cpu", False)
 
 

@@ -46,15 +46,19 @@ class TransportSpec:
         name: Unique to this start of this runtime.
         memory: The kind of the cache's memory, as a torch device type such as "cpu" or "cuda".
         device: The index of that device.
-        loopback: The runtime listens on loopback, and the transport should use nothing else.
+        host: The name or IP address on which the runtime listens, without brackets.
+        loopback: That is a loopback address, and the transport should use no other.
         options: The user's options for this transport, without `port`, which the runtime takes.
+        advertise: The name or IP address that peers dial, if the user has given one.
     """
 
     name: str
     memory: str
     device: int
+    host: str
     loopback: bool
     options: Mapping[str, str]
+    advertise: str | None = None
 
 
 class SignalSocket(Protocol):

@@ -51,7 +51,8 @@ class Subject:
         else:
             raise LookupError(f"{self.transport!r} is not among {sorted(installed.names)}")
         loopback = self.host in (None, "localhost", "::1") or str(self.host).startswith("127.")
-        spec = TransportSpec(secrets.token_hex(8), "cpu", 0, loopback, self.options)
+        host = self.host or "127.0.0.1"
+        spec = TransportSpec(secrets.token_hex(8), "cpu", 0, host, loopback, self.options)
         transport: Transport = entry.load()(spec)
         return transport
 

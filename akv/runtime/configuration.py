@@ -130,7 +130,13 @@ class Configuration:
         self.data_port = int(port)
         transport: Transport = factory(
             TransportSpec(
-                self.incarnation, device.type, device.index or 0, _is_loopback(host), options
+                self.incarnation,
+                device.type,
+                device.index or 0,
+                host.strip("[]"),
+                _is_loopback(host),
+                options,
+                str(self.advertise).strip("[]") if self.advertise else None,
             )
         )
         return transport

@@ -146,7 +146,7 @@ async def test_a_reservation_is_never_registered(start, allocated, registered):
 def test_nixl_offers_the_paths_that_ucx_is_allowed(monkeypatch, memory, tls, names, shared_slots):
     if tls:
         monkeypatch.setenv("UCX_TLS", tls)
-    transport = akv_nixl.create(TransportSpec("test", memory, 0, True, {}))
+    transport = akv_nixl.create(TransportSpec("test", memory, 0, "127.0.0.1", True, {}))
     revocations = {"cuda-ipc": Revocation.WITH_WRITER, "nixl": Revocation.BY_CLOSING}
     offered = [(path.name, path.revocation) for path in transport.paths]
     assert offered == [(name, revocations[name]) for name in names]

@@ -137,7 +137,9 @@ class AkvInlet(Host):
 
     def open(self, port):
         options = {"engine_config": f"TCP_PORT_RANGE={port},{self._config}".rstrip(",")}
-        [path] = akv_nixl.create(TransportSpec(uuid.uuid4().hex, "cpu", 0, True, options)).paths
+        [path] = akv_nixl.create(
+            TransportSpec(uuid.uuid4().hex, "cpu", 0, "127.0.0.1", True, options)
+        ).paths
         self._agent = path.open_inlet([Region(self.memory.ctypes.data, len(self.memory))])
         ours, theirs = socket.socketpair()
         with ours, theirs:  # an inlet drives its agent only for a writer that says it is busy

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from akv.backends import Block, Region, TransportSpec, merged
 from akv_nixl.devices import devices
 from akv_nixl.library import bindings
+from akv_nixl.ucx import backend_parameters
 
 SEGMENTS = {"cpu": "DRAM_SEG", "cuda": "VRAM_SEG"}
 
@@ -66,13 +67,10 @@ class Agent:
             torch.cuda.set_device(spec.device)  # UCX works in the calling thread's CUDA context
         config = self._nixl.nixlAgentConfig()
         config.useProgThread = config.useListenThread = False
-        # Without TCP_CONN_NB, one unreachable peer blocks this thread for seconds.
-        ucx = ["TCP_CONN_NB=y", "NET_DEVICES=lo" * spec.loopback, spec.options.get("engine_config")]
-        ucx.append(f"SHM_DEVICES={self._shm_devices}")
         self._devices = devices()
         self._agent = self._nixl.nixlAgent(self._name, config)
         self._survivor = weakref.ref(self._agent)
-        self._agent.createBackend("UCX", {"engine_config": ",".join(filter(None, ucx))})
+        self._agent.createBackend("UCX", backend_parameters(spec, self._shm_devices))
         for place, memory in (self._place, regions), (_HOST, [(_PROBE.ctypes.data, len(_PROBE))]):
             if entries := [(address, length, place.device, "") for address, length in memory]:
                 self._agent.registerMem(self._nixl.nixlRegDList(self._segment(place), entries))
