@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from akv.backends.sizes import parse_size
+from akv.backends.quantities import parse_size
 from akv.errors import ConfigError
 from akv.settings import Settings, StoreSettings, misfit_of, problems_with, problems_with_store
 

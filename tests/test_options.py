@@ -58,14 +58,14 @@ def test_a_file_from_windows_reads_the_same(file):
 
 
 def test_every_problem_is_named_with_its_origin_and_a_hint(file, monkeypatch):
-    file.write_text('stagin_bytes = 1\nslot_bytes = "64M"\nstores = [{ url = "a", timeot = 1 }]\n')
+    file.write_text('stagin_bytes = 1\nslot_bytes = "64m"\nstores = [{ url = "a", timeot = 1 }]\n')
     monkeypatch.setenv("AKV_PEER_TIMOUT", "3")
     monkeypatch.setenv("AKV_INSECURE", "perhaps")
     with pytest.raises(akv.ConfigError) as raised:
         akv.load_options(file, max_peers=0, isolation="sometimes")
     for words in (
         f"'stagin_bytes' in '{file}' is not an option: did you mean 'staging_bytes'?",
-        "must be a size such as 64MiB, not '64M'",
+        "must be a size such as 64Mi, not '64m'",
         "a store whose 'timeot' is not an option: did you mean 'timeout'?",
         "AKV_PEER_TIMOUT is not an option: did you mean 'peer_timeout'?",
         "AKV_INSECURE is wrong",

@@ -7,7 +7,7 @@ A store is called on the runtime's loop, and a transport on the runtime's copy t
 
 from akv.backends.addresses import Addresses, resolve
 from akv.backends.blocks import Block, merged
-from akv.backends.sizes import parse_size
+from akv.backends.quantities import parse_duration, parse_size
 from akv.backends.store import STORE_ENTRY_POINTS, CachedReads, Store, StoreFactory, StoreSpec
 from akv.backends.threads import defer_to_loop
 from akv.backends.transport import (
@@ -51,6 +51,7 @@ __all__ = [
     "Writer",
     "defer_to_loop",
     "merged",
+    "parse_duration",
     "parse_size",
     "resolve",
 ]
