@@ -18,13 +18,24 @@ class DaemonExecutor(Executor):
     def __init__(self, most: int, name: str) -> None:
         self._most, self._name, self._threads = most, name, 0
         self._work = SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]()
-        self._idle = threading.Semaphore(0)
+        self._unfinished: set[Future[Any]] = set()
 
     def submit(self, work: Callable[[], Any], /) -> Future[Any]:  # type: ignore[override]
-        if not self._idle.acquire(blocking=False) and self._threads < self._most:
-            threading.Thread(target=self._serve, name=self._name, daemon=True).start()
-            self._threads += 1
-        self._work.put((answer := Future[Any](), work))
+        """If no thread can be started, the work waits for those that run.
+
+        Raises:
+            RuntimeError, MemoryError: None runs, and none could be started. Nothing was queued.
+        """
+        if self._threads <= len(self._unfinished) and self._threads < self._most:
+            try:
+                threading.Thread(target=self._serve, name=self._name, daemon=True).start()
+                self._threads += 1
+            except (RuntimeError, MemoryError):
+                if not self._threads:
+                    raise
+        self._unfinished.add(answer := Future[Any]())
+        answer.add_done_callback(self._unfinished.discard)
+        self._work.put((answer, work))
         return answer
 
     def shutdown(self, wait: bool = False, *, cancel_futures: bool = False) -> None:
@@ -35,7 +46,7 @@ class DaemonExecutor(Executor):
     def _serve(self) -> None:
         defer_to_loop()
         while self._run(self._work.get()):
-            self._idle.release()
+            pass  # a call of its own lets go of each item before the wait for the next
 
     @staticmethod
     def _run(item: tuple[Future[Any], Callable[[], Any]] | None) -> bool:
