@@ -62,6 +62,7 @@ class RuntimeCollector(Collector):
         yield CounterMetricFamily("akv_rotations", "Inlets and outlets replaced", now.rotations)
         for name, meaning, value in (
             ("open_transfers", "Transfers that lack an outcome or a release", now.open_transfers),
+            ("oldest_open_seconds", "The age of the oldest of those", now.oldest_open_seconds),
             ("leased_bytes", "Pages that transfers may touch", now.leased_bytes),
             ("quarantined_bytes", "Memory that waits for a proof", now.quarantined_bytes),
             (

@@ -29,6 +29,8 @@ _FEW_ENTRIES = 8
 
 
 class Fetch(Job):
+    writes = True
+
     def __init__(
         self,
         stock: Stock,

@@ -58,6 +58,8 @@ class Ends(Protocol):
 class Job:
     """Only its copies touch the pages. They are released once it makes no more and none runs."""
 
+    writes = False
+
     def __init__(self, stock: Stock, ticket: Ticket, tables: Tables, ends: Ends) -> None:
         self.moved = 0
         self.task: asyncio.Task[None] | None = None
@@ -109,6 +111,8 @@ class Job:
     def _review(self) -> None:
         if self._copying or self._copies:
             return
+        if self._success is not None and self.writes:
+            self._end((self._success, self.moved))
         if not self._released:
             self._released = True
             self._ends.release()

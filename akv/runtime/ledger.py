@@ -5,6 +5,7 @@ import logging
 import time
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from typing import Literal
 
 from akv.cache.cache import Cache
 from akv.cache.lender import Lease
@@ -19,6 +20,7 @@ from akv.runtime.transfer import Result, Transfer
 from akv.ticket import Ticket
 
 _REMEMBERED_TURNS = 16384
+_Level = Literal["debug", "info", "warning"]
 
 
 @dataclass
@@ -30,12 +32,13 @@ class Entry:
     size: int = 0  # of those
     started: float = field(default_factory=time.monotonic)
     ended: float | None = None
+    success: tuple[Result, float | None, str] | None = None  # it is shown with the release
 
-    def log(self, event: str, *, failed: bool = False, **fields: object) -> None:
-        if failed or wanted(logging.DEBUG):
+    def log(self, level: _Level, event: str, **fields: object) -> None:
+        if level != "debug" or wanted(logging.DEBUG):
             ticket = self.transfer.ticket
             bound = {"request": ticket.key, "attempt": ticket.attempt, "peer": self.peer}
-            log("info" if failed else "debug", event, kind=self.transfer._kind, **bound, **fields)
+            log(level, event, kind=self.transfer._kind, **bound, **fields)
 
 
 class Ledger:
@@ -67,7 +70,7 @@ class Ledger:
         peer = None if kind in ("send", "fetch", "publish") else str(ticket.source)
         self.entries[number] = entry = Entry(transfer, peer, Trace.start(kind, ticket))
         self.add(number, lease)
-        entry.log("transfer_started", tokens=ticket.tokens)
+        entry.log("debug", "transfer_started", tokens=ticket.tokens)
 
     def add(self, number: int, lease: Lease) -> None:
         """Keep more pages for a transfer that is open."""
@@ -91,6 +94,11 @@ class Ledger:
             if not entry.transfer.is_released() and (number < 0 or not stores_only)
         ]
 
+    def oldest_seconds(self) -> float:
+        """The age of the oldest entry, or 0."""
+        oldest = next(iter(self.entries.values()), None)
+        return 0.0 if oldest is None else time.monotonic() - oldest.started
+
     def progress(self, number: int) -> None:
         self.entries[number].transfer._progress()
 
@@ -108,36 +116,27 @@ class Ledger:
         self, number: int, outcome: Result | AkvError, moving: float | None, follows: str = ""
     ) -> None:
         """`moving` is how long ago its first grant was made, if it had one."""
-        entry, tally = self.entries[number], self._tally
-        entry.transfer._end(outcome)
-        entry.ended, kind = time.monotonic(), entry.transfer._kind
-        if kind in ("send", "receive"):
-            tally.time(kind, "wait", max(0.0, entry.ended - entry.started - (moving or 0)))
-        if moving is not None:
-            tally.time(kind, "move", moving)
-        if isinstance(outcome, AkvError):
-            tally.transfers[kind][name := type(outcome).__name__] += 1
-            fields = {"error": name, "cause": str(outcome), "retry": outcome.retry}
-            entry.log("transfer_failed", failed=True, **fields)
+        entry = self.entries[number]
+        if isinstance(outcome, Result) and entry.transfer._kind in ("receive", "fetch"):
+            entry.success = outcome, moving, follows
         else:
-            tally.transfers[kind]["ok"] += 1
-            tally.bytes[kind] += outcome.bytes
-            entry.log("transfer_succeeded", bytes=outcome.bytes)
-        if entry.trace is not None:
-            entry.trace.conclude(outcome, entry.peer, follows)
-        self._close_if_over(number)
+            self._record(entry, outcome, moving, follows)
+            self._show(number, outcome, entry.transfer.is_released())
 
     def release(self, number: int) -> None:
         """The one place where a transfer's leases end. Only a publish's do before its outcome."""
         entry = self.entries[number]
+        outcome = entry.transfer._outcome
+        if entry.success is not None:
+            outcome = entry.success[0]
+            self._record(entry, *entry.success)
         for lease in entry.leases:
             self._cache._lender.release(lease)
         self._tally.leased_bytes -= entry.size
-        entry.transfer._release()
         if entry.ended is not None and entry.size:
             self._tally.time(entry.transfer._kind, "release", time.monotonic() - entry.ended)
-        entry.log("transfer_released")
-        self._close_if_over(number)
+        entry.log("debug", "transfer_released")
+        self._show(number, outcome, True)
 
     def strand(self, reported: tuple[Held, ...]) -> tuple[Held, ...]:
         """After a stop, fail what is open, release nothing, and describe what is not `reported`.
@@ -158,9 +157,36 @@ class Ledger:
                 stranded.append(Held(ticket, entry.peer or "no peer", "pages", entry.size, missing))
         return tuple(stranded)
 
-    def _close_if_over(self, number: int) -> None:
+    def _record(
+        self, entry: Entry, outcome: Result | AkvError, moving: float | None, follows: str
+    ) -> None:
+        entry.ended, kind, tally = time.monotonic(), entry.transfer._kind, self._tally
+        if kind in ("send", "receive"):
+            tally.time(kind, "wait", max(0.0, entry.ended - entry.started - (moving or 0)))
+        if moving is not None:
+            tally.time(kind, "move", moving)
+        if isinstance(outcome, AkvError):
+            tally.transfers[kind][name := type(outcome).__name__] += 1
+            fields = {"error": name, "cause": str(outcome), "retry": outcome.retry}
+            entry.log("info", "transfer_failed", **fields)
+        else:
+            tally.bytes[kind] += outcome.bytes
+            if (cause := outcome.shortfall) is None:
+                tally.transfers[kind]["ok"] += 1
+                entry.log("debug", "transfer_succeeded", bytes=outcome.bytes)
+            else:
+                tally.transfers[kind][name := "dropped" if kind == "publish" else "cut_short"] += 1
+                tally.shortfalls[kind][cause] += 1
+                level: _Level = "warning" if tally.shortfalls[kind][cause] == 1 else "info"
+                entry.log(level, f"{kind}_{name}", cause=cause, tokens=outcome.tokens)
+        if entry.trace is not None:
+            entry.trace.conclude(outcome, entry.peer, follows)
+
+    def _show(self, number: int, outcome: Result | AkvError | None, released: bool) -> None:
+        """This comes last, so that whoever sees an end finds leases, counts and spans agreeing."""
         entry = self.entries[number]
-        if entry.transfer.done() and entry.transfer.is_released():
+        if outcome is not None and released:
             del self.entries[number]
             if entry.trace is not None:
                 entry.trace.end()
+        entry.transfer._show(outcome, released)

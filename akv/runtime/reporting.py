@@ -33,9 +33,11 @@ class Reporter:
         tally, held, peers = self._tally, self._held(), self._core.peers()
         return Statistics(
             transfers={kind: dict(counts) for kind, counts in tally.transfers.items()},
+            shortfalls={kind: dict(counts) for kind, counts in tally.shortfalls.items()},
             bytes=dict(tally.bytes),
             phases=tally.phases,
             open_transfers=self._open,
+            oldest_open_seconds=self._ledger.oldest_seconds(),
             leased_bytes=tally.leased_bytes,
             quarantined_bytes=sum(each.bytes for each in held),
             oldest_quarantine_seconds=max((each.seconds for each in held), default=0.0),

@@ -61,11 +61,14 @@ class Statistics:
     """A runtime's counts since its start, and its state now. A *kind* is "send", "fetch" and so on.
 
     Attributes:
-        transfers: Those that have ended, by kind and then outcome: "ok", or the name of the error.
+        transfers: Those that have ended, by kind and then outcome: "ok", the name of the error,
+            "dropped" for a publish with a `Result.shortfall`, or "cut_short" for such a fetch.
+        shortfalls: The last two, by kind and then `Result.shortfall`.
         bytes: The cache that successful transfers have moved, by kind.
         phases: By kind and then phase: "wait" up to the first grant, "move" from there to the
             outcome, and "release" from the outcome on. Stores have no "wait".
         open_transfers: Those that lack an outcome or a release.
+        oldest_open_seconds: The age of the oldest of those, or 0.
         leased_bytes: Their pages. A page that two sends share counts twice.
         quarantined_bytes: All that is in `Runtime.held()`.
         oldest_quarantine_seconds: The age of the oldest of that in seconds, or 0.
@@ -76,9 +79,11 @@ class Statistics:
     """
 
     transfers: Mapping[str, Mapping[str, int]]
+    shortfalls: Mapping[str, Mapping[str, int]]
     bytes: Mapping[str, int]
     phases: Mapping[str, Mapping[str, Timing]]
     open_transfers: int
+    oldest_open_seconds: float
     leased_bytes: int
     quarantined_bytes: int
     oldest_quarantine_seconds: float
@@ -93,6 +98,7 @@ class Tally:
 
     def __init__(self) -> None:
         self.transfers = defaultdict[str, Counter[str]](Counter)
+        self.shortfalls = defaultdict[str, Counter[str]](Counter)
         self.bytes = Counter[str]()
         self.leased_bytes = 0
         self._seconds = defaultdict[tuple[str, str], float](float)

@@ -54,6 +54,8 @@ class Trace:
                 span.set_status(self._api.StatusCode.ERROR, str(outcome))
             else:
                 span.set_attribute("akv.bytes", outcome.bytes)
+                if outcome.shortfall is not None:
+                    span.set_attribute("akv.shortfall", outcome.shortfall)
 
     def end(self) -> None:
         if self._span is not None:

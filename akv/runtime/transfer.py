@@ -10,6 +10,7 @@ from typing import Any
 import anyio
 
 from akv.errors import AkvError, ConfigError
+from akv.prefix.shortfall import Shortfall
 from akv.protocol.messages import Failure
 from akv.ticket import Ticket
 
@@ -25,6 +26,8 @@ class Result:
         receivers: For a send, how many receivers got all that they asked for.
         tokens: How many leading tokens are now in the pages, or after a publish in a store. Only
             for a fetch or a publish can that be fewer than the ticket's.
+        shortfall: Why a publish was dropped or a fetch was cut short, such as "store_failed". It is
+            `None` for one that did all that it could: an entry that no store has is only a miss.
     """
 
     ticket: Ticket
@@ -32,6 +35,7 @@ class Result:
     aux: Any
     receivers: int
     tokens: int
+    shortfall: Shortfall | None = None
 
 
 class Transfer:
@@ -40,6 +44,7 @@ class Transfer:
     It has two ends. The *outcome*, `await transfer`, says what happened to the request: it returns
     a `Result` or raises an `AkvError`, and never changes. The *release* says that nothing can touch
     the pages any more. It never comes on a timer, and only a publish's comes before the outcome.
+    A receive or a fetch that succeeds is released at that same instant, as seen from any thread.
 
     Cancelling a task that awaits the outcome cancels the transfer. One that is cancelled before it
     first runs, as by `asyncio.wait_for(transfer, 0)`, has not awaited it.
@@ -59,7 +64,7 @@ class Transfer:
         self._layers, self._has_layer = layers, has_layer
         self._agreed: Failure | None = None
         self._progressed: anyio.Event | None = None
-        self._outcome: Result | AkvError | None = None
+        self._ends: tuple[Result | AkvError | None, bool] = None, False  # the outcome, the release
         self._ended = asyncio.Event()
         self._released = asyncio.Event()
         self._callbacks: list[Callable[[Transfer], object]] = []
@@ -94,15 +99,15 @@ class Transfer:
 
     def done(self) -> bool:
         """Whether the outcome is fixed. That says nothing about the pages: see `is_released`."""
-        return self._outcome is not None
+        return self._ends[0] is not None
 
     def result(self) -> Result:
         """Return or raise the outcome, or raise `RuntimeError` if there is none yet."""
-        if self._outcome is None:
+        if (outcome := self._outcome) is None:
             raise RuntimeError(f"{self.ticket} has no outcome yet: await it, or check done()")
-        if isinstance(self._outcome, AkvError):
-            raise copy.copy(self._outcome)  # a stored error would collect every caller's frames
-        return self._outcome
+        if isinstance(outcome, AkvError):
+            raise copy.copy(outcome)  # a stored error would collect every caller's frames
+        return outcome
 
     def cancel(self) -> None:
         """End the request now with `TransferCancelledError`, unless it has ended already.
@@ -118,7 +123,7 @@ class Transfer:
 
     def is_released(self) -> bool:
         """Whether the pages may be reused."""
-        return self._released.is_set()
+        return self._ends[1]
 
     def on_release(self, callback: Callable[["Transfer"], object]) -> None:
         """Have the loop call `callback(transfer)` once, soon after the release or now if past."""
@@ -127,10 +132,20 @@ class Transfer:
         else:
             self._callbacks.append(callback)
 
-    def _end(self, outcome: Result | AkvError) -> None:
-        self._outcome = outcome
-        self._ended.set()
-        self._progress()
+    @property
+    def _outcome(self) -> Result | AkvError | None:
+        return self._ends[0]
+
+    def _show(self, outcome: Result | AkvError | None, released: bool) -> None:
+        """Set both ends in one assignment, since other threads poll them."""
+        self._ends = outcome, released
+        if outcome is not None:
+            self._ended.set()
+            self._progress()
+        if released:
+            self._released.set()
+            while self._callbacks:
+                self.on_release(self._callbacks.pop(0))
 
     def _progress(self) -> None:
         if self._progressed is not None:
@@ -142,11 +157,6 @@ class Transfer:
         self._agreed = failure
         if not self.done():
             self._cancel(failure)
-
-    def _release(self) -> None:
-        self._released.set()
-        while self._callbacks:
-            self.on_release(self._callbacks.pop(0))
 
     def __repr__(self) -> str:
         state = "released" if self.is_released() else "ended" if self.done() else "open"
