@@ -32,7 +32,7 @@ class _Rule(NamedTuple):
                 host, port, _ = Endpoint.parse(host)
             if _NAME.fullmatch(host) and not re.fullmatch(r"[0-9.]+", host):
                 return cls(host, port)
-            return cls(ipaddress.ip_network(host.strip("[]"), strict=False), port)
+            return cls(_network_of(host), port)
         except ValueError:
             raise AddressError(
                 f"malformed peer {reprlib.repr(text)}: expected a host, a network such as "
@@ -51,9 +51,17 @@ class _Rule(NamedTuple):
             wild = self.hosts.startswith("*")
             return host.endswith(self.hosts[1:]) if wild else host == self.hosts
         try:
-            return ipaddress.ip_address(host.strip("[]")) in self.hosts
+            return ipaddress.ip_address(endpoint.bare_host) in self.hosts
         except ValueError:
             return False
+
+
+def _network_of(text: str) -> _Network:
+    """IPv4-mapped addresses count as IPv4 here, as they do in an endpoint."""
+    network = ipaddress.ip_network(re.sub(r"^\[(.*)\]", r"\1", text), strict=False)
+    if network.version == 6 and (mapped := network.network_address.ipv4_mapped):
+        return ipaddress.IPv4Network((mapped, network.prefixlen - 96))
+    return network
 
 
 class Registry:

@@ -1,8 +1,10 @@
 """Tickets, which name a transfer, and the endpoints inside them."""
 
+import ipaddress
 import re
 import reprlib
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -16,14 +18,33 @@ MAX_TEXT = 512
 MAX_SOURCES = 256
 MAX_COUNT = 2**31 - 1
 
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,252}")  # or an IPv4 address
+_IPV6 = re.compile(r"(\[)?(?P<address>[0-9A-Fa-f:.]{2,45})(?(1)\])")
 _ENDPOINT = re.compile(
-    r"tcp://(?P<host>[A-Za-z0-9][A-Za-z0-9._-]{0,252}|\[[0-9A-Fa-f:.]{2,45}\])"
-    r":(?P<port>[0-9]{1,5})(?:#(?P<incarnation>[0-9a-f]{1,32}))?"
+    r"tcp://(?P<host>.{1,253}):(?P<port>[0-9]{1,5})(?:#(?P<incarnation>[0-9a-f]{1,32}))?"
 )
 
 
+def parse_host(text: str) -> str:
+    """Return a host as an address spells it, or raise `ValueError`.
+
+    An IPv6 address may come with or without brackets. All its spellings give the same result, and
+    an IPv4-mapped one gives the IPv4 address.
+    """
+    if _NAME.fullmatch(text):
+        return text
+    if (match := _IPV6.fullmatch(text)) is None:
+        raise ValueError(f"{reprlib.repr(text)} is neither a name nor an IP address")
+    address = ipaddress.IPv6Address(match["address"])
+    return str(address.ipv4_mapped or f"[{address}]")
+
+
 class Endpoint(NamedTuple):
-    """`tcp://host:port`, optionally followed by `#incarnation` to name one run of a runtime."""
+    """`tcp://host:port`, optionally followed by `#incarnation` to name one run of a runtime.
+
+    The port is never left out, so it is what follows the last colon even if an IPv6 host has no
+    brackets, as when Kubernetes expands `tcp://$(POD_IP):5600`.
+    """
 
     host: str
     port: int
@@ -32,12 +53,18 @@ class Endpoint(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> "Endpoint":
         match = _ENDPOINT.fullmatch(text) if isinstance(text, str) else None
-        if match is None or int(match["port"]) > 65535:
-            raise AddressError(
-                f"malformed address {reprlib.repr(text)}: expected tcp://host:port, "
-                "such as tcp://127.0.0.1:5600"
-            )
-        return cls(match["host"], int(match["port"]), match["incarnation"])
+        if match is not None and int(match["port"]) <= 65535:
+            with suppress(ValueError):
+                return cls(parse_host(match["host"]), int(match["port"]), match["incarnation"])
+        raise AddressError(
+            f"malformed address {reprlib.repr(text)}: expected tcp://host:port, "
+            "such as tcp://127.0.0.1:5600 or tcp://[::1]:5600"
+        )
+
+    @property
+    def bare_host(self) -> str:
+        """The host as sockets take it, with no brackets."""
+        return self.host.strip("[]")
 
     @property
     def address(self) -> str:

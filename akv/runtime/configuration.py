@@ -19,7 +19,7 @@ from akv.runtime.keys import Keys
 from akv.runtime.paths import reaches_pages
 from akv.runtime.routes import factory_of, routes_of, tier_of
 from akv.settings import Settings, problems_with
-from akv.ticket import Endpoint
+from akv.ticket import Endpoint, parse_host
 
 
 class Configuration:
@@ -42,9 +42,10 @@ class Configuration:
         stores: Sequence[object],
     ) -> None:
         self.cache, self.scope, self.settings = cache, scope, settings
-        self.advertise, self.transport_name = advertise, transport
+        self.transport_name = transport
         self.incarnation = secrets.token_hex(8)
         self.listen = Endpoint("127.0.0.1", 0)
+        self.advertise: str | None = None
         self.registry, self.keys = Registry(), None
         self.data_port, memory = 0, "cpu"
         self._problems = [
@@ -63,7 +64,7 @@ class Configuration:
         if isinstance(settings, Settings):
             self._problems += map(ConfigError, problems_with(settings))
         with self._collecting():
-            self.listen = _listening_address(listen, advertise)
+            self.listen, self.advertise = _addresses(listen, advertise)
         with self._collecting():
             self.registry = Registry(LOOPBACK if peers is None else peers)
         with self._collecting():
@@ -136,24 +137,26 @@ class Configuration:
                 host.strip("[]"),
                 _is_loopback(host),
                 options,
-                str(self.advertise).strip("[]") if self.advertise else None,
+                self.advertise and self.advertise.strip("[]"),
             )
         )
         return transport
 
 
-def _listening_address(listen: str, advertise: str | None) -> Endpoint:
+def _addresses(listen: str, advertise: str | None) -> tuple[Endpoint, str | None]:
+    """Return where to listen, and the host to advertise as an address spells it."""
     endpoint = Endpoint.parse(listen)
     if endpoint.incarnation is not None:
         raise AddressError(f"listen={listen!r} names an incarnation: pass {endpoint.address!r}")
-    if advertise is not None:
-        try:
-            Endpoint.parse(f"tcp://{advertise}:1")
-        except AddressError:
-            raise AddressError(f"advertise={advertise!r} must be a host, with no port") from None
-    elif endpoint.host in ("0.0.0.0", "[::]"):
+    try:
+        host = None if advertise is None else parse_host(str(advertise))
+    except ValueError:
+        raise AddressError(f"advertise={advertise!r} must be a host, with no port") from None
+    if (host or endpoint.host) in ("0.0.0.0", "[::]"):
         raise AddressError(f"peers cannot dial {listen}: give this host's name as advertise=")
-    return endpoint
+    if endpoint.host == "0.0.0.0" and ":" in (host or ""):  # one manifest suits either family
+        endpoint = endpoint._replace(host="[::]")
+    return endpoint, host
 
 
 def _is_loopback(host: str) -> bool:
