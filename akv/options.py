@@ -2,7 +2,9 @@
 
 import difflib
 import os
+import re
 import tomllib
+import unicodedata
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import fields
 from pathlib import Path
@@ -10,31 +12,40 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from akv.backends.quantities import parse_size
 from akv.errors import ConfigError
-from akv.settings import Settings, StoreSettings, misfit_of, problems_with, problems_with_store
+from akv.settings import Settings, StoreSettings, converted, problems_with, problems_with_store
 
 _LONGEST_FILE = 1 << 20
-_PREFIX = "AKV_"
-_LISTS = "peers", "operators", "stores"
 _SETTINGS = {each.name: each.type for each in fields(Settings)}
 _STORE = {each.name: each.type for each in fields(StoreSettings)}
 _OPTIONS: dict[str, Any] = _SETTINGS | {
-    **dict.fromkeys(["listen", "advertise", "transport"], str),
-    "key": os.PathLike,
+    **dict.fromkeys(["listen", "advertise", "transport", "key"], str),
     "insecure": bool,
     "peers": list[str] | dict[str, str],
     "operators": list[str],
     "transport_options": dict[str, str],
     "stores": list,
 }
-_IN_BYTES = {"stage_below"} | {name for name in _SETTINGS | _STORE if name.endswith("_bytes")}
+_COLLECTIONS = "peers", "operators", "stores", "transport_options"
+_MEANT = {"host": "listen", "port": "listen", "engine_config": "transport_options"}
+
+# What Kubernetes, and Docker's links, set for a service whose name starts with "akv".
+_INJECTED = re.compile(
+    r"[^=]*_(SERVICE_HOST=|SERVICE_PORT(_\w+)?=|PORT_\d+_(TCP|UDP|SCTP)(_\w+)?="
+    r"|PORT=(tcp|udp|sctp)://|NAME=/[^/]+/)"
+)
+# A name in lower case is not shown, since it may rather be part of a password.
+_UNEXPANDED = re.compile(r"\$[({](?:([A-Z][A-Z0-9_]*)|[A-Za-z_][\w.]*)(:?[-?+=][^}]{0,99})?[)}]")
+_JSON = re.compile(r"\{|\[(?![0-9A-Fa-f]*:)")  # and not an IPv6 address
+# Any other store is a URL or may be a mistyped one, and so reaches the runtime as it was typed.
+_DIRECTORY = re.compile(r"\.\.?/.*|(?!\s)[^:$]+(?<!\s)")
 
 
 class _Given(NamedTuple):
     name: str
     value: Any
     origin: str  # how a message calls it
+    known: Mapping[str, Any]  # the names that may be given there, and their types
     folder: Path | None = None  # that its paths are relative to
 
 
@@ -42,7 +53,8 @@ def load_options(path: str | os.PathLike[str] | None = None, /, **arguments: Any
     """Return keyword arguments for `Runtime`. Arguments override variables, and those the file.
 
     The names are those of `Runtime`'s options and of the fields of `Settings`, side by side.
-    `staging_bytes` is also the variable `AKV_STAGING_BYTES`, and sizes may be such as `"64MiB"`.
+    `staging_bytes` is also the variable `AKV_STAGING_BYTES`. Sizes and durations may be text, such
+    as `"128Mi"` and `"500ms"`.
 
     Args:
         path: A TOML file. The default is the one that `AKV_CONFIG` names, if any.
@@ -50,116 +62,151 @@ def load_options(path: str | os.PathLike[str] | None = None, /, **arguments: Any
     Raises:
         ConfigError: With every problem, and where each comes from.
     """
-    problems, values = list[str](), dict[str, Any]()
-    path = os.environ.get(f"{_PREFIX}CONFIG") or None if path is None else path
-    given = [
-        *(() if path is None else _from_file(Path(os.path.expanduser(path)))),
-        *_from_variables(),
-        *(
-            _Given(name, v, f"the argument {name}")
-            for name, v in arguments.items()
-            if v is not None
-        ),
+    return merge_options(arguments if path is None else arguments | {"config": path})
+
+
+def merge_options(
+    arguments: Mapping[str, Any], origin: str = "the argument {}", **more: Any
+) -> dict[str, Any]:
+    """Do what `load_options` does, for an engine whose arguments include `more` names and types."""
+    known = _OPTIONS | {"config": str}
+    given = [_Given(name, text, where, known) for name, text, where in _variables()]
+    given += [
+        _Given(name, value, origin.format(name), known | more)
+        for name, value in arguments.items()
+        if value is not None
     ]
-    for each in given:
+    values, problems = _read(given)
+    if (path := values.pop("config", None)) is not None:
         try:
-            value = _converted(each, _OPTIONS)
-            if each.name in _SETTINGS and (
-                misfit := misfit_of(each.name, _SETTINGS[each.name], value)
-            ):
-                raise ValueError(misfit)
-            values[each.name] = value
+            from_file, more_problems = _read(_from_file(Path(path)))
         except ValueError as error:
-            problems.append(f"{each.origin} {error}")
+            from_file, more_problems = {}, [str(error)]
+        values, problems = from_file | values, more_problems + problems
     settings = Settings(**{name: values.pop(name) for name in _SETTINGS if name in values})
     if problems := problems + problems_with(settings):
         raise ConfigError("; ".join(problems))
     return values | {"settings": settings}
 
 
-def _from_file(path: Path) -> Iterator[_Given]:
+def _from_file(path: Path) -> list[_Given]:
     try:
         with path.open(encoding="utf-8-sig") as file:
             if len(text := file.read(_LONGEST_FILE + 1)) > _LONGEST_FILE:
                 raise ValueError(f"it is longer than {_LONGEST_FILE} characters")
         table = tomllib.loads(text)
     except UnicodeError:
-        raise ConfigError(f"{str(path)!r} is not UTF-8 text: save it as that") from None
+        raise ValueError(f"{str(path)!r} is not UTF-8 text: save it as that") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(f"cannot read {str(path)!r} as TOML: {error}{_at(error, text)}") from None
     except (OSError, ValueError, RecursionError) as error:
-        raise ConfigError(f"cannot read {str(path)!r} as TOML: {error}") from None
-    for name, value in table.items():
-        yield _Given(name, value, f"{name!r} in {str(path)!r}", path.absolute().parent)
+        raise ValueError(f"cannot read {str(path)!r} as TOML: {error}") from None
+    return [
+        _Given(name, value, f"{name!r} in {str(path)!r}", _OPTIONS, path.absolute().parent)
+        for name, value in table.items()
+    ]
 
 
-def _from_variables() -> Iterator[_Given]:
-    """Others use the prefix too, as Kubernetes does for a service named akv. Near misses count."""
+def _at(error: tomllib.TOMLDecodeError, text: str) -> str:
+    """Name the character at fault, which may be invisible. Its line may hold a password."""
+    if not (at := re.search(r"^(Invalid|Expected).* line (\d+), column (\d+)", str(error))):
+        return ""
+    character = text.split("\n")[int(at[2]) - 1][int(at[3]) - 1 :][:1]
+    if character.isalnum():
+        return ': text needs quotes, as in "128Mi" or "30s"'
+    return character and f": found {unicodedata.name(character, repr(character))}"
+
+
+def _variables() -> Iterator[tuple[str, str, str]]:
     for variable, text in os.environ.items():
-        if not variable.startswith(_PREFIX):
-            continue
-        name = variable.removeprefix(_PREFIX).lower()
-        near = (
-            difflib.get_close_matches(name, [*_OPTIONS, "config"], 1, 0.8)
-            if name != "config"
-            else []
-        )
-        if near and text.strip():
-            yield _Given(name, text.strip(), f"the variable {variable}")
+        # A link also brings each variable of the other container, as ALIAS_ENV_VARIABLE.
+        linked = "_ENV_" in variable and f"{variable.partition('_ENV_')[0]}_NAME" in os.environ
+        foreign = linked or _INJECTED.match(f"{variable}={text}")
+        if variable.startswith("AKV_") and not foreign and (text := _unquoted(text)):
+            yield variable.removeprefix("AKV_").lower(), text, f"the variable {variable}"
 
 
-def _converted(given: _Given, known: Mapping[str, Any]) -> Any:
-    name, value, _, folder = given
+def _unquoted(text: str) -> str:
+    """Docker and kubectl keep the quotes of an env file, and a secret often ends with a newline."""
+    quoted = re.fullmatch(r"""'([^']*)'|"([^"]*)"|"([\[{].*[]}])\"""", text.strip(), re.DOTALL)
+    return (quoted[quoted.lastindex or 0] if quoted else text).strip()
+
+
+def _read(given: list[_Given]) -> tuple[dict[str, Any], list[str]]:
+    """Return the last good value of each name, and what is wrong with the others."""
+    values, problems = {}, []
+    for each in given:
+        try:
+            values[each.name] = _value_of(each)
+        except (ValueError, RecursionError) as error:
+            problems.append(f"{each.origin} {error}")
+    return values, problems
+
+
+def _value_of(given: _Given) -> Any:
+    name, value, _, known, folder = given
     if name not in known:
         raise ValueError(f"is not an option{_hint(name, known)}")
-    if isinstance(value, str) and name in (*_LISTS, "transport_options"):
+    if isinstance(value, str) and name in _COLLECTIONS:
         value = _collection(value)
-    if isinstance(value, str) and name in _IN_BYTES:
-        return parse_size(value)
     if name == "stores":
-        return [
-            _store(each, folder) for each in (value if isinstance(value, list | tuple) else [value])
-        ]
-    if name in ("key", "url"):
-        if not isinstance(value, str | os.PathLike):
-            raise ValueError(f"must be a string, not a {type(value).__name__}")
-        is_path = value and ":" not in str(value) and not str(value).startswith("akv-secret-")
-        return (folder or Path()) / os.path.expanduser(value) if is_path else value
-    if name in ("options", "transport_options") and isinstance(value, Mapping):
-        value = {key: str(v) if type(v) in (int, float) else v for key, v in value.items()}
-    try:
-        return msgspec.convert(value, known[name], strict=False)
-    except msgspec.ValidationError as error:
-        raise ValueError(f"is wrong: {error}") from None
+        return _stores(value if isinstance(value, list | tuple) else [value], folder)
+    if isinstance(value, os.PathLike) and name in ("config", "key", "url"):
+        return _path(os.fspath(value), folder)
+    if found := _UNEXPANDED.search(repr(value)):
+        shown = found[0][:2] + found[1] + found[0][-1] if found[1] else "a variable"
+        raise ValueError(f"has {shown}, which was not expanded: define it before it is used")
+    value = converted(name, known[name], value)
+    directory = name == "url" and folder and _DIRECTORY.fullmatch(value)
+    return _path(value, folder) if name in ("config", "key") or directory else value
+
+
+def _path(path: str, folder: Path | None) -> Path:
+    if not path or "akv-secret-" in path:
+        raise ValueError(f"must be a path, and is {'a secret key' if path else 'empty'}")
+    return (folder or Path()) / os.path.expanduser(path)
 
 
 def _collection(text: str) -> Any:
-    if not text.startswith(("[", "{")):
-        if "," in text and ("?" in text or "@" in text):
-            raise ValueError("has a comma that may be part of a URL: write the list as JSON")
-        return [part.strip() for part in text.split(",") if part.strip()]
-    try:
-        return msgspec.json.decode(text)
-    except msgspec.DecodeError as error:
-        raise ValueError(f"must be JSON, or a list with commas: {error}") from None
-
-
-def _store(given: object, folder: Path | None) -> StoreSettings:
-    if isinstance(given, StoreSettings):
-        return given
-    table = given if isinstance(given, Mapping) else {"url": given}
-    problems, values = [] if "url" in table else ["has a store with no url"], {}
-    for name, value in table.items():
+    if _JSON.match(text := text.strip()):
         try:
-            values[name] = _converted(_Given(name, value, "", folder), _STORE)
-        except ValueError as error:
-            problems.append(f"has a store whose {name!r} {error}")
-    if not problems:
-        found = problems_with_store(store := StoreSettings(**values))
-        problems = [f"has a store where {problem}" for problem in found]
+            return msgspec.json.decode(text)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise ValueError(f"must be JSON, or a list with commas: {error}") from None
+    parts = [_unquoted(part) for part in re.split("[,\n]", text)]
+    if len(parts) > 1 and ("?" in text or "@" in text):
+        raise ValueError("has a comma or a newline that may be part of a URL: write it as JSON")
+    if any(re.search(r"""^["'#]|["']$|\s#""", part) for part in parts):
+        raise ValueError("has a stray quote or a comment: remove it, or write the list as JSON")
+    return list(filter(None, parts))
+
+
+def _stores(given: Collection[object], folder: Path | None) -> list[StoreSettings]:
+    stores, problems = [], list[str]()
+    for store in given:
+        if not isinstance(store, StoreSettings):
+            table = {"url": ""} | dict(store) if isinstance(store, Mapping) else {"url": store}
+            values, wrong = _read(
+                [_Given(n, v, f"has a store whose {n!r}", _STORE, folder) for n, v in table.items()]
+            )
+            if wrong:
+                problems += wrong
+                continue
+            store = StoreSettings(**values)
+        problems += [f"is wrong: {problem}" for problem in problems_with_store(store)]
+        stores.append(store)
     if problems:
         raise ValueError(", and ".join(problems))
-    return store
+    return stores
 
 
-def _hint(name: str, known: Collection[str]) -> str:
-    close = difflib.get_close_matches(name.lower(), known, 1)
-    return f": did you mean {close[0]!r}?" if close else f": those are {', '.join(sorted(known))}"
+def _hint(name: object, known: Collection[str]) -> str:
+    typed = str(name).lower().replace("-", "_")
+    guesses = [
+        *difflib.get_close_matches(typed, known, 1, 0.8),
+        _MEANT.get(typed),
+        *typed.split("_"),
+        *difflib.get_close_matches(typed, known, 1),
+    ]
+    meant = next((each for each in guesses if each in known), None)
+    return f": did you mean {meant!r}?" if meant else f": those are {', '.join(sorted(known))}"

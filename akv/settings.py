@@ -1,21 +1,32 @@
 """A runtime's limits and deadlines."""
 
-import math
 import os
+import sys
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, fields
-from typing import Any, Literal, NamedTuple, get_args, get_origin
+from typing import Annotated, Any, Literal, NamedTuple
+
+import msgspec
+from msgspec import Meta, inspect
+
+from akv.backends.quantities import parse_duration, parse_size
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 MIN_SLOT_BYTES, MAX_SLOT_BYTES = 4 * KiB, 4 * GiB
 MAX_SLOTS = 1 << 20
 
 Isolation = Literal["off", "when_needed", "always"]
+Seconds = Annotated[float, Meta(le=sys.float_info.max)]
+_Natural = Annotated[int, Meta(ge=0)]
+_Positive = Annotated[int, Meta(ge=1)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """Limits and deadlines. Sizes are in bytes and times in seconds. None of them affects safety.
+
+    A value may also be text, such as `"128Mi"` or `"500ms"`. The field then holds the number.
 
     Attributes:
         staging_bytes: Staging memory. Half serves sends and half receives. 0 turns staging off, and
@@ -49,24 +60,27 @@ class Settings:
         checksum: Have every receive compare its pages with the sender's, to qualify a fabric.
     """
 
-    staging_bytes: int | None = None
-    slot_bytes: int | None = None
-    stage_below: int | None = None
-    spare_bytes: int | None = None
+    staging_bytes: _Natural | None = None
+    slot_bytes: Annotated[int, Meta(ge=MIN_SLOT_BYTES)] | None = None
+    stage_below: _Natural | None = None
+    spare_bytes: _Natural | None = None
     isolation: Isolation = "when_needed"
-    quarantine_bytes: int = 16 * GiB
-    peer_quarantine_bytes: int = 4 * GiB
-    max_sends: int = 16384
-    max_receives: int = 16384
-    max_peer_claims: int = 8192
-    max_unmatched: int = 65536
-    max_peers: int = 1024
-    remembered_tickets: int = 4096
-    peer_timeout: float = 30.0
-    fence_timeout: float = 1.0
-    rotation_timeout: float = 2.0
-    drain_timeout: float = 10.0
+    quarantine_bytes: _Positive = 16 * GiB
+    peer_quarantine_bytes: _Positive = 4 * GiB
+    max_sends: _Positive = 16384
+    max_receives: _Positive = 16384
+    max_peer_claims: _Positive = 8192
+    max_unmatched: _Positive = 65536
+    max_peers: _Positive = 1024
+    remembered_tickets: _Positive = 4096
+    peer_timeout: Annotated[Seconds, Meta(ge=0.1)] = 30.0
+    fence_timeout: Annotated[Seconds, Meta(ge=0.01)] = 1.0
+    rotation_timeout: Annotated[Seconds, Meta(ge=0.01)] = 2.0
+    drain_timeout: Annotated[Seconds, Meta(ge=0)] = 10.0
     checksum: bool = False
+
+    def __post_init__(self) -> None:
+        _convert_fields(self)
 
 
 @dataclass(frozen=True)
@@ -88,23 +102,13 @@ class StoreSettings:
     _: KW_ONLY
     fetch: bool = True
     publish: bool = True
-    timeout: float = 5.0
-    staging_bytes: int = 32 * MiB
-    lease_bytes: int = 16 * GiB
+    timeout: Annotated[Seconds, Meta(ge=0.001)] = 5.0
+    staging_bytes: _Positive = 32 * MiB
+    lease_bytes: _Positive = 16 * GiB
     options: Mapping[str, str] = field(default_factory=dict, repr=False)
 
-
-_LEAST = {
-    "staging_bytes": 0,
-    "slot_bytes": MIN_SLOT_BYTES,
-    "stage_below": 0,
-    "spare_bytes": 0,
-    "timeout": 0.001,
-    "peer_timeout": 0.1,
-    "drain_timeout": 0,
-    "fence_timeout": 0.01,
-    "rotation_timeout": 0.01,
-}
+    def __post_init__(self) -> None:
+        _convert_fields(self)
 
 
 def problems_with(settings: Settings) -> list[str]:
@@ -113,35 +117,66 @@ def problems_with(settings: Settings) -> list[str]:
 
 
 def problems_with_store(settings: StoreSettings) -> list[str]:
-    problems, options = list(_misfits(settings)), settings.options
-    if not isinstance(settings.url, str | os.PathLike) or not os.fspath(settings.url):
-        problems.append("a store is a directory, a URL or an akv.StoreSettings, and is not empty")
-    if not isinstance(options, Mapping) or {*map(type, [*options, *options.values()])} - {str}:
-        problems.append("a store's options must map strings to strings")
+    problems = [f"a store's {misfit}" for misfit in _misfits(settings)]
     if not settings.fetch and not settings.publish:
         problems.append("a store with neither fetch nor publish is of no use: leave it out")
     return problems
 
 
+def converted(name: str, kind: Any, value: object) -> Any:
+    """Return a setting's value as `kind`. A `ValueError` says what is wrong, without the name."""
+    if name == "url":  # msgspec has no union of strings and paths
+        if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+            raise ValueError("must be a directory or a URL that is not empty")
+        return value
+    if isinstance(value, str) and name.endswith(("_bytes", "_below", "timeout")):
+        value = parse_duration(value) if name.endswith("timeout") else parse_size(value)
+    if name.endswith("options") and isinstance(value, Mapping):
+        return {str(key): _as_text(key, each) for key, each in value.items()}
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except msgspec.ValidationError as error:
+        wanted = _in_words(inspect.type_info(kind))
+        problem = f"must be {wanted}, not {value!r:.80}" if wanted else f"is wrong: {error}"
+        raise ValueError(problem) from None
+
+
+def _as_text(key: str, value: object) -> str:
+    """A backend's options are strings, where TOML and JSON also have numbers and booleans."""
+    if not isinstance(value, str | int | float):
+        raise ValueError(f"must give {key!r} one string, not a {type(value).__name__}")
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _in_words(kind: inspect.Type) -> str | None:
+    """Describe the types that cannot hold a password, whose values a message may therefore show."""
+    match kind:
+        case inspect.UnionType(types=(first, _)):
+            return _in_words(first)
+        case inspect.IntType(ge=least):
+            return f"an integer of at least {least}"
+        case inspect.FloatType(ge=least):
+            return f"a number of at least {least:g}"
+        case inspect.BoolType():
+            return "true or false"
+        case inspect.LiteralType(values=choices):
+            return f"one of {choices}"
+    return None
+
+
+def _convert_fields(settings: Settings | StoreSettings) -> None:
+    for each in fields(settings):
+        with suppress(ValueError):  # the runtime reports it, together with every other problem
+            value = converted(each.name, each.type, getattr(settings, each.name))
+            object.__setattr__(settings, each.name, value)
+
+
 def _misfits(settings: Settings | StoreSettings) -> Iterator[str]:
     for each in fields(settings):
-        if misfit := misfit_of(each.name, each.type, getattr(settings, each.name)):
-            yield f"{each.name} {misfit}"
-
-
-def misfit_of(name: str, kind: object, value: Any) -> str | None:
-    """Say what is wrong with one field's value, whatever the others are."""
-    if kind == int | None:
-        return None if value is None else misfit_of(name, int, value)
-    least = _LEAST.get(name, 1)
-    kinds, noun = ((int,), "an integer") if kind is int else ((int, float), "a number")
-    if kind is bool and not isinstance(value, bool):
-        return f"must be true or false, not {value!r}"
-    if kind in (int, float) and (type(value) not in kinds or not least <= value < math.inf):
-        return f"must be {noun} of at least {least}, not {value!r}"
-    if get_origin(kind) is Literal and value not in (choices := get_args(kind)):
-        return f"must be one of {choices}, not {value!r}"
-    return None
+        try:
+            converted(each.name, each.type, getattr(settings, each.name))
+        except ValueError as error:
+            yield f"{each.name} {error}"
 
 
 def _conflicts(settings: Settings) -> Iterator[str]:

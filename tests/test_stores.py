@@ -271,7 +271,7 @@ def test_a_missing_client_says_how_to_install_it(monkeypatch, url, client, extra
 def test_a_missing_server_skips_unless_it_is_required(monkeypatch):
     outcomes = pytest.skip.Exception, pytest.fail.Exception
     for required, outcome in zip(("", "1"), outcomes, strict=True):
-        monkeypatch.setenv("AKV_REQUIRE_SERVERS", required)
+        monkeypatch.setenv("PYTEST_AKV_REQUIRE_SERVERS", required)
         with pytest.raises(outcomes, match="no-such-server is not installed") as caught:
             program("no-such-server")
         assert caught.type is outcome

@@ -1,7 +1,7 @@
 """Real Redis and S3 servers on free loopback ports.
 
 Import the fixture `redis_server` or `s3_server` to share a server, or enter `Redis()` or `S3()` for
-one to kill. A missing program skips the test, or fails it if AKV_REQUIRE_SERVERS is set.
+one to kill. A missing program skips the test, or fails it if PYTEST_AKV_REQUIRE_SERVERS is set.
 """
 
 import http.client
@@ -32,7 +32,7 @@ def program(name):
     if found := shutil.which(name, path=os.pathsep.join([str(_INSTALLED), *os.get_exec_path()])):
         return found
     reason = f"{name} is not installed (`make servers` installs the servers)"
-    if os.environ.get("AKV_REQUIRE_SERVERS"):
+    if os.environ.get("PYTEST_AKV_REQUIRE_SERVERS"):
         pytest.fail(reason, pytrace=False)
     pytest.skip(reason)
 

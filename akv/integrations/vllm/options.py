@@ -4,9 +4,10 @@ from typing import Annotated, Any
 
 import msgspec
 
-import akv
+from akv.options import merge_options
+from akv.settings import Seconds
 
-_Seconds = Annotated[float, msgspec.Meta(gt=0)]
+_Timeout = Annotated[Seconds, msgspec.Meta(ge=0.001)]
 _Version = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
 
 
@@ -14,9 +15,9 @@ class Options(msgspec.Struct, frozen=True):
     """The connector's own options, and the runtime's keyword arguments."""
 
     runtime: dict[str, Any]
-    claim_timeout: _Seconds = 60.0
-    queue_timeout: _Seconds = 600.0
-    load_timeout: _Seconds = 30.0
+    claim_timeout: _Timeout = 60.0
+    queue_timeout: _Timeout = 600.0
+    load_timeout: _Timeout = 30.0
     adapters: dict[str, _Version] = {}
 
     @property
@@ -25,10 +26,7 @@ class Options(msgspec.Struct, frozen=True):
 
 
 def options_of(config: Any) -> Options:
-    given = dict(config.kv_transfer_config.kv_connector_extra_config)
-    own = {name: given.pop(name) for name in Options.__struct_fields__[1:] if name in given}
-    runtime = akv.load_options(given.pop("config", None), **given)
-    try:
-        return msgspec.convert(own | {"runtime": runtime}, Options)
-    except msgspec.ValidationError as error:
-        raise akv.ConfigError(f"kv_connector_extra_config: {error}") from None
+    own = {each.name: each.type for each in msgspec.structs.fields(Options)[1:]}
+    given = config.kv_transfer_config.kv_connector_extra_config
+    runtime = merge_options(given, "{!r} in kv_connector_extra_config", **own)
+    return Options(runtime, **{name: runtime.pop(name) for name in own if name in runtime})
