@@ -11,9 +11,10 @@ import torch
 from numpy.typing import NDArray
 
 from akv.backends import Block, Region, TransportSpec, merged
-from akv_nixl.devices import devices
+from akv_nixl.devices import Reach
 from akv_nixl.library import bindings
-from akv_nixl.ucx import backend_parameters
+from akv_nixl.listeners import Listeners
+from akv_nixl.ucx import Backend
 
 SEGMENTS = {"cpu": "DRAM_SEG", "cuda": "VRAM_SEG"}
 
@@ -34,31 +35,29 @@ class Card(msgspec.Struct, frozen=True, array_like=True):
     agent: bytes
     place: Place
     probe: int
+    reach: Reach
 
 
 _HOST = Place("cpu", 0)
 
 
 class Agent:
-    """Every method blocks, and one thread at a time may call them.
+    """Every method blocks, and one thread at a time may call them."""
 
-    Args:
-        shm_devices: Which of UCX's ways within a host it may use.
-    """
-
-    def __init__(self, name: str, spec: TransportSpec, shm_devices: str) -> None:
-        self._name, self._spec, self._shm_devices = name, spec, shm_devices
+    def __init__(self, name: str, spec: TransportSpec, backend: Backend) -> None:
+        self._name, self._spec, self._backend = name, spec, backend
         self._place = Place(spec.memory, spec.device)
         self._agent: Any = None
         self._survivor: Callable[[], object] = lambda: None
         self._handles: set[int] = set()
+        self._listeners = Listeners()
         self._may_be_copying = False
 
     def create(self, regions: list[Region]) -> Card:
         try:
             return self._create(regions)
         except BaseException:
-            self._agent = None
+            self._let_go()
             raise
 
     def _create(self, regions: list[Region]) -> Card:
@@ -67,24 +66,33 @@ class Agent:
             torch.cuda.set_device(spec.device)  # UCX works in the calling thread's CUDA context
         config = self._nixl.nixlAgentConfig()
         config.useProgThread = config.useListenThread = False
-        self._devices = devices()
-        self._agent = self._nixl.nixlAgent(self._name, config)
-        self._survivor = weakref.ref(self._agent)
-        self._agent.createBackend("UCX", backend_parameters(spec, self._shm_devices))
+
+        def start_ucx() -> bytes:
+            self._agent = self._nixl.nixlAgent(self._name, config)
+            self._survivor = weakref.ref(self._agent)
+            self._backend.create(self._agent)
+            return bytes(self._agent.getLocalMD())
+
+        self._listeners.open(start_ucx)
         for place, memory in (self._place, regions), (_HOST, [(_PROBE.ctypes.data, len(_PROBE))]):
             if entries := [(address, length, place.device, "") for address, length in memory]:
                 self._agent.registerMem(self._nixl.nixlRegDList(self._segment(place), entries))
-        return Card(self._name, self._agent.getLocalMD(), self._place, _PROBE.ctypes.data)
+        metadata = self._agent.getLocalMD()
+        return Card(self._name, metadata, self._place, _PROBE.ctypes.data, self._backend.reach)
 
     def outdated(self) -> bool:
-        return not self._spec.loopback and devices() != self._devices
+        deaf = self._listeners.prune() < len(self._backend.reach.addresses)
+        return deaf or self._backend.outdated()
 
     def progress(self) -> None:
         self._may_be_copying = True  # a target cannot see which of its writes UCX has finished
         self._agent.getNotifs({})
 
     def load(self, card: Card) -> None:
-        self._agent.loadRemoteMD(card.agent)
+        try:
+            self._agent.loadRemoteMD(card.agent)
+        except self._nixl.nixlBackendError as error:
+            raise ConnectionError(f"{error}: {self._backend.explain(card.reach)}") from error
 
     def unload(self, card: Card) -> None:
         self._agent.invalidateRemoteMD(card.name)
@@ -131,11 +139,16 @@ class Agent:
             self._await_device()  # while the peer's memory is still mapped here
         for handle in list(self._handles):
             self.release(handle)
-        self._agent = None  # the last reference, since handles are plain numbers
+        self._let_go()
         if self._survivor() is not None:
             raise RuntimeError(f"the NIXL agent {self._name} is still referenced")
         if self._may_be_copying:
             self._await_device()  # closing makes progress, which can queue more
+
+    def _let_go(self) -> None:
+        self._listeners.prune()
+        self._listeners = Listeners()
+        self._agent = None  # the last reference, since handles are plain numbers
 
     def _await_device(self) -> None:
         """UCX destroys its CUDA streams without waiting, and their copies then go on.

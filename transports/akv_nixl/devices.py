@@ -1,24 +1,193 @@
-"""Telling whether the host's network devices have changed."""
+"""Choosing an agent's devices: TCP where the runtime listens, and every RDMA port."""
 
+import re
+import socket
+from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import dataclass
+from ipaddress import IPv4Address
 
-_SIGNS = (
-    "sys/class/net/*/operstate",
-    "sys/class/net/*/carrier_changes",
-    "sys/class/infiniband/*/ports/*/state",
-    "proc/net/route",
+import msgspec
+
+from akv.backends import TransportSpec
+from akv_nixl.network import (
+    Address,
+    Interface,
+    Port,
+    Route,
+    interfaces,
+    parse_address,
+    rdma_ports,
+    routes,
 )
 
+_MOST_DEVICES = 64  # UCX aborts the process if it is given more
+_LOOPBACK = IPv4Address("127.0.0.1")
 
-def devices() -> dict[Path, bytes]:
-    """Return a value that changes when a link or an address comes or goes.
 
-    An agent uses only the devices that were up when it was made, for as long as it lives.
+class Reach(msgspec.Struct, frozen=True, array_like=True):
+    """Where an agent's TCP listens, and whether it has RDMA too."""
+
+    addresses: tuple[str, ...] = ()
+    rdma: bool = False
+
+    @property
+    def networks(self) -> set[tuple[int, bool]]:
+        """UCX connects two addresses only if they have one IP version, and both or neither is
+        loopback."""
+        return {(each.version, each.is_loopback) for each in map(parse_address, self.addresses)}
+
+    def __str__(self) -> str:
+        tcp = f"TCP on {', '.join(self.addresses)}" if self.addresses else "no TCP link that is up"
+        return f"{tcp} and {'' if self.rdma else 'no '}RDMA"
+
+
+@dataclass(frozen=True)
+class Devices:
+    """What one agent is given.
+
+    Attributes:
+        names: For UCX's `NET_DEVICES`.
+        links: The interfaces among them that are up.
+        version: The IP version to use, if all the links have one in common.
     """
-    signs = {}
-    for pattern in _SIGNS:
-        for path in Path("/").glob(pattern):
-            with suppress(OSError):  # the device has just gone
-                signs[path] = path.read_bytes()
-    return signs
+
+    names: list[str]
+    links: list[Interface]
+    version: int | None
+    ports: list[Port]
+
+    @property
+    def reach(self) -> Reach:
+        addresses = (link.usable[self.version or min(link.usable)] for link in self.links)
+        return Reach(tuple(map(str, addresses)), bool(self.ports))
+
+    def improve_on(self, earlier: "Devices") -> bool:
+        """An agent keeps the devices and addresses that it started with, for as long as it lives.
+
+        A link that is down now is no reason for a new agent, which would not have it either.
+        """
+        changed = self._signs() != earlier._signs()
+        return self.ports != earlier.ports or (changed and bool(self.links))
+
+    def _signs(self) -> object:
+        # The count shows a link that was down only while UCX looked.
+        return self.reach, [(link.name, link.carrier_changes) for link in self.links]
+
+
+class Home:
+    """The address at which peers reach a runtime, and the interfaces that carry its traffic."""
+
+    def __init__(self, spec: TransportSpec) -> None:
+        self._spec, self._settled = spec, spec.loopback
+        self._address: Address = _LOOPBACK
+
+    @property
+    def versions(self) -> tuple[int, int]:
+        """The IP versions, the best first. Peers on 127.0.0.1 and on ::1 meet on the first."""
+        return (4, 6) if self._address.version == 4 or self._address.is_loopback else (6, 4)
+
+    def locate(self) -> None:
+        """Resolve the names, unless that has been done. This may block."""
+        if self._settled:
+            return
+        found, advertise = _resolve(self._spec.host), self._spec.advertise
+        if (wildcard := found[0]).is_unspecified and advertise:
+            try:
+                found = _resolve(advertise)
+            except socket.gaierror:  # a pod's name may appear only once the pod is ready
+                self._address = wildcard
+                return
+            if not _means_loopback(advertise):  # many a host gives its own name as 127.0.1.1
+                found = [each for each in found if not each.is_loopback]
+            if wildcard.version == 4:
+                found = [each for each in found if each.version == 4] or found
+        own = {address for each in interfaces().values() for address in each.addresses}
+        self._address = min(found, key=lambda each: each not in own, default=wildcard)
+        self._settled = True
+
+    def interfaces(self, known: dict[str, Interface]) -> list[Interface]:
+        address = self._address
+        if address.is_loopback:
+            return [known["lo"]] if "lo" in known else []
+        holders = [each for each in known.values() if address in each.addresses]
+        if links := [each for each in holders if each.is_link]:
+            return links
+        if holders or self._spec.host in ("0.0.0.0", "::"):
+            return self._way_out(known) or holders
+        return []  # its link has gone, and the address with it
+
+    def _way_out(self, known: dict[str, Interface]) -> list[Interface]:
+        """Find the link of an address that no link has: one behind NAT, or on a dummy device."""
+
+        def rank(route: Route) -> tuple[int, ...]:
+            fit = route.destination.prefixlen if self._address in route.destination else -1
+            return fit, route.has_gateway, not known[route.interface].is_bridge, -route.metric
+
+        for version in self.versions:
+            links = {
+                name for name, each in known.items() if each.is_link and version in each.usable
+            }
+            if found := [route for route in routes(version) if route.interface in links]:
+                return [known[max(found, key=rank).interface]]
+        return []
+
+
+def _resolve(host: str) -> list[Address]:
+    """IPv4 comes first, as it does for the runtime's own sockets."""
+    found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    return sorted((parse_address(str(each[4][0])) for each in found), key=lambda each: each.version)
+
+
+def _means_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return parse_address(host).is_loopback
+    return host == "localhost"
+
+
+def choose(home: Home, setting: str, versions: Iterable[int], *, rdma: bool) -> Devices:
+    """Choose from the devices that the host has now.
+
+    Args:
+        setting: The user's `NET_DEVICES`. A list of devices stands as it is.
+        versions: The IP versions that may be used, the best first.
+        rdma: Whether the agent may use RDMA.
+    """
+    known, listed = interfaces(), listed_in(setting)
+    named = setting != "all" and not setting.startswith("^")
+
+    def allowed(name: str) -> bool:
+        return named == (name in listed or name.partition(":")[0] in listed)
+
+    ports = [port for port in rdma_ports(known) if allowed(port.name)] if rdma else []
+    chosen = [each for each in known.values() if allowed(each.name)]
+    if not named:
+        own = home.interfaces(known)
+        others = [each for each in chosen if each.is_link and each.usable and not each.is_bridge]
+        chosen = [each for each in own if allowed(each.name)] or (others if own else [])
+    running = [each for each in chosen if each.running]
+    links = [each for each in running if each.usable]
+    if running and not links and not ports:
+        raise ValueError(
+            f"NIXL cannot use {running[0].name}, which has only link-local or alias addresses: "
+            'give it an address of its own, or pass transport="tcp" on every worker'
+        )
+    # Loopback stands in for a link that is down, since UCX does not start with no device.
+    tcp = [each.name for each in links] or ["lo"]
+    names = listed if named else [*tcp, *(port.name for port in ports)][:_MOST_DEVICES]
+    common = (each for each in versions if all(each in link.usable for link in links))
+    return Devices(names, links, next(common, None), ports)
+
+
+def listed_in(setting: str) -> list[str]:
+    """Return the devices that a value of `NET_DEVICES` names, with `mlx5_[0-3]` written out."""
+    names = []
+    for item in filter(None, setting.removeprefix("^").split(",")):
+        if match := re.fullmatch(r"(.*)\[(\d+)-(\d+)\](.*)", item):
+            numbers = range(int(match[2]), int(match[3]) + 1)[: _MOST_DEVICES + 1]
+            names += [f"{match[1]}{number}{match[4]}" for number in numbers]
+        else:
+            names.append(item)
+    if len(names) > _MOST_DEVICES:
+        raise ValueError(f"UCX takes at most {_MOST_DEVICES} devices: got NET_DEVICES={setting!r}")
+    return [] if setting == "all" else names

@@ -1,11 +1,102 @@
-"""The settings with which an agent starts UCX."""
+"""Starting an agent's UCX back end, on the devices and with the settings that akv has chosen."""
+
+from dataclasses import dataclass, field
+from typing import Any
 
 from akv.backends import TransportSpec
+from akv_nixl.catalog import Catalog
+from akv_nixl.devices import Devices, Home, Reach, choose
+from akv_nixl.settings import UcxSettings
+
+_FAMILIES = {4: "inet", 6: "inet6"}
+_VERSIONS = {family: version for version, family in _FAMILIES.items()}
 
 
-def backend_parameters(spec: TransportSpec, shm_devices: str) -> dict[str, str]:
-    """Return the parameters of NIXL's UCX back end. This may block."""
-    # Without TCP_CONN_NB, one unreachable peer blocks the agent's thread for seconds.
-    ucx = ["TCP_CONN_NB=y", "NET_DEVICES=lo" * spec.loopback, spec.options.get("engine_config")]
-    ucx.append(f"SHM_DEVICES={shm_devices}")
-    return {"engine_config": ",".join(filter(None, ucx))}
+class Ucx:
+    """What the agents of one runtime have in common."""
+
+    def __init__(self, spec: TransportSpec) -> None:
+        self.loopback, self.settings, self.home = spec.loopback, UcxSettings(spec), Home(spec)
+        self._consulted = False
+
+    def prepare(self, agent: Any) -> None:
+        """This blocks. The first call is at the runtime's start, and shows what is wrong."""
+        if not self._consulted:
+            self.settings.consult(Catalog(agent))
+            self._consulted = True
+        self.settings.refuse_unsafe()  # UCX reads the environment anew for each agent
+        self.home.locate()
+
+
+@dataclass
+class Backend:
+    """One agent's back end.
+
+    Attributes:
+        shm_devices: Which of UCX's ways within a host it may use.
+        network: The IP version of its TCP and whether that is on loopback, if it is made for
+            peers that `listen` does not suit.
+    """
+
+    ucx: Ucx
+    shm_devices: str
+    network: tuple[int, bool] | None = None
+    _devices: Devices = field(init=False)
+
+    @property
+    def reach(self) -> Reach:
+        return self._devices.reach
+
+    def create(self, agent: Any) -> None:
+        self.ucx.prepare(agent)
+        self._devices = devices = self._choose()
+        if self.ucx.loopback and not all(loopback for _, loopback in self.reach.networks):
+            raise ValueError(f"this runtime listens on loopback, and NIXL would have {self.reach}")
+        settings = {"TCP_BRIDGE_ENABLE": "y"}  # UCX skips a bridge even if it is named
+        if devices.version:
+            settings["TCP_AF_PRIO"] = _FAMILIES[devices.version]
+        settings |= self.ucx.settings.own
+        # Without TCP_CONN_NB, one unreachable peer blocks the agent's thread for seconds.
+        settings |= {"TCP_CONN_NB": "y", "SHM_DEVICES": self.shm_devices}
+        # Only `device_list` can hold a list, and it overrides the environment. NIXL adds ":1" to
+        # it, which the NUL hides from UCX.
+        names = ",".join(devices.names)
+        config = ",".join(f"{name}={value}" for name, value in settings.items())
+        try:
+            agent.createBackend("UCX", {"device_list": f"{names}\0", "engine_config": config})
+        except Exception as error:
+            transports = self.ucx.settings.get("TLS", "all")
+            raise RuntimeError(
+                f"UCX did not open the devices {names!r} with the transports {transports!r} "
+                f"({error}), and has logged why"
+            ) from error
+
+    def outdated(self) -> bool:
+        return self._choose().improve_on(self._devices)
+
+    def detour(self, theirs: Reach) -> "Backend | None":
+        """Describe a back end that can write to a peer, if this one is on another network."""
+        ours = self.reach
+        if self.ucx.loopback or (ours.rdma and theirs.rdma) or ours.networks & theirs.networks:
+            return None
+        others = (Backend(self.ucx, self.shm_devices, each) for each in sorted(theirs.networks))
+        return next(
+            (each for each in others if each.network in each._choose().reach.networks), None
+        )
+
+    def explain(self, theirs: Reach) -> str:
+        return (
+            f"NIXL has {self.reach} here, and {theirs} at the receiver. Give both workers a "
+            '`listen` on one network, or pass transport="tcp" on every worker'
+        )
+
+    def _choose(self) -> Devices:
+        settings, home = self.ucx.settings, self.ucx.home
+        setting, versions = settings.get("NET_DEVICES", "all"), list(home.versions)
+        if self.network:
+            version, loopback = self.network
+            setting, versions = "lo" if loopback else setting, [version]
+        if families := settings.get("TCP_AF_PRIO", ""):
+            versions = [_VERSIONS[each] for each in families.split(",") if each in _VERSIONS]
+        rdma = settings.allow_rdma and not self.ucx.loopback
+        return choose(home, setting, versions, rdma=rdma)

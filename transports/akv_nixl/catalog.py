@@ -1,0 +1,122 @@
+"""Asking the UCX that NIXL has loaded which settings it knows.
+
+NIXL hides the errors of the settings that it passes on, and its wheel has no `ucx_info`. So this
+reads the tables that `ucx_info` does, through the calls of UCX's header `ucs/config/parser.h`.
+"""
+
+import ctypes
+import difflib
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import byref, c_char_p, c_size_t, c_void_p
+from functools import cached_property
+from typing import Any
+
+_OK, _NO_SUCH_NAME = 0, -12
+_CONTEXT = b"UCP context"
+# Of the tables for the whole process, only "UCS global" can be changed once UCX has loaded.
+_PER_AGENT = re.compile(rb"UCP context|UCS global|.* (transport|memory domain)")
+_WITH_DOCS = 0b101
+_LONGEST_VALUE, _LONGEST_MANUAL = 1 << 12, 1 << 20
+
+
+class _Link(ctypes.Structure):
+    _fields_ = (("previous", c_void_p), ("next", c_void_p))
+
+
+class _Table(ctypes.Structure):
+    _fields_ = (
+        ("title", c_char_p),
+        ("prefix", c_char_p),
+        ("fields", ctypes.POINTER(ctypes.c_byte)),
+        ("size", c_size_t),
+        ("link", _Link),
+    )
+
+
+class Catalog:
+    """Every call may block. None changes a setting."""
+
+    def __init__(self, agent: Any) -> None:
+        agent.getPluginParams("UCX")  # this loads the plug-in, and UCX with it
+        self._ucx = ucx = ctypes.CDLL("libplugin_UCX.so", os.RTLD_NOLOAD)
+        config = c_void_p()
+        if ucx.ucp_config_read(None, None, byref(config)) & 0xFF:  # this loads UCX's modules
+            raise ValueError("a UCX_* variable or ucx.conf has a bad value, which UCX has logged")
+        ucx.ucp_config_release(config)
+        self._head = _Link.in_dll(ucx, "ucs_config_global_list")
+
+    def default(self, name: str) -> str:
+        """Return a setting of the context, as the environment and ucx.conf leave it."""
+        (table,) = (each for each in self._tables() if each.title == _CONTEXT)
+        value = ctypes.create_string_buffer(_LONGEST_VALUE)
+        with self._options(table) as options:
+            self._ucx.ucs_config_parser_get_value(
+                options, table.fields, name.encode(), value, c_size_t(len(value))
+            )
+        return os.fsdecode(value.value)
+
+    def problem_with(self, name: str, value: str) -> str | None:
+        """Say why an agent's own setting would have no effect, if it would have none."""
+        answers = {}
+        for table in self._tables():
+            with self._options(table) as options:
+                status = self._ucx.ucs_config_parser_set_value(
+                    options, table.fields, table.prefix, name.encode(), os.fsencode(value)
+                )
+            if (status := ctypes.c_int8(status).value) != _NO_SUCH_NAME:
+                answers[table.title] = status
+            if status not in (_OK, _NO_SUCH_NAME):
+                syntax = re.search(r"# syntax: +(.*)", self._manual.get(name, ""))
+                return f"UCX expects {syntax[1] if syntax else 'another value'}"
+        if not answers:
+            similar = difflib.get_close_matches(name, self._manual, 1)
+            return "UCX has no such setting on this host" + "".join(
+                f". Did you mean {each}?" for each in similar
+            )
+        if not any(map(_PER_AGENT.fullmatch, answers)):
+            return (
+                f"UCX reads that once for the whole process, so set UCX_{name} in the environment"
+            )
+        return None
+
+    def transports(self) -> set[str]:
+        """Return words that may stand in `TLS`: those of its manual, and the loaded transports."""
+        titles = (os.fsdecode(table.title) for table in self._tables())
+        loaded = {title.split()[0] for title in titles if title.endswith(" transport")}
+        return loaded.union(re.findall(r"\w+", self._manual["TLS"]))
+
+    @cached_property
+    def _manual(self) -> dict[str, str]:
+        """What UCX says of each setting."""
+        libc, text = ctypes.CDLL(None), ctypes.create_string_buffer(_LONGEST_MANUAL)
+        libc.fmemopen.restype = c_void_p
+        if not (stream := c_void_p(libc.fmemopen(text, c_size_t(len(text)), b"w"))):
+            raise MemoryError
+        self._ucx.ucs_config_parser_print_all_opts(
+            stream, b"UCX_", _WITH_DOCS, byref(self._head), None
+        )
+        libc.fclose(stream)
+        entries = re.findall(r"^((?:#.*\n)+)UCX_(\w+)=", os.fsdecode(text.value), re.MULTILINE)
+        return {name: comment for comment, name in entries}
+
+    def _tables(self) -> Iterator[_Table]:
+        link = self._head
+        while link.next != ctypes.addressof(self._head):
+            table = _Table.from_address(link.next - _Table.link.offset)
+            link = table.link
+            if table.fields:
+                yield table
+
+    @contextmanager
+    def _options(self, table: _Table) -> Iterator[object]:
+        """Yield a scratch copy of a table's values."""
+        options = ctypes.create_string_buffer(table.size)
+        if self._ucx.ucs_config_parser_fill_opts(options, byref(table), b"UCX_", 1) & 0xFF:
+            raise MemoryError
+        try:
+            yield options
+        finally:
+            self._ucx.ucs_config_parser_release_opts(options, table.fields)
