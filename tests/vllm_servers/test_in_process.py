@@ -80,13 +80,47 @@ def test_the_scope_follows_the_configuration():
         assert scope.scope_of(engine(**change)) != plain
 
 
-def test_a_local_checkpoint_is_known_by_its_weights_and_not_its_path(tmp_path):
-    def scope_with(folder, weight):
-        engine().model_config.hf_config.save_pretrained(tmp_path / folder)
-        save_file({"weight": torch.tensor([weight])}, tmp_path / folder / "model.safetensors")
-        return scope.scope_of(engine(model=str(tmp_path / folder), skip_tokenizer_init=True))
+@pytest.fixture
+def checkpoint(tmp_path, monkeypatch):
+    """Save 4 MiB of weights, of which one value is given."""
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
 
-    assert scope_with("a", 1.0) == scope_with("b", 1.0) != scope_with("c", 2.0)
+    def save(folder, weight):
+        engine().model_config.hf_config.save_pretrained(tmp_path / folder)
+        weights = torch.zeros(1 << 20).index_fill(0, torch.tensor(2000), weight)
+        save_file({"weight": weights}, tmp_path / folder / "model.safetensors")
+        return engine(model=str(tmp_path / folder), skip_tokenizer_init=True)
+
+    return save
+
+
+def test_a_local_checkpoint_is_known_by_its_weights_and_not_its_path(checkpoint, tmp_path):
+    a, b, c = map(
+        scope.scope_of, [checkpoint("a", 1.0), checkpoint("b", 1.0), checkpoint("c", 2.0)]
+    )
+    assert a == b != c
+    assert any((tmp_path / "cache/akv/digests").iterdir())
+
+
+def test_so_is_a_local_drafter(checkpoint):
+    def scope_with(drafter):
+        config = engine()
+        config.speculative_config = SimpleNamespace(
+            method="eagle", use_eagle=lambda: True, draft_model_config=drafter.model_config
+        )
+        return scope.scope_of(config)
+
+    a, b, c = map(scope_with, [checkpoint("a", 1.0), checkpoint("b", 1.0), checkpoint("c", 2.0)])
+    assert a == b != c
+
+
+def test_weights_that_lie_apart_from_their_config_are_part_of_the_scope(checkpoint, tmp_path):
+    checkpoint("a", 1.0), checkpoint("b", 2.0)
+    places = "", str(tmp_path / "a"), str(tmp_path / "b"), "s3://models/a", "s3://models/b"
+    config, scopes = engine(), []
+    for config.model_config.model_weights in places:
+        scopes.append(scope.scope_of(config))
+    assert [scopes.count(each) for each in scopes] == [1] * len(places)
 
 
 def test_all_that_changes_a_requests_pages_changes_its_content():
@@ -178,3 +212,16 @@ def test_options():
     for name, value in ("load_timeout", "soon"), ("claim_timeout", 0), ("lsiten", "x"):
         with pytest.raises(akv.ConfigError, match=name):
             options(**{name: value})
+    chosen = options(claim_timeout="2m", queue_timeout="1h", load_timeout="500ms")
+    assert (chosen.claim_timeout, chosen.queue_timeout, chosen.load_timeout) == (120, 3600, 0.5)
+    assert chosen.runtime.keys() == {"settings"}
+    with pytest.raises(akv.ConfigError) as raised:
+        options(claim_timout=1, load_timeout=0, adapters={"sql": "$(SQL)"}, max_peers=0, config=5)
+    for words in (
+        "is not an option: did you mean 'claim_timeout'",
+        "'load_timeout' in kv_connector_extra_config must be",
+        "'adapters' in kv_connector_extra_config has $(SQL)",
+        "'max_peers' in",
+        "'config' in",
+    ):
+        assert words in str(raised.value)

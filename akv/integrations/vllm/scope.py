@@ -9,11 +9,11 @@ from typing import Any
 
 import msgspec
 import vllm
+from vllm import envs
 
 import akv
+from akv.integrations.checkpoint import digest_of
 
-_WEIGHTS = {".safetensors", ".bin", ".pt", ".pth", ".gguf"}
-_SAMPLES, _SAMPLE_BYTES = 256, 4096
 _INCIDENTAL = {"_name_or_path", "_commit_hash", "transformers_version"}
 # With its caches off, vLLM numbers multimodal inputs instead of hashing them.
 _NUMBERED = re.compile(r"renderer-?\d+-mm-\d+-")
@@ -90,25 +90,23 @@ def _adapter(lora: Any, adapters: Mapping[str, str]) -> str:
 
 
 def _checkpoint(model: Any) -> tuple[str, str]:
-    name, revision = model.model, getattr(model.revision, "resolved", model.revision)
-    if (path := Path(name)).exists():
-        name, revision = "a local checkpoint", _fingerprint(path) + (revision or "")
+    name, revision = model.model, getattr(model.revision, "resolved", model.revision) or ""
+    if Path(name).exists():
+        name, revision = "a local checkpoint", _local(name) + revision
+    # Some loaders take the weights from elsewhere, such as S3, and only the config from `model`.
+    if (weights := model.model_weights) and Path(weights).exists():
+        revision += _local(weights)
+    elif weights:
+        name = weights
     if not revision:
-        raise akv.ConfigError(f"the version of {model.model} is not known: give vLLM --revision")
+        raise akv.ConfigError(
+            f"the version of {weights or model.model} is not known: give vLLM --revision"
+        )
     return name, revision
 
 
-def _fingerprint(path: Path) -> str:
-    """Sample the weights, which are too large to read again, and whose path says nothing."""
-    files = sorted(path.iterdir()) if path.is_dir() else [path]
-    files, digest = [each for each in files if each.suffix in _WEIGHTS], hashlib.sha256()
-    for weights in files:
-        digest.update(f"{weights.name} {(size := weights.stat().st_size)}".encode())
-        with weights.open("rb") as file:
-            for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
-                file.seek(offset)
-                digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest() if files else ""
+def _local(path: str) -> str:
+    return digest_of(Path(path), Path(envs.VLLM_CACHE_ROOT, "akv", "digests"))
 
 
 def _essentials(value: Any) -> Any:
