@@ -2,20 +2,20 @@
 
 import asyncio
 import errno
-import fcntl
 import os
 import shutil
 import signal
 import stat
 import subprocess
 import threading
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import pytest
 
 from akv.backends import StoreSpec
 from akv.conformance.lending import lend, new_names
+from akv_stores.directory import ledger
 from tests.support.forks import forks, preload
 from tests.support.servers import PATIENT
 
@@ -83,12 +83,12 @@ async def test_replaced_and_deleted_values_give_their_room_back(tmp_path):
 
 
 async def test_a_full_store_scans_once_for_many_writes(tmp_path, monkeypatch):
-    scans, scandir = [], os.scandir
-    monkeypatch.setattr(os, "scandir", lambda path: scans.append(str(path)) or scandir(path))
+    scans, values_in = [], ledger.values_in
+    monkeypatch.setattr(ledger, "values_in", lambda path: scans.append(path) or values_in(path))
     async with store(tmp_path, 100) as lent:
         for _ in range(300):
             await fill(lent, 1)
-    assert 1 <= sum(path.endswith("entries") for path in scans) <= 3
+    assert 1 <= len(scans) <= 3
     assert size_of(tmp_path) == 100 * len(PAGE)
 
 
@@ -117,12 +117,12 @@ async def test_the_limit_holds_while_processes_write_and_are_killed(tmp_path, sp
     for _ in children:
         assert ours.poll(PATIENT)
         ours.recv()
-    for child in children:
+    while children:
         for _ in range(15):
             await asyncio.sleep(0.005)
-            with (tmp_path / "akv-store" / "ledger").open("r+") as ledger:
-                fcntl.flock(ledger, fcntl.LOCK_EX)  # so that no file is counted in two places
+            async with frozen(children):  # so that no file is counted in two places
                 assert 0 < size_of(tmp_path) <= 64 * len(PAGE)
+        child = children.pop()
         assert child.is_alive()
         child.kill()
         child.join()
@@ -150,9 +150,23 @@ def stop_at_the_second(function, path, names):
 
 
 async def stopped(child):
+    def states():
+        for thread in Path(f"/proc/{child.pid}/task").iterdir():
+            yield (thread / "stat").read_text().rpartition(") ")[2][0]
+
     async with asyncio.timeout(PATIENT):
-        while Path(f"/proc/{child.pid}/stat").read_text().rpartition(") ")[2][0] != "T":  # noqa: ASYNC110, ASYNC240
-            await asyncio.sleep(0.005)
+        while set(states()) != {"T"}:  # noqa: ASYNC110
+            await asyncio.sleep(0.001)
+
+
+@asynccontextmanager
+async def frozen(children):
+    for child in children:
+        os.kill(child.pid, signal.SIGSTOP)
+        await stopped(child)
+    yield
+    for child in children:
+        os.kill(child.pid, signal.SIGCONT)
 
 
 async def test_a_writers_room_is_kept_while_it_lives_and_no_longer(tmp_path, spawn):
@@ -165,21 +179,6 @@ async def test_a_writers_room_is_kept_while_it_lives_and_no_longer(tmp_path, spa
         assert not any(await lent.has(names))
         assert all(await lent.has(await fill(lent, 64)))
     assert not debris(tmp_path)
-
-
-async def test_a_writer_frozen_with_the_lock_stops_only_writes(tmp_path, spawn):
-    await stopped(child := spawn(stop_at_the_second, "rename", tmp_path, names := new_names(4)))
-    async with store(tmp_path, 64) as lent, store(tmp_path, 64, timeout=0.1) as hasty:
-        with pytest.raises(TimeoutError):
-            await fill(hasty, 1)
-        writes = [asyncio.create_task(fill(lent, 8)) for _ in range(8)]
-        await asyncio.sleep(0.01)
-        await lent.store.touch(names)
-        assert await lent.has(names) == [True, False, False, False]
-        assert await lent.holds(names, [PAGE, None, None, None])
-        child.kill()
-        await asyncio.gather(*writes)
-    assert size_of(tmp_path) == 64 * len(PAGE)  # though it had not counted its first value
 
 
 async def test_files_of_others_are_left_alone_and_ours_are_private(tmp_path):
@@ -224,18 +223,26 @@ async def test_a_cached_read_takes_only_a_plain_file_of_the_right_size(tmp_path)
         assert (read(names[0], room[:5000]), room) == (True, value + b"\0")
 
 
-@pytest.mark.parametrize("lost", ["", "akv-store/entries", "akv-store/ledger"])
+@pytest.mark.parametrize("lost", ["", "akv-store/entries", "akv-store/pending", "akv-store/count"])
 async def test_a_store_recovers_from_being_cleared(tmp_path, lost):
     async with store(path := tmp_path / "store", 8) as lent:
         names = await fill(lent, 8)
-        if lost.endswith("ledger"):
-            (path / lost).write_text("nonsense")
-        else:
-            shutil.rmtree(path / lost)
-            await lent.store.touch(names)
-            assert not any(await lent.has(names))
+        shutil.rmtree(path / lost)
+        await lent.store.touch(names)
+        assert await lent.has(names) == [lost.endswith(("pending", "count"))] * 8
         assert all(await lent.has(await fill(lent, 8)))
     assert size_of(path) == 8 * len(PAGE)
+
+
+@pytest.mark.parametrize("name", ["nonsense", f"{'0' * 16}-0-0", f"{'0' * 16}-{10**15}-0"])
+async def test_a_wrong_count_is_made_again(tmp_path, name):
+    async with store(tmp_path, 8) as lent:
+        await fill(lent, 8)
+    (count,) = (tmp_path / "akv-store" / "count").iterdir()
+    count.rename(count.with_name(name))
+    async with store(tmp_path, 8) as lent:
+        assert all(await lent.has((await fill(lent, 16))[8:]))
+    assert size_of(tmp_path) == 8 * len(PAGE)
 
 
 @pytest.mark.parametrize("place", ["file", "file/below"])

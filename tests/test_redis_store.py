@@ -123,7 +123,8 @@ async def test_a_frozen_server_times_out_and_its_late_answers_go_nowhere(server,
         await lent.write(names, [b"one", b"two"])
         await asyncio.gather(*(lent.has(names) for _ in range(4)))
         with server.frozen(), monkeypatch.context() as patch:
-            patch.setattr(lent.store._pool, "_timeout", 0.2)
+            for kind in "_lookups", "_reads", "_writes", "_upkeep":
+                patch.setattr(getattr(lent.store, kind), "_timeout", 0.2)
             failures = await asyncio.gather(
                 lent.write(new_names(7), [os.urandom(LARGE)] * 7),  # more than a socket takes
                 lent.read(names[:1], 10),

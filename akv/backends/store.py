@@ -96,6 +96,16 @@ class CachedReads(Protocol):
         """
 
 
+class Limited(Protocol):
+    """What a store may add if it knows its own limit.
+
+    A publish then leaves out the tail of a prompt that would only evict that prompt's head.
+    """
+
+    def capacity(self, size: int) -> int:
+        """How many values of `size` bytes it can keep at once."""
+
+
 class StoreFactory(Protocol):
     def __call__(self, spec: StoreSpec) -> Store:
         """Check `spec` and return a store that has not yet acquired anything.

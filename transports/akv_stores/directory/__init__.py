@@ -1,6 +1,6 @@
 """A store in a directory, which the processes of one user can share: `file:///path`.
 
-Its one option, `max_bytes`, is a size such as `64MiB` or `2TB`. The default is 10 GiB.
+Its one option, `max_bytes`, is a size such as `64MiB`, `128Mi` or `2TB`. The default is 10 GiB.
 """
 
 from contextlib import suppress
@@ -17,7 +17,10 @@ __all__ = ["create"]
 def create(spec: StoreSpec) -> Store:
     url, options = urls.parse(spec, "file")
     if url.netloc not in ("", "localhost") or not url.path.startswith("/"):
-        raise ValueError("a directory's URL has no host and an absolute path: file:///path")
+        raise ValueError(
+            "a directory's URL needs three slashes and an absolute path, as in file:///path: "
+            "give a relative path with no file://"
+        )
     if "\0" in (path := unquote(url.path, errors="surrogateescape")):
         raise ValueError("a directory's path cannot contain a null character")
     urls.refuse_unknown(options, ["max_bytes"])

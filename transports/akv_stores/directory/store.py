@@ -9,7 +9,9 @@ from contextlib import suppress
 
 from akv.backends import Region
 from akv_stores.directory.cached import CachedFiles
-from akv_stores.directory.ledger import Claim, Ledger, charge, opened
+from akv_stores.directory.claims import opened
+from akv_stores.directory.ledger import PORTIONS, Ledger, charge
+from akv_stores.directory.listing import exist
 from akv_stores.directory.threads import Call, Threads
 
 _Values = dict[str, memoryview]
@@ -19,7 +21,6 @@ _FULL = errno.ENOSPC, errno.EDQUOT
 _READ_ONLY = errno.EROFS, errno.EACCES, errno.EPERM
 _NO_VALUE = errno.ENOENT, errno.ELOOP
 _RETRIES_WHEN_FULL = 3  # other writers may take the room that one has freed
-_PORTIONS = 16  # a claim is at most this part of the limit, so that writers evict little for it
 _SMALL = 32 << 10  # for smaller values, several threads would only fight over the GIL
 _TICK = 1000  # nanoseconds between stamps, as some file systems keep only microseconds
 
@@ -44,12 +45,15 @@ class DirectoryStore:
     def reads_cached(self) -> bool:
         return self._cached is not None
 
+    def capacity(self, size: int) -> int:
+        return self._limit // charge(size)
+
     async def start(self, regions: list[Region]) -> None:
         with suppress(TimeoutError):  # a mount whose server is down
             await self._writes.run(lambda _: self._prepare())
 
     async def has(self, names: Sequence[str]) -> list[bool]:
-        return await self._lookups.run(lambda _: self._has(names))
+        return await self._lookups.run(lambda _: exist(self._ledger.entries, names))
 
     async def read(self, names: Sequence[str], buffers: Sequence[memoryview]) -> list[int | None]:
         small = sum(map(len, buffers)) < _SMALL * len(buffers)
@@ -67,7 +71,7 @@ class DirectoryStore:
         await self._touches.run(lambda _: self._touch(names))
 
     async def delete(self, names: Sequence[str]) -> None:
-        await self._writes.run(lambda _: self._delete(names))
+        await self._writes.run(lambda _: self._ledger.remove(names))
 
     async def close(self) -> None:
         for threads in self._lookups, self._reads, self._small_reads, self._writes, self._touches:
@@ -75,20 +79,14 @@ class DirectoryStore:
 
     def _prepare(self) -> None:
         try:
-            self._ledger.make_folders()
+            if not os.path.isdir(self._ledger.entries):
+                self._ledger.make_folders()
         except OSError as error:
             read_only = error.errno in _READ_ONLY and os.path.isdir(self._path)
             if not read_only and error.errno not in _FULL:
                 reason = "Not a directory" if error.errno == errno.EEXIST else error.strerror
                 raise OSError(f"cannot keep a store in {error.filename!r}: {reason}") from error
         self._cached = CachedFiles.of(self._ledger.entries)
-
-    def _has(self, names: Sequence[str]) -> list[bool]:
-        try:
-            with opened(self._ledger.entries, os.O_DIRECTORY) as folder:
-                return [os.access(name, os.F_OK, dir_fd=folder) for name in names]
-        except FileNotFoundError:
-            return [False] * len(names)
 
     def _read_all(
         self, call: Call, names: Sequence[str], buffers: Sequence[memoryview]
@@ -128,11 +126,8 @@ class DirectoryStore:
                     self._write_portion(call, portion, size)
                     break
                 except OSError as error:
-                    if error.errno not in _FULL or not retries:
+                    if not (error.errno in _FULL and retries and self._ledger.free(2 * size)):
                         raise
-                    with self._ledger.locked():
-                        if not self._ledger.free(2 * size):
-                            raise
 
     def _portions(self, values: _Values) -> Iterator[tuple[_Values, int]]:
         portion: _Values = {}
@@ -140,7 +135,7 @@ class DirectoryStore:
         for name, buffer in values.items():
             if (cost := charge(len(buffer))) > self._limit:
                 raise OSError(f"a value of {len(buffer)} bytes exceeds max_bytes={self._limit}")
-            if portion and size + cost > self._limit // _PORTIONS:
+            if portion and size + cost > self._limit // PORTIONS:
                 yield portion, size
                 portion, size = {}, 0
             portion[name] = buffer
@@ -149,27 +144,24 @@ class DirectoryStore:
             yield portion, size
 
     def _write_portion(self, call: Call, values: _Values, size: int) -> None:
-        claim = self._claim(call, size)
-        try:
-            for name, buffer in values.items():
-                with opened(f"{claim.path}/{name}", os.O_WRONLY | os.O_CREAT | os.O_EXCL) as file:
-                    done = 0
-                    while done < len(buffer):
-                        with call:
-                            done += os.write(file, buffer[done:])
-                    os.utime(file, ns=self._stamp())
-            with self._ledger.locked():
-                self._ledger.commit(claim, {name: len(value) for name, value in values.items()})
-        finally:
-            claim.release()
-
-    def _claim(self, call: Call, size: int) -> Claim:
         while True:
-            with self._ledger.locked():
-                call.check()
-                if claim := self._ledger.claim(size):
-                    return claim
-            time.sleep(0.002)
+            call.check()
+            try:
+                with self._ledger.room_for(size) as claim:
+                    for name, buffer in values.items():
+                        self._write_file(call, f"{claim}/{name}", buffer)
+                    self._ledger.commit(claim, {name: len(each) for name, each in values.items()})
+                return
+            except FileNotFoundError:
+                self._ledger.make_folders()
+
+    def _write_file(self, call: Call, path: str, buffer: memoryview) -> None:
+        with opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as file:
+            done = 0
+            while done < len(buffer):
+                with call:
+                    done += os.write(file, buffer[done:])
+            os.utime(file, ns=self._stamp())
 
     def _touch(self, names: Sequence[str]) -> None:
         try:
@@ -180,11 +172,6 @@ class DirectoryStore:
         except OSError as error:
             if error.errno not in (errno.ENOENT, *_READ_ONLY):
                 raise
-
-    def _delete(self, names: Sequence[str]) -> None:
-        with self._ledger.locked():
-            for name in names:
-                self._ledger.remove(name)
 
     def _stamp(self) -> tuple[int, int]:
         """The kernel's own stamps move only once in a few milliseconds, which would lose order."""

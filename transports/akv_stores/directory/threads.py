@@ -8,6 +8,8 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from akv.backends import defer_to_loop
+from akv_stores.shortages import shortage_as_os_error
+from akv_stores.turns import Turns
 
 T = TypeVar("T")
 
@@ -48,7 +50,8 @@ class Call:
     def run(self) -> None:
         if job := self._job:
             try:
-                self._answer(self.future.set_result, job(self))
+                with shortage_as_os_error():
+                    self._answer(self.future.set_result, job(self))
             except Exception as error:
                 self._answer(self.future.set_exception, error)
 
@@ -68,29 +71,43 @@ class Threads:
     def __init__(self, name: str, most: int, timeout: float) -> None:
         self._name, self._most, self._timeout = name, most, timeout
         self._calls: SimpleQueue[Call | None] = SimpleQueue()
+        self._turns = Turns(most, timeout)
         self._idle = threading.Semaphore(0)
         self._started = 0
 
     async def run(self, job: Callable[[Call], T]) -> T:
-        if self._started < self._most and not self._idle.acquire(blocking=False):
-            threading.Thread(target=self._serve, name=self._name, daemon=True).start()
-            self._started += 1
-        self._calls.put(call := Call(job, self._timeout))
-        timer = asyncio.get_running_loop().call_later(self._timeout, call.expire)
-        try:
-            result: T = await call.future
-            return result
-        finally:
-            timer.cancel()
-            call.expire()
+        with shortage_as_os_error():
+            call = Call(job, self._timeout)
+            try:
+                with suppress(TimeoutError):
+                    async with self._turns.take():
+                        self._submit(call)
+                        await asyncio.wait([call.future])
+                call.expire()
+                result: T = await call.future  # for as long as the kernel has a buffer
+                return result
+            finally:
+                call.future.cancel()
+                call.expire()
 
     def stop(self) -> None:
         for _ in range(self._started):
             self._calls.put(None)
 
+    def _submit(self, call: Call) -> None:
+        if self._started < self._most and not self._idle.acquire(blocking=False):
+            try:
+                threading.Thread(target=self._serve, name=self._name, daemon=True).start()
+                self._started += 1
+            except (RuntimeError, MemoryError):
+                if not self._started:
+                    raise
+        self._calls.put(call)
+
     def _serve(self) -> None:
         defer_to_loop()
         while call := self._calls.get():
-            call.run()
+            with suppress(MemoryError):  # it could not even answer, so its caller times out
+                call.run()
             del call
             self._idle.release()

@@ -3,7 +3,7 @@
 `valkey://` is the same, and `rediss://` and `valkeys://` add TLS. The options are:
 
     namespace           What comes before the colon in every key: `akv` by default.
-    ttl                 Seconds for which a value stays after it was last written or touched.
+    ttl                 How long a value stays after it was last written or touched, such as `1h`.
     username, password  In place of those in the URL.
     ssl_ca_certs, ssl_certfile, ssl_keyfile
                         Paths, for TLS. The server's certificate and name are always checked.
@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import SplitResult, unquote
 
-from akv.backends import Store, StoreSpec
+from akv.backends import Store, StoreSpec, parse_duration
 from akv_stores import urls
 
 __all__ = ["create"]
@@ -23,6 +23,7 @@ __all__ = ["create"]
 _LOGIN = "username", "password"
 _TLS = "ssl_ca_certs", "ssl_certfile", "ssl_keyfile"
 _LONGEST_TTL = 1e9
+_HOST = re.compile(r"([\w-]{1,63}\.)*[\w-]{1,63}\.?|[0-9a-f]*:[0-9a-f:.]+(%[\w.-]+)?")
 
 
 def create(spec: StoreSpec) -> Store:
@@ -46,20 +47,28 @@ def create(spec: StoreSpec) -> Store:
 def _server(url: SplitResult) -> dict[str, Any]:
     if "@" in url.path + url.query:
         raise ValueError("the store's URL has an '@' after a '/' or a '?': percent-encode them")
+    if not (place := url.netloc.rpartition("@")[2]).startswith("[") and place.count(":") > 1:
+        raise ValueError(
+            f"the store's URL must have one host, and brackets around an IPv6 address: "
+            f"{url.scheme}://[address]:port"
+        )
     if not url.hostname:
         raise ValueError(f"the store's URL has no host: expected {url.scheme}://host:port")
     try:
         port = 6379 if url.port is None else url.port
     except ValueError:
         raise ValueError("the port in the store's URL must be a number below 65536") from None
+    if not _HOST.fullmatch(url.hostname):
+        raise ValueError("the host in the store's URL must be one name or one IP address")
     if not re.fullmatch(r"/?[0-9]{0,9}", url.path):
         raise ValueError("the path in the store's URL must be a database's number, such as /0")
     login = {name: unquote(text) for name in _LOGIN if (text := getattr(url, name))}
-    return {"host": url.hostname, "port": port, "db": int(url.path.strip("/") or 0)} | login
+    host = url.hostname.replace("%25", "%")  # which comes before the zone of an IPv6 address
+    return {"host": host, "port": port, "db": int(url.path.strip("/") or 0)} | login
 
 
 def _milliseconds(ttl: str) -> int:
     with suppress(ValueError):
-        if 0 < float(ttl) <= _LONGEST_TTL:
-            return math.ceil(float(ttl) * 1000)
-    raise ValueError(f"ttl must be a number of seconds above 0 and at most 1e9, not {ttl!r}")
+        if 0 < (seconds := parse_duration(ttl)) <= _LONGEST_TTL:
+            return math.ceil(seconds * 1000)
+    raise ValueError(f"ttl must be a duration above 0 and at most 1e9 s, such as 1h, not {ttl!r}")

@@ -11,6 +11,9 @@ from typing import Any, NamedTuple, TypeVar
 from redis import exceptions
 from redis.asyncio import Connection, SSLConnection
 
+from akv_stores.shortages import shortage_as_os_error
+from akv_stores.turns import Turns
+
 T = TypeVar("T")
 
 _READ_SIZE = 1 << 20
@@ -33,29 +36,29 @@ class Pool:
         self._certificates: Any = None
         self._idle: list[_Line] = []
 
+    def turns(self, connections: int) -> Turns:
+        return Turns(connections, self._timeout)
+
     async def load_certificates(self) -> None:
         """Once and off the loop, as it takes tens of milliseconds."""
         if isinstance(connection := self._connection(), SSLConnection):
-            try:
-                await asyncio.to_thread(connection.ssl_context.get)
-            except (OSError, TypeError) as error:
-                raise ValueError(f"cannot load the store's ssl_* files: {error}") from error
+            with shortage_as_os_error():
+                try:
+                    await asyncio.to_thread(connection.ssl_context.get)
+                except (OSError, TypeError) as error:
+                    raise ValueError(f"cannot load the store's ssl_* files: {error}") from error
             self._certificates = connection.ssl_context
 
-    async def run(self, turns: asyncio.Semaphore, talk: Callable[[Connection], Awaitable[T]]) -> T:
+    async def run(self, turns: Turns, talk: Callable[[Connection], Awaitable[T]]) -> T:
         """Wait for a turn and `talk`, which must read every reply and be safe to repeat.
 
         Raises:
             OSError: For any failure. If it was redis-py's, that is its `__cause__`.
         """
         try:
-            async with asyncio.timeout(self._timeout), turns:
-                if self._idle:
-                    try:
-                        return await self._use(self._idle.pop(), talk)
-                    except exceptions.ConnectionError:  # the server may have restarted since
-                        await self.close()
-                return await self._use(await self._dial(), talk)
+            with shortage_as_os_error():
+                async with turns.take():
+                    return await self._use_any(talk)
         except TimeoutError:
             raise TimeoutError(f"Redis did not answer within {self._timeout:g} s") from None
         except (exceptions.RedisError, ValueError) as error:  # the latter if it is no Redis
@@ -89,6 +92,14 @@ class Pool:
             raise
         assert connection._writer is not None
         return _Line(connection, connection._writer.transport)
+
+    async def _use_any(self, talk: Callable[[Connection], Awaitable[T]]) -> T:
+        if self._idle:
+            try:
+                return await self._use(self._idle.pop(), talk)
+            except exceptions.ConnectionError:  # the server may have restarted since
+                await self.close()
+        return await self._use(await self._dial(), talk)
 
     async def _use(self, line: _Line, talk: Callable[[Connection], Awaitable[T]]) -> T:
         try:

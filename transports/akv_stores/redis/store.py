@@ -40,7 +40,7 @@ class RedisStore:
     def __init__(self, pool: Pool, namespace: str, ttl: int | None) -> None:
         self._pool, self._prefix, self._ttl = pool, f"{namespace}:".encode(), ttl
         self._lookups, self._reads, self._writes, self._upkeep = (
-            asyncio.Semaphore(_CONNECTIONS) for _ in range(4)
+            pool.turns(_CONNECTIONS) for _ in range(4)
         )
 
     async def start(self, regions: list[Region]) -> None:

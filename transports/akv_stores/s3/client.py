@@ -1,6 +1,5 @@
 """obstore, set up to give up in time and to fail only with `OSError`."""
 
-import asyncio
 import os
 import re
 from collections.abc import Awaitable, Callable, Mapping
@@ -9,6 +8,9 @@ from typing import Any, TypeVar
 
 from obstore.exceptions import BaseError, UnknownConfigurationKeyError
 from obstore.store import S3Store
+
+from akv_stores.shortages import shortage_as_os_error
+from akv_stores.turns import Turns
 
 T = TypeVar("T")
 
@@ -27,7 +29,9 @@ _HTTP_OPTIONS = (
     "user_agent",
 )
 _SECRET = re.compile(r"secret|token$|key_base64|proxy_url", re.IGNORECASE)
-_ENDPOINT = re.compile(r"https?://([\w.-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?(/[\w./~%-]*)?", re.ASCII)
+_ENDPOINT = re.compile(
+    r"https?://([\w.-]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?(/[\w./~%-]*)?", re.ASCII
+)
 _PAUSE = timedelta(milliseconds=50)
 
 
@@ -48,7 +52,10 @@ class Client:
         http: Any = {name: text for name, text in every.items() if name in _HTTP_OPTIONS}
         if endpoint := _endpoint(options) or _endpoint(every):
             if not _ENDPOINT.fullmatch(endpoint):
-                raise ValueError("endpoint must be a URL such as https://host:port, with no login")
+                raise ValueError(
+                    "endpoint must be a URL with no login, such as https://host:port "
+                    "or https://[IPv6 address]:port"
+                )
             config["aws_endpoint_url_s3"] = endpoint  # or that variable would outrank an option
             if endpoint.startswith("http:"):
                 http.setdefault("allow_http", "true")
@@ -73,27 +80,20 @@ class Client:
                 f"the store's URL or options are wrong: {self._reason(error)}"
             ) from None
 
+    def turns(self, requests: int) -> Turns:
+        return Turns(requests, self._timeout)
+
     async def each(
-        self, turns: asyncio.Semaphore, count: int, request: Callable[[int], Awaitable[T]]
+        self, turns: Turns, count: int, request: Callable[[int], Awaitable[T]]
     ) -> list[T]:
         """Make `count` requests, as many at once as `turns` allows. The first failure ends all."""
-
-        async def run(index: int) -> T:
-            return await request(index)
-
-        tasks: list[asyncio.Task[T]] = []
         try:
-            async with asyncio.timeout(self._timeout), asyncio.TaskGroup() as group:
-                for index in range(count):
-                    await turns.acquire()
-                    tasks.append(task := group.create_task(run(index)))
-                    task.add_done_callback(lambda _: turns.release())
-                    await asyncio.sleep(0)
-        except TimeoutError:
-            raise TimeoutError(f"S3 did not answer within {self._timeout:g} s") from None
+            with shortage_as_os_error():
+                return await turns.each(count, request)
         except BaseExceptionGroup as failures:
-            raise OSError(f"S3 failed: {self._reason(failures.exceptions[0])}") from None
-        return [task.result() for task in tasks]
+            if isinstance(first := failures.exceptions[0], TimeoutError):
+                raise TimeoutError(f"S3 did not answer within {self._timeout:g} s") from None
+            raise OSError(f"S3 failed: {self._reason(first) or repr(first)}") from None
 
     def close(self) -> None:
         del self.bucket  # obstore closes its connections when it is freed

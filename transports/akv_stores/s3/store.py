@@ -1,6 +1,5 @@
 """The S3 store's calls. obstore's threads never see a buffer, as they may outlast a call."""
 
-import asyncio
 from collections.abc import Sequence
 
 from obstore.exceptions import GenericError, NotFoundError
@@ -20,8 +19,8 @@ class S3Store:
 
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._lookups = asyncio.Semaphore(self.batch)
-        self._reads, self._writes = asyncio.Semaphore(_TRANSFERS), asyncio.Semaphore(_TRANSFERS)
+        self._lookups = client.turns(self.batch)
+        self._reads, self._writes = client.turns(_TRANSFERS), client.turns(_TRANSFERS)
 
     async def start(self, regions: list[Region]) -> None:
         pass

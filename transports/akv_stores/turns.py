@@ -1,0 +1,60 @@
+"""Waiting for a store that is busy, and giving up on one that is silent."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class Turns:
+    """Lets a few calls run at once, in the order in which they came.
+
+    A call's time runs from when it was made, or from the last success before its turn if that is
+    later. So a queue of any length is served, and all of it fails within one timeout of a hang.
+    """
+
+    def __init__(self, width: int, timeout: float) -> None:
+        self._free, self._starting = asyncio.Semaphore(width), asyncio.Lock()
+        self._timeout, self._succeeded = timeout, -math.inf
+
+    @asynccontextmanager
+    async def take(self) -> AsyncIterator[None]:
+        asked = asyncio.get_running_loop().time()
+        async with self._free, self._timed(asked):
+            yield
+
+    async def each(self, count: int, request: Callable[[int], Awaitable[T]]) -> list[T]:
+        """Give each of `count` requests a turn, before any that are asked for later.
+
+        Raises:
+            BaseExceptionGroup: A request failed, and the others have been cancelled.
+        """
+        asked, tasks = asyncio.get_running_loop().time(), list[asyncio.Task[T]]()
+
+        async def run(index: int) -> T:
+            async with self._timed(asked):
+                return await request(index)
+
+        async with asyncio.TaskGroup() as group, self._starting:
+            for index in range(count):
+                await self._free.acquire()
+                try:
+                    tasks.append(task := group.create_task(run(index)))
+                    task.add_done_callback(lambda _: self._free.release())
+                except BaseException:
+                    self._free.release()
+                    raise
+                await asyncio.sleep(0)  # the loop starts one request at each of its turns
+        return [task.result() for task in tasks]
+
+    @asynccontextmanager
+    async def _timed(self, asked: float) -> AsyncIterator[None]:
+        loop = asyncio.get_running_loop()
+        if (deadline := max(asked, self._succeeded) + self._timeout) <= loop.time():
+            raise TimeoutError
+        async with asyncio.timeout_at(deadline):
+            yield
+        self._succeeded = loop.time()
