@@ -5,9 +5,10 @@ import re
 from collections.abc import Mapping, Sequence
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from akv.backends import STORE_ENTRY_POINTS, Store, StoreSpec
+from akv.backends.locations import is_directory
 from akv.prefix.tier import DIRECTIONS, Tier
 from akv.settings import StoreSettings, problems_with_store
 
@@ -16,10 +17,8 @@ Routes = Mapping[tuple[str, str], tuple[str, ...]]
 
 SLOT_MEMORY = "cpu"  # all that a store is lent
 
-_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
-_NEARLY_URL = re.compile(r"\s*\w\w+:/|.*://|[^/]*:[^/]*@", re.DOTALL)
 # What is plainly a host, a port and a path. Anything odder may be part of a password.
-_PLACE = re.compile(r"(?:[^/?#]*@)?((?:[\w.-]*|\[[\w:.]+\])(?::[0-9]+)?(?:/[^?#@]*)?)(?:\?[^@]*)?")
+_PLACE = re.compile(r"(?:[^/?#]*@)?((?:[\w.-]*|\[[\w:.%]+\])(?::[0-9]+)?(?:/[^?#@]*)?)(?:\?[^@]*)?")
 
 
 def factory_of(group: str, name: str, what: str) -> Any:
@@ -34,19 +33,28 @@ def factory_of(group: str, name: str, what: str) -> Any:
         raise ValueError(f"the {name} {what} cannot be imported: {error}") from error
 
 
+class Place(NamedTuple):
+    scheme: str
+    url: str
+    name: str  # for messages, with no password
+
+
+def locate(settings: StoreSettings) -> Place:
+    """Raises `ValueError` for what looks like a mistake."""
+    if is_directory(url := os.fsdecode(settings.url), settings.options):
+        path = Path(os.path.expanduser(url)).absolute()
+        return Place("file", path.as_uri(), str(path))
+    scheme, _, rest = url.partition("://")
+    shown = _PLACE.fullmatch(rest)
+    return Place(scheme.lower(), url, f"{scheme}://{shown[1] if shown else '...'}")
+
+
 def tier_of(given: object) -> Tier:
     """Raises `ValueError` with the store's name, and never with its password."""
     settings = given if isinstance(given, StoreSettings) else StoreSettings(given)  # type: ignore[arg-type]
     if problems := problems_with_store(settings):
         raise ValueError("; ".join(problems))
-    if isinstance(url := settings.url, str) and (start := _SCHEME.match(url)):
-        place = _PLACE.fullmatch(url, start.end())
-        scheme, name = start[1].lower(), start[0] + (place[1] if place else "...")
-    elif isinstance(url, str) and _NEARLY_URL.match(url):
-        raise ValueError("a store looks like a URL, and does not start as one does: scheme://")
-    else:
-        path = Path(os.path.expanduser(url)).absolute()
-        scheme, name, url = "file", str(path), path.as_uri()
+    scheme, url, name = locate(settings)
     try:
         factory = factory_of(STORE_ENTRY_POINTS, scheme, "store")
         store: Store = factory(StoreSpec(url, float(settings.timeout), dict(settings.options)))

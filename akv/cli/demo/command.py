@@ -4,6 +4,8 @@ import os
 
 from akv.cli.children import spawn, together
 from akv.cli.terminal import print_json, printable, progress
+from akv.errors import ConfigError
+from akv.runtime.routes import tier_of
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "What is the capital of France, and what is it known for?"
@@ -13,6 +15,11 @@ _WORKER = "akv.cli.demo.worker"
 
 
 async def run(model: str, prompt: str, *, stream: bool, stores: list[str], as_json: bool) -> int:
+    try:
+        for store in stores:  # before the model takes its time to load
+            tier_of(store)
+    except ValueError as error:
+        raise ConfigError(f"--store: {error}") from None
     env = os.environ | {"TRANSFORMERS_VERBOSITY": "error"}
     quiet = env | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}  # one process shows the download
     async with (
