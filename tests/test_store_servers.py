@@ -6,6 +6,7 @@ import pytest
 import redis
 
 import akv
+from akv.cli.doctor.stores import examine
 from tests.support import servers
 from tests.support.caches import Kv
 from tests.support.workers import pause
@@ -63,3 +64,12 @@ async def test_a_fetch_redials_a_connection_that_the_server_has_closed(start):
             client.client_kill_filter(_type="normal")
         await pause()
         assert (await worker.runtime.fetch(PROMPT, THEIRS)).tokens == TOKENS
+
+
+async def test_the_doctor_tries_s3(s3_server):
+    spec = s3_server.spec()
+    for secret, status in (s3_server.secret, "ok"), ("hunter2", "error"):
+        options = spec.options | {"secret_access_key": secret}
+        found = await examine("store", akv.StoreSettings(spec.url, options=options))
+        assert (found.status, secret in repr(found)) == (status, False)
+    assert "login" in found.remedy

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import torch
 import zmq
@@ -17,6 +17,8 @@ import zmq
 import akv
 from akv.cache.reservation import numa_nodes
 from akv.cli.children import ChildError, spawn, together
+from akv.cli.doctor import stores
+from akv.cli.doctor.finding import Finding
 from akv.cli.terminal import print_json, printable, progress
 
 RDMA_DEVICES = Path("/sys/class/infiniband")
@@ -26,13 +28,6 @@ _PATIENCE = 120.0
 _SHARED_MEMORY = {"sm", "shm", "mm", "posix", "sysv", "cma", "knem", "xpmem", "self"}
 # In the tables that UCX_PROTO_INFO prints, a lane is written as transport/device.
 _LANE = re.compile(r"\b(cma|knem|xpmem|posix|sysv|tcp|cuda_ipc|srd|(?:rc|dc|ud)\w*)/([\w:.-]+)")
-
-
-class Finding(NamedTuple):
-    check: str
-    status: Literal["ok", "warning", "error"]
-    detail: str
-    remedy: str | None = None
 
 
 async def run(config: str | None, *, as_json: bool) -> int:
@@ -55,6 +50,8 @@ async def _examine(config: str | None) -> AsyncIterator[Finding]:
     yield _versions()
     settings, options = _settings(config)
     yield settings
+    for finding in await _stores(options.get("stores", [])):
+        yield finding
     transport, ports = options.get("transport", "nixl"), _rdma_ports()
     for finding in _devices(ports):
         yield finding
@@ -96,6 +93,14 @@ def _settings(config: str | None) -> tuple[Finding, dict[str, Any]]:
     ]
     changed += [f"{len(options['stores'])} stores"] if "stores" in options else []
     return Finding("settings", "ok", ", ".join(changed) or "the defaults"), options
+
+
+async def _stores(given: list[akv.StoreSettings]) -> list[Finding]:
+    """All at once, so that those which are down cost their timeouts only once."""
+    if given:
+        progress("trying the stores")
+    trials = (stores.examine(f"store {number}", each) for number, each in enumerate(given, 1))
+    return await asyncio.gather(*trials)
 
 
 def _rdma_ports() -> dict[str, bool]:
