@@ -12,9 +12,10 @@ from akv.cache.buffers import Buffers, Layers, Shards
 from akv.cache.elastic import Extents
 from akv.cache.group import Group
 from akv.cache.layout import MAX_BUFFERS, MAX_GROUPS, MAX_NAME, GroupLayout, Layout
-from akv.cache.lender import Lender, Space
+from akv.cache.lender import Lender
 from akv.cache.overlap import allocations, check_disjoint
 from akv.cache.pages import label
+from akv.cache.space import Space
 from akv.cache.views import View
 from akv.errors import ConfigError, LayoutError
 from akv.ticket import is_count
@@ -23,7 +24,8 @@ from akv.ticket import is_count
 class Cache:
     """One rank's paged cache, in memory that the engine owns.
 
-    Make one `Cache` for a set of tensors and share it: it is where leases are counted.
+    Make one `Cache` for a set of tensors and share it: it is where leases are counted. Any number
+    of runtimes may use it, from any threads and loops.
 
     Args:
         groups: One group, or several by name. The names are this rank's own: peers match buffers
@@ -99,7 +101,7 @@ class Cache:
     def domain_of(self, page: int, group: str | None = None) -> int:
         """Return the locality domain that is recorded for a page."""
         space = self._spaces[self._name(group)]
-        if not is_count(page) or page >= len(space.domains):
+        if not is_count(page) or page >= space.size:
             raise ConfigError(f"there is no page {page!r}{space.label}")
         return int(space.domains[page])
 
@@ -115,6 +117,7 @@ class Cache:
         Raises:
             PageError: The range is not aligned, or some of it is mapped already.
             OSError: The kernel or the driver refused the memory. Nothing has changed.
+            OverloadedError: No thread could be started. Nothing has changed.
         """
         await self._extents.grow(self._spaces[self._name(group)], pages, domain)
 
@@ -128,6 +131,7 @@ class Cache:
         Raises:
             PageError: The range is not aligned or not mapped, or a pool has allocated some of it.
             MemoryHeldError: A runtime has closed with memory in doubt, and has it all registered.
+            OverloadedError: No thread could be started. Nothing has changed.
         """
         await self._extents.shrink(self._spaces[self._name(group)], pages)
 
@@ -143,7 +147,7 @@ class Cache:
             domains = np.zeros(group.pages, np.uint8) if group._domains is None else group._domains
             return Space(label(layout), domains.copy(), usable=not group._views[0].reservation)
         owner = self._spaces.get(group._shares)
-        if owner is None or len(owner.domains) != group.pages:
+        if owner is None or owner.size != group.pages:
             raise LayoutError(
                 f"group {layout.name!r} shares the pages of {group._shares!r}, which must be an "
                 f"earlier group, with as many pages ({group.pages})"

@@ -1,38 +1,45 @@
 """Growing and shrinking: which pages have memory, and who has that memory registered."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack
+from functools import partial
 
-import anyio
 import numpy as np
 
 from akv.cache.device import mark, wait_for
 from akv.cache.layout import Span
-from akv.cache.lender import Lender, Space, check_domain
+from akv.cache.lender import Lender
+from akv.cache.loops import FairLock, Wakeup, complete
 from akv.cache.overlap import allocations
+from akv.cache.registrars import Registrars, persist
 from akv.cache.reservation import Reservation
+from akv.cache.space import Space, check_domain
 from akv.cache.views import View
-from akv.errors import ConfigError, LayoutError, MemoryHeldError, PageError
-
-Registrar = Callable[[], Awaitable[None]]
-"""Registers `regions()` as they are now, and returns once no earlier registration is left."""
+from akv.errors import ConfigError, LayoutError, MemoryHeldError, OverloadedError, PageError
 
 
 class Extents:
     """The order is: commit, register, use, wait for the leases, deregister, decommit.
+
+    Each change runs on a thread of its own, so it does not depend on its caller's loop, and once it
+    has begun it needs no other thread.
 
     Args:
         views: The views of each space.
     """
 
     def __init__(self, views: dict[Space, list[View]], lender: Lender) -> None:
-        self.lock = anyio.Lock()  # also held by a runtime while it first registers
-        self.registrars: list[Registrar] = []
+        self.lock = FairLock()  # also held by a runtime while it first registers
+        self.registrars = Registrars()
         self._abandoned = False
         self._lender = lender
         self._fixed = allocations(v for some in views.values() for v in some if not v.reservation)
         self._reservations = {space: _reservations_of(some) for space, some in views.items()}
         self._wanted = {space: np.zeros_like(space.usable) for space in views}  # to be registered
+        self._shrinks: set[Wakeup] = set()  # those that wait for leases
         self._changes: set[asyncio.Task[None]] = set()
         owners = [each for some in self._reservations.values() for each in some]
         if len(set(owners)) < len(owners):
@@ -50,57 +57,83 @@ class Extents:
 
     def abandon(self) -> None:
         """A runtime has closed without deregistering, so nothing may be unmapped any more."""
-        self._abandoned = True
-        self._lender.notify()
+        with self._lender.lock:
+            self._abandoned = True
+            for shrink in self._shrinks:
+                shrink.set()
 
     async def grow(self, space: Space, pages: range, domain: int | None) -> None:
-        where, reservations = self._checked(space, pages), self._reservations[space]
+        where = self._checked(space, pages)
         if domain is not None:
             check_domain(domain)
             domain = int(domain)
 
-        async def change() -> None:
-            async with self.lock:
-                if (mapped := reservations[0]._mapped[where]).any():
-                    raise PageError(f"page {pages[mapped.argmax()]}{space.label} is mapped already")
-                await anyio.to_thread.run_sync(_commit, reservations, pages, domain)
-                space.domains[where], self._wanted[space][where] = domain or 0, True
-                await self._register()
-                space.usable[where] = True
-                self._lender.notify()
+        def change() -> None:
+            if (mapped := self._wanted[space][where]).any():
+                raise PageError(f"page {pages[mapped.argmax()]}{space.label} is mapped already")
+            _commit(self._reservations[space], pages, domain)
+            space.domains[where] = domain or 0
+            self._register_and_lend(space, pages)
 
-        await self._finish(change())
+        await self._finish(change, ExitStack())
 
     async def shrink(self, space: Space, pages: range) -> None:
         where, reservations = self._checked(space, pages), self._reservations[space]
-        for wrong, why in (
-            (~space.usable, "not mapped, or is going"),
-            (space.allocated, "allocated"),
-        ):
-            if wrong[where].any():
-                raise PageError(f"page {pages[wrong[where].argmax()]}{space.label} is {why}")
         fired = mark(reservations[0]._whole.device)
-        space.usable[where] = False
-        try:
-            await wait_for(fired)
-            await self._lender.until(lambda: self._abandoned or not space.readers[where].any())
-            self._check_deregistered(pages)
-        except BaseException:
-            space.usable[where] = True
-            self._lender.notify()
-            raise
 
-        async def change() -> None:
-            async with self.lock:
+        def change() -> None:
+            try:
                 self._wanted[space][where] = False
-                await self._register()
+                self.registrars.renew()
                 self._check_deregistered(pages)
-                await anyio.to_thread.run_sync(_decommit, reservations, pages)
+                _decommit(reservations, pages)
+            except BaseException:
+                _commit(reservations, pages, None)
+                self._register_and_lend(space, pages)
+                raise
 
-        await self._finish(change())
+        with ExitStack() as undo:
+            with self._lender.lock:
+                for wrong, why in (
+                    (~space.usable[where], "not mapped, or is going"),
+                    (space.allocated[where], "allocated"),
+                ):
+                    if wrong.any():
+                        raise PageError(f"page {pages[wrong.argmax()]}{space.label} is {why}")
+                space.set_usable(pages, False)
+                undo.callback(self._lender.resume_lending, space, pages)
+            await wait_for(fired)
+            await self._until_released(space, pages)
+            self._check_deregistered(pages)
+            await self._finish(change, undo.pop_all())
 
-    async def _register(self) -> None:
-        await asyncio.gather(*(registrar() for registrar in list(self.registrars)))
+    def _register_and_lend(self, space: Space, pages: range) -> None:
+        self._wanted[space][pages.start : pages.stop] = True
+        self.registrars.renew()
+        persist(partial(self._lender.resume_lending, space, pages))
+
+    async def _until_released(self, space: Space, pages: range) -> None:
+        """Return once no page of the range is leased, or a runtime has closed in doubt."""
+        over, left = Wakeup(), 0
+
+        def released(count: int) -> None:
+            nonlocal left
+            if not (left := left - count):
+                over.set()
+
+        try:
+            with self._lender.lock:
+                leased = pages.start + np.flatnonzero(space.readers[pages.start : pages.stop])
+                if not (left := len(leased)) or self._abandoned:
+                    return
+                self._shrinks.add(over)
+                space.on_release.add(released, leased)
+                self._lender.press_for(space, leased)
+            await over.wait()
+        finally:
+            with self._lender.lock:
+                self._shrinks.discard(over)
+                space.on_release.discard(released)
 
     def _check_deregistered(self, pages: range) -> None:
         if self._abandoned:
@@ -109,17 +142,32 @@ class Extents:
                 "and so still has all of this cache registered"
             )
 
-    async def _finish(self, change: Awaitable[None]) -> None:
-        """A change that has begun is completed, even if its caller is cancelled."""
-        task = asyncio.ensure_future(change)
+    async def _finish(self, change: Callable[[], None], undo: ExitStack) -> None:
+        """Make a change in its turn, even if the caller is cancelled. If it never begins, undo."""
+
+        async def in_turn() -> None:
+            await self.lock.acquire()
+            (made := Future[None]()).add_done_callback(lambda _: self.lock.release())
+            try:
+                threading.Thread(
+                    target=complete, args=(made, change), name="akv-elastic", daemon=True
+                ).start()
+            except (RuntimeError, MemoryError) as error:
+                made.cancel()
+                raise OverloadedError(f"no thread could start for the change: {error}") from None
+            undo.pop_all()
+            await asyncio.shield(asyncio.wrap_future(made))
+
+        task = asyncio.create_task(in_turn())
         self._changes.add(task)
         task.add_done_callback(self._changes.discard)
+        task.add_done_callback(lambda _: undo.close())
         await asyncio.shield(task)
 
     def _checked(self, space: Space, pages: range) -> slice:
         if not (reservations := self._reservations[space]):
             raise ConfigError(f"the pages{space.label} are tensors: only a Reservation is elastic")
-        total, step = len(space.usable), max(each.alignment for each in reservations)
+        total, step = space.size, max(each.alignment for each in reservations)
         if not isinstance(pages, range) or pages.step != 1 or not pages:
             raise PageError(f"pages must be a range(start, stop) that is not empty, not {pages!r}")
         if pages.start < 0 or pages.stop > total:
@@ -139,11 +187,12 @@ def _reservations_of(views: Sequence[View]) -> list[Reservation]:
 
 
 def _commit(reservations: list[Reservation], pages: range, domain: int | None) -> None:
+    lacking = [each for each in reservations if not each._mapped[pages.start : pages.stop].all()]
     try:
-        for each in reservations:
+        for each in lacking:
             each._commit(pages, domain)
     except BaseException:
-        _decommit(reservations, pages)
+        _decommit(lacking, pages)
         raise
 
 

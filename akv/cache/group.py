@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from akv.cache.buffers import Buffers
 from akv.cache.layout import MAX_BUFFERS, GroupLayout
-from akv.cache.lender import MAX_DOMAIN
+from akv.cache.space import MAX_DOMAIN
 from akv.errors import LayoutError
 from akv.ticket import MAX_COUNT, is_count
 

@@ -185,6 +185,25 @@ def present(table: Ints) -> Ints:
     return table if whole else table[table != NO_PAGE]
 
 
+def has_repeats(pages: Ints, size: int) -> bool:
+    """Whether any page is listed twice. All are from 0 to below `size`."""
+    if len(pages) <= SHORT_TABLE:
+        return len(set(pages.tolist())) < len(pages)
+    if len(pages) * 64 < size:  # few enough that sorting them is quicker than marking them
+        ordered = np.sort(pages)
+        return bool((ordered[1:] == ordered[:-1]).any())
+    seen = np.zeros(size, np.bool_)
+    seen[pages] = True
+    return bool(np.count_nonzero(seen) < len(pages))
+
+
+def run_starts(numbers: Ints) -> Ints:
+    """Return the position at which each run of equal numbers starts. There must be one."""
+    starts = np.ones(len(numbers), np.bool_)
+    np.not_equal(numbers[1:], numbers[:-1], out=starts[1:])
+    return starts.nonzero()[0]
+
+
 def stale_tokens(history: int, size: int | None, window: int | None, sinks: int) -> Span | None:
     """The tokens, in whole pages of `size`, that no query after `history` tokens attends to."""
     if window is None or size is None:

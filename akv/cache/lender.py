@@ -1,134 +1,168 @@
 """Leases: who may touch which pages."""
 
-from collections.abc import Callable, Sequence
+import asyncio
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
-import anyio
 import numpy as np
-from numpy.typing import NDArray
 
-from akv.cache.layout import Ints, Tables, bounds, present
-from akv.errors import ConfigError, PageBusyError, PageError
-from akv.ticket import is_count
+from akv.cache.layout import Ints, Tables, has_repeats, present
+from akv.cache.loops import call_soon
+from akv.cache.space import Space
+from akv.cache.watchers import Watchers
+from akv.errors import ConfigError
 
-_WRITING = -1
-_ONE = np.array(1, np.int32)  # NumPy would convert a plain number for each call
-
-
-MAX_DOMAIN = 255
-
-
-def check_domain(domain: object, others: str = "") -> None:
-    if not is_count(domain) or domain > MAX_DOMAIN:  # type: ignore[operator]
-        raise ConfigError(
-            f"domain must be {others}an integer from 0 to {MAX_DOMAIN}, not {domain!r}"
-        )
-
-
-class Space:
-    """The page numbers of one group, or of several that share them."""
-
-    def __init__(self, label: str, domains: NDArray[np.uint8], *, usable: bool) -> None:
-        self.label = label  # for messages
-        self.domains = domains
-        self.usable = np.full(len(domains), usable)  # mapped, registered, and not being shrunk
-        self.allocated = np.zeros(len(domains), np.bool_)  # by a `PagePool`
-        self.freed = np.zeros(len(domains), np.uint32)  # how often: it tells owners apart
-        self.readers = np.zeros(len(domains), np.int32)
-
-    def available(self) -> NDArray[np.bool_]:
-        return np.where(self.readers, False, self.usable & ~self.allocated)
+_ASKED_AT_ONCE = 32  # holders that give way in one turn of their loop
 
 
 @dataclass(eq=False)
 class Lease:
-    tables: Tables  # with no `NO_PAGE`, and so no longer positional
+    tables: Tables  # with no `NO_PAGE` and no page twice, and so no longer positional
     writes: bool
-    give_way: Callable[[], None] | None = None  # asks a holder whose work is optional to stop
 
 
 class Lender:
     """Counts leases on the pages of one cache. Reads are shared, and a write is exclusive.
 
     The lender belongs to the cache and not to a runtime, so a lease that a runtime could not
-    release outlives it.
+    release outlives it. Any thread may call it.
 
     Args:
         spaces: The space of each group.
+
+    Attributes:
+        lock: Guards the spaces, and all who wait for their pages. It is never held for a wait.
     """
 
     def __init__(self, spaces: Sequence[Space]) -> None:
         self.spaces = spaces
-        self.pooled = False  # only a `PagePool` says which pages have been freed
+        self.lock = threading.RLock()
         self._leases: set[Lease] = set()
-        self._changed: anyio.Event | None = None
+        self._pool: Callable[[bool], None] | None = None
+        self._optional: dict[Lease, tuple[asyncio.AbstractEventLoop, Callable[[], None]]] = {}
+        self._optional_pages = {space: Watchers[Lease]() for space in spaces}
+        self._withholding: dict[Lease, None] = {}  # optional ones with a page that has been freed
 
-    def lease(self, tables: Tables, *, writes: bool) -> Lease:
-        """Lease all pages of `tables` or none of them. Pages to be written must be distinct."""
-        lease = Lease(tuple(map(present, tables)), writes)
-        for space, pages in zip(self.spaces, lease.tables, strict=False):
-            _check_free(space, pages, writes=writes)
-        for space, pages in zip(self.spaces, lease.tables, strict=False):
-            # Assignment counts a page that is listed twice once, here and on release alike.
-            space.readers[pages] = _WRITING if writes else space.readers[pages] + _ONE
-        self._leases.add(lease)
+    def lease(
+        self, tables: Tables, *, writes: bool, give_way: Callable[[], None] | None = None
+    ) -> Lease:
+        """Lease all pages of `tables` or none of them. Pages to be written must be distinct.
+
+        Args:
+            give_way: Makes the lease optional. It is called on the caller's loop, to ask the holder
+                to stop, when somebody waits for the pages.
+        """
+        listed = []
+        for space, table in zip(self.spaces, tables, strict=False):
+            pages = present(table)
+            repeats = not writes and len(pages) > 1 and has_repeats(pages, space.size)
+            listed.append(np.unique(pages) if repeats else pages)
+        lease, taken = Lease(tuple(listed), writes), 0
+        with self.lock:
+            for space, pages in zip(self.spaces, listed, strict=False):
+                space.check_leasable(pages, writes=writes)
+            try:
+                self._leases.add(lease)
+                for space, pages in zip(self.spaces, listed, strict=False):
+                    space.lease(pages, writes=writes)
+                    taken += 1
+                if give_way is not None:
+                    self._make_optional(lease, give_way)
+            except BaseException:
+                self._end(lease, lease.tables[:taken])
+                raise
         return lease
 
     def release(self, lease: Lease) -> None:
-        if lease not in self._leases:
-            raise RuntimeError("released a lease that is not held")
-        self._leases.remove(lease)
-        for space, pages in zip(self.spaces, lease.tables, strict=False):
-            space.readers[pages] = 0 if lease.writes else space.readers[pages] - _ONE
-        self.notify()
+        with self.lock:
+            if lease not in self._leases:
+                raise RuntimeError("released a lease that is not held")
+            self._end(lease, lease.tables)
 
     def count(self) -> int:
         """How many pages have a lease."""
-        return sum(int(np.count_nonzero(space.readers)) for space in set(self.spaces))
+        with self.lock:
+            return sum(space.leased for space in set(self.spaces))
 
-    def notify(self) -> None:
-        """Some page may have become available."""
-        if self._changed is not None:
-            self._changed.set()
-            self._changed = None
+    def serve_pool(self, on_change: Callable[[bool], None]) -> None:
+        """Keep track of free pages from now on.
 
-    async def until(self, condition: Callable[[], object]) -> None:
-        while not condition():
-            changed = self._changed = self._changed or anyio.Event()
-            self.press()
-            await changed.wait()
+        Args:
+            on_change: Is called under the lock when pages may have become free, with whether the
+                cache has grown.
+        """
+        with self.lock:
+            if self._pool is not None:
+                raise ConfigError("this cache has a PagePool already")
+            for space in set(self.spaces):
+                space.start_pooling()
+            self._pool, self._withholding = on_change, dict.fromkeys(self._optional)
+
+    def resume_lending(self, space: Space, pages: range) -> None:
+        with self.lock:
+            space.set_usable(pages, True)
+            if self._pool is not None:
+                self._pool(True)
+
+    def note_freed(self, space: Space, pages: Ints) -> None:
+        """The pages' request is over, so only their leases keep them from the next."""
+        self._withholding.update(dict.fromkeys(self._optional_pages[space].of(pages)))
 
     def press(self) -> None:
-        """Someone lacks pages, so optional work that keeps some from them should stop."""
-        for lease in list(self._leases):
-            if lease.give_way is not None and self._withholds(lease):
-                lease.give_way()
+        """Somebody lacks pages, so optional work that keeps freed ones from them should stop."""
+        with self.lock:
+            self._ask_soon(self._withholding)
+            self._withholding.clear()
 
-    def _withholds(self, lease: Lease) -> bool:
-        """Whether it has a page that its request has freed, or that a shrink waits for."""
-        pairs = zip(self.spaces, lease.tables, strict=False)
-        return not all(
-            space.usable[pages].all() and (not self.pooled or space.allocated[pages].all())
-            for space, pages in pairs
-        )
+    def press_now(self) -> None:
+        """As `press`, but the holders on the caller's loop have been asked when it returns."""
+        here = asyncio.get_running_loop()
+        with self.lock:
+            holders = [self._optional[lease] for lease in self._withholding]
+            self._ask_soon(one for one in self._withholding if self._optional[one][0] is not here)
+            self._withholding.clear()
+        for loop, give_way in holders:
+            if loop is here:
+                give_way()
 
+    def press_for(self, space: Space, pages: Ints) -> None:
+        """Have the optional work that has any of these pages stop."""
+        with self.lock:
+            self._ask_soon(self._optional_pages[space].of(pages))
 
-def _check_free(space: Space, pages: Ints, *, writes: bool) -> None:
-    if 0 in (usable := space.usable[pages]).tobytes():
-        raise PageError(
-            f"page {pages[usable.argmin()]}{space.label} is not mapped, or is being shrunk away"
-        )
-    readers = space.readers[pages]
-    if readers.tobytes() == bytes(readers.nbytes):  # nobody has any of them
-        return
-    if writes or bounds(readers)[0] == _WRITING:
-        at = np.flatnonzero(readers if writes else readers == _WRITING)[0]
-        use = (
-            "written by a receive or a fetch"
-            if readers[at] == _WRITING
-            else "read by a send or a publish"
-        )
-        raise PageBusyError(
-            f"page {pages[at]}{space.label} is already being {use}: "
-            "wait for that transfer's release, or use other pages"
-        )
+    def _make_optional(self, lease: Lease, give_way: Callable[[], None]) -> None:
+        self._optional[lease] = asyncio.get_running_loop(), give_way
+        for space, pages in zip(self.spaces, lease.tables, strict=False):
+            self._optional_pages[space].add(lease, pages)
+            if space.has_freed(pages):
+                self._withholding[lease] = None
+        if self._pool is not None:
+            self._pool(False)
+
+    def _end(self, lease: Lease, tables: Tables) -> None:
+        for space, pages in zip(self.spaces, tables, strict=False):
+            space.release(pages, writes=lease.writes)
+        self._leases.discard(lease)
+        if self._optional.pop(lease, None):
+            self._withholding.pop(lease, None)
+            for watchers in self._optional_pages.values():
+                watchers.discard(lease)
+        if self._pool is not None:
+            self._pool(False)
+
+    def _ask_soon(self, leases: Iterable[Lease]) -> None:
+        by_loop = defaultdict(list)
+        for lease in leases:
+            by_loop[self._optional[lease][0]].append(lease)
+        for loop, its in by_loop.items():
+            call_soon(loop, partial(self._ask, its, 0))
+
+    def _ask(self, leases: list[Lease], start: int) -> None:
+        if (stop := start + _ASKED_AT_ONCE) < len(leases):
+            asyncio.get_running_loop().call_soon(self._ask, leases, stop)
+        for lease in leases[start:stop]:
+            if holder := self._optional.get(lease):  # it may have been released meanwhile
+                holder[1]()

@@ -1,8 +1,10 @@
 """Checking the page numbers that callers pass."""
 
-import itertools
+import array
 import reprlib
+import struct
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -17,10 +19,11 @@ from akv.cache.layout import (
     Layout,
     Tables,
     bounds,
+    has_repeats,
     present,
     without,
 )
-from akv.cache.lender import Space
+from akv.cache.space import Space
 from akv.errors import PageError
 from akv.ticket import is_count
 
@@ -57,7 +60,7 @@ def page_numbers(table: Table, group: GroupLayout, entries: int | None = None) -
             "the loop until the device's queued work is over. Pass the scheduler's own copy"
         )
     try:
-        given = np.asarray(table)
+        given = _as_array(table, group.pages + 2 if entries is None else entries)
     except (TypeError, ValueError, RuntimeError) as error:
         raise PageError(f"pages must be a flat sequence of integers: {error}") from None
     if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
@@ -71,6 +74,23 @@ def page_numbers(table: Table, group: GroupLayout, entries: int | None = None) -
             f"the cache has pages 0 to {group.pages - 1}"
         )
     return given.astype(np.int64)
+
+
+def _as_array(table: Table, enough: int) -> NDArray[Any]:
+    """NumPy inspects all items of a sequence before it converts any, which is four times slower.
+
+    Args:
+        enough: How many entries of a range are needed, to use it or to find it out of range.
+    """
+    if isinstance(table, range):
+        table = table[:enough]
+        return np.arange(table.start, table.stop, table.step)
+    if isinstance(table, list | tuple) and len(table) > SHORT_TABLE and type(table[0]) is int:
+        with suppress(TypeError, OverflowError):  # the quickest, but it does not take `NO_PAGE`
+            return np.frombuffer(array.array("L", table), np.ulong)
+        with suppress(TypeError, struct.error):
+            return np.frombuffer(struct.Struct(f"{len(table)}q").pack(*table), np.int64)
+    return np.asarray(table)
 
 
 def page_table(table: Table, group: GroupLayout, history: int, have: int, stop: int) -> Ints:
@@ -136,13 +156,8 @@ def destination_tables(
 
 def check_distinct(tables: Sequence[Ints], spaces: Sequence[Space]) -> None:
     for space in dict.fromkeys(spaces) if sum(map(len, tables)) > 1 else ():
-        sharing = [table for table, its in zip(tables, spaces, strict=True) if its is space]
-        if sum(map(len, sharing)) <= SHORT_TABLE:
-            listed = list(itertools.chain(*(present(table).tolist() for table in sharing)))
-            if len(set(listed)) == len(listed):
-                continue
-        ordered = np.concatenate(sharing, dtype=np.int32)
-        ordered.sort()
-        ordered = ordered[ordered.searchsorted(0) :]  # without `NO_PAGE`
-        if np.count_nonzero(repeats := ordered[1:] == ordered[:-1]):
-            raise PageError(f"page {ordered[repeats.argmax()]}{space.label} is listed twice")
+        sharing = [present(t) for t, its in zip(tables, spaces, strict=True) if its is space]
+        pages = sharing[0] if len(sharing) == 1 else np.concatenate(sharing)
+        if has_repeats(pages, space.size):
+            numbers, counts = np.unique_counts(pages)
+            raise PageError(f"page {numbers[(counts > 1).argmax()]}{space.label} is listed twice")

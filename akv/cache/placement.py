@@ -1,15 +1,27 @@
 """Choosing which free pages a request gets."""
 
-from collections import Counter
+from bisect import bisect_right
 from collections.abc import Mapping
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from akv.cache.layout import Ints
-from akv.cache.lender import Space, check_domain
+from akv.cache.space import Space, check_domain
 
 Placement = int | Literal["pack", "spread"] | None
+Needs = Mapping[Space, int]
+
+
+class Supply(NamedTuple):
+    """The free pages of a space, in one domain or in all."""
+
+    space: Space
+    domain: int | None
+
+    @property
+    def free(self) -> int:
+        return self.space.free.count(self.domain)
 
 
 def check(placement: Placement) -> None:
@@ -17,48 +29,59 @@ def check(placement: Placement) -> None:
         check_domain(placement, "'pack', 'spread', None or ")
 
 
-def choose(needs: Mapping[Space, int], placement: Placement) -> dict[Space, Ints] | None:
-    """Return available pages for every need, or nothing if any is short. Nothing is taken."""
-    if placement == "pack" and any(needs.values()):
-        room: Counter[int] = Counter()
-        for space in needs:
-            room.update(free_by_domain(space))
-        choices = (choose(needs, domain) for domain, _ in room.most_common())
-        return next((choice for choice in choices if choice is not None), None)
-    chosen = {}
-    for space, count in needs.items():
-        chosen[space] = _lowest(space, count, placement) if count else np.empty(0, np.int64)
-        if len(chosen[space]) < count:
-            return None
-    return chosen
+def choose(needs: Needs, placement: Placement) -> dict[Space, Ints] | None:
+    """Return free pages for every need, or nothing if any is short. Nothing is taken."""
+    if not any(needs.values()):
+        placement = None
+    fitting = [each for each in _domains(needs, placement) if _short_of(needs, each) is None]
+    if not fitting:
+        return None
+    if placement == "spread":
+        return {space: _spread(space, count) for space, count in needs.items()}
+    domain = max(fitting, key=lambda each: sum(space.free.count(each) for space in needs))
+    return {space: space.free.lowest(count, domain) for space, count in needs.items()}
 
 
-def could_ever(needs: Mapping[Space, int], placement: Placement) -> bool:
+def shortfalls(needs: Needs, placement: Placement) -> dict[Supply, int]:
+    """Say why `choose` fails. It will until one of these supplies has so many more pages."""
+    short = filter(None, (_short_of(needs, domain) for domain in _domains(needs, placement)))
+    return {supply: needs[supply.space] - supply.free for supply in short}
+
+
+def could_ever(needs: Needs, placement: Placement) -> bool:
     """Whether the needs would be met, were every page free and every reserved one grown."""
-    if placement is None or placement == "spread" or not any(needs.values()):
+    if placement is None or placement == "spread":
         return True
-    highest = max(int(space.domains.max()) for space in needs)
-    return any(
-        all(np.count_nonzero((s.domains == domain) | ~s.usable) >= n for s, n in needs.items())
-        for domain in (range(highest + 1) if placement == "pack" else [placement])
-    )
+    most = {s: s.usable_by_domain + (s.size - s.usable_by_domain.sum()) for s in needs}
+    fits = np.all([most[space] >= count for space, count in needs.items()], axis=0)
+    return bool(fits.any() if placement == "pack" else fits[placement])
 
 
 def free_by_domain(space: Space) -> dict[int, int]:
-    available = space.available()
-    masks = {domain: space.domains == domain for domain in range(int(space.domains.max()) + 1)}
-    return {
-        domain: int(np.count_nonzero(available & mask))
-        for domain, mask in masks.items()
-        if (mask & space.usable).any()
-    }
+    domains = space.usable_by_domain.nonzero()[0].tolist()
+    return {domain: space.free.count(domain) for domain in domains}
 
 
-def _lowest(space: Space, count: int, placement: Placement) -> Ints:
-    available = space.available()
-    if placement is None:
-        return np.flatnonzero(available)[:count]
-    domains = range(int(space.domains.max()) + 1) if placement == "spread" else [placement]
-    each = [np.flatnonzero(available & (space.domains == domain))[:count] for domain in domains]
-    turns = np.concatenate([np.arange(len(pages)) for pages in each])
-    return np.sort(np.concatenate(each)[np.argsort(turns, kind="stable")[:count]])
+def _domains(needs: Needs, placement: Placement) -> list[int | None]:
+    """The domains, any one of which may meet all the needs. `None` stands for all together."""
+    if placement == "pack":
+        return [*sorted({domain for space in needs for domain in free_by_domain(space)})]
+    return [None if placement is None or placement == "spread" else int(placement)]
+
+
+def _short_of(needs: Needs, domain: int | None) -> Supply | None:
+    short = (space for space, count in needs.items() if space.free.count(domain) < count)
+    return next((Supply(space, domain) for space in short), None)
+
+
+def _spread(space: Space, count: int) -> Ints:
+    """Take one page from each domain in turn, for as many rounds as it takes."""
+    free = free_by_domain(space)
+
+    def taken_in(rounds: int) -> int:
+        return sum(min(pages, rounds) for pages in free.values())
+
+    rounds = bisect_right(range(count + 1), count, key=taken_in) - 1
+    last_round = [domain for domain in free if free[domain] > rounds][: count - taken_in(rounds)]
+    shares = (space.free.lowest(min(n, rounds) + (d in last_round), d) for d, n in free.items())
+    return np.sort(np.concatenate([np.empty(0, np.int64), *shares]))

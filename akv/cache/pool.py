@@ -2,11 +2,11 @@
 
 import asyncio
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack
 from typing import Any
 
-import anyio
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -14,11 +14,13 @@ from numpy.typing import NDArray
 from akv.cache import placement
 from akv.cache.cache import Cache
 from akv.cache.device import completed_on, upload
-from akv.cache.layout import NO_PAGE, GroupLayout, Ints
-from akv.cache.lender import Space, check_domain
+from akv.cache.layout import NO_PAGE, GroupLayout, Ints, present
+from akv.cache.loops import FairLock, complete
 from akv.cache.pages import Pages, check_distinct, label, page_numbers, tables_in
-from akv.cache.placement import Placement
-from akv.errors import ConfigError, OverloadedError, PageError
+from akv.cache.placement import Placement, Supply
+from akv.cache.space import Space, check_domain
+from akv.cache.waiting import Waiters
+from akv.errors import OverloadedError, PageError
 from akv.ticket import is_count
 
 _Mask = NDArray[np.bool_]
@@ -33,26 +35,29 @@ class PagePool:
     `domain` is where pages come from: that locality domain, `"pack"` for any one domain, `"spread"`
     for all evenly, or `None` for the lowest numbers, which keeps pages in runs that move as one.
 
+    Any thread or loop may call it. A call costs in proportion to the pages that it handles.
+
     Raises:
         ConfigError: The cache has a pool already.
     """
 
     def __init__(self, cache: Cache) -> None:
-        if cache._lender.pooled:
-            raise ConfigError("this cache has a PagePool already")
-        cache._lender.pooled = True
-        self._cache, self._lender = cache, cache._lender
+        self._cache, self._lender, self._lock = cache, cache._lender, cache._lender.lock
         self._groups, self._spaces = cache._layout.groups, cache._lender.spaces
-        self._queues = defaultdict[Placement, anyio.Lock](partial(anyio.Lock, fast_acquire=True))
+        self._queues = defaultdict[Placement, FairLock](FairLock)
+        self._waiters = Waiters(self._lender)
+        self._lender.serve_pool(self._waiters.wake)
 
     @property
     def free_pages(self) -> int:
         """How many pages could be allocated now. Freed pages count once they are released."""
-        return sum(int(np.count_nonzero(space.available())) for space in set(self._spaces))
+        with self._lock:
+            return sum(space.free.count() for space in set(self._spaces))
 
     def free_by_domain(self, group: str | None = None) -> dict[int, int]:
         """Count the free pages of one group in each domain."""
-        return placement.free_by_domain(self._cache._spaces[self._cache._name(group)])
+        with self._lock:
+            return placement.free_by_domain(self._cache._spaces[self._cache._name(group)])
 
     async def allocate(
         self,
@@ -77,9 +82,11 @@ class PagePool:
         empty = [np.empty(0, np.int64) for _ in self._groups]
         live = self._live(tokens, history, domain)
         if not wait:
-            return await self._change(empty, live, domain, wait=False)
-        async with self._queues[domain]:
-            return await self._change(empty, live, domain, wait=True)
+            return await self._change(empty, live, domain, wait=False, running=False)
+        with self._lock:
+            queue = self._queues[domain]
+        async with queue:
+            return await self._change(empty, live, domain, wait=True, running=False)
 
     async def resize(
         self,
@@ -99,7 +106,7 @@ class PagePool:
             PageError: A page is not allocated or is freed meanwhile, or one that was dropped would
                 be needed again.
         """
-        tables, live = self._allocated(pages), self._live(tokens, history, domain)
+        tables, live = self._tables(pages), self._live(tokens, history, domain)
         for group, table, wanted in zip(self._groups, tables, live, strict=True):
             if (lost := (table[: len(wanted)] == NO_PAGE) & wanted[: len(table)]).any():
                 raise PageError(
@@ -107,9 +114,9 @@ class PagePool:
                     f"after {history} tokens: its contents are gone"
                 )
         if domain == "pack":  # with the rest of the request
-            owned = zip(self._spaces, (table[table != NO_PAGE] for table in tables), strict=True)
+            owned = zip(self._spaces, map(present, tables), strict=True)
             domain = next((int(space.domains[own[0]]) for space, own in owned if len(own)), domain)
-        return await self._change(tables, live, domain, wait=wait)
+        return await self._change(tables, live, domain, wait=wait, running=True)
 
     def free(self, pages: Pages) -> None:
         """Give pages back. This is safe at any moment: a leased page returns on its release.
@@ -117,10 +124,10 @@ class PagePool:
         Raises:
             PageError: A page is not allocated, or is listed twice. Nothing is freed then.
         """
-        self._mark(tables := self._allocated(pages), allocated=False)
-        for table, space in zip(tables, self._spaces, strict=True):
-            space.freed[table[table != NO_PAGE]] += 1
-        self._lender.notify()
+        tables = self._tables(pages)
+        with self._lock:
+            self._check_allocated(tables)
+            self._exchange(tables, ())
 
     async def migrate(self, pages: Pages, domain: int) -> Any:
         """Copy a request's pages into `domain`, free the old ones, and return its new tables.
@@ -130,35 +137,34 @@ class PagePool:
         Raises:
             PageBusyError: A page that would move is leased.
             PageError: The pages are freed meanwhile.
-            OverloadedError: The domain has too few free pages.
+            OverloadedError: The domain has too few free pages, or no thread could be started.
         """
         check_domain(domain)
-        tables = self._allocated(pages)
+        tables = self._tables(pages)
         moving = [
             (table != NO_PAGE) & (space.domains[table] != domain)
             for table, space in zip(tables, self._spaces, strict=True)
         ]
-        old = [table[mask] for table, mask in zip(tables, moving, strict=True)]
-        if (new := self._choose(moving, domain)) is None:
-            raise self._short(moving, domain)
-        device, check_owned = self._cache.device, self._watch(tables)
-        stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-        lease = self._lender.lease(tuple(map(np.append, old, new)), writes=True)
-        copy = asyncio.get_running_loop().run_in_executor(None, self._copy, old, new, stream)
-        copy.add_done_callback(lambda _: self._lender.release(lease))  # a thread cannot be stopped
-        self._mark(new, allocated=True)
-        try:
-            await asyncio.shield(copy)
-            check_owned()
-        except BaseException:
-            self._mark(new, allocated=False)
-            self._lender.notify()
-            raise
-        self._mark(old, allocated=False)
-        self._lender.notify()
-        for table, mask, numbers in zip(tables, moving, new, strict=True):
-            table[mask] = numbers
-        return self._shown(tables)
+        old, counts = (
+            [table[mask] for table, mask in zip(tables, moving, strict=True)],
+            _sums(moving),
+        )
+        with self._waiters.enter(running=True) as waiter, ExitStack() as undo:
+            with self._lock:
+                self._check_allocated(tables)
+                if (new := self._choose(counts, domain)) is None:
+                    raise self._short(counts, domain)
+                self._waiters.watch(waiter, tables)
+                shown = self._shown(tables, moving, new)
+                self._exchange((), new)
+                undo.callback(self._exchange, new, ())
+                copy = self._start_copy(old, new)
+            await asyncio.shield(asyncio.wrap_future(copy))
+            with self._lock:
+                waiter.check_owned()
+                self._exchange(old, ())
+            undo.pop_all()
+        return shown
 
     def _live(self, tokens: int, history: int | None, domain: Placement) -> list[_Mask]:
         """For each group, which entries of its table need a page."""
@@ -171,10 +177,10 @@ class PagePool:
         placement.check(domain)
         counts = [_live_pages(group, tokens, history) for group in self._groups]
         for space, count in self._needs(counts).items():
-            if count > len(space.domains):
+            if count > space.size:
                 raise PageError(
                     f"{tokens} tokens need {count} pages{space.label}, "
-                    f"and the whole cache has {len(space.domains)}"
+                    f"and the whole cache has {space.size}"
                 )
         masks = [np.ones(group.pages_for(tokens), np.bool_) for group in self._groups]
         for group, mask in zip(self._groups, masks, strict=True):
@@ -182,55 +188,54 @@ class PagePool:
         return masks
 
     async def _change(
-        self, old: list[Ints], live: list[_Mask], domain: Placement, *, wait: bool
+        self, old: list[Ints], live: list[_Mask], domain: Placement, *, wait: bool, running: bool
     ) -> Any:
         tables, dropped = zip(*map(_fit, old, live), strict=True)
         lacking = [mask & (table == NO_PAGE) for table, mask in zip(tables, live, strict=True)]
+        counts, shortfalls = _sums(lacking), dict[Supply, int]()
 
-        if not placement.could_ever(self._needs([int(mask.sum()) for mask in lacking]), domain):
-            raise PageError(f"with domain={domain!r}, no one domain will ever have enough pages")
-        check_owned = self._watch(old)
+        def attempt() -> Any:
+            """Return the new tables, or else nothing, with the reason in `shortfalls`."""
+            nonlocal shortfalls
+            with self._lock:
+                waiter.check_owned()
+                self._check_allocated(old)
+                with ExitStack() as trial:  # what it drops may be what it lacks
+                    self._mark(dropped, trial, allocated=False)
+                    if (chosen := self._choose(counts, domain)) is None:
+                        shortfalls = placement.shortfalls(self._needs(counts), domain)
+                        return None
+                shown = self._shown(tables, lacking, chosen)
+                self._exchange(dropped, chosen)
+                return shown
 
-        def attempt() -> bool:
-            check_owned()
-            self._mark(dropped, allocated=False)  # what it drops may be what it lacks
-            chosen = self._choose(lacking, domain)
-            self._mark(dropped if chosen is None else chosen, allocated=True)
-            for table, mask, pages in zip(tables, lacking, chosen or (), strict=False):
-                table[mask] = pages
-            return chosen is not None
+        with self._lock:
+            if not placement.could_ever(self._needs(counts), domain):
+                raise PageError(
+                    f"with domain={domain!r}, no one domain will ever have enough pages"
+                )
+        with self._waiters.enter(running=running) as waiter:
+            if not wait:
+                if (shown := attempt()) is None:
+                    self._lender.press_now()
+                    if (shown := attempt()) is None:
+                        raise self._short(counts, domain)
+                return shown
+            while True:
+                with self._lock:  # so that no release falls between the attempt and the parking
+                    if (shown := attempt()) is not None:
+                        return shown
+                    self._waiters.watch(waiter, old, dropped)
+                    self._waiters.park(waiter, shortfalls, packs=domain == "pack")
+                await waiter.wakeup.wait()
 
-        if wait:
-            await self._lender.until(attempt)
-        elif not attempt():
-            self._lender.press()
-            if not attempt():
-                raise self._short(lacking, domain)
-        self._lender.notify()
-        return self._shown(tables)
-
-    def _watch(self, tables: list[Ints]) -> Callable[[], None]:
-        """Return a check that no page of `tables` has been freed, and so may be another's."""
-        owned = [
-            (s, table[table != NO_PAGE]) for s, table in zip(self._spaces, tables, strict=True)
-        ]
-        before = [space.freed[pages] for space, pages in owned]
-
-        def check() -> None:
-            for (space, pages), counts in zip(owned, before, strict=True):
-                if (space.freed[pages] != counts).any():
-                    raise PageError(f"the request's pages{space.label} were freed during this call")
-
-        return check
-
-    def _choose(self, lacking: list[_Mask], domain: Placement) -> list[Ints] | None:
-        counts = [int(mask.sum()) for mask in lacking]
+    def _choose(self, counts: Sequence[int], domain: Placement) -> list[Ints] | None:
         if (chosen := placement.choose(self._needs(counts), domain)) is None:
             return None
         shares = []
         for space, count in zip(self._spaces, counts, strict=True):
-            share, chosen[space] = np.split(chosen[space], [count])
-            shares.append(share)
+            shares.append(chosen[space][:count])
+            chosen[space] = chosen[space][count:]
         return shares
 
     def _needs(self, counts: Sequence[int]) -> Counter[Space]:
@@ -239,23 +244,57 @@ class PagePool:
             needs[space] += count
         return needs
 
-    def _short(self, lacking: list[_Mask], domain: Placement) -> OverloadedError:
-        needs = self._needs([int(mask.sum()) for mask in lacking]).items()
+    def _short(self, counts: Sequence[int], domain: Placement) -> OverloadedError:
+        needs = self._needs(counts).items()
         listed = "; ".join(f"{n}{s.label}, of {placement.free_by_domain(s)}" for s, n in needs)
         return OverloadedError(f"too few free pages with domain={domain!r}: it needs {listed}")
 
-    def _allocated(self, pages: Pages) -> list[Ints]:
+    def _tables(self, pages: Pages) -> list[Ints]:
         tables = list(map(page_numbers, tables_in(pages, self._cache._layout), self._groups))
         check_distinct(tables, self._spaces)
-        for table, space in zip(tables, self._spaces, strict=True):
-            if (stray := (table != NO_PAGE) & ~space.allocated[table]).any():
-                page = table[stray.argmax()]
-                raise PageError(f"page {page}{space.label} is not allocated: freed twice?")
         return tables
 
-    def _mark(self, tables: Sequence[Ints], *, allocated: bool) -> None:
-        for table, space in zip(tables, self._spaces, strict=True):
-            space.allocated[table[table != NO_PAGE]] = allocated
+    def _check_allocated(self, tables: Sequence[Ints]) -> None:
+        for pages, space in zip(map(present, tables), self._spaces, strict=True):
+            if space.has_freed(pages):
+                page = pages[space.allocated[pages].argmin()]
+                raise PageError(f"page {page}{space.label} is not allocated: freed twice?")
+
+    def _exchange(self, freed: Sequence[Ints], taken: Sequence[Ints]) -> None:
+        """Free some pages and allocate others, which may be among them. It does all or nothing."""
+        with self._lock:
+            with ExitStack() as undo:
+                self._mark(freed, undo, allocated=False)
+                self._mark(taken, undo, allocated=True)
+                for pages, space in zip(map(present, freed), self._spaces, strict=False):
+                    self._waiters.note_freed(space, pages)
+                undo.pop_all()
+            self._waiters.wake()
+
+    def _mark(self, tables: Sequence[Ints], undo: ExitStack, *, allocated: bool) -> None:
+        for pages, space in zip(map(present, tables), self._spaces, strict=False):
+            if len(pages):
+                undo.callback(space.set_allocated(pages, allocated))
+
+    def _start_copy(self, old: list[Ints], new: list[Ints]) -> Future[None]:
+        """A thread cannot be stopped, so the pages are leased until it is over, come what may."""
+        device, copy = self._cache.device, Future[None]()
+        stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        lease = self._lender.lease(tuple(map(np.append, old, new)), writes=True)
+
+        def work() -> None:
+            try:
+                self._copy(old, new, stream)
+            finally:
+                self._lender.release(lease)
+
+        try:
+            asyncio.get_running_loop().run_in_executor(None, complete, copy, work)
+        except (RuntimeError, MemoryError) as error:
+            if copy.cancel():  # the executor has queued it all the same, and must not run it
+                self._lender.release(lease)
+                raise OverloadedError(f"no thread could start to copy the pages: {error}") from None
+        return copy
 
     def _copy(self, old: list[Ints], new: list[Ints], stream: torch.cuda.Stream | None) -> None:
         """On the caller's stream, so that it follows the work that writes the pages."""
@@ -267,9 +306,16 @@ class PagePool:
                     pages = pages[..., None].view(torch.uint8)
                     pages[targets] = pages[sources]
 
-    def _shown(self, tables: Sequence[Ints]) -> Any:
+    def _shown(self, tables: Sequence[Ints], places: list[_Mask], pages: list[Ints]) -> Any:
+        """Put `pages` into `places` of the tables, and return those as callers see them."""
+        for table, mask, numbers in zip(tables, places, pages, strict=True):
+            table[mask] = numbers
         lists = {g.name: table.tolist() for g, table in zip(self._groups, tables, strict=True)}
         return lists.get("", lists)
+
+
+def _sums(masks: Sequence[_Mask]) -> list[int]:
+    return [int(np.count_nonzero(mask)) for mask in masks]
 
 
 def _live_pages(group: GroupLayout, tokens: int, history: int) -> int:
@@ -279,6 +325,7 @@ def _live_pages(group: GroupLayout, tokens: int, history: int) -> int:
 
 def _fit(table: Ints, live: _Mask) -> tuple[Ints, Ints]:
     """Return the entries of `table` that stay, at the length of `live`, and those that do not."""
-    padded = np.append(table, np.full(max(len(live) - len(table), 0), NO_PAGE))
-    head, tail = np.split(padded, [len(live)])
-    return np.where(live, head, NO_PAGE), np.append(head[~live], tail)
+    head, fitted = table[: len(live)], np.full(len(live), NO_PAGE)
+    stays = live[: len(head)]
+    np.copyto(fitted[: len(head)], head, where=stays)
+    return fitted, present(np.concatenate([head[~stays], table[len(live) :]]))
