@@ -68,10 +68,12 @@ async def freeze_mid_write(runtime, pool, memory, pid, pipe, source):
     for attempt in range(50):
         ticket = akv.Ticket("long", source=source, tokens=LONG, attempt=attempt)
         pages = await pool.allocate(tokens=LONG)
-        memory[:, :, pages] = 0
-        pipe.send(ticket.to_dict())
-        receive = runtime.receive(ticket, pages, timeout=3)
-        pool.free(pages)  # safe at any moment: the pool waits for the release
+        try:
+            memory[:, :, pages] = 0
+            pipe.send(ticket.to_dict())
+            receive = runtime.receive(ticket, pages, timeout=3)
+        finally:
+            pool.free(pages)  # safe at any moment: the pool waits for the release
         while not receive.done() and not memory[0, 0, pages, 0, 0].any():  # noqa: ASYNC110
             await asyncio.sleep(0.001)
         os.kill(pid, signal.SIGSTOP)
@@ -101,18 +103,20 @@ async def main(pid, slow, healthy):
 
         ticket = akv.Ticket("next", source=sources[1], tokens=LONG)
         healthy.send(ticket.to_dict())
-        await runtime.receive(ticket, others := await pool.allocate(tokens=LONG))
-        reused = len(set(others) & set(pages))
-        check(reused, f"4. Another worker's request is received into {reused} of those pages.")
+        others = await pool.allocate(tokens=LONG)
+        try:
+            await runtime.receive(ticket, others)
+            reused = len(set(others) & set(pages))
+            check(reused, f"4. Another worker's request is received into {reused} of those pages.")
 
-        before = memory.copy()
-        os.kill(pid, signal.SIGCONT)
-        ending = await asyncio.to_thread(slow.recv)
-        print(f"5. The writer thaws, and its send ends with a {ending}.")
-        intact = np.array_equal(memory, before) and (memory[:, :, others] == 2).all()
-        check(intact, "6. It has touched no page, and the other request's bytes are right.")
-
-        pool.free(others)
+            before = memory.copy()
+            os.kill(pid, signal.SIGCONT)
+            ending = await asyncio.to_thread(slow.recv)
+            print(f"5. The writer thaws, and its send ends with a {ending}.")
+            intact = np.array_equal(memory, before) and (memory[:, :, others] == 2).all()
+            check(intact, "6. It has touched no page, and the other request's bytes are right.")
+        finally:
+            pool.free(others)
         check(pool.free_pages == PAGES, f"7. That request ends, and all {PAGES} pages are free.")
 
 

@@ -19,12 +19,13 @@ async def main(address: str) -> None:
         # A router would carry the ticket across. Here each side writes the same one.
         ticket = akv.Ticket("req-1", source=address, tokens=160, content="toy prompt")
         pages = await pool.allocate(tokens=ticket.tokens)
-        for position, page in enumerate(pages):  # stands in for prefill
-            for layer in layers:
-                layer[:, page] = position + 1
-
-        transfer = runtime.send(ticket, pages, aux={"first_token": 42}, claim_timeout=300)
-        pool.free(pages)  # they return to the pool when the transfer releases them
+        try:
+            for position, page in enumerate(pages):  # stands in for prefill
+                for layer in layers:
+                    layer[:, page] = position + 1
+            transfer = runtime.send(ticket, pages, aux={"first_token": 42}, claim_timeout=300)
+        finally:
+            pool.free(pages)  # they return to the pool when the transfer releases them
         print(f"offering {len(pages)} pages at {runtime.address}", flush=True)
         print(f"sent {(await transfer).bytes} bytes")
 

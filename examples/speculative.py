@@ -29,20 +29,30 @@ PROMPTS = [
 ]
 
 
+async def compute(function, *arguments, **options):
+    """A thread cannot be stopped, so even a cancelled call waits for it: it writes to pages."""
+    thread = asyncio.create_task(asyncio.to_thread(function, *arguments, **options))
+    try:
+        return await asyncio.shield(thread)
+    finally:
+        await asyncio.wait([thread])
+
+
 def prefill(models, tokenizer, pipe):
     """The prefill process. It sends each request's two caches as one transfer."""
     kv = PagedKV(models[0], PAGES, page_tokens=16, drafter=models[1])
     pool = akv.PagePool(kv.cache)
 
     async def serve(runtime, number, ids):
-        pages = await pool.allocate(len(ids))
-        logits = await asyncio.to_thread(kv.run, ids, pages, logits_to_keep=1)
-        await asyncio.to_thread(kv.run, ids, pages, drafter=True, logits_to_keep=1)
         ticket = akv.Ticket(f"request {number}", source=runtime.endpoint, tokens=len(ids))
-        # Decode takes it twice: whole, and without the drafter's pages.
-        send = runtime.send(ticket, pages, aux=int(logits.argmax()), receivers=2, claim_timeout=600)
-        pool.free(pages)  # both models' pages come back with the release
-        return send
+        pages = await pool.allocate(len(ids))
+        try:
+            token = int((await compute(kv.run, ids, pages, logits_to_keep=1)).argmax())
+            await compute(kv.run, ids, pages, drafter=True, logits_to_keep=1)
+            # Decode takes it twice: whole, and without the drafter's pages.
+            return runtime.send(ticket, pages, aux=token, receivers=2, claim_timeout=600)
+        finally:
+            pool.free(pages)  # both models' pages come back with the release
 
     async def main():
         async with akv.Runtime(kv.cache, SCOPE) as runtime:
@@ -84,18 +94,19 @@ def alone(models, ids):
 
 async def decode(runtime, kv, pool, ticket, withhold):
     """The same, on pages that come from the prefill process."""
-    pages = await pool.allocate(ticket.tokens)
     have = {"full": 0, "drafter": ticket.tokens if withhold else 0}  # claiming to have it already
-    result = await runtime.receive(ticket, pages, have=have)
-    token, history, rounds = result.aux, ticket.tokens, []
-    while history < ticket.tokens + NEW_TOKENS:
-        pages = await pool.resize(pages, history + DRAFTS + 1, history=history)
-        run = partial(kv.run, pages=pages)
-        rounds.append(await asyncio.to_thread(speculate, run, token, history))
-        token, history = rounds[-1][-1], history + len(rounds[-1])
-        pages = await pool.resize(pages, history, history=history)  # rejected drafts' pages go back
-    pool.free(pages)
-    return rounds
+    pages = await pool.allocate(ticket.tokens)
+    try:
+        result = await runtime.receive(ticket, pages, have=have)
+        token, history, rounds = result.aux, ticket.tokens, []
+        while history < ticket.tokens + NEW_TOKENS:
+            pages = await pool.resize(pages, history + DRAFTS + 1, history=history)
+            rounds.append(await compute(speculate, partial(kv.run, pages=pages), token, history))
+            token, history = rounds[-1][-1], history + len(rounds[-1])
+            pages = await pool.resize(pages, history, history=history)  # frees rejected drafts
+        return rounds
+    finally:
+        pool.free(pages)
 
 
 def acceptance(label, requests):
