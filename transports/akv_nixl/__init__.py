@@ -1,7 +1,8 @@
 """akv's NIXL transport, over the UCX back end.
 
 Its one option, `engine_config`, adds UCX settings for this runtime's agents alone: `"TLS=tcp"`
-keeps them on TCP. `UCX_*` environment variables override it.
+keeps them on TCP. `UCX_*` environment variables override it. Unless `NET_DEVICES` names devices, an
+agent has every RDMA port, and TCP on the interface where the runtime listens.
 """
 
 from akv_nixl.transport import create

@@ -15,9 +15,7 @@ from functools import cached_property
 from typing import Any
 
 _OK, _NO_SUCH_NAME = 0, -12
-_CONTEXT = b"UCP context"
-# Of the tables for the whole process, only "UCS global" can be changed once UCX has loaded.
-_PER_AGENT = re.compile(rb"UCP context|UCS global|.* (transport|memory domain)")
+_PER_AGENT = re.compile(rb"UCP context|.* (transport|memory domain)")
 _WITH_DOCS = 0b101
 _LONGEST_VALUE, _LONGEST_MANUAL = 1 << 12, 1 << 20
 
@@ -42,44 +40,45 @@ class Catalog:
     def __init__(self, agent: Any) -> None:
         agent.getPluginParams("UCX")  # this loads the plug-in, and UCX with it
         self._ucx = ucx = ctypes.CDLL("libplugin_UCX.so", os.RTLD_NOLOAD)
+        for call in "ucp_config_read", "ucs_config_parser_fill_opts", "ucs_config_parser_set_value":
+            getattr(ucx, call).restype = ctypes.c_int8  # a ucs_status_t
         config = c_void_p()
-        if ucx.ucp_config_read(None, None, byref(config)) & 0xFF:  # this loads UCX's modules
+        if ucx.ucp_config_read(None, None, byref(config)) != _OK:  # this loads UCX's modules
             raise ValueError("a UCX_* variable or ucx.conf has a bad value, which UCX has logged")
         ucx.ucp_config_release(config)
         self._head = _Link.in_dll(ucx, "ucs_config_global_list")
 
     def default(self, name: str) -> str:
-        """Return a setting of the context, as the environment and ucx.conf leave it."""
-        (table,) = (each for each in self._tables() if each.title == _CONTEXT)
+        """Return a setting of the context or of TCP, as the environment and ucx.conf leave it."""
+        title = b"tcp transport" if name.startswith("TCP_") else b"UCP context"
+        (table,) = (each for each in self._tables() if each.title == title)
         value = ctypes.create_string_buffer(_LONGEST_VALUE)
         with self._options(table) as options:
+            field = name.removeprefix("TCP_").encode()
             self._ucx.ucs_config_parser_get_value(
-                options, table.fields, name.encode(), value, c_size_t(len(value))
+                options, table.fields, field, value, c_size_t(len(value))
             )
         return os.fsdecode(value.value)
 
     def problem_with(self, name: str, value: str) -> str | None:
         """Say why an agent's own setting would have no effect, if it would have none."""
-        answers = {}
+        tables = []
         for table in self._tables():
             with self._options(table) as options:
                 status = self._ucx.ucs_config_parser_set_value(
-                    options, table.fields, table.prefix, name.encode(), os.fsencode(value)
+                    options, table.fields, table.prefix, name.encode(), value.encode()
                 )
-            if (status := ctypes.c_int8(status).value) != _NO_SUCH_NAME:
-                answers[table.title] = status
-            if status not in (_OK, _NO_SUCH_NAME):
+            if status == _OK:
+                tables.append(table.title)
+            elif status != _NO_SUCH_NAME:
                 syntax = re.search(r"# syntax: +(.*)", self._manual.get(name, ""))
                 return f"UCX expects {syntax[1] if syntax else 'another value'}"
-        if not answers:
+        if not tables:
             similar = difflib.get_close_matches(name, self._manual, 1)
-            return "UCX has no such setting on this host" + "".join(
-                f". Did you mean {each}?" for each in similar
-            )
-        if not any(map(_PER_AGENT.fullmatch, answers)):
-            return (
-                f"UCX reads that once for the whole process, so set UCX_{name} in the environment"
-            )
+            hint = f". Did you mean {similar[0]}?" if similar else ""
+            return f"UCX has no such setting on this host{hint}"
+        if name != "LOG_LEVEL" and not any(map(_PER_AGENT.fullmatch, tables)):
+            return f"UCX reads that once, as it loads: set UCX_{name} in the environment"
         return None
 
     def transports(self) -> set[str]:
@@ -114,7 +113,7 @@ class Catalog:
     def _options(self, table: _Table) -> Iterator[object]:
         """Yield a scratch copy of a table's values."""
         options = ctypes.create_string_buffer(table.size)
-        if self._ucx.ucs_config_parser_fill_opts(options, byref(table), b"UCX_", 1) & 0xFF:
+        if self._ucx.ucs_config_parser_fill_opts(options, byref(table), b"UCX_", 1) != _OK:
             raise MemoryError
         try:
             yield options

@@ -33,8 +33,7 @@ class Reach(msgspec.Struct, frozen=True, array_like=True):
 
     @property
     def networks(self) -> set[tuple[int, bool]]:
-        """UCX connects two addresses only if they have one IP version, and both or neither is
-        loopback."""
+        """Each address's IP version and whether it is loopback. UCX joins only those alike."""
         return {(each.version, each.is_loopback) for each in map(parse_address, self.addresses)}
 
     def __str__(self) -> str:
@@ -80,12 +79,12 @@ class Home:
 
     def __init__(self, spec: TransportSpec) -> None:
         self._spec, self._settled = spec, spec.loopback
-        self._address: Address = _LOOPBACK
+        self.address: Address = _LOOPBACK
 
     @property
     def versions(self) -> tuple[int, int]:
         """The IP versions, the best first. Peers on 127.0.0.1 and on ::1 meet on the first."""
-        return (4, 6) if self._address.version == 4 or self._address.is_loopback else (6, 4)
+        return (4, 6) if self.address.version == 4 or self.address.is_loopback else (6, 4)
 
     def locate(self) -> None:
         """Resolve the names, unless that has been done. This may block."""
@@ -96,18 +95,18 @@ class Home:
             try:
                 found = _resolve(advertise)
             except socket.gaierror:  # a pod's name may appear only once the pod is ready
-                self._address = wildcard
+                self.address = wildcard
                 return
             if not _means_loopback(advertise):  # many a host gives its own name as 127.0.1.1
                 found = [each for each in found if not each.is_loopback]
             if wildcard.version == 4:
                 found = [each for each in found if each.version == 4] or found
-        own = {address for each in interfaces().values() for address in each.addresses}
-        self._address = min(found, key=lambda each: each not in own, default=wildcard)
+        own = {address for each in interfaces(self.address).values() for address in each.addresses}
+        self.address = min(found, key=lambda each: each not in own, default=wildcard)
         self._settled = True
 
     def interfaces(self, known: dict[str, Interface]) -> list[Interface]:
-        address = self._address
+        address = self.address
         if address.is_loopback:
             return [known["lo"]] if "lo" in known else []
         holders = [each for each in known.values() if address in each.addresses]
@@ -121,7 +120,7 @@ class Home:
         """Find the link of an address that no link has: one behind NAT, or on a dummy device."""
 
         def rank(route: Route) -> tuple[int, ...]:
-            fit = route.destination.prefixlen if self._address in route.destination else -1
+            fit = route.destination.prefixlen if self.address in route.destination else -1
             return fit, route.has_gateway, not known[route.interface].is_bridge, -route.metric
 
         for version in self.versions:
@@ -153,7 +152,7 @@ def choose(home: Home, setting: str, versions: Iterable[int], *, rdma: bool) -> 
         versions: The IP versions that may be used, the best first.
         rdma: Whether the agent may use RDMA.
     """
-    known, listed = interfaces(), listed_in(setting)
+    known, listed = interfaces(home.address), listed_in(setting)
     named = setting != "all" and not setting.startswith("^")
 
     def allowed(name: str) -> bool:
@@ -176,7 +175,7 @@ def choose(home: Home, setting: str, versions: Iterable[int], *, rdma: bool) -> 
     tcp = [each.name for each in links] or ["lo"]
     names = listed if named else [*tcp, *(port.name for port in ports)][:_MOST_DEVICES]
     common = (each for each in versions if all(each in link.usable for link in links))
-    return Devices(names, links, next(common, None), ports)
+    return Devices(names, links, next(common, None) if links else None, ports)
 
 
 def listed_in(setting: str) -> list[str]:

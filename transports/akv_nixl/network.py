@@ -15,6 +15,7 @@ Address = IPv4Address | IPv6Address
 
 _INTERFACES, _RDMA_DEVICES = Path("/sys/class/net"), Path("/sys/class/infiniband")
 _VERBS, _VERBS_NODES = Path("/sys/class/infiniband_verbs"), Path("/dev/infiniband")
+_IP = socket.AF_INET, socket.AF_INET6
 _BROADCAST, _LOOPBACK, _NO_ARP = 0x2, 0x8, 0x80
 
 
@@ -22,7 +23,7 @@ class Interface(NamedTuple):
     """A network interface that has an address.
 
     Attributes:
-        addresses: All of them, with those of its aliases.
+        addresses: With those of its aliases.
         usable: The address that UCX takes for each IP version. No setting chooses another.
         is_link: Packets can leave by it, as they cannot by a loopback or dummy device.
     """
@@ -56,15 +57,19 @@ def parse_address(text: str) -> Address:
     return (isinstance(address, IPv6Address) and address.ipv4_mapped) or address
 
 
-def interfaces() -> dict[str, Interface]:
+def interfaces(holding: Address) -> dict[str, Interface]:
+    """Return those with that address, or with any that is not link-local.
+
+    That leaves out the hundreds that a host may have for its containers.
+    """
     found: dict[str, Interface] = {}
     for label, entries in psutil.net_if_addrs().items():
         name = label.partition(":")[0]  # an alias has a label such as eth0:1
-        for entry in entries:
-            if entry.family in (socket.AF_INET, socket.AF_INET6):
+        for address in (parse_address(each.address) for each in entries if each.family in _IP):
+            if address == holding or not address.is_link_local:
                 with suppress(FileNotFoundError):  # it has just gone
                     interface = found[name] = found.get(name) or _interface(name)
-                    interface.addresses.append(address := parse_address(entry.address))
+                    interface.addresses.append(address)
                     if label == name and not address.is_link_local:
                         interface.usable.setdefault(address.version, address)
     return found

@@ -53,6 +53,11 @@ class UcxSettings:
             if name != "NET_DEVICES" and f"UCX_{name}" not in os.environ
         }
 
+    @property
+    def allow_tcp(self) -> bool:
+        setting = self.get("TLS", "all")
+        return setting.startswith("^") != bool(_listed(setting) & {"tcp", "all"})
+
     def allows(self, transport: str) -> bool:
         """Whether `TLS` allows one of UCX's transports within a host."""
         setting = self.get("TLS", "all")
@@ -97,8 +102,8 @@ class UcxSettings:
         ]
         if problems:
             raise ValueError("; ".join(problems))
-        names = ("TLS",) if self._loopback else ("TLS", "NET_DEVICES")
-        self._from_files = {name: catalog.default(name) for name in names}
+        names = ["TLS", "TCP_PORT_RANGE"] + ["NET_DEVICES"] * (not self._loopback)
+        self._from_files = {name: catalog.default(name) for name in (*names, "TCP_PORT_RANGE")}
 
 
 def _parse(text: str) -> dict[str, str]:

@@ -1,0 +1,220 @@
+"""Which devices an agent gets, as `ss` shows them, and which changes make it outdated."""
+
+import pytest
+
+import akv_nixl
+from akv.backends import TransportSpec
+from akv_nixl import network
+from akv_nixl.library import bindings
+from tests.support.hosts import addresses, dead_end, own_host
+
+LINKS = [
+    *dead_end("eth0", "10.1.0.1/24", "10.1.0.2/24", "fd01::1/64"),
+    "address add 10.1.0.3/24 dev eth0 label eth0:1",
+    *dead_end("eth1", "169.254.7.7/16", "10.2.0.1/24"),
+    *dead_end("only6", "fd03::1/64"),
+    *dead_end("local", "169.254.8.8/16"),
+    *dead_end("port"),
+    "link add name br0 type bridge",
+    "link set port master br0",
+    *addresses("br0", "10.4.0.1/24"),
+    "link add link eth1 name stacked type macvlan",  # on top of another, as a VLAN or a bond is
+    *addresses("stacked", "10.5.0.1/24"),
+    "link add name nowhere type ifb",  # it has the flags of a dummy device, which some kernels lack
+    *addresses("nowhere", "10.6.0.1/32"),
+    "address add 10.7.0.1/32 dev lo",
+    "address add fd07::1/128 dev lo",
+    "route add default via 10.2.0.254",
+    "route add 10.7.0.0/16 via 10.1.0.254",
+    "route add default via fd03::254",
+]
+UP = dict.fromkeys(["eth0", "eth1", "only6", "local", "br0", "stacked"], "up")
+NAMES = """
+127.0.0.1 localhost
+127.0.1.1 itself
+10.1.0.1 four both
+fd01::1 six both
+203.0.113.9 public
+"""
+# `listen`, `advertise`, and the one address on which UCX then listens.
+PLACES = [
+    ("10.1.0.1", None, "10.1.0.1"),
+    ("10.1.0.2", None, "10.1.0.1"),  # UCX takes an interface's first address
+    ("10.1.0.3", None, "10.1.0.1"),
+    ("10.2.0.1", None, "10.2.0.1"),
+    ("10.4.0.1", None, "10.4.0.1"),
+    ("10.5.0.1", None, "10.5.0.1"),
+    ("10.6.0.1", None, "10.2.0.1"),  # no packet leaves by a dummy device
+    ("10.7.0.1", None, "10.1.0.1"),
+    ("10.1.0.1", "public", "10.1.0.1"),
+    ("fd01::1", None, "fd01::1"),
+    ("fd03::1", None, "fd03::1"),
+    ("four", None, "10.1.0.1"),
+    ("six", None, "fd01::1"),
+    ("both", None, "10.1.0.1"),
+    ("itself", None, "127.0.0.1"),
+    ("127.0.0.2", None, "127.0.0.1"),
+    ("::1", None, "127.0.0.1"),
+    ("0.0.0.0", "10.1.0.1", "10.1.0.1"),
+    ("0.0.0.0", "four", "10.1.0.1"),
+    ("0.0.0.0", "six", "fd01::1"),
+    ("0.0.0.0", "public", "10.2.0.1"),
+    ("0.0.0.0", "itself", "10.2.0.1"),
+    ("0.0.0.0", "unknown", "10.2.0.1"),
+    ("0.0.0.0", "localhost", "127.0.0.1"),
+    ("::", "fd01::1", "fd01::1"),
+    ("::", "10.1.0.1", "10.1.0.1"),
+    ("::", "2001:db8::9", "fd03::1"),
+]
+
+
+@pytest.fixture
+async def host():
+    async with own_host() as host:
+        await host.call("ip", lines=LINKS)
+        await host.call("replace", path="/etc/hosts", text=NAMES)
+        await host.call("settle", **UP)
+        yield host
+
+
+async def test_tcp_listens_on_one_interface_which_listen_or_advertise_names(host):
+    found = [
+        (listen, advertise, *await host.call("open", host=listen, advertise=advertise))
+        for listen, advertise, _ in PLACES
+    ]
+    assert found == PLACES
+    assert "local, which has only link-local" in await host.call("open", host="169.254.8.8")
+
+
+async def test_a_name_is_resolved_until_it_is_known_and_then_never_again(host):
+    assert await host.call("open", host="0.0.0.0", advertise="pod") == {"10.2.0.1"}
+    for names in "10.1.0.1 pod", "":
+        await host.call("replace", path="/etc/hosts", text=names)
+        assert await host.call("rotate") == {"10.1.0.1"}
+
+
+async def test_loopback_never_takes_another_address_of_its_device(host):
+    await host.call(
+        "ip", lines=["address flush dev lo to 127.0.0.0/8", "address del 10.7.0.1/32 dev lo"]
+    )
+    assert "would have TCP on fd07::1" in await host.call("open", host="::1")
+    await host.call("ip", lines=["address del fd07::1/128 dev lo"])
+    assert await host.call("open", host="::1") == {"::1"}
+
+
+async def test_interfaces_that_the_user_names_are_kept(host):
+    for devices, expected in [
+        ("eth1", {"10.2.0.1"}),
+        ("eth0,br0", {"10.1.0.1", "10.4.0.1"}),
+        ("eth[0-1]", {"10.1.0.1", "10.2.0.1"}),
+        ("eth1,only6", {"10.2.0.1", "fd03::1"}),
+        ("all", {"10.1.0.1"}),
+        ("^eth1,br0", {"10.1.0.1"}),
+        ("^eth0,stacked,only6", {"10.2.0.1"}),
+    ]:
+        config = f"NET_DEVICES={devices},TLS=tcp"
+        assert await host.call("open", host="10.1.0.1", engine_config=config) == expected
+        await host.call("setenv", UCX_NET_DEVICES=devices)
+        assert await host.call("open", host="10.1.0.1") == expected
+        await host.call("setenv", UCX_NET_DEVICES=None)
+    config = "TCP_AF_PRIO=inet6"
+    assert await host.call("open", host="10.1.0.1", engine_config=config) == {"fd01::1"}
+
+
+async def test_those_of_ucx_conf_are_kept_too_but_never_on_loopback(host, tmp_path):
+    (tmp_path / "ucx.conf").write_text("UCX_NET_DEVICES=eth1,stacked\n")
+    await host.call("setenv", UCX_CONFIG_DIR=str(tmp_path))
+    assert await host.call("open", host="10.1.0.1") == {"10.2.0.1", "10.5.0.1"}
+    assert await host.call("open", host="127.0.0.1") == {"127.0.0.1"}
+
+
+async def test_only_a_change_to_its_own_link_makes_an_agent_outdated(host):
+    await host.call("open", host="10.1.0.1", engine_config="TLS=tcp")
+    elsewhere = [*dead_end("pod", "10.9.0.1/24"), "link set eth1-end down", "link del only6"]
+    await host.call("ip", lines=[*elsewhere, "address add 10.1.0.9/24 dev eth0"])
+    assert not await host.call("outdated")
+
+    await host.call("ip", lines=["link set eth0-end down"])
+    await host.call("settle", eth0="lowerlayerdown")
+    assert not await host.call("outdated")  # a new one would do no better
+    assert await host.call("rotate") == {"127.0.0.1"}  # memory must still come back
+    assert not await host.call("outdated")
+
+    await host.call("ip", lines=["link set eth0-end up"])
+    await host.call("settle", eth0="up")
+    assert await host.call("outdated")
+    assert await host.call("rotate") == {"10.1.0.1"}
+    assert not await host.call("outdated")
+
+
+@pytest.fixture
+def rdma(tmp_path, monkeypatch):
+    """Lay RDMA devices out as the kernel does. Return a function that sets a port's state."""
+    for name in "_RDMA_DEVICES", "_VERBS", "_VERBS_NODES":
+        monkeypatch.setattr(network, name, tmp_path / name)
+
+    def write(path, text):
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_text(f"{text}\n")
+
+    def port(card, number, state="4: ACTIVE", given=True):
+        write(f"_RDMA_DEVICES/mlx5_{card}/ports/{number}/state", state)
+        write(f"_RDMA_DEVICES/mlx5_{card}/ports/{number}/lid", "0x1")
+        write(f"_VERBS/uverbs{card}/ibdev", f"mlx5_{card}")
+        write(f"_VERBS_NODES/{f'uverbs{card}' if given else 'rdma_cm'}", "")
+
+    port(0, 1), port(0, 2), port(1, 1, "1: DOWN"), port(1, 2), port(2, 1, given=False)
+    return port
+
+
+@pytest.fixture
+def opened(monkeypatch):
+    """Open an inlet that has only loopback for TCP. Return it, and the devices that UCX got."""
+    agent, given, inlets = bindings().nixlAgent, [], []
+    create = agent.createBackend
+
+    def spy(self, name, parameters):
+        given.append(parameters["device_list"].rstrip("\0").split(","))
+        return create(self, name, parameters)
+
+    def opened(config="", loopback=False):
+        spec = TransportSpec("test", "cpu", 0, "127.0.0.1", loopback, {"engine_config": config})
+        inlets.append(akv_nixl.create(spec).paths[0].open_inlet([]))
+        return inlets[-1], given[-1]
+
+    monkeypatch.setattr(agent, "createBackend", spy)
+    yield opened
+    for inlet in inlets:
+        inlet.close()
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ("", ["lo", "mlx5_0:1", "mlx5_0:2", "mlx5_1:2"]),
+        ("NET_DEVICES=^mlx5_0", ["lo", "mlx5_1:2"]),
+        ("NET_DEVICES=^mlx5_[0-1]:2", ["lo", "mlx5_0:1"]),
+        ("NET_DEVICES=lo,mlx5_1:2,mlx5_0:2", ["lo", "mlx5_1:2", "mlx5_0:2"]),
+        ("TLS=tcp", ["lo"]),
+    ],
+)
+def test_every_rdma_port_that_can_be_used_is_kept(rdma, opened, config, expected):
+    assert opened(config)[1] == expected
+
+
+def test_loopback_has_no_rdma(rdma, opened):
+    assert opened(loopback=True)[1] == ["lo"]
+
+
+def test_a_host_with_more_ports_than_ucx_takes_still_starts(rdma, opened):
+    for card in range(3, 70):
+        rdma(card, 1)
+    assert len(opened()[1]) == 64
+
+
+def test_only_an_rdma_port_that_it_may_use_makes_an_agent_outdated(rdma, opened):
+    (every, _), (some, _) = opened(), opened("NET_DEVICES=lo,mlx5_0")
+    rdma(1, 1)
+    assert (every.outdated(), some.outdated()) == (True, False)
+    rdma(0, 2, "1: DOWN")
+    assert some.outdated()
