@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from akv.backends.locations import is_directory
 from akv.errors import ConfigError
 from akv.settings import Settings, StoreSettings, converted, problems_with, problems_with_store
 
@@ -21,7 +22,7 @@ _STORE = {each.name: each.type for each in fields(StoreSettings)}
 _OPTIONS: dict[str, Any] = _SETTINGS | {
     **dict.fromkeys(["listen", "advertise", "transport", "key"], str),
     "insecure": bool,
-    "peers": list[str] | dict[str, str],
+    "peers": list[str] | dict[str, str | list[str]],
     "operators": list[str],
     "transport_options": dict[str, str],
     "stores": list,
@@ -37,8 +38,6 @@ _INJECTED = re.compile(
 # A name in lower case is not shown, since it may rather be part of a password.
 _UNEXPANDED = re.compile(r"\$[({](?:([A-Z][A-Z0-9_]*)|[A-Za-z_][\w.]*)(:?[-?+=][^}]{0,99})?[)}]")
 _JSON = re.compile(r"\{|\[(?![0-9A-Fa-f]*:)")  # and not an IPv6 address
-# Any other store is a URL or may be a mistyped one, and so reaches the runtime as it was typed.
-_DIRECTORY = re.compile(r"\.\.?/.*|(?!\s)[^:$]+(?<!\s)")
 
 
 class _Given(NamedTuple):
@@ -49,7 +48,12 @@ class _Given(NamedTuple):
     folder: Path | None = None  # that its paths are relative to
 
 
-def load_options(path: str | os.PathLike[str] | None = None, /, **arguments: Any) -> dict[str, Any]:
+def load_options(
+    path: str | os.PathLike[str] | None = None,
+    own: Mapping[str, Any] | None = None,
+    /,
+    **arguments: Any,
+) -> dict[str, Any]:
     """Return keyword arguments for `Runtime`. Arguments override variables, and those the file.
 
     The names are those of `Runtime`'s options and of the fields of `Settings`, side by side.
@@ -58,28 +62,24 @@ def load_options(path: str | os.PathLike[str] | None = None, /, **arguments: Any
 
     Args:
         path: A TOML file. The default is the one that `AKV_CONFIG` names, if any.
+        own: The names and types of an engine's own options, which `arguments` may then include.
+            They are checked with the others and returned beside them. One whose name ends in
+            `_bytes` is a size, and in `timeout` a duration.
 
     Raises:
         ConfigError: With every problem, and where each comes from.
     """
-    return merge_options(arguments if path is None else arguments | {"config": path})
-
-
-def merge_options(
-    arguments: Mapping[str, Any], origin: str = "the argument {}", **more: Any
-) -> dict[str, Any]:
-    """Do what `load_options` does, for an engine whose arguments include `more` names and types."""
     known = _OPTIONS | {"config": str}
     given = [_Given(name, text, where, known) for name, text, where in _variables()]
     given += [
-        _Given(name, value, origin.format(name), known | more)
-        for name, value in arguments.items()
+        _Given(name, value, f"the argument {name}", {**known, **(own or {})})
+        for name, value in [*arguments.items(), ("config", path)]
         if value is not None
     ]
     values, problems = _read(given)
-    if (path := values.pop("config", None)) is not None:
+    if "config" in values:
         try:
-            from_file, more_problems = _read(_from_file(Path(path)))
+            from_file, more_problems = _read(_from_file(values.pop("config")))
         except ValueError as error:
             from_file, more_problems = {}, [str(error)]
         values, problems = from_file | values, more_problems + problems
@@ -157,13 +157,27 @@ def _value_of(given: _Given) -> Any:
         shown = found[0][:2] + found[1] + found[0][-1] if found[1] else "a variable"
         raise ValueError(f"has {shown}, which was not expanded: define it before it is used")
     value = converted(name, known[name], value)
-    directory = name == "url" and folder and _DIRECTORY.fullmatch(value)
-    return _path(value, folder) if name in ("config", "key") or directory else value
+    if name == "operators" or (name == "peers" and isinstance(value, dict)):
+        return _public_keys(value, folder)
+    try:  # once it has been joined to a folder, a mistyped URL would be a good path
+        is_path = name in ("config", "key") or (name == "url" and is_directory(value))
+    except ValueError as error:
+        raise ValueError(f"is wrong: {error}") from None
+    return _path(value, folder) if is_path else value
+
+
+def _public_keys(keys: Any, folder: Path | None) -> Any:
+    """Each is a public key, or the path of a file of them."""
+    if isinstance(keys, dict):
+        return {peer: _public_keys(each, folder) for peer, each in keys.items()}
+    if isinstance(keys, list):
+        return [_public_keys(each, folder) for each in keys]
+    return keys if keys.lstrip().startswith("akv-public-") else str(_path(keys, folder))
 
 
 def _path(path: str, folder: Path | None) -> Path:
     if not path or "akv-secret-" in path:
-        raise ValueError(f"must be a path, and is {'a secret key' if path else 'empty'}")
+        raise ValueError("has a secret key in place of a path" if path else "has an empty path")
     return (folder or Path()) / os.path.expanduser(path)
 
 

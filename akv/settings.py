@@ -17,7 +17,7 @@ MIN_SLOT_BYTES, MAX_SLOT_BYTES = 4 * KiB, 4 * GiB
 MAX_SLOTS = 1 << 20
 
 Isolation = Literal["off", "when_needed", "always"]
-Seconds = Annotated[float, Meta(le=sys.float_info.max)]
+_Seconds = Annotated[float, Meta(le=sys.float_info.max)]
 _Natural = Annotated[int, Meta(ge=0)]
 _Positive = Annotated[int, Meta(ge=1)]
 
@@ -73,10 +73,10 @@ class Settings:
     max_unmatched: _Positive = 65536
     max_peers: _Positive = 1024
     remembered_tickets: _Positive = 4096
-    peer_timeout: Annotated[Seconds, Meta(ge=0.1)] = 30.0
-    fence_timeout: Annotated[Seconds, Meta(ge=0.01)] = 1.0
-    rotation_timeout: Annotated[Seconds, Meta(ge=0.01)] = 2.0
-    drain_timeout: Annotated[Seconds, Meta(ge=0)] = 10.0
+    peer_timeout: Annotated[_Seconds, Meta(ge=0.1)] = 30.0
+    fence_timeout: Annotated[_Seconds, Meta(ge=0.01)] = 1.0
+    rotation_timeout: Annotated[_Seconds, Meta(ge=0.01)] = 2.0
+    drain_timeout: Annotated[_Seconds, Meta(ge=0)] = 10.0
     checksum: bool = False
 
     def __post_init__(self) -> None:
@@ -102,7 +102,7 @@ class StoreSettings:
     _: KW_ONLY
     fetch: bool = True
     publish: bool = True
-    timeout: Annotated[Seconds, Meta(ge=0.001)] = 5.0
+    timeout: Annotated[_Seconds, Meta(ge=0.001)] = 5.0
     staging_bytes: _Positive = 32 * MiB
     lease_bytes: _Positive = 16 * GiB
     options: Mapping[str, str] = field(default_factory=dict, repr=False)
@@ -153,10 +153,9 @@ def _in_words(kind: inspect.Type) -> str | None:
     match kind:
         case inspect.UnionType(types=(first, _)):
             return _in_words(first)
-        case inspect.IntType(ge=least):
-            return f"an integer of at least {least}"
-        case inspect.FloatType(ge=least):
-            return f"a number of at least {least:g}"
+        case inspect.IntType(ge=least) | inspect.FloatType(ge=least):
+            noun = "an integer" if isinstance(kind, inspect.IntType) else "a number"
+            return noun if least is None else f"{noun} of at least {least:g}"
         case inspect.BoolType():
             return "true or false"
         case inspect.LiteralType(values=choices):

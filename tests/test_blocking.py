@@ -143,14 +143,15 @@ def test_a_lookup_refuses_bad_arguments(tmp_path):
 
 
 def test_the_vllm_connector_uses_only_the_public_api():
-    package, used = "akv.integrations.vllm", set()
-    for path in (Path(akv.__file__).parent / "integrations/vllm").glob("*.py"):
+    packages, used = ("akv.integrations.vllm", "akv.integrations.checkpoint"), set()
+    folder = Path(akv.__file__).parent / "integrations"
+    for path in *folder.glob("vllm/*.py"), folder / "checkpoint.py":
         for node in ast.walk(ast.parse(path.read_text())):
             match node:
                 case ast.Attribute(ast.Name("akv"), name):
                     used.add(name)
                 case ast.ImportFrom(str(module)) if module.partition(".")[0] == "akv":
-                    assert module.startswith(package), path
+                    assert module.startswith(packages), path
                 case ast.Import(names):
                     assert not any(each.name.startswith("akv.") for each in names), path
     assert "BlockingRuntime" in used

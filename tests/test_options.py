@@ -232,13 +232,25 @@ def test_a_garbled_list_of_stores_names_no_directory(load, text, cause):
     assert "s3cr" not in message
 
 
-def test_only_what_is_plainly_a_path_is_relative_to_the_file(file):
-    mistakes = ["localhost:6379", "redis:/kv", "$STORE", " near", "near "]
-    file.write_text(f"key = '10:00.key'\nstores = {['near', './a:b', '~/kv', *mistakes]}")
-    options = akv.load_options(file)
-    assert options["key"] == file.parent / "10:00.key"
-    paths = [file.parent / "near", file.parent / "a:b", Path.home() / "kv"]
-    assert [store.url for store in options["stores"]] == paths + mistakes
+def test_paths_are_relative_to_the_file(file):
+    file.write_text(
+        "key = '10:00.key'\n"
+        "stores = ['near', './a:b', '~/kv', 'redis://kv']\n"
+        "peers = { a = 'a.pub', b = ['akv-public-0', 'b.pub'] }\n"
+        "operators = ['akv-public-1', '/etc/operators']\n"
+    )
+    options, folder = akv.load_options(file), file.parent
+    assert options["key"] == folder / "10:00.key"
+    paths = [folder / "near", folder / "a:b", Path.home() / "kv"]
+    assert [store.url for store in options["stores"]] == [*paths, "redis://kv"]
+    assert options["peers"] == {"a": f"{folder}/a.pub", "b": ["akv-public-0", f"{folder}/b.pub"]}
+    assert options["operators"] == ["akv-public-1", "/etc/operators"]
+
+
+@pytest.mark.parametrize("mistake", ["localhost:6379", "10.0.0.7", "redis:/kv", "$STORE", " near"])
+def test_a_mistyped_store_does_not_become_a_path_beside_the_file(file, mistake):
+    file.write_text(f"stores = ['{mistake}']")
+    assert refusal(akv.load_options, file).startswith(f"'stores' in '{file}' has a store whose")
 
 
 def test_a_backends_options_become_strings_or_are_reported(file):
@@ -258,6 +270,14 @@ def test_one_bad_store_or_file_does_not_hide_another_problem(tmp_path):
     stores = [{"timeout": 1}, {"url": "a", "fetch": False, "publish": False}]
     key = "akv-secret-" + "5" * 64
     message = refusal(akv.load_options, tmp_path / "absent.toml", stores=stores, key=key)
-    for words in "No such file", "'url' must be", "neither fetch nor publish", "is a secret key":
+    for words in "No such file", "'url' must be", "neither fetch nor publish", "a secret key":
         assert words in message
     assert "5555" not in message.replace(str(tmp_path), "")
+
+
+def test_an_engines_own_options_are_checked_with_the_others():
+    own = {"claim_timeout": float}
+    assert akv.load_options(None, own, claim_timeout="2m")["claim_timeout"] == 120
+    message = refusal(akv.load_options, None, own, claim_timout=1, max_peers=0)
+    assert "did you mean 'claim_timeout'?; the argument max_peers must" in message
+    assert "claim_timeout must be a" in refusal(akv.load_options, None, own, claim_timeout=[])

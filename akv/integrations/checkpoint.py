@@ -12,7 +12,7 @@ from typing import NamedTuple
 from filelock import FileLock
 from xxhash import xxh3_128
 
-from akv.errors import ConfigError
+import akv
 
 _WEIGHTS = re.compile(r"\.(safetensors|bin|pth?|gguf|tensors)$")
 # What decides how weights are read and applied, and is not part of a model's config.
@@ -48,7 +48,7 @@ def digest_of(checkpoint: Path, cache: Path) -> str:
     try:
         digests = [(name, _remembered(file, cache)) for name, file in _files_of(checkpoint)]
     except OSError as error:
-        raise ConfigError(f"cannot hash the checkpoint {str(checkpoint)!r}: {error}") from None
+        raise akv.ConfigError(f"cannot hash the checkpoint {str(checkpoint)!r}: {error}") from None
     return xxh3_128(ascii(digests).encode()).hexdigest() if digests else ""
 
 
@@ -96,7 +96,9 @@ def _hashed(file: Path, stamp: _Stamp) -> str:
         segments = pool.map(partial(_segment, file), range(0, stamp.size, _SEGMENT_BYTES))
         digest = xxh3_128(b"".join(segments)).hexdigest()
     if _stamp_of(file) != stamp:
-        raise ConfigError(f"{str(file)!r} changed while it was read: start again when it is whole")
+        raise akv.ConfigError(
+            f"{str(file)!r} changed while it was read: start again when it is whole"
+        )
     return digest
 
 

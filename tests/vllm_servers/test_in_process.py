@@ -219,9 +219,9 @@ def test_options():
         options(claim_timout=1, load_timeout=0, adapters={"sql": "$(SQL)"}, max_peers=0, config=5)
     for words in (
         "is not an option: did you mean 'claim_timeout'",
-        "'load_timeout' in kv_connector_extra_config must be",
-        "'adapters' in kv_connector_extra_config has $(SQL)",
-        "'max_peers' in",
-        "'config' in",
+        "the argument load_timeout must be",
+        "the argument adapters has $(SQL)",
+        "the argument max_peers",
+        "the argument config",
     ):
         assert words in str(raised.value)

@@ -1,13 +1,13 @@
 """Reading `kv_connector_extra_config`."""
 
+import sys
 from typing import Annotated, Any
 
 import msgspec
 
-from akv.options import merge_options
-from akv.settings import Seconds
+import akv
 
-_Timeout = Annotated[Seconds, msgspec.Meta(ge=0.001)]
+_Seconds = Annotated[float, msgspec.Meta(ge=0.001, le=sys.float_info.max)]
 _Version = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
 
 
@@ -15,9 +15,9 @@ class Options(msgspec.Struct, frozen=True):
     """The connector's own options, and the runtime's keyword arguments."""
 
     runtime: dict[str, Any]
-    claim_timeout: _Timeout = 60.0
-    queue_timeout: _Timeout = 600.0
-    load_timeout: _Timeout = 30.0
+    claim_timeout: _Seconds = 60.0
+    queue_timeout: _Seconds = 600.0
+    load_timeout: _Seconds = 30.0
     adapters: dict[str, _Version] = {}
 
     @property
@@ -27,6 +27,6 @@ class Options(msgspec.Struct, frozen=True):
 
 def options_of(config: Any) -> Options:
     own = {each.name: each.type for each in msgspec.structs.fields(Options)[1:]}
-    given = config.kv_transfer_config.kv_connector_extra_config
-    runtime = merge_options(given, "{!r} in kv_connector_extra_config", **own)
+    given = dict(config.kv_transfer_config.kv_connector_extra_config)
+    runtime = akv.load_options(given.pop("config", None), own, **given)
     return Options(runtime, **{name: runtime.pop(name) for name in own if name in runtime})
