@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -57,14 +58,15 @@ def tier_of(given: object) -> Tier:
     scheme, url, name = locate(settings)
     try:
         factory = factory_of(STORE_ENTRY_POINTS, scheme, "store")
-        store: Store = factory(StoreSpec(url, float(settings.timeout), dict(settings.options)))
+        build = partial(factory, StoreSpec(url, float(settings.timeout), dict(settings.options)))
+        store: Store = build()
     except (ValueError, ImportError) as error:
         raise ValueError(f"store {name!r}: {error}") from None
     if SLOT_MEMORY not in store.memory:
         raise ValueError(
             f"store {name!r} takes {list(store.memory)} memory, and slots are on the host"
         )
-    return Tier(store, settings, name)
+    return Tier(store, settings, name, build)
 
 
 def routes_of(transport: str, memory: str, tiers: Sequence[Tier]) -> Routes:

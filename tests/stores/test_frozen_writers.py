@@ -16,7 +16,7 @@ import pytest
 from akv.backends import StoreSpec
 from akv.conformance.lending import new_names
 from akv_stores import directory
-from akv_stores.directory import ledger
+from akv_stores.directory import claims, ledger
 from akv_stores.directory.count import SharedCount
 from tests.support.forks import forks, preload
 from tests.support.servers import PATIENT
@@ -47,14 +47,15 @@ def counted(path):
 
 
 def left_by_an_older_release(path):
-    """A full store with no count but `ledger`, and the claim of a writer that was killed."""
+    """A full store with no count but `ledger`, and the claim of a writer that was killed since."""
     (entries := path / "akv-store/entries").mkdir(parents=True)
     for age, name in enumerate(OLD):
         (entries / name).write_bytes(VALUE)
         os.utime(entries / name, (age, age))
     (path / "akv-store/ledger").write_text(f"{ROOM * len(VALUE):020}\n")
-    (claim := path / f"akv-store/pending/{'0' * 32}-4096").mkdir(parents=True)
+    (claim := path / f"akv-store/pending/{claims._MARK:0<32}-4096").mkdir(parents=True)
     (claim / "lock").touch()
+    (claim / "partial").touch()
     return path
 
 
@@ -136,9 +137,9 @@ async def test_frozen_writers_take_at_most_half_of_the_room(tmp_path):
     store, frozen = create(tmp_path, 16), ledger.Ledger(str(tmp_path), 16 * len(VALUE))
     await fill(store, 16)
     with ExitStack() as stack:
-        claims = [stack.enter_context(frozen.room_for(len(VALUE))) for _ in range(20)]
+        held = [stack.enter_context(frozen.room_for(len(VALUE))) for _ in range(20)]
         assert await store.has(await fill(store, 10)) == [False] * 2 + [True] * 8
-        for claim, name in zip(claims, new_names(20), strict=True):
+        for claim, name in zip(held, new_names(20), strict=True):
             Path(claim, name).write_bytes(VALUE)  # noqa: ASYNC240
             frozen.commit(claim, {name: len(VALUE)})
             assert values(tmp_path, "entries") <= 16
@@ -167,7 +168,10 @@ async def test_an_older_release_is_not_waited_for_and_each_learns_of_the_others_
     path, store = left_by_an_older_release(tmp_path), create(tmp_path, 8)
     with (theirs := path / "akv-store/ledger").open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
+        (unlocked := path / f"akv-store/pending/{'1' * 32}-4096").mkdir()
         await fill(store, 1)
+    assert list(unlocked.parent.rglob("*")) == [unlocked]
+    os.utime(unlocked, (0, 0))
     assert await store.has(OLD) == [True] * ROOM
     assert not theirs.read_text(), "it scans when its count is empty"
     for name in new_names(3):
@@ -175,4 +179,5 @@ async def test_an_older_release_is_not_waited_for_and_each_learns_of_the_others_
     theirs.write_text(f"{8 * len(VALUE):020}\n")
     await fill(store, 2)
     assert (values(path), await store.has(OLD)) == (8, [False, False, True, True])
+    assert not unlocked.exists()
     await store.close()

@@ -4,6 +4,7 @@ import asyncio
 import errno
 import itertools
 import os
+import resource
 import socket
 import sys
 import threading
@@ -18,7 +19,10 @@ from akv.conformance.lending import lend, new_names
 from akv_stores.directory import listing
 from tests.stores.test_frozen_writers import ROOM, counted, create, fill, values
 from tests.support import servers
+from tests.support.forks import preload, run_forked
 from tests.support.servers import HOST, PATIENT
+
+preload(__name__)
 
 redis_server, s3_server = servers.redis_server, servers.s3_server
 
@@ -31,19 +35,20 @@ def spec(request, tmp_path):
 
 
 async def test_a_burst_may_take_longer_than_the_timeout(spec, monkeypatch):
-    """The loop's clock moves only with the answers, and so passes the timeout twice."""
+    """The loop's clock moves only with the answers, which come one at a time."""
     loop, answers = asyncio.get_running_loop(), []
     now = loop.time()
+    monkeypatch.setattr(asyncio, "Semaphore", lambda _, kind=asyncio.Semaphore: kind(1))
 
     async def ask():
         answers.append(await lent.store.has(names))
 
-    async with lend(replace(spec, timeout=200)) as lent:
+    async with lend(replace(spec, timeout=10)) as lent:
         await lent.write(names := new_names(1), [b"value"])
         with monkeypatch.context() as patch:
             patch.setattr(loop, "time", lambda: now + len(answers))
-            await asyncio.gather(*(ask() for _ in range(400)), return_exceptions=True)
-    assert answers == [[True]] * 400
+            await asyncio.gather(*(ask() for _ in range(30)), return_exceptions=True)
+    assert answers == [[True]] * 30
 
 
 def test_a_lookup_in_a_directory_does_not_release_the_gil_for_each_name(tmp_path, monkeypatch):
@@ -94,6 +99,25 @@ async def test_a_shortage_from_any_step_of_a_write_on_loses_no_room(tmp_path, mo
     assert step > 10
 
 
+def write_with_no_descriptor_and_again(spec):
+    async def write():
+        async with lend(spec) as lent:
+            usual = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (3, usual[1]))
+            writes = (fill(lent.store, 1) for _ in range(2))  # Redis has one connection already
+            ends = await asyncio.gather(*writes, return_exceptions=True)
+            resource.setrlimit(resource.RLIMIT_NOFILE, usual)
+            assert ends[1].errno == errno.EMFILE, ends
+            assert await lent.has(await fill(lent.store, 1)) == [True]
+
+    asyncio.run(write())
+
+
+def test_a_first_call_that_finds_no_descriptor_is_the_only_one_to_fail(spec):
+    done = run_forked(write_with_no_descriptor_and_again, spec)
+    assert done.returncode == 0, done.stderr
+
+
 def no_thread(self):
     raise RuntimeError("can't start new thread")
 
@@ -130,7 +154,7 @@ async def test_a_moment_without_memory_fails_one_write(spec):
         __bytes__ = __len__
 
     async with lend(spec) as lent:
-        with pytest.raises(OSError, match=r"(?i)memory"):
+        with pytest.raises(OSError, match=f"Errno {errno.ENOMEM}"):
             await lent.store.write(names := new_names(1), [TooLarge()])
         await lent.write(names, [b"value"])
         assert await lent.holds(names, [b"value"])

@@ -98,4 +98,5 @@ def test_urls_keep_their_odd_passwords_and_take_sizes_and_durations():
         "file:///caf%C3%A9B%20?max_bytes=128Mi": "file:///caf%C3%A9B%20",
     }.items():
         assert tier_of(url).name == name
-    assert tier_of("file:///cache?max_bytes=128Mi").store.capacity(1 << 20) == 128
+    stores = [tier_of(f"file:///cache?max_bytes={size}").store for size in ("128Mi", 128 << 20)]
+    assert stores[0].capacity(4096) == stores[1].capacity(4096)

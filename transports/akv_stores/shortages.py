@@ -4,6 +4,13 @@ import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_SHORTAGES = errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EAGAIN
+
+
+def client_error(message: str, number: int | None) -> OSError:
+    """Keep the `errno` behind a client's failure if it shows that the server is not to blame."""
+    return OSError(number, message) if number in _SHORTAGES else OSError(message)
+
 
 @contextmanager
 def shortage_as_os_error() -> Iterator[None]:

@@ -15,11 +15,13 @@ import torch
 import zmq
 
 import akv
+from akv.backends import TransportSpec
 from akv.cache.reservation import numa_nodes
 from akv.cli.children import ChildError, spawn, together
 from akv.cli.doctor import stores
 from akv.cli.doctor.finding import Finding
 from akv.cli.terminal import print_json, printable, progress
+from akv_nixl.settings import UcxSettings
 
 RDMA_DEVICES = Path("/sys/class/infiniband")
 
@@ -199,13 +201,13 @@ async def _between_hosts(ports: list[str], transport: str, options: dict[str, st
     if transport != "nixl":
         detail = f"the {transport} transport does not use this host's RDMA"
         return Finding(check, "warning", detail, 'set transport = "nixl" on every worker')
-    configured = re.search(r"(?:^|,)TLS=([^,]*)", options.get("engine_config", ""))
-    allowed = os.environ.get("UCX_TLS") or (configured[1] if configured else "all")
+    ucx = UcxSettings(TransportSpec("akv-doctor", "cpu", 0, "", loopback=False, options=options))
+    allowed = ucx.get("TLS", "") or "all"
     if allowed == "all" or allowed.startswith("^"):
         transports = "^sm,self" + allowed.removeprefix("all").replace("^", ",")
     else:
         transports = ",".join(name for name in allowed.split(",") if name not in _SHARED_MEMORY)
-    devices = os.environ.get("UCX_NET_DEVICES") or ",".join([*ports, "lo"])
+    devices = ucx.get("NET_DEVICES", "") or ",".join([*ports, "lo"])
     remedy = (
         "install rdma-core, give containers /dev/infiniband and IPC_LOCK, raise `ulimit -l`, and "
         "leave rc in UCX_TLS and the devices in UCX_NET_DEVICES"

@@ -9,10 +9,13 @@ import os
 import re
 import secrets
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 _CLAIM = re.compile(r"[0-9a-f]{32}-([0-9]+)")
+_MARK = "cafe0002"  # starts the token of a writer that tries again if it loses its claim
+_GRACE = 60.0
 
 
 @contextmanager
@@ -31,7 +34,7 @@ def claiming(folder: str, size: int) -> Iterator[str]:
     Raises:
         FileNotFoundError: Another process took it for a dead one before it was locked.
     """
-    os.mkdir(path := f"{folder}/{secrets.token_hex(16)}-{size}", 0o700)
+    os.mkdir(path := f"{folder}/{_MARK}{secrets.token_hex(12)}-{size}", 0o700)
     try:
         with _locking(path) as ours:
             if not ours:
@@ -46,12 +49,22 @@ def claimed(folder: str, but: str | None) -> int:
     total = 0
     for name in os.listdir(folder):
         if (match := _CLAIM.fullmatch(name)) and (path := f"{folder}/{name}") != but:
-            with suppress(FileNotFoundError, NotADirectoryError), _locking(path) as dead:
-                if dead:
-                    _remove(path)
-                else:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                if (name.startswith(_MARK) or not _just_made(path)) and _survives(path):
                     total += int(match[1])
     return total
+
+
+def _just_made(path: str) -> bool:
+    """An older release fails its write if it loses a claim that it has yet to lock."""
+    return set(os.listdir(path)) <= {"lock"} and time.time() - os.path.getmtime(path) < _GRACE
+
+
+def _survives(path: str) -> bool:
+    with _locking(path) as dead:
+        if dead:
+            _remove(path)
+    return not dead
 
 
 @contextmanager

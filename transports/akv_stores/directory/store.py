@@ -46,7 +46,9 @@ class DirectoryStore:
         return self._cached is not None
 
     def capacity(self, size: int) -> int:
-        return self._limit // charge(size)
+        """Leave some over, as a value counts twice for a moment while it is moved into place."""
+        most = self._limit // charge(size)
+        return most - 2 * most // PORTIONS
 
     async def start(self, regions: list[Region]) -> None:
         with suppress(TimeoutError):  # a mount whose server is down

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from redis import exceptions
 from redis.asyncio import Connection, SSLConnection
 
-from akv_stores.shortages import shortage_as_os_error
+from akv_stores.shortages import client_error, shortage_as_os_error
 from akv_stores.turns import Turns
 
 T = TypeVar("T")
@@ -65,7 +65,8 @@ class Pool:
             reason = str(error)
             if password := self._server.get("password"):
                 reason = reason.replace(password, "***")
-            raise OSError(f"Redis failed with {type(error).__name__}: {reason}") from error
+            message = f"Redis failed with {type(error).__name__}: {reason}"
+            raise client_error(message, getattr(error.__context__, "errno", None)) from error
 
     async def close(self) -> None:
         while self._idle:

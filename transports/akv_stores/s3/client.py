@@ -1,5 +1,6 @@
 """obstore, set up to give up in time and to fail only with `OSError`."""
 
+import errno
 import os
 import re
 from collections.abc import Awaitable, Callable, Mapping
@@ -7,9 +8,9 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from obstore.exceptions import BaseError, UnknownConfigurationKeyError
-from obstore.store import S3Store
+from obstore.store import MemoryStore, S3Store
 
-from akv_stores.shortages import shortage_as_os_error
+from akv_stores.shortages import client_error, shortage_as_os_error
 from akv_stores.turns import Turns
 
 T = TypeVar("T")
@@ -32,6 +33,7 @@ _SECRET = re.compile(r"secret|token$|key_base64|proxy_url", re.IGNORECASE)
 _ENDPOINT = re.compile(
     r"https?://([\w.-]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?(/[\w./~%-]*)?", re.ASCII
 )
+_ERRNO = re.compile(r"\bOs \{\s*code: ([0-9]+)")  # as Rust prints one
 _PAUSE = timedelta(milliseconds=50)
 
 
@@ -80,6 +82,13 @@ class Client:
                 f"the store's URL or options are wrong: {self._reason(error)}"
             ) from None
 
+    async def start(self) -> None:
+        """Have obstore start its threads now, with a request that goes nowhere.
+
+        If they cannot start at the first attempt, obstore fails for the life of the process.
+        """
+        await self.each(self.turns(1), 1, lambda _: MemoryStore().put_async("start", b""))
+
     def turns(self, requests: int) -> Turns:
         return Turns(requests, self._timeout)
 
@@ -93,7 +102,9 @@ class Client:
         except BaseExceptionGroup as failures:
             if isinstance(first := failures.exceptions[0], TimeoutError):
                 raise TimeoutError(f"S3 did not answer within {self._timeout:g} s") from None
-            raise OSError(f"S3 failed: {self._reason(first) or repr(first)}") from None
+            found = _ERRNO.search(str(first))
+            number = errno.ENOMEM if isinstance(first, MemoryError) else found and int(found[1])
+            raise client_error(f"S3 failed: {self._reason(first) or repr(first)}", number) from None
 
     def close(self) -> None:
         del self.bucket  # obstore closes its connections when it is freed

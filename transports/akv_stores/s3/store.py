@@ -1,6 +1,7 @@
 """The S3 store's calls. obstore's threads never see a buffer, as they may outlast a call."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 from obstore.exceptions import GenericError, NotFoundError
 
@@ -23,7 +24,8 @@ class S3Store:
         self._reads, self._writes = client.turns(_TRANSFERS), client.turns(_TRANSFERS)
 
     async def start(self, regions: list[Region]) -> None:
-        pass
+        with suppress(TimeoutError):
+            await self._client.start()
 
     async def has(self, names: Sequence[str]) -> list[bool]:
         sizes = await self._client.each(self._lookups, len(names), lambda i: self._size(names[i]))
