@@ -10,6 +10,7 @@ on a path that is not `shared` may do so for some milliseconds.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
@@ -200,11 +201,15 @@ class Transport(NamedTuple):
         memory: The kind of memory that they reach, which is the cache's or "cpu". Their slots are
             there. If the cache is not, everything goes through the slots.
         shared_slots: Whether peers on one host should try akv's shared slots before these.
+        reserve: Takes what gateways share and might not get later, when the process is short of
+            threads or descriptors. It is entered at the start, and left after the last gateway has
+            closed. Both may block. Gateways must open without it too.
     """
 
     paths: Sequence[Path]
     memory: str
     shared_slots: bool
+    reserve: Callable[[], AbstractContextManager[object]] = nullcontext
 
 
 class TransportFactory(Protocol):

@@ -155,9 +155,11 @@ class Gateways(Generic[A]):
 
     def close_retired(self) -> None:
         for gateway in list(self._retiring):
-            if (successor := self._current.get(gateway.path.name)) and not successor.usable:
-                continue  # that first, so that memory in doubt stays registered
-            if gateway.stalled or all(access.overdue for access in gateway.accesses):
+            # Its successor goes first, so that memory in doubt stays registered. But that may be
+            # waiting for the very port or memory that closing this one frees.
+            successor = self._current.get(gateway.path.name)
+            replaced = successor is None or successor.usable
+            if gateway.stalled or (replaced and all(each.overdue for each in gateway.accesses)):
                 gateway.machine.move(GatewayState.CLOSING)
                 del self._retiring[gateway]
                 self._context.timers.cancel(gateway.deadline)

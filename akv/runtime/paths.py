@@ -1,6 +1,7 @@
 """A runtime's paths, with the slots of each, and the copy engines that serve them."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 
 from akv.backends import Inlet, Outlet, Path, Region, Revocation, Transport
@@ -43,6 +44,7 @@ class Paths:
     def __init__(self, transport: Transport, cache: Cache, settings: Settings) -> None:
         device, on_host = cache.device, cache.device.type == "cpu"
         self.slot_bytes, self.send_slots, spare = staging_of(settings, on_host=on_host)
+        self._reserve, self._taken = transport.reserve, ExitStack()
         self.all: list[Path] = []
         self.profiles: list[PathProfile] = []
         self.pages: list[Region] = []
@@ -50,6 +52,7 @@ class Paths:
         where = device if transport.memory == device.type else HOST
         self._copier = copier_for(device, where)
         self._sending = SlotMemory(self.send_slots, self.slot_bytes, where, device)
+        self._taken.callback(self._sending.free)
         self._receiving: dict[str, SlotMemory | ExportedSlots] = {}
         if transport.shared_slots and on_host and (count := min(self.send_slots, MOST_SLOTS)):
             self._add(shared_slots(count * self.slot_bytes), False, count, None)
@@ -60,6 +63,7 @@ class Paths:
             count = self.send_slots + (0 if exported else spare)
             kind = ExportedSlots if exported and where.type != "cpu" else SlotMemory
             self._receiving[path.name] = slots = kind(count, self.slot_bytes, where, device)
+            self._taken.callback(slots.free)
             self._add(path, not exported and reaches_pages(transport, cache), count, slots.address)
         self._by_name = {each[0].name: each for each in zip(self.all, self.profiles, strict=True)}
 
@@ -68,14 +72,17 @@ class Paths:
 
         Memory is registered only once a peer needs it, and only for that direction. This blocks.
         """
+        self._taken.enter_context(self._reserve())
         for path in self.all:
             if path.shared:
                 path.open_inlet([]).close()
 
     def free(self) -> None:
-        """Give the slots back, once every gateway has gone. This may block."""
-        for slots in self._sending, *self._receiving.values():
-            slots.free()
+        """Give back the slots and the transport's reserve, once every gateway has gone.
+
+        This may block, and may be called again.
+        """
+        self._taken.close()
 
     def is_mapped(self, name: str) -> bool:
         return self._by_name[name][1].address is None

@@ -81,7 +81,7 @@ class Agent:
         return Card(self._name, metadata, self._place, _PROBE.ctypes.data, self._backend.reach)
 
     def outdated(self) -> bool:
-        deaf = self._listeners.prune() < len(self._backend.reach.addresses)
+        deaf = self._listeners.prune() < len(self._backend.listens_on)
         return deaf or self._backend.outdated()
 
     def progress(self) -> None:

@@ -59,6 +59,7 @@ class NixlWriter:
         self._outlet, self._agent, self._socket, self._card = outlet, outlet.agent, socket, card
         self._writes: deque[tuple[int, bool, bytes]] = deque()  # handle, done already, signal
         self._unflushed = 0  # writes that are done, and whose signals have not left
+        self._probed = False
 
     @property
     def stage_below(self) -> int:
@@ -91,11 +92,13 @@ class NixlWriter:
     def poll(self) -> int:
         """Check only the oldest write. Later ones seldom finish first, and signals keep order."""
         self._outlet.busy.discard(self)  # for good, if this raises
+        if not self._probed:  # a receiver that has closed the socket will never answer the probe
+            self._socket.receive()
         while self._writes and (self._writes[0][1] or self._agent.check(self._writes[0][0])):
             handle, _, signal = self._writes.popleft()
             self._agent.release(handle)
             self._socket.send((BUSY if self._writes else IDLE) + signal)
-            self._unflushed += 1
+            self._unflushed, self._probed = self._unflushed + 1, True
             self._outlet.pace.quicken()
         done = self._unflushed if self._socket.flush() else 0
         self._unflushed -= done

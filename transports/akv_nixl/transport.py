@@ -7,6 +7,7 @@ from akv_nixl.agent import SEGMENTS, Agent
 from akv_nixl.inlet import NixlInlet
 from akv_nixl.outlet import NixlOutlet
 from akv_nixl.outlets import Outlets
+from akv_nixl.ucs import event_thread
 from akv_nixl.ucx import Backend, Ucx
 
 # UCX's `cma` names its target by process id, so a late write can land in a stranger. Neither value
@@ -43,7 +44,7 @@ def create(spec: TransportSpec) -> Transport:
     if spec.memory == "cuda" and ucx.settings.allows("cuda_ipc"):
         paths.insert(0, path("cuda-ipc", Revocation.WITH_WRITER, _CUDA_IPC_TOO))
     shares_memory = any(ucx.settings.allows(each) for each in ("posix", "sysv", "cma"))
-    return Transport(paths, spec.memory, shares_memory)
+    return Transport(paths, spec.memory, shares_memory, event_thread)
 
 
 def _check(spec: TransportSpec) -> None:

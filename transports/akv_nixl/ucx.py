@@ -6,6 +6,7 @@ from typing import Any
 from akv.backends import TransportSpec
 from akv_nixl.catalog import Catalog
 from akv_nixl.devices import Devices, Home, Reach, choose
+from akv_nixl.listeners import require_free_port
 from akv_nixl.settings import UcxSettings
 
 _FAMILIES = {4: "inet", 6: "inet6"}
@@ -47,6 +48,10 @@ class Backend:
     def reach(self) -> Reach:
         return self._devices.reach
 
+    @property
+    def listens_on(self) -> tuple[str, ...]:
+        return self.reach.addresses if self.ucx.settings.allow_tcp else ()
+
     def create(self, agent: Any) -> None:
         self.ucx.prepare(agent)
         self._devices = devices = self._choose()
@@ -62,6 +67,7 @@ class Backend:
         # it, which the NUL hides from UCX.
         names = ",".join(devices.names)
         config = ",".join(f"{name}={value}" for name, value in settings.items())
+        require_free_port(self.listens_on, self.ucx.settings.get("TCP_PORT_RANGE", "0"))
         try:
             agent.createBackend("UCX", {"device_list": f"{names}\0", "engine_config": config})
         except Exception as error:
@@ -79,6 +85,8 @@ class Backend:
         ours = self.reach
         if self.ucx.loopback or (ours.rdma and theirs.rdma) or ours.networks & theirs.networks:
             return None
+        if self._choose().reach.networks & theirs.networks:
+            return None  # this one is outdated, and a rotation will replace it
         others = (Backend(self.ucx, self.shm_devices, each) for each in sorted(theirs.networks))
         return next(
             (each for each in others if each.network in each._choose().reach.networks), None
@@ -87,7 +95,8 @@ class Backend:
     def explain(self, theirs: Reach) -> str:
         return (
             f"NIXL has {self.reach} here, and {theirs} at the receiver. Give both workers a "
-            '`listen` on one network, or pass transport="tcp" on every worker'
+            "`listen` on one network, name the interfaces that join them in UCX_NET_DEVICES, or "
+            'pass transport="tcp" on every worker'
         )
 
     def _choose(self) -> Devices:

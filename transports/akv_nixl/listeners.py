@@ -1,0 +1,125 @@
+"""An agent's TCP listeners, which UCX does not look after when descriptors or ports are short.
+
+When `accept` fails, UCX closes the listener for good. It also leaves the listener's handler behind,
+and then refuses to give that descriptor's number to any other agent in the process.
+"""
+
+import ctypes
+import errno
+import re
+import socket
+import struct
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+from akv.backends.calls import brief
+from akv_nixl.ucs import remove_handler, spare_descriptors
+
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+_FOR_AN_AGENT, _FOR_A_CARD = 16, 8  # descriptors, with room to spare
+_MOST_SKIPPED = 8
+
+
+class Listeners:
+    _opening = threading.Lock()  # so that a new listener is one agent's for certain
+    _failures = 0
+
+    def __init__(self) -> None:
+        self._names: dict[int, bytes] = {}  # socket addresses, by descriptor
+
+    def open(self, start_ucx: Callable[[], bytes]) -> None:
+        """Call `start_ucx`, which returns the agent's metadata, and find what that has opened.
+
+        Short of descriptors, UCX may leave devices out and say nothing. So this raises `OSError`
+        unless some are free both before and after.
+        """
+        cards = len(list(Path("/sys/class/infiniband").glob("*")))
+        # A listener that closed before it was found has spoilt a number that nobody knows. So each
+        # failure moves the next agent to other numbers.
+        with (
+            self._opening,
+            spare_descriptors(Listeners._failures % _MOST_SKIPPED),
+            Path("/proc/self/status").open("rb", buffering=0) as status,
+        ):
+            earlier = _listening(_descriptors(status))
+            with spare_descriptors(_FOR_AN_AGENT + _FOR_A_CARD * cards):
+                pass
+            try:
+                metadata = start_ucx()
+            except Exception:
+                Listeners._failures += 1
+                raise
+            new = _listening(_descriptors(status)).items() - earlier.items()
+            self._names = {each: name for each, name in new if name[2:4] in metadata}  # the port
+            self._shun_time_wait(_descriptors(status))
+            with spare_descriptors(_FOR_A_CARD):
+                pass
+
+    def prune(self) -> int:
+        """Remove the handlers of those that have closed, and return how many are left.
+
+        The agent must still be there, since a handler refers to it.
+        """
+        for descriptor, _ in self._names.items() - _listening(self._names).items():
+            del self._names[descriptor]
+            remove_handler(descriptor)
+        return len(self._names)
+
+    def _shun_time_wait(self, descriptors: range) -> None:
+        """UCX cannot bind a port again while a closed connection lingers on it, for a minute.
+
+        Connections inherit this from their listener, except the agent's own, which is older.
+        """
+        peers = _ask(brief.getpeername, descriptors)
+        own = [each for each, peer in peers.items() if peer in self._names.values()]
+        for each in *self._names, *own:
+            option = socket.SOL_SOCKET, socket.SO_LINGER
+            brief.setsockopt(each, *option, _RESET_ON_CLOSE, len(_RESET_ON_CLOSE))
+
+
+def require_free_port(addresses: Sequence[str], port_range: str) -> None:
+    """Raise `OSError` unless each address has a port to spare. UCX would spin until it had."""
+    first, _, last = port_range.partition("-")
+    ports = range(int(first), int(last or first) + 1)
+    for address in addresses:
+        if not any(_is_free(address, port) for port in ports):
+            raise OSError(
+                errno.EADDRINUSE,
+                f"no port is free on {address}"
+                + f" in UCX's TCP_PORT_RANGE, {port_range}" * any(ports),
+            )
+
+
+def _is_free(address: str, port: int) -> bool:
+    with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as trial:
+        try:
+            trial.bind((address, port))
+        except OSError as error:
+            return error.errno != errno.EADDRINUSE  # UCX reports any other by itself
+    return True
+
+
+def _descriptors(status: BinaryIO) -> range:
+    """Return numbers that include all that are open. A listing releases the GIL for each."""
+    status.seek(0)
+    [size] = re.findall(rb"^FDSize:\s*(\d+)", status.read(), re.MULTILINE)
+    return range(int(size))
+
+
+def _listening(descriptors: Iterable[int]) -> dict[int, bytes]:
+    """Return the socket addresses of those that are listeners."""
+    flags = _ask(brief.getsockopt, descriptors, socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+    return _ask(brief.getsockname, [each for each, flag in flags.items() if any(flag)])
+
+
+def _ask(call: Callable[..., int], descriptors: Iterable[int], *question: int) -> dict[int, bytes]:
+    """Return the answers of those that are sockets. Most are the host's, and stay as they are."""
+    answer, size, answers = ctypes.create_string_buffer(128), ctypes.c_uint32(), {}
+    arguments = *question, answer, ctypes.byref(size)
+    for each in descriptors:
+        size.value = 128
+        if not call(each, *arguments):
+            answers[each] = answer.raw[: size.value]
+    return answers

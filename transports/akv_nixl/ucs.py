@@ -1,0 +1,70 @@
+"""UCX's event thread, which accepts the connections of every agent in the process.
+
+UCX starts it with the first handler of a descriptor and stops it with the last. If it cannot be
+started, for want of a thread or of three descriptors, UCX aborts the process.
+"""
+
+import ctypes
+import functools
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from akv.backends.calls import brief, last_error
+from akv_nixl.library import bindings
+
+_THREAD_MODE = 1  # UCS_ASYNC_MODE_THREAD_SPINLOCK
+_TO_START = 16  # descriptors, with room for what other threads take meanwhile
+
+
+@contextmanager
+def event_thread() -> Iterator[None]:
+    """Keep the thread running, with a handler that is never called. This blocks."""
+    with ExitStack() as stack:
+        with spare_descriptors(_TO_START):  # or NIXL would find no plug-in
+            pass
+        ucs = _library()
+        stack.callback(os.close, silent := os.eventfd(0, os.EFD_CLOEXEC))
+        with spare_descriptors(_TO_START):
+            _spare_thread()
+        harmless = ctypes.CDLL(None).getpid
+        if status := ucs.ucs_async_set_event_handler(_THREAD_MODE, silent, 0, harmless, None, None):
+            raise RuntimeError(f"UCX could not watch a descriptor: error {status}")
+        stack.callback(remove_handler, silent)
+        yield
+
+
+def remove_handler(descriptor: int) -> None:
+    _library().ucs_async_remove_handler(descriptor, 1)
+
+
+@contextmanager
+def spare_descriptors(count: int) -> Iterator[None]:
+    """Hold the lowest `count` that are free, or raise `OSError`."""
+    with ExitStack() as stack:
+        for _ in range(count):
+            if (descriptor := brief.eventfd(0, os.EFD_CLOEXEC)) < 0:
+                raise last_error()
+            stack.callback(brief.close, descriptor)
+        yield
+
+
+def _spare_thread() -> None:
+    """Raise `RuntimeError` if no thread can be started."""
+    (thread := threading.Thread(name="akv-trial")).start()
+    thread.join()
+    while Path(f"/proc/self/task/{thread.native_id}").exists():  # until then it still counts
+        time.sleep(0.001)
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    """Return NIXL's plug-in, through which names resolve to the very UCX that it uses."""
+    nixl = bindings()
+    config = nixl.nixlAgentConfig()
+    config.useProgThread = config.useListenThread = False
+    nixl.nixlAgent("akv-loader", config).getPluginParams("UCX")
+    return ctypes.CDLL("libplugin_UCX.so", os.RTLD_NOLOAD)
