@@ -1,15 +1,18 @@
 """The registry of trusted peers: which addresses a runtime may talk to, and under which keys."""
 
 import ipaddress
+import os
 import re
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from akv.errors import AddressError, ConfigError
 from akv.ticket import Endpoint
 
-Peers = Iterable[str] | Mapping[str, str]
+PublicKeys = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+"""A public key or the path of a file of keys, or a list of those."""
+Peers = Iterable[str] | Mapping[str, PublicKeys]
 
 LOOPBACK = ("127.0.0.0/8", "::1", "localhost")
 _NAME = re.compile(r"\*|(\*\.)?[a-z0-9][a-z0-9._-]*")
@@ -68,8 +71,8 @@ class Registry:
     """Every address that a ticket or a greeting brings is looked up here before it is dialled.
 
     Args:
-        peers: Hosts, networks and addresses, alone or each with a public key. The first that covers
-            an address decides.
+        peers: Hosts, networks and addresses, alone or each with its public keys. The first that
+            covers an address decides.
     """
 
     def __init__(self, peers: Peers = LOOPBACK) -> None:
@@ -77,10 +80,12 @@ class Registry:
             raise ConfigError(f"peers must be a list or a mapping, not a {type(peers).__name__}")
         keyed = peers if isinstance(peers, Mapping) else dict.fromkeys(map(str, peers))
         self._rules = [(_Rule.parse(text), key) for text, key in keyed.items()]
+        if empty := [text for text, key in keyed.items() if key in ("", [], ())]:
+            raise ConfigError(f"peers= gives no public key for {reprlib.repr(empty[0])}")
 
     @property
-    def keys(self) -> list[str | None]:
-        """The public key of each entry. `None` stands for this runtime's own."""
+    def keys(self) -> list[PublicKeys | None]:
+        """The public keys of each entry. `None` stands for this runtime's own."""
         return [key for _, key in self._rules]
 
     @property
@@ -90,6 +95,6 @@ class Registry:
     def trusts(self, endpoint: Endpoint) -> bool:
         return any(rule.covers(endpoint) for rule, _ in self._rules)
 
-    def key_of(self, endpoint: Endpoint) -> str | None:
-        """Return the public key of a trusted endpoint, as `keys` does."""
-        return next(key for rule, key in self._rules if rule.covers(endpoint))
+    def entry_of(self, endpoint: Endpoint) -> int:
+        """Return the index in `keys` of the entry that decides on a trusted endpoint."""
+        return next(index for index, (rule, _) in enumerate(self._rules) if rule.covers(endpoint))

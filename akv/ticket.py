@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
+from msgspec import Meta
 from msgspec.structs import force_setattr
 
 from akv.errors import AddressError, TicketError
@@ -74,13 +75,22 @@ class Endpoint(NamedTuple):
         return f"{self.address}#{self.incarnation}" if self.incarnation else self.address
 
 
+class _Limits(msgspec.Struct):
+    """msgspec checks only what it converts, so a new ticket is converted to this."""
+
+    key: Annotated[str, Meta(min_length=1, max_length=MAX_TEXT)]
+    content: Annotated[str, Meta(max_length=MAX_TEXT)]
+    tokens: Annotated[int, Meta(ge=0, le=MAX_COUNT)]
+    attempt: Annotated[int, Meta(ge=0, le=MAX_COUNT)]
+
+
 class _Keyed(msgspec.Struct, frozen=True):
     """The one field of a ticket that may be positional."""
 
     key: str
 
 
-class Ticket(_Keyed, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class Ticket(_Keyed, frozen=True, kw_only=True):
     """Plain data that names one transfer. Both sides pass the same ticket.
 
     Attributes:
@@ -102,17 +112,16 @@ class Ticket(_Keyed, frozen=True, kw_only=True, forbid_unknown_fields=True):
     attempt: int = 0
 
     def __post_init__(self) -> None:
-        for name, least in ("key", 1), ("content", 0):
-            _check_text(name, getattr(self, name), least)
-            force_setattr(self, name, str.__str__(getattr(self, name)))  # msgspec takes no subclass
-        for name in "tokens", "attempt":
-            count = getattr(self, name)
-            if not is_count(count):
-                raise TicketError(
-                    f"a ticket's {name} must be an integer from 0 to {MAX_COUNT}, "
-                    f"not {reprlib.repr(count)}"
-                )
-            force_setattr(self, name, int(count))
+        for name in _Limits.__struct_fields__:
+            if type(value := getattr(self, name)) not in (str, int, bool):
+                force_setattr(self, name, _plain(value))
+        try:
+            msgspec.convert(self, _Limits, from_attributes=True)
+            (self.key + self.content).encode()
+        except msgspec.ValidationError as error:
+            raise TicketError(f"malformed ticket: {error}") from None
+        except UnicodeEncodeError:
+            raise TicketError("a ticket's key and content must be valid Unicode") from None
         if isinstance(self.source, list):
             force_setattr(self, "source", tuple(self.source))
         if isinstance(self.source, tuple) and not 1 <= len(self.source) <= MAX_SOURCES:
@@ -133,7 +142,10 @@ class Ticket(_Keyed, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     @staticmethod
     def from_dict(data: Mapping[str, Any]) -> "Ticket":
-        """Rebuild a ticket from `to_dict`, or raise `TicketError` naming the field at fault."""
+        """Rebuild a ticket from `to_dict`, or raise `TicketError` naming the field at fault.
+
+        Fields that a later release has added are ignored.
+        """
         try:
             return msgspec.convert(data, Ticket)
         except msgspec.ValidationError as error:
@@ -181,13 +193,8 @@ def _plain_address(source: Any) -> str:
     return str.__str__(source)
 
 
-def _check_text(name: str, text: object, least: int) -> None:
-    if not isinstance(text, str) or not least <= len(text) <= MAX_TEXT:
-        raise TicketError(
-            f"a ticket's {name} must be a string of {least} to {MAX_TEXT} characters, "
-            f"not {reprlib.repr(text)}"
-        )
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise TicketError(f"a ticket's {name} is not valid Unicode: {error}") from None
+def _plain(value: Any) -> Any:
+    """msgspec takes neither NumPy's integers nor subclasses of `str`."""
+    if isinstance(value, str):
+        return str.__str__(value)
+    return int(value) if isinstance(value, Integral) else value

@@ -10,7 +10,6 @@ import sys
 
 import numpy as np
 import pytest
-import zmq
 
 import akv
 from akv.cli.calls import calling
@@ -18,7 +17,7 @@ from akv.cli.doctor import command as doctor
 from akv.cli.main import main
 from tests.support.caches import Kv
 from tests.support.remote import SHAPE, remote
-from tests.support.workers import fails, free_address, name_of, round_trip, stall, until
+from tests.support.workers import fails, free_address, name_of, round_trip, stall
 
 
 @pytest.fixture
@@ -115,12 +114,11 @@ async def test_with_keys_only_an_operator_may_ask_and_an_operator_is_no_peer(sta
     await fails(akv.TransferTimeoutError, impostor.runtime.connect(address, timeout=0.3))
 
 
-async def test_a_refusal_that_comes_before_the_question_is_sent_is_reported(start, key):
+async def test_a_refusal_is_reported_without_waiting_for_the_timeout(start, key):
     (fleet, public), (stranger, _) = key("fleet"), key("stranger")
     worker = await start(path="plain", key=fleet)
     with calling(worker.runtime.address, str(stranger), public) as caller:
-        await until(lambda: not caller._socket.events & zmq.POLLOUT)
-        await fails(akv.UntrustedPeerError, asyncio.wait_for(caller.ask(b"", 10), 20))
+        await fails(akv.UntrustedPeerError, asyncio.wait_for(caller.ask(b"", 600), 20))
 
 
 @pytest.mark.parametrize(

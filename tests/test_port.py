@@ -76,7 +76,8 @@ def test_catching_up_delivers_what_came_during_a_stall(monkeypatch, run):
 
     async def stall():
         channel, packets = Channel(akv.Settings(), None, None), []
-        channel._router.bind("inproc://stall")  # so that a packet has arrived once it is sent
+        await channel.bind(Endpoint("127.0.0.1", 0))
+        channel._port.socket.bind("inproc://stall")  # so that a packet has arrived once it is sent
         peer = channel._context.socket(zmq.DEALER, socket_class=zmq.Socket)
         peer.connect("inproc://stall")
         async with anyio.create_task_group() as tasks:

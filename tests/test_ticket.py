@@ -55,6 +55,11 @@ def test_a_malformed_source_is_refused(source):
         akv.Ticket("r", source=source, tokens=1)
 
 
+def test_fields_that_a_later_release_adds_to_a_ticket_are_ignored():
+    ticket = akv.Ticket("r", source=SOURCE, tokens=1)
+    assert akv.Ticket.from_dict(ticket.to_dict() | {"priority": {"class": [1]}}) == ticket
+
+
 def test_data_that_is_no_ticket_names_the_field():
     with pytest.raises(akv.TicketError, match="tokens"):
         akv.Ticket.from_dict({"key": "r", "source": SOURCE, "tokens": "many"})

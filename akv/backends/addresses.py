@@ -11,11 +11,17 @@ Addresses = list[tuple[socket.AddressFamily, Any]]
 
 
 async def resolve(host: str, port: int) -> Addresses:
-    """Return the host's addresses, IPv4 first, so that both ends of a connection pick the same."""
+    """Return the host's addresses, IPv4 first, so that both ends of a connection pick the same.
+
+    Raises:
+        OSError: It has none, or there was no descriptor or thread with which to ask.
+        UnicodeError: No name can be spelt like this.
+    """
 
     def look_up(flags: int) -> Addresses:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=flags)
-        return sorted(((entry[0], entry[4]) for entry in found), key=lambda entry: entry[0])
+        distinct = dict.fromkeys((entry[0], entry[4]) for entry in found)
+        return sorted(distinct, key=lambda entry: entry[0])
 
     with suppress(socket.gaierror):
         return look_up(socket.AI_NUMERICHOST)
@@ -31,7 +37,10 @@ async def resolve(host: str, port: int) -> Addresses:
 
     # Not the loop's executor: a name server that stalls would then hold up the process's exit.
     thread = threading.Thread(target=ask, name="akv-resolve", daemon=True)
-    thread.start()
+    try:
+        thread.start()
+    except (RuntimeError, MemoryError) as error:
+        raise OSError(f"cannot look {host} up: {error!r}") from None
     try:
         return await asyncio.wrap_future(answer)
     finally:

@@ -1,26 +1,52 @@
-"""`akv keygen`: making a secret key, and showing its public half."""
+"""`akv keygen`: making a secret key, changing it in three steps, and showing its public half."""
+
+from typing import Literal
 
 from akv.cli.terminal import print_json, progress
 from akv.errors import ConfigError
 from akv.registry import Registry
-from akv.runtime.keys import Keys, generate
+from akv.runtime.keys import Key, Keys, generate, rewrite
+
+Step = Literal["create", "public", "add", "promote", "retire"]
+
+_DONE = {
+    "create": "Wrote the secret key to {path!r}. Its public key:",
+    "add": "Added a key to {path!r}. Once every worker has the file, --promote it. Public keys:",
+    "promote": "Put the last key of {path!r} first. Once every worker has the file, --retire the "
+    "old one. Public keys:",
+    "retire": "Kept only the first key of {path!r}. Its public key:",
+}
 
 
-def run(path: str, *, public_only: bool, as_json: bool) -> int:
+def run(path: str, step: Step, *, as_json: bool) -> int:
     try:
-        if not public_only:
+        if step == "create":
             generate(path)
+        keys = Keys(path, Registry()).own
+        if step not in ("create", "public"):
+            rewrite(path, keys := _after(step, keys, path))
     except FileExistsError:
         raise ConfigError(
-            f"{path!r} exists, and is left alone: --public shows its public key"
+            f"{path!r} exists, and is left alone: --public shows its public key, and --add starts "
+            "to change it"
         ) from None
     except OSError as error:
         raise ConfigError(str(error)) from None
-    public = Keys(path, Registry()).public_text
-    if not public_only:
-        progress(f"Wrote the secret key to {path!r}. Its public key:")
+    if step in _DONE:
+        progress(_DONE[step].format(path=path))
+    public = list(map(repr, keys))
     if as_json:
-        print_json({"file": path, "public_key": public})
+        print_json({"file": path, "public_key": public[0], "public_keys": public})
     else:
-        print(public)
+        print(*public, sep="\n")
     return 0
+
+
+def _after(step: Step, keys: list[Key], path: str) -> list[Key]:
+    if step == "add":
+        if len(keys) > 1:
+            raise ConfigError(f"{path!r} has a second key already: --promote or --retire is next")
+        return [*keys, Key.new()]
+    if len(keys) == 1:
+        raise ConfigError(f"{path!r} has only one key: --add comes before --{step}")
+    return [keys[-1], *keys[:-1]] if step == "promote" else keys[:1]

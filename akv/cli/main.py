@@ -3,13 +3,13 @@
 import argparse
 import asyncio
 import importlib.util
-import math
 import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
+from akv.backends import parse_duration
 from akv.cli import keygen, status
 from akv.cli.bench.parts import PARTS
 from akv.cli.children import ChildError
@@ -99,7 +99,14 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--yes", action="store_true", help="do not ask")
     command = add("keygen", "write a secret key for Runtime(key=...), and print its public key")
     command.add_argument("file", nargs="?", default="akv.key", help="(default: %(default)s)")
-    command.add_argument("--public", action="store_true", help="only read an existing file")
+    steps = command.add_mutually_exclusive_group()
+    for step, summary in {
+        "public": "only print the public keys of an existing file",
+        "add": "step 1 of changing a key: add a new one, which workers will accept",
+        "promote": "step 2: put the new key first, so that workers use it",
+        "retire": "step 3: delete every key but the first",
+    }.items():
+        steps.add_argument(f"--{step}", dest="step", action="store_const", const=step, help=summary)
     return parser
 
 
@@ -107,21 +114,31 @@ def _add_target(command: argparse.ArgumentParser) -> None:
     command.add_argument("address", metavar="ADDRESS", help="such as tcp://127.0.0.1:5600")
     command.add_argument("--key", metavar="FILE", help="an operator's secret key, if it has keys")
     command.add_argument(
-        "--runtime-key", metavar="PUBLIC", help="the worker's public key (default: that of --key)"
+        "--runtime-key",
+        metavar="PUBLIC",
+        help="the worker's public key, or a file of keys that it may have (default: --key)",
     )
     command.add_argument(
         "--timeout",
-        type=float,
-        default=5.0,
-        metavar="SECONDS",
+        type=_duration,
+        default="5s",
+        metavar="DURATION",
         help="how long to wait for an answer (default: %(default)s)",
     )
 
 
+def _duration(text: str) -> float:
+    try:
+        seconds = parse_duration(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    if not seconds:
+        raise argparse.ArgumentTypeError("must be above 0")
+    return seconds
+
+
 def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     if args.command in ("status", "confirm-dead"):
-        if not 0 < args.timeout < math.inf:
-            parser.error("--timeout must be a number of seconds above 0")
         target = status.Target(args.address, args.key, args.runtime_key, args.timeout)
     if args.command == "bench":
         between_hosts = args.listen or args.connect
@@ -135,7 +152,7 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
             parser.error("--key and --insecure go with --listen or --connect")
     match args.command:  # only the commands that need torch wait for it to be imported
         case "keygen":
-            return keygen.run(args.file, public_only=args.public, as_json=args.json)
+            return keygen.run(args.file, args.step or "create", as_json=args.json)
         case "confirm-dead":
             return status.confirm_dead(target, args.peer, confirmed=args.yes, as_json=args.json)
         case "status":

@@ -5,29 +5,29 @@ import secrets
 import socket
 import time
 from collections.abc import Callable
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 
 import anyio
 import anyio.lowlevel
 import zmq
-import zmq.asyncio
 from anyio.abc import TaskGroup
 
-from akv.errors import AddressError
+from akv.backends import resolve
+from akv.errors import AddressError, TransportError
 from akv.protocol import console
 from akv.protocol.actions import Origin
-from akv.protocol.wire import MAX_PACKET_BYTES
-from akv.runtime import handshakes
+from akv.runtime.context import end_context, start_context
+from akv.runtime.data_sockets import listen_on
 from akv.runtime.dealer import Dealer
+from akv.runtime.keyring import Keyring
 from akv.runtime.keys import Keys
-from akv.runtime.port import Port
+from akv.runtime.router import OPERATOR, PEER, Router
 from akv.settings import Settings
 from akv.ticket import Endpoint
 
-_LINGER_MS = 200  # lets a last acknowledgement out
-_CONNECT_MS = 3000  # then try afresh: the kernel's own retries grow to minutes apart
-_LONGEST_MS = 2**31 - 1
+_OWN_NAME_TIMEOUT = 2.0
 _CATCH_UP = 0.25  # seconds at most, or a flood of packets would put deadlines off for ever
 _NO_OPERATOR = "this needs an operator's key: one whose public half is in the runtime's operators="
 
@@ -47,42 +47,39 @@ class Channel:
     """Sends without waiting, and drops what does not fit: the protocol repeats what matters."""
 
     def __init__(self, settings: Settings, keys: Keys | None, console: Console) -> None:
-        self._keys, self._console = keys, console
-        self._context = context = zmq.asyncio.Context()
-        context.set(
-            zmq.MAX_SOCKETS, min(6 * settings.max_peers + 64, context.get(zmq.SOCKET_LIMIT))
-        )
-        context.setsockopt(zmq.LINGER, _LINGER_MS)
-        context.setsockopt(zmq.MAXMSGSIZE, MAX_PACKET_BYTES)
-        context.setsockopt(zmq.CONNECT_TIMEOUT, _CONNECT_MS)
-        context.setsockopt(zmq.TCP_MAXRT, int(min(1000 * settings.peer_timeout, _LONGEST_MS)))
-        self._port = Port(context, zmq.ROUTER)
-        self._port.identifies = keys is not None and bool(keys.operators)
-        self._router = self._port.socket
-        self._router.router_handover = 1  # a peer that reconnects keeps its routing id
-        self._doorman = keys and handshakes.guard(self._router, keys)
+        self._settings, self._console = settings, console
+        self._keyring = None if keys is None else Keyring(keys)
+        self._dealt_keys = keys  # which the dealers' connections have been checked against
+        self._exits = AsyncExitStack()
         self._dealers: dict[str, Dealer] = {}
         self._names: dict[str, bytes] = {}  # a session is bound to its routing id
         self._behind_at = -math.inf  # when a socket last had more than one turn could read
 
-    async def bind(self, listen: Endpoint) -> Endpoint:
+    async def bind(self, listen: Endpoint, advertise: str | None = None) -> Endpoint:
         """Listen, and return the numeric host and the port that were bound."""
-        family = socket.AF_INET6 if listen.host.startswith("[") else socket.AF_INET
+        host = listen.bare_host
+        if host == "0.0.0.0" and advertise is not None and await _has_only_ipv6(advertise):
+            host = "::"
         try:
-            found = await anyio.getaddrinfo(listen.host.strip("[]"), None, family=family)
-            host = found[0][4][0]
-            self._router.ipv6 = family == socket.AF_INET6
-            host = f"[{host}]" if family == socket.AF_INET6 else host
-            self._router.bind(Endpoint(host, listen.port).address)
-        except (OSError, UnicodeError, zmq.ZMQError) as error:
+            listening = self._exits.enter_context(await listen_on(host, listen.port))
+        except (OSError, ValueError) as error:
             raise AddressError(f"cannot listen on {listen.address}: {error}") from None
-        return Endpoint.parse(self._router.getsockopt_string(zmq.LAST_ENDPOINT))
+        try:
+            self._context = await anyio.to_thread.run_sync(start_context, self._settings)
+            self._exits.push_async_callback(end_context, self._context)
+            self._router = Router(self._context, listening, self._keyring)
+        except (OSError, RuntimeError, MemoryError, zmq.ZMQError) as error:
+            raise TransportError(f"the control sockets did not start: {error!r}") from None
+        self._exits.callback(self._router.close)
+        self._port = self._router.port
+        return self._router.endpoint
 
     def serve(self, tasks: TaskGroup, handlers: Handlers) -> None:
         self._tasks, self._handlers = tasks, handlers
         tasks.start_soon(self._port.read, self._from_caller, self._paused)
-        if self._keys and self._doorman:
-            tasks.start_soon(handshakes.admit, self._doorman, self._keys, handlers.warn)
+        self._router.guard(tasks, handlers.warn)
+        if self._keyring is not None:
+            tasks.start_soon(self._keyring.follow, self._in_use, self._rekey)
 
     def send(self, to: Origin, data: bytes) -> None:
         """Raise `OSError` if `to` needs a socket and none can be opened."""
@@ -116,26 +113,32 @@ class Channel:
     async def close(self) -> None:
         for dealer in self._dealers.values():
             dealer.close()
-        self._port.close()
-        if self._doorman:
-            self._doorman.close()
-        await anyio.to_thread.run_sync(self._context.term)
+        await self._exits.aclose()
 
     def _dial(self, address: str) -> Dealer:
         name = self._names.setdefault(address, secrets.token_hex(8).encode())
-        self._dealers[address] = dealer = Dealer(self._context, address, name, self._keys)
+        warn = partial(self._handlers.warn, address)
+        dealer = Dealer(self._context, Endpoint.parse(address), name, self._keyring, warn)
+        self._dealers[address] = dealer
         self._tasks.start_soon(self._attend, dealer, address)
         return dealer
 
     async def _attend(self, dealer: Dealer, address: str) -> None:
-        with dealer.tasks:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(dealer.follow)
-                deliver = partial(self._from_source, address)
-                tasks.start_soon(dealer.port.read, deliver, self._paused)
-                cause = await dealer.refusal(partial(self._handlers.warn, address))
-                self._dealers.pop(address).close()  # ZeroMQ would not dial again by itself
-                self._handlers.refused(address, cause)
+        if refusal := await dealer.serve(partial(self._from_source, address), self._paused):
+            self._dealers.pop(address).close()
+            self._handlers.refused(address, refusal)
+
+    def _in_use(self) -> bool:
+        return bool(self._dealers or self._router.callers)
+
+    async def _rekey(self, keys: Keys) -> None:
+        with suppress(OSError):  # it is tried again after the next reading
+            self._router.rekey(keys)
+        if keys is not self._dealt_keys:
+            self._dealt_keys = keys
+            for dealer in list(self._dealers.values()):
+                dealer.rekey(keys)
+                await anyio.lowlevel.checkpoint()
 
     def _paused(self, behind: bool) -> None:
         if behind:
@@ -143,15 +146,22 @@ class Channel:
         self._handlers.paused()
 
     def _from_source(self, address: str, frames: list[bytes], user: str) -> None:
-        self._handlers.packet(address, frames[0] if len(frames) == 1 else b"")
+        if frames != [b""]:  # which stands for a packet that the source had no memory for
+            self._handlers.packet(address, frames[0] if len(frames) == 1 else b"")
 
     def _from_caller(self, frames: list[bytes], roles: str) -> None:
         """With no keys, whoever can connect is both a peer and an operator."""
         if not self._port.identifies:
-            roles = handshakes.PEER + handshakes.OPERATOR * (self._keys is None)
+            roles = PEER + OPERATOR * (self._keyring is None)
         origin, data = frames[0], frames[1] if len(frames) == 2 else b""
         if data.startswith(console.HEADER):
-            refusal = None if handshakes.OPERATOR in roles else _NO_OPERATOR
+            refusal = None if OPERATOR in roles else _NO_OPERATOR
             self._port.send(self._console(data, refusal), origin)
-        elif handshakes.PEER in roles:
+        elif PEER in roles:
             self._handlers.packet(origin, data)
+
+
+async def _has_only_ipv6(host: str) -> bool:
+    with suppress(OSError, ValueError), anyio.move_on_after(_OWN_NAME_TIMEOUT):
+        return all(family == socket.AF_INET6 for family, _ in await resolve(host, 0))
+    return False

@@ -4,6 +4,7 @@ A sender dials the receiver: over TCP or, for shared slots, over an abstract Uni
 """
 
 import asyncio
+import errno
 import secrets
 import socket
 from collections.abc import Callable
@@ -15,6 +16,7 @@ import msgspec
 from msgspec import Meta
 
 from akv.backends import resolve
+from akv.runtime.racing import race
 
 MAGIC = b"akv-data"
 SECRET_BYTES = 16
@@ -58,10 +60,7 @@ class DataListener:
 
     @classmethod
     async def on_network(cls, host: str, port: int) -> "DataListener":
-        family, address = (await resolve(host, port))[0]
-        listening = socket.create_server(
-            address, family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=address[0] == "::"
-        )
+        listening = await listen_on(host, port)
         return cls(listening, listening.getsockname()[1])
 
     @classmethod
@@ -134,6 +133,26 @@ class DataListener:
         sock.close()
 
 
+async def listen_on(host: str, port: int) -> socket.socket:
+    """Listen on the first of the host's addresses that is this machine's. `::` is both families."""
+    *others, last = await resolve(host, port)
+    for entry in others:
+        try:
+            return _server(*entry)
+        except OSError as error:
+            if error.errno != errno.EADDRNOTAVAIL:
+                raise
+    return _server(*last)
+
+
+def _server(family: int, address: Any) -> socket.socket:
+    listening = socket.create_server(
+        address, family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=address[0] == "::"
+    )
+    listening.setblocking(False)
+    return listening
+
+
 async def dial(host: str, encoded: bytes) -> socket.socket:
     """Follow an invitation from the peer on `host`. Raises `OSError` or `ValueError`."""
     try:
@@ -145,12 +164,25 @@ async def dial(host: str, encoded: bytes) -> socket.socket:
             return await _greet(socket.AF_UNIX, f"\0{invitation.place}", invitation)
         except OSError as error:
             raise ConnectionError(f"its Unix socket cannot be reached: {error}") from None
-    failures = []
-    for family, address in await resolve(host, invitation.place):
+    addresses = await resolve(host, invitation.place)
+    failures, greeted = list[str](), list[socket.socket]()  # the secret is good only once
+
+    async def attempt(entry: tuple[int, Any], failed: Callable[[], None]) -> None:
         try:
-            return await _greet(family, address, invitation)
+            greeted.append(await _greet(*entry, invitation))
+            tasks.cancel_scope.cancel()
         except OSError as error:
             failures.append(str(error) or f"no answer in {_CONNECT_TIMEOUT:g} s")
+            failed()
+
+    try:
+        async with anyio.create_task_group() as tasks:
+            await race(tasks, attempt, addresses)
+        if greeted:
+            return greeted.pop()
+    finally:
+        for unwanted in greeted:
+            unwanted.close()
     raise ConnectionError(
         f"cannot connect to {host} port {invitation.place}: {'; '.join(failures)}"
     )

@@ -30,7 +30,10 @@ for _name, _result, _arguments in (
 
 
 def send(socket: int, data: bytes, *, more: bool = False) -> bool:
-    """Send one frame on an open socket's `underlying` handle. Return false if it does not fit."""
+    """Send one frame on an open socket's `underlying` handle. Return false if it does not fit.
+
+    That is so when the socket's queue is full, and when there is no memory for a copy of the frame.
+    """
     while _library.zmq_send(socket, data, len(data), _NOW | _MORE * more) < 0:
         if not _interrupted():
             return False
@@ -38,7 +41,10 @@ def send(socket: int, data: bytes, *, more: bool = False) -> bool:
 
 
 def receive(socket: int, *, identify: bool) -> tuple[list[bytes], str] | None:
-    """Return the frames of the next packet, if one waits, and if asked its sender's user id."""
+    """Return the frames of the next packet, if one waits, and if asked its sender's user id.
+
+    A packet for which there is no memory is skipped.
+    """
     message, frames = (ctypes.c_uint64 * _MESSAGE_WORDS)(), list[bytes]()
     _library.zmq_msg_init(message)
     try:
@@ -49,12 +55,16 @@ def receive(socket: int, *, identify: bool) -> tuple[list[bytes], str] | None:
             frames.append(ctypes.string_at(_library.zmq_msg_data(message), size))
         user = _library.zmq_msg_gets(message, b"User-Id") if identify else None
         return frames, user.decode() if user else ""
+    except MemoryError:
+        while _library.zmq_msg_more(message):
+            _library.zmq_msg_recv(message, socket, _NOW)
+        return None
     finally:
         _library.zmq_msg_close(message)
 
 
 def _interrupted() -> bool:
-    """After a call has failed, return whether a signal was why, or false if it would block."""
-    if (number := ctypes.get_errno()) not in (errno.EINTR, errno.EAGAIN):
+    """After a call has failed, return whether a signal was why, or false if it had no room."""
+    if (number := ctypes.get_errno()) not in (errno.EINTR, errno.EAGAIN, errno.ENOMEM):
         raise zmq.ZMQError(number)
     return number == errno.EINTR

@@ -51,24 +51,27 @@ class Port:
             self._stop_reading()
 
     def send(self, data: bytes, to: bytes | None = None) -> None:
-        """Drop a packet that does not fit. A ROUTER needs `to`."""
+        """Drop a packet that does not fit. A ROUTER needs `to`, and may send an empty one."""
         if self.socket.closed:
             return
-        if to is None or libzmq.send(self._handle, to, more=True):
+        if to is None:
             libzmq.send(self._handle, data)
+        elif libzmq.send(self._handle, to, more=True) and not libzmq.send(self._handle, data):
+            libzmq.send(self._handle, b"")  # or the next routing id would be taken for the data
         self.look()
+
+    @property
+    def unread(self) -> bool:
+        return bool(self.socket.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
 
     def look(self) -> None:
         """Have a packet read, if one waits. Call this after using `socket` directly."""
-        if self._next_read is None and self._reader is not None and self._unread():
+        if self._next_read is None and self._reader is not None and self.unread:
             self._next_read = self._loop.call_soon(self._read)
 
     def close(self) -> None:
         self._stop_reading()  # first, since the descriptor's number will be reused
         self.socket.close()
-
-    def _unread(self) -> bool:
-        return bool(self.socket.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
 
     def _signalled(self) -> None:
         if self._next_read is None:

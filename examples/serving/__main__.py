@@ -28,7 +28,7 @@ def parse() -> Namespace:
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
     add("--revision", help="the version of the weights in a folder")
     add("--context", type=int, default=2048, help="the most tokens in a prompt and its reply")
-    add("--host", default="127.0.0.1", help="an IPv4 address of this machine")
+    add("--host", default="127.0.0.1", help="an address or a name of this machine")
     add("--port", type=int, default=8000, help="for HTTP; 0 takes a free one")
     add("--loop", choices=["auto", "asyncio", "uvloop"], default="auto")
     add("--workers", type=int, nargs=2, default=[2, 1], metavar=("PREFILL", "DECODE"))
@@ -39,13 +39,23 @@ def parse() -> Namespace:
     options = parser.parse_args()
     if options.role == "router" and not (options.prefill and options.decode):
         parser.error("a router needs --prefill and --decode")
+    if not 0 <= options.port <= 65535:
+        parser.error("--port must be from 0 to 65535")
     if min(options.context, *options.workers) < 1:
         parser.error("--context and --workers must be at least 1")
     return options
 
 
 def url_of(listener: socket.socket) -> str:
-    return "http://{}:{}".format(*listener.getsockname())
+    host, port, *_ = listener.getsockname()
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """A name with addresses of both families gets its IPv4 one, as it does in a runtime."""
+    found = socket.getaddrinfo(host.strip("[]") or "0.0.0.0", port, type=socket.SOCK_STREAM)
+    family, *_, address = min(found, key=lambda entry: entry[0])
+    return socket.create_server(address, family=family, dualstack_ipv6=address[0] == "::")
 
 
 def serve(role: str, options: Namespace, listener: socket.socket) -> None:
@@ -99,8 +109,8 @@ def main() -> None:
         if options.role is None:
             start_workers(options, stack)
         try:
-            listener = stack.enter_context(socket.create_server((options.host, options.port)))
-        except OSError as error:
+            listener = stack.enter_context(listen(options.host, options.port))
+        except (OSError, UnicodeError) as error:
             sys.exit(f"cannot listen: {error}")
         serve(options.role or "router", options, listener)
 

@@ -1,21 +1,25 @@
 """The benchmark between two hosts: one serves its receiver's process, and the other calls that."""
 
+import asyncio
 import json
 import socket
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
 from typing import Any, NamedTuple
 
 import anyio
-import zmq
 
+from akv.backends import resolve
 from akv.cli import calls
 from akv.cli.children import ChildError, spawn
 from akv.cli.terminal import progress
 from akv.errors import AddressError, AkvError, ConfigError
 from akv.registry import Registry
-from akv.runtime import handshakes
+from akv.runtime.data_sockets import listen_on
+from akv.runtime.keyring import Keyring
 from akv.runtime.keys import Keys
+from akv.runtime.router import Router
+from akv.ticket import Endpoint, parse_host
 
 WORKER = "akv.cli.bench.worker"
 
@@ -57,15 +61,14 @@ async def connect(
     endpoint = calls.endpoint_of(address)
     _check(endpoint.host, key, insecure=insecure)
     try:
-        family, *_, place = (await anyio.getaddrinfo(endpoint.host.strip("[]"), endpoint.port))[0]
-        with socket.socket(family, socket.SOCK_DGRAM) as probe:  # this sends nothing
-            probe.connect(place)
-            ours, theirs = (f"[{h}]" if ":" in h else h for h in (probe.getsockname()[0], place[0]))
-    except OSError as error:
+        await resolve(endpoint.bare_host, endpoint.port)
+    except (OSError, ValueError) as error:
         raise AddressError(f"cannot reach {endpoint.address}: {error}") from None
     with calls.calling(address, key) as caller:
         remote = Remote(caller)
         await remote.call("hello")
+        assert caller.reached is not None
+        ours, theirs = _host_towards(caller.reached), caller.reached.host
         await remote.call("start", host=theirs, peer=ours)
         try:
             yield remote, Site(ours, theirs, key, insecure)
@@ -78,30 +81,31 @@ async def listen(address: str, key: str | None, *, insecure: bool) -> int:
     """Serve one run."""
     endpoint = calls.endpoint_of(address)
     _check(endpoint.host, key, insecure=insecure)
-    keys = None if key is None else Keys(key, Registry(["*"]))
-    with calls.context() as zeromq:
-        router = zeromq.socket(zmq.ROUTER)
-        router.ipv6, router.linger = endpoint.host.startswith("["), 1000
-        doorman = keys and handshakes.guard(router, keys)
-        try:
-            router.bind(endpoint.address)
-        except zmq.ZMQError as refusal:
-            raise AddressError(f"cannot listen on {endpoint.address}: {refusal}") from None
+    keyring = None if key is None else Keyring(Keys(key, Registry(["*"])))
+    try:
+        listening = await listen_on(endpoint.bare_host, endpoint.port)
+    except (OSError, ValueError) as refusal:
+        raise AddressError(f"cannot listen on {endpoint.address}: {refusal}") from None
+    packets = asyncio.Queue[list[bytes]]()
+    with (
+        listening,
+        calls.context(linger_ms=1000) as zeromq,
+        closing(Router(zeromq, listening, keyring)) as router,
+    ):
         async with (
             spawn("receiver", WORKER, loopback=False) as child,
             anyio.create_task_group() as tasks,
         ):
-            if keys and doorman:
-                tasks.start_soon(
-                    handshakes.admit, doorman, keys, lambda h, _: progress(f"refused {h}")
-                )
-            progress(f"listening on {router.getsockopt_string(zmq.LAST_ENDPOINT)}")
+            router.guard(tasks, lambda host, _: progress(f"refused {host}"))
+            tasks.start_soon(router.port.read, lambda frames, _: packets.put_nowait(frames))
+            progress(f"listening on {router.endpoint}")
             method, error = None, None
             while method != "goodbye" and error is None:
-                if not await router.poll(None if method is None else 1000 * _PATIENCE):
+                with anyio.move_on_after(None if method is None else _PATIENCE) as waiting:
+                    origin, *_, data = await packets.get()
+                if waiting.cancelled_caught:
                     error = f"the other host has been silent for {_PATIENCE:g} s"
                     break
-                origin, *_, data = await router.recv_multipart()
                 try:
                     (method, arguments), result = json.loads(data), None
                     if method == "start":
@@ -114,11 +118,18 @@ async def listen(address: str, key: str | None, *, insecure: bool) -> int:
                     continue  # not from a benchmark
                 except ChildError as failure:
                     error = str(failure)
-                await router.send_multipart([origin, json.dumps([error, result]).encode()])
+                router.port.send(json.dumps([error, result]).encode(), origin)
             tasks.cancel_scope.cancel()
     if error is not None:
         raise ChildError(error)
     return 0
+
+
+def _host_towards(peer: Endpoint) -> str:
+    family = socket.AF_INET6 if ":" in peer.host else socket.AF_INET
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:  # this sends nothing
+        probe.connect((peer.bare_host, peer.port))
+        return parse_host(probe.getsockname()[0])
 
 
 def _check(host: str, key: str | None, *, insecure: bool) -> None:
