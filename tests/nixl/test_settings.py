@@ -55,6 +55,7 @@ def test_a_mistake_of_form_is_refused_when_the_runtime_is_built(config, message)
         ("TCP_NODELAY=", "UCX expects <y|n>"),
         ("MODULES=^ib", "set UCX_MODULES in the environment"),
         ("MEM_EVENTS=n", "set UCX_MEM_EVENTS in the environment"),
+        ("TCP_AF_PRIO=ipv6", "UCX expects inet or inet6"),
         ("TLS=^tpc", "UCX has no transport 'tpc'"),
         ("NET_DEVICES=lo,mlx9_9:1", "no device 'mlx9_9:1', only"),
         ("NET_DEVICES=lo[0-99999999999]", "at most 64 devices"),

@@ -133,9 +133,11 @@ def _listed(transports: str) -> set[str]:
 
 
 def _stranger(catalog: Catalog, name: str, value: str) -> str | None:
-    """UCX takes any word for a transport or a device, and goes on without it."""
+    """UCX takes any word for a transport, a family or a device, and goes on without it."""
     if name == "TLS" and (unknown := _listed(value) - _WITHIN_HOST - catalog.transports()):
         return f"UCX has no transport {min(unknown)!r}"
+    if name == "TCP_AF_PRIO" and not set(value.split(",")) <= {"inet", "inet6"}:
+        return "UCX expects inet or inet6"
     if name == "NET_DEVICES" and (unknown := set(listed_in(value)) - (known := device_names())):
         return f"this host has no device {min(unknown)!r}, only {', '.join(sorted(known))}"
     return None

@@ -57,7 +57,12 @@ class Backend:
         self._devices = devices = self._choose()
         if self.ucx.loopback and not all(loopback for _, loopback in self.reach.networks):
             raise ValueError(f"this runtime listens on loopback, and NIXL would have {self.reach}")
-        settings = {"TCP_BRIDGE_ENABLE": "y"}  # UCX skips a bridge even if it is named
+        settings = {
+            "TCP_BRIDGE_ENABLE": "y",  # or UCX skips a bridge even if it is named
+            # With this, UCX reads the routes whenever it starts to use an interface, and aborts
+            # the process if no descriptor is free for that.
+            "TCP_PREFER_DEFAULT": "n",
+        }
         if devices.version:
             settings["TCP_AF_PRIO"] = _FAMILIES[devices.version]
         settings |= self.ucx.settings.own
