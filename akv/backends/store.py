@@ -21,7 +21,8 @@ class StoreSpec:
     Attributes:
         url: As the user gave it, except that a bare path has become a `file:` URL.
         timeout: Seconds after which the runtime no longer waits for a call. A store that can give
-            up safely should do so then, with `TimeoutError`.
+            up safely should do so then, with `TimeoutError`, leaving out any time that the call
+            has spent in line behind calls that succeeded.
         options: The user's options for this store.
     """
 

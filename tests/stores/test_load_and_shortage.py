@@ -6,8 +6,8 @@ import itertools
 import os
 import resource
 import socket
-import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
@@ -17,7 +17,8 @@ import pytest
 from akv.backends import StoreSpec
 from akv.conformance.lending import lend, new_names
 from akv_stores.directory import listing
-from tests.stores.test_frozen_writers import ROOM, counted, create, fill, values
+from akv_stores.directory.threads import Call
+from tests.stores.test_frozen_writers import ROOM, VALUE, counted, create, fill, values
 from tests.support import servers
 from tests.support.forks import preload, run_forked
 from tests.support.servers import HOST, PATIENT
@@ -39,6 +40,7 @@ async def test_a_burst_may_take_longer_than_the_timeout(spec, monkeypatch):
     loop, answers = asyncio.get_running_loop(), []
     now = loop.time()
     monkeypatch.setattr(asyncio, "Semaphore", lambda _, kind=asyncio.Semaphore: kind(1))
+    monkeypatch.setattr(Call, "run", lambda call, run=Call.run: time.sleep(0.002) or run(call))
 
     async def ask():
         answers.append(await lent.store.has(names))
@@ -51,18 +53,17 @@ async def test_a_burst_may_take_longer_than_the_timeout(spec, monkeypatch):
     assert answers == [[True]] * 30
 
 
-def test_a_lookup_in_a_directory_does_not_release_the_gil_for_each_name(tmp_path, monkeypatch):
+async def test_a_lookup_in_a_directory_releases_the_gil_rarely(tmp_path, monkeypatch):
     names, calls, fts_open = new_names(2000), [], listing._open
-    (tmp_path / names[700]).touch()
-    (tmp_path / names[701]).mkdir()
+    await (store := create(tmp_path)).write(names[700:701], [VALUE])
     monkeypatch.setattr(listing, "_open", lambda *given: calls.append("fts") or fts_open(*given))
-    sys.setprofile(lambda _, event, f: event == "c_call" and calls.append(f.__module__))
+    threading.setprofile(lambda _, event, f: event == "c_call" and calls.append(f.__module__))
     try:
-        found = listing.exist(str(tmp_path), names)
+        assert await store.has(names) == [name == names[700] for name in names]
     finally:
-        sys.setprofile(None)
-    assert found == [name == names[700] for name in names]
-    assert calls.count("fts") + calls.count("posix") < 10
+        threading.setprofile(None)
+        await store.close()
+    assert 0 < calls.count("fts") + calls.count("posix") < 10
 
 
 def test_a_scan_agrees_with_stat(tmp_path):
@@ -142,7 +143,7 @@ async def test_redis_outlives_a_moment_with_no_thread_to_resolve_its_name(
             patch.setattr(threading.Thread, "start", no_thread)
             calls = (lent.store.has(new_names(1)) for _ in range(2))  # one has a connection
             first, second = await asyncio.gather(*calls, return_exceptions=True)
-        assert (first, isinstance(second, OSError)) == ([False], True)
+        assert (first, second.errno) == ([False], errno.EAGAIN)
         assert await asyncio.gather(*(lent.has(new_names(1)) for _ in range(2))) == [[False]] * 2
 
 

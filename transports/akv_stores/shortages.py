@@ -1,15 +1,18 @@
-"""A moment without memory or a thread must fail one call, and not close the store."""
+"""A moment without memory, a thread or a descriptor must fail one call, and not the store.
+
+The runtime knows such a failure by its `errno`.
+"""
 
 import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_SHORTAGES = errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EAGAIN
+_SCARCE = errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EAGAIN
 
 
-def client_error(message: str, number: int | None) -> OSError:
-    """Keep the `errno` behind a client's failure if it shows that the server is not to blame."""
-    return OSError(number, message) if number in _SHORTAGES else OSError(message)
+def failure(message: str, cause: BaseException | None) -> OSError:
+    """The error to raise in place of a client's, which `cause` lay behind."""
+    return OSError(number, message) if (number := _shortage(cause)) else OSError(message)
 
 
 @contextmanager
@@ -17,10 +20,18 @@ def shortage_as_os_error() -> Iterator[None]:
     """The block must have finished with its buffers however it ends."""
     try:
         yield
-    except MemoryError as error:
-        raise OSError(errno.ENOMEM, "this process is out of memory") from error
-    except RuntimeError as error:
-        # Python has no class for a thread or a lock that it cannot make.
-        if not str(error).startswith(("can't start new thread", "can't allocate")):
+    except (MemoryError, RuntimeError) as error:
+        if not _shortage(error):
             raise
-        raise OSError(errno.EAGAIN, f"this process {error}") from error
+        raise failure(str(error) or "out of memory", error) from error
+
+
+def _shortage(error: BaseException | None) -> int | None:
+    match error:
+        case MemoryError():
+            return errno.ENOMEM
+        case OSError() if error.errno in _SCARCE:
+            return error.errno
+        case RuntimeError() if str(error).startswith(("can't start new thread", "can't allocate")):
+            return errno.EAGAIN  # Python has no class for a thread or a lock that it cannot make
+    return None

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from redis import exceptions
 from redis.asyncio import Connection, SSLConnection
 
-from akv_stores.shortages import client_error, shortage_as_os_error
+from akv_stores.shortages import failure, shortage_as_os_error
 from akv_stores.turns import Turns
 
 T = TypeVar("T")
@@ -66,7 +66,7 @@ class Pool:
             if password := self._server.get("password"):
                 reason = reason.replace(password, "***")
             message = f"Redis failed with {type(error).__name__}: {reason}"
-            raise client_error(message, getattr(error.__context__, "errno", None)) from error
+            raise failure(message, error.__context__) from error
 
     async def close(self) -> None:
         while self._idle:

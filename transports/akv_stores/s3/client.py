@@ -1,6 +1,5 @@
 """obstore, set up to give up in time and to fail only with `OSError`."""
 
-import errno
 import os
 import re
 from collections.abc import Awaitable, Callable, Mapping
@@ -10,7 +9,7 @@ from typing import Any, TypeVar
 from obstore.exceptions import BaseError, UnknownConfigurationKeyError
 from obstore.store import MemoryStore, S3Store
 
-from akv_stores.shortages import client_error, shortage_as_os_error
+from akv_stores.shortages import failure, shortage_as_os_error
 from akv_stores.turns import Turns
 
 T = TypeVar("T")
@@ -103,8 +102,8 @@ class Client:
             if isinstance(first := failures.exceptions[0], TimeoutError):
                 raise TimeoutError(f"S3 did not answer within {self._timeout:g} s") from None
             found = _ERRNO.search(str(first))
-            number = errno.ENOMEM if isinstance(first, MemoryError) else found and int(found[1])
-            raise client_error(f"S3 failed: {self._reason(first) or repr(first)}", number) from None
+            cause = OSError(int(found[1]), "") if found else first
+            raise failure(f"S3 failed: {self._reason(first) or repr(first)}", cause) from None
 
     def close(self) -> None:
         del self.bucket  # obstore closes its connections when it is freed
