@@ -56,7 +56,7 @@ async def test_statistics_count_outcomes_bytes_phases_and_quarantine(pair, gate)
 async def test_prometheus_scrapes_from_any_thread_and_its_labels_do_not_grow(start, tmp_path):
     prefill, decode = (
         await start(path="plain"),
-        await start(path="plain", stores=[tmp_path / 'a"\n']),
+        await start(path="plain", stores=[tmp_path / 'a"\nb']),
     )
     registry, sizes = CollectorRegistry(), []
     registry.register(RuntimeCollector(decode.runtime))
@@ -75,7 +75,7 @@ async def test_prometheus_scrapes_from_any_thread_and_its_labels_do_not_grow(sta
     labels = {"kind": "receive", "outcome": "ok"}
     assert registry.get_sample_value("akv_transfers_total", labels) == 3
     assert (
-        registry.get_sample_value("akv_store_misses_total", {"store": str(tmp_path / 'a"\n')}) == 6
+        registry.get_sample_value("akv_store_misses_total", {"store": str(tmp_path / 'a"\nb')}) == 6
     )
     assert 'akv_phase_seconds_bucket{kind="receive",le="+Inf",phase="move"} 3.0' in text
 

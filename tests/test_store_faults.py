@@ -11,7 +11,7 @@ import torch
 
 import akv
 from akv.copy.host import HostCopier
-from akv.prefix import fetch, tier
+from akv.prefix import fetch, lane
 from tests.support.caches import SCOPE, Kv
 from tests.support.engines import LocalRanks
 from tests.support.stores import files_of
@@ -132,7 +132,7 @@ async def test_a_cancelled_fetch_keeps_its_pages_until_its_copy_is_over(stocked,
 async def test_a_store_that_is_down_is_a_miss_is_left_to_rest_and_is_then_used_again(
     stocked, store, caplog, monkeypatch
 ):
-    monkeypatch.setattr(tier, "_FIRST_REST", 30.0)
+    monkeypatch.setattr(lane, "_FIRST_REST", 30.0)
     worker = await stocked()
     store.errors["has"] = ConnectionRefusedError("nobody is there")
     before = store.calls["has"]

@@ -100,6 +100,9 @@ def _lines(status: Status) -> Iterator[str]:
     )
     ended = ", ".join(f"{count:,} {what}" for what, count in status.outcomes.items())
     yield printable(f"Ended: {ended or 'none'}")
+    if status.lookups:
+        found, asked = status.lookup_found_tokens, status.lookup_asked_tokens
+        yield f"Lookups: {status.lookups:,}, which found {found:,} of {asked:,} tokens"
     peers = [
         (p.endpoint, p.role, p.state, p.path, f"{p.silent_seconds:.1f}", p.pid, p.where)
         for p in status.peers

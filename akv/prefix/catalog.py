@@ -3,17 +3,18 @@
 import hashlib
 import math
 from collections.abc import Sequence
-from itertools import islice
+from itertools import chain, islice
 
-import anyio.lowlevel
 from msgspec import Struct
 
 from akv.cache.layout import Span, stale_tokens, without
 from akv.prefix.entries import VERSION
+from akv.prefix.pace import Pace
 from akv.prefix.prompt import Prompt
 
 _STATE_STEP = 16  # the boundaries of a model that has only state
-_PER_TURN = 256
+_STOPS_AT_ONCE, _TOKENS_AT_ONCE = 256, 32768  # that are hashed
+_DIGEST = 64  # bytes
 
 
 class Family(Struct, frozen=True, array_like=True):
@@ -83,10 +84,13 @@ def _reach(family: Family, have: int, target: int, tokens: int) -> int:
 
 
 class Names:
-    """The names of one prompt's entries."""
+    """The names of the entries of one prompt's pages that end after `start` tokens."""
 
-    def __init__(self, catalog: Catalog, prefixes: dict[int, bytes]) -> None:
-        self._prefixes = prefixes
+    def __init__(self, catalog: Catalog, start: int) -> None:
+        self._unit = math.gcd(*(family.page_tokens or catalog.step for family in catalog.families))
+        self._first = start - start % self._unit + self._unit
+        self._count = max(1, min(_STOPS_AT_ONCE, _TOKENS_AT_ONCE // self._unit))
+        self._digests: list[bytes] = []  # `_count` in each, for the stops from the first on
         self._roots = {
             family.layout: hashlib.sha256(
                 f"akv entry {VERSION} {catalog.digest} {family.layout}".encode()
@@ -95,17 +99,26 @@ class Names:
         }
 
     @classmethod
-    async def of(cls, catalog: Catalog, prompt: Prompt, tokens: int) -> "Names":
-        """Hash on the loop, a little at each turn: a thread would keep the GIL for longer."""
-        sizes = {family.page_tokens or catalog.step for family in catalog.families}
-        stops = sorted(set().union(*(range(size, tokens + 1, size) for size in sizes)))
-        pairs, prefixes = zip(stops, prompt._digests(stops), strict=True), dict[int, bytes]()
-        while some := dict(islice(pairs, _PER_TURN)):
-            prefixes |= some
-            if len(prefixes) < len(stops):
-                await anyio.lowlevel.checkpoint()
-        return cls(catalog, prefixes)
+    async def of(
+        cls, catalog: Catalog, prompt: Prompt, start: int, tokens: int, pace: Pace
+    ) -> "Names":
+        """Hash on the loop, a little at a time: a thread would keep the GIL for longer."""
+        names = cls(catalog, start)
+        skipped = range(_TOKENS_AT_ONCE, names._first, _TOKENS_AT_ONCE)
+        stops = range(names._first, tokens + 1, names._unit)
+        digests = prompt._digests(chain(skipped, stops))
+        for _ in skipped:
+            await pace.turn()
+            next(digests)
+        for _ in stops[:: names._count]:
+            await pace.turn()
+            names._digests.append(b"".join(islice(digests, names._count)))
+        return names
 
     def of_page(self, family: Family, stop: int, slices: range) -> list[str]:
-        page = hashlib.sha256(self._roots[family.layout] + self._prefixes[stop]).hexdigest()
+        some, at = divmod((stop - self._first) // self._unit, self._count)
+        digest = self._digests[some][at * _DIGEST : (at + 1) * _DIGEST]
+        if some < 0 or not digest:  # or the page would get another's name
+            raise IndexError(f"the page that ends at {stop} has not been hashed")
+        page = hashlib.sha256(self._roots[family.layout] + digest).hexdigest()
         return [f"{page}{number:02x}" for number in slices]

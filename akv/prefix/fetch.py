@@ -14,10 +14,10 @@ from akv.cache.layout import Tables
 from akv.copy.host import SHORT_COPY
 from akv.prefix import entries
 from akv.prefix.batches import Batches, Entry, Placed, duplicate, payload_bytes
-from akv.prefix.catalog import Family, Names
-from akv.prefix.job import Ends, Job, Stock
+from akv.prefix.job import Ends, Job, Stock, Success
 from akv.prefix.prompt import Prompt
-from akv.prefix.publish import touch, write
+from akv.prefix.publish import write
+from akv.prefix.shortfall import Shortfall
 from akv.prefix.tier import Slot, Tier
 from akv.ticket import Ticket
 
@@ -26,6 +26,7 @@ THREADS = 2
 
 _BATCHES_PER_TURN = 32  # then a thread and its slot go to the next fetch that waits
 _FEW_ENTRIES = 8
+_MOST_READS = 32  # of one fetch at once
 
 
 class Fetch(Job):
@@ -34,6 +35,7 @@ class Fetch(Job):
     def __init__(
         self,
         stock: Stock,
+        prompt: Prompt,
         ticket: Ticket,
         tables: Tables,
         ends: Ends,
@@ -41,36 +43,42 @@ class Fetch(Job):
         have: int,
         target: int,
     ) -> None:
-        super().__init__(stock, ticket, tables, ends)
+        super().__init__(stock, prompt, ticket, tables, ends)
         self._tiers, self._have, self._target = tiers, have, target
+        self._wanted = self._stops(lambda family: family.stops(have, target, target))
         self._hole = target  # the first token that is known to be lost
+        self._hole_cause: Shortfall | None = None  # none if no store has it
         self._next = have  # the first of those that have not been asked for
         self._asked_all = False
         self._pending: list[int] = []  # the first token of each batch under way
         self._left: list[list[Entry]] = []  # batches that were not all in the store's memory
         self._lock = threading.Lock()  # for the threads that take batches by themselves
-        self._used: dict[Tier, list[str]] = {tier: [] for tier in tiers}
+        self._used: set[Tier] = set()
 
-    async def run(self, prompt: Prompt) -> None:
-        names = await Names.of(self._stock.catalog, prompt, self._target)
-        wanted = self._entries(names, self._stops, share=False)
-        batches = self._in_turn(self._stock.batches.cut(wanted))
-        await self._read_cached(self._tiers[0], batches)
-        if self._left or not self._asked_all:
-            self._left.sort(key=lambda batch: batch[0].start)
-            batches = chain(self._left, batches)
-            async with anyio.create_task_group() as workers:
-                for _ in range(max(tier.slots for tier in self._tiers)):
-                    workers.start_soon(self._work, batches)
-        for tier, used in self._used.items():
-            touch(tier, used)
+    async def run(self) -> None:
+        async with self._stock.fetching:
+            names = await self._names(self._have, self._target)
+            batches = self._in_turn(self._stock.batches.cut(self._entries(names, self._wanted)))
+            serving = (tier for tier in self._tiers if tier.serves("fetch"))
+            await self._read_cached(next(serving, self._tiers[0]), batches)
+            if self._left or not self._asked_all:
+                self._left.sort(key=lambda batch: batch[0].start)
+                batches = chain(self._left, batches)
+                await self._stock.pace.turn()
+                async with anyio.create_task_group() as workers:
+                    for _ in range(min(_MOST_READS, max(tier.slots for tier in self._tiers))):
+                        workers.start_soon(self._work, batches)
+        reach = self._hole - self._hole % self._stock.catalog.step
+        used = self._stops(lambda family: family.stops(self._have, reach, self._target))
+        for tier in self._used:
+            self._touch_later(tier, used)
 
-    def _stops(self, family: Family) -> list[range]:
-        return family.stops(self._have, self._target, self._target)
-
-    def _tokens(self) -> int:
+    def _done(self, cause: Shortfall | None) -> Success:
         arrived = min(self._hole, self._next, *self._pending)
-        return self._stock.catalog.usable(self._have, self._target, arrived)
+        tokens = self._stock.catalog.usable(self._have, self._target, arrived)
+        if tokens == self._target:
+            return Success(tokens, None)
+        return Success(tokens, cause if cause and arrived < self._hole else self._hole_cause)
 
     def _in_turn(self, batches: Iterator[list[Entry]]) -> Iterator[list[Entry]]:
         """Hand batches out, knowing of each where the later ones begin."""
@@ -92,7 +100,7 @@ class Fetch(Job):
         Beside a thread that runs Python, each turn and each hand-over would wait 5 ms for the GIL.
         """
 
-        def count_arrivals(copy: asyncio.Future[tuple[list[str], int]]) -> None:
+        def count_arrivals(copy: asyncio.Future[tuple[int, int]]) -> None:
             if copy.exception() is None:
                 self._count(tier, *copy.result())
 
@@ -100,6 +108,7 @@ class Fetch(Job):
         short = self._stock.on_host and size <= SHORT_COPY and count <= _FEW_ENTRIES
         threads = THREADS if size > self._stock.batches.slot_bytes else 1
         while tier.reads_cached and tier.serves("fetch") and not (self._left or self._asked_all):
+            await self._stock.pace.turn()
             if not await tier.wait_for_slot("fetch"):
                 return
             with ExitStack() as stack:
@@ -120,14 +129,15 @@ class Fetch(Job):
     def _extent(self) -> tuple[int, int]:
         """Return how many entries are wanted, and their size."""
         parts = self._stock.parts
-        counts = [len(part.slices) * sum(map(len, self._stops(part.family))) for part in parts]
+        pairs = zip(parts, self._wanted, strict=True)
+        counts = [len(part.slices) * sum(map(len, stops)) for part, stops in pairs]
         return sum(counts), sum(n * part.entry_bytes for n, part in zip(counts, parts, strict=True))
 
     def _take_cached(
         self, tier: Tier, slot: Slot, batches: Iterator[list[Entry]]
-    ) -> tuple[list[str], int]:
-        """Return the names and the size of what arrived. Ordinary reads deal with every flaw."""
-        names, size = list[str](), 0
+    ) -> tuple[int, int]:
+        """Return how many entries arrived, and their size. Ordinary reads deal with every flaw."""
+        count = size = 0
         for _ in range(_BATCHES_PER_TURN):
             with self._lock:
                 if not self._copying or self._left or not (batch := next(batches, None)):
@@ -137,45 +147,55 @@ class Fetch(Job):
                 self._left.append(batch)
                 break
             self._stock.batches.scatter(placed)
-            names += (entry.name for entry in batch)
+            count += len(batch)
             size += (moved := payload_bytes(placed))
             with self._lock:
                 self.moved += moved
                 self._pending.remove(min(entry.start for entry in batch))
-        return names, size
+        return count, size
 
-    def _count(self, tier: Tier, names: list[str], size: int) -> None:
-        self._used[tier] += names
-        tier.counts.update(hits=len(names), fetched_bytes=size)
+    def _count(self, tier: Tier, count: int, size: int) -> None:
+        if count:
+            self._used.add(tier)
+        tier.counts.update(hits=count, fetched_bytes=size)
 
     async def _work(self, batches: Iterator[list[Entry]]) -> None:
+        await self._stock.pace.turn()
         for batch in batches:
-            lacking = batch
+            lacking, cause = batch, None
             for number, tier in enumerate(self._tiers):
-                if lacking and await tier.wait_for_slot("fetch"):
-                    lacking = await self._read(tier, lacking, self._tiers[:number])
-            self._hole = min([self._hole, *(entry.start for entry in lacking)])
+                if lacking:
+                    lacking, trouble = await self._read(tier, lacking, self._tiers[:number])
+                    cause = cause or trouble
+            if lacking and (lost := min(entry.start for entry in lacking)) < self._hole:
+                self._hole, self._hole_cause = lost, cause
             self._pending.remove(min(entry.start for entry in batch))
+            await self._stock.pace.turn()
 
-    async def _read(self, tier: Tier, batch: list[Entry], above: Sequence[Tier]) -> list[Entry]:
-        """Return what this tier did not bring."""
+    async def _read(
+        self, tier: Tier, batch: list[Entry], above: Sequence[Tier]
+    ) -> tuple[list[Entry], Shortfall | None]:
+        """Return what this tier did not bring, and why not, unless it only lacks them."""
+        if not await tier.wait_for_slot("fetch"):
+            return batch, "store_failed"
         with tier.slot("fetch", self._ticket) as slot:
+            await self._stock.pace.turn()
             placed = self._stock.batches.place(batch, slot.address)
             if (sizes := await tier.call("fetch", partial(_read, placed), slot)) is None:
-                return batch
+                return batch, tier.trouble("fetch")
             unpack = partial(_unpack, self._stock.batches, placed, sizes)
             found, flaws = await self._copy(self._stock.scattering, slot, unpack)
             self._account(tier, batch, found, flaws)
             for higher in above if found else ():
                 await self._promote(higher, found)
         arrived = {each.entry.name for each in found}
-        return [entry for entry in batch if entry.name not in arrived]
+        return [entry for entry in batch if entry.name not in arrived], "damaged" if flaws else None
 
     def _account(
         self, tier: Tier, batch: list[Entry], found: list[Placed], flaws: dict[str, Exception]
     ) -> None:
         self.moved += (size := payload_bytes(found))
-        self._count(tier, [each.entry.name for each in found], size)
+        self._count(tier, len(found), size)
         tier.counts.update(misses=len(batch) - len(found) - len(flaws), damaged=len(flaws))
         for name, flaw in flaws.items():
             tier.warn("entry_unreadable", request=self._ticket.key, entry=name, cause=str(flaw))
@@ -190,7 +210,7 @@ class Fetch(Job):
             copies = self._stock.batches.place((each.entry for each in found), slot.address)
             await self._copy(self._stock.scattering, slot, partial(duplicate, found, copies))
             write(tier, slot, copies)
-            self._used[tier] += (each.entry.name for each in found)
+            self._used.add(tier)
 
 
 def _is_cached(tier: Tier, placed: Placed) -> bool:

@@ -5,20 +5,32 @@ import heapq
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from itertools import chain, repeat
-from typing import Protocol, TypeVar
+from functools import partial
+from itertools import chain, islice, repeat
+from typing import NamedTuple, Protocol, TypeVar
 
 import anyio
 
+from akv.backends import Store
 from akv.cache.layout import NO_PAGE, Tables
 from akv.errors import AkvError
 from akv.prefix.batches import Batches, Entry
 from akv.prefix.catalog import Catalog, Family, Names
+from akv.prefix.pace import Pace
 from akv.prefix.payloads import Payload
-from akv.prefix.tier import Slot
+from akv.prefix.prompt import Prompt
+from akv.prefix.shortfall import Shortfall
+from akv.prefix.tier import Slot, Tier
 from akv.ticket import Ticket
 
+ENTRIES_AT_ONCE = 256
+"""Naming this many is one piece of work for the loop."""
+
+_TOUCHED_AT_ONCE = 4096
 _T = TypeVar("_T")
+
+Stops = tuple[tuple[range, ...], ...]
+"""Some pages of each part, by their stops, in rising order."""
 
 
 @dataclass(frozen=True)
@@ -43,14 +55,19 @@ class Stock:
     on_host: bool  # whether the cache is, so that a short copy waits for nothing
     scattering: Executor
     gathering: Executor
-    naming: anyio.Semaphore  # a burst of publishes must not take the loop from peers
+    pace: Pace
+    fetching: anyio.Semaphore  # in a burst, the first fetches end before the last begin
+
+
+class Success(NamedTuple):
+    tokens: int
+    shortfall: Shortfall | None
 
 
 class Ends(Protocol):
-    """Each is called once, in either order."""
+    """Each is called once. Only a publish is released before its outcome."""
 
-    def end(self, outcome: tuple[int, int] | AkvError) -> None:
-        """A success has its tokens and its bytes."""
+    def end(self, outcome: Success | AkvError, moved: int) -> None: ...
 
     def release(self) -> None: ...
 
@@ -60,28 +77,37 @@ class Job:
 
     writes = False
 
-    def __init__(self, stock: Stock, ticket: Ticket, tables: Tables, ends: Ends) -> None:
+    def __init__(
+        self, stock: Stock, prompt: Prompt, ticket: Ticket, tables: Tables, ends: Ends
+    ) -> None:
         self.moved = 0
         self.task: asyncio.Task[None] | None = None
-        self._stock, self._ticket, self._tables, self._ends = stock, ticket, tables, ends
+        self._stock, self._prompt, self._ticket = stock, prompt, ticket
+        self._tables, self._ends = tables, ends
         self._copies = 0
         self._copying = True
         self._ended = self._released = False
-        self._success: int | None = None  # it waits for the release
+        self._success: Success | None = None  # it waits for the copies
+
+    @property
+    def halted(self) -> bool:
+        return self._success is not None
 
     def fail(self, error: AkvError) -> None:
+        self._success = self._success or self._done(None)
         self._end(error)
         self.halt()
 
-    def halt(self) -> None:
+    def halt(self, cause: Shortfall | None = None) -> None:
         """Stop now, and succeed with what is done."""
-        if self.task is not None and self.task is not asyncio.current_task():
-            self.task.cancel()
-        if self._success is None:
-            self._success = self._tokens()
+        self._success = self._success or self._done(cause)
         self._stop_copying()
+        if self.task is not None and self.task is not asyncio.current_task():
+            self._stock.pace.soon(self.task.cancel)
+        self.task = None
 
-    def _tokens(self) -> int:
+    def _done(self, cause: Shortfall | None) -> Success:
+        """Say what is done. `cause` explains the rest, unless something else already does."""
         raise NotImplementedError
 
     def _stop_copying(self) -> None:
@@ -96,15 +122,17 @@ class Job:
     ) -> asyncio.Future[_T]:
         """A thread cannot be stopped, so the answer must never be cancelled."""
         if not self._copying:
-            raise asyncio.CancelledError  # its task has been cancelled, and has not heard yet
+            raise asyncio.CancelledError  # it has been halted, and its task has not heard yet
 
-        def over(_: object) -> None:
-            let_go()
+        def over(copy: asyncio.Future[_T]) -> None:
+            copy.exception()  # a job that has been halted no longer cares
+            slot.let_go()
             self._copies -= 1
             self._review()
 
         copy = asyncio.get_running_loop().run_in_executor(threads, work)
-        let_go, self._copies = slot.keep(), self._copies + 1
+        slot.keep()
+        self._copies += 1
         copy.add_done_callback(over)
         return copy
 
@@ -112,35 +140,65 @@ class Job:
         if self._copying or self._copies:
             return
         if self._success is not None and self.writes:
-            self._end((self._success, self.moved))
+            self._end(self._success)
         if not self._released:
             self._released = True
             self._ends.release()
         if self._success is not None:
-            self._end((self._success, self.moved))
+            self._end(self._success)
 
-    def _end(self, outcome: tuple[int, int] | AkvError) -> None:
+    def _end(self, outcome: Success | AkvError) -> None:
         if not self._ended:
             self._ended = True
-            self._ends.end(outcome)
+            self._ends.end(outcome, self.moved)
 
-    def _entries(
-        self, names: Names, stops: Callable[[Family], list[range]], *, share: bool
-    ) -> Iterator[Entry]:
-        """In the order of their tokens. With `share`, replicas take pages in turn."""
-        parts = self._stock.parts
-        each = (zip(chain(*stops(part.family)), repeat(n)) for n, part in enumerate(parts))
-        for stop, number in heapq.merge(*each):
+    async def _names(self, start: int, tokens: int) -> Names:
+        return await Names.of(self._stock.catalog, self._prompt, start, tokens, self._stock.pace)
+
+    def _stops(self, of: Callable[[Family], list[range]]) -> Stops:
+        return tuple(tuple(of(part.family)) for part in self._stock.parts)
+
+    def _touch_later(self, tier: Tier, stops: Stops) -> None:
+        if tier.settings.publish and any(stops):
+            last = max(each[-1] for each in chain(*stops))
+            key = self._prompt._fingerprint(last), stops, self.writes
+            tier.later(key, partial(self._touch, tier, stops))
+
+    async def _touch(self, tier: Tier, stops: Stops) -> None:
+        """A prefix is no use without its head, so that is what a store should evict last."""
+        ranges = list(chain(*stops))
+        names = await self._names(min(r[0] for r in ranges) - 1, max(r[-1] for r in ranges))
+        entries, some = self._entries(names, stops, backwards=True), list[str]()
+        while tier.serves("publish"):
+            await self._stock.pace.turn()
+            some += (more := [entry.name for entry in islice(entries, ENTRIES_AT_ONCE)])
+            last = len(more) < ENTRIES_AT_ONCE
+            if some and (last or len(some) >= _TOUCHED_AT_ONCE):
+                await tier.ask("publish", partial(_touch, some))
+                some = []
+            if last:
+                return
+
+    def _entries(self, names: Names, stops: Stops, *, backwards: bool = False) -> Iterator[Entry]:
+        """In the order of their tokens. In a publish, replicas take pages in turn."""
+        parts, way = self._stock.parts, -1 if backwards else 1
+        each = (
+            zip(chain(*(some[::way] for some in ranges[::way])), repeat(number))
+            for number, ranges in enumerate(stops)
+        )
+        for stop, number in heapq.merge(*each, reverse=backwards):
             part = parts[number]
             size = part.family.page_tokens
             position = stop // size - 1 if size else 0
             start, table = position * size if size else stop - 1, self._tables[part.group]
             page = table[position] if len(table) else NO_PAGE  # then only its name is wanted
+            named = names.of_page(part.family, stop, part.slices)
             for name, payload, (place, count) in zip(
-                names.of_page(part.family, stop, part.slices),
-                part.payloads,
-                part.replicas,
-                strict=True,
+                named[::way], part.payloads[::way], part.replicas[::way], strict=True
             ):
-                if not share or position % count == place:
+                if self.writes or position % count == place:
                     yield Entry(name, start, int(page), part.entry_bytes, payload)
+
+
+async def _touch(names: list[str], store: Store) -> None:
+    await store.touch(names)

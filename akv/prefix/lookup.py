@@ -1,39 +1,84 @@
 """How many leading tokens the stores can serve, in a few round trips however long the prompt."""
 
 import asyncio
-from collections.abc import Iterable, Sequence
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import compress
+from weakref import WeakValueDictionary
 
-import anyio.lowlevel
+import anyio
 import numpy as np
 from numpy.typing import NDArray
 
 from akv.backends import Store
 from akv.prefix.catalog import Catalog, Family, Names
+from akv.prefix.pace import Pace
 from akv.prefix.prompt import Prompt
 from akv.prefix.tier import Direction, Tier
 
 _LEAST_PROBES = 16  # boundaries in one round
 _PARTIAL_ROUNDS = 6
-_NAMES_PER_TURN = 1024
+_SEARCHES = 16  # at once
+_NAMED_AT_ONCE, _ASKED_AT_ONCE = 256, 16384
 
 _Page = tuple[Family, int]
 
 
-async def lookup(catalog: Catalog, tiers: Sequence[Tier], prompt: Prompt, tokens: int) -> int:
-    tiers = [tier for tier in tiers if tier.serves("fetch")]
-    if not tiers or not prompt._named:
-        return 0
-    search = _Search(catalog, tiers, await Names.of(catalog, prompt, tokens))
-    return await search.restorable(await search.leading(tokens - tokens % catalog.step))
+@dataclass
+class _Question:
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    answer: int | None = None
+
+
+class Lookups:
+    """A few searches run at once, and the rest wait in order.
+
+    Equal lookups share a search only if it has not begun, so each sees all that was stored before.
+    """
+
+    def __init__(
+        self, catalog: Catalog, tiers: Sequence[Tier], pace: Pace, counts: Counter[str]
+    ) -> None:
+        self._catalog, self._tiers, self._pace, self._counts = catalog, tiers, pace, counts
+        self._searching = anyio.Semaphore(_SEARCHES, fast_acquire=True)
+        self._waiting = WeakValueDictionary[str, _Question]()
+
+    async def lookup(self, prompt: Prompt, tokens: int) -> int:
+        found = 0
+        if self._tiers and prompt._named:
+            with suppress(MemoryError):
+                found = await self._answer(prompt, tokens - tokens % self._catalog.step)
+        self._counts.update(lookups=1, hits=int(found > 0), asked=tokens, found=found)
+        return found
+
+    async def _answer(self, prompt: Prompt, tokens: int) -> int:
+        await self._pace.turn()
+        question = self._waiting.setdefault(key := prompt._fingerprint(tokens), _Question())
+        async with question.lock:  # if one caller is cancelled, the next searches
+            if question.answer is None:
+                async with self._searching:
+                    self._waiting.pop(key, None)
+                    question.answer = await self._search(prompt, tokens)
+            return question.answer
+
+    async def _search(self, prompt: Prompt, tokens: int) -> int:
+        if not (tiers := [tier for tier in self._tiers if tier.serves("fetch")]):
+            await self._pace.turn()
+            return 0
+        names = await Names.of(self._catalog, prompt, 0, tokens, self._pace)
+        search = _Search(self._catalog, tiers, names, self._pace)
+        return await search.restorable(await search.leading(tokens))
 
 
 async def present(tier: Tier, direction: Direction, names: list[str]) -> NDArray[np.bool_] | None:
-    """Ask for all `names` at once."""
+    """Say which of `names` a store has, or nothing if it fails."""
     size = tier.store.batch
     asks = (partial(_has, names[start : start + size]) for start in range(0, len(names), size))
-    answers = await asyncio.gather(*(tier.call(direction, ask) for ask in asks))
+    answers = await asyncio.gather(*(tier.ask(direction, ask) for ask in asks))
     if any(answer is None for answer in answers):
         return None
     return np.concatenate([np.zeros(0, np.bool_), *answers])
@@ -44,8 +89,8 @@ async def _has(names: list[str], store: Store) -> NDArray[np.bool_]:
 
 
 class _Search:
-    def __init__(self, catalog: Catalog, tiers: Sequence[Tier], names: Names) -> None:
-        self._step, self._tiers, self._names = catalog.step, tiers, names
+    def __init__(self, catalog: Catalog, tiers: Sequence[Tier], names: Names, pace: Pace) -> None:
+        self._step, self._tiers, self._names, self._pace = catalog.step, tiers, names, pace
         self._whole = [family for family in catalog.families if family.whole]
         self._partial = [family for family in catalog.families if not family.whole]
         self._budget = min(tier.store.batch for tier in tiers)
@@ -59,15 +104,15 @@ class _Search:
             count = (high - low) // step
             stride = step * -(-count // max(_LEAST_PROBES, self._budget // width))
             probes = range(high, low, -stride)[::-1]
-            missing = await self._missing(
+            missing = await self._first_missing(
                 (family, stop)
                 for probe in probes
                 for family, size in sizes
                 for stop in range(probe, probe - step, -size)
             )
-            if not missing:
+            if missing is None:
                 break
-            first = min(stop + -stop % step for _, stop in missing)
+            first = missing[1] + -missing[1] % step
             low, high = max(low, first - stride), first - step
         return high
 
@@ -81,9 +126,9 @@ class _Search:
         while boundaries and rounds > 1:
             some, boundaries, rounds = boundaries[:size], boundaries[size:], rounds - 1
             ends = (page for boundary in some for page in self._ends(boundary))
-            unlikely = await self._missing(ends, every_slice=False)
+            unlikely = set(await self._lacking(*await self._name(ends, every_slice=False)))
             for boundary in some:
-                await anyio.lowlevel.checkpoint()
+                await self._pace.turn()
                 if rounds <= 0 or not unlikely.isdisjoint(self._ends(boundary)):
                     continue
                 needs = self._needs(boundary)
@@ -92,10 +137,10 @@ class _Search:
                 ):
                     continue
                 rounds -= 1
-                missing = await self._missing((f, stop) for f, stops in needs for stop in stops)
-                if not missing:
+                pages = ((family, stop) for family, stops in needs for stop in stops)
+                if (missing := await self._first_missing(pages)) is None:
                     return boundary
-                holes |= {min(missing, key=lambda page: page[1])}
+                holes.add(missing)
         return 0
 
     def _needs(self, boundary: int) -> list[tuple[Family, range]]:
@@ -104,18 +149,32 @@ class _Search:
     def _ends(self, boundary: int) -> set[_Page]:
         return {(f, stops[end]) for f, stops in self._needs(boundary) for end in (0, -1)}
 
-    async def _missing(self, pages: Iterable[_Page], *, every_slice: bool = True) -> set[_Page]:
-        asked, counts, names = list[_Page](), list[int](), list[str]()
-        for family, stop in pages:
-            slices = range(family.slices if every_slice else 1)
-            asked.append((family, stop))
-            counts.append(len(slices))
-            names += self._names.of_page(family, stop, slices)
-            if len(names) % _NAMES_PER_TURN < len(slices) or not len(asked) % 128:
-                await anyio.lowlevel.checkpoint()
-        lacking = np.arange(len(names))
+    async def _first_missing(self, pages: Iterator[_Page]) -> _Page | None:
+        """Return the first of these pages that the stores do not have whole."""
+        while (named := await self._name(pages, most=_ASKED_AT_ONCE))[0]:
+            if lacking := await self._lacking(*named):
+                return lacking[0]
+        return None
+
+    async def _name(
+        self, pages: Iterable[_Page], *, most: float = math.inf, every_slice: bool = True
+    ) -> tuple[list[str], list[_Page]]:
+        """Return the names of entries, until there are `most`, and the page of each."""
+        names, owners = list[str](), list[_Page]()
+        for page in pages:
+            slices = range(page[0].slices if every_slice else 1)
+            if len(names) % _NAMED_AT_ONCE < len(slices):
+                await self._pace.turn()
+            names += self._names.of_page(*page, slices)
+            owners += [page] * len(slices)
+            if len(names) >= most:
+                break
+        return names, owners
+
+    async def _lacking(self, names: list[str], owners: list[_Page]) -> list[_Page]:
         for tier in self._tiers:
             if (found := await present(tier, "fetch", names)) is not None:
-                lacking, names = lacking[~found], list(compress(names, (~found).tolist()))
-        owners = np.unique(np.repeat(np.arange(len(asked)), counts)[lacking])
-        return {asked[owner] for owner in owners.tolist()}
+                await self._pace.turn()
+                lacks = (~found).tolist()
+                names, owners = list(compress(names, lacks)), list(compress(owners, lacks))
+        return owners

@@ -1,14 +1,17 @@
 """A request's tokens, and all else of its own that decides what its cache holds."""
 
+import array
 import enum
 import hashlib
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Literal
 
 import msgspec
 import numpy as np
 import torch
+import xxhash
 from numpy.typing import NDArray
 
 from akv.errors import ConfigError
@@ -75,6 +78,12 @@ class Prompt:
     def __repr__(self) -> str:
         return f"<akv.Prompt {self.key!r} of {len(self)} tokens>"
 
+    def _fingerprint(self, tokens: int) -> str:
+        """Tell apart the first `tokens` of two prompts, quickly. It is not for naming entries."""
+        media = [each for each in self._media if each[0] < tokens]
+        rest = hashlib.sha256(msgspec.msgpack.encode((self._owner, media)))
+        return rest.hexdigest()[:32] + xxhash.xxh3_128_hexdigest(self._ids[:tokens].data)
+
     def _digests(self, stops: Iterable[int]) -> Iterator[bytes]:
         """Return the digest of the first `stop` tokens, for each of `stops`. They must rise."""
         ids, media = hashlib.sha256(), hashlib.sha256(msgspec.msgpack.encode(self._owner))
@@ -88,7 +97,12 @@ class Prompt:
 
 
 def _ids(tokens: Any) -> NDArray[np.int64]:
+    if isinstance(tokens, list | tuple) and tokens and type(tokens[0]) is int:
+        with suppress(TypeError, OverflowError):  # five times as fast as NumPy, if none is negative
+            return np.frombuffer(array.array("Q", tokens), np.int64).astype("<i8", copy=False)
     try:
+        if isinstance(tokens, range):
+            tokens = np.arange(tokens.start, tokens.stop, tokens.step)
         ids = np.asarray(tokens.cpu() if isinstance(tokens, torch.Tensor) else tokens)
     except (TypeError, ValueError, RuntimeError) as error:
         raise ConfigError(f"tokens must be a flat sequence of token ids: {error}") from None

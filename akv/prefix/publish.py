@@ -1,24 +1,25 @@
 """Saving pages to the stores. They are copied into slots, and released before those are written."""
 
 import asyncio
+import math
 from collections.abc import Sequence
 from functools import partial
 from itertools import compress, islice
 
 import anyio
-import anyio.lowlevel
 
 from akv.backends import Store
 from akv.cache.layout import Tables
 from akv.prefix.batches import Placed, payload_bytes
-from akv.prefix.catalog import Family, Names
-from akv.prefix.job import Ends, Job, Stock
+from akv.prefix.catalog import Family
+from akv.prefix.job import ENTRIES_AT_ONCE, Ends, Job, Stock, Stops, Success
 from akv.prefix.lookup import present
 from akv.prefix.prompt import Prompt
+from akv.prefix.shortfall import Shortfall
 from akv.prefix.tier import Slot, Tier
 from akv.ticket import Ticket
 
-_ASKED_AT_ONCE = 256
+_Writes = set[asyncio.Future[int | None]]
 
 
 class Publish(Job):
@@ -27,6 +28,7 @@ class Publish(Job):
     def __init__(
         self,
         stock: Stock,
+        prompt: Prompt,
         ticket: Ticket,
         tables: Tables,
         ends: Ends,
@@ -34,77 +36,114 @@ class Publish(Job):
         have: int,
         history: int,
     ) -> None:
-        super().__init__(stock, ticket, tables, ends)
+        super().__init__(stock, prompt, ticket, tables, ends)
         self._tiers, self._have, self._history = tiers, have, history
         self._uncopied, self._unfinished = set(tiers), set(tiers)
-        self._head: list[str] = []
+        self._troubles: dict[Tier, Shortfall] = {}
+        self._stored = have  # the most tokens that one tier has
+        # After the last chunk, the prompt's head must outlast it.
+        self._used_from = 0 if len(prompt) - ticket.tokens < stock.catalog.step else have
 
-    async def run(self, prompt: Prompt) -> None:
-        catalog, tokens = self._stock.catalog, self._ticket.tokens
-        async with self._stock.naming:
-            names = await Names.of(catalog, prompt, tokens)
-            await anyio.lowlevel.checkpoint()  # only one publish names its entries at each turn
-            if len(prompt) - tokens < catalog.step:  # the last chunk: the head must outlast it
-                head = self._entries(names, self._earlier_stops, share=True)
-                while some := [entry.name for entry in islice(head, _ASKED_AT_ONCE)]:
-                    self._head += some
-                    await anyio.lowlevel.checkpoint()
+    async def run(self) -> None:
         async with anyio.create_task_group() as tasks:
-            for tier in self._tiers:
-                tasks.start_soon(self._save, tier, names)
+            for tier in self._tiers[1:]:
+                tasks.start_soon(self._save, tier)
+            await self._save(self._tiers[0])
 
     def give_way(self) -> None:
         """Someone waits for the pages."""
         if self._uncopied:
-            self.halt()
+            self.halt("pages_needed")
 
-    def _tokens(self) -> int:
+    def _done(self, cause: Shortfall | None) -> Success:
         for tier in self._unfinished:
             tier.counts["dropped"] += 1
-        tokens = self._ticket.tokens
-        stored = len(self._unfinished) < len(self._tiers)
-        return max(self._have, tokens - tokens % self._stock.catalog.step) if stored else self._have
+        if self._stored >= self._whole(self._ticket.tokens):
+            return Success(self._stored, None)
+        return Success(self._stored, cause or next(iter(self._troubles.values()), None))
 
-    def _stops(self, family: Family) -> list[range]:
-        tokens = self._ticket.tokens
-        if family.page_tokens is None and tokens % self._stock.catalog.step:
-            return []  # no lookup would ask for this state
-        return family.stops(self._have, tokens, self._history)
+    def _whole(self, tokens: int) -> int:
+        return tokens - tokens % self._stock.catalog.step
 
-    def _earlier_stops(self, family: Family) -> list[range]:
-        return family.stops(0, self._have, self._ticket.tokens) if family.page_tokens else []
+    def _up_to(self, tokens: int, start: int) -> Stops:
+        """This publish's pages within `tokens`, after those of earlier chunks from `start` on."""
 
-    async def _save(self, tier: Tier, names: Names) -> None:
-        writes, used = list[asyncio.Future[int | None]](), list[str]()
+        def stops(family: Family) -> list[range]:
+            if family.page_tokens is None:  # no lookup would ask for a state off a boundary
+                exact = tokens == self._ticket.tokens == self._whole(tokens)
+                return family.stops(self._have, tokens, tokens) if exact else []
+            earlier = family.stops(start, min(self._have, tokens), self._ticket.tokens)
+            return earlier + family.stops(self._have, tokens, self._history)
+
+        return self._stops(stops)
+
+    def _room(self, tier: Tier) -> int:
+        """How many of the tokens fit into a store at once. More would only evict the first."""
+        tokens, step = self._ticket.tokens, self._stock.catalog.step
+        if (capacity := tier.capacity) is None:
+            return tokens
+        share = sum(
+            part.family.slices * step / part.family.page_tokens / max(1, capacity(part.entry_bytes))
+            for part in self._stock.parts
+            if part.family.page_tokens and part.family.whole
+        )
+        steps = math.floor(1 / share + 1e-9) if share else tokens
+        return tokens if steps >= tokens // step else steps * step
+
+    async def _save(self, tier: Tier) -> None:
+        writes, tokens = _Writes(), self._room(tier)
         async with tier.publishing:
-            copied = await self._copy_all(tier, names, writes, used)
+            if not await self._copy_all(tier, tokens, writes):
+                self._troubles.setdefault(tier, tier.trouble("publish"))
         self._uncopied.remove(tier)
         if not self._uncopied:
             self._stop_copying()
-        written = await asyncio.gather(*writes)
-        self.moved += sum(filter(None, written))
-        if copied and None not in written:
-            self._unfinished.remove(tier)
-        touch(tier, self._head + used)
+        if writes:
+            await asyncio.wait(writes)
+        if tier not in self._troubles:
+            self._stored = max(self._stored, self._whole(tokens))
+            self._touch_later(tier, self._up_to(tokens, self._used_from))
+            if tokens == self._ticket.tokens:
+                self._unfinished.remove(tier)
+            else:
+                self._troubles[tier] = "too_long"
 
-    async def _copy_all(
-        self, tier: Tier, names: Names, writes: list[asyncio.Future[int | None]], used: list[str]
-    ) -> bool:
-        wanted, batches = self._entries(names, self._stops, share=True), self._stock.batches
-        while some := list(islice(wanted, _ASKED_AT_ONCE)):
-            used += (asked := [entry.name for entry in some])
-            if (found := await present(tier, "publish", asked)) is None:
+    async def _copy_all(self, tier: Tier, tokens: int, writes: _Writes) -> bool:
+        def written(write: asyncio.Future[int | None]) -> None:
+            writes.remove(write)
+            if (size := write.result()) is None:
+                self._troubles.setdefault(tier, tier.trouble("publish"))
+            else:
+                self.moved += size
+
+        pace, batches, first = self._stock.pace, self._stock.batches, True
+        await pace.turn()
+        if not tier.serves("publish"):
+            return False
+        names = await self._names(self._have, tokens)
+        wanted = self._entries(names, self._up_to(tokens, self._have))
+        while some := list(islice(wanted, ENTRIES_AT_ONCE)):
+            if (found := await present(tier, "publish", [entry.name for entry in some])) is None:
                 return False
             for batch in batches.cut(compress(some, (~found).tolist())):
-                if not await tier.wait_for_slot("publish"):
+                if first:
+                    await self._protect_head(tier, batch[0].start)
+                    first = False
+                if tier in self._troubles or not await tier.wait_for_slot("publish"):
                     return False
                 with tier.slot("publish", self._ticket) as slot:
+                    await pace.turn()
                     placed = batches.place(batch, slot.address)
                     await self._copy(self._stock.gathering, slot, partial(batches.gather, placed))
-                    writes.append(write(tier, slot, placed))
-                if not tier.serves("publish"):
-                    return False
+                    writes.add(writing := write(tier, slot, placed))
+                    writing.add_done_callback(written)
+            await pace.turn()
         return True
+
+    async def _protect_head(self, tier: Tier, tokens: int) -> None:
+        """A full store must not evict a prompt's first `tokens` to make room for the rest."""
+        if tier.capacity and any(head := self._up_to(tokens, self._used_from)):
+            await self._touch(tier, head)
 
 
 def write(tier: Tier, slot: Slot, batch: list[Placed]) -> asyncio.Future[int | None]:
@@ -117,9 +156,3 @@ def write(tier: Tier, slot: Slot, batch: list[Placed]) -> asyncio.Future[int | N
         return size
 
     return tier.call("publish", call, slot)
-
-
-def touch(tier: Tier, names: list[str]) -> None:
-    """A prefix is no use without its head, so that is what a store should evict last."""
-    if names and tier.settings.publish:
-        tier.call("publish", lambda store: store.touch(names[::-1]))

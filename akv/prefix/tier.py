@@ -3,21 +3,26 @@
 import asyncio
 import math
 import time
-from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections import Counter, OrderedDict
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from contextvars import Context
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal, TypeVar, cast
 
 import anyio
 import torch
 
 from akv.backends import CachedReads, Region, Store
+from akv.backends.store import Limited
 from akv.cache.device import HOST
 from akv.cache.holds import Hold
 from akv.copy.slots import SlotMemory
 from akv.log import log
+from akv.pauses import pauses
+from akv.prefix.lane import Lane
+from akv.prefix.shortfall import Shortfall, is_shortage
 from akv.protocol.request import Held
 from akv.settings import StoreSettings
 from akv.ticket import Ticket
@@ -25,9 +30,10 @@ from akv.ticket import Ticket
 Direction = Literal["fetch", "publish"]
 DIRECTIONS: tuple[Direction, ...] = "fetch", "publish"
 
-_FIRST_REST, _LONGEST_REST = 1.0, 30.0
 _WARN_EVERY = 1.0
 _PUBLISHING = 4  # that ask and copy at once
+_MOST_CHORES = 1024
+_UNPROVEN = "the closing of the store"
 _T = TypeVar("_T")
 
 
@@ -42,42 +48,42 @@ class Slot:
     holders: int = 0
     lent: float = field(default_factory=time.monotonic)
 
-    def keep(self) -> Callable[[], None]:
-        """Return what lets go."""
+    def keep(self) -> None:
         self.holders += 1
-        return self._let_go
 
-    def _let_go(self) -> None:
+    def let_go(self) -> None:
         self.holders -= 1
         if not self.holders:
             self.returned(self.address)
 
 
-@dataclass
-class _Lane:
-    """One direction of a store. A full disk must not stop its reads."""
-
-    free: list[int] = field(default_factory=list)  # the addresses of slots
-    slots: anyio.Semaphore = field(default_factory=lambda: anyio.Semaphore(0))
-    leased: int = 0  # bytes of the engine's pages
-    overdue: int = 0  # calls
-    rest: float = 0.0
-    resting_until: float = -math.inf
-
-
 class Tier:
-    """Its calls return `None` for a store that fails, is late or is resting. They never raise."""
+    """Its calls return `None` for a store that fails, is late or is resting. They never raise.
 
-    def __init__(self, store: Store, settings: StoreSettings, name: str) -> None:
+    Only the store can be late. Whoever waits here for a slot or for a turn to ask has no deadline,
+    and is turned away when a call fails.
+
+    Args:
+        build: Makes another store like `store`.
+    """
+
+    def __init__(
+        self, store: Store, settings: StoreSettings, name: str, build: Callable[[], Store]
+    ) -> None:
         self.store, self.settings, self.name = store, settings, name
         self.counts = Counter[str]()
-        self.lanes = {direction: _Lane() for direction in DIRECTIONS}
+        self.lanes = {direction: Lane() for direction in DIRECTIONS}
         self.slots = 0  # in each direction
-        self.publishing = anyio.Semaphore(_PUBLISHING)
+        self.publishing = anyio.Semaphore(_PUBLISHING, fast_acquire=True)
         self.stopped = self.reads_cached = False
+        self._build = build
         self._hold: Hold | None = None
         self._calls: set[asyncio.Task[None]] = set()
+        self._in_store: set[asyncio.Task[Any]] = set()  # those that have got as far as the store
+        self._chores = OrderedDict[Hashable, Callable[[], Awaitable[object]]]()
+        self._doing_chores = False
         self._in_doubt: dict[Slot, str] = {}  # with the proof that each lacks
+        self._reopened: asyncio.Event | None = None
         self._closing: asyncio.Task[None] | None = None
         self._warned = -math.inf
 
@@ -90,30 +96,45 @@ class Tier:
         self._memory, self._hold = memory, Hold(f"the store {self.name}", self.store, memory)
         for number, direction in enumerate(directions):
             free = [memory.address_of(number * count + slot) for slot in range(count)]
-            self.lanes[direction] = _Lane(free, anyio.Semaphore(count, fast_acquire=True))
-        self.slots = count
-        await self.store.start([Region(memory.address, total * slot_bytes)])
-        self.reads_cached = getattr(self.store, "reads_cached", False)
+            self.lanes[direction] = Lane(free)
+        self.slots, self._region = count, Region(memory.address, total * slot_bytes)
+        await self._start_store()
+
+    @property
+    def capacity(self) -> Callable[[int], int] | None:
+        """See `Limited`. It must be a method: a store may mean anything by a field of that name."""
+        limited = callable(getattr(type(self.store), "capacity", None))
+        return cast(Limited, self.store).capacity if limited else None
 
     def read_cached(self, name: str, buffer: memoryview) -> bool:
         """See `CachedReads`. Any thread may call this."""
         try:
             return cast(CachedReads, self.store).read_cached(name, buffer)
         except Exception as error:  # its ordinary reads will show whether the store is broken
-            self.reads_cached = False
-            log("warning", "cached_reads_stopped", store=self.name, cause=repr(error))
+            if not is_shortage(error):
+                self.reads_cached = False
+                log("warning", "cached_reads_stopped", store=self.name, cause=repr(error))
             return False
 
     def serves(self, direction: Direction) -> bool:
-        lane = self.lanes[direction]
-        return not (self.stopped or lane.overdue or time.monotonic() < lane.resting_until)
+        return not self.stopped and self.lanes[direction].healthy
+
+    def trouble(self, direction: Direction) -> Shortfall:
+        """Why a call or a wait has just failed. Only a shortage leaves the store in service."""
+        return "shortage" if self.serves(direction) else "store_failed"
 
     async def wait_for_slot(self, direction: Direction) -> bool:
         """After true, use `slot` at once."""
-        with anyio.move_on_after(self.settings.timeout if self.serves(direction) else 0):
-            await self.lanes[direction].slots.acquire()
-            return True
-        return False
+        if not self.serves(direction):
+            return False
+        lane = self.lanes[direction]
+        with anyio.CancelScope() as scope:
+            lane.waits.add(scope)
+            try:
+                await lane.slots.acquire()
+            finally:
+                lane.waits.discard(scope)
+        return not scope.cancelled_caught
 
     def take_spare_slot(self, direction: Direction) -> bool:
         """Like `wait_for_slot`, but only if one is free now."""
@@ -130,26 +151,46 @@ class Tier:
             lane.slots.release()
 
         slot = Slot(lane.free.pop(), self._memory.slot_bytes, ticket, returned)
-        let_go = slot.keep()
+        slot.keep()
         try:
             yield slot
         finally:
-            let_go()
+            slot.let_go()
 
     def call(
         self, direction: Direction, work: Callable[[Store], Awaitable[_T]], slot: Slot | None = None
     ) -> "asyncio.Future[_T | None]":
         """Start a call. Cancelling the answer leaves the call running, with its slot."""
-        loop = asyncio.get_running_loop()
-        answer: asyncio.Future[_T | None] = loop.create_future()
+        answer: asyncio.Future[_T | None] = asyncio.get_running_loop().create_future()
         if self.serves(direction):
             self.counts["calls"] += 1
-            running = self._run(direction, work, answer, slot, slot.keep() if slot else None)
-            self._calls.add(task := loop.create_task(running, context=Context()))
-            task.add_done_callback(self._calls.discard)
+            self._spawn(self._run(direction, partial(self._enter, work), answer, slot))
+            if slot is not None:
+                slot.keep()
         else:
             answer.set_result(None)
         return answer
+
+    async def ask(self, direction: Direction, work: Callable[[Store], Awaitable[_T]]) -> _T | None:
+        """Wait for a turn, and then make a call that needs no slot."""
+        await (asking := self.lanes[direction].asking).acquire()
+        try:
+            answer = self.call(direction, work)
+        except MemoryError:
+            asking.release()
+            raise
+        answer.add_done_callback(lambda _: asking.release())
+        return await asyncio.shield(answer)
+
+    def later(self, key: Hashable, chore: Callable[[], Awaitable[object]]) -> None:
+        """Do optional work in the background, one at a time. Of equal keys, the last is enough."""
+        self._chores.pop(key, None)
+        self._chores[key] = chore
+        if len(self._chores) > _MOST_CHORES:
+            self._chores.popitem(last=False)
+        if not self._doing_chores:
+            self._spawn(self._do_chores())
+            self._doing_chores = True
 
     def warn(self, event: str, **fields: object) -> None:
         if (now := time.monotonic()) >= self._warned + _WARN_EVERY:
@@ -182,8 +223,27 @@ class Tier:
             self._hold.keep()
         return self._hold is None
 
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        self._calls.add(task := asyncio.create_task(work, context=Context()))
+        task.add_done_callback(self._calls.discard)
+
+    async def _do_chores(self) -> None:
+        try:
+            while self._chores and self.serves("publish"):
+                with suppress(MemoryError):
+                    await self._chores.popitem(last=False)[1]()
+        finally:
+            self._chores.clear()
+            self._doing_chores = False
+
+    async def _start_store(self) -> None:
+        await self.store.start([self._region])
+        self.reads_cached = getattr(self.store, "reads_cached", False)
+
     def _stop(self) -> asyncio.Task[None]:
         self.stopped = True
+        for lane in self.lanes.values():
+            lane.turn_away()
         self._closing = self._closing or asyncio.create_task(self._close(), context=Context())
         return self._closing
 
@@ -203,53 +263,109 @@ class Tier:
     async def _run(
         self,
         direction: Direction,
-        work: Callable[[Store], Awaitable[Any]],
+        work: Callable[[], Awaitable[Any]],
         answer: asyncio.Future[Any],
         slot: Slot | None,
-        let_go: Callable[[], None] | None,
     ) -> None:
         lane, timeout, late, result = self.lanes[direction], self.settings.timeout, False, None
+        loop = asyncio.get_running_loop()
+        timer: asyncio.Handle
 
-        def give_up() -> None:
-            nonlocal late
+        def check() -> None:
+            nonlocal late, timer
+            if (left := lane.advanced + timeout - time.monotonic()) > 0:  # it waited behind others
+                timer = loop.call_later(left, check)
+                return
             late, lane.overdue = True, lane.overdue + 1
-            self._failed(direction, f"no answer within {timeout:g} s")
+            self._failed(direction, slot, f"no answer within {timeout:g} s")
             if slot is not None:
                 self._in_doubt[slot] = "the end of the store's call"
             _resolve(answer, None)
 
-        timer = asyncio.get_running_loop().call_later(timeout, give_up)
+        timer = loop.call_later(timeout, check)
+        lane.called(answer)
         try:
-            result = await work(self.store)
-            # Asking proves less than moving, unless asking is all that is ever done.
-            lane.rest = lane.rest if late or (slot is None and self.slots) else 0.0
-        except OSError as error:
+            result = await work()
             if not late:
-                self._failed(direction, f"{type(error).__name__}: {error}")
+                lane.succeeded(answer, moved=slot is not None)
         except Exception as error:
-            log("error", "store_stopped", store=self.name, cause=repr(error))
-            self.counts["errors"] += 1
-            self._stop()
-            if slot is not None:
-                self._in_doubt[slot] = "the closing of the store"
-            return
+            cause = f"{type(error).__name__}: {error}"
+            if is_shortage(error):
+                self.counts["errors"] += 1
+                self.warn("store_call_failed", direction=direction, cause=cause)
+            elif not isinstance(error, OSError):
+                log("error", "store_stopped", store=self.name, cause=repr(error))
+                self.counts["errors"] += 1
+                self._stop()
+            elif not late:
+                self._failed(direction, slot, cause)
+            if slot is not None and not isinstance(error, OSError):
+                self._in_doubt[slot] = _UNPROVEN
+                self._start_reopening(direction)
+                return
         finally:
             timer.cancel()
+            lane.ended(answer)
             lane.overdue -= late
             _resolve(answer, result)
-        if slot is not None and let_go is not None:
+        if slot is not None:
             self._in_doubt.pop(slot, None)
-            let_go()
+            slot.let_go()
 
-    def _failed(self, direction: Direction, cause: str) -> None:
-        """Rest, so that a store that is down does not cost every request its timeout."""
-        lane, now = self.lanes[direction], time.monotonic()
+    def _failed(self, direction: Direction, slot: Slot | None, cause: str) -> None:
         self.counts["errors"] += 1
-        if now >= lane.resting_until:  # the calls that were running with the first count as one
-            lane.rest = min(max(2 * lane.rest, _FIRST_REST), _LONGEST_REST)
-            lane.resting_until = now + lane.rest
-            fields = {"store": self.name, "direction": direction, "rest": lane.rest}
+        if rest := self.lanes[direction].failed(moving=slot is not None):
+            fields = {"store": self.name, "direction": direction, "rest": rest}
             log("warning", "store_failed", **fields, cause=cause)
+
+    async def _enter(self, work: Callable[[Store], Awaitable[_T]]) -> _T:
+        while self._reopened is not None:
+            await self._reopened.wait()
+            if self.stopped:
+                raise OSError("the store has been closed")
+        task = asyncio.current_task()
+        assert task is not None
+        self._in_store.add(task)
+        try:
+            return await work(self.store)
+        finally:
+            self._in_store.remove(task)
+
+    def _start_reopening(self, direction: Direction) -> None:
+        """It runs as a call, so that the store is passed over if it takes too long."""
+        if not self.stopped and self._reopened is None:
+            self._reopened = asyncio.Event()
+            unheard = asyncio.get_running_loop().create_future()
+            self._spawn(self._run(direction, self._reopen, unheard, None))
+
+    async def _reopen(self) -> None:
+        """Replace a store that a shortage struck while it had a slot. Only closing frees that."""
+        assert self._reopened is not None
+        try:
+            if self._in_store:
+                await asyncio.wait(self._in_store)
+            for pause in pauses():
+                if self.stopped:
+                    return
+                try:
+                    await self._replace_store()
+                    return
+                except Exception as error:
+                    if not is_shortage(error) and not isinstance(error, OSError):
+                        raise
+                await asyncio.sleep(pause)
+        finally:
+            self._reopened.set()
+            self._reopened = None
+
+    async def _replace_store(self) -> None:
+        fresh = self._build()
+        await self.store.close()
+        self.store = fresh
+        for slot in [slot for slot, missing in self._in_doubt.items() if missing == _UNPROVEN]:
+            del self._in_doubt[slot]
+            slot.let_go()
+        await self._start_store()
 
 
 def _resolve(answer: asyncio.Future[Any], result: object) -> None:

@@ -11,7 +11,7 @@ HEADER = b"ops\x01"
 MOST_ROWS = 200  # of transfers, and of held memory: the oldest
 
 
-class Ask(Struct, forbid_unknown_fields=True):
+class Ask(Struct):
     """Show your status, after taking this incarnation for dead if one is named."""
 
     confirm_dead: Annotated[str, Meta(max_length=512)] | None = None
@@ -60,6 +60,9 @@ class Status(Struct):
     peers: list[PeerRow]
     transfers: list[TransferRow]
     held: list[HeldRow]
+    lookups: int = 0
+    lookup_asked_tokens: int = 0
+    lookup_found_tokens: int = 0
 
 
 class Answer(Struct):

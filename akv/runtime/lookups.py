@@ -12,9 +12,11 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from akv.errors import ClosedError, ConfigError
 from akv.prefix.catalog import Catalog
-from akv.prefix.lookup import lookup
+from akv.prefix.lookup import Lookups
+from akv.prefix.pace import Pace
 from akv.prefix.prompt import Prompt
 from akv.runtime.routes import tier_of
+from akv.runtime.statistics import Statistics, Tally
 from akv.settings import MiB, StoreSettings
 from akv.ticket import is_count
 
@@ -34,7 +36,7 @@ class PrefixLookup:
         self, catalog: bytes, stores: Sequence[str | os.PathLike[str] | StoreSettings]
     ) -> None:
         try:
-            self._catalog = msgspec.msgpack.decode(catalog, type=Catalog)
+            decoded = msgspec.msgpack.decode(catalog, type=Catalog)
         except (TypeError, msgspec.DecodeError) as error:
             raise ConfigError(f"catalog must be a runtime's `catalog`: {error}") from None
         try:
@@ -42,6 +44,8 @@ class PrefixLookup:
         except ValueError as error:
             raise ConfigError(str(error)) from None
         self._tiers = [tier for tier in tiers if tier.settings.fetch]
+        self._tally = Tally()
+        self._lookups = Lookups(decoded, self._tiers, Pace(), self._tally.lookups)
         self._portal: BlockingPortal | None = None
         self._stack = ExitStack()
 
@@ -65,7 +69,11 @@ class PrefixLookup:
         count = len(prompt) if tokens is None else tokens
         if not is_count(count) or count > len(prompt):
             raise ConfigError(f"tokens must be an integer from 0 to {len(prompt)}, not {count!r}")
-        return self._portal.start_task_soon(lookup, self._catalog, self._tiers, prompt, int(count))
+        return self._portal.start_task_soon(self._lookups.lookup, prompt, int(count))
+
+    def statistics(self) -> Statistics:
+        """Return the counts of its lookups and its stores. Any thread may call it."""
+        return self._tally.statistics(self._tiers)
 
     @asynccontextmanager
     async def _open(self) -> AsyncIterator[None]:
@@ -78,3 +86,4 @@ class PrefixLookup:
             yield
         finally:
             await asyncio.gather(*(tier.close() for tier in self._tiers))
+            self._tally.closed = True

@@ -1,18 +1,17 @@
 """A runtime's stores: starting and closing them, and admitting lookups, fetches and publishes."""
 
 import asyncio
-import hashlib
 import math
 import time
-from collections import Counter
 from collections.abc import Sequence
 from contextvars import Context
 from dataclasses import dataclass
+from functools import partial
 
 import anyio
 import msgspec
 
-from akv.cache.device import HOST, mark, wait_for
+from akv.cache.device import HOST, Mark, mark, wait_for
 from akv.cache.holds import Hold
 from akv.cache.layout import Tables
 from akv.cache.pages import Pages
@@ -23,10 +22,12 @@ from akv.prefix import tables as checked
 from akv.prefix.batches import Batches
 from akv.prefix.catalog import Catalog
 from akv.prefix.fetch import THREADS, Fetch
-from akv.prefix.job import Job, Part, Stock
-from akv.prefix.lookup import lookup
+from akv.prefix.job import Job, Part, Stock, Success
+from akv.prefix.lookup import Lookups
+from akv.prefix.pace import Pace
 from akv.prefix.prompt import Prompt
 from akv.prefix.publish import Publish
+from akv.prefix.shortfall import Shortfall, is_shortage
 from akv.prefix.tier import DIRECTIONS, Direction, Tier
 from akv.protocol.messages import Failure
 from akv.protocol.request import Held
@@ -38,11 +39,12 @@ from akv.runtime.transfer import Result, Transfer
 from akv.ticket import Ticket
 
 _LAST_COPY = 5.0  # seconds that a halted job's copy gets to end. On a failed device it never does.
+_FETCHING = 64  # at once
 
 
 @dataclass
 class _Ends:
-    """Takes a job's two ends to the ledger, and returns its pages' bytes to each tier's limit."""
+    """Takes a job's two ends to the ledger, once it has given back its share of each limit."""
 
     ledger: Ledger
     number: int
@@ -50,19 +52,30 @@ class _Ends:
     direction: Direction
     tiers: Sequence[Tier]
     size: int
+    jobs: dict[int, Job]  # those of its direction that lack an end
+    timer: asyncio.Handle | None = None
+    lacking: int = 2
 
-    def end(self, outcome: tuple[int, int] | AkvError) -> None:
+    def end(self, outcome: Success | AkvError, moved: int) -> None:
+        self._reached()
         moving = time.monotonic() - self.ledger.entries[self.number].started
         if isinstance(outcome, AkvError):
             self.ledger.conclude(self.number, outcome, moving)
         else:
-            tokens, moved = outcome
-            self.ledger.conclude(self.number, Result(self.ticket, moved, None, 0, tokens), moving)
+            self.ledger.conclude(self.number, Result(self.ticket, moved, None, 0, *outcome), moving)
 
     def release(self) -> None:
+        self._reached()
         for tier in self.tiers:
             tier.lanes[self.direction].leased -= self.size
         self.ledger.release(self.number)
+
+    def _reached(self) -> None:
+        self.lacking -= 1
+        if self.timer is not None:
+            self.timer.cancel()
+        if not self.lacking:
+            self.jobs.pop(self.number, None)
 
 
 class Prefixes:
@@ -86,8 +99,9 @@ class Prefixes:
             DaemonExecutor(count, name)
             for count, name in ((2 * THREADS, "akv-fetch"), (1, "akv-publish"))
         ]
-        self._jobs: dict[asyncio.Task[None], Job] = {}
-        self._running = Counter[Direction]()
+        self._pace = Pace()
+        self._jobs: dict[Direction, dict[int, Job]] = {direction: {} for direction in DIRECTIONS}
+        self._tasks: set[asyncio.Task[None]] = set()
         self._draining: asyncio.Handle | None = None
         self._drain_by = math.inf  # uvloop's handle for a delay of 0 has no `when`
         self._unclosed: list[Tier] = []
@@ -119,12 +133,14 @@ class Prefixes:
             self._cache.device.type == "cpu",
             self._threads[0],
             self._threads[1],
-            anyio.Semaphore(1),
+            self._pace,
+            anyio.Semaphore(_FETCHING, fast_acquire=True),
         )
+        counts = self._ledger._tally.lookups
+        self._lookups = Lookups(catalog, self._routes["fetch"], self._pace, counts)
 
     async def lookup(self, prompt: Prompt, tokens: int | None) -> int:
-        count = self._admit(prompt, tokens)
-        return await lookup(self._stock.catalog, self._routes["fetch"], prompt, count)
+        return await self._lookups.lookup(prompt, self._admit(prompt, tokens))
 
     def fetch(
         self, prompt: Prompt, pages: Pages, tokens: int | None, have: int, timeout: float | None
@@ -132,9 +148,10 @@ class Prefixes:
         count, turn = self._count("fetch", prompt, tokens)
         tables, target = checked.to_fetch(self._cache, pages, count, have, self._stock.catalog.step)
         ticket = self._ticket(prompt, count, have, target)
-        ends, tables = self._share("fetch", prompt, ticket, tables)
-        job = Fetch(self._stock, ticket, tables, ends, ends.tiers, int(have), target)
-        return self._start(job, prompt, tables, ends, turn, timeout)
+        tiers, refusal = self._to_fetch_from(prompt)
+        ends = self._ends("fetch", ticket, tiers, tables)
+        job = Fetch(self._stock, prompt, ticket, tables, ends, tiers, int(have), target)
+        return self._start(job, tables, ends, turn, timeout, refusal)
 
     def publish(
         self, prompt: Prompt, pages: Pages, tokens: int | None, have: int, history: int | None
@@ -143,9 +160,10 @@ class Prefixes:
         history, step = count if history is None else history, self._stock.catalog.step
         tables = checked.to_publish(self._cache, pages, count, have, history, step)
         ticket = self._ticket(prompt, count, have, count)
-        ends, tables = self._share("publish", prompt, ticket, tables)
-        job = Publish(self._stock, ticket, tables, ends, ends.tiers, int(have), int(history))
-        return self._start(job, prompt, tables, ends, turn, None)
+        tiers, refusal = self._to_publish_to(prompt, self._cache._layout.size(tables))
+        ends = self._ends("publish", ticket, tiers, tables)
+        job = Publish(self._stock, prompt, ticket, tables, ends, tiers, int(have), int(history))
+        return self._start(job, tables, ends, turn, None, refusal)
 
     def held(self) -> tuple[Held, ...]:
         now, stores = time.monotonic(), ", ".join(tier.name for tier in self.tiers)
@@ -195,6 +213,7 @@ class Prefixes:
             self._draining.cancel()
         for threads in self._threads:
             threads.shutdown(wait=False)
+        self._ledger._tally.closed = True
 
     async def _released(self) -> None:
         with anyio.move_on_after(self._drain_by + _LAST_COPY - time.monotonic()) as scope:
@@ -202,15 +221,16 @@ class Prefixes:
             try:
                 for transfer in self._ledger.unreleased(stores_only=True):
                     await transfer.released()
-                if self._jobs:
-                    await asyncio.wait(self._jobs)
+                if self._tasks:
+                    await asyncio.wait(self._tasks)
             finally:
                 self._waits.remove(scope)
         self._gave_up |= scope.cancelled_caught
 
     def _halt_all(self) -> None:
-        for job in list(self._jobs.values()):
-            job.halt()
+        jobs = [job for jobs in self._jobs.values() for job in jobs.values()]
+        for job in jobs:
+            self._pace.soon(partial(job.halt, "drain"))
 
     def _admit(self, prompt: Prompt, tokens: int | None) -> int:
         if self._draining is not None:
@@ -226,65 +246,92 @@ class Prefixes:
 
     def _ticket(self, prompt: Prompt, tokens: int, have: int, target: int) -> Ticket:
         """The ranks' results can be compared only if all of this is equal."""
-        digest = (
-            hashlib.sha256(next(prompt._digests([target]))).hexdigest() if self._sources[1:] else ""
-        )
+        digest = prompt._fingerprint(target) if self._sources[1:] else ""
         content = f"from {have} to {target} {digest}"
         return Ticket(prompt.key, source=self._sources, tokens=tokens, content=content)
 
-    def _share(
-        self, direction: Direction, prompt: Prompt, ticket: Ticket, tables: Tables
-    ) -> tuple[_Ends, Tables]:
-        """Choose the tiers that have room for a job. With none, it needs no pages."""
-        size, tiers = self._cache._layout.size(tables), []
-        limit = self._settings.max_receives if direction == "fetch" else self._settings.max_sends
-        for tier in self._routes[direction] if prompt._named else ():
-            room = tier.lanes[direction].leased + size <= tier.settings.lease_bytes
-            if room and tier.serves(direction) and self._running[direction] < limit:
+    def _to_fetch_from(self, prompt: Prompt) -> tuple[Sequence[Tier], Shortfall | None]:
+        """Return a fetch's tiers, or why it has none. Its request holds its pages in any case."""
+        tiers = self._routes["fetch"] if prompt._named else []
+        full = len(self._jobs["fetch"]) >= self._settings.max_receives
+        skipped = [tier for tier in tiers if full or not tier.serves("fetch")]
+        for tier in skipped:
+            tier.counts["skipped"] += 1
+        if tiers and skipped == tiers:
+            return [], "overloaded" if full else "store_failed"
+        return tiers, None
+
+    def _to_publish_to(self, prompt: Prompt, size: int) -> tuple[Sequence[Tier], Shortfall]:
+        """Return the tiers that have room for a publish, and why there might be none."""
+        full = len(self._jobs["publish"]) >= self._settings.max_sends
+        refusal: Shortfall = "no_store"
+        tiers = []
+        for tier in self._routes["publish"] if prompt._named else ():
+            room = not full and tier.lanes["publish"].leased + size <= tier.settings.lease_bytes
+            if room and tier.serves("publish"):
                 tiers.append(tier)
             else:
-                tier.counts["dropped" if direction == "publish" else "skipped"] += 1
-        ends = _Ends(self._ledger, self._ledger.number_for_store(), ticket, direction, tiers, size)
-        return ends, tables if tiers else ()
+                tier.counts["dropped"] += 1
+                refusal = "overloaded" if tier.serves("publish") else "store_failed"
+        return tiers, refusal
+
+    def _ends(
+        self, direction: Direction, ticket: Ticket, tiers: Sequence[Tier], tables: Tables
+    ) -> _Ends:
+        number, size = self._ledger.number_for_store(), self._cache._layout.size(tables)
+        return _Ends(self._ledger, number, ticket, direction, tiers, size, self._jobs[direction])
 
     def _start(
         self,
         job: Fetch | Publish,
-        prompt: Prompt,
         tables: Tables,
         ends: _Ends,
         turn: int,
         timeout: float | None,
+        refusal: Shortfall | None,
     ) -> Transfer:
+        """A job with no tier needs no pages, and ends at once with `refusal`."""
+
         def cancel(failure: Failure | None) -> None:
             failure = failure or Failure.of(TransferCancelledError, "it was cancelled")
             job.fail(failure.error(str(ends.ticket)))
 
-        async def run() -> None:
-            try:
-                with anyio.move_on_after(math.inf if timeout is None else timeout):
-                    await wait_for(fired)
-                    await job.run(prompt)
-            except Exception as error:
-                job.fail(TransportError(f"{ends.ticket}: a copy failed: {error!r}"))
-            job.halt()
-
-        def over(task: asyncio.Task[None]) -> None:
-            del self._jobs[task]
-            self._running[ends.direction] -= 1
-
+        tables = tables if ends.tiers else ()
         fired = mark(self._cache.device) if tables else None
-        lease = self._cache._lender.lease(tables, writes=isinstance(job, Fetch))
-        lease.give_way = job.give_way if isinstance(job, Publish) else None
+        transfer = Transfer(ends.ticket, ends.direction, cancel, turn=turn)
+        give_way = job.give_way if isinstance(job, Publish) else None
+        lease = self._cache._lender.lease(tables, writes=job.writes, give_way=give_way)
         for tier in ends.tiers:
             tier.lanes[ends.direction].leased += ends.size
-        transfer = Transfer(ends.ticket, ends.direction, cancel, turn=turn)
         self._ledger.open(ends.number, transfer, lease)
-        if ends.tiers:
-            job.task = asyncio.create_task(run(), name=f"akv-{ends.direction}", context=Context())
-            self._jobs[job.task] = job
-            self._running[ends.direction] += 1
-            job.task.add_done_callback(over)
-        else:
-            job.halt()
+        if not ends.tiers:
+            job.halt(refusal)
+            return transfer
+        ends.jobs[ends.number] = job
+        self._pace.soon(partial(self._spawn, job, ends, fired))
+        if timeout is not None and not job.halted:
+            loop, halt = asyncio.get_running_loop(), partial(job.halt, "timeout")
+            ends.timer = loop.call_later(timeout, self._pace.soon, halt, context=Context())
         return transfer
+
+    def _spawn(self, job: Fetch | Publish, ends: _Ends, fired: Mark | None) -> None:
+        async def run() -> None:
+            try:
+                await wait_for(fired)
+                await job.run()
+            except Exception as error:
+                if not is_shortage(error):
+                    job.fail(TransportError(f"{ends.ticket}: a copy failed: {error!r}"))
+                job.halt("shortage")
+            else:
+                job.halt()
+
+        if not job.halted:
+            try:
+                task = asyncio.create_task(run(), name=f"akv-{ends.direction}", context=Context())
+            except MemoryError:
+                job.halt("shortage")
+            else:
+                job.task = task
+                self._tasks.add(task)
+                task.add_done_callback(self._tasks.discard)

@@ -5,6 +5,7 @@ import itertools
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from akv.errors import AkvError
 from akv.prefix.tier import Tier
@@ -13,7 +14,7 @@ from akv.protocol.console import MOST_ROWS, Answer, HeldRow, Status, TransferRow
 from akv.protocol.core import Core
 from akv.protocol.request import Held
 from akv.runtime.ledger import Entry, Ledger
-from akv.runtime.statistics import Statistics, StoreStatistics, Tally
+from akv.runtime.statistics import Statistics, Tally
 
 
 class Reporter:
@@ -30,21 +31,16 @@ class Reporter:
         self._held, self._confirm_dead = held, confirm_dead
 
     def statistics(self) -> Statistics:
-        tally, held, peers = self._tally, self._held(), self._core.peers()
-        return Statistics(
-            transfers={kind: dict(counts) for kind, counts in tally.transfers.items()},
-            shortfalls={kind: dict(counts) for kind, counts in tally.shortfalls.items()},
-            bytes=dict(tally.bytes),
-            phases=tally.phases,
+        held, peers = self._held(), self._core.peers()
+        return replace(
+            self._tally.statistics(self._tiers),
             open_transfers=self._open,
             oldest_open_seconds=self._ledger.oldest_seconds(),
-            leased_bytes=tally.leased_bytes,
             quarantined_bytes=sum(each.bytes for each in held),
             oldest_quarantine_seconds=max((each.seconds for each in held), default=0.0),
             rotations=self._core.rotations,
             peers=len({row.endpoint for row in peers}),
             paths=dict(Counter(row.path for row in peers if row.path)),
-            stores={tier.name: _counts_of(tier) for tier in self._tiers},
         )
 
     def answer(self, data: bytes, refusal: str | None) -> bytes:
@@ -86,15 +82,13 @@ class Reporter:
                 for outcome, count in sorted(counts.items())
             },
             held_by_peer=dict(by_peer),
+            lookups=self._tally.lookups["lookups"],
+            lookup_asked_tokens=self._tally.lookups["asked"],
+            lookup_found_tokens=self._tally.lookups["found"],
             peers=self._core.peers(),
             transfers=list(map(_transfer_row, oldest)),
             held=list(map(_held_row, heapq.nlargest(MOST_ROWS, held, lambda each: each.seconds))),
         )
-
-
-def _counts_of(tier: Tier) -> StoreStatistics:
-    leased = sum(lane.leased for lane in tier.lanes.values())
-    return StoreStatistics(**tier.counts, leased_bytes=leased, stopped=tier.stopped)
 
 
 def _transfer_row(entry: Entry) -> TransferRow:

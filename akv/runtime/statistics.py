@@ -3,9 +3,11 @@
 import math
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate
+
+from akv.prefix.tier import Tier
 
 _BOUNDS = 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, math.inf
 
@@ -21,7 +23,7 @@ class StoreStatistics:
         fetched_bytes: The cache that those hits held.
         published_bytes: The cache that was written.
         dropped: Publishes that it did not get in full.
-        skipped: Fetches that passed it over, because it was resting or at its limit.
+        skipped: Fetches that passed it over, because it was resting or the runtime was full.
         calls: Calls into it, each of which is about one round trip.
         errors: Calls that failed or were late.
         leased_bytes: The engine's pages that are leased for it now.
@@ -76,21 +78,31 @@ class Statistics:
         peers: How many this runtime has a session with.
         paths: How many of those sessions use each path, such as "shared-slots", "nixl" or "tcp".
         stores: By the store's name: its path, or its URL without credentials and query.
+        lookups: Those that have been answered.
+        lookup_hits: Those that found any tokens.
+        lookup_asked_tokens: The tokens that they asked for.
+        lookup_found_tokens: The tokens that they offered. Over the last, this is the hit rate.
+        closed: It has closed.
     """
 
     transfers: Mapping[str, Mapping[str, int]]
     shortfalls: Mapping[str, Mapping[str, int]]
     bytes: Mapping[str, int]
     phases: Mapping[str, Mapping[str, Timing]]
-    open_transfers: int
-    oldest_open_seconds: float
+    open_transfers: int = 0
+    oldest_open_seconds: float = 0.0
     leased_bytes: int
-    quarantined_bytes: int
-    oldest_quarantine_seconds: float
-    rotations: int
-    peers: int
-    paths: Mapping[str, int]
+    quarantined_bytes: int = 0
+    oldest_quarantine_seconds: float = 0.0
+    rotations: int = 0
+    peers: int = 0
+    paths: Mapping[str, int] = field(default_factory=dict)
     stores: Mapping[str, StoreStatistics]
+    lookups: int
+    lookup_hits: int
+    lookup_asked_tokens: int
+    lookup_found_tokens: int
+    closed: bool
 
 
 class Tally:
@@ -100,7 +112,9 @@ class Tally:
         self.transfers = defaultdict[str, Counter[str]](Counter)
         self.shortfalls = defaultdict[str, Counter[str]](Counter)
         self.bytes = Counter[str]()
+        self.lookups = Counter[str]()
         self.leased_bytes = 0
+        self.closed = False
         self._seconds = defaultdict[tuple[str, str], float](float)
         self._counts = defaultdict[tuple[str, str], list[int]](lambda: [0] * len(_BOUNDS))
 
@@ -108,8 +122,23 @@ class Tally:
         self._seconds[kind, phase] += seconds
         self._counts[kind, phase][bisect_left(_BOUNDS, seconds)] += 1
 
-    @property
-    def phases(self) -> dict[str, dict[str, Timing]]:
+    def statistics(self, tiers: Sequence[Tier]) -> Statistics:
+        """Return the counts, with nothing of peers or of open transfers."""
+        return Statistics(
+            transfers={kind: dict(counts) for kind, counts in self.transfers.items()},
+            shortfalls={kind: dict(counts) for kind, counts in self.shortfalls.items()},
+            bytes=dict(self.bytes),
+            phases=self._phases(),
+            leased_bytes=self.leased_bytes,
+            stores={tier.name: _counts_of(tier) for tier in tiers},
+            lookups=self.lookups["lookups"],
+            lookup_hits=self.lookups["hits"],
+            lookup_asked_tokens=self.lookups["asked"],
+            lookup_found_tokens=self.lookups["found"],
+            closed=self.closed,
+        )
+
+    def _phases(self) -> dict[str, dict[str, Timing]]:
         phases: dict[str, dict[str, Timing]] = {}
         for (kind, phase), counts in self._counts.items():
             phases.setdefault(kind, {})[phase] = Timing(
@@ -118,3 +147,8 @@ class Tally:
                 buckets=dict(zip(_BOUNDS, accumulate(counts), strict=True)),
             )
         return phases
+
+
+def _counts_of(tier: Tier) -> StoreStatistics:
+    leased = sum(lane.leased for lane in tier.lanes.values())
+    return StoreStatistics(**tier.counts, leased_bytes=leased, stopped=tier.stopped)

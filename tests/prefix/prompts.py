@@ -1,0 +1,24 @@
+"""A prompt of five pages, and ways to look at the worker that stores it."""
+
+import akv
+from tests.support.workers import until
+
+PROMPT = akv.Prompt(range(40))
+OURS, THEIRS = [9, 3, 4, 20, 1], [2, 30, 11, 5, 63]
+
+
+def other(number, tokens=40):
+    """A prompt that shares no page with `PROMPT`, or with another of these."""
+    return akv.Prompt(range(tokens), salt=str(number))
+
+
+def counts(worker):
+    return next(iter(worker.runtime.statistics().stores.values()))
+
+
+def tier_of(worker):
+    return worker.runtime._assembly.prefixes.tiers[0]
+
+
+async def settled(worker):
+    await until(lambda: not tier_of(worker)._calls)
