@@ -5,7 +5,6 @@ import os
 from akv.cli.children import spawn, together
 from akv.cli.terminal import print_json, printable, progress
 from akv.errors import ConfigError
-from akv.runtime.routes import tier_of
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "What is the capital of France, and what is it known for?"
@@ -15,6 +14,8 @@ _WORKER = "akv.cli.demo.worker"
 
 
 async def run(model: str, prompt: str, *, stream: bool, stores: list[str], as_json: bool) -> int:
+    from akv.runtime.routes import tier_of  # it imports torch, which other commands do without
+
     try:
         for store in stores:  # before the model takes its time to load
             tier_of(store)
