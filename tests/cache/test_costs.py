@@ -3,6 +3,7 @@
 import asyncio
 import sys
 import tracemalloc
+from collections import Counter
 from contextlib import contextmanager
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 
 import akv
 from akv.cache.pages import check_distinct, page_numbers
+from akv.cache.watchers import Watchers
 
 MILLION = 1 << 20
 
@@ -121,6 +123,23 @@ async def test_a_crowd_of_waiters_or_of_publishes_is_spread_over_turns_of_the_lo
     for lease in leases:
         lender.release(lease)
     assert await most_in_a_turn(lambda: sum(task.done() for task in tasks)) <= 32
+
+
+def test_watchers_are_found_by_their_pages_and_a_huge_table_is_not_walked():
+    draw, watchers = np.random.default_rng(0), Watchers()
+    tables = {size: draw.choice(MILLION, size, replace=False) for size in (1, 70, 3000, 50_000)}
+    for name, pages in tables.items():
+        with counted_calls() as calls:
+            watchers.add(name, pages)
+    assert len(calls) < 100
+    for name, pages in list(tables.items()):
+        asked = np.unique([0, MILLION - 1, *pages[:40], *draw.choice(MILLION, 500)])
+        assert watchers.of(asked) == +Counter(
+            {n: np.isin(asked, t).sum() for n, t in tables.items()}
+        )
+        watchers.discard(name)
+        del tables[name]
+    assert not watchers
 
 
 @pytest.mark.parametrize("kind", [list, tuple])
