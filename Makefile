@@ -4,12 +4,12 @@ BIN := .venv/bin
 
 .PHONY: demo test test-gpu test-vllm lint bench servers
 
-demo: .venv/installed
+demo: .venv/compiled
 	@$(BIN)/akv demo $(ARGS)
 
 # Many tests wait, so three share two cores, and torch's idle threads must not spin on them.
 # They start many processes, so bytecode is kept.
-test: .venv/installed
+test: .venv/compiled
 	OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= \
 		$(BIN)/pytest --numprocesses 3 --maxschedchunk 2 -rfEs $(ARGS)
 
@@ -25,7 +25,7 @@ test-gpu:
 test-vllm: .venv-vllm/installed
 	.venv-vllm/bin/pytest -rfEs tests/vllm_servers $(ARGS)
 
-bench: .venv/installed
+bench: .venv/compiled
 	@$(BIN)/akv bench $(ARGS)
 
 lint: .venv/installed
@@ -47,10 +47,15 @@ servers: .servers/bin/weed
 	@echo "Installing into .venv, which takes a few minutes the first time" >&2
 	@$(PYTHON) -m venv .venv
 	@$(BIN)/python -m pip install -q 'pip>=25.1' >&2
-	@$(BIN)/python -m pip install -q -c constraints.txt -e '.[test]' --group lint >&2
+	@$(BIN)/python -m pip install -q --no-compile -c constraints.txt -e '.[test]' --group lint >&2
 	@touch $@
 
-.venv/installed-cuda: .venv/installed
+# pip would take a minute over this, on one core. As with pip, a file that does not compile is skipped.
+.venv/compiled: .venv/installed
+	@$(BIN)/python -m compileall -qq -j 0 -x '/tests/' .venv/lib || true
+	@touch $@
+
+.venv/installed-cuda: .venv/compiled
 	@$(BIN)/python -m pip install -q -c constraints.txt -e '.[cuda]' >&2
 	@touch $@
 
