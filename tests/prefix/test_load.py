@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import akv
-from akv.prefix import lane, pace
+from akv.prefix import lane, lookup, pace
 from akv.prefix.catalog import Names
 from akv.runtime.ledger import Ledger
 from tests.prefix.prompts import OURS, PROMPT, THEIRS, counts, other, settled, tier_of
@@ -167,6 +167,7 @@ async def most_in_a_turn(monkeypatch):
         last = 0
         for stop in stops:
             turn.update(digests=1, tokens=stop - last)
+            most["digests in all"] += 1
             yield bytes(56) + (last := stop).to_bytes(8)
 
     def tick():
@@ -179,6 +180,7 @@ async def most_in_a_turn(monkeypatch):
     monkeypatch.setattr(pace, "_SECONDS", 0)
     monkeypatch.setattr(akv.Prompt, "_digests", digests)
     counted(Names, "of_page", "names", lambda names, family, stop, slices: len(slices))
+    counted(lookup, "_has", "asked", lambda names, store: len(names))
     counted(Ledger, "conclude", "outcomes", lambda *_: 1)
     tick()
     try:
@@ -203,6 +205,8 @@ async def test_a_very_long_prompt_is_hashed_and_named_a_little_in_each_turn(stor
     assert 0 < most["names"] <= 1024
     assert 0 < most["digests"] <= 512
     assert most["tokens"] <= 65536
+    assert 0 < most["asked"] <= 16384
+    assert most["digests in all"] < 4096 + 100  # only the lookup needs one for every page
 
 
 async def test_many_calls_that_start_or_end_at_once_share_each_turn(start, store, monkeypatch):
