@@ -108,7 +108,7 @@ class Dealer:
             tasks.cancel_scope.cancel()
         await anyio.lowlevel.checkpoint_if_cancelled()
         self._link = None
-        link.close()
+        link.abandon()
         if self._last is not None and not self._unsent:
             self._unsent.append(self._last)
 
@@ -172,7 +172,7 @@ class Dealer:
             return outcome
         finally:
             if link is not self._link:
-                link.close()
+                link.abandon()
 
     def _count_hang_up(self) -> None:
         self._hang_ups += 1

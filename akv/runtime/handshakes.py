@@ -63,6 +63,11 @@ class Link:
             unreachable()
         return Outcome.HUNG_UP if event == zmq.EVENT_DISCONNECTED else Outcome(event)
 
+    def abandon(self) -> None:
+        """Close at once. If it lingered, it would dial again and displace its successor."""
+        self.port.socket.linger = 0
+        self.close()
+
     async def lost(self) -> None:
         while (await self._monitor.next()).kind != zmq.EVENT_DISCONNECTED:
             pass

@@ -178,6 +178,10 @@ async def change_keys_with_each_number_of_descriptors(key):
             with free_descriptors(free):
                 await asyncio.sleep(0.05)
             await until(lambda new=new: source.channel._router._key == new)
+        with mock.patch("os.dup", side_effect=OSError) as dup:  # the last is taken after a reading
+            keys.rewrite(key, [keys.Key.new()])
+            await until(lambda: dup.call_count > 2)
+        await until(lambda: source.channel._router._key != new)
         await end.echo(source.address)
 
 
