@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import CancelledError
 from typing import Protocol
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 from prometheus_client.core import (
     CounterMetricFamily,
@@ -59,11 +59,13 @@ class RuntimeCollector(Collector):
             if (replaced := _COLLECTORS.get(number)) is not None:
                 replaced._runtime = None
             _COLLECTORS[number] = self
+            if not _NAMED:
+                _NAMED.add(self)
         self._labels = {"runtime": str(number)} if number else {}
 
     def describe(self) -> list[Metric]:
-        """Claim no names, since the collectors of all runtimes share them."""
-        return []
+        """Only one may claim the names, which a registry needs for a scrape that lists some."""
+        return list(self.collect()) if self in _NAMED else []
 
     def collect(self) -> Iterator[Metric]:
         if (runtime := self._runtime) is None:  # another has taken over its series
@@ -74,6 +76,7 @@ class RuntimeCollector(Collector):
 
 
 _COLLECTORS = WeakValueDictionary[int, RuntimeCollector]()
+_NAMED = WeakSet[RuntimeCollector]()  # at most one
 _LOCK = threading.Lock()
 
 

@@ -1,7 +1,7 @@
 """The hit rate, the age of open transfers, and several runtimes in one registry."""
 
 import asyncio
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 import pytest
 from prometheus_client import CollectorRegistry, generate_latest
@@ -21,6 +21,7 @@ from tests.support.caches import SCOPE, Kv
 def registry(monkeypatch):
     """Like the default one, in a process that has made no collector yet."""
     monkeypatch.setattr(prometheus, "_COLLECTORS", WeakValueDictionary())
+    monkeypatch.setattr(prometheus, "_NAMED", WeakSet())
     return CollectorRegistry(auto_describe=True)
 
 
@@ -55,6 +56,7 @@ async def test_a_runtime_takes_over_the_series_of_one_that_has_closed(start, reg
         registry.register(RuntimeCollector(first))
         registry.register(RuntimeCollector((await start(path="plain")).runtime))
         await first.lookup(PROMPT)
+        assert scrape(registry.restricted_registry(["akv_up"]), "akv_up")[None] == 1
         assert scrape(registry, "akv_up") == {None: 1, "1": 1}
     assert scrape(registry, "akv_up") == {None: 0, "1": 1}
     assert scrape(registry, "akv_lookups_total") == {None: 1, "1": 0}
