@@ -117,7 +117,12 @@ class ClosedError(AkvError):
 
 
 class IncompatiblePeerError(AkvError):
-    """A peer's cache means something else, or it speaks another protocol version."""
+    """A peer's cache means something else, or the two share no protocol version.
+
+    The send stays open for a receiver that does fit.
+    """
+
+    retry = "same_ticket"
 
 
 class UntrustedPeerError(AkvError):

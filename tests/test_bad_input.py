@@ -10,7 +10,8 @@ import zmq.asyncio
 import akv
 from akv.protocol import wire
 from tests.support.caches import AXES, SCOPE, Kv
-from tests.support.workers import free_address, round_trip
+from tests.support.tap import HEADER
+from tests.support.workers import free_address, round_trip, until
 
 
 @pytest.fixture(autouse=True)
@@ -24,6 +25,16 @@ async def both_fail(kind, cause, *transfers):
         with pytest.raises(kind, match=cause):
             await transfer
         assert transfer.is_released()
+
+
+def open_send(sender, ticket):
+    """Its claim timeout passes as soon as it is finished, and not before."""
+    return sender.runtime.stream(ticket, claim_timeout=0)
+
+
+async def expires_with(cause, send):
+    send.finish([0, 1, 2])
+    await both_fail(akv.IncompatiblePeerError, f"no receiver that fits .*{cause}", send)
 
 
 @pytest.mark.parametrize("call", ["send", "receive"])
@@ -225,10 +236,10 @@ async def test_a_peer_of_another_meaning_is_refused_and_both_are_told_why(
 ):
     gate.connect_error = AssertionError("a refused peer was given transport metadata")
     stranger = await start(kv(), akv.Scope(**{"model": "toy", "revision": "1"} | scope))
-    receive = stranger.receive(prefill.ticket())
-    if receiver_first:
-        await both_fail(akv.IncompatiblePeerError, cause, receive)
-    await both_fail(akv.IncompatiblePeerError, cause, prefill.send(prefill.ticket()), receive)
+    send = None if receiver_first else open_send(prefill, prefill.ticket())
+    await both_fail(akv.IncompatiblePeerError, cause, stranger.receive(prefill.ticket()))
+    await until(lambda: not prefill.runtime.statistics().peers)
+    await expires_with(cause, send or open_send(prefill, prefill.ticket()))
     assert [record.message.count("peer_refused") for record in caplog.records] == [1, 1]
 
 
@@ -236,10 +247,19 @@ async def test_sources_that_lack_a_layer_or_share_one_are_refused(start, prefill
     decode, twin = await start(Kv(layers=3)), await start(Kv(layers=3))
     alone = prefill.ticket()
     cause = "layer 2 key: none of the sources has it"
-    await both_fail(akv.IncompatiblePeerError, cause, prefill.send(alone), decode.receive(alone))
+    send = open_send(prefill, alone)
+    await both_fail(akv.IncompatiblePeerError, cause, decode.receive(alone))
+    await round_trip(decode, prefill)
+    await expires_with(cause, send)
     both = akv.Ticket("both", source=[prefill.runtime.endpoint, twin.runtime.endpoint], tokens=20)
-    transfers = prefill.send(both), twin.send(both), decode.receive(both)
-    await both_fail(akv.IncompatiblePeerError, "layers 0 to 1 key: several sources", *transfers)
+    sends, cause = (
+        [open_send(each, both) for each in (prefill, twin)],
+        "0 to 1 key: several sources",
+    )
+    await both_fail(akv.IncompatiblePeerError, cause, decode.receive(both))
+    for sender, send in zip((prefill, twin), sends, strict=True):
+        await round_trip(decode, sender)
+        await expires_with(cause, send)
 
 
 async def test_full_admission_fails_at_once_in_that_direction_only(start, prefill):
@@ -266,16 +286,7 @@ async def test_full_admission_fails_at_once_in_that_direction_only(start, prefil
 async def test_garbage_leaves_the_listener_up_and_another_version_is_told_ours(prefill, decode):
     with zmq.asyncio.Context() as context, context.socket(zmq.DEALER) as socket:
         socket.connect(prefill.runtime.address)
-        for data in b"", b"GET /", wire.HEADER, wire.HEADER + b"\x91\xa5Batch", b"akv\x63...":
+        for data in b"", b"GET /", HEADER, HEADER + b"\x91\xa5Batch", b"akv\x63...":
             await socket.send(data)
-        assert await socket.recv() == wire.HEADER
+        assert await socket.recv() == wire.encode_versions(wire.VERSIONS)
     assert (await decode.runtime.connect(prefill.runtime.endpoint)).bytes == 0
-
-
-async def test_a_source_of_another_version_is_refused(decode):
-    with zmq.asyncio.Context() as context, context.socket(zmq.ROUTER) as socket:
-        port = socket.bind_to_random_port("tcp://127.0.0.1")
-        contact = decode.runtime.connect(f"tcp://127.0.0.1:{port}")
-        caller, _ = await socket.recv_multipart()
-        await socket.send_multipart([caller, b"akv\x63"])
-        await both_fail(akv.IncompatiblePeerError, "the peer speaks 99, and we 2", contact)

@@ -15,6 +15,7 @@ from tests.simulation.node import Node
 from tests.simulation.storm import Storm, scaled_down
 from tests.simulation.threads import Thread
 from tests.simulation.world import Faults, World
+from tests.support.tap import HEADER, VERSION
 
 NUMBERS = [0, 1, 2, 3, -1, 255, 2**31 - 1, 2**31, 2**61, 2**62 - 1, 2**64 - 1]
 ODD = [None, True, 0.5, float("nan"), float("inf"), "", "x", "\0\x1b", b"", b"\xff" * 4, [], {}]
@@ -44,7 +45,7 @@ def packets():
         for seed in range(30):
             storm = Storm(seed)
             storm.blow()
-    seen[akv.protocol.messages.Reject] = [wire.HEADER + b"\x93\xa6Reject\xa1n\x92\xa1k\xa1c"]
+    seen[akv.protocol.messages.Reject] = [HEADER + b"\x93\xa6Reject\xa1n\x93\xa1k\xa1c\xa1r"]
     grants = (Grant, Loan), (Grant, bytes), (Claim, Loan)
     assert set(seen) == {*Packet.__args__, *Message.__args__, *grants}
     return [data for examples in seen.values() for data in examples[:5]]
@@ -78,7 +79,7 @@ def damage_value(rng, value):
 
 
 def damage(rng, data):
-    return wire.HEADER + msgspec.msgpack.encode(damage_value(rng, msgspec.msgpack.decode(data[4:])))
+    return HEADER + msgspec.msgpack.encode(damage_value(rng, msgspec.msgpack.decode(data[4:])))
 
 
 def test_the_decoder_gives_a_packet_or_a_protocol_error(packets):
@@ -90,7 +91,7 @@ def test_the_decoder_gives_a_packet_or_a_protocol_error(packets):
         except akv.ProtocolError:
             results["refused"] += 1
         else:
-            assert wire.decode(wire.encode(packet)) == packet
+            assert wire.decode(wire.encode(packet, VERSION)) == packet
             results["decoded"] += 1
     assert min(results["refused"], results["decoded"]) > 4000
 
@@ -122,7 +123,7 @@ def test_the_core_survives_whatever_it_decodes(packets, monkeypatch):
             ours, theirs = wire.decode(data), wire.decode(rng.choice(packets))
             if isinstance(ours, Batch) and isinstance(theirs, Batch):
                 messages = theirs.messages[:4] + ours.messages[:28]
-                data = wire.encode(msgspec.structs.replace(ours, messages=messages))
+                data = wire.encode(msgspec.structs.replace(ours, messages=messages), VERSION)
         transmit(world, sender, to, damage(rng, data) if world.chance(0.12) else data)
 
     def count(node, action):

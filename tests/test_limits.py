@@ -16,7 +16,7 @@ from akv.protocol import messages, wire
 from akv.protocol.receiver import publication
 from akv.protocol.sender import vetting
 from tests.support.caches import SCOPE, Kv
-from tests.support.tap import Tap
+from tests.support.tap import HEADER, Tap
 from tests.support.workers import fails, round_trip, until
 
 
@@ -36,7 +36,7 @@ async def test_a_malformed_packet_costs_its_sender_the_link_and_nobody_else(star
         waiting.append(receiver.receive(sender.ticket(str(page), 8), [page]))
         await round_trip(receiver, sender)
 
-    tap.send(tap.passed[-1][0], wire.HEADER + b"\x91\xa5Batch")
+    tap.send(tap.passed[-1][0], HEADER + b"\x91\xa5Batch")
 
     await fails(akv.ProtocolError, waiting[0], "malformed packet")
     await asyncio.gather(pairs[1][0].send(waiting[1].ticket), waiting[1])
@@ -57,7 +57,7 @@ async def test_a_flood_of_garbage_is_logged_rarely(prefill, caplog):
     with zmq.asyncio.Context() as context, context.socket(zmq.DEALER) as socket:
         socket.connect(prefill.runtime.address)
         for _ in range(200):
-            await socket.send_multipart([wire.HEADER, b"in two frames"])
+            await socket.send_multipart([HEADER, b"in two frames"])
         await socket.send(b"akv\x63")
         await socket.recv()
     assert 1 <= caplog.text.count("packet_dropped") < 50
@@ -74,18 +74,18 @@ async def test_timers_that_fall_due_together_wait_for_a_busy_socket_once(prefill
 
 def test_the_decoder_refuses_what_is_too_deep_or_too_long():
     def batch(*items):
-        return wire.HEADER + msgspec.msgpack.encode(["Batch", "session", 0, 0, *items])
+        return HEADER + msgspec.msgpack.encode(["Batch", "session", 0, 0, *items])
 
     deep = msgspec.Raw(b"\x91" * 1_000_000 + b"\x00")
     assert wire.decode(batch([["Noted", 1]] * 32))
     for data, cause in [
-        (batch([], deep), "at most length"),
+        (batch([], deep), "recursion"),
         (batch([["Noted", deep]]), "Expected `int`, got `array`"),
         (batch([["Noted", 1]] * 33), "length <= 32"),
         (batch([["Noted", 2**63]]), "<= "),
-        (batch([["Fence", 1, ["AkvError", "x" * 9000]]]), "length <= 8192"),
+        (batch([["Fence", 1, ["AkvError", "x" * 9000, "give_up"]]]), "length <= 8192"),
         (batch([["Offer", 1, [1], [1], bytes((1 << 20) + 1)]]), "length <= 1048576"),
-        (wire.HEADER + b"\x95\xa5Batch\xa1s\x00\x00\xdd\xff\xff\xff\xff", "malformed"),
+        (HEADER + b"\x95\xa5Batch\xa1s\x00\x00\xdd\xff\xff\xff\xff", "malformed"),
     ]:
         with pytest.raises(akv.ProtocolError, match=cause):
             wire.decode(data)
@@ -187,7 +187,7 @@ async def test_one_unmatched_claim_too_many_is_refused_and_matched_ones_are_not(
 
 
 async def test_a_peer_that_acknowledges_nothing_cannot_fill_our_memory(start, monkeypatch, caplog):
-    monkeypatch.setattr(akv.protocol.session, "_MAX_BACKLOG", 10)
+    monkeypatch.setattr(akv.protocol.sender.sessions, "_MAX_BACKLOG", 10)
     prefill, decode = await start(max_peer_claims=1), await start()
     await round_trip(decode, prefill)
     (tap := Tap(prefill)).hold()

@@ -29,7 +29,7 @@ Offset = Annotated[int, Meta(ge=0, lt=2**62)]
 Name = Annotated[str, Meta(max_length=MAX_NAME)]
 
 
-class _Data(Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
+class _Data(Struct, frozen=True, array_like=True):
     pass
 
 

@@ -20,7 +20,7 @@ class Chunk(NamedTuple):
     offset: _Count
 
 
-class Filled(Struct, array_like=True, forbid_unknown_fields=True):
+class Filled(Struct, array_like=True):
     """Sender: these chunks have landed, in this slot or in place. The probe has none."""
 
     chunks: Annotated[list[Chunk], Meta(max_length=MOST_CHUNKS)]
@@ -28,7 +28,7 @@ class Filled(Struct, array_like=True, forbid_unknown_fields=True):
     slot: _Count | None = None
 
 
-class Free(Struct, array_like=True, forbid_unknown_fields=True):
+class Free(Struct, array_like=True):
     """Receiver: you may fill this slot again, for as long as this loan lasts."""
 
     loan: _Count

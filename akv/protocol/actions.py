@@ -27,7 +27,10 @@ class HangUp:
 
 @dataclass(slots=True)
 class Watch:
-    """Call `Core.exited` when this process exits, or `Core.unseen` if it cannot be watched."""
+    """Call `Core.exited` when this process exits, or `Core.unseen` if it cannot be watched.
+
+    If it can be watched later, call `Core.seen` then.
+    """
 
     incarnation: str
     process: Process

@@ -3,8 +3,8 @@
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Literal
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, TypeVar
 
 from akv.backends.transport import Path
 from akv.protocol import wire
@@ -16,6 +16,8 @@ from akv.settings import Settings
 
 _WARN_EVERY = 1.0
 
+_T = TypeVar("_T")
+
 
 class Context:
     def __init__(
@@ -25,10 +27,12 @@ class Context:
         self.settings = settings
         self.registry = registry
         self.paths = {path.name: path for path in paths}  # for what they are, never to open
+        self.versions = wire.VERSIONS
         self.now = 0.0
         self.rotations = 0
         self.timers = Timers()
         self.actions: deque[Action] = deque()
+        self.deferred: deque[Iterator[object]] = deque()
         self.ids = itertools.count()
         self.flushes: dict[Callable[[], None], None] = {}  # an ordered set
         self._warned: dict[str, float] = {}
@@ -36,12 +40,21 @@ class Context:
     def after(self, delay: float, callback: Callable[[], None]) -> int:
         return self.timers.start(self.now + delay, callback)
 
+    def defer(self, act: Callable[[_T], object], items: Sequence[_T]) -> None:
+        """Have `act` called with each item, after all that was deferred before.
+
+        This is for work on any number of requests, which would otherwise stall the loop. Other
+        events come in between, so `act` must check that its item still needs it.
+        """
+        if items:
+            self.deferred.append(map(act, items))
+
     def fresh_name(self) -> str:
         """A name that no runtime has used before."""
         return f"{self.profile.incarnation}.{next(self.ids)}"
 
-    def transmit(self, to: Origin, packet: Packet) -> None:
-        self.actions.append(Transmit(to, wire.encode(packet)))
+    def transmit(self, to: Origin, packet: Packet, version: int) -> None:
+        self.actions.append(Transmit(to, wire.encode(packet, version)))
 
     def log(self, level: Literal["debug", "info", "warning"], event: str, **fields: object) -> None:
         self.actions.append(Log(level, event, fields))

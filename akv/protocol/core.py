@@ -8,12 +8,11 @@ from akv.cache.layout import Tables
 from akv.copy import orders
 from akv.errors import (
     ClosedError,
-    IncompatiblePeerError,
     ProtocolError,
     TransferCancelledError,
 )
 from akv.protocol import wire
-from akv.protocol.actions import Action, Origin, Transmit
+from akv.protocol.actions import Action, Origin
 from akv.protocol.console import PeerRow
 from akv.protocol.context import Context
 from akv.protocol.gateways import Gateways
@@ -22,7 +21,7 @@ from akv.protocol.peers import Peers
 from akv.protocol.receiver.dialler import Dialler
 from akv.protocol.receiver.receives import Receives
 from akv.protocol.receiver.records import Grant, Receive
-from akv.protocol.request import Held, Request
+from akv.protocol.request import Held, Request, Requests
 from akv.protocol.sender.records import Send, Write
 from akv.protocol.sender.sends import Sends
 from akv.protocol.sender.sessions import Listener
@@ -40,8 +39,9 @@ class Core:
 
     Call `at(now)` before each event, and take each `next_action()` after it. When a burst of events
     is over, `advance()` grants and starts writes, and then `transmit()` batches messages. Call
-    `fire_timers()` at `deadline`. A transfer's pages must be leased before it starts here, and
-    until its `Release`.
+    `fire_timer()` at `deadline`. No call takes long: what is left over makes it `busy`, and then
+    it needs `work()` and another `advance()`. A transfer's pages must be leased before it starts
+    here, and until its `Release`.
 
     Args:
         paths: Those of the profile.
@@ -57,7 +57,7 @@ class Core:
         send_slots: int,
     ) -> None:
         self._context = context = Context(profile, settings, registry, paths)
-        self._requests: dict[int, Request] = {}  # until their release
+        self._requests = Requests()
         self._peers = Peers(context)
         self._sends = Sends(context, send_slots)
         self._writes = self._sends.writes
@@ -79,6 +79,7 @@ class Core:
         return self._context.actions.popleft() if self._context.actions else None
 
     def advance(self) -> None:
+        self._sends.offers.flush()
         self._receives.flush()
         self._writes.flush()
 
@@ -91,10 +92,25 @@ class Core:
     def deadline(self) -> float:
         return self._context.timers.earliest()
 
-    def fire_timers(self) -> None:
-        """Fire some of the timers that are due. `deadline` then shows whether more are."""
-        for callback in islice(self._context.timers.due(self._context.now), _PER_TURN):
+    def fire_timer(self) -> bool:
+        """Fire the next timer that is due, and return whether there was one."""
+        for callback in self._context.timers.due(self._context.now):
             callback()
+            return True
+        return False
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._context.deferred) or self._sends.offers.busy or self._receives.busy
+
+    def work(self) -> bool:
+        """Take the next step of what has been deferred, and return whether there was one."""
+        deferred = self._context.deferred
+        while deferred:
+            for _ in deferred[0]:
+                return True
+            deferred.popleft()
+        return False
 
     # From the host.
 
@@ -121,7 +137,7 @@ class Core:
 
         `tables` has the pages of all that is ready, and never changes those of an earlier offer.
         """
-        if isinstance(send := self._requests.get(transfer), Send) and send.open:
+        if isinstance(send := self._requests.by_id.get(transfer), Send) and send.open:
             send.trace = trace
             self._sends.offer(send, tables, layers, tokens, aux)
 
@@ -156,18 +172,18 @@ class Core:
 
     def ready(self, transfer: int) -> None:
         """The work that was queued on the device before a receive that is not `ready` is over."""
-        if isinstance(receive := self._requests.get(transfer), Receive) and receive.open:
+        if isinstance(receive := self._requests.by_id.get(transfer), Receive) and receive.open:
             self._receives.ready(receive)
 
     def has_layer(self, transfer: int, layer: int) -> bool:
         """Whether all that an open receive wants of `layer` is in its pages."""
-        if isinstance(receive := self._requests.get(transfer), Receive) and receive.open:
+        if isinstance(receive := self._requests.by_id.get(transfer), Receive) and receive.open:
             return self._receives.has_layer(receive, layer)
         return False
 
     def cancel(self, transfer: int, failure: Failure | None = None) -> None:
         self._end(
-            self._requests.get(transfer),
+            self._requests.by_id.get(transfer),
             failure or Failure.of(TransferCancelledError, "the sender cancelled it"),
             failure or Failure.of(TransferCancelledError, "the receiver cancelled it"),
         )
@@ -196,7 +212,7 @@ class Core:
 
         When nothing is left, it says goodbye to every peer.
         """
-        still_open = (request for request in self._requests.values() if request.open)
+        still_open = (request for request in self._requests.by_id.values() if request.open)
         for request in list(islice(still_open, _PER_TURN)):
             self._end(request, _SENDER_CLOSED, _RECEIVER_CLOSED)
         if self.idle:
@@ -217,7 +233,7 @@ class Core:
     @property
     def quiet(self) -> bool:
         """Whether everything is released, and no peer is owed a message."""
-        return not (self._requests or self._listener.sessions or len(self._dialler))
+        return not (self._requests.by_id or self._listener.sessions or len(self._dialler))
 
     @property
     def profile(self) -> Profile:
@@ -232,21 +248,30 @@ class Core:
         return [session.row(role) for role, sessions in sides for session in sessions]
 
     def held(self) -> tuple[Held, ...]:
-        pages = filter(None, (request.held() for request in self._requests.values()))
+        pages = filter(None, (request.held() for request in self._requests.ended))
         return (*pages, *self._writes.slots.held(), *self._grants.held_slots())
 
     # From the sockets.
 
     def packet(self, origin: Origin, data: bytes) -> None:
         try:
+            version = wire.version_of(data)
+            if isinstance(origin, str) and (theirs := wire.decode_versions(data)):
+                self._dialler.on_versions(origin, theirs)
+                return
+            if not self._context.versions.speaks(version):
+                if isinstance(origin, str):
+                    raise ProtocolError(f"the source speaks version {version}, which we never did")
+                self._listener.on_other_version(origin, version)
+                return
             packet = wire.decode(data)
         except ProtocolError as error:
             self._unreadable(origin, error)
             return
         if isinstance(origin, bytes):
-            self._listener.on_packet(origin, packet)
+            self._listener.on_packet(origin, packet, version)
         else:
-            self._dialler.on_packet(origin, packet)
+            self._dialler.on_packet(origin, packet, version)
 
     def cannot_dial(self, address: str, failure: Failure) -> None:
         self._dialler.refuse_greeting(address, failure)
@@ -261,6 +286,9 @@ class Core:
 
     def unseen(self, incarnation: str) -> None:
         self._peers.unseen(incarnation)
+
+    def seen(self, incarnation: str) -> None:
+        self._peers.seen(incarnation)
 
     # From the gateways and their copy engines.
 
@@ -320,12 +348,8 @@ class Core:
     def _unreadable(self, origin: Origin, error: ProtocolError) -> None:
         peer = origin.hex() if isinstance(origin, bytes) else origin
         self._context.warn_rarely("packet_dropped", peer=peer, cause=str(error))
-        other_version = isinstance(error, wire.VersionError)
         if isinstance(origin, str):
-            kind = IncompatiblePeerError if other_version else ProtocolError
-            self._dialler.refuse_greeting(origin, Failure.of(kind, str(error)))
+            self._dialler.refuse_greeting(origin, Failure.of(ProtocolError, str(error)))
             self._dialler.drop(origin, error)
         else:
             self._listener.drop(origin, error)
-            if other_version:
-                self._context.actions.append(Transmit(origin, wire.HEADER))

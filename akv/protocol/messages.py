@@ -2,6 +2,9 @@
 
 *Packets* cross the socket, and may be lost, repeated or reordered. *Messages* ride in `Batch`
 packets, numbered, and so take effect once and in order.
+
+A record is an array of its fields. A later release may add a field at the end, with a default, if
+a peer that skips it still does right. Any other change needs a new version: see `wire.py`.
 """
 
 from enum import IntEnum
@@ -12,7 +15,7 @@ from msgspec import Meta, Struct
 from akv.cache.layout import MAX_BUFFERS, MAX_GROUPS, Layout, Name, Offset
 from akv.cache.scope import Meaning
 from akv.copy.orders import MOST_SLOTS
-from akv.errors import AkvError
+from akv.errors import AkvError, Retry
 from akv.planning.leg import Piece
 from akv.settings import MAX_SLOT_BYTES, MAX_SLOTS, MIN_SLOT_BYTES
 from akv.ticket import MAX_TEXT, Endpoint
@@ -22,32 +25,41 @@ Text = Annotated[str, Meta(max_length=MAX_TEXT)]
 
 MAX_AUX_BYTES = 1 << 20
 MAX_OPEN_GRANTS = 256
-"""How many unreported grants one session may have, beside those that came with their claims."""
+"""How many unreported grants one session may have. As many again may go with their claims."""
 MAX_GRANT_PIECES = 256
 MAX_BATCH_MESSAGES = 32
 """Handling one batch is one step of the peer's loop."""
 _MAX_CAUSE = 8192
 
 
-class _Closed(Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
-    """With no unknown field to skip, nothing nests deeper than these types do."""
+class _Record(Struct, frozen=True, array_like=True):
+    pass
 
 
-class Failure(_Closed, frozen=True):
-    """Why something ended: the name of an error class, and a cause that holds on both sides."""
+class Failure(_Record, frozen=True):
+    """Why something ended: the name of an error class, and a cause that holds on both sides.
+
+    It carries the error's advice, since a later release may have errors that this one lacks.
+    """
 
     kind: Text
     cause: Annotated[str, Meta(max_length=_MAX_CAUSE)]
+    retry: Text
 
     @classmethod
-    def of(cls, kind: type[AkvError], cause: str) -> "Failure":
-        return cls(kind.__name__, cause[:_MAX_CAUSE])
+    def of(cls, kind: type[AkvError], cause: str, retry: Retry | None = None) -> "Failure":
+        return cls(kind.__name__, cause[:_MAX_CAUSE], retry or kind.retry)
+
+    def again(self, why: str) -> "Failure":
+        """Return the same failure for a send that is over, and so has to be prefilled again."""
+        return Failure(self.kind, f"{why}: {self.cause}"[:_MAX_CAUSE], "prefill_again")
 
     def error(self, subject: str) -> AkvError:
-        return AkvError.from_dict({"error": self.kind, "message": f"{subject}: {self.cause}"})
+        message = f"{subject}: {self.cause}"
+        return AkvError.from_dict({"error": self.kind, "message": message, "retry": self.retry})
 
 
-class PathProfile(_Closed, frozen=True):
+class PathProfile(_Record, frozen=True):
     """What a runtime has on one path. If it has receive slots there, it can gather too."""
 
     name: Text
@@ -56,7 +68,7 @@ class PathProfile(_Closed, frozen=True):
     address: Offset | None  # of the first slot, unless each connection maps its own
 
 
-class Process(_Closed, frozen=True):
+class Process(_Record, frozen=True):
     """A process id, with what it takes to know that it means the same process to someone else."""
 
     boot: Text
@@ -65,7 +77,7 @@ class Process(_Closed, frozen=True):
     started: Count
 
 
-class Team(_Closed, frozen=True):
+class Team(_Record, frozen=True):
     """The ranks that serve the same requests, which of them a runtime is, and all their buffers."""
 
     name: Text
@@ -78,7 +90,7 @@ class Team(_Closed, frozen=True):
             raise ValueError(f"a team of {self.size} has no rank {self.rank}")
 
 
-class Profile(_Closed, frozen=True):
+class Profile(_Record, frozen=True):
     """What a runtime says of itself at first contact."""
 
     incarnation: Text
@@ -119,7 +131,7 @@ class Fate(IntEnum):
     """The writer has stopped, but bytes may still be in the network. This settles nothing."""
 
 
-class _Tagged(_Closed, frozen=True, tag=True):
+class _Tagged(_Record, frozen=True, tag=True):
     pass
 
 
@@ -149,7 +161,7 @@ class Reconnect(_Tagged, frozen=True):
     connection: Count
 
 
-class Loan(_Closed, frozen=True):
+class Loan(_Record, frozen=True):
     """Receive slots. A connection has one loan at a time, which its grants share. It may grow."""
 
     number: Count

@@ -56,13 +56,21 @@ class Accessor(Protocol):
     def missing(self) -> str: ...
 
 
+@dataclass
+class Requests:
+    """Those that have not been released."""
+
+    by_id: dict[int, "Request"] = field(default_factory=dict)
+    ended: dict["Request", None] = field(default_factory=dict)
+
+
 class Request:
     """One transfer. It is released when it has ended and has no accessor, and at no other time."""
 
     def __init__(
         self,
         context: Context,
-        registry: dict[int, "Request"],
+        registry: Requests,
         ticket: Ticket,
         tables: Tables,
     ) -> None:
@@ -79,7 +87,7 @@ class Request:
         self._machine = Machine(TRANSFER)
         self._accessors: dict[Accessor, None] = {}
         self._warning: int | None = None
-        registry[self.id] = self
+        registry.by_id[self.id] = self
 
     @property
     def open(self) -> bool:
@@ -115,6 +123,7 @@ class Request:
             End(self.id, peer, error, self.moved, aux, receivers, moving, self.trace)
         )
         if self._accessors:
+            self._registry.ended[self] = None
             self._warning = self._context.after(_WARN_AFTER, self._warn)
         self._release_if_unused()
 
@@ -131,7 +140,8 @@ class Request:
         if not self.open and not self._accessors:
             self._machine.move(TransferState.RELEASED)
             self._context.timers.cancel(self._warning)
-            del self._registry[self.id]
+            del self._registry.by_id[self.id]
+            self._registry.ended.pop(self, None)
             self._context.actions.append(Release(self.id))
 
     def _warn(self) -> None:

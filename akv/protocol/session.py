@@ -16,7 +16,6 @@ from akv.protocol.stream import Stream
 from akv.protocol.timers import worth_moving
 
 _BEATS_PER_TIMEOUT = 4
-_MAX_BACKLOG = 65536  # unacknowledged messages, beside those about open claims
 
 
 def refusal(sender: Profile, receiver: Profile) -> Failure | None:
@@ -65,11 +64,18 @@ class Session(ABC):
     """
 
     def __init__(
-        self, context: Context, peers: Peers, name: str, origin: Origin, profile: Profile
+        self,
+        context: Context,
+        peers: Peers,
+        name: str,
+        origin: Origin,
+        profile: Profile,
+        version: int,
     ) -> None:
         self.name = name
         self.origin = origin
         self.profile = profile
+        self.version = version  # of the protocol
         self.counterpart = peers.join(self, profile)
         self.path: str | None = None  # of the last connection whose probe landed
         self._context = context
@@ -97,6 +103,11 @@ class Session(ABC):
         return self.state in (SessionState.PROBING, SessionState.OPEN)
 
     @property
+    def has_room(self) -> bool:
+        """Whether the peer has kept up with what it was sent."""
+        return self._stream.has_room
+
+    @property
     @abstractmethod
     def settled(self) -> bool:
         """Whether nothing is left that needs this session."""
@@ -107,7 +118,7 @@ class Session(ABC):
 
     @abstractmethod
     def _closing(self, failure: Failure, *, recoverable: bool) -> None:
-        """Say goodbye and end the claims."""
+        """Say goodbye, and defer the end of each claim."""
 
     @abstractmethod
     def _forgotten(self) -> None: ...
@@ -146,10 +157,6 @@ class Session(ABC):
                 self._handle(message)
             except ProtocolError as error:  # what follows may still be a proof that we wait for
                 self.fail(Failure.of(ProtocolError, str(error)))
-        if self._stream.backlog > _MAX_BACKLOG + 2 * self._context.settings.max_peer_claims:
-            self.fail(
-                Failure.of(ProtocolError, "the peer keeps asking, and acknowledges no answer")
-            )
 
     def fail(self, failure: Failure) -> None:
         """Close for a reason that an operator should hear of."""
@@ -191,7 +198,8 @@ class Session(ABC):
             self._machine.move(SessionState.OPEN)
         if path != self.path:
             self.path = path
-            self._context.log("info", "peer_connected", peer=self.peer, role=role, path=path)
+            fields = {"peer": self.peer, "role": role, "path": path, "protocol": self.version}
+            self._context.log("info", "peer_connected", **fields)
 
     def _flush(self) -> None:
         if self.state is SessionState.CLOSED:
@@ -218,7 +226,7 @@ class Session(ABC):
 
     def _transmit(self, *, insist: bool) -> None:
         for batch in self._stream.batches(self.name, self._context.now, insist=insist):
-            self._context.transmit(self.origin, batch)
+            self._context.transmit(self.origin, batch, self.version)
             self._spoke = self._context.now
 
     def _tick(self) -> None:

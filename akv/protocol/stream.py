@@ -16,6 +16,7 @@ RESEND_AFTER = 0.5
 MAX_RESEND_AFTER = 2.0
 _ACK_DELAY = 0.3  # an answer usually follows sooner, and carries the acknowledgement
 _WINDOW = 1024
+_UNIT_BYTES = 4096  # see `weight`
 _MOST_OWED = _WINDOW // 4  # so that a burst in one direction never waits for the delay
 _BATCH_BYTES = 1 << 20
 
@@ -25,13 +26,14 @@ class Stream:
 
     def __init__(self) -> None:
         self._outbox: deque[Message] = deque()
+        self._load = 0  # the weight of the outbox
         self._acked = 0  # the number of the first message in the outbox
         self._sent = 0
         self._window = _WINDOW
         self._patience = RESEND_AFTER
         self._resend_at = math.inf
         self._expected = 0
-        self._owed = 0  # messages that we have not acknowledged
+        self._owed = 0  # the weight of the messages that we have not acknowledged
         self._ack_at = math.inf
 
     @property
@@ -43,6 +45,11 @@ class Stream:
         return len(self._outbox)
 
     @property
+    def has_room(self) -> bool:
+        """Whether a message that can wait should be posted now. Others are posted regardless."""
+        return self._load < _WINDOW
+
+    @property
     def deadline(self) -> float:
         return min(self._resend_at, self._ack_at)
 
@@ -52,6 +59,7 @@ class Stream:
 
     def post(self, message: Message) -> None:
         self._outbox.append(message)
+        self._load += weight(message)
 
     def rewind(self) -> None:
         """Have the next `batches` repeat everything, whatever the window."""
@@ -64,7 +72,7 @@ class Stream:
             raise ProtocolError(f"message {batch.ack - 1} was acknowledged but never sent")
         if batch.ack > self._acked:
             for _ in range(batch.ack - self._acked):
-                self._outbox.popleft()
+                self._load -= weight(self._outbox.popleft())
             self._acked, self._sent = batch.ack, max(self._sent, batch.ack)
             self._window, self._patience = _WINDOW, RESEND_AFTER
             self._resend_at = now + self._patience if self._sent > self._acked else math.inf
@@ -73,7 +81,7 @@ class Stream:
         seen = self._expected - batch.first
         fresh = batch.messages[seen:] if seen >= 0 else []
         self._expected += len(fresh)
-        self._owed += len(fresh)
+        self._owed += sum(map(weight, fresh))
         return fresh
 
     def batches(self, session: str, now: float, *, insist: bool) -> list[Batch]:
@@ -100,8 +108,12 @@ class Stream:
         return batches
 
 
+def weight(message: Message) -> int:
+    """How many messages it counts as, so that one limit bounds both their number and bytes."""
+    return 1 + _bulk(message) // _UNIT_BYTES
+
+
 def _bulk(message: Message) -> int:
-    match message:
-        case Offer(aux=bytes() as data) | Grant(target=bytes() as data):
-            return len(data)
-    return 0
+    if type(message) is Offer:
+        return len(message.aux or b"")
+    return len(message.target) if type(message) is Grant and type(message.target) is bytes else 0

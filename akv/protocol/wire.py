@@ -1,36 +1,78 @@
-"""Packets as bytes: `akv`, a version byte, then MessagePack."""
+"""Packets as bytes: `akv`, a version byte, then MessagePack. Also how peers choose a version.
+
+A receiver greets in the newest version that it speaks. A sender that speaks it goes on in it. Any
+other answers with its own `Versions`, and is greeted again in the newest that both speak. No
+version may change the first four bytes of a packet, or that answer.
+"""
+
+from typing import NamedTuple
 
 import msgspec
 
 from akv.errors import ProtocolError
 from akv.protocol.messages import Packet
 
-VERSION = 2
 MAX_PACKET_BYTES = 16 << 20
 
 _MAGIC = b"akv"
-HEADER = _MAGIC + bytes([VERSION])
-"""Alone, it answers a packet of another version. Every version must keep that meaning."""
-
+_HEADER_BYTES = len(_MAGIC) + 1
 _encoder = msgspec.msgpack.Encoder()
 _decoder: msgspec.msgpack.Decoder[Packet] = msgspec.msgpack.Decoder(Packet)
 
 
-class VersionError(ProtocolError):
-    def __init__(self, version: int) -> None:
-        super().__init__(f"protocol version differs: the peer speaks {version}, and we {VERSION}")
+class Versions(NamedTuple):
+    """The versions that a release speaks."""
+
+    newest: int
+    oldest: int
+
+    def speaks(self, version: int) -> bool:
+        return self.oldest <= version <= self.newest
+
+    def agree(self, theirs: "Versions") -> int | None:
+        """Return the newest version that both speak, if there is one."""
+        version = min(self.newest, theirs.newest)
+        return version if self.speaks(version) and theirs.speaks(version) else None
+
+    def refusal(self, theirs: "Versions") -> str:
+        """Say what to do about a peer with which no version is shared."""
+        older = "the peer" if theirs.newest < self.oldest else "this worker"
+        return (
+            f"the peer speaks protocol {theirs}, and this worker {self}: upgrade akv on {older}, "
+            "and until then pair each worker only with others of its own release"
+        )
+
+    def __str__(self) -> str:
+        one = self.oldest == self.newest
+        return f"version {self.newest}" if one else f"versions {self.oldest} to {self.newest}"
 
 
-def encode(packet: Packet) -> bytes:
-    return HEADER + _encoder.encode(packet)
+VERSIONS = Versions(newest=2, oldest=2)
+
+
+def encode(packet: Packet, version: int) -> bytes:
+    return b"%b%c%b" % (_MAGIC, version, _encoder.encode(packet))
+
+
+def encode_versions(versions: Versions) -> bytes:
+    return _MAGIC + bytes(versions)
+
+
+def version_of(data: bytes) -> int:
+    if len(data) < _HEADER_BYTES or not data.startswith(_MAGIC):
+        raise ProtocolError("not an akv packet")
+    return data[len(_MAGIC)]
+
+
+def decode_versions(data: bytes) -> Versions | None:
+    """Return what a sender's answer says, if it is one. Version 1 answers with no `oldest`."""
+    newest = version_of(data)
+    return Versions(newest, data[-1]) if len(data) <= _HEADER_BYTES + 1 else None
 
 
 def decode(data: bytes) -> Packet:
-    if len(data) < len(HEADER) or not data.startswith(_MAGIC):
-        raise ProtocolError("not an akv packet")
-    if not data.startswith(HEADER):
-        raise VersionError(data[len(_MAGIC)])
+    """Decode a packet of a version that we speak. Fields that we do not know are skipped."""
     try:
-        return _decoder.decode(memoryview(data)[len(HEADER) :])
+        return _decoder.decode(memoryview(data)[_HEADER_BYTES:])
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ProtocolError(f"malformed packet: {error}") from None

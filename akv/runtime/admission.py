@@ -1,18 +1,18 @@
 """Starting transfers: checking a caller's input, leasing the pages, and telling the core."""
 
+import asyncio
 import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from numbers import Real
-from typing import TypeVar
 
 from akv.cache.cache import Cache
 from akv.cache.device import Mark, mark
 from akv.cache.layout import Tables
 from akv.cache.lender import Lease
 from akv.cache.pages import Pages, destination_tables, source_tables
-from akv.errors import ClosedError, ConfigError, TicketError
+from akv.errors import ClosedError, ConfigError, TicketError, TransferCancelledError
 from akv.protocol.core import Core
 from akv.protocol.messages import Failure, Intent
 from akv.runtime import payload
@@ -22,7 +22,7 @@ from akv.runtime.stream import Portion, Stream
 from akv.runtime.transfer import Transfer
 from akv.ticket import Ticket, is_count
 
-_T = TypeVar("_T", bound=Transfer)
+_DROPPED = Failure.of(TransferCancelledError, "its stream was dropped without finish or cancel")
 
 
 class Admission:
@@ -49,10 +49,7 @@ class Admission:
         tables = source_tables(pages, layout, ticket.tokens)
         whole = Portion(tables, tables, layout.layers, ticket.tokens, payload.encode(aux))
         marked = self._mark(tables)
-
-        def make(number: int) -> Transfer:
-            return Transfer(ticket, "send", partial(self._cancel, number))
-
+        make = partial(self._send, ticket)
         with driver.step():  # one step, so that the offer leaves with it
             transfer, number = self._start(driver, admit, self._lease(tables), make)
             self._offer(driver, number, whole, marked)
@@ -61,12 +58,15 @@ class Admission:
     def stream(
         self, ticket: Ticket, receivers: int, claim_timeout: float, timeout: float | None
     ) -> Stream:
-        def make(number: int) -> Stream:
-            cancel, feed = partial(self._cancel, number), partial(self._feed, number)
-            return Stream(ticket, cancel, self._cache._layout, feed)
-
         driver, admit = self._driver(), self._sending(ticket, receivers, claim_timeout, timeout)
-        return self._start(driver, admit, self._lease(()), make)[0]
+        send, number = self._start(driver, admit, self._lease(()), partial(self._send, ticket))
+        loop = asyncio.get_running_loop()
+
+        def on_dropped() -> None:  # on any thread, and perhaps in the middle of the core's work
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(self._cancel_dropped, number)
+
+        return Stream(send, self._cache._layout, partial(self._feed, number), on_dropped)
 
     def receive(
         self,
@@ -134,9 +134,16 @@ class Admission:
             timeout=deadline(timeout),
         )
 
+    def _send(self, ticket: Ticket, number: int) -> Transfer:
+        return Transfer(ticket, "send", partial(self._cancel, number))
+
     def _start(
-        self, driver: Driver, admit: Callable[[Core], int], lease: Lease, make: Callable[[int], _T]
-    ) -> tuple[_T, int]:
+        self,
+        driver: Driver,
+        admit: Callable[[Core], int],
+        lease: Lease,
+        make: Callable[[int], Transfer],
+    ) -> tuple[Transfer, int]:
         with driver.step() as core:
             try:
                 number = admit(core)
@@ -167,6 +174,11 @@ class Admission:
     def _cancel(self, number: int, failure: Failure | None = None) -> None:
         with suppress(ClosedError), self._driver().step() as core:  # closing ends every transfer
             core.cancel(number, failure)
+
+    def _cancel_dropped(self, number: int) -> None:
+        if (entry := self._ledger.entries.get(number)) and not entry.transfer.done():
+            entry.log("warning", "stream_dropped", leased_bytes=entry.size)
+            self._cancel(number, _DROPPED)
 
     def _has_layer(self, number: int, layer: int) -> bool:
         with suppress(ClosedError):

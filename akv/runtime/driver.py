@@ -3,6 +3,7 @@
 import asyncio
 import math
 import sys
+import time
 from collections import deque
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager
@@ -35,6 +36,7 @@ _BETWEEN_CHANGES = 0.5
 _ON_TIME = 0.01  # after a later alarm, the loop may have been stalled
 _HASHERS = 2
 _ROUNDS = 4  # in one flush: busy copy threads could otherwise keep it from ending
+_SHARE = 0.003  # seconds of one turn of the loop, for each kind of work that can wait for the next
 
 _Marked = tuple[Mark | None, Callable[[Core], None]]
 
@@ -69,10 +71,11 @@ class Driver:
         self._channel = channel
         self._gateways = gateways
         self._hashers = anyio.CapacityLimiter(_HASHERS)
-        self._watcher = Watcher(tasks, self._exited)
+        self._watcher = Watcher(tasks, self._exited, self._seen)
         self._loop = asyncio.get_running_loop()
         self._context = _own_context()
         self._flush_soon: asyncio.Handle | None = None
+        self._work_soon: asyncio.Handle | None = None
         self._flushed: anyio.Event | None = None
         self._alarm: asyncio.Handle | None = None
         self._alarm_at = math.inf
@@ -122,7 +125,7 @@ class Driver:
 
     def stop(self) -> None:
         """The task group has ended."""
-        for handle in filter(None, [self._flush_soon, self._alarm]):
+        for handle in filter(None, [self._flush_soon, self._work_soon, self._alarm]):
             handle.cancel()
         self._gateways.stop()
         self.stopped = True
@@ -222,17 +225,17 @@ class Driver:
         with self.step() as core:
             core.exited(incarnation, "the peer's process has exited")
 
+    def _seen(self, incarnation: str) -> None:
+        with self.step() as core:
+            core.seen(incarnation)
+
     def _ring(self, deadline: float) -> None:
         """Fire timers at once, unless packets that would call them off may be waiting unread."""
         self._alarm, self._alarm_at, now = None, math.inf, self._loop.time()
         if now > deadline + _ON_TIME or self._channel.behind:
             self._late.set()
             return
-        try:
-            self.core.at(max(now, deadline)).fire_timers()
-        except Exception as error:
-            self._crash(error)
-        self._flush()
+        self._for_a_while(self.core.at(max(now, deadline)).fire_timer)
 
     async def _keep_time(self) -> None:
         """Fire late timers, once the sockets have been read. It also raises what callbacks met."""
@@ -241,12 +244,27 @@ class Driver:
             due = self._loop.time()
             await self._channel.catch_up()  # once for them all: on a busy socket it is slow
             while self._error is None and self.core.deadline <= due:
-                with self.step() as core:
-                    core.at(due).fire_timers()
+                self._for_a_while(self.core.at(due).fire_timer)
                 await anyio.lowlevel.checkpoint()
             self._late.clear()
             self._flush()
         raise self._error
+
+    def _work(self) -> None:
+        self._work_soon = None
+        self._for_a_while(self.core.at(self._loop.time()).work)
+
+    def _for_a_while(self, step: Callable[[], bool]) -> None:
+        """Repeat a step of the core until it has nothing to do, or has had its share of a turn."""
+        end = time.perf_counter() + _SHARE
+        try:
+            while self._error is None and step():
+                self._perform_now()
+                if time.perf_counter() > end:
+                    break
+        except Exception as error:
+            self._crash(error)
+        self._flush()
 
     def _crash(self, error: Exception) -> None:
         self._error = self._error or error
@@ -270,20 +288,11 @@ class Driver:
             return
         core, self._unflushed = self.core.at(self._loop.time()), False
         try:
-            for _ in range(_ROUNDS):
-                core.advance()
-                self._perform_all()
-                heard = False
-                for gateway, event in self._gateways.take():
-                    core.hear(gateway, event)
-                    self._perform_all()
-                    heard = True
-                if not heard:
-                    break
-            else:
-                self._loop.call_soon(self._flush)
+            unheard = not self._exchange(core)
             core.transmit()
             self._perform_all()
+            if (unheard or core.busy) and self._work_soon is None:
+                self._work_soon = self._loop.call_soon(self._work)
         except Exception as error:
             self._crash(error)
         if worth_moving(self._alarm_at, deadline := core.deadline) and not self._late.is_set():
@@ -293,6 +302,23 @@ class Driver:
             if deadline < math.inf:
                 self._alarm = self._loop.call_at(deadline, self._ring, deadline)
         self._wake()
+
+    def _exchange(self, core: Core) -> bool:
+        """Give the copy engines their orders and hear them. Return whether they fell silent."""
+        end = time.perf_counter() + _SHARE
+        for _ in range(_ROUNDS):
+            core.advance()
+            self._perform_all()
+            heard = False
+            for gateway, event in self._gateways.take():
+                core.hear(gateway, event)
+                self._perform_all()
+                heard = True
+                if time.perf_counter() > end:
+                    return False
+            if not heard:
+                return True
+        return False
 
     def _wake(self) -> None:
         if self._flushed is not None:

@@ -213,7 +213,8 @@ class Runtime:
             aux: Any msgspec value of up to 1 MiB. It arrives with the pages or not at all. One rank
                 may give it for all: receivers get that of the first source that has one.
             receivers: How many receives may claim this send, counting an engine's ranks as one.
-                Each uses one place, even if it fails or declines, so allow 2 for a retry.
+                Each uses one place, even if it fails or declines, so allow 2 for a retry. One that
+                could never have taken it, such as a worker with another scope, uses none.
             claim_timeout: How long to wait for the next receiver, while none claims or expects it.
             timeout: A deadline for the outcome, whatever the receivers do.
 
@@ -317,6 +318,7 @@ class Runtime:
 
         Nothing that a store does makes it fail. `Result.tokens` says how many leading tokens are in
         the pages, and past those their contents are undefined, a page of state included.
+        `Result.shortfall` says why it was cut short, if it was.
 
         Args:
             tokens: What `lookup` offered. The default is the whole prompt.
@@ -340,7 +342,8 @@ class Runtime:
         """Save complete pages in the background. They must not change until the release.
 
         Entries that a store has are skipped. The pages are released as soon as they are copied,
-        before the outcome. Under pressure it is dropped, and succeeds with fewer `Result.tokens`.
+        before the outcome. One that is dropped succeeds with fewer `Result.tokens`, and
+        `Result.shortfall` says why.
 
         Args:
             tokens: How many of the prompt's are computed. A page of state must hold the state after
@@ -382,10 +385,10 @@ class Runtime:
         """
         roster = self._roster()
         rank = roster.members[roster.team.rank]
-        hearing = Hearing(transfers, self._ledger.unreleased(), rank)
+        hearing = Hearing(transfers, self._ledger.unreleased() if self._ranks else (), rank)
         own = hearing.account
         accounts = await self._ranks._gather(own, Account) if self._ranks else [own]
-        return hearing.verdicts({member: accounts[member] for member in roster.members})
+        return await hearing.verdicts({member: accounts[member] for member in roster.members})
 
     def held(self) -> tuple[Held, ...]:
         """List the memory that ended requests have not released, with the proof that each lacks."""

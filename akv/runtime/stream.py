@@ -1,6 +1,7 @@
 """A send that is fed while prefill runs."""
 
 import reprlib
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -9,10 +10,9 @@ import numpy as np
 from akv.cache.layout import NO_PAGE, GroupLayout, Ints, Layout, Tables
 from akv.cache.pages import Pages, Table, label, page_table, tables_in
 from akv.errors import ConfigError, PageError
-from akv.protocol.messages import Failure
 from akv.runtime import payload
 from akv.runtime.transfer import Transfer
-from akv.ticket import Ticket, is_count
+from akv.ticket import is_count
 
 
 class Portion(NamedTuple):
@@ -30,17 +30,20 @@ class Stream(Transfer):
 
     It is a `Transfer`, with the same two ends. Once it has ended, `feed` and `finish` do nothing,
     so a prefill need not check between layers. Finish or cancel every stream: an open one keeps its
-    pages leased and its receivers waiting.
+    pages leased and its receivers waiting. One that is garbage-collected first is cancelled.
     """
 
     def __init__(
         self,
-        ticket: Ticket,
-        cancel: Callable[[Failure | None], None],
+        send: Transfer,
         layout: Layout,
         offer: Callable[[Portion], None],
+        on_dropped: Callable[[], None],
     ) -> None:
-        super().__init__(ticket, "send", cancel)
+        # The two share their state. The runtime keeps only `send`, so it does not keep this alive.
+        self.__dict__ = send.__dict__
+        self._when_dropped = weakref.finalize(self, on_dropped)
+        self._when_dropped.atexit = False
         self._layout, self._offer = layout, offer
         self._tables: Tables = tuple(np.empty(0, np.int64) for _ in layout.groups)
         self._tokens = 0  # that the tables cover
@@ -78,6 +81,12 @@ class Stream(Transfer):
             PageError, PayloadError, ConfigError: Nothing has changed, and the stream is still open.
         """
         self._take(pages, self._layout.layers, self.ticket.tokens, payload.encode(aux))
+        self._when_dropped.detach()
+
+    def on_release(self, callback: Callable[[Transfer], object]) -> None:
+        """Have the loop call `callback(stream)` after the release, even if it has been dropped."""
+        stream = weakref.ref(self)
+        super().on_release(lambda send: callback(stream() or send))
 
     def _take(self, pages: Pages | None, layers: list[int], tokens: int, aux: bytes | None) -> None:
         if self._finished:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+import anyio.lowlevel
 import msgspec
 
 from akv.errors import AkvError, ConfigError, TransferCancelledError
@@ -11,6 +12,7 @@ from akv.runtime.transfer import Transfer
 from akv.ticket import Ticket
 
 _KINDS = "send", "receive", "fetch", "publish"
+_PER_TURN = 128
 
 _Key = tuple[str, Ticket, int]
 """A transfer's kind, its ticket, and its turn: a retry is another."""
@@ -37,7 +39,7 @@ class Verdict:
     transfer: Transfer | None
 
 
-class _State(msgspec.Struct, array_like=True):
+class _State(msgspec.Struct, array_like=True, gc=False):
     done: bool
     released: bool
     failure: Failure | None = None
@@ -68,10 +70,10 @@ class Hearing:
             set(map(_key, unreleased)) - self._own.keys(),
         )
 
-    def verdicts(self, accounts: Mapping[int, Account]) -> list[Verdict]:
+    async def verdicts(self, accounts: Mapping[int, Account]) -> list[Verdict]:
         """Judge each request, and end this rank's part in those that have failed."""
         states = {rank: dict(account.states) for rank, account in accounts.items()}
-        verdicts = []
+        verdicts: list[Verdict] = []
         for key in dict.fromkeys(key for listed in states.values() for key in listed):
             _, ticket, _ = key
             parts = [
@@ -86,6 +88,8 @@ class Hearing:
             released = ended and all(part.released for part in parts)
             tokens = 0 if failure else min(part.tokens for part in parts)
             verdicts.append(Verdict(ticket, ended, error, released, tokens, own))
+            if len(verdicts) % _PER_TURN == 0:
+                await anyio.lowlevel.checkpoint()
         return verdicts
 
 
@@ -99,7 +103,7 @@ def _state_of(transfer: Transfer, rank: int) -> _State:
         state.failure, state.agreed = transfer._agreed, True
     elif isinstance(error := transfer._outcome, AkvError):
         cause = str(error).removeprefix(str(transfer.ticket))
-        state.failure = Failure.of(type(error), f"it failed on rank {rank}{cause}")
+        state.failure = Failure.of(type(error), f"it failed on rank {rank}{cause}", error.retry)
     elif transfer._outcome is not None:
         state.tokens = transfer.result().tokens
     return state

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import akv
 from akv.copy import receiver, sender, signals
 from akv.protocol import messages
 from akv.protocol.gateways import Gateways
@@ -335,7 +336,7 @@ def fail_what_was_revoked(patch):
     @around(patch, Receives, "_on_settled")
     def give_up(usual, self, grant):
         if grant.placed < grant.part.size and grant.part in grant.claim.parts:
-            self._fail(grant, messages.Failure("TransportError", "it was revoked"))
+            self._fail(grant, messages.Failure.of(akv.TransportError, "it was revoked"))
         usual(self, grant)
 
 

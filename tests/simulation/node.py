@@ -62,7 +62,7 @@ class Node:
         self.jobs, self.ended, self.watched = {}, [], set()
         self.dead, self.frozen_until, self.cut_until = False, 0.0, 0.0
         self.errors = 0  # of its transport and its sockets
-        self._alarm, self._flush_due = math.inf, False
+        self._alarm, self._flush_due, self._work_due = math.inf, False, False
 
     def later(self, delay, event):
         """Have the loop run `event(core)`."""
@@ -154,6 +154,9 @@ class Node:
         self.perform()
         if self.world.chance(0.1):
             self._check_waiters()
+        if core.busy and not self._work_due:
+            self._work_due = True
+            self.soon(self._work)
         if any(thread.wanted for thread in self.threads.all.values()):
             self._flush()
         elif (alarm := core.deadline) < self._alarm:
@@ -163,7 +166,16 @@ class Node:
     def _ring(self, alarm):
         if alarm == self._alarm:
             self._alarm = math.inf
-            self.step(Core.fire_timers)
+            self.step(lambda core: self._for_a_while(core.fire_timer))
+
+    def _work(self, core):
+        self._work_due = False
+        self._for_a_while(core.work)
+
+    def _for_a_while(self, step):
+        """Its share of a turn may be over after any step, and other events then come between."""
+        while step() and self.world.chance(0.6):
+            self.perform()
 
     def _start(self, job, admit, *, needs_pages=True):
         if not needs_pages or self.memory.allocate(job):

@@ -39,6 +39,11 @@ _SCALED = {  # so that a few kilobytes are a large request, of many ranges and s
     "receiver.publication._FEW_RANGES": 4,
     "receiver.publication.MAX_OPEN_GRANTS": 4,
     "receiver.publication._LARGE_GRANTS": 3,
+    "receiver.publication._PER_FLUSH": 2,
+    "receiver.receives._LARGE_AUX": 4,  # some attempts have two digits
+    "sender.offers._PER_FLUSH": 2,
+    "stream._WINDOW": 8,
+    "stream._MOST_OWED": 2,
     "sender.writes.SMALL_JOB": SLOT_BYTES // 2,
     "sender.writes.MAX_OPEN_GRANTS": 4,
     # Seeds draw from a few layouts, and compiling their routes would take much of a run.

@@ -3,6 +3,9 @@
 from akv.protocol import wire
 from akv.protocol.messages import Batch
 
+VERSION = wire.VERSIONS.newest
+HEADER = b"akv%c" % VERSION
+
 
 def kinds_in(data):
     packet = wire.decode(data)

@@ -2,7 +2,13 @@
 
 from dataclasses import dataclass, field
 
-from akv.errors import OverloadedError, ProtocolError, SourceRestartedError, UntrustedPeerError
+from akv.errors import (
+    IncompatiblePeerError,
+    OverloadedError,
+    ProtocolError,
+    SourceRestartedError,
+    UntrustedPeerError,
+)
 from akv.protocol.actions import HangUp
 from akv.protocol.context import Context
 from akv.protocol.messages import Batch, Failure, Hello, Packet, Reject, Reset, Welcome
@@ -11,6 +17,7 @@ from akv.protocol.receiver.receives import Receives
 from akv.protocol.receiver.records import Claim
 from akv.protocol.receiver.sessions import ReceiverSession
 from akv.protocol.stream import RESEND_AFTER
+from akv.protocol.wire import Versions
 from akv.ticket import Ticket, endpoints_of
 
 _EXITED = Failure.of(SourceRestartedError, "the source has exited since the ticket was made")
@@ -22,6 +29,7 @@ class _Line:
 
     address: str
     nonce: str | None = None  # of the greeting that is being repeated
+    version: int = 0  # of that greeting
     current: ReceiverSession | None = None
     sessions: dict[str, ReceiverSession] = field(default_factory=dict)
 
@@ -67,10 +75,10 @@ class Dialler:
         if line.current is not None and line.current.live:
             line.current.announce(claim)
         elif line.nonce is None:
-            line.nonce = self._context.fresh_name()
+            line.nonce, line.version = self._context.fresh_name(), self._context.versions.newest
             self._greet(line, line.nonce)
 
-    def on_packet(self, address: str, packet: Packet) -> None:
+    def on_packet(self, address: str, packet: Packet, version: int) -> None:
         if (line := self._lines.get(address)) is None:
             return
         match packet:
@@ -78,7 +86,7 @@ class Dialler:
                 if not self._peers.is_dead(packet.profile.incarnation):
                     line.nonce = None
                     line.current = line.sessions[packet.session] = ReceiverSession(
-                        self._context, self._peers, self._receives, self, address, packet
+                        self._context, self._peers, self._receives, self, address, packet, version
                     )
             case Reject() if packet.nonce == line.nonce:
                 self.refuse_greeting(address, packet.failure)
@@ -86,15 +94,30 @@ class Dialler:
                 line.sessions[packet.session].on_batch(packet)
             case Batch() if line.nonce is None:  # otherwise it may have overtaken its welcome
                 reset = Reset(packet.session, self._context.profile.incarnation)
-                self._context.transmit(address, reset)
+                self._context.transmit(address, reset, version)
             case Reset() if packet.session in line.sessions:
                 line.sessions[packet.session].on_reset(packet.incarnation)
+
+    def on_versions(self, address: str, theirs: Versions) -> None:
+        """Whatever listens at `address` has had a packet in a version that it does not speak."""
+        if (line := self._lines.get(address)) is None:
+            return
+        for session in line.sessions.values():
+            if not theirs.speaks(session.version):  # so this is another release
+                session.on_restart()
+        if line.nonce is None:
+            return
+        ours = self._context.versions
+        if (version := ours.agree(theirs)) is None:
+            self.refuse_greeting(address, Failure.of(IncompatiblePeerError, ours.refusal(theirs)))
+        elif version != line.version:
+            line.version = version
+            self._context.transmit(address, Hello(line.nonce, self._context.profile), version)
 
     def refuse_greeting(self, address: str, failure: Failure) -> None:
         """Whatever listens at `address` cannot be spoken to."""
         if (line := self._lines.get(address)) is not None and line.nonce is not None:
-            for claim in self._receives.claims_on(address):
-                self._receives.end(claim.receive, failure, claim)
+            self._receives.fail_all(self._receives.claims_on(address), failure)
 
     def drop(self, address: str, error: ProtocolError) -> None:
         """Close the session of a source that cannot be understood."""
@@ -103,17 +126,20 @@ class Dialler:
 
     def confirm_dead(self, incarnation: str) -> None:
         """End the claims that still wait to make contact with `incarnation`."""
-        for line in list(self._lines.values()):
-            for claim in self._receives.claims_on(line.address):
-                if claim.source.incarnation == incarnation:
-                    self._receives.end(claim.receive, _EXITED, claim)
+        for address in self._lines:
+            claims = self._receives.claims_on(address)
+            named = [claim for claim in claims if claim.source.incarnation == incarnation]
+            self._receives.fail_all(named, _EXITED)
 
     def close(self, failure: Failure) -> None:
-        for line in list(self._lines.values()):
-            line.nonce = None
-            if line.current is not None:
-                line.current.close(failure)
-            self._hang_up_if_unused(line)
+        def close(address: str) -> None:
+            if (line := self._lines.get(address)) is not None:
+                line.nonce = None
+                if line.current is not None:
+                    line.current.close(failure)
+                self._hang_up_if_unused(line)
+
+        self._context.defer(close, list(self._lines))
 
     def forget(self, address: str, session: str) -> None:
         line = self._lines[address]
@@ -130,7 +156,7 @@ class Dialler:
         if line.nonce != nonce:
             return
         if self._receives.claims_on(line.address):
-            self._context.transmit(line.address, Hello(nonce, self._context.profile))
+            self._context.transmit(line.address, Hello(nonce, self._context.profile), line.version)
             self._context.after(RESEND_AFTER, lambda: self._greet(line, nonce))
         else:
             line.nonce = None

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict, deque
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from akv.backends.transport import Revocation
@@ -18,6 +19,7 @@ from akv.protocol.receiver.records import Claim, Connection, Feed, Part
 
 _LARGE_GRANTS = MAX_OPEN_GRANTS * 3 // 4  # the rest of a session's window is kept for small ones
 _KEPT_WHOLES = 256
+_PER_FLUSH = 64
 _FEW_RANGES = 64  # these are written sooner than they could be copied twice
 
 
@@ -34,6 +36,7 @@ class Publisher:
         self._context = context
         self._grants = grants
         self._lanes: dict[_Lane, OrderedDict[Claim, deque[Part]]] = {}
+        self.busy = False  # the last flush may have left some that could be granted
 
     def schedule(
         self, claim: Claim, feed: Feed, pieces: list[Piece], runs: list[int]
@@ -43,7 +46,9 @@ class Publisher:
         slots = any(path.slots for path in self._context.profile.paths)
         if pieces and not slots and not self._grants.budget.could_fit(receive.size):
             cause = f"its {receive.size} bytes exceed the receiver's quarantine budget"
-            return Failure.of(ConfigError, f"{cause}, and cannot be staged: raise either")
+            return Failure.of(
+                ConfigError, f"{cause}, and cannot be staged: raise either", "same_ticket"
+            )
         can_gather = slots and any(path.slots for path in feed.session.profile.paths)
         for part in _parts_of(route, pieces):
             if can_gather and feed.stage_below:
@@ -57,6 +62,8 @@ class Publisher:
     def grant_early(self, claim: Claim, feed: Feed) -> messages.Grant | None:
         """Grant all that a claim wants before any of it is offered, where that ties up nothing."""
         if not (connection := feed.connection) or not connection.mapped or claim.early is not None:
+            return None
+        if len(feed.early) >= MAX_OPEN_GRANTS:  # the end of a connection handles all in one turn
             return None
         if (whole := _whole_of(claim, feed)) is None:
             return None
@@ -72,12 +79,17 @@ class Publisher:
         (parts.appendleft if again else parts.append)(part)
 
     def publish(self) -> None:
-        """Grant all that windows, slots and budgets allow, peers and claims taking turns."""
+        """Grant some of what windows, slots and budgets allow, peers and claims taking turns."""
+        allowance = _PER_FLUSH
         if self._lanes:
             for slots in self._grants.slots.values():
                 slots.new_round()
-        while self._lanes and sum(map(self._publish_one, list(self._lanes))):
-            pass
+        while self._lanes and allowance:
+            granted = filter(self._publish_one, list(self._lanes))
+            if not (count := len(list(islice(granted, allowance)))):
+                break
+            allowance -= count
+        self.busy = not allowance
 
     def withdraw(self, claim: Claim, feed: Feed) -> None:
         """Stop granting for `claim`."""

@@ -19,6 +19,7 @@ from akv.protocol.states import ClaimState, GrantState
 from akv.ticket import Ticket, TicketId, endpoints_of, id_of
 
 _NOT_WRITTEN = Failure.of(TransportError, "the sender did not write what it was granted")
+_LARGE_AUX = 32 << 10
 
 
 class Receives:
@@ -32,6 +33,10 @@ class Receives:
 
     def __len__(self) -> int:
         return len(self._open)
+
+    @property
+    def busy(self) -> bool:
+        return self._publisher.busy
 
     def claim(self, address: str, claim: int) -> Claim | None:
         return self._claims.get(address, {}).get(claim)
@@ -193,9 +198,11 @@ class Receives:
 
     def drain(self, failure: Failure) -> None:
         """No more receives will start, so there is nothing to keep offers or make contact for."""
-        for receive in list(self._open):
-            if receive.intent in (Intent.EXPECT, Intent.CONTACT):
-                self.end(receive, failure)
+        idle = [each for each in self._open if each.intent in (Intent.EXPECT, Intent.CONTACT)]
+        self._context.defer(lambda receive: self.end(receive, failure), idle)
+
+    def fail_all(self, claims: list[Claim], failure: Failure) -> None:
+        self._context.defer(lambda claim: self.end(claim.receive, failure, claim), claims)
 
     def _fail(self, grant: Grant, failure: Failure) -> None:
         self.end(grant.claim.receive, failure, grant.claim)
@@ -254,8 +261,12 @@ class Receives:
         """A source with no share is waited for too: it may have the payload."""
         if not claim.closed and not claim.parts and claim.offer and claim.offer.aux is not None:
             claim.complete = True
-            if all(claim.complete for claim in claim.receive.claims):
+            if not all(claim.complete for claim in claim.receive.claims):
+                return
+            if len(_aux_of(claim.receive) or b"") < _LARGE_AUX:
                 self.end(claim.receive, None, claim)
+            else:  # the outcome decodes it, and one packet can complete many receives
+                self._context.defer(lambda last: self.end(last.receive, None, last), [claim])
 
     def _close(self, claim: Claim, failure: Failure | None) -> None:
         claim.machine.move(ClaimState.CLOSED)

@@ -12,7 +12,7 @@ from akv.planning.shares import Deal, Share
 from akv.protocol.context import Context
 from akv.protocol.gateways import Gateway
 from akv.protocol.messages import Fate, Intent, Offer, PathProfile
-from akv.protocol.request import Request
+from akv.protocol.request import Request, Requests
 from akv.protocol.session import Session
 from akv.protocol.states import CLAIM, GRANT, ClaimState, GrantState, Machine
 from akv.ticket import Endpoint, Ticket
@@ -24,7 +24,7 @@ class Receive(Request):
     def __init__(
         self,
         context: Context,
-        registry: dict[int, Request],
+        registry: Requests,
         ticket: Ticket,
         tables: Tables,
         have: tuple[int, ...],

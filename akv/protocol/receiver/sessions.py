@@ -32,6 +32,7 @@ from akv.protocol.states import ClaimState, SessionState
 
 _FIRST_TRIES = 3  # of every path, before first contact fails
 _PAUSE = 0.25  # between two such tries
+_MOST_TOLD = 1024  # tickets that are declined in the turn in which a sender is refused
 
 
 class Owner(Protocol):
@@ -53,9 +54,10 @@ class ReceiverSession(Session):
         owner: Owner,
         address: str,
         welcome: Welcome,
+        version: int,
     ) -> None:
         peer = welcome.profile
-        super().__init__(context, peers, welcome.session, address, peer)
+        super().__init__(context, peers, welcome.session, address, peer, version)
         self._receives = receives
         self._grants = receives.grants
         self._owner = owner
@@ -64,6 +66,7 @@ class ReceiverSession(Session):
         self._connection: Connection | None = None  # the last that we asked for
         self._tried: set[str] = set()  # paths, since a probe last landed or the last pause
         self._tries = 0
+        self._unannounced = 0  # claims whose announcement is deferred
         if refused := refusal(peer, context.profile):
             self._refuse(refused)
         else:
@@ -75,16 +78,23 @@ class ReceiverSession(Session):
         return self._feed is None or not self._feed.grants
 
     def announce(self, claim: Claim) -> None:
-        if self._feed is not None and self.state is SessionState.OPEN and not claim.closed:
-            self._receives.announce(claim, self._feed)
+        """Claims keep their order, since a sender tells a rank's tries at a ticket by it."""
+        if self._unannounced:
+            self._announce_later([claim])
+        else:
+            self._announce(claim)
 
     def on_reset(self, incarnation: str) -> None:
         if incarnation == self.profile.incarnation:
             self.disown(Failure.of(PeerLostError, "the sender has given up on this receiver"))
             # It forgets a session only when every write is over, but some may have been revoked.
             self._report_from(0, Fate.REVOKED)
-        else:  # a new incarnation proves nothing about the old one's writes
-            self.disown(Failure.of(SourceRestartedError, "the source has restarted"))
+        else:
+            self.on_restart()
+
+    def on_restart(self) -> None:
+        """A new incarnation proves nothing about the old one's writes."""
+        self.disown(Failure.of(SourceRestartedError, "the source has restarted"))
 
     def peer_died(self, failure: Failure) -> None:
         super().peer_died(failure)
@@ -116,6 +126,19 @@ class ReceiverSession(Session):
             self._connect()
         elif self._connection is not None:
             self._connection.broke = True  # the sender's word on its probe says more, and will come
+
+    def _announce(self, claim: Claim) -> None:
+        queued = claim.machine.state is ClaimState.QUEUED
+        if queued and self._feed is not None and self.state is SessionState.OPEN:
+            self._receives.announce(claim, self._feed)
+
+    def _announce_later(self, claims: list[Claim]) -> None:
+        def announce(claim: Claim) -> None:
+            self._unannounced -= 1
+            self._announce(claim)
+
+        self._unannounced += len(claims)
+        self._context.defer(announce, claims)
 
     def _connect(self) -> None:
         """Grant nothing more until a probe has landed in an inlet that is still open."""
@@ -181,12 +204,13 @@ class ReceiverSession(Session):
         feed.stage_below = message.stage_below if chosen is None else chosen
         self._tried, self._tries = set(), 0
         self._probe_landed(connection.ours.name, role="sender")
-        for queued in self._receives.claims_on(self._address) if first else ():
-            self.announce(queued)
+        if first:
+            self._announce_later(self._receives.claims_on(self._address))
 
     def _refuse(self, failure: Failure) -> None:
         self._context.log("warning", "peer_refused", peer=self.peer, cause=failure.cause)
-        for claim in self._receives.claims_on(self._address):
+        # This uses no place. It lets other ranks stop, and tells a send why nobody has taken it.
+        for claim in self._receives.claims_on(self._address)[:_MOST_TOLD]:
             if claim.receive.intent in (Intent.TAKE, Intent.DECLINE):
                 self.post(wish_of(claim, Intent.DECLINE, failure))
         self.close(failure)
@@ -214,7 +238,7 @@ class ReceiverSession(Session):
                     self._connect()
             case Noted() | Offer() | Refuse() if self.state is SessionState.OPEN:
                 claim = self._receives.claim(self._address, message.claim)
-                if claim is not None:  # otherwise it has ended here, and the sender will hear so
+                if claim and claim.feed is feed:  # or it has ended here, as the sender will hear
                     self._answer(claim, feed, message)
             case _:
                 raise ProtocolError(f"the sender sent {type(message).__name__} out of turn")
@@ -234,22 +258,26 @@ class ReceiverSession(Session):
                 self._receives.on_report(feed, grant, fate)
 
     def _closing(self, failure: Failure, *, recoverable: bool) -> None:
-        self.post(Bye(failure))
-        self._disconnect()
-        for claim in self._receives.claims_on(self._address):
+        def end_or_move(claim: Claim) -> None:
+            if claim.closed or claim.feed not in (None, self._feed):
+                return
             orphaned = (
                 self.counterpart.dead and claim.source.incarnation == self.profile.incarnation
             )
             if not recoverable or orphaned or claim.offer is not None or claim.receive.begun:
                 self._receives.end(claim.receive, failure, claim)
-                continue
+                return
             if claim.machine.state is ClaimState.WAITING:
                 claim.machine.move(ClaimState.QUEUED)
                 claim.feed = None
             self._owner.dial(claim)
 
+        self.post(Bye(failure))
+        self._disconnect()
+        self._context.defer(end_or_move, self._receives.claims_on(self._address))
+
     def _forgotten(self) -> None:
         if self._feed is not None and self._feed.unreported:  # or the sender would repeat reports
             reset = Reset(self.name, self._context.profile.incarnation)
-            self._context.transmit(self._address, reset)
+            self._context.transmit(self._address, reset, self.version)
         self._owner.forget(self._address, self.name)

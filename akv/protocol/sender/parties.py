@@ -21,7 +21,7 @@ class Party:
 
 
 class Seats:
-    """Each party uses up a seat, whatever becomes of it."""
+    """Each party uses up a seat, unless it fails in a way that leaves the ticket to another."""
 
     def __init__(self, count: int) -> None:
         self.free = count

@@ -1,6 +1,7 @@
 """The sender's records: a send, the claims on it, and the writes that serve them."""
 
 import math
+from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from akv.cache.layout import Ints
@@ -11,7 +12,7 @@ from akv.protocol import messages
 from akv.protocol.context import Context
 from akv.protocol.gateways import Gateway
 from akv.protocol.messages import Failure, PathProfile
-from akv.protocol.request import Request
+from akv.protocol.request import Request, Requests
 from akv.protocol.sender.parties import Party, Seats
 from akv.protocol.session import Session
 from akv.protocol.states import CLAIM, WRITE, ClaimState, Machine, WriteState
@@ -24,7 +25,7 @@ class Send(Request):
     def __init__(
         self,
         context: Context,
-        registry: dict[int, Request],
+        registry: Requests,
         ticket: Ticket,
         seats: int,
         claim_timeout: float,
@@ -48,6 +49,7 @@ class Inbox:
     session: Session
     route: Route | None  # none if the peer is refused
     claims: dict[int, "Claim"] = field(default_factory=dict)
+    unoffered: OrderedDict["Claim", None] = field(default_factory=OrderedDict)  # owed an offer
     writes: int = 0  # unsettled
     early: int = 0  # of those, the ones that came with their claims
     connection: "Connection | None" = None  # the last that the receiver asked for

@@ -18,10 +18,10 @@ from akv.errors import (
     TransferCancelledError,
     TransferTimeoutError,
 )
-from akv.planning.leg import count_runs
 from akv.protocol import messages
 from akv.protocol.context import Context
-from akv.protocol.messages import Failure, Intent, Noted, Offer, Refuse, Team
+from akv.protocol.messages import Failure, Intent, Noted, Refuse, Team
+from akv.protocol.sender.offers import Offers
 from akv.protocol.sender.parties import Party
 from akv.protocol.sender.records import Claim, Inbox, Send
 from akv.protocol.sender.writes import Writes
@@ -50,6 +50,7 @@ class Sends:
     def __init__(self, context: Context, slots: int) -> None:
         self._context = context
         self.writes = Writes(context, slots, partial(self.close_claim, refuse=True))
+        self.offers = Offers(self.writes)
         self._open: dict[TicketId, Send] = {}
         self._early: dict[TicketId, dict[Claim, None]] = {}
         self._unmatched = 0  # claims in `_early`
@@ -98,9 +99,9 @@ class Sends:
         if tables is not send.tables:
             send.tables, send.runs = tables, None
         send.aux = aux
-        for claim in list(send.claims):
-            if not claim.closed:  # an early grant that is wrong fails every rank of its receiver
-                self._offer(send, claim)
+        for claim in send.claims:
+            if claim.takes:
+                self.offers.owe(claim)
         self._review(send)
 
     def on_claim(self, inbox: Inbox, wish: messages.Claim) -> None:
@@ -159,10 +160,13 @@ class Sends:
 
     def drain(self) -> None:
         """No more sends will start, so claims that wait for one have failed."""
-        self._draining = True
-        for claims in list(self._early.values()):
-            for claim in list(claims):
+
+        def refuse(ticket_id: TicketId) -> None:
+            for claim in list(self._early.get(ticket_id, ())):
                 self._close(claim, _DRAINING, refuse=True)
+
+        self._draining = True
+        self._context.defer(refuse, list(self._early))
 
     def _vet(self, claim: Claim) -> Failure | None:
         profile, settings = self._context.profile, self._context.settings
@@ -208,22 +212,8 @@ class Sends:
             self._close(claim, mismatch, refuse=True)
         elif claim.party is not None and claim.party.failure is not None:
             self._close(claim, claim.party.failure, refuse=True)
-        else:
-            self._offer(send, claim)
-
-    def _offer(self, send: Send, claim: Claim) -> None:
-        if send.ready and claim.takes:
-            if claim.machine.state is ClaimState.WAITING:
-                claim.machine.move(ClaimState.OFFERED)
-            offer = Offer(
-                claim.wish.claim,
-                list(send.ready.values()),
-                _runs_for(send, claim),
-                send.aux,
-                send.trace,
-            )
-            claim.inbox.session.post(offer)
-            self.writes.unpark(claim, complete=send.aux is not None)
+        elif send.ready and claim.takes:
+            self.offers.owe(claim)
 
     def _on_decline(self, claim: Claim, send: Send | None) -> None:
         refusal = _Refusal(claim.wish, claim.team, claim.inbox.session.peer)
@@ -248,12 +238,16 @@ class Sends:
         """A receiver needs all of its ranks, so the failure of one ends the others' claims."""
         if not party.over:
             party.failure = send.failure = failure
+            if failure.retry == "same_ticket":  # it could not take the send, and another may
+                send.seats.free += 1
             for claim in [claim for claim in send.claims if claim.party is party]:
                 self._close(claim, failure, refuse=True)
 
     def _close(self, claim: Claim, failure: Failure | None, *, refuse: bool) -> None:
         claim.machine.move(ClaimState.CLOSED)
         del claim.inbox.claims[claim.wish.claim]
+        claim.inbox.unoffered.pop(claim, None)
+        claim.inbox.session.touch()  # one that is closing waits for its last claim
         if refuse and failure is not None:
             claim.inbox.session.post(Refuse(claim.wish.claim, failure))
         self.writes.withdraw(claim)
@@ -289,18 +283,12 @@ class Sends:
             return
         absent = send.seats.absentees()
         who = f"{absent} did not claim" if absent else "nobody claimed"
-        unclaimed = Failure.of(
-            TicketExpiredError, f"{who} the send within {send.claim_timeout:g} s"
-        )
-        self.end(send, unclaimed if absent else send.failure or unclaimed)
-
-
-def _runs_for(send: Send, claim: Claim) -> list[int]:
-    """They help to choose between slots and pages. With no such choice, an upper bound will do."""
-    if (connection := claim.inbox.connection) is not None and not connection.ours.pages:
-        return list(map(len, send.tables))
-    send.runs = send.runs or list(map(count_runs, send.tables))
-    return send.runs
+        within, failure = f"the send within {send.claim_timeout:g} s", send.failure
+        if absent or failure is None:
+            failure = Failure.of(TicketExpiredError, f"{who} {within}")
+        elif failure.retry == "same_ticket":  # but the ticket is over now
+            failure = failure.again(f"no receiver that fits claimed {within}")
+        self.end(send, failure)
 
 
 def _mismatch(ticket: Ticket, wish: messages.Claim) -> Failure | None:

@@ -3,7 +3,8 @@
 from akv.copy.orders import Broken, Slots
 from akv.errors import OverloadedError, PeerLostError, ProtocolError, UntrustedPeerError
 from akv.planning.route import Route
-from akv.protocol.actions import Dial
+from akv.protocol import wire
+from akv.protocol.actions import Dial, Transmit
 from akv.protocol.context import Context
 from akv.protocol.messages import (
     Batch,
@@ -26,12 +27,15 @@ from akv.protocol.messages import (
     Welcome,
 )
 from akv.protocol.peers import Peers
+from akv.protocol.sender import records
 from akv.protocol.sender.records import Connection, Inbox
 from akv.protocol.sender.sends import Sends
 from akv.protocol.sender.writes import Writes
 from akv.protocol.session import Session, common_paths, refusal
 from akv.protocol.states import SessionState
 from akv.ticket import Endpoint
+
+_MAX_BACKLOG = 65536  # unacknowledged messages, beside those about open claims
 
 
 class Listener:
@@ -47,10 +51,10 @@ class Listener:
         self.connections: dict[int, SenderSession] = {}  # by the id of each one's current
         self._farewell: Failure | None = None
 
-    def on_packet(self, origin: bytes, packet: Packet) -> None:
+    def on_packet(self, origin: bytes, packet: Packet, version: int) -> None:
         match packet:
             case Hello():
-                self._greet(origin, packet)
+                self._greet(origin, packet, version)
             case Batch() | Reset() if session := self.sessions.get(packet.session):
                 if session.origin != origin:
                     self.drop(origin, ProtocolError("it spoke in another peer's session"))
@@ -60,7 +64,15 @@ class Listener:
                     session.disown(Failure.of(PeerLostError, "the receiver has given up on us"))
             case Batch():
                 reset = Reset(packet.session, self.context.profile.incarnation)
-                self.context.transmit(origin, reset)
+                self.context.transmit(origin, reset, version)
+
+    def on_other_version(self, origin: bytes, version: int) -> None:
+        """Say which versions we speak. A newer caller then tries an older one, if it can."""
+        ours = self.context.versions
+        if version < ours.oldest:
+            cause = ours.refusal(wire.Versions(version, version))
+            self.context.warn_rarely("peer_refused", peer=origin.hex(), cause=cause)
+        self.context.actions.append(Transmit(origin, wire.encode_versions(ours)))
 
     def drop(self, origin: bytes, error: ProtocolError) -> None:
         """Close the sessions of a caller that cannot be understood."""
@@ -70,18 +82,18 @@ class Listener:
 
     def close(self, failure: Failure) -> None:
         self._farewell = failure
-        for session in self.sessions.values():
-            session.close(failure)
+        self.context.defer(lambda session: session.close(failure), list(self.sessions.values()))
 
-    def _greet(self, origin: bytes, hello: Hello) -> None:
+    def _greet(self, origin: bytes, hello: Hello, version: int) -> None:
         session = self.greeted.get((origin, hello.nonce))
         if session is None and (failure := self._vet(hello.profile)):
             peer = hello.profile.endpoint
             self.context.warn_rarely("peer_refused", peer=peer, cause=failure.cause)
-            self.context.transmit(origin, Reject(hello.nonce, failure))
+            self.context.transmit(origin, Reject(hello.nonce, failure), version)
             return
-        session = session or SenderSession(self, origin, hello)
-        self.context.transmit(origin, Welcome(hello.nonce, session.name, self.context.profile))
+        session = session or SenderSession(self, origin, hello, version)
+        welcome = Welcome(hello.nonce, session.name, self.context.profile)
+        self.context.transmit(origin, welcome, session.version)
         if self._farewell is not None:
             session.close(self._farewell)
 
@@ -99,9 +111,9 @@ class Listener:
 
 
 class SenderSession(Session):
-    def __init__(self, listener: Listener, origin: bytes, hello: Hello) -> None:
+    def __init__(self, listener: Listener, origin: bytes, hello: Hello, version: int) -> None:
         context, peer = listener.context, hello.profile
-        super().__init__(context, listener.peers, context.fresh_name(), origin, peer)
+        super().__init__(context, listener.peers, context.fresh_name(), origin, peer, version)
         self._listener = listener
         self._writes = listener.writes
         self._greeting = origin, hello.nonce
@@ -115,7 +127,14 @@ class SenderSession(Session):
 
     @property
     def settled(self) -> bool:
-        return not self._inbox.writes
+        return not (self._inbox.writes or self._inbox.claims)
+
+    def on_batch(self, batch: Batch) -> None:
+        super().on_batch(batch)
+        self._listener.sends.offers.resume(self._inbox)
+        if self._stream.backlog > _MAX_BACKLOG + 2 * self._context.settings.max_peer_claims:
+            cause = "the peer keeps asking, and acknowledges no answer"
+            self.fail(Failure.of(ProtocolError, cause))
 
     def gateway_opened(self) -> None:
         if (connection := self._inbox.connection) is not None:
@@ -206,10 +225,12 @@ class SenderSession(Session):
             self._writes.outlets.leave(self, connection.outlet, connected=connection.landed)
 
     def _closing(self, failure: Failure, *, recoverable: bool) -> None:
-        self.post(Bye(failure, self._inbox.admitted))
-        for claim in list(self._inbox.claims.values()):
-            if not claim.closed:  # closing one can end a send, and with it another
+        def end(claim: records.Claim) -> None:
+            if not claim.closed:
                 self._listener.sends.close_claim(claim, failure)
+
+        self.post(Bye(failure, self._inbox.admitted))
+        self._context.defer(end, list(self._inbox.claims.values()))
         self._disconnect()
 
     def _forgotten(self) -> None:
