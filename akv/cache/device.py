@@ -22,6 +22,7 @@ HOST = torch.device("cpu")
 DEVICE_TYPES = ("cpu", "cuda")
 
 _WAITERS = weakref.WeakValueDictionary[Hashable, anyio.CapacityLimiter]()
+_POLL = 0.005
 
 
 class Mark(NamedTuple):
@@ -46,11 +47,26 @@ async def wait_for(marked: Mark | None) -> None:
     """Return once the work before a `mark` is over.
 
     One thread waits for each stream, whose events fire in order. So none waits behind another's.
+    While no thread can be started, the event is polled.
     """
-    if marked is not None and not marked.fired():
+    if marked is None:
+        return
+    began = False
+
+    def wait() -> None:
+        nonlocal began
+        began = True
+        marked.wait()
+
+    while not (began or marked.fired()):
         key = threading.get_ident(), marked.stream  # a limiter belongs to one loop
         waiter = _WAITERS.setdefault(key, anyio.CapacityLimiter(1))
-        await anyio.to_thread.run_sync(marked.wait, abandon_on_cancel=True, limiter=waiter)
+        try:
+            await anyio.to_thread.run_sync(wait, abandon_on_cancel=True, limiter=waiter)
+        except (RuntimeError, MemoryError):
+            if began:
+                raise
+            await anyio.sleep(_POLL)
 
 
 def until_over(record: Callable[[], None], wait: Callable[[], None]) -> None:
@@ -116,8 +132,12 @@ def host_memory(size: int, device: torch.device) -> torch.Tensor:
 
 def upload(numbers: Ints, device: torch.device) -> torch.Tensor:
     """Queue a copy to `device`. From pageable memory, it could wait for the stream."""
-    tensor = torch.from_numpy(numbers)
-    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+    if device.type == "cpu":
+        return torch.from_numpy(numbers)
+    pinned = torch.empty(numbers.shape, dtype=torch.int64, device="cpu", pin_memory=True)
+    # Torch would copy many numbers with OpenMP, which ends the process if it cannot start a thread.
+    np.copyto(pinned.numpy(), numbers)
+    return pinned.to(device, non_blocking=True)
 
 
 def bytes_at(address: int, size: int, device: torch.device) -> torch.Tensor:

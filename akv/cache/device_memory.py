@@ -86,7 +86,10 @@ class _Granules:
 
     def free_soon(self) -> None:
         """The last view has gone, perhaps on the loop's thread."""
-        threading.Thread(target=self._free, name="akv-unmap").start()
+        try:
+            threading.Thread(target=self._free, name="akv-unmap").start()
+        except (RuntimeError, MemoryError):  # a pause is better than losing the memory
+            self._free()
 
     def _free(self) -> None:
         if self._mapped and self._device.type == "cuda":

@@ -124,7 +124,7 @@ class NotOpened:
 
 @dataclass(slots=True)
 class Outdated:
-    """A new gateway might reach a peer that this one cannot."""
+    """A new gateway might reach a peer that this one cannot, or this one's engine has failed."""
 
 
 @dataclass(slots=True)

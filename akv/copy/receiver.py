@@ -169,19 +169,18 @@ class Receiver:
     def _admit(self) -> None:
         """This is safe at any point of a round, as it must be: a signal can come at any time."""
         while self._arrivals:
-            if isinstance(order := self._arrivals.popleft(), Attach):
+            if isinstance(order := self._arrivals[0], Attach):
                 self._attach(order)
-                continue
-            connection = self._connections.get(order.connection)
-            if connection is None or connection.broken:
+            elif (connection := self._connections.get(order.connection)) and not connection.broken:
+                small = is_small(order.size - order.start, self._slot_bytes)
+                job = _Job(order, connection, small, order.start)
+                self._jobs[order.job] = connection.jobs[order.job] = job
+                self._large += not small
+                connection.loan = order.loan or connection.loan
+            else:
                 self._emit(Broken(order.connection, "its socket is not open"))
                 self._emit(Ended(order.job, order.start))
-                continue
-            small = is_small(order.size - order.start, self._slot_bytes)
-            job = _Job(order, connection, small, order.start)
-            self._jobs[order.job] = connection.jobs[order.job] = job
-            self._large += not small
-            connection.loan = order.loan or connection.loan
+            self._arrivals.popleft()  # last, so that a `MemoryError` loses no job
 
     def _turn(self, connection: _Connection) -> None:
         frames = connection.reader.poll(partial(self._locate, connection))
@@ -274,6 +273,6 @@ class Receiver:
         self._awaited.clear()
 
     def _end(self, job: _Job, error: str | None = None) -> None:
+        self._emit(Ended(job.order.job, job.placed, error))
         del self._jobs[job.order.job], job.connection.jobs[job.order.job]
         self._large -= not job.small
-        self._emit(Ended(job.order.job, job.placed, error))

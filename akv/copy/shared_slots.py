@@ -20,6 +20,7 @@ NAME = "shared-slots"
 
 _DESCRIPTOR = struct.Struct("i")
 _SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+_OVERCOMMIT = "/proc/sys/vm/overcommit_memory"
 
 
 def shared_slots(size: int) -> Path:
@@ -63,7 +64,11 @@ class _Mapping:
 
 
 class SharedInlet(_Mapping):
-    """Its memory is taken from the kernel as the sender first touches it."""
+    """Its memory is taken from the kernel as the sender first touches it.
+
+    A kernel that never overcommits could refuse it then, and kill the sender with `SIGBUS`. So
+    there it is all taken at once.
+    """
 
     def __init__(self, size: int) -> None:
         super().__init__()
@@ -71,6 +76,8 @@ class SharedInlet(_Mapping):
         self._descriptor = os.memfd_create("akv-slots", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         try:
             os.ftruncate(self._descriptor, size)
+            if _never_overcommits():
+                os.posix_fallocate(self._descriptor, 0, size)
             fcntl.fcntl(self._descriptor, fcntl.F_ADD_SEALS, _SEALS)  # truncating would kill a peer
             self._map(self._descriptor, size)
         except BaseException:
@@ -153,6 +160,12 @@ class _SharedWriter:
 
     def close(self) -> None:
         """The outlet has the memory."""
+
+
+def _never_overcommits() -> bool:
+    with suppress(FileNotFoundError, PermissionError), open(_OVERCOMMIT) as policy:
+        return int(policy.read()) == 2
+    return False
 
 
 @contextmanager

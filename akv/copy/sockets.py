@@ -8,6 +8,7 @@ import socket
 import struct
 import threading
 from collections.abc import Sequence
+from functools import cached_property
 
 from akv.backends import SignalSocket
 from akv.backends.calls import blocking, brief, last_error, would_block
@@ -26,7 +27,11 @@ class FramedSocket:
         self.error: str | None = None
         self._socket, self._descriptor = connected, connected.fileno()
         self._unsent = self._unread = b""
-        self._buffer = ctypes.create_string_buffer(_READ_BYTES)
+
+    @cached_property
+    def _buffer(self) -> ctypes.Array[ctypes.c_char]:
+        """It is allocated in a round, where a failure costs only this connection."""
+        return ctypes.create_string_buffer(_READ_BYTES)
 
     def fileno(self) -> int:
         return self._descriptor

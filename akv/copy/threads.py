@@ -43,6 +43,9 @@ class Engine(Protocol):
 class CopyThread(Generic[G]):
     """Its methods are for the loop. It reports through `emit`, and its last event is its end.
 
+    A round that runs out of memory leaves the engine in an unknown state. From then on it only ends
+    jobs, and the gateway is reported as outdated, so that closing it proves the rest.
+
     Args:
         open_gateway: Called on the thread.
         engine_for: Builds the gateway's engine, on the thread.
@@ -51,7 +54,7 @@ class CopyThread(Generic[G]):
         crashed: Called with an error of akv's own. Nothing is then proven, or reported, any more.
 
     Raises:
-        OSError, RuntimeError: No descriptor or thread was free.
+        OSError, RuntimeError, MemoryError: No descriptor or thread was free.
     """
 
     def __init__(
@@ -70,7 +73,7 @@ class CopyThread(Generic[G]):
         self._turn = threading.Lock()  # held by whichever thread runs a round
         self._awaited: tuple[tuple[SignalSocket, bool], ...] = ()  # by the thread
         self.gone = False  # the gateway has closed, or never opened
-        self._wanted = self._examining = self._closing = self._abandoned = False
+        self._wanted = self._examining = self._closing = self._abandoned = self._failed = False
         self._posted_at = 0.0
         self._last_try = threading.Event()
         self._bell = Bell()
@@ -79,7 +82,7 @@ class CopyThread(Generic[G]):
         )
         try:
             self._thread.start()
-        except RuntimeError:
+        except (RuntimeError, MemoryError):
             self._bell.close()
             raise
 
@@ -99,12 +102,15 @@ class CopyThread(Generic[G]):
         if not self._wanted or (engine := self._engine) is None:
             return
         self._wanted = False
-        if self._inline and not self._closing and self._turn.acquire(blocking=False):
+        serves = not (self._closing or self._failed)
+        if self._inline and serves and self._turn.acquire(blocking=False):
             try:
                 engine.obey()
                 idle = engine.light and engine.advance((), time.monotonic()) == math.inf
                 if idle and engine.awaited == self._awaited:
                     return
+            except MemoryError:
+                self._failed = True
             finally:
                 self._turn.release()
         self._bell.ring()
@@ -131,34 +137,36 @@ class CopyThread(Generic[G]):
         self._abandoned = True
         self.finish()
 
-    def join(self, timeout: float) -> None:
-        """This blocks, though hardly at all after the thread's last event."""
-        self._thread.join(timeout)
-
     def _run(self, open_gateway: Callable[[], G], engine_for: Callable[[G], Engine]) -> None:
         defer_to_loop()
         try:
             try:
+                poller = Poller(self._bell)
                 self._gateway = gateway = open_gateway()
+                self._engine = engine = engine_for(gateway)
+                self._emit(Opened(getattr(gateway, "metadata", b"")))
             except Exception as error:
-                self.gone = True
-                self._emit(NotOpened(describe(error)))
+                self._revoke(NotOpened(describe(error)))
                 return
-            self._engine = engine = engine_for(gateway)
-            self._emit(Opened(getattr(gateway, "metadata", b"")))
-            self._serve(gateway, engine)
-            self._revoke(gateway)
+            try:
+                self._serve(gateway, engine, poller)
+            except MemoryError:
+                self._failed = True
+            if self._failed:
+                log("warning", "copy_engine_failed", cause="it ran out of memory")
+                self._emit(Outdated())
+            self._end_jobs(engine, poller)
+            self._revoke(Closed())
         except Exception as error:
             self._crashed(error)
         finally:
             self._bell.close()
 
-    def _serve(self, gateway: G, engine: Engine) -> None:
-        poller, readable = Poller(self._bell), list[SignalSocket]()
+    def _serve(self, gateway: G, engine: Engine, poller: Poller) -> None:
+        readable = list[SignalSocket]()
         while True:
             with self._turn:
-                if self._closing:
-                    engine.close()
+                if self._closing or self._failed:
                     return
                 engine.obey()
                 patience = engine.advance(readable, time.monotonic())
@@ -172,13 +180,28 @@ class CopyThread(Generic[G]):
                 blocking.sched_yield()  # or on a full machine the loop waits out our time slice
             readable = poller.wait(awaited, patience)
 
-    def _revoke(self, gateway: G) -> None:
+    def _end_jobs(self, engine: Engine, poller: Poller) -> None:
+        """Return once it has been told to close, and has ended every job that it was given."""
+        for pause in pauses():
+            try:
+                while True:
+                    last = self._closing  # no order comes after that
+                    with self._turn:
+                        engine.close()
+                    if last:
+                        return
+                    poller.wait((), math.inf)
+            except MemoryError:
+                time.sleep(pause)
+
+    def _revoke(self, end: Closed | NotOpened) -> None:
         for pause in pauses():
             if self._abandoned:
                 return
             last = self._last_try.is_set()
             try:
-                gateway.close()
+                if self._gateway is not None:
+                    self._gateway.close()
             except Exception as error:
                 log("error", "revocation_failed", cause=describe(error))
                 if last:
@@ -186,7 +209,7 @@ class CopyThread(Generic[G]):
                 self._last_try.wait(pause)
             else:
                 self.gone = True
-                self._emit(Closed())
+                self._emit(end)
                 return
 
 

@@ -57,6 +57,10 @@ class Peers:
             del self._peers[peer.incarnation]
             self._context.actions.append(Unwatch(peer.incarnation))
 
+    def seen(self, incarnation: str) -> None:
+        if peer := self._peers.get(incarnation):
+            peer.watched = True
+
     def unseen(self, incarnation: str) -> None:
         if peer := self._peers.get(incarnation):
             peer.watched = False

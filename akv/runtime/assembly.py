@@ -73,7 +73,7 @@ class Assembly:
                 paths=paths.profiles,
                 slot_bytes=paths.slot_bytes,
                 peer_timeout=float(config.settings.peer_timeout),
-                process=this_process(),
+                process=self._process,
                 team=roster.team,
             )
             fields = {
@@ -98,7 +98,10 @@ class Assembly:
         try:
             if self._hold is not None and self._gateways is not None:
                 if await self._gateways.close(in_doubt=in_doubt):
-                    await anyio.to_thread.run_sync(self._gateways.paths.free)
+                    try:
+                        await anyio.to_thread.run_sync(self._gateways.paths.free)
+                    except (RuntimeError, MemoryError):  # no thread can be started
+                        self._gateways.paths.free()
                     self._hold.release()
                     self._hold = self._gateways = None
                 elif not in_doubt:
@@ -117,15 +120,15 @@ class Assembly:
                 await self._channel.close()
 
     async def _acquire(self) -> Endpoint:
-        config = self._config
+        config, self._process = self._config, this_process()
         self._channel = Channel(config.settings, config.keys, self._console)
-        bound = await self._channel.bind(config.listen)
-        paths = await anyio.to_thread.run_sync(
-            Paths, config.transport, config.cache, config.settings
-        )
-        paths.pages, self._gateways = self._regions(), Gateways(paths)
-        self._hold = Hold(f"the {config.transport_name} transport", None, self)
+        bound = await self._channel.bind(config.listen, config.advertise)
         try:
+            paths = await anyio.to_thread.run_sync(
+                Paths, config.transport, config.cache, config.settings
+            )
+            paths.pages, self._gateways = self._regions(), Gateways(paths)
+            self._hold = Hold(f"the {config.transport_name} transport", None, self)
             await self._gateways.listen(bound.host.strip("[]"), config.data_port)
             await anyio.to_thread.run_sync(paths.check)
         except Exception as error:

@@ -2,7 +2,6 @@
 
 import asyncio
 import socket
-import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -20,6 +19,7 @@ from akv.runtime.paths import Paths
 
 _CLOSING = 30.0  # seconds: opening, and so closing, may have tens of GB to register
 _ABANDONING = 1.0
+_GLANCE = 0.002
 
 
 class Gateways:
@@ -83,7 +83,7 @@ class Gateways:
         report = partial(self._report, action.gateway)
         try:
             self._threads[action.gateway] = start(action.path, report, report), action.path
-        except (OSError, RuntimeError) as error:
+        except (OSError, RuntimeError, MemoryError) as error:
             report(NotOpened(describe(error)))
 
     def tell(self, gateway: int, order: Order) -> None:
@@ -125,14 +125,11 @@ class Gateways:
         threads = [thread for thread, _ in self._threads.values()]
         for thread in threads:
             (thread.abandon if in_doubt else thread.finish)()
-        end = time.monotonic() + (_ABANDONING if in_doubt else _CLOSING)
-
-        def join() -> None:
-            for thread in threads + self._ended:
-                thread.join(end - time.monotonic())
-
         try:
-            await anyio.to_thread.run_sync(join)
+            with anyio.move_on_after(_ABANDONING if in_doubt else _CLOSING):
+                # Joining them would take another thread, and there may be none to be had.
+                while any(thread.running for thread in threads + self._ended):  # noqa: ASYNC110
+                    await anyio.sleep(_GLANCE)
         finally:
             self._bell.close()
         return not in_doubt and all(thread.gone for thread in threads)
@@ -141,8 +138,8 @@ class Gateways:
         with scope:
             try:
                 connected = await dial(action.host, action.invitation)
-            except (OSError, ValueError) as error:
-                self._report(action.outlet, Broken(action.connection, str(error)))
+            except (OSError, ValueError, MemoryError) as error:
+                self._report(action.outlet, Broken(action.connection, str(error) or repr(error)))
                 return
             if scope.cancel_called:
                 connected.close()

@@ -8,8 +8,11 @@ from pathlib import Path
 import anyio
 from anyio.abc import TaskGroup
 
+from akv.backends.calls import is_shortage
 from akv.log import log
 from akv.protocol.messages import Process
+
+_RETRY_AFTER = 0.5
 
 
 def this_process() -> Process | None:
@@ -17,7 +20,9 @@ def this_process() -> Process | None:
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return Process(boot, os.readlink("/proc/self/ns/pid"), os.getpid(), _start_time("self"))
-    except OSError:
+    except OSError as error:
+        if is_shortage(error):  # or one bad moment would hide this process for good
+            raise
         return None
 
 
@@ -28,32 +33,41 @@ class Watcher:
     belongs to another namespace.
     """
 
-    def __init__(self, tasks: TaskGroup, on_exit: Callable[[str], Awaitable[None]]) -> None:
-        self._tasks = tasks
-        self._on_exit = on_exit
+    def __init__(
+        self,
+        tasks: TaskGroup,
+        on_exit: Callable[[str], Awaitable[None]],
+        on_watched: Callable[[str], None],
+    ) -> None:
+        self._tasks, self._on_exit, self._on_watched = tasks, on_exit, on_watched
         self._watches: dict[str, anyio.CancelScope] = {}
 
     def watch(self, incarnation: str, process: Process) -> bool:
-        """Return whether its exit will be seen."""
+        """Return whether its exit will be seen. After a shortage, `on_watched` says so later."""
         if process.pid == os.getpid():
             return True
+        scope = self._watches[incarnation] = anyio.CancelScope()
         try:
-            with ExitStack() as on_error:
-                pidfd = os.pidfd_open(process.pid)
-                on_error.callback(os.close, pidfd)
-                if _start_time(str(process.pid)) != process.started:
-                    raise ProcessLookupError(f"process {process.pid} started at another time")
-                on_error.pop_all()
+            pidfd = _open_pidfd(process)
         except (OSError, AttributeError) as error:  # some builds of Python have no pidfd_open
             log("info", "peer_not_watched", incarnation=incarnation, cause=str(error))
+            if is_shortage(error):
+                self._tasks.start_soon(self._try_later, incarnation, process, scope)
             return False
-        self._watches[incarnation] = scope = anyio.CancelScope()
         self._tasks.start_soon(self._wait, incarnation, pidfd, scope)
         return True
 
     def unwatch(self, incarnation: str) -> None:
         if scope := self._watches.pop(incarnation, None):
             scope.cancel()
+
+    async def _try_later(
+        self, incarnation: str, process: Process, scope: anyio.CancelScope
+    ) -> None:
+        with scope:
+            await anyio.sleep(_RETRY_AFTER)
+        if not scope.cancel_called and self.watch(incarnation, process):
+            self._on_watched(incarnation)
 
     async def _wait(self, incarnation: str, pidfd: int, scope: anyio.CancelScope) -> None:
         try:
@@ -62,6 +76,16 @@ class Watcher:
                 await self._on_exit(incarnation)
         finally:
             os.close(pidfd)
+
+
+def _open_pidfd(process: Process) -> int:
+    with ExitStack() as on_error:
+        pidfd = os.pidfd_open(process.pid)
+        on_error.callback(os.close, pidfd)
+        if _start_time(str(process.pid)) != process.started:
+            raise ProcessLookupError(f"process {process.pid} started at another time")
+        on_error.pop_all()
+    return pidfd
 
 
 def _start_time(pid: str) -> int:

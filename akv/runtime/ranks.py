@@ -1,7 +1,7 @@
 """The ranks of one engine: starting together, and telling each other things."""
 
 import asyncio
-import threading
+import weakref
 from collections.abc import Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from akv.cache.layout import Span
 from akv.cache.scope import Meaning, geometry_of, meaning_of
+from akv.copy.executor import DaemonExecutor
 from akv.errors import AkvError, ClosedError, ConfigError, PeerLostError
 from akv.prefix.catalog import Family
 from akv.protocol.messages import Failure, Team
@@ -112,7 +113,10 @@ class Ranks:
             raise ConfigError(f"replica must be an integer of at least 0, not {replica!r}")
         self._group, self._replica = group, int(replica)
         self._rank, self._size = dist.get_rank(group), dist.get_world_size(group)
-        self._last: threading.Thread | None = None
+        # One thread makes every call in turn. It stays, since a rank that could not start another
+        # would miss a turn. It is a daemon, or a process could not exit before the group's timeout.
+        self._thread = DaemonExecutor(1, "akv-ranks")
+        weakref.finalize(self, self._thread.shutdown)
 
     async def _join(self, own: Card | Exception) -> Roster:
         """Return the roster, or raise the same error on every rank."""
@@ -136,11 +140,9 @@ class Ranks:
 
     async def _gather(self, own: _T, kind: type[_T], *, binding: bool = False) -> list[_T]:
         """Give every rank what each has said. With `binding`, fail if one has stopped waiting."""
-        earlier, data, call = self._last, msgspec.msgpack.encode(own), Future[list[bytes]]()
+        data, call = msgspec.msgpack.encode(own), Future[list[bytes]]()
 
         def run() -> None:
-            if earlier is not None:
-                earlier.join()  # a call whose caller is cancelled still has its turn
             with suppress(InvalidStateError):
                 try:
                     said = self._exchange(data)
@@ -152,9 +154,7 @@ class Ranks:
                 except Exception as error:
                     call.set_exception(error)
 
-        # A daemon, or a process could not exit before the group's timeout.
-        self._last = threading.Thread(target=run, name="akv-ranks", daemon=True)
-        self._last.start()
+        self._thread.submit(run)  # a call whose caller is cancelled still has its turn
         try:
             said = await asyncio.wrap_future(call)
         except RuntimeError as error:

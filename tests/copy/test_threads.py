@@ -3,6 +3,7 @@
 import queue
 import socket
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -49,7 +50,7 @@ class Stalled:
 def test_an_inlet_closes_once_its_thread_has_stopped_storing_and_its_writer_need_not_finish():
     stalled = Stalled()
     stalled.thread.close()
-    stalled.thread.join(0.1)
+    time.sleep(0.1)
     early = not stalled.events.empty()
     stalled.go.set()
     assert not early

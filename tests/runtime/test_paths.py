@@ -183,7 +183,7 @@ def test_the_default_slots_of_a_gpu_stay_within_their_stated_total(monkeypatch, 
 
     def allocate(count, slot_bytes, where, cache):
         allocated.append((where, count * slot_bytes))
-        return SimpleNamespace(address=0)
+        return SimpleNamespace(address=0, free=lambda: None)
 
     monkeypatch.setenv("UCX_TLS", tls)
     for name in "SlotMemory", "ExportedSlots":
