@@ -47,7 +47,8 @@ def prefill(pipe, value):
 @contextmanager
 def worker(value):
     pipe, theirs = multiprocessing.Pipe()
-    process = multiprocessing.get_context("spawn").Process(target=prefill, args=(theirs, value))
+    fork = multiprocessing.get_context("fork")  # before this process has a runtime
+    process = fork.Process(target=prefill, args=(theirs, value))
     process.start()
     theirs.close()
     try:

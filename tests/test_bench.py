@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 import sys
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -12,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 
+import akv
 from akv.cli.bench import (
     ceiling,
     chart,
@@ -31,10 +31,20 @@ from akv.cli.bench.report import lines
 from akv.cli.bench.worker import Worker
 from akv.cli.main import main
 from akv.runtime.keys import generate
+from tests.support import commands
+from tests.support.forks import preload, run_script, running
 from tests.support.servers import program
 from tests.support.workers import free_address
 
 PATHS = {"local": "shared-slots", "tcp": "nixl", "plain": "tcp"}
+
+preload(pair.WORKER)
+
+
+@pytest.fixture(autouse=True)
+def forked_workers(monkeypatch):
+    for module in pair, lineup:
+        monkeypatch.setattr(module, "spawn", commands.spawn)
 
 
 def test_the_quick_benchmark_reports_every_case(capsys, monkeypatch):
@@ -85,7 +95,7 @@ async def test_transfers_are_timed_beside_the_gil_on_every_path(monkeypatch):
 
 @pytest.fixture
 def in_one_process(monkeypatch):
-    """Run the workers on the test's loop, which saves importing torch twice."""
+    """Run the workers on the test's loop."""
 
     class Here:
         def __init__(self, worker):
@@ -257,18 +267,12 @@ def test_two_hosts_measure_with_a_key_and_refuse_to_go_beyond_loopback_without(
     assert "--insecure" in capsys.readouterr().err
     key, address = str(tmp_path / "key"), free_address()
     generate(key)
-    listening = [sys.executable, "-m", "akv", "bench", "--listen", address, "--key", key]
-    with subprocess.Popen(listening, stderr=subprocess.PIPE, text=True) as listener:
-        try:
-            assert address in listener.stderr.readline()
-            assert (
-                main(
-                    ["bench", "--connect", address, "--key", key, "--quick", "--json", "--mib", "1"]
-                )
-                == 0
-            )
-            assert listener.wait(60) == 0
-        finally:
-            listener.kill()
+    listening = Path(akv.__file__).with_name("__main__.py"), "bench", "--listen", address
+    with running(run_script, *listening, "--key", key) as (listener, output):  # it spawns for real
+        assert address in output.readline()
+        connecting = ["--connect", address, "--key", key, "--quick", "--json", "--mib", "1"]
+        assert main(["bench", *connecting]) == 0
+        listener.join(60)
+        assert listener.exitcode == 0
     (case,) = json.loads(capsys.readouterr().out)["cases"]
     assert (case.pop("link"), case.pop("path"), min(case.values()) > 0) == ("network", "nixl", True)

@@ -2,14 +2,13 @@
 
 import asyncio
 import json
-import subprocess
 import sys
 from contextlib import asynccontextmanager, closing
-from pathlib import Path
 
 import pytest
 
 from tests.chaos import config, excuses, recovery, report
+from tests.chaos.__main__ import main
 from tests.chaos.excuses import Patient
 from tests.chaos.member import Hold, Member, Record
 from tests.chaos.network import Network, UnavailableError, loopback_address
@@ -19,10 +18,15 @@ from tests.chaos.traffic import reach
 from tests.support.workers import PATHS, name_of
 
 
-def chaos(*arguments):
-    command = [sys.executable, "-m", "tests.chaos", "--json", *arguments]
-    done = subprocess.run(command, stdout=subprocess.PIPE, cwd=Path(__file__).parents[1])
-    return done.returncode, json.loads(done.stdout)
+@pytest.fixture
+def chaos(monkeypatch, capsys):
+    """Runs the harness here, where its workers come from a fork server that has started."""
+
+    def chaos(*arguments):
+        monkeypatch.setattr(sys, "argv", ["chaos", "--json", *arguments])
+        return main(), json.loads(capsys.readouterr().out)
+
+    return chaos
 
 
 @asynccontextmanager
@@ -36,7 +40,7 @@ async def running(members):
             await member.gone()
 
 
-def test_faults_corrupt_nothing_leak_nothing_and_fail_no_other_request():
+def test_faults_corrupt_nothing_leak_nothing_and_fail_no_other_request(chaos):
     _, run = chaos("--seconds=15", "--seed=1")  # its exit status also depends on speed
 
     assert (run["corrupt"], run["leaked"], run["failures"], run["wrongs"]) == (0, 0, [], [])
@@ -50,14 +54,14 @@ def test_faults_corrupt_nothing_leak_nothing_and_fail_no_other_request():
             assert figures["recoveries"] > figures["recoveries_cut_short"], path
 
 
-def test_reusing_pages_at_the_outcome_is_caught():
+def test_reusing_pages_at_the_outcome_is_caught(chaos):
     status, run = chaos("--seconds=60", "--seed=1", "--free-on-timeout", "--path=tcp")
 
     assert (status, run["failures"]) == (1, [])
     assert run["corrupt"] > 0
 
 
-def test_failing_requests_that_no_fault_touched_is_caught():
+def test_failing_requests_that_no_fault_touched_is_caught(chaos):
     status, run = chaos("--seconds=60", "--seed=1", "--fail-together", "--path=local")
 
     assert (status, run["failures"], run["corrupt"]) == (1, [], 0)

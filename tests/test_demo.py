@@ -1,10 +1,5 @@
 import asyncio
 import json
-import os
-import socket
-import subprocess
-import sys
-from contextlib import asynccontextmanager
 
 import pytest
 import tokenizers
@@ -16,7 +11,8 @@ from akv.cli.demo import command
 from akv.cli.demo.worker import Worker
 from akv.cli.main import main
 from akv.cli.terminal import printable
-from tests.support.forks import forks, preload, run_module
+from tests.support import commands
+from tests.support.forks import preload
 
 preload("akv.cli.demo.worker")
 
@@ -38,44 +34,21 @@ def tiny_model(tmp_path):
     return str(tmp_path)
 
 
-def run_worker(module, end, env):
-    os.environ.update(env)
-    run_module(module, end)
-
-
 @pytest.fixture
 def forked_workers(monkeypatch):
-    """Each worker is still a process, and does not import transformers again."""
-
-    @asynccontextmanager
-    async def spawn(name, module, env):
-        ours, theirs = socket.socketpair()
-        with theirs:
-            process = forks().Process(target=run_worker, args=(module, theirs, env), daemon=True)
-            process.start()
-        process.stdout, process.stdin = await asyncio.open_connection(sock=ours)
-        try:
-            yield children.Child(name, process)
-        finally:
-            process.stdin.close()
-            await asyncio.to_thread(process.join)
-        assert process.exitcode == 0
-
-    monkeypatch.setattr(command, "spawn", spawn)
+    monkeypatch.setattr(command, "spawn", commands.spawn)
 
 
-def test_the_real_model_decodes_the_same_text_in_another_process():
-    done = subprocess.run(
-        [sys.executable, "-m", "akv", "demo", "--json"], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    report = json.loads(done.stdout)
+def test_the_real_model_decodes_the_same_text_in_another_process(forked_workers, capfd):
+    status, done = main(["demo", "--json"]), capfd.readouterr()
+    assert status == 0, done.err
+    report = json.loads(done.out)
     assert report["match"] is True
     assert "Paris" in report["text"] == report["expected"]
     assert report["bytes"] == 46_080 * report["prompt_tokens"]
     assert report["streamed"] is True
     assert report["path"] == "shared-slots"
-    assert "over the shared-slots path" in done.stderr
+    assert "over the shared-slots path" in done.err
     assert report["exposed_ms"] > 0  # the first token travels last
 
 

@@ -1,16 +1,13 @@
-"""Everything that the README tells a reader to run or copy."""
+"""The examples that the README tells a reader to run. Its code is run in test_docs.py."""
 
 import re
-import runpy
-import subprocess
-import sys
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 import akv
-from tests.support.forks import preload, run_forked
+from tests.support.forks import preload, run_forked, run_script, running
 from tests.support.workers import free_address
 
 preload("akv.integrations.transformers")
@@ -34,9 +31,7 @@ def test_every_example_is_run_here():
 
 
 def example(name):
-    return subprocess.run(
-        [sys.executable, ROOT / "examples" / name], capture_output=True, text=True
-    )
+    return run_forked(run_script, ROOT / "examples" / name)
 
 
 def run_losing(groups, name):
@@ -48,7 +43,7 @@ def run_losing(groups, name):
         return receive(runtime, ticket, pages, have=have)
 
     akv.Runtime.receive = lossy
-    runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+    run_script(ROOT / "examples" / name)
 
 
 def test_hybrid_models_give_the_same_logits_and_stale_pages_stay_behind():
@@ -93,23 +88,13 @@ def test_the_producer_and_the_consumer_start_in_either_order(order):
     address, processes = free_address(), {}
     with ExitStack() as stack:
         for name in order:
-            command = [sys.executable, ROOT / "examples" / name, address]
-            process = stack.enter_context(
-                subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
-            )
-            stack.callback(process.kill)
-            assert address in process.stdout.readline()  # it is up, and waiting
-            processes[name] = process
-        for name, process in processes.items():
-            assert (process.stdout.read(), process.wait()) == (LAST_LINES[name], 0)
-
-
-def test_the_readmes_code_runs(tmp_path):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    done = subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, cwd=tmp_path
-    )
-    assert (done.returncode, done.stdout) == (0, "786432 bytes, first token 17\n"), done.stderr
+            script = running(run_script, ROOT / "examples" / name, address)
+            _, output = processes[name] = stack.enter_context(script)
+            assert address in output.readline()  # it is up, and waiting
+        for name, (process, output) in processes.items():
+            assert output.read() == LAST_LINES[name]
+            process.join()
+            assert process.exitcode == 0
 
 
 def test_the_api_page_names_everything_public():

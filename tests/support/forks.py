@@ -3,9 +3,11 @@
 import multiprocessing
 import os
 import runpy
+import socket
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from functools import cache
 from multiprocessing import forkserver
 from pathlib import Path
@@ -51,6 +53,32 @@ def run_forked(function, *arguments):
             process.kill()
         texts = map(Path.read_text, outputs)
         return subprocess.CompletedProcess(arguments, process.exitcode, *texts)
+
+
+def run_script(path, *arguments):
+    """As `python path arguments`. Call it in a child."""
+    sys.argv[:] = str(path), *arguments
+    runpy.run_path(str(path), run_name="__main__")
+
+
+@contextmanager
+def running(function, *arguments):
+    """Call `function` in a child. Yield the process, and a file of its output of both kinds."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        (process := forks().Process(target=_piped, args=(theirs, function, arguments))).start()
+    try:
+        with ours, ours.makefile() as output:
+            yield process, output
+    finally:
+        process.kill()
+        process.join()
+
+
+def _piped(end, function, arguments):
+    for descriptor in 1, 2:
+        os.dup2(end.fileno(), descriptor)
+    function(*arguments)
 
 
 def _captured(outputs, function, arguments):

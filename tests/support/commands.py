@@ -1,0 +1,32 @@
+"""The workers of akv's commands as forks, so that none imports torch or transformers again."""
+
+import asyncio
+import os
+import socket
+from contextlib import asynccontextmanager
+
+from akv.cli import children
+from tests.support.forks import forks, run_module
+
+
+@asynccontextmanager
+async def spawn(name, module, env=None, *, loopback=True):
+    """Stands in for `children.spawn`. Each worker is still a process of its own."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        arguments = module, theirs, dict(os.environ if env is None else env)
+        (process := forks().Process(target=_run, args=arguments, daemon=True)).start()
+    process.stdout, process.stdin = await asyncio.open_connection(sock=ours, limit=64 << 20)
+    try:
+        yield children.Child(name, process)
+    finally:
+        process.stdin.close()
+        await asyncio.to_thread(process.join, 60)
+        process.kill()
+    assert process.exitcode == 0
+
+
+def _run(module, end, env):
+    os.environ.clear()
+    os.environ.update(env)
+    run_module(module, end)
