@@ -22,6 +22,7 @@ _ASKED_AT_ONCE = 32  # holders that give way in one turn of their loop
 class Lease:
     tables: Tables  # with no `NO_PAGE` and no page twice, and so no longer positional
     writes: bool
+    taken: int = 0  # how many of those tables are counted in their spaces now
 
 
 class Lender:
@@ -60,7 +61,7 @@ class Lender:
             pages = present(table)
             repeats = not writes and len(pages) > 1 and has_repeats(pages, space.size)
             listed.append(np.unique(pages) if repeats else pages)
-        lease, taken = Lease(tuple(listed), writes), 0
+        lease = Lease(tuple(listed), writes)
         with self.lock:
             for space, pages in zip(self.spaces, listed, strict=False):
                 space.check_leasable(pages, writes=writes)
@@ -68,19 +69,20 @@ class Lender:
                 self._leases.add(lease)
                 for space, pages in zip(self.spaces, listed, strict=False):
                     space.lease(pages, writes=writes)
-                    taken += 1
+                    lease.taken += 1
                 if give_way is not None:
                     self._make_optional(lease, give_way)
             except BaseException:
-                self._end(lease, lease.tables[:taken])
+                self._end(lease)
                 raise
         return lease
 
     def release(self, lease: Lease) -> None:
+        """After a `MemoryError`, call it again. It goes on from where it was."""
         with self.lock:
             if lease not in self._leases:
                 raise RuntimeError("released a lease that is not held")
-            self._end(lease, lease.tables)
+            self._end(lease)
 
     def count(self) -> int:
         """How many pages have a lease."""
@@ -142,16 +144,20 @@ class Lender:
         if self._pool is not None:
             self._pool(False)
 
-    def _end(self, lease: Lease, tables: Tables) -> None:
-        for space, pages in zip(self.spaces, tables, strict=False):
-            space.release(pages, writes=lease.writes)
-        self._leases.discard(lease)
+    def _end(self, lease: Lease) -> None:
+        while lease.taken:
+            last = lease.taken - 1
+            waiters = self.spaces[last].release(lease.tables[last], writes=lease.writes)
+            lease.taken = last
+            for tell, count in waiters:
+                tell(count)
         if self._optional.pop(lease, None):
             self._withholding.pop(lease, None)
             for watchers in self._optional_pages.values():
                 watchers.discard(lease)
         if self._pool is not None:
             self._pool(False)
+        self._leases.discard(lease)
 
     def _ask_soon(self, leases: Iterable[Lease]) -> None:
         by_loop = defaultdict(list)

@@ -1,6 +1,6 @@
 """The state of each page number: whether it has memory, an owner and leases."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -96,7 +96,8 @@ class Space:
         self.readers[pages] = readers
         self.leased += len(pages) - (0 if before is None else int(np.count_nonzero(before)))
 
-    def release(self, pages: Ints, *, writes: bool) -> None:
+    def release(self, pages: Ints, *, writes: bool) -> Iterable[tuple[Callable[[int], None], int]]:
+        """Return the watchers that the caller must tell, each with its count."""
         readers = None if writes else self.readers[pages] - _ONE
         idle = pages[readers == 0] if readers is not None and np.count_nonzero(readers) else pages
         watchers = self.on_release.of(idle).items() if self.on_release else ()
@@ -104,8 +105,7 @@ class Space:
             self.free.mark(idle[self.usable[idle] & ~self.allocated[idle]], free=True)
         self.readers[pages] = 0 if readers is None else readers
         self.leased -= len(idle)
-        for tell, count in watchers:
-            tell(count)
+        return watchers
 
     def has_freed(self, pages: Ints) -> bool:
         """Whether there is a pool, and some of the pages are no request's."""

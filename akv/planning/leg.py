@@ -254,8 +254,11 @@ def count_runs(pages: Ints) -> int:
     """Count the runs of consecutive page numbers. A stretch of `NO_PAGE` is one."""
     if len(pages) < 2:
         return 1
-    steps = pages[1:] - pages[:-1]
-    return int(np.count_nonzero((steps != 1) & (steps != 0))) + 1
+    try:
+        steps = pages[1:] - pages[:-1]
+        return int(np.count_nonzero((steps != 1) & (steps != 0))) + 1
+    except MemoryError:  # the count only steers speed, so its upper bound will do
+        return len(pages)
 
 
 def _keep(table: dict[_K, _V], key: _K, value: _V) -> None:

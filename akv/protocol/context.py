@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Literal, TypeVar
 
 from akv.backends.transport import Path
@@ -54,7 +55,8 @@ class Context:
         return f"{self.profile.incarnation}.{next(self.ids)}"
 
     def transmit(self, to: Origin, packet: Packet, version: int) -> None:
-        self.actions.append(Transmit(to, wire.encode(packet, version)))
+        with suppress(MemoryError):  # it counts as lost, and is repeated
+            self.actions.append(Transmit(to, wire.encode(packet, version)))
 
     def log(self, level: Literal["debug", "info", "warning"], event: str, **fields: object) -> None:
         self.actions.append(Log(level, event, fields))

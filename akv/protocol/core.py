@@ -256,20 +256,21 @@ class Core:
     def packet(self, origin: Origin, data: bytes) -> None:
         try:
             version = wire.version_of(data)
-            if isinstance(origin, str) and (theirs := wire.decode_versions(data)):
-                self._dialler.on_versions(origin, theirs)
-                return
-            if not self._context.versions.speaks(version):
-                if isinstance(origin, str):
-                    raise ProtocolError(f"the source speaks version {version}, which we never did")
-                self._listener.on_other_version(origin, version)
-                return
-            packet = wire.decode(data)
+            theirs = wire.decode_versions(data) if isinstance(origin, str) else None
+            readable = theirs is None and self._context.versions.speaks(version)
+            packet = wire.decode(data) if readable else None
         except ProtocolError as error:
             self._unreadable(origin, error)
             return
+        except MemoryError:  # it counts as lost, and is repeated
+            return
         if isinstance(origin, bytes):
-            self._listener.on_packet(origin, packet, version)
+            if packet is None:
+                self._listener.on_other_version(origin, version)
+            else:
+                self._listener.on_packet(origin, packet, version)
+        elif packet is None:
+            self._dialler.on_versions(origin, theirs or wire.Versions(version, version))
         else:
             self._dialler.on_packet(origin, packet, version)
 

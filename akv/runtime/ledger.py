@@ -1,5 +1,6 @@
 """The transfers that lack an outcome or a release, with their leases, and the record of each."""
 
+import asyncio
 import itertools
 import logging
 import time
@@ -9,7 +10,7 @@ from typing import Literal
 
 from akv.cache.cache import Cache
 from akv.cache.lender import Lease
-from akv.errors import AkvError, ClosedError
+from akv.errors import AkvError, ClosedError, TransportError
 from akv.log import log, wanted
 from akv.protocol.actions import End
 from akv.protocol.request import Held
@@ -20,6 +21,7 @@ from akv.runtime.transfer import Result, Transfer
 from akv.ticket import Ticket
 
 _REMEMBERED_TURNS = 16384
+_RETRY_AFTER = 0.05
 _Level = Literal["debug", "info", "warning"]
 
 
@@ -110,6 +112,8 @@ class Ledger:
             outcome = end.error or Result(ticket, end.moved, aux, end.receivers, ticket.tokens)
         except AkvError as error:
             outcome = error
+        except MemoryError:
+            outcome = TransportError(f"{entry.transfer.ticket}: there was no memory for its aux")
         self.conclude(end.transfer, outcome, end.moving, end.trace)
 
     def conclude(
@@ -126,12 +130,17 @@ class Ledger:
     def release(self, number: int) -> None:
         """The one place where a transfer's leases end. Only a publish's do before its outcome."""
         entry = self.entries[number]
+        try:
+            while entry.leases:
+                self._cache._lender.release(entry.leases[-1])
+                entry.leases.pop()
+        except MemoryError:
+            asyncio.get_running_loop().call_later(_RETRY_AFTER, self.release, number)
+            return
         outcome = entry.transfer._outcome
-        if entry.success is not None:
+        if outcome is None and entry.success is not None:
             outcome = entry.success[0]
             self._record(entry, *entry.success)
-        for lease in entry.leases:
-            self._cache._lender.release(lease)
         self._tally.leased_bytes -= entry.size
         if entry.ended is not None and entry.size:
             self._tally.time(entry.transfer._kind, "release", time.monotonic() - entry.ended)

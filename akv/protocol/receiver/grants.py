@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
-import numpy as np
-
 from akv.backends.transport import Revocation
 from akv.copy.orders import MOST_SLOTS, Follow, Loan, Look, Placed, Read, Stop
 from akv.planning.leg import DESTINATION
@@ -56,9 +54,10 @@ class Grants:
         return loan
 
     def publish(
-        self, claim: Claim, feed: Feed, connection: Connection, part: Part, loan: Loan | None
+        self, claim: Claim, feed: Feed, connection: Connection, part: Part, into: Loan | bytes
     ) -> messages.Grant:
-        """Record a grant, and only then return its message. With no `loan`, it exposes pages."""
+        """Record a grant of slots or of listed pages, and only then return its message."""
+        loan = into if isinstance(into, Loan) else None
         receive, route, number = claim.receive, feed.route, next(self._context.ids)
         pages = route.pages(DESTINATION, part.pieces, receive.tables)
         describe = partial(route.describe, DESTINATION, part.pieces, pages)
@@ -68,13 +67,13 @@ class Grants:
         connection.inlet.accesses[grant] = None
         receive.add_accessor(grant)
         target: messages.Loan | bytes
-        if loan is None:
+        if isinstance(into, bytes):
             self.budget.charge_pages(claim, feed.session.counterpart)
-            target = np.concatenate(pages, dtype="<u4", casting="unsafe").tobytes()
+            target = into
         else:
             if not connection.mapped:
                 self.slots[connection.ours.name].hold(connection, grant)
-            target = messages.Loan(*loan)
+            target = messages.Loan(*into)
         if part.start < part.size:
             order = Read(connection.number, number, part.start, part.size, describe, loan)
             self.inlets.tell(connection.inlet, order)

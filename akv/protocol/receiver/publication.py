@@ -1,14 +1,16 @@
 """Publication: choosing how each offer travels, and granting memory for it in turn."""
 
 from collections import OrderedDict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
+import numpy as np
+
 from akv.backends.transport import Revocation
 from akv.copy.orders import SMALL_JOB, Loan
-from akv.errors import ConfigError
-from akv.planning.leg import MAX_OFFSETS, Piece
+from akv.errors import ConfigError, TransportError
+from akv.planning.leg import DESTINATION, MAX_OFFSETS, Piece
 from akv.planning.route import Route
 from akv.protocol import messages
 from akv.protocol.context import Context
@@ -21,6 +23,7 @@ _LARGE_GRANTS = MAX_OPEN_GRANTS * 3 // 4  # the rest of a session's window is ke
 _KEPT_WHOLES = 256
 _PER_FLUSH = 64
 _FEW_RANGES = 64  # these are written sooner than they could be copied twice
+_NO_MEMORY = Failure.of(TransportError, "the receiver had no memory to list its pages")
 
 
 class _Lane(NamedTuple):
@@ -32,8 +35,13 @@ class _Lane(NamedTuple):
 
 
 class Publisher:
-    def __init__(self, context: Context, grants: Grants) -> None:
+    """`on_failure` must end the receive of a claim that cannot be granted."""
+
+    def __init__(
+        self, context: Context, grants: Grants, on_failure: Callable[[Claim, Failure], None]
+    ) -> None:
         self._context = context
+        self._on_failure = on_failure
         self._grants = grants
         self._lanes: dict[_Lane, OrderedDict[Claim, deque[Part]]] = {}
         self.busy = False  # the last flush may have left some that could be granted
@@ -69,6 +77,7 @@ class Publisher:
             return None
         claim.early = Part(whole.pieces, whole.size, whole.layers, staged=False)
         loan = self._grants.borrow(connection, feed.session.counterpart, small=False)
+        assert loan is not None  # a connection with slots of its own always has them
         message = self._grants.publish(claim, feed, connection, claim.early, loan)
         feed.early.add(message.grant)
         return message
@@ -105,18 +114,24 @@ class Publisher:
             return False
         if not lane.small and len(feed.large) >= _LARGE_GRANTS:
             return False
-        claim = next(iter(self._lanes[lane]))
+        if (waiting := self._lanes.get(lane)) is None:  # a failure has emptied it
+            return False
+        claim = next(iter(waiting))
         if not (target := self._target(lane, claim, connection)):
             return False
-        waiting = self._lanes.pop(lane)  # the lane and the claim both go to the back
+        try:
+            into = target if isinstance(target, Loan) else _listed(claim, feed, waiting[claim][0])
+        except MemoryError:
+            self._on_failure(claim, _NO_MEMORY)
+            return True
+        del self._lanes[lane]  # the lane and the claim both go to the back
         parts = waiting.pop(claim)
         part = parts.popleft()
         if parts:
             waiting[claim] = parts
         if waiting:
             self._lanes[lane] = waiting
-        loan = target if isinstance(target, Loan) else None
-        message = self._grants.publish(claim, feed, connection, part, loan)
+        message = self._grants.publish(claim, feed, connection, part, into)
         if not lane.small:
             feed.large.add(message.grant)
         feed.session.post(message)
@@ -160,6 +175,12 @@ def _whole_of(claim: Claim, feed: Feed) -> Part | None:
         parts = list(_parts_of(feed.route, pieces))
         feed.wholes[key] = parts[0] if len(parts) == 1 else None
     return feed.wholes[key]
+
+
+def _listed(claim: Claim, feed: Feed, part: Part) -> bytes:
+    """Return the pages of a part as a grant lists them."""
+    pages = feed.route.pages(DESTINATION, part.pieces, claim.receive.tables)
+    return np.concatenate(pages, dtype="<u4", casting="unsafe").tobytes()
 
 
 def _will_refund(feed: Feed) -> bool:

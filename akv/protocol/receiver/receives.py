@@ -1,5 +1,7 @@
 """Admitting receives, following their claims, and ending them."""
 
+from functools import partial
+
 from akv.copy.orders import Ended
 from akv.errors import (
     ChecksumError,
@@ -26,7 +28,7 @@ class Receives:
     def __init__(self, context: Context) -> None:
         self._context = context
         self.grants = Grants(context, self._on_settled)
-        self._publisher = Publisher(context, self.grants)
+        self._publisher = Publisher(context, self.grants, self._fail_claim)
         self._open: dict[Receive, None] = {}
         self._expecting: dict[TicketId, Receive] = {}
         self._claims: dict[str, dict[int, Claim]] = {}  # the open ones, by their source's address
@@ -202,10 +204,13 @@ class Receives:
         self._context.defer(lambda receive: self.end(receive, failure), idle)
 
     def fail_all(self, claims: list[Claim], failure: Failure) -> None:
-        self._context.defer(lambda claim: self.end(claim.receive, failure, claim), claims)
+        self._context.defer(partial(self._fail_claim, failure=failure), claims)
 
     def _fail(self, grant: Grant, failure: Failure) -> None:
-        self.end(grant.claim.receive, failure, grant.claim)
+        self._fail_claim(grant.claim, failure)
+
+    def _fail_claim(self, claim: Claim, failure: Failure) -> None:
+        self.end(claim.receive, failure, claim)
 
     def _judge_early(self, claim: Claim, part: Part, offer: Offer) -> None:
         """Count the grant that went with a claim, if the sender is serving it."""

@@ -30,8 +30,8 @@ class Receive(Request):
         have: tuple[int, ...],
         intent: Intent,
     ) -> None:
+        self.size = context.profile.layout.size(tables)  # first, since it may run out of memory
         super().__init__(context, registry, ticket, tables)
-        self.size = context.profile.layout.size(tables)
         self.have = have  # tokens, in each group
         self.intent = intent
         self.turn = self.id

@@ -140,7 +140,12 @@ class Writes:
             raise ProtocolError(f"grant {grant.grant} answers no offer")
         if not connection.landed:
             raise ProtocolError(f"grant {grant.grant} names a connection that is not open yet")
-        size, target = size_of(grant, send, route), target_of(grant, connection, route)
+        try:
+            size, target = size_of(grant, send, route), target_of(grant, connection, route)
+        except MemoryError:
+            self._fail(claim, "the sender had no memory for the receiver's page numbers")
+            inbox.session.post(Report(grant.grant, Fate.STOPPED))
+            return
         write = Write(
             *(next(self._context.ids), grant.grant, claim, connection, send, route),
             *(grant.pieces, grant.start, size, target, early),
