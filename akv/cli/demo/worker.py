@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub.constants import HF_HOME
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.utils import CONFIG_NAME, cached_file, extract_commit_hash
 
 import akv
 from akv.cli.children import serve
+from akv.integrations.checkpoint import digest_of
 from akv.integrations.transformers import PagedKV
 
 _PAGE_TOKENS = 8
@@ -159,9 +161,8 @@ class Worker:
 
 def _fingerprint(folder: Path) -> str:
     """Stands in for a commit, so that a store never serves one checkpoint's cache to the next."""
-    files = sorted((path.name, path.stat()) for path in folder.iterdir() if path.is_file())
-    seen = [(name, status.st_size, status.st_mtime_ns) for name, status in files]
-    return hashlib.sha256(repr(seen).encode()).hexdigest()
+    config = hashlib.sha256((folder / CONFIG_NAME).read_bytes()).hexdigest()
+    return config + digest_of(folder, Path(HF_HOME, "akv", "digests"))
 
 
 if __name__ == "__main__":
