@@ -91,10 +91,10 @@ class StoreSettings:
         url: A directory, or a URL such as `redis://host:6379` or `s3://bucket/prefix`.
         fetch: Whether lookups and fetches use it.
         publish: Whether anything in it is ever written, refreshed or removed.
-        timeout: Seconds after which a call to it, or a wait for one of its slots, is a miss.
+        timeout: Seconds after which a call to it is a miss.
         staging_bytes: Its slots, shared between its directions. Each direction has at least one.
-        lease_bytes: The most pages that fetches, and again that publishes, may have leased for it.
-            One that would pass this leaves the store out.
+        lease_bytes: The most pages that publishes may have leased for it. One that would pass this
+            leaves the store out.
         options: For the store itself.
     """
 

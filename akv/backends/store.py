@@ -36,7 +36,8 @@ class Store(Protocol):
 
     A call that returns, or that raises `OSError`, has finished with its buffers. An `OSError` fails
     that call alone, and the store is tried again later. Any other exception proves nothing: the
-    store is then closed, and the other backends carry on.
+    store is then closed, and the other backends carry on. If that was a `MemoryError` or a failed
+    thread start, the runtime then builds another from the same `StoreSpec`.
     """
 
     @property

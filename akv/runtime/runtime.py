@@ -50,13 +50,13 @@ class Runtime:
         listen: The control address. Port 0 takes a free one. On a loopback address, the transport
             stays on loopback too.
         advertise: The host that peers should dial, if it is not the one in `listen`.
-        key: A secret key file from `akv keygen`. Control messages are then authenticated and
-            encrypted. Pages never are.
+        key: A secret key file from `akv keygen`, which is read again when it changes. Control
+            messages are then authenticated and encrypted. Pages never are.
         peers: Whom to talk to, in either direction: hosts, networks ("10.0.0.0/24"), "*.domain" or
-            addresses. A list shares this runtime's key; a mapping gives each its public key. The
-            default is loopback.
-        operators: The public keys that may use `akv status` and `akv confirm-dead`. With no `key`,
-            whoever can reach the runtime may.
+            addresses. A list shares this runtime's key; a mapping gives each its public key, a
+            file of them, or a list of either. The default is loopback.
+        operators: The public keys, or files of them, that may use `akv status` and
+            `akv confirm-dead`. With no `key`, whoever can reach the runtime may.
         insecure: Allow addresses beyond loopback with no key. Whoever can reach a runtime can then
             read and write its cache.
         ranks: The other processes of this engine. All then start or none does, and every error of
@@ -69,7 +69,7 @@ class Runtime:
     Raises:
         ConfigError: With every problem in the configuration.
         AddressError: `listen` is malformed or, on entry, occupied.
-        TransportError: On entry, the transport did not start.
+        TransportError: On entry, the transport or the control sockets did not start.
         MemoryHeldError: On exit, some memory is still in doubt. If the body raised, this becomes a
             note on the body's exception instead.
     """
