@@ -37,6 +37,7 @@ class Space:
         self.domains = domains
         self.usable = np.full(self.size, usable)  # mapped, registered, and not being shrunk
         self.usable_by_domain = _by_domain(domains if usable else domains[:0])
+        self._unusable = 0 if usable else self.size
         self.allocated = np.zeros(self.size, np.bool_)  # by a `PagePool`
         self.readers = np.zeros(self.size, np.int32)
         self.leased = 0  # how many pages have a lease
@@ -56,6 +57,7 @@ class Space:
             self.free.mark(pages.start + np.flatnonzero(self.readers[where] == 0), free=usable)
         self.usable[where] = usable
         self.usable_by_domain += counts if usable else -counts
+        self._unusable += -len(pages) if usable else len(pages)
 
     def set_allocated(self, pages: Ints, allocated: bool) -> Callable[[], None]:
         """Allocate free pages, or free allocated ones. The call that it returns undoes that."""
@@ -69,12 +71,12 @@ class Space:
         return undo
 
     def check_leasable(self, pages: Ints, *, writes: bool) -> None:
-        if 0 in (usable := self.usable[pages]).tobytes():
+        if self._unusable and 0 in (usable := self.usable[pages]).tobytes():
             raise PageError(
                 f"page {pages[usable.argmin()]}{self.label} is not mapped, or is being shrunk away"
             )
         readers = self.readers[pages]
-        if readers.tobytes() == bytes(readers.nbytes):  # nobody has any of them
+        if not np.count_nonzero(readers):
             return
         if writes or bounds(readers)[0] == _WRITING:
             at = np.flatnonzero(readers if writes else readers == _WRITING)[0]

@@ -3,9 +3,9 @@
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from akv.backends.transport import Path
 from akv.protocol import wire
@@ -33,7 +33,7 @@ class Context:
         self.rotations = 0
         self.timers = Timers()
         self.actions: deque[Action] = deque()
-        self.deferred: deque[Iterator[object]] = deque()
+        self.deferred: deque[tuple[Callable[[Any], object], deque[Any]]] = deque()
         self.ids = itertools.count()
         self.flushes: dict[Callable[[], None], None] = {}  # an ordered set
         self._warned: dict[str, float] = {}
@@ -48,7 +48,7 @@ class Context:
         events come in between, so `act` must check that its item still needs it.
         """
         if items:
-            self.deferred.append(map(act, items))
+            self.deferred.append((act, deque(items)))
 
     def fresh_name(self) -> str:
         """A name that no runtime has used before."""

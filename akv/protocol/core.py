@@ -105,12 +105,13 @@ class Core:
 
     def work(self) -> bool:
         """Take the next step of what has been deferred, and return whether there was one."""
-        deferred = self._context.deferred
-        while deferred:
-            for _ in deferred[0]:
-                return True
+        if not (deferred := self._context.deferred):
+            return False
+        act, items = deferred[0]
+        if len(items) == 1:
             deferred.popleft()
-        return False
+        act(items.popleft())  # which frees it now, and not with all the others at the end
+        return True
 
     # From the host.
 
