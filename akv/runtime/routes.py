@@ -3,8 +3,8 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from functools import partial
-from importlib.metadata import entry_points
+from functools import cache, partial
+from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,15 +23,21 @@ _PLACE = re.compile(r"(?:[^/?#]*@)?((?:[\w.-]*|\[[\w:.%]+\])(?::[0-9]+)?(?:/[^?#
 
 
 def factory_of(group: str, name: str, what: str) -> Any:
+    try:
+        return _entry_point(group, name, what).load()
+    except ImportError as error:
+        raise ValueError(f"the {name} {what} cannot be imported: {error}") from error
+
+
+@cache
+def _entry_point(group: str, name: str, what: str) -> EntryPoint:
+    """Finding one reads the metadata of every installed package."""
     installed = entry_points(group=group)
     if name not in installed.names:
         raise ValueError(
             f"no {what} is named {name!r}: the installed ones are {sorted(installed.names)}"
         )
-    try:
-        return installed[name].load()
-    except ImportError as error:
-        raise ValueError(f"the {name} {what} cannot be imported: {error}") from error
+    return installed[name]
 
 
 class Place(NamedTuple):
