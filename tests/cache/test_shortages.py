@@ -135,6 +135,15 @@ async def test_a_call_that_runs_out_of_memory_at_any_step_takes_and_frees_nothin
             break
 
 
+def test_a_blocking_runtime_that_lacks_memory_as_it_starts_leaves_the_cache_usable():
+    _, cache, pool = asyncio.run(elastic())
+    with failing(cache._extents, "regions", MemoryError()), pytest.raises(akv.TransportError):
+        akv.BlockingRuntime(cache, SCOPE, transport="tcp").__enter__()
+    with akv.BlockingRuntime(cache, SCOPE, transport="tcp") as runtime:
+        runtime.run(lambda _: cache.shrink(range(2)))
+    assert pool.free_pages == 2
+
+
 def test_a_blocking_runtime_that_lacks_a_thread_as_it_starts_leaves_the_cache_usable():
     _, cache, pool = asyncio.run(elastic())
     for after in itertools.count():
