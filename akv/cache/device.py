@@ -6,7 +6,7 @@ On the host each of these does the plain thing, so that their callers have one p
 import threading
 import time
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -128,6 +128,20 @@ def host_memory(size: int, device: torch.device) -> torch.Tensor:
         return torch.from_numpy(np.empty(size, np.uint8))  # NumPy asks for huge pages
     with torch.cuda.device(device):  # or pinning would open a context on device 0
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+
+def may_span_allocations(tensors: Iterable[torch.Tensor]) -> bool:
+    """Whether one of these tensors on a GPU may lie in several of the driver's allocations."""
+    if not (addresses := [tensor.data_ptr() for tensor in tensors if tensor.is_cuda]):
+        return False
+    if torch.cuda.get_allocator_backend() != "native":  # no other says where its memory is from
+        return True
+    return any(
+        0 <= address - segment["address"] < segment["total_size"]
+        for segment in torch.cuda.memory_snapshot()  # type: ignore[no-untyped-call]
+        if segment["is_expandable"]
+        for address in addresses
+    )
 
 
 def upload(numbers: Ints, device: torch.device) -> torch.Tensor:

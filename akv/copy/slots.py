@@ -10,8 +10,8 @@ from akv.cache.device import SideStreams, host_memory
 ALIGNMENT = 64
 
 
-class SlotMemory:
-    """Slots that lie end to end from `address`, which is a multiple of `ALIGNMENT`.
+class HostSlots:
+    """Slots in host memory that lie end to end from `address`, which is a multiple of `ALIGNMENT`.
 
     Building it may block. The memory is freed with this object, so whoever lends out an address
     keeps the object for as long as that address can be touched.
@@ -19,20 +19,13 @@ class SlotMemory:
     Args:
         count: How many slots there are. It may be 0.
         slot_bytes: The size of each.
-        where: The device that they are on.
-        cache: The device of the cache. Slots on the host are pinned if that is a GPU.
+        cache: The device of the cache. The slots are pinned if that is a GPU.
     """
 
-    def __init__(
-        self, count: int, slot_bytes: int, where: torch.device, cache: torch.device
-    ) -> None:
+    def __init__(self, count: int, slot_bytes: int, cache: torch.device) -> None:
         self.count, self.slot_bytes = count, slot_bytes
         size = count * slot_bytes
-        if where.type != "cpu":
-            # Torch reuses memory only within a stream, so no work of the engine's can still use it.
-            with SideStreams(where).completed():
-                self._memory = torch.empty(size, dtype=torch.uint8, device=where)
-        elif cache.type != "cpu":
+        if cache.type != "cpu":
             self._memory = host_memory(size, cache)
         else:  # Only NumPy's memory is not aligned already.
             self._memory = host_memory(size + ALIGNMENT, cache)
@@ -47,19 +40,17 @@ class SlotMemory:
         return self.address + slot * self.slot_bytes
 
 
-class ExportedSlots:
-    """Slots on a GPU that a peer will map. The arguments are those of `SlotMemory`.
+class DeviceSlots:
+    """At least one slot on the GPU of the cache. The arguments are those of `HostSlots`.
 
-    They are a driver allocation of their own. UCX exports a whole allocation, and one of torch's
-    may hold any of the engine's tensors too.
+    They are one driver allocation of their own. Memory from torch may be several allocations, which
+    UCX registers wrongly, or share one with the engine's tensors, which UCX would export too.
     """
 
-    def __init__(
-        self, count: int, slot_bytes: int, where: torch.device, cache: torch.device
-    ) -> None:
+    def __init__(self, count: int, slot_bytes: int, cache: torch.device) -> None:
         self.count, self.slot_bytes = count, slot_bytes
         driver, address = ctypes.CDLL("libcuda.so.1"), ctypes.c_uint64()
-        with SideStreams(where).completed():  # which gives this thread the device's context
+        with SideStreams(cache).completed():  # which gives this thread the device's context
             status = driver.cuMemAlloc_v2(
                 ctypes.byref(address), ctypes.c_size_t(count * slot_bytes)
             )
@@ -68,7 +59,7 @@ class ExportedSlots:
                 f"CUDA error {status} in allocating {count * slot_bytes} bytes of slots"
             )
         self.address = address.value
-        self.free = weakref.finalize(self, _free, driver, address, where)  # it blocks
+        self.free = weakref.finalize(self, _free, driver, address, cache)  # it blocks
         self.free.atexit = False
 
 

@@ -18,7 +18,7 @@ from akv.backends import CachedReads, Region, Store
 from akv.backends.store import Limited
 from akv.cache.device import HOST
 from akv.cache.holds import Hold
-from akv.copy.slots import SlotMemory
+from akv.copy.slots import HostSlots
 from akv.log import log
 from akv.pauses import pauses
 from akv.prefix.lane import Lane
@@ -92,7 +92,7 @@ class Tier:
     ) -> None:
         count = max(1, self.settings.staging_bytes // (len(directions) * slot_bytes))
         total = len(directions) * count
-        memory = await anyio.to_thread.run_sync(SlotMemory, total, slot_bytes, HOST, device)
+        memory = await anyio.to_thread.run_sync(HostSlots, total, slot_bytes, device)
         self._memory, self._hold = memory, Hold(f"the store {self.name}", self.store, memory)
         for number, direction in enumerate(directions):
             free = [memory.address_of(number * count + slot) for slot in range(count)]

@@ -6,13 +6,13 @@ from functools import partial
 
 from akv.backends import Inlet, Outlet, Path, Region, Revocation, Transport
 from akv.cache.cache import Cache
-from akv.cache.device import HOST
+from akv.cache.device import HOST, may_span_allocations
 from akv.copy.copier import copier_for
 from akv.copy.orders import MOST_SLOTS, Emit, Slots
 from akv.copy.receiver import Receiver
 from akv.copy.sender import Sender
 from akv.copy.shared_slots import shared_slots
-from akv.copy.slots import ExportedSlots, SlotMemory
+from akv.copy.slots import DeviceSlots, HostSlots
 from akv.copy.threads import CopyThread, PacedCopier
 from akv.protocol.messages import PathProfile
 from akv.settings import Settings, staging_of
@@ -21,15 +21,20 @@ from akv.settings import Settings, staging_of
 # copies where a socket makes four, and so take twice as much.
 HOST_CHUNK = 2 << 20
 
+_Memory = HostSlots | DeviceSlots
+
 
 def reaches_pages(transport: Transport, cache: Cache) -> bool:
     """Whether the transport may register the cache, or must be given slots alone.
 
-    A reservation on a GPU is many allocations side by side. UCX registers some ranges of those
-    wrongly, and most of its releases only the first allocation of any.
+    A reservation on a GPU is many allocations side by side, and so is one of torch's expandable
+    segments. UCX registers some ranges of those wrongly, and most of its releases only the first
+    allocation of any.
     """
     reserved = cache.device.type != "cpu" and any(view.reservation for view in cache._views)
-    return transport.memory == cache.device.type and not reserved
+    if reserved or transport.memory != cache.device.type:
+        return False
+    return not may_span_allocations(view.tensor for view in cache._views)
 
 
 class Paths:
@@ -51,9 +56,15 @@ class Paths:
         self._chunk_bytes = HOST_CHUNK if on_host else self.slot_bytes
         where = device if transport.memory == device.type else HOST
         self._copier = copier_for(device, where)
-        self._sending = SlotMemory(self.send_slots, self.slot_bytes, where, device)
-        self._taken.callback(self._sending.free)
-        self._receiving: dict[str, SlotMemory | ExportedSlots] = {}
+
+        def allocate(count: int) -> _Memory:
+            kind = DeviceSlots if count and where.type != "cpu" else HostSlots
+            slots = kind(count, self.slot_bytes, device)
+            self._taken.callback(slots.free)
+            return slots
+
+        self._sending = allocate(self.send_slots)
+        self._receiving: dict[str, _Memory] = {}
         if transport.shared_slots and on_host and (count := min(self.send_slots, MOST_SLOTS)):
             self._add(shared_slots(count * self.slot_bytes), False, count, None)
         for path in transport.paths:
@@ -61,9 +72,7 @@ class Paths:
             if exported and not self.send_slots:
                 continue
             count = self.send_slots + (0 if exported else spare)
-            kind = ExportedSlots if exported and where.type != "cpu" else SlotMemory
-            self._receiving[path.name] = slots = kind(count, self.slot_bytes, where, device)
-            self._taken.callback(slots.free)
+            self._receiving[path.name] = slots = allocate(count)
             self._add(path, not exported and reaches_pages(transport, cache), count, slots.address)
         self._by_name = {each[0].name: each for each in zip(self.all, self.profiles, strict=True)}
 
@@ -121,9 +130,7 @@ class Paths:
         self.all.append(path)
         self.profiles.append(PathProfile(path.name, pages, slots, address))
 
-    def _regions(
-        self, profile: PathProfile, slots: SlotMemory | ExportedSlots | None
-    ) -> list[Region]:
+    def _regions(self, profile: PathProfile, slots: _Memory | None) -> list[Region]:
         regions = list(self.pages) if profile.pages else []
         if slots is not None and slots.count:
             regions.append(Region(slots.address, slots.count * slots.slot_bytes))

@@ -14,7 +14,7 @@ from akv.copy.copier import copier_for
 from akv.copy.device import DeviceCopier
 from akv.copy.host import SHORT_COPY, HostCopier, host_bytes
 from akv.copy.runs import runs_of
-from akv.copy.slots import ALIGNMENT, SlotMemory
+from akv.copy.slots import ALIGNMENT, HostSlots
 
 WIDTHS = 1, 3, 8, 24, 255, 256, 1000, 4096, 4099, 16384, 40_001, 65536
 SIDES = {"below": [0], "above": [1], "both": [0, 1]}
@@ -121,7 +121,7 @@ def test_a_scatter_writes_its_fragments_and_no_other_byte(copier, sides):
 
 @pytest.mark.parametrize("copier", [HostCopier(), DeviceCopier(HOST, HOST)], ids=["host", "device"])
 def test_one_long_range_of_odd_length_goes_to_a_slot_and_back(copier):
-    size, slots = 3 * SHORT_COPY + 17, SlotMemory(2, 4 * SHORT_COPY, HOST, HOST)
+    size, slots = 3 * SHORT_COPY + 17, HostSlots(2, 4 * SHORT_COPY, HOST)
     source = np.random.default_rng(0).integers(256, size=size, dtype=np.uint8)
     target = torch.zeros(size + 2, dtype=torch.uint8)
     copier.gather([(Block.at(source.ctypes.data, size), slots.address_of(1))])

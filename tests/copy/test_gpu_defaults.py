@@ -11,9 +11,9 @@ import torch
 import akv
 import akv_nixl
 from akv.backends import Revocation, TransportSpec
-from akv.cache.device import HOST
+from akv.cache.device import HOST, may_span_allocations
 from akv.copy.device import DeviceCopier
-from akv.copy.slots import ExportedSlots, SlotMemory
+from akv.copy.slots import DeviceSlots, HostSlots
 from akv.runtime import assembly, paths
 from akv_nixl.agent import Agent
 from akv_nixl.outlet import NixlOutlet
@@ -27,21 +27,19 @@ MiB, GPU = 1 << 20, torch.device("cuda")
 
 @pytest.fixture
 def allocated(gates, monkeypatch):
-    """Has runtimes take their cache for a GPU's. Lists the class and size of their slots."""
+    """Has runtimes take their cache for a GPU's. Lists each allocation of slots on it."""
     allocated = []
 
     def build(transport, cache, settings, inner=assembly.Paths):
         on_gpu = SimpleNamespace(device=GPU, _views=cache._views)
         return inner(transport._replace(memory="cuda"), on_gpu, settings)
 
-    for kind in SlotMemory, ExportedSlots:
+    def allocate(count, size, cache):
+        assert cache == GPU
+        allocated.append(count * size)
+        return HostSlots(count, size, HOST)
 
-        def allocate(count, size, where, cache, kind=kind):
-            assert where == cache == GPU
-            allocated.append((kind, count * size))
-            return SlotMemory(count, size, HOST, HOST)
-
-        monkeypatch.setattr(paths, kind.__name__, allocate)
+    monkeypatch.setattr(paths, "DeviceSlots", allocate)
     monkeypatch.setattr(assembly, "Paths", build)
     monkeypatch.setattr(paths, "copier_for", lambda *_: DeviceCopier(HOST, HOST))
     monkeypatch.setattr(
@@ -67,11 +65,7 @@ async def moves(prefill, decode, pages, key="req"):
 
 async def test_default_slots_take_half_a_gibibyte_and_a_peer_maps_only_its_own(start, allocated):
     await start(gate=Gate(with_writer=True))
-    assert allocated == [
-        (SlotMemory, 128 * MiB),
-        (ExportedSlots, 128 * MiB),
-        (SlotMemory, 256 * MiB),
-    ]
+    assert allocated == [128 * MiB, 128 * MiB, 256 * MiB]
 
 
 async def test_small_ranges_are_staged_in_chunks_of_a_gpus_size(start, allocated):
@@ -132,6 +126,30 @@ async def test_a_reservation_is_never_registered(start, allocated, registered):
 
 
 @pytest.mark.parametrize(
+    ("backend", "expandable", "registrations"),
+    [("native", False, 1), ("native", True, 0), ("cudaMallocAsync", False, 0)],
+)
+async def test_nor_is_a_cache_that_torch_may_have_made_of_several_allocations(
+    start, allocated, registered, monkeypatch, backend, expandable, registrations
+):
+    kvs = Kv(), Kv()
+    segments = [{"address": 4096, "total_size": 4096, "is_expandable": True}]  # another tensor's
+    for tensor in (tensor for kv in kvs for tensor in kv.storage):
+        place = {"address": tensor.data_ptr(), "total_size": tensor.nbytes}
+        segments.append(place | {"is_expandable": expandable})
+
+    def on_gpu(tensors):
+        pretended = [SimpleNamespace(is_cuda=True, data_ptr=each.data_ptr) for each in tensors]
+        return may_span_allocations(pretended)
+
+    monkeypatch.setattr(paths, "may_span_allocations", on_gpu)
+    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: backend)
+    monkeypatch.setattr(torch.cuda, "memory_snapshot", lambda: segments)
+    assert await moves(*[await start(kv, uses=["nixl"]) for kv in kvs], 3)
+    assert {registered(each.data_ptr()) for kv in kvs for each in kv.storage} == {registrations}
+
+
+@pytest.mark.parametrize(
     ("memory", "tls", "names", "shared_slots"),
     [
         ("cuda", None, ["cuda-ipc", "nixl"], True),
@@ -153,7 +171,7 @@ def test_nixl_offers_the_paths_that_ucx_is_allowed(monkeypatch, memory, tls, nam
     assert (transport.memory, transport.shared_slots) == (memory, shared_slots)
 
 
-def test_slots_that_a_peer_maps_are_one_allocation_that_goes_with_them(monkeypatch):
+def test_slots_on_a_gpu_are_one_allocation_that_goes_with_them(monkeypatch):
     def allocate(address, size):
         if size.value > MiB:
             return 2  # CUDA_ERROR_OUT_OF_MEMORY
@@ -166,8 +184,8 @@ def test_slots_that_a_peer_maps_are_one_allocation_that_goes_with_them(monkeypat
     driver = SimpleNamespace(cuMemAlloc_v2=allocate, cuMemFree_v2=lambda at: live.pop(at.value))
     monkeypatch.setattr(ctypes, "CDLL", lambda _: driver)
     with pytest.raises(MemoryError, match="CUDA error 2"):
-        ExportedSlots(2, MiB, HOST, HOST)
-    slots = ExportedSlots(4, 4096, HOST, HOST)
+        DeviceSlots(2, MiB, HOST)
+    slots = DeviceSlots(4, 4096, HOST)
     assert {address: len(memory) for address, memory in live.items()} == {slots.address: 16384}
     del slots
     gc.collect()

@@ -181,13 +181,12 @@ def test_the_default_slots_of_a_gpu_stay_within_their_stated_total(monkeypatch, 
     """With stand-ins for the allocations, and for a cache on a GPU."""
     gpu, allocated = torch.device("cuda", 0), []
 
-    def allocate(count, slot_bytes, where, cache):
-        allocated.append((where, count * slot_bytes))
+    def allocate(count, slot_bytes, cache):
+        allocated.append((cache, count * slot_bytes))
         return SimpleNamespace(address=0, free=lambda: None)
 
     monkeypatch.setenv("UCX_TLS", tls)
-    for name in "SlotMemory", "ExportedSlots":
-        monkeypatch.setattr(paths, name, allocate)
+    monkeypatch.setattr(paths, "DeviceSlots", allocate)
     paths.Paths(transport("cuda"), SimpleNamespace(device=gpu, _views=[]), akv.Settings())
 
     assert {where for where, _ in allocated} == {gpu}
