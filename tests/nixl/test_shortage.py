@@ -12,7 +12,7 @@ import akv
 import akv_nixl
 from akv.backends import TransportSpec
 from akv.protocol.receiver import sessions
-from akv_nixl import listeners, ucx
+from akv_nixl import listeners, outlet, ucx
 from akv_nixl.inlet import NixlInlet
 from tests.support.forks import preload, run_forked
 from tests.support.ports import free_ports
@@ -84,6 +84,23 @@ async def test_a_first_contact_with_no_thread_fails_alone_and_closing_needs_none
         assert not await move(worker, child, child_sends=True)
         await child.call("run_out_of_threads")
         assert await child.call("stop")
+
+
+async def test_a_probe_that_gets_no_answer_is_made_again(pair, gate, monkeypatch):
+    prefill, decode = await pair("tcp")
+    await decode.runtime.connect(prefill.runtime.endpoint)
+    with monkeypatch.context() as patch:
+        patch.setattr(outlet, "_PROBE_TIMEOUT", 0.01)
+        connect = outlet.NixlOutlet.connect
+        patch.setattr(outlet.NixlOutlet, "connect", counted := mock.create_autospec(connect))
+        counted.side_effect = connect
+        gate.deafen()
+        rotate(decode.runtime)
+        await until(lambda: counted.call_count > 2)
+    gate.open()
+    prefill.send(ticket := prefill.ticket())
+    await decode.receive(ticket)
+    assert decode.holds(ticket)
 
 
 def transport():

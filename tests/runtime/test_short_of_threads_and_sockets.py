@@ -7,7 +7,7 @@ import mmap
 import os
 import socket
 import threading
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, asynccontextmanager
 
 import anyio
 import pytest
@@ -84,7 +84,7 @@ def runtime_of(kv, path):
 
 async def move(prefill, decode, key):
     """Return the receive's error, once both sides have released their pages."""
-    ticket, salt = prefill.ticket(key), len(key)
+    ticket, salt = prefill.ticket(key), sum(key.encode())
     send = prefill.send(ticket, salt=salt)
     if error := await outcome_of(decode.receive(ticket, checksum=True)):
         send.cancel()
@@ -93,43 +93,58 @@ async def move(prefill, decode, key):
     return error
 
 
-async def test_a_first_contact_a_transfer_and_a_rotation_get_over_any_failed_call(
-    path, shortage, monkeypatch
-):
-    monkeypatch.setattr(Paths, "check", lambda _: None)  # it is most of a start's time
-    kinds = set()
-    for first in itertools.count():
-        async with AsyncExitStack() as stack:
-            workers = [
-                Worker(kv, await stack.enter_async_context(runtime_of(kv, path)))
-                for kv in (Kv(), Kv())
-            ]
-            shortage.begin(first, 1)
-            errors = [await move(*workers, "first")]
-            for worker in workers:
-                rotate(worker.runtime)
-            errors.append(await move(*workers, "rotated"))
-            refused = shortage.refused
-            shortage.begin(0, 0)
-            assert all(isinstance(error, akv.TransportError | None) for error in errors), refused
-            assert not await move(*workers, "next"), refused
-        assert [(each.runtime.closed_clean, each.leased) for each in workers] == [(True, 0)] * 2
-        if not refused:
-            break
-        kinds.update(refused)
-    assert kinds >= {"__init__", "accept", "eventfd", "start"}
-
-
-async def test_a_runtime_closes_clean_with_nothing_to_be_had(path, shortage):
+@asynccontextmanager
+async def closing_clean(path):
+    """Yield a sender and a receiver."""
     async with AsyncExitStack() as stack:
         workers = [
             Worker(kv, await stack.enter_async_context(runtime_of(kv, path))) for kv in (Kv(), Kv())
         ]
+        yield workers
+    assert [(each.runtime.closed_clean, each.leased) for each in workers] == [(True, 0)] * 2
+
+
+async def get_over(shortage, number, workers):
+    """Make a request whose call of that number fails, and then another. Return what failed."""
+    shortage.begin(number, 1)
+    error, refused = await move(*workers, f"short {number}"), shortage.refused
+    shortage.begin(0, 0)
+    assert isinstance(error, akv.TransportError | None), refused
+    assert not await move(*workers, f"next {number}"), refused
+    return refused
+
+
+async def test_a_first_contact_gets_over_any_failed_call(path, shortage, monkeypatch):
+    monkeypatch.setattr(Paths, "check", lambda _: None)  # it is most of a start's time
+    kinds = set()
+    for number in itertools.count():
+        async with closing_clean(path) as workers:
+            if not (refused := await get_over(shortage, number, workers)):
+                break
+        kinds.update(refused)
+    assert kinds >= {"__init__", "accept", "eventfd", "start"}
+
+
+@pytest.mark.parametrize("path", ["tcp", "plain"])
+@pytest.mark.parametrize("side", [0, 1], ids=["sender", "receiver"])
+async def test_a_rotation_gets_over_any_failed_call(path, side, shortage):
+    kinds = set()
+    async with closing_clean(path) as workers:
+        assert not await move(*workers, "first")
+        for number in itertools.count():
+            asyncio.get_running_loop().call_soon(rotate, workers[side].runtime)
+            if not (refused := await get_over(shortage, number, workers)):
+                break
+            kinds.update(refused)
+    assert kinds >= {"eventfd", "start"}
+
+
+async def test_a_runtime_closes_clean_with_nothing_to_be_had(path, shortage):
+    async with closing_clean(path) as workers:
         assert not await move(*workers, "first")
         workers[0].send(workers[0].ticket("unclaimed"))
         shortage.begin(0, 10**9)
-    shortage.begin(0, 0)
-    assert [(each.runtime.closed_clean, each.leased) for each in workers] == [(True, 0)] * 2
+    assert shortage.refused
 
 
 async def test_a_start_that_runs_short_leaves_nothing_behind(shortage):

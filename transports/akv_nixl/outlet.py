@@ -1,5 +1,6 @@
 """Writing: one agent, whose destruction is the only way to stop a write that is under way."""
 
+import time
 from collections import Counter, deque
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,6 +11,8 @@ from akv.backends import Block, Region, SignalSocket
 from akv_nixl.agent import Agent, Card
 from akv_nixl.polling import BUSY, IDLE, Pace
 
+# When a send fails for want of buffers, UCX can drop a message of its handshake and wait for ever.
+_PROBE_TIMEOUT = 10.0
 _TCP_PROBE_US = 5  # UCX expects a probe to take 10 us over TCP, and about 1 over RDMA
 # A range costs a system call over TCP and a descriptor over RDMA. Staging costs two copies, which a
 # GPU makes far faster than a link carries them.
@@ -59,7 +62,7 @@ class NixlWriter:
         self._outlet, self._agent, self._socket, self._card = outlet, outlet.agent, socket, card
         self._writes: deque[tuple[int, bool, bytes]] = deque()  # handle, done already, signal
         self._unflushed = 0  # writes that are done, and whose signals have not left
-        self._probed = False
+        self._probed, self._probe_due = False, time.monotonic() + _PROBE_TIMEOUT
 
     @property
     def stage_below(self) -> int:
@@ -92,14 +95,16 @@ class NixlWriter:
     def poll(self) -> int:
         """Check only the oldest write. Later ones seldom finish first, and signals keep order."""
         self._outlet.busy.discard(self)  # for good, if this raises
-        if not self._probed:  # a receiver that has closed the socket will never answer the probe
-            self._socket.receive()
         while self._writes and (self._writes[0][1] or self._agent.check(self._writes[0][0])):
             handle, _, signal = self._writes.popleft()
             self._agent.release(handle)
             self._socket.send((BUSY if self._writes else IDLE) + signal)
             self._unflushed, self._probed = self._unflushed + 1, True
             self._outlet.pace.quicken()
+        if not self._probed:
+            self._socket.receive()  # a receiver that has closed the socket will never answer
+            if time.monotonic() > self._probe_due:
+                raise TimeoutError(f"NIXL's probe had no answer in {_PROBE_TIMEOUT:g} s")
         done = self._unflushed if self._socket.flush() else 0
         self._unflushed -= done
         if self._writes or self._unflushed:
