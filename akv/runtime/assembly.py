@@ -133,7 +133,8 @@ class Assembly:
             await anyio.to_thread.run_sync(paths.check)
         except Exception as error:
             name = config.transport_name
-            raise TransportError(f"the {name} transport did not start: {error}") from error
+            cause = str(error) or repr(error)  # a `MemoryError` has no text
+            raise TransportError(f"the {name} transport did not start: {cause}") from error
         await self.prefixes.start()
         return Endpoint(config.advertise or bound.host, bound.port, config.incarnation)
 
