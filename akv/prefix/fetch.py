@@ -15,6 +15,7 @@ from akv.copy.host import SHORT_COPY
 from akv.prefix import entries
 from akv.prefix.batches import Batches, Entry, Placed, duplicate, payload_bytes
 from akv.prefix.job import Ends, Job, Stock, Success
+from akv.prefix.place import Place
 from akv.prefix.prompt import Prompt
 from akv.prefix.publish import write
 from akv.prefix.shortfall import Shortfall
@@ -54,9 +55,11 @@ class Fetch(Job):
         self._left: list[list[Entry]] = []  # batches that were not all in the store's memory
         self._lock = threading.Lock()  # for the threads that take batches by themselves
         self._used: set[Tier] = set()
+        self._place = Place([tier.fetching for tier in tiers])
 
     async def run(self) -> None:
-        async with self._stock.fetching:
+        with self._place:
+            await self._place.reach(0)
             names = await self._names(self._have, self._target)
             batches = self._in_turn(self._stock.batches.cut(self._entries(names, self._wanted)))
             serving = (tier for tier in self._tiers if tier.serves("fetch"))
@@ -165,6 +168,7 @@ class Fetch(Job):
             lacking, cause = batch, None
             for number, tier in enumerate(self._tiers):
                 if lacking:
+                    await self._place.reach(number)
                     lacking, trouble = await self._read(tier, lacking, self._tiers[:number])
                     cause = cause or trouble
             if lacking and (lost := min(entry.start for entry in lacking)) < self._hole:

@@ -9,8 +9,6 @@ from functools import partial
 from itertools import chain, islice, repeat
 from typing import NamedTuple, Protocol, TypeVar
 
-import anyio
-
 from akv.backends import Store
 from akv.cache.layout import NO_PAGE, Tables
 from akv.errors import AkvError
@@ -56,7 +54,6 @@ class Stock:
     scattering: Executor
     gathering: Executor
     pace: Pace
-    fetching: anyio.Semaphore  # in a burst, the first fetches end before the last begin
 
 
 class Success(NamedTuple):

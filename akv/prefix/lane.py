@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import anyio
 
 _FIRST_REST, _LONGEST_REST = 1.0, 30.0
-_ASKING = 4  # calls at once that have no slot
+_ASKING = 16  # calls at once that have no slot
 
 
 class Lane:

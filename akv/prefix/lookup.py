@@ -10,19 +10,18 @@ from functools import partial
 from itertools import compress
 from weakref import WeakValueDictionary
 
-import anyio
 import numpy as np
 from numpy.typing import NDArray
 
 from akv.backends import Store
 from akv.prefix.catalog import Catalog, Family, Names
 from akv.prefix.pace import Pace
+from akv.prefix.place import Place
 from akv.prefix.prompt import Prompt
 from akv.prefix.tier import Direction, Tier
 
 _LEAST_PROBES = 16  # boundaries in one round
 _PARTIAL_ROUNDS = 6
-_SEARCHES = 16  # at once
 _NAMED_AT_ONCE, _ASKED_AT_ONCE = 256, 16384
 
 _Page = tuple[Family, int]
@@ -44,7 +43,6 @@ class Lookups:
         self, catalog: Catalog, tiers: Sequence[Tier], pace: Pace, counts: Counter[str]
     ) -> None:
         self._catalog, self._tiers, self._pace, self._counts = catalog, tiers, pace, counts
-        self._searching = anyio.Semaphore(_SEARCHES, fast_acquire=True)
         self._waiting = WeakValueDictionary[str, _Question]()
 
     async def lookup(self, prompt: Prompt, tokens: int) -> int:
@@ -60,17 +58,18 @@ class Lookups:
         question = self._waiting.setdefault(key := prompt._fingerprint(tokens), _Question())
         async with question.lock:  # if one caller is cancelled, the next searches
             if question.answer is None:
-                async with self._searching:
+                with Place([tier.searching for tier in self._tiers]) as place:
+                    await place.reach(0)
                     self._waiting.pop(key, None)
-                    question.answer = await self._search(prompt, tokens)
+                    question.answer = await self._search(prompt, tokens, place)
             return question.answer
 
-    async def _search(self, prompt: Prompt, tokens: int) -> int:
-        if not (tiers := [tier for tier in self._tiers if tier.serves("fetch")]):
+    async def _search(self, prompt: Prompt, tokens: int, place: Place) -> int:
+        if not (tiers := {n: tier for n, tier in enumerate(self._tiers) if tier.serves("fetch")}):
             await self._pace.turn()
             return 0
         names = await Names.of(self._catalog, prompt, 0, tokens, self._pace)
-        search = _Search(self._catalog, tiers, names, self._pace)
+        search = _Search(self._catalog, tiers, names, self._pace, place)
         return await search.restorable(await search.leading(tokens))
 
 
@@ -89,11 +88,14 @@ async def _has(names: list[str], store: Store) -> NDArray[np.bool_]:
 
 
 class _Search:
-    def __init__(self, catalog: Catalog, tiers: Sequence[Tier], names: Names, pace: Pace) -> None:
+    def __init__(
+        self, catalog: Catalog, tiers: dict[int, Tier], names: Names, pace: Pace, place: Place
+    ) -> None:
+        self._place = place
         self._step, self._tiers, self._names, self._pace = catalog.step, tiers, names, pace
         self._whole = [family for family in catalog.families if family.whole]
         self._partial = [family for family in catalog.families if not family.whole]
-        self._budget = min(tier.store.batch for tier in tiers)
+        self._budget = min(tier.store.batch for tier in tiers.values())
 
     async def leading(self, tokens: int) -> int:
         """Find where full attention ends. Where a round cannot ask for every page, it samples."""
@@ -172,7 +174,10 @@ class _Search:
         return names, owners
 
     async def _lacking(self, names: list[str], owners: list[_Page]) -> list[_Page]:
-        for tier in self._tiers:
+        for number, tier in self._tiers.items():
+            if not names:
+                break
+            await self._place.reach(number)
             if (found := await present(tier, "fetch", names)) is not None:
                 await self._pace.turn()
                 lacks = (~found).tolist()

@@ -31,7 +31,7 @@ Direction = Literal["fetch", "publish"]
 DIRECTIONS: tuple[Direction, ...] = "fetch", "publish"
 
 _WARN_EVERY = 1.0
-_PUBLISHING = 4  # that ask and copy at once
+_SEARCHING, _FETCHING, _PUBLISHING = 16, 64, 4  # at once
 _MOST_CHORES = 1024
 _UNPROVEN = "the closing of the store"
 _T = TypeVar("_T")
@@ -74,6 +74,8 @@ class Tier:
         self.counts = Counter[str]()
         self.lanes = {direction: Lane() for direction in DIRECTIONS}
         self.slots = 0  # in each direction
+        self.searching = anyio.Semaphore(_SEARCHING, fast_acquire=True)
+        self.fetching = anyio.Semaphore(_FETCHING, fast_acquire=True)
         self.publishing = anyio.Semaphore(_PUBLISHING, fast_acquire=True)
         self.stopped = self.reads_cached = False
         self._build = build

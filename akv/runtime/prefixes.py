@@ -39,7 +39,6 @@ from akv.runtime.transfer import Result, Transfer
 from akv.ticket import Ticket
 
 _LAST_COPY = 5.0  # seconds that a halted job's copy gets to end. On a failed device it never does.
-_FETCHING = 64  # at once
 
 
 @dataclass
@@ -134,7 +133,6 @@ class Prefixes:
             self._threads[0],
             self._threads[1],
             self._pace,
-            anyio.Semaphore(_FETCHING, fast_acquire=True),
         )
         counts = self._ledger._tally.lookups
         self._lookups = Lookups(catalog, self._routes["fetch"], self._pace, counts)

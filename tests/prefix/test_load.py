@@ -92,11 +92,11 @@ async def test_a_store_that_hangs_turns_away_all_that_wait_after_one_timeout(
     lookups = asyncio.gather(*(runtime.lookup(other(number)) for number in range(40)))
     fetches = asyncio.gather(*(runtime.fetch(PROMPT, [n], timeout=None) for n in range(30, 40)))
     publishes = asyncio.gather(*(runtime.publish(other(number), OURS) for number in range(10)))
-    await until(lambda: store.waiting == {"has": 8, "read": 1})
+    await until(lambda: store.waiting == {"has": 16 + 4, "read": 1})
     clock.ahead += 601
     assert set(await lookups) == {0}
     assert {each.shortfall for each in await fetches + await publishes} == {"store_failed"}
-    assert (store.waiting, worker.leased) == ({"has": 8, "read": 1}, 0)
+    assert (store.waiting, worker.leased) == ({"has": 16 + 4, "read": 1}, 0)
     store.resume()
 
 
@@ -128,12 +128,12 @@ async def test_cancelled_lookups_do_not_pile_up_on_a_store_nor_cancel_their_equa
     store.stall("has")
     ahead = [asyncio.create_task(worker.runtime.lookup(other(n))) for n in range(20)]
     first, second = (asyncio.create_task(worker.runtime.lookup(PROMPT)) for _ in range(2))
-    await until(lambda: store.waiting["has"] == 4)
+    await until(lambda: store.waiting["has"] == 16)
     for task in *ahead, first:
         task.cancel()
     await asyncio.wait([*ahead, first])
     await asyncio.sleep(0.01)
-    assert store.waiting["has"] == 4
+    assert store.waiting["has"] == 16
     store.resume()
     assert await second == 40
 
@@ -224,3 +224,24 @@ async def test_many_calls_that_start_or_end_at_once_share_each_turn(start, store
         await asyncio.gather(lookups, draining)
     assert 0 < most["outcomes"] <= 48
     assert 0 < most["digests"] <= 128
+
+
+async def test_calls_that_wait_for_a_hung_store_keep_none_from_a_faster_one(
+    start, faulty, tmp_path
+):
+    low = faulty("low")
+    stores = [tmp_path / "top", akv.StoreSettings(low.url, timeout=600)]
+    runtime = (worker := await start(Kv(pages=128), stores=stores)).runtime
+    worker.kv.fill([0], 8)
+    await runtime.publish(hot := akv.Prompt(range(8)), [0])
+    await settled(worker)
+    low.stall("has")
+    low.stall("read")
+    cold = [akv.Prompt(range(8), salt=str(number)) for number in range(70)]
+    waiting = [asyncio.ensure_future(runtime.lookup(prompt)) for prompt in cold]
+    waiting += [runtime.fetch(prompt, [page]) for page, prompt in enumerate(cold, 2)]
+    await until(lambda: low.waiting["has"] and low.waiting["read"])
+    assert await runtime.lookup(hot) == (await runtime.fetch(hot, [1])).tokens == 8
+    assert not any(each.done() for each in waiting)
+    low.resume()
+    await asyncio.gather(*waiting)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -19,13 +20,16 @@ class _Prefix:
     request: Any
     prompt: akv.Prompt
     lookup: Future[int] | None = None
+    due: float = math.inf  # when a lookup that still waits its turn becomes a miss
     stored: int = 0  # leading tokens that a store has, or has been given
     limit: float = math.inf  # the least that a rank's fetch has brought
     fetching: int = 0
 
     @property
     def offer(self) -> int:
-        return int(min(self.lookup.result(), self.limit)) if self.lookup else 0
+        if self.lookup is None or self.lookup.cancelled():
+            return 0
+        return int(min(self.lookup.result(), self.limit))
 
 
 @dataclass
@@ -69,7 +73,11 @@ class Prefixes:
         most = len(prefix.prompt) - 1
         if most - have < self._step or prefix.request.skip_reading_prefix_cache:
             return 0
-        prefix.lookup = prefix.lookup or self._lookup.submit(prefix.prompt, tokens=most)
+        if prefix.lookup is None:
+            prefix.lookup = self._lookup.submit(prefix.prompt, tokens=most)
+            prefix.due = time.monotonic() + self._options.load_timeout
+        elif time.monotonic() > prefix.due:
+            prefix.lookup.cancel()  # unless it has been answered
         return prefix.offer if prefix.lookup.done() else None
 
     def fetch(self, request_id: str, blocks: Sequence[Sequence[int]], lacking: int) -> None:
