@@ -1,7 +1,6 @@
 """Leases: who may touch which pages."""
 
 import asyncio
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from akv.cache.guard import Guard
 from akv.cache.layout import Ints, Tables, has_repeats, present
 from akv.cache.loops import call_soon
 from akv.cache.space import Space
@@ -40,7 +40,7 @@ class Lender:
 
     def __init__(self, spaces: Sequence[Space]) -> None:
         self.spaces = spaces
-        self.lock = threading.RLock()
+        self.lock = Guard()
         self._leases: set[Lease] = set()
         self._pool: Callable[[bool], None] | None = None
         self._optional: dict[Lease, tuple[asyncio.AbstractEventLoop, Callable[[], None]]] = {}

@@ -125,9 +125,12 @@ class PagePool:
             PageError: A page is not allocated, or is listed twice. Nothing is freed then.
         """
         tables = self._tables(pages)
-        with self._lock:
+
+        def free() -> None:
             self._check_allocated(tables)
             self._exchange(tables, ())
+
+        self._lock.run(free)  # a finalizer may call this
 
     async def migrate(self, pages: Pages, domain: int) -> Any:
         """Copy a request's pages into `domain`, free the old ones, and return its new tables.

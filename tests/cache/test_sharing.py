@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import akv
+from akv.cache.free import FreePages
 from akv.cache.loops import FairLock
 from tests.support.caches import SCOPE
 from tests.support.workers import until
@@ -182,3 +183,25 @@ async def test_a_lock_passes_over_a_waiter_that_was_cancelled_as_its_turn_came()
     await second
     lock.release()
     assert not lock.locked()
+
+
+@pytest.mark.parametrize("during", ["lease", "release"])
+async def test_a_finalizer_may_free_pages_in_the_middle_of_a_change(monkeypatch, during):
+    pool = akv.PagePool(cache := fixed(8))
+    pages, lender, mark = await pool.allocate(4), cache._lender, FreePages.mark
+    pool.free(pages[:1])
+
+    def interrupted(*arguments, **named):
+        monkeypatch.setattr(FreePages, "mark", mark)
+        undo = mark(*arguments, **named)
+        pool.free(pages[1:])
+        return undo
+
+    if during == "lease":
+        monkeypatch.setattr(FreePages, "mark", interrupted)
+    lease = lender.lease((np.array(pages),), writes=False)
+    assert pool.free_pages == 4
+    if during == "release":
+        monkeypatch.setattr(FreePages, "mark", interrupted)
+    lender.release(lease)
+    assert pool.free_pages == 8
