@@ -460,7 +460,7 @@ async def test_an_idle_runtime_neither_polls_its_transport_nor_spins_its_loop(
         "akv_nixl.agent.Agent.check": "nixl",
         "akv.copy.sender.Sender.advance": "rounds",
         "akv.copy.receiver.Receiver.advance": "rounds",
-        "akv.protocol.core.Core.fire_timers": "loop",
+        "akv.protocol.core.Core.fire_timer": "loop",
         "akv.protocol.core.Core.advance": "loop",
     }.items():
         original = pkgutil.resolve_name(name)

@@ -176,8 +176,9 @@ async def test_a_receive_larger_than_the_budget_is_staged_or_refused(start, gate
     assert {write.staged for write in gate.writes} == {True}
 
     decode = await start(path="tcp", peer_quarantine_bytes=SLOT, staging_bytes=0)
-    send, receive = prefill.send(prefill.ticket()), decode.receive(prefill.ticket())
-    for transfer in send, receive:
+    receive = decode.receive(prefill.ticket())
+    await round_trip(decode, prefill)
+    for transfer in prefill.send(prefill.ticket(), claim_timeout=0), receive:
         await fails(akv.ConfigError, transfer, "6144 bytes exceed the receiver's quarantine budget")
 
 

@@ -30,7 +30,8 @@ class Stream(Transfer):
 
     It is a `Transfer`, with the same two ends. Once it has ended, `feed` and `finish` do nothing,
     so a prefill need not check between layers. Finish or cancel every stream: an open one keeps its
-    pages leased and its receivers waiting. One that is garbage-collected first is cancelled.
+    pages leased and its receivers waiting. One that is garbage-collected first is cancelled. One
+    that has been fed, and then left for ten minutes and for its `claim_timeout`, times out.
     """
 
     def __init__(

@@ -87,3 +87,11 @@ async def test_a_send_that_nobody_fits_says_why_and_is_worth_another_prefill(sta
     error = await failure_of(send)
     assert (type(error), error.retry) == (akv.IncompatiblePeerError, "prefill_again")
     assert "revision differs" in str(error)
+
+
+async def test_a_claim_of_a_receiver_that_has_just_died_takes_no_place(start, prefill, decode):
+    dead = await start(fence_timeout=0.05)
+    dead.receive(prefill.ticket())
+    await round_trip(dead, prefill)
+    prefill.runtime.confirm_dead(dead.runtime.endpoint)
+    assert await is_taken(decode, prefill.send(prefill.ticket()))

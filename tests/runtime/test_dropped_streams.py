@@ -1,9 +1,10 @@
-"""A stream that its caller has lost can never be finished, so it is cancelled."""
+"""A stream that its caller has lost can never be finished, so it is ended."""
 
 import asyncio
 import gc
 
 import akv
+from akv.protocol.sender import sends
 from tests.support.workers import fails, until
 
 PAGES = [0, 1, 2]
@@ -52,3 +53,18 @@ async def test_a_stream_that_is_kept_is_itself_given_to_its_callback(prefill):
     assert (verdict.transfer, verdict.ended) == (stream, False)
     stream.cancel()
     assert await freed.get() is stream
+
+
+async def test_one_that_is_kept_and_forgotten_times_out_from_its_last_feed(prefill, monkeypatch):
+    monkeypatch.setattr(sends, "_IDLE_STREAM", 20)
+    loop, ahead = asyncio.get_running_loop(), 0
+    monkeypatch.setattr(loop, "time", lambda now=loop.time: now() + ahead)
+    fed, queued = (prefill.runtime.stream(prefill.ticket(key), claim_timeout=1) for key in "ab")
+    for layer in range(2):
+        fed.feed(PAGES, layers=[layer])
+        ahead += 15
+        await asyncio.sleep(0.02)
+    assert (fed.done(), prefill.leased) == (False, 3)
+    ahead += 15
+    await fails(akv.TransferTimeoutError, fed, "neither fed nor finished for 20 s")
+    assert (queued.done(), prefill.leased) == (False, 0)

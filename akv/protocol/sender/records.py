@@ -38,6 +38,8 @@ class Send(Request):
         self.claim_timeout = claim_timeout
         self.claims: dict[Claim, None] = {}
         self.expiry: int | None = None
+        self.fed_at = 0.0
+        self.idle_timer: int | None = None
         self.failure: Failure | None = None
         self.peer: str | None = None
 

@@ -29,6 +29,7 @@ from akv.protocol.states import ClaimState
 from akv.ticket import Ticket, TicketId, endpoints_of, id_of
 
 _KEPT_DECLINES = 64  # for one send that has not started
+_IDLE_STREAM = 600.0  # seconds
 _DECLINED = Failure.of(DeclinedError, "the receiver declined it")
 _DRAINING = Failure.of(ClosedError, "the sender is draining, and has no such send")
 _NO_SEAT = Failure.of(
@@ -86,7 +87,8 @@ class Sends:
             send.deadline = self._context.after(timeout, lambda: self.end(send, failure))
         for claim in self._early.pop(ticket_id, {}):
             self._unmatched -= 1
-            self._seat(send, claim)
+            if claim.inbox.session.live:  # or its end has only been deferred
+                self._seat(send, claim)
         for refusal in self._declined.pop(ticket_id, ()):
             self._decline(send, refusal)
         self._review(send)
@@ -98,7 +100,9 @@ class Sends:
         send.ready.update((layer, max(send.ready[layer], tokens)) for layer in layers)
         if tables is not send.tables:
             send.tables, send.runs = tables, None
-        send.aux = aux
+        send.aux, send.fed_at = aux, self._context.now
+        if aux is None and send.idle_timer is None:
+            self._check_idle(send)
         for claim in send.claims:
             if claim.takes:
                 self.offers.owe(claim)
@@ -147,6 +151,7 @@ class Sends:
         del self._open[ticket_id]
         self._context.timers.cancel(send.deadline)
         self._context.timers.cancel(send.expiry)
+        self._context.timers.cancel(send.idle_timer)
         self._ended[ticket_id] = (
             _USED_UP
             if outcome is None
@@ -167,6 +172,17 @@ class Sends:
 
         self._draining = True
         self._context.defer(refuse, list(self._early))
+
+    def _check_idle(self, send: Send) -> None:
+        """End a stream that its caller has forgotten, which would keep its pages for good."""
+        patience = max(_IDLE_STREAM, send.claim_timeout)
+        if send.aux is not None:
+            return
+        if self._context.now < (due := send.fed_at + patience):
+            send.idle_timer = self._context.timers.start(due, partial(self._check_idle, send))
+        else:
+            cause = f"its stream was neither fed nor finished for {patience:g} s"
+            self.end(send, Failure.of(TransferTimeoutError, cause))
 
     def _vet(self, claim: Claim) -> Failure | None:
         profile, settings = self._context.profile, self._context.settings
