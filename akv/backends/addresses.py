@@ -9,29 +9,50 @@ from typing import Any
 
 Addresses = list[tuple[socket.AddressFamily, Any]]
 
+_PATIENCE = 1.0  # seconds, with a name whose last answer is known
+_REMEMBERED = 16384
+_last_answers: dict[str, Addresses] = {}
+
 
 async def resolve(host: str, port: int) -> Addresses:
     """Return the host's addresses, IPv4 first, so that both ends of a connection pick the same.
+
+    If a name's lookup fails or stalls, its last answer stands. A connection that drops can then be
+    made again while the name server is down.
 
     Raises:
         OSError: It has none, or there was no descriptor or thread with which to ask.
         UnicodeError: No name can be spelt like this.
     """
-
-    def look_up(flags: int) -> Addresses:
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=flags)
-        distinct = dict.fromkeys((entry[0], entry[4]) for entry in found)
-        return sorted(distinct, key=lambda entry: entry[0])
-
     with suppress(socket.gaierror):
-        return look_up(socket.AI_NUMERICHOST)
+        return _look_up(host, port, socket.AI_NUMERICHOST)
+    if (last := _last_answers.get(host)) is None:
+        found = await _ask(host)
+    else:
+        try:
+            found = await asyncio.wait_for(_ask(host), _PATIENCE)
+        except OSError:
+            found = last
+    return [(family, (address[0], port, *address[2:])) for family, address in found]
 
+
+def _look_up(host: str, port: int, flags: int) -> Addresses:
+    found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=flags)
+    distinct = dict.fromkeys((entry[0], entry[4]) for entry in found)
+    return sorted(distinct, key=lambda entry: entry[0])
+
+
+async def _ask(host: str) -> Addresses:
     answer = Future[Addresses]()
 
     def ask() -> None:
         if answer.set_running_or_notify_cancel():
             try:
-                answer.set_result(look_up(0))
+                found = _look_up(host, 0, 0)
+                if len(_last_answers) >= _REMEMBERED:
+                    _last_answers.clear()
+                _last_answers[host] = found
+                answer.set_result(found)
             except Exception as error:
                 answer.set_exception(error)
 
