@@ -1,5 +1,6 @@
 """`akv keygen`: making a secret key, changing it in three steps, and showing its public half."""
 
+from pathlib import Path
 from typing import Literal
 
 from akv.cli.terminal import print_json, progress
@@ -9,10 +10,11 @@ from akv.runtime.keys import Key, Keys, generate, rewrite
 
 Step = Literal["create", "public", "add", "promote", "retire"]
 
+_PROMOTED = "# The first key is the new one."
 _DONE = {
     "create": "Wrote the secret key to {path!r}. Its public key:",
     "add": "Added a key to {path!r}. Once every worker has the file, --promote it. Public keys:",
-    "promote": "Put the last key of {path!r} first. Once every worker has the file, --retire the "
+    "promote": "The new key is now first in {path!r}. Once every worker has the file, --retire the "
     "old one. Public keys:",
     "retire": "Kept only the first key of {path!r}. Its public key:",
 }
@@ -23,7 +25,10 @@ def run(path: str, step: Step, *, as_json: bool) -> int:
         if step == "create":
             generate(path)
         keys = Keys(path, Registry()).own
-        if step not in ("create", "public"):
+        if step == "promote":
+            if _PROMOTED.encode() not in Path(path).read_bytes():  # a job may be run twice
+                rewrite(path, keys := _after(step, keys, path), f"{_PROMOTED}\n")
+        elif step in ("add", "retire"):
             rewrite(path, keys := _after(step, keys, path))
     except FileExistsError:
         raise ConfigError(

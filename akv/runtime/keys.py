@@ -1,7 +1,7 @@
 """CURVE keys: their files, and whom a runtime accepts.
 
-A key file has a key on each line. A runtime uses the first secret key of its own file, and accepts
-them all from peers that share it, so that a fleet can pass from one key to the next.
+A key file has a key on each line, and `#` starts a comment. A runtime uses the first secret key of
+its own file, and accepts them all from peers that share it, so that a fleet can change its key.
 """
 
 import copy
@@ -55,13 +55,13 @@ def generate(path: str | os.PathLike[str]) -> None:
         file.write(_text_of([Key.new()]))
 
 
-def rewrite(path: str | os.PathLike[str], keys: Sequence[Key]) -> None:
+def rewrite(path: str | os.PathLike[str], keys: Sequence[Key], comment: str = "") -> None:
     """Replace a file of secret keys in one step. It keeps its owner and its permissions."""
     target = Path(path).resolve()
     status = target.stat()
     with tempfile.TemporaryDirectory(dir=target.parent) as private:
         with (draft := Path(private, "key")).open("w") as file:
-            file.write(_text_of(keys))
+            file.write(_text_of(keys) + comment)
             file.flush()
             os.fsync(file.fileno())
         os.chown(draft, status.st_uid, status.st_gid)
@@ -166,7 +166,7 @@ def _read(path: Path, *, secret: bool) -> list[Key]:
         raise ConfigError(f"cannot read the key file: {error}") from None
     if len(text) > _LONGEST_FILE:
         raise ConfigError(f"the key file {str(path)!r} is over {_LONGEST_FILE} characters long")
-    words = text.split()
+    words = re.sub("#.*", "", text).split()
     keys = [key for word in words if (key := Key.parse(word))]
     if not keys or len(keys) < len(words):
         found = "something else"
