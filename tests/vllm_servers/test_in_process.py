@@ -1,5 +1,6 @@
 """What the CPU build cannot serve in reasonable time, against vLLM's own classes."""
 
+from concurrent.futures import Future
 from types import SimpleNamespace
 
 import pytest
@@ -14,8 +15,8 @@ from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.request import Request
 
 import akv
-from akv.integrations.vllm import layout, scope
-from akv.integrations.vllm.options import options_of
+from akv.integrations.vllm import layout, prefixes, scope
+from akv.integrations.vllm.options import Options, options_of
 from tests.vllm_servers.servers import MODEL
 
 pytestmark = pytest.mark.timeout(600)
@@ -225,3 +226,20 @@ def test_options():
         "the argument config",
     ):
         assert words in str(raised.value)
+
+
+def test_a_lookup_that_still_waits_at_the_load_timeout_is_a_miss(monkeypatch):
+    now, waiting = 0.0, Future()
+    monkeypatch.setattr(prefixes, "time", SimpleNamespace(monotonic=lambda: now))
+    stores = prefixes.Prefixes(
+        SimpleNamespace(parallel_config=SimpleNamespace(world_size=1)),
+        SimpleNamespace(kv_cache_config=caches_of(attention(specs.FullAttentionSpec, 1))),
+        Options({}, load_timeout=30),
+        SimpleNamespace(submit=lambda *_, **__: waiting),
+        order=None,
+    )
+    stores.arrive(request())
+    offers = []
+    for now in 0, 29, 31, 32:  # noqa: B007 (the clock reads it)
+        offers.append(stores.offer("r", have=0))
+    assert (offers, waiting.cancelled()) == ([None, None, 0, 0], True)
