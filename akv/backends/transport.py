@@ -65,8 +65,8 @@ class TransportSpec:
 class SignalSocket(Protocol):
     """A connection's stream socket. The runtime has connected it to the right peer, and closes it.
 
-    What the writer sends on it is the transport's business. The other direction is the runtime's.
-    These calls never block or raise.
+    What the writer sends on it is the transport's business. The other direction is the runtime's,
+    once the probe is done. These calls never block or raise.
     """
 
     @property

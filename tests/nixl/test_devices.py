@@ -44,8 +44,10 @@ PLACES = [
     ("10.2.0.1", None, "10.2.0.1"),
     ("10.4.0.1", None, "10.4.0.1"),
     ("10.5.0.1", None, "10.5.0.1"),
-    ("10.6.0.1", None, "10.2.0.1"),  # no packet leaves by a dummy device
-    ("10.7.0.1", None, "10.1.0.1"),
+    ("10.6.0.1", None, "127.0.0.1"),  # no link has these, and no peer has shown the way yet
+    ("10.7.0.1", None, "127.0.0.1"),
+    ("0.0.0.0", "10.7.0.1", "127.0.0.1"),
+    ("0.0.0.0", "10.7.0.9", "10.1.0.1"),
     ("10.1.0.1", "public", "10.1.0.1"),
     ("fd01::1", None, "fd01::1"),
     ("fd03::1", None, "fd03::1"),
@@ -126,6 +128,15 @@ async def test_those_of_ucx_conf_are_kept_too_but_never_on_loopback(host, tmp_pa
     await host.call("setenv", UCX_CONFIG_DIR=str(tmp_path))
     assert await host.call("open", host="10.1.0.1") == {"10.2.0.1", "10.5.0.1"}
     assert await host.call("open", host="127.0.0.1") == {"127.0.0.1"}
+
+
+async def test_a_sys_of_another_namespace_says_nothing_about_our_interfaces(host):
+    # There, eth0 is a dummy device that is down, eth1 is a bridge, and br0 is missing.
+    await host.call("borrow_sysfs", lines=["link add eth0 type ifb", "link add eth1 type bridge"])
+    assert await host.call("open", host="10.1.0.1") == {"10.1.0.1"}
+    config = "NET_DEVICES=^eth0,only6"
+    assert await host.call("open", host="10.1.0.1", engine_config=config) == {"10.2.0.1"}
+    assert "br0, which is not in /sys/class/net" in await host.call("open", host="10.4.0.1")
 
 
 async def test_only_a_change_to_its_own_link_makes_an_agent_outdated(host):

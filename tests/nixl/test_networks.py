@@ -5,44 +5,56 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from tests.support.hosts import addresses, dead_end, own_host
-from tests.support.remote import remote
+from tests.support.hosts import Neighbour, addresses, dead_end, own_host
+from tests.support.remote import child_serving
 
 pytestmark = pytest.mark.host_only
 
 SHAPE = {"pages": 16, "page_tokens": 16, "heads": 2, "dim": 16}
 FOUR, SIX = ["10.77.0.{}/24"], ["fd77::{}/64"]
+OPEN = {"insecure": True, "peers": ["10.0.0.0/8", "fd00::/8", "127.0.0.0/8"]}
 
 
 @pytest.fixture
 async def pair():
-    async def pair(networks, listens, more=(), **options):
-        """In `networks`, `listens` and `more`, {} stands for the host's number."""
-        hosts = [await stack.enter_async_context(own_host()) for _ in listens]
-        wire = f"link add name eth0 type veth peer name eth0 netns {hosts[1].pid}"
-        await hosts[0].call("ip", lines=[wire])
+    async def pair(more=(), **wires):
+        """In `more` and in each wire's networks, {0} is the host's number and {1} the other's."""
+        hosts = [await stack.enter_async_context(own_host()) for _ in range(2)]
+        lines = [
+            f"link add {each} type veth peer name {each} netns {hosts[1].pid}" for each in wires
+        ]
+        await hosts[0].call("ip", lines=lines)
         for number, host in enumerate(hosts, 1):
             lines = [
-                *addresses("eth0", *networks),
+                *(line for name, networks in wires.items() for line in addresses(name, *networks)),
                 *dead_end("admin0", "10.88.{}.1/24", "fd88:{}::1/64"),
                 "route add default via 10.88.{}.254",
                 "route add default via fd88:{}::254",
                 *more,
             ]
-            await host.call("ip", lines=[line.format(number) for line in lines])
-        await asyncio.gather(*map(start, hosts, (1, 2), listens, [options] * 2))
+            await host.call("ip", lines=[line.format(number, 3 - number) for line in lines])
+        for host in hosts:
+            await host.call("settle", admin0="up", **dict.fromkeys(wires, "up"))
         return hosts
-
-    async def start(host, number, listen, options):
-        await host.call("settle", eth0="up", admin0="up")
-        listen = f"tcp://{listen.format(number)}:5600"
-        peers = ["10.0.0.0/8", "fd00::/8"]
-        host.endpoint, _ = await host.call(
-            "start", shape=SHAPE, path="tcp", listen=listen, insecure=True, peers=peers, **options
-        )
 
     async with AsyncExitStack() as stack:
         yield pair
+
+
+async def start(hosts, *listens, **options):
+    """Replace each host's runtime. A new process would take far longer."""
+
+    async def restart(host, listen):
+        await host.call("stop")
+        host.endpoint, _ = await host.call(
+            "start", shape=SHAPE, path="tcp", listen=f"tcp://{listen}:5600", **OPEN, **options
+        )
+
+    await asyncio.gather(*(restart(*each) for each in zip(hosts, listens, strict=True)))
+
+
+async def listening(hosts):
+    return [await host.call("listening") for host in hosts]
 
 
 async def hand_over(sender, receiver):
@@ -52,48 +64,57 @@ async def hand_over(sender, receiver):
     return await receiver.call("received")
 
 
-@pytest.mark.parametrize(
-    ("networks", "listen", "expected"),
-    [
-        pytest.param(["fd7{}::1/64", *FOUR], "10.77.0.{}", "10.77.0.{}", id="IPv6 does not route"),
-        pytest.param(["10.7.{}.1/24", *SIX], "[fd77::{}]", "fd77::{}", id="IPv4 does not route"),
-    ],
-)
-async def test_bytes_move_where_listen_says_and_nothing_listens_elsewhere(
-    pair, networks, listen, expected
-):
-    hosts = await pair(networks, [listen] * 2)
+async def test_bytes_move_where_listen_says_and_nothing_listens_elsewhere(pair):
+    """On each wire, one IP version does not route."""
+    hosts = await pair(eth0=["fd7{}::1/64", *FOUR], eth1=["10.7.{}.1/24", *SIX])
+    for listens in ("10.77.0.1", "10.77.0.2"), ("[fd77::1]", "[fd77::2]"):
+        await start(hosts, *listens)
+        assert await hand_over(*hosts)
+        assert await listening(hosts) == [{each.strip("[]")} for each in listens]
+
+
+async def test_an_address_on_loopback_or_of_another_ip_version_uses_the_way_to_the_peer(pair):
+    more = [
+        "address add 10.99.0.{}/32 dev lo",
+        "route add 10.99.0.{1} via 10.77.0.{1} src 10.99.0.{0} table 7",
+        "rule add table 7",
+    ]
+    hosts = await pair(more, eth0=FOUR + SIX)
+    await start(hosts, "10.99.0.1", "10.99.0.2")
     assert await hand_over(*hosts)
-    for number, host in enumerate(hosts, 1):
-        assert await host.call("listening") == {expected.format(number)}
+    assert await listening(hosts) == [{f"10.99.0.{n}", f"10.77.0.{n}", "127.0.0.1"} for n in (1, 2)]
 
-
-async def test_an_address_on_loopback_that_is_routed_to_the_host_works(pair):
-    more = ["address add 10.99.0.{}/32 dev lo", "route add 10.99.0.0/24 dev eth0"]
-    assert await hand_over(*await pair(FOUR, ["10.99.0.{}"] * 2, more))
-
-
-async def test_peers_that_listen_on_different_ip_versions_write_to_each_other(pair):
-    four, six = await pair(FOUR + SIX, ["10.77.0.{}", "[fd77::{}]"])
+    four, six = hosts
+    await start(hosts, "10.77.0.1", "[fd77::2]")
     assert await hand_over(four, six)
     assert await six.call("listening") == {"fd77::2"}
     assert await hand_over(six, four)
 
 
-async def test_peers_that_ucx_cannot_join_are_told_both_addresses(pair):
-    options = {"transport_options": {"engine_config": "TLS=tcp,NET_DEVICES=admin0"}}
-    hosts = await pair(FOUR, ["10.77.0.{}"] * 2, ["route del default"], **options)
-    error = await hosts[1].call("refusal", source=hosts[0].endpoint)
-    assert "TCP on 10.88.1.1 and no RDMA here, and TCP on 10.88.2.1 and no RDMA at" in error
+async def test_a_node_and_a_pod_behind_another_of_its_interfaces_write_to_each_other(pair):
+    node, pod = hosts = await pair(pods=["10.244.0.{}/24"])
+    await node.call("ip", lines=dead_end("eth0", "10.77.0.1/24"))
+    await node.call("settle", eth0="up")
+    await pod.call("ip", lines=["route replace default via 10.244.0.1"])
+    await start(hosts, "10.77.0.1", "10.244.0.2")
+    assert await node.call("listening") == {"10.77.0.1"}
+    for sender, receiver in (pod, node), (node, pod):
+        assert await hand_over(sender, receiver)
+        assert await listening(hosts) == [{"10.77.0.1", "10.244.0.1"}, {"10.244.0.2"}]
+
+    options = {"transport_options": {"engine_config": "TLS=tcp,NET_DEVICES=^pods"}}
+    await start([node], "10.77.0.1", **options)
+    error = await pod.call("refusal", source=node.endpoint)
+    assert "TCP on 10.77.0.1 and no RDMA here, and TCP on 10.244.0.2 and no RDMA at" in error
+    assert await node.call("listening") == {"10.77.0.1"}
 
 
-async def test_a_sender_that_listens_on_a_link_writes_to_a_receiver_on_its_loopback():
-    async with own_host() as sender:
-        await sender.call("ip", lines=dead_end("eth0", "10.77.0.1/24"))
-        await sender.call("settle", eth0="up")
-        options = {"insecure": True, "peers": ["10.77.0.0/24", "127.0.0.0/8"]}
-        sender.endpoint, _ = await sender.call(
-            "start", shape=SHAPE, path="tcp", listen="tcp://10.77.0.1:5600", **options
-        )
-        async with remote("tcp", SHAPE, network=sender.pid, **options) as receiver:
-            assert await hand_over(sender, receiver)
+async def test_workers_on_different_interfaces_of_one_host_write_to_each_other():
+    async with own_host() as one, child_serving(Neighbour, network=one.pid) as other:
+        lines = [*dead_end("eth0", "10.77.0.1/24"), *dead_end("eth1", "10.78.0.1/24")]
+        await one.call("ip", lines=lines)
+        await one.call("settle", eth0="up", eth1="up")
+        for listen in "10.78.0.1", "127.0.0.1":
+            await start([one, other], "10.77.0.1", listen)
+            assert await hand_over(one, other)
+            assert await hand_over(other, one)

@@ -20,6 +20,7 @@ from tests.support.workers import until
 preload(__name__)
 
 _NEW_NETWORK_AND_MOUNTS, _ALL_PRIVATE, _BIND = 0x40020000, 0x44000, 0x1000
+_NEW_NETWORK, _OUR_NETWORK = 0x40000000, "/proc/thread-self/ns/net"
 _libc = ctypes.CDLL(None)
 
 
@@ -28,13 +29,21 @@ def _run(*command, lines=()):
     return subprocess.run(command, input=text, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-class Host(Remote):
+class Neighbour(Remote):
+    """A worker that may be stopped before it has started."""
+
+    def __init__(self):
+        super().__init__()
+        self._exits = AsyncExitStack()
+
+
+class Host(Neighbour):
     """What runs in the child."""
 
     _inlet = None
 
     async def isolate(self, folder):
-        self._exits, self._folder, self._files = AsyncExitStack(), folder, {}
+        self._folder, self._files = folder, {}
         if _libc.unshare(_NEW_NETWORK_AND_MOUNTS):
             return False
         assert not _libc.mount(None, b"/", None, _ALL_PRIVATE, None)
@@ -50,6 +59,15 @@ class Host(Remote):
             file.touch()  # noqa: ASYNC240
             assert not _libc.mount(bytes(file), path.encode(), None, _BIND, None)
         self._files[path].write_text(f"{text}\n")
+
+    async def borrow_sysfs(self, lines):
+        """Show this host the /sys of another network namespace, which those commands fill."""
+        own = os.open(_OUR_NETWORK, os.O_RDONLY)
+        assert not _libc.unshare(_NEW_NETWORK)
+        os.open(_OUR_NETWORK, os.O_RDONLY)  # or it would end when we leave it
+        await self.ip(lines)
+        assert not _libc.mount(b"sysfs", b"/sys", b"sysfs", 0, None)
+        assert not _libc.setns(own, _NEW_NETWORK)
 
     async def ip(self, lines):
         _run("ip", "-batch", "-", lines=lines)

@@ -1,5 +1,6 @@
 """One NIXL agent and its registrations."""
 
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -39,19 +40,25 @@ class Card(msgspec.Struct, frozen=True, array_like=True):
 
 
 _HOST = Place("cpu", 0)
+_STAND_INS = "127.0.0.1", "::1"  # where an agent with no link may listen
 
 
 class Agent:
     """Every method blocks, and one thread at a time may call them."""
 
     def __init__(self, name: str, spec: TransportSpec, backend: Backend) -> None:
-        self._name, self._spec, self._backend = name, spec, backend
+        self._name, self._spec, self.backend = name, spec, backend
         self._place = Place(spec.memory, spec.device)
         self._agent: Any = None
         self._survivor: Callable[[], object] = lambda: None
         self._handles: set[int] = set()
         self._listeners = Listeners()
         self._may_be_copying = False
+        self._siblings = itertools.count()
+
+    def sibling(self, backend: Backend) -> "Agent":
+        """Return another of this runtime's agents, for a detour. It is not created yet."""
+        return Agent(f"{self._name}-{next(self._siblings)}", self._spec, backend)
 
     def create(self, regions: list[Region]) -> Card:
         try:
@@ -67,22 +74,22 @@ class Agent:
         config = self._nixl.nixlAgentConfig()
         config.useProgThread = config.useListenThread = False
 
-        def start_ucx() -> bytes:
+        def start_ucx() -> tuple[bytes, Sequence[str]]:
             self._agent = self._nixl.nixlAgent(self._name, config)
             self._survivor = weakref.ref(self._agent)
-            self._backend.create(self._agent)
-            return bytes(self._agent.getLocalMD())
+            self.backend.create(self._agent)
+            return bytes(self._agent.getLocalMD()), self.backend.listens_on or _STAND_INS
 
         self._listeners.open(start_ucx)
         for place, memory in (self._place, regions), (_HOST, [(_PROBE.ctypes.data, len(_PROBE))]):
             if entries := [(address, length, place.device, "") for address, length in memory]:
                 self._agent.registerMem(self._nixl.nixlRegDList(self._segment(place), entries))
         metadata = self._agent.getLocalMD()
-        return Card(self._name, metadata, self._place, _PROBE.ctypes.data, self._backend.reach)
+        return Card(self._name, metadata, self._place, _PROBE.ctypes.data, self.backend.reach)
 
     def outdated(self) -> bool:
-        deaf = self._listeners.prune() < len(self._backend.listens_on)
-        return deaf or self._backend.outdated()
+        deaf = self._listeners.prune() < len(self.backend.listens_on)
+        return deaf or self.backend.outdated()
 
     def progress(self) -> None:
         self._may_be_copying = True  # a target cannot see which of its writes UCX has finished
@@ -92,7 +99,7 @@ class Agent:
         try:
             self._agent.loadRemoteMD(card.agent)
         except self._nixl.nixlBackendError as error:
-            raise ConnectionError(f"{error}: {self._backend.explain(card.reach)}") from error
+            raise ConnectionError(f"{error}: {self.backend.explain(card.reach)}") from error
 
     def unload(self, card: Card) -> None:
         self._agent.invalidateRemoteMD(card.name)

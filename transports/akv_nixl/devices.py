@@ -2,39 +2,40 @@
 
 import re
 import socket
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from ipaddress import IPv4Address
+from typing import NamedTuple
 
 import msgspec
 
 from akv.backends import TransportSpec
-from akv_nixl.network import (
-    Address,
-    Interface,
-    Port,
-    Route,
-    interfaces,
-    parse_address,
-    rdma_ports,
-    routes,
-)
+from akv_nixl.netlink import Route, routes
+from akv_nixl.network import Address, Interface, Port, interfaces, parse_address, rdma_ports
 
 _MOST_DEVICES = 64  # UCX aborts the process if it is given more
 _LOOPBACK = IPv4Address("127.0.0.1")
 
 
-class Reach(msgspec.Struct, frozen=True, array_like=True):
-    """Where an agent's TCP listens, and whether it has RDMA too."""
+class Way(NamedTuple):
+    """An agent has one TCP address on each of its interfaces, so one IP version."""
 
-    addresses: tuple[str, ...] = ()
-    rdma: bool = False
+    interface: str
+    version: int
+
+
+class Reach(msgspec.Struct, frozen=True, array_like=True):
+    """Where an agent's TCP listens, whether it has RDMA too, and its runtime's own address."""
+
+    addresses: tuple[str, ...]
+    rdma: bool
+    home: str
 
     @property
-    def networks(self) -> set[tuple[int, bool]]:
-        """Each address's IP version and whether it is loopback. UCX joins only those alike."""
-        return {(each.version, each.is_loopback) for each in map(parse_address, self.addresses)}
+    def targets(self) -> list[Address]:
+        """The addresses toward which a peer chooses its interface."""
+        return [parse_address(each) for each in self.addresses or [self.home]]
 
     def __str__(self) -> str:
         tcp = f"TCP on {', '.join(self.addresses)}" if self.addresses else "no TCP link that is up"
@@ -57,9 +58,9 @@ class Devices:
     ports: list[Port]
 
     @property
-    def reach(self) -> Reach:
-        addresses = (link.usable[self.version or min(link.usable)] for link in self.links)
-        return Reach(tuple(map(str, addresses)), bool(self.ports))
+    def addresses(self) -> dict[Way, Address]:
+        ways = (Way(link.name, self.version or min(link.usable)) for link in self.links)
+        return {way: link.usable[way.version] for way, link in zip(ways, self.links, strict=True)}
 
     def improve_on(self, earlier: "Devices") -> bool:
         """An agent keeps the devices and addresses that it started with, for as long as it lives.
@@ -71,7 +72,7 @@ class Devices:
 
     def _signs(self) -> object:
         # The count shows a link that was down only while UCX looked.
-        return self.reach, [(link.name, link.carrier_changes) for link in self.links]
+        return self.addresses, [link.carrier_changes for link in self.links]
 
 
 class Home:
@@ -106,29 +107,31 @@ class Home:
         self._settled = True
 
     def interfaces(self, known: dict[str, Interface]) -> list[Interface]:
+        """An address on `lo` or on a dummy device has none, since each peer may have another."""
         address = self.address
         if address.is_loopback:
             return [known["lo"]] if "lo" in known else []
         holders = [each for each in known.values() if address in each.addresses]
-        if links := [each for each in holders if each.is_link]:
-            return links
-        if holders or self._spec.host in ("0.0.0.0", "::"):
-            return self._way_out(known) or holders
-        return []  # its link has gone, and the address with it
+        if not holders and self._spec.host in ("0.0.0.0", "::"):
+            return self._way_out(known)
+        return [each for each in holders if each.is_link]
 
     def _way_out(self, known: dict[str, Interface]) -> list[Interface]:
-        """Find the link of an address that no link has: one behind NAT, or on a dummy device."""
+        """Find the link of an address that is behind NAT, or is not known yet."""
 
         def rank(route: Route) -> tuple[int, ...]:
             fit = route.destination.prefixlen if self.address in route.destination else -1
-            return fit, route.has_gateway, not known[route.interface].is_bridge, -route.metric
+            return fit, route.has_gateway, not links[route.interface].is_bridge, -route.metric
 
         for version in self.versions:
             links = {
-                name for name, each in known.items() if each.is_link and version in each.usable
+                each.number: each
+                for each in known.values()
+                if each.is_link and version in each.usable
             }
-            if found := [route for route in routes(version) if route.interface in links]:
-                return [known[max(found, key=rank).interface]]
+            main = (route for route in routes(version) if route.in_main_table)
+            if found := [route for route in main if route.interface in links]:
+                return [links[max(found, key=rank).interface]]
         return []
 
 
@@ -152,12 +155,8 @@ def choose(home: Home, setting: str, versions: Iterable[int], *, rdma: bool) -> 
         versions: The IP versions that may be used, the best first.
         rdma: Whether the agent may use RDMA.
     """
-    known, listed = interfaces(home.address), listed_in(setting)
-    named = setting != "all" and not setting.startswith("^")
-
-    def allowed(name: str) -> bool:
-        return named == (name in listed or name.partition(":")[0] in listed)
-
+    known, named = interfaces(home.address), _is_list(setting)
+    allowed = allowed_by(setting)
     ports = [port for port in rdma_ports(known) if allowed(port.name)] if rdma else []
     chosen = [each for each in known.values() if allowed(each.name)]
     if not named:
@@ -165,17 +164,32 @@ def choose(home: Home, setting: str, versions: Iterable[int], *, rdma: bool) -> 
         others = [each for each in chosen if each.is_link and each.usable and not each.is_bridge]
         chosen = [each for each in own if allowed(each.name)] or (others if own else [])
     running = [each for each in chosen if each.running]
-    links = [each for each in running if each.usable]
+    links = [each for each in running if each.usable and each.in_sysfs]
     if running and not links and not ports:
-        raise ValueError(
-            f"NIXL cannot use {running[0].name}, which has only link-local or alias addresses: "
-            'give it an address of its own, or pass transport="tcp" on every worker'
+        problem = (
+            "is not in /sys/class/net: mount a sysfs of this network namespace on /sys"
+            if running[0].usable
+            else "has only link-local or alias addresses: give it an address of its own"
         )
-    # Loopback stands in for a link that is down, since UCX does not start with no device.
+        raise ValueError(
+            f"NIXL cannot use {running[0].name}, which {problem}, or pass "
+            'transport="tcp" on every worker'
+        )
+    # Loopback stands in when there is no link, since UCX does not start with no device.
     tcp = [each.name for each in links] or ["lo"]
-    names = listed if named else [*tcp, *(port.name for port in ports)][:_MOST_DEVICES]
+    names = listed_in(setting) if named else [*tcp, *(port.name for port in ports)][:_MOST_DEVICES]
     common = (each for each in versions if all(each in link.usable for link in links))
     return Devices(names, links, next(common, None) if links else None, ports)
+
+
+def allowed_by(setting: str) -> Callable[[str], bool]:
+    """Return a test of whether a value of `NET_DEVICES` lets an agent have a device."""
+    listed, named = listed_in(setting), _is_list(setting)
+    return lambda name: named == (name in listed or name.partition(":")[0] in listed)
+
+
+def _is_list(setting: str) -> bool:
+    return setting != "all" and not setting.startswith("^")
 
 
 def listed_in(setting: str) -> list[str]:

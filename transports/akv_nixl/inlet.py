@@ -1,45 +1,73 @@
-"""Receiving: one agent, whose destruction revokes every connection to it."""
+"""Receiving: an agent for each way to the senders, whose destruction revokes every connection."""
 
+import zlib
+from collections.abc import Callable
 from contextlib import suppress
 
 import msgspec
 
 from akv.backends import Locate, Region, SignalSocket
 from akv_nixl.agent import Agent
-from akv_nixl.polling import BUSY, Pace
+from akv_nixl.devices import Reach, Way
+from akv_nixl.polling import ASK, BUSY, Pace
 
 
 class NixlInlet:
+    """It offers one agent, and opens another when its route to a sender leaves by another way."""
+
     def __init__(self, agent: Agent, regions: list[Region]) -> None:
         self.metadata = msgspec.msgpack.encode(agent.create(regions))
-        self._agent = agent
+        self._agent, self._regions = agent, regions
+        self._agents = [agent]
+        self._detours: dict[Way | None, bytes] = {}  # the answers that name the others
         self._busy: set[NixlReader] = set()  # those whose writers have a write under way
         self._pace = Pace()
 
     def accept(self, socket: SignalSocket) -> "NixlReader":
-        return NixlReader(socket, self._busy, self._pace)
+        return NixlReader(socket, self._busy, self._pace, self._answer)
 
     def progress(self) -> float:
         if self._busy:
-            with suppress(Exception):  # a broken connection is its writer's to report
-                self._agent.progress()
+            for agent in self._agents:
+                with suppress(Exception):  # a broken connection is its writer's to report
+                    agent.progress()
         return self._pace.pause(busy=bool(self._busy))
 
     def outdated(self) -> bool:
-        return self._agent.outdated()
+        return any(agent.outdated() for agent in self._agents)
 
     def close(self) -> None:
-        self._agent.destroy()
+        for agent in self._agents:
+            agent.destroy()
+
+    def _answer(self, theirs: Reach) -> bytes:
+        if (backend := self._agent.backend.detour(theirs)) is None:
+            return b""
+        if backend.way not in self._detours:
+            agent = self._agent.sibling(backend)
+            card = agent.create(self._regions)
+            self._agents.append(agent)
+            self._detours[backend.way] = zlib.compress(msgspec.msgpack.encode(card))
+        return self._detours[backend.way]
 
 
 class NixlReader:
     """NIXL does not show its target a write, so all that this knows is what the writer says."""
 
-    def __init__(self, socket: SignalSocket, busy: set["NixlReader"], pace: Pace) -> None:
-        self._socket, self._busy, self._pace = socket, busy, pace
+    def __init__(
+        self,
+        socket: SignalSocket,
+        busy: set["NixlReader"],
+        pace: Pace,
+        answer: Callable[[Reach], bytes],
+    ) -> None:
+        self._socket, self._busy, self._pace, self._answer = socket, busy, pace, answer
 
     def poll(self, locate: Locate) -> list[bytes]:
-        if frames := self._socket.receive():
+        frames = self._socket.receive()
+        if frames and frames[0].startswith(ASK):
+            self._socket.send(self._answer(msgspec.msgpack.decode(frames.pop(0)[1:], type=Reach)))
+        if frames:
             self._pace.quicken()
             (self._busy.add if frames[-1].startswith(BUSY) else self._busy.discard)(self)
         if self._socket.error is not None:  # its writer can no longer say what is under way

@@ -11,6 +11,7 @@ import socket
 import struct
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from ipaddress import ip_address
 from pathlib import Path
 from typing import BinaryIO
 
@@ -20,6 +21,7 @@ from akv_nixl.ucs import remove_handler, spare_descriptors
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 _FOR_AN_AGENT, _FOR_A_CARD = 16, 8  # descriptors, with room to spare
 _MOST_SKIPPED = 8
+_ADDRESS_AT = {socket.AF_INET: slice(4, 8), socket.AF_INET6: slice(8, 24)}  # in a socket address
 
 
 class Listeners:
@@ -29,8 +31,8 @@ class Listeners:
     def __init__(self) -> None:
         self._names: dict[int, bytes] = {}  # socket addresses, by descriptor
 
-    def open(self, start_ucx: Callable[[], bytes]) -> None:
-        """Call `start_ucx`, which returns the agent's metadata, and find what that has opened.
+    def open(self, start_ucx: Callable[[], tuple[bytes, Sequence[str]]]) -> None:
+        """Call `start_ucx`, which returns the agent's metadata and addresses. Find its listeners.
 
         Short of descriptors, UCX may leave devices out and say nothing. So this raises `OSError`
         unless some are free both before and after.
@@ -47,12 +49,14 @@ class Listeners:
             with spare_descriptors(_FOR_AN_AGENT + _FOR_A_CARD * cards):
                 pass
             try:
-                metadata = start_ucx()
+                metadata, addresses = start_ucx()
             except Exception:
                 Listeners._failures += 1
                 raise
             new = _listening(_descriptors(status)).items() - earlier.items()
-            self._names = {each: name for each, name in new if name[2:4] in metadata}  # the port
+            self._names = {  # other threads may have opened some meanwhile
+                each: name for each, name in new if _is_among(name, addresses, metadata)
+            }
             self._shun_time_wait(_descriptors(status))
             with spare_descriptors(_FOR_A_CARD):
                 pass
@@ -99,6 +103,16 @@ def _is_free(address: str, port: int) -> bool:
         except OSError as error:
             return error.errno != errno.EADDRINUSE  # UCX reports any other by itself
     return True
+
+
+def _is_among(name: bytes, addresses: Sequence[str], metadata: bytes) -> bool:
+    """Whether a socket address is one of these IP addresses, with a port that the metadata has."""
+    [family] = struct.unpack_from("H", name)
+    return (
+        family in _ADDRESS_AT
+        and ip_address(name[_ADDRESS_AT[family]]) in map(ip_address, addresses)
+        and name[2:4] in metadata
+    )
 
 
 def _descriptors(status: BinaryIO) -> range:

@@ -2,21 +2,21 @@
 
 import os
 import socket
-import sys
-from collections.abc import Iterator
 from contextlib import suppress
-from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address
+from ipaddress import IPv4Address, IPv6Address, ip_address
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+
+from akv_nixl import netlink
 
 Address = IPv4Address | IPv6Address
 
 _INTERFACES, _RDMA_DEVICES = Path("/sys/class/net"), Path("/sys/class/infiniband")
 _VERBS, _VERBS_NODES = Path("/sys/class/infiniband_verbs"), Path("/dev/infiniband")
 _IP = socket.AF_INET, socket.AF_INET6
-_BROADCAST, _LOOPBACK, _NO_ARP = 0x2, 0x8, 0x80
+_BROADCAST, _LOOPBACK, _RUNNING, _NO_ARP = 0x2, 0x8, 0x40, 0x80
 
 
 class Interface(NamedTuple):
@@ -26,22 +26,18 @@ class Interface(NamedTuple):
         addresses: With those of its aliases.
         usable: The address that UCX takes for each IP version. No setting chooses another.
         is_link: Packets can leave by it, as they cannot by a loopback or dummy device.
+        in_sysfs: /sys lists its name, without which UCX does not see it.
     """
 
     name: str
+    number: int
     addresses: list[Address]
     usable: dict[int, Address]
     running: bool
     is_link: bool
     is_bridge: bool
-    carrier_changes: str
-
-
-class Route(NamedTuple):
-    interface: str
-    destination: IPv4Network | IPv6Network
-    has_gateway: bool
-    metric: int
+    in_sysfs: bool
+    carrier_changes: int
 
 
 class Port(NamedTuple):
@@ -63,45 +59,46 @@ def interfaces(holding: Address) -> dict[str, Interface]:
     That leaves out the hundreds that a host may have for its containers.
     """
     found: dict[str, Interface] = {}
+    links = netlink.links()
     for label, entries in psutil.net_if_addrs().items():
         name = label.partition(":")[0]  # an alias has a label such as eth0:1
         for address in (parse_address(each.address) for each in entries if each.family in _IP):
-            if address == holding or not address.is_link_local:
-                with suppress(FileNotFoundError):  # it has just gone
-                    interface = found[name] = found.get(name) or _interface(name)
-                    interface.addresses.append(address)
-                    if label == name and not address.is_link_local:
-                        interface.usable.setdefault(address.version, address)
+            if name in links and (address == holding or not address.is_link_local):
+                interface = found[name] = found.get(name) or _interface(name, links[name])
+                interface.addresses.append(address)
+                if label == name and not address.is_link_local:
+                    interface.usable.setdefault(address.version, address)
     return found
 
 
-def _interface(name: str) -> Interface:
-    folder = _INTERFACES / name
-    flags = int(_read(folder / "flags"), 16)
-    stands_alone = _read(folder / "iflink") == _read(folder / "ifindex")
-    is_dummy = stands_alone and flags & _BROADCAST and flags & _NO_ARP
+def _interface(name: str, link: netlink.Link) -> Interface:
+    is_dummy = not link.stacked and link.flags & _BROADCAST and link.flags & _NO_ARP
     return Interface(
         name,
+        link.number,
         addresses=[],
         usable={},
-        running=_read(folder / "operstate") in ("up", "unknown"),
-        is_link=not (flags & _LOOPBACK or is_dummy),
-        is_bridge=(folder / "bridge").exists(),
-        carrier_changes=_read(folder / "carrier_changes"),
+        running=bool(link.flags & _RUNNING),
+        is_link=not (link.flags & _LOOPBACK or is_dummy),
+        is_bridge=link.kind == "bridge",
+        in_sysfs=(_INTERFACES / name).is_symlink(),
+        carrier_changes=link.carrier_changes,
     )
 
 
-def routes(version: int) -> Iterator[Route]:
-    if version == 4:
-        for line in _read(Path("/proc/net/route")).splitlines()[1:]:
-            name, start, gateway, _, _, _, metric, mask, *_ = line.split()
-            network = int(start, 16).to_bytes(4, sys.byteorder), int(mask, 16).bit_count()
-            yield Route(name, IPv4Network(network), bool(int(gateway, 16)), int(metric))
-    elif (table := Path("/proc/net/ipv6_route")).exists():
-        for line in _read(table).splitlines():
-            start, length, _, _, gateway, metric, *_, name = line.split()
-            destination = IPv6Network((int(start, 16), int(length, 16)))
-            yield Route(name, destination, bool(int(gateway, 16)), int(metric, 16))
+def interfaces_toward(peer: Address) -> list[str]:
+    """Return those from which UCX will connect to that address, the kernel's favourite first.
+
+    They have the longest route to it in any table. For one of this host's, that is its holder.
+    """
+    names = dict(socket.if_nameindex())
+    found = [each for each in netlink.routes(peer.version) if peer in each.destination]
+    longest = max((each.destination.prefixlen for each in found), default=0)
+    return [
+        names[each.interface]
+        for each in sorted(found, key=lambda each: (not each.in_main_table, each.metric))
+        if each.destination.prefixlen == longest and each.interface in names
+    ]
 
 
 def rdma_ports(known: dict[str, Interface]) -> list[Port]:
@@ -125,7 +122,7 @@ def device_names() -> set[str]:
     ports = (
         f"{each}:{port}" for each in rdma for port in _names_in(_RDMA_DEVICES / each / "ports")
     )
-    return {*_names_in(_INTERFACES), *rdma, *ports}
+    return {*(name for _, name in socket.if_nameindex()), *rdma, *ports}
 
 
 def _names_in(folder: Path) -> list[str]:

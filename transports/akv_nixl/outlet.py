@@ -1,6 +1,7 @@
 """Writing: one agent, whose destruction is the only way to stop a write that is under way."""
 
 import time
+import zlib
 from collections import Counter, deque
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,7 +10,7 @@ import msgspec
 
 from akv.backends import Block, Region, SignalSocket
 from akv_nixl.agent import Agent, Card
-from akv_nixl.polling import BUSY, IDLE, Pace
+from akv_nixl.polling import ASK, BUSY, IDLE, Pace
 
 # When a send fails for want of buffers, UCX can drop a message of its handshake and wait for ever.
 _PROBE_TIMEOUT = 10.0
@@ -27,15 +28,16 @@ class NixlOutlet:
         self._loaded: Counter[str] = Counter()  # two connections may lead to one receiving agent
 
     def connect(self, socket: SignalSocket, metadata: bytes) -> "NixlWriter":
-        card = msgspec.msgpack.decode(metadata, type=Card)
+        return NixlWriter(self, socket, msgspec.msgpack.decode(metadata, type=Card))
+
+    def load(self, card: Card) -> None:
         # Loading a name again could revive a broken connection for the writers that already have
         # it, and their writes may have been revoked.
         if not self._loaded[card.name]:
             self.agent.load(card)
         self._loaded[card.name] += 1
-        return NixlWriter(self, socket, card)
 
-    def disconnect(self, card: Card) -> None:
+    def unload(self, card: Card) -> None:
         self._loaded[card.name] -= 1
         if not self._loaded[card.name]:
             del self._loaded[card.name]
@@ -63,6 +65,12 @@ class NixlWriter:
         self._writes: deque[tuple[int, bool, bytes]] = deque()  # handle, done already, signal
         self._unflushed = 0  # writes that are done, and whose signals have not left
         self._probed, self._probe_due = False, time.monotonic() + _PROBE_TIMEOUT
+        self._probe = b""  # its signal, while it waits for the reader's answer
+        self._asking = self._agent.backend.may_need_detour_at(card.reach)
+        if self._asking:
+            socket.send(ASK + msgspec.msgpack.encode(self._agent.backend.reach))
+        else:
+            outlet.load(card)
 
     @property
     def stage_below(self) -> int:
@@ -79,6 +87,10 @@ class NixlWriter:
         return _STAGE_BELOW_TCP
 
     def write(self, sources: Sequence[Block], destinations: Sequence[Block], signal: bytes) -> None:
+        if self._asking:
+            self._probe = signal
+            self._outlet.busy.add(self)
+            return
         if not self._writes:
             self._socket.send(BUSY)
         try:
@@ -102,12 +114,14 @@ class NixlWriter:
             self._unflushed, self._probed = self._unflushed + 1, True
             self._outlet.pace.quicken()
         if not self._probed:
-            self._socket.receive()  # a receiver that has closed the socket will never answer
+            frames = self._socket.receive()  # this also shows a receiver that has closed it
+            if frames and self._asking:
+                self._follow(frames[0])
             if time.monotonic() > self._probe_due:
                 raise TimeoutError(f"NIXL's probe had no answer in {_PROBE_TIMEOUT:g} s")
         done = self._unflushed if self._socket.flush() else 0
         self._unflushed -= done
-        if self._writes or self._unflushed:
+        if self._writes or self._unflushed or self._asking:
             self._outlet.busy.add(self)
         return done
 
@@ -115,4 +129,13 @@ class NixlWriter:
         self._outlet.busy.discard(self)
         for probe, _, _ in self._writes:
             self._agent.release(probe)
-        self._outlet.disconnect(self._card)
+        if not self._asking:
+            self._outlet.unload(self._card)
+
+    def _follow(self, answer: bytes) -> None:
+        """Connect to the agent that the reader has named, and probe it."""
+        if answer:
+            self._card = msgspec.msgpack.decode(zlib.decompress(answer), type=Card)
+        self._outlet.load(self._card)
+        self._asking = False
+        self.write((), (), self._probe)

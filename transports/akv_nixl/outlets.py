@@ -1,4 +1,4 @@
-"""Writing to peers whose TCP is on another IP version than ours, or on loopback."""
+"""Writing to peers that are reached by another interface or IP version than that of `listen`."""
 
 from collections.abc import Callable
 
@@ -11,21 +11,21 @@ from akv_nixl.ucx import Backend
 
 
 class Outlets:
-    """An agent has one address on each interface, so each such network takes one more agent.
+    """Each such way takes one more agent, since UCX chooses badly among an agent's interfaces.
 
     It opens when a peer first needs it. Closing destroys them all.
     """
 
     def __init__(self, backend: Backend, open_outlet: Callable[[Backend], NixlOutlet]) -> None:
         self._backend, self._open = backend, open_outlet
-        self._outlets = {backend.network: open_outlet(backend)}
+        self._outlets = {backend.way: open_outlet(backend)}
 
     def connect(self, socket: SignalSocket, metadata: bytes) -> NixlWriter:
         theirs = msgspec.msgpack.decode(metadata, type=Card).reach
         backend = self._backend.detour(theirs) or self._backend
-        if backend.network not in self._outlets:
-            self._outlets[backend.network] = self._open(backend)
-        return self._outlets[backend.network].connect(socket, metadata)
+        if backend.way not in self._outlets:
+            self._outlets[backend.way] = self._open(backend)
+        return self._outlets[backend.way].connect(socket, metadata)
 
     def progress(self) -> float:
         return min(each.progress() for each in self._outlets.values())

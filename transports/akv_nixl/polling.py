@@ -10,6 +10,10 @@ import time
 BUSY, IDLE = b"\1", b"\0"
 """The first byte of each frame: whether a write is under way. A signal may follow it."""
 
+ASK = b"\2"
+"""The first byte of a frame that comes before the probe, with the writer's `Reach`. The reader
+answers with the compressed card of the agent to write to, or with nothing for the one on offer."""
+
 _SHARE = 1 / 4  # of the time since the last sign of life, which bounds the delay that pauses add
 _SPIN = 0.0002
 _LONGEST = 0.02

@@ -5,8 +5,9 @@ from typing import Any
 
 from akv.backends import TransportSpec
 from akv_nixl.catalog import Catalog
-from akv_nixl.devices import Devices, Home, Reach, choose
+from akv_nixl.devices import Devices, Home, Reach, Way, allowed_by, choose
 from akv_nixl.listeners import require_free_port
+from akv_nixl.network import interfaces_toward
 from akv_nixl.settings import UcxSettings
 
 _FAMILIES = {4: "inet", 6: "inet6"}
@@ -35,27 +36,27 @@ class Backend:
 
     Attributes:
         shm_devices: Which of UCX's ways within a host it may use.
-        network: The IP version of its TCP and whether that is on loopback, if it is made for
-            peers that `listen` does not suit.
+        way: Its only device, if it is made for peers that the interface of `listen` does not suit.
     """
 
     ucx: Ucx
     shm_devices: str
-    network: tuple[int, bool] | None = None
+    way: Way | None = None
     _devices: Devices = field(init=False)
 
     @property
     def reach(self) -> Reach:
-        return self._devices.reach
+        return Reach(self.listens_on, bool(self._devices.ports), str(self.ucx.home.address))
 
     @property
     def listens_on(self) -> tuple[str, ...]:
-        return self.reach.addresses if self.ucx.settings.allow_tcp else ()
+        addresses = self._devices.addresses.values()
+        return tuple(map(str, addresses)) if self.ucx.settings.allow_tcp else ()
 
     def create(self, agent: Any) -> None:
         self.ucx.prepare(agent)
         self._devices = devices = self._choose()
-        if self.ucx.loopback and not all(loopback for _, loopback in self.reach.networks):
+        if self.ucx.loopback and not all(each.is_loopback for each in self.reach.targets):
             raise ValueError(f"this runtime listens on loopback, and NIXL would have {self.reach}")
         settings = {
             "TCP_BRIDGE_ENABLE": "y",  # or UCX skips a bridge even if it is named
@@ -86,16 +87,28 @@ class Backend:
         return self._choose().improve_on(self._devices)
 
     def detour(self, theirs: Reach) -> "Backend | None":
-        """Describe a back end that can write to a peer, if this one is on another network."""
-        ours = self.reach
-        if self.ucx.loopback or (ours.rdma and theirs.rdma) or ours.networks & theirs.networks:
+        """Describe a back end that suits a peer, unless this one does or none would.
+
+        On each side, UCX connects only by an interface that has the best route to the other.
+        """
+        if self.ucx.loopback or not self.ucx.settings.allow_tcp or self._shares_rdma(theirs):
             return None
-        if self._choose().reach.networks & theirs.networks:
+        ways = [
+            Way(name, peer.version) for peer in theirs.targets for name in interfaces_toward(peer)
+        ]
+        if self._devices.addresses.keys() & ways:
+            return None
+        if self._choose().addresses.keys() & ways:
             return None  # this one is outdated, and a rotation will replace it
-        others = (Backend(self.ucx, self.shm_devices, each) for each in sorted(theirs.networks))
-        return next(
-            (each for each in others if each.network in each._choose().reach.networks), None
-        )
+        allowed = allowed_by(self.ucx.settings.get("NET_DEVICES", "all"))
+        permitted = (way for way in ways if way.interface == "lo" or allowed(way.interface))
+        others = (Backend(self.ucx, self.shm_devices, way) for way in permitted)
+        return next((each for each in others if each.way in each._choose().addresses), None)
+
+    def may_need_detour_at(self, theirs: Reach) -> bool:
+        """Whether a receiver's route back to this one has a say in which agent it should use."""
+        on_loopback = all(each.is_loopback for each in theirs.targets)
+        return bool(self.listens_on) and not (on_loopback or self._shares_rdma(theirs))
 
     def explain(self, theirs: Reach) -> str:
         return (
@@ -104,13 +117,15 @@ class Backend:
             'pass transport="tcp" on every worker'
         )
 
+    def _shares_rdma(self, theirs: Reach) -> bool:
+        return bool(self._devices.ports) and theirs.rdma
+
     def _choose(self) -> Devices:
         settings, home = self.ucx.settings, self.ucx.home
         setting, versions = settings.get("NET_DEVICES", "all"), list(home.versions)
-        if self.network:
-            version, loopback = self.network
-            setting, versions = "lo" if loopback else setting, [version]
+        if self.way:
+            setting, versions = self.way.interface, [self.way.version]
         if families := settings.get("TCP_AF_PRIO", ""):
             versions = [_VERSIONS[each] for each in families.split(",") if each in _VERSIONS]
-        rdma = settings.allow_rdma and not self.ucx.loopback
+        rdma = settings.allow_rdma and not (self.ucx.loopback or self.way)
         return choose(home, setting, versions, rdma=rdma)
