@@ -99,9 +99,11 @@ async def test_tickets_that_differ_fail_both_sides(prefill, decode, fields, caus
 @pytest.mark.parametrize("call", ["expect", "decline"])
 async def test_a_differing_ticket_is_named_even_if_it_takes_no_pages(prefill, decode, call):
     await round_trip(decode, prefill)
-    send = prefill.send(prefill.ticket(), claim_timeout=5)
+    send = open_send(prefill, prefill.ticket())
     asked = getattr(decode.runtime, call)(prefill.ticket(content="b"))
-    await both_fail(akv.TicketMismatchError, "content tag", asked, send)
+    await both_fail(akv.TicketMismatchError, "content tag", asked)
+    send.finish([0, 1, 2])
+    await both_fail(akv.TicketMismatchError, "content tag", send)
 
 
 async def test_a_ticket_is_sent_once(prefill):

@@ -71,8 +71,8 @@ PLACES = [
 
 
 @pytest.fixture
-async def host():
-    async with own_host() as host:
+async def host(request):
+    async with own_host(fresh=getattr(request, "param", None) == "fresh") as host:
         await host.call("ip", lines=LINKS)
         await host.call("replace", path="/etc/hosts", text=NAMES)
         await host.call("settle", **UP)
@@ -123,6 +123,7 @@ async def test_interfaces_that_the_user_names_are_kept(host):
     assert await host.call("open", host="10.1.0.1", engine_config=config) == {"fd01::1"}
 
 
+@pytest.mark.parametrize("host", ["fresh"], indirect=True)  # UCX reads that file as it loads
 async def test_those_of_ucx_conf_are_kept_too_but_never_on_loopback(host, tmp_path):
     (tmp_path / "ucx.conf").write_text("UCX_NET_DEVICES=eth1,stacked\n")
     await host.call("setenv", UCX_CONFIG_DIR=str(tmp_path))

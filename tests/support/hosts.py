@@ -114,9 +114,9 @@ class Host(Neighbour):
 
 
 @asynccontextmanager
-async def own_host():
+async def own_host(*, fresh=False):
     with tempfile.TemporaryDirectory() as folder:
-        async with child_serving(Host) as child:
+        async with child_serving(Host, fresh=fresh) as child:
             if not await child.call("isolate", folder=folder):
                 pytest.skip("this machine does not allow a network namespace")
             yield child

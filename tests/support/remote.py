@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import multiprocessing
 import os
 import signal
 import sys
@@ -210,10 +211,14 @@ class Child:
 
 
 @asynccontextmanager
-async def child_serving(kind, own_namespace=False, network=None):
-    """Run a `kind()` in a new process. Unless it has been killed, its last call is `stop`."""
-    ours, theirs = forks().Pipe()
-    process = forks().Process(target=_main, args=(theirs, kind, own_namespace, network))
+async def child_serving(kind, own_namespace=False, network=None, *, fresh=False):
+    """Run a `kind()` in a new process. Unless it has been killed, its last call is `stop`.
+
+    A `fresh` one is a new interpreter, which has not loaded UCX as the fork server may have.
+    """
+    context = multiprocessing.get_context("spawn") if fresh else forks()
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_main, args=(theirs, kind, own_namespace, network))
     await asyncio.to_thread(process.start)
     theirs.close()
     child = Child(ours, process)
