@@ -91,12 +91,14 @@ class Space:
             )
 
     def lease(self, pages: Ints, *, writes: bool) -> None:
-        before = None if writes else self.readers[pages]
-        readers = _WRITING if before is None else before + _ONE
+        readers, shared = None if writes else self.readers[pages], 0
+        if readers is not None:
+            shared = int(np.count_nonzero(readers))
+            readers += _ONE
         if self.has_freed(pages):
             self.free.mark(pages, free=False)
-        self.readers[pages] = readers
-        self.leased += len(pages) - (0 if before is None else int(np.count_nonzero(before)))
+        self.readers[pages] = _WRITING if readers is None else readers
+        self.leased += len(pages) - shared
 
     def release(self, pages: Ints, *, writes: bool) -> Iterable[tuple[Callable[[int], None], int]]:
         """Return the watchers that the caller must tell, each with its count."""

@@ -16,7 +16,7 @@ RESEND_AFTER = 0.5
 MAX_RESEND_AFTER = 2.0
 _ACK_DELAY = 0.3  # an answer usually follows sooner, and carries the acknowledgement
 _WINDOW = 1024
-_UNIT_BYTES = 4096  # see `weight`
+_UNIT_BYTES = 2048  # see `weight`
 _MOST_OWED = _WINDOW // 4  # so that a burst in one direction never waits for the delay
 _BATCH_BYTES = 1 << 20
 

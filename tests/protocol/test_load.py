@@ -103,10 +103,10 @@ async def test_only_a_few_payloads_are_on_their_way_to_a_receiver_that_pauses(pr
     offers, pause = Tap(prefill), Tap(decode)
     pause.hold()
     sends = [prefill.send(ticket, [0], aux=aux) for ticket in tickets]
-    await until(lambda: len(sent(offers.passed, Offer)) >= 4)
+    await until(lambda: len(sent(offers.passed, Offer)) >= 2)
     for _ in range(50):
         await asyncio.sleep(0)
-    assert len(sent(offers.passed, Offer)) <= 5
+    assert len(sent(offers.passed, Offer)) <= 3
     pause.lift()
     assert all(result.aux == aux for result in await asyncio.gather(*receives))
     await asyncio.gather(*sends)
@@ -116,12 +116,12 @@ async def test_large_payloads_that_arrive_together_are_decoded_a_few_in_a_turn(
     start, slow_clock, monkeypatch
 ):
     prefill, decode = await start(), await start()
-    tickets = [prefill.ticket(str(number), 0) for number in range(64)]
-    sends = [prefill.send(ticket, [], aux=bytes(40_000)) for ticket in tickets]
+    tickets = [prefill.ticket(str(number), 0) for number in range(56)]
+    sends = [prefill.send(ticket, [], aux=bytes(33_000)) for ticket in tickets]
     await round_trip(decode, prefill)
     (tap := Tap(prefill)).hold(Offer)
     receives = [decode.receive(ticket, []) for ticket in tickets]
-    await until(lambda: len(sent(tap.held, Offer)) == 64)
+    await until(lambda: len(sent(tap.held, Offer)) == 56)
     turns = counting(monkeypatch, decode.runtime._ledger, "end")
     tap.lift()
     tap.replay(tap.held)
