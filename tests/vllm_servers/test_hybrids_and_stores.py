@@ -92,7 +92,7 @@ class TestSlidingWindows:
         """Return the prompt's entries: one for each block, head and group."""
 
         def entries():
-            return {path for path in store.rglob("*") if len(path.name) == 66} - before
+            return set(store.glob("akv-store/entries/*")) - before
 
         before = set()
         until(server.is_empty)

@@ -289,9 +289,7 @@ class TestPipelineStages:
         self, single, stages
     ):
         def entries():
-            return {
-                path for path in (stages.log.parent / "store").rglob("*") if len(path.name) == 66
-            }
+            return set(stages.log.parent.glob("store/akv-store/entries/*"))
 
         def publish(prompt):
             before = entries()
