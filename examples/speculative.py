@@ -40,6 +40,7 @@ async def compute(function, *arguments, **options):
 
 def prefill(models, tokenizer, pipe):
     """The prefill process. It sends each request's two caches as one transfer."""
+    torch.set_num_threads(1)  # torch remakes its pool after a fork, and threads would race to do it
     kv = PagedKV(models[0], PAGES, page_tokens=16, drafter=models[1])
     pool = akv.PagePool(kv.cache)
 
