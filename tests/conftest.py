@@ -163,3 +163,10 @@ def key(tmp_path):
 @pytest.fixture
 def faulty(monkeypatch, tmp_path):
     return stores.install(monkeypatch, tmp_path)
+
+
+@pytest.fixture
+def store(faulty):
+    store = faulty()
+    yield store
+    store.resume()

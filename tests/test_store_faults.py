@@ -23,13 +23,6 @@ SMALL = {"slot_bytes": 4096, "staging_bytes": 0}  # three entries to a batch
 
 
 @pytest.fixture
-def store(faulty):
-    store = faulty()
-    yield store
-    store.resume()
-
-
-@pytest.fixture
 def stocked(start, store):
     async def stocked(*others, **limits):
         stores = [akv.StoreSettings(store.url, **limits), *others]

@@ -36,9 +36,3 @@ for _libc in brief, blocking:
 def would_block() -> bool:
     """Whether the call that has just failed only needs to be made again later."""
     return ctypes.get_errno() in (errno.EAGAIN, errno.EINTR)
-
-
-def is_shortage(error: BaseException) -> bool:
-    """Whether a call failed for want of a descriptor or of memory, and so may work later."""
-    scarce = errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS
-    return isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno in scarce)

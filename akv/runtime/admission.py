@@ -11,6 +11,7 @@ from akv.cache.cache import Cache
 from akv.cache.device import Mark, mark
 from akv.cache.layout import Tables
 from akv.cache.lender import Lease
+from akv.cache.loops import call_soon
 from akv.cache.pages import Pages, destination_tables, source_tables
 from akv.errors import ClosedError, ConfigError, TicketError, TransferCancelledError
 from akv.protocol.core import Core
@@ -60,12 +61,9 @@ class Admission:
     ) -> Stream:
         driver, admit = self._driver(), self._sending(ticket, receivers, claim_timeout, timeout)
         send, number = self._start(driver, admit, self._lease(()), partial(self._send, ticket))
-        loop = asyncio.get_running_loop()
-
-        def on_dropped() -> None:  # on any thread, and perhaps in the middle of the core's work
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(self._cancel_dropped, number)
-
+        # The stream may be collected on any thread, or in the middle of the core's work.
+        cancel = partial(self._cancel_dropped, number)
+        on_dropped = partial(call_soon, asyncio.get_running_loop(), cancel)
         return Stream(send, self._cache._layout, partial(self._feed, number), on_dropped)
 
     def receive(

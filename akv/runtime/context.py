@@ -1,14 +1,10 @@
 """Starting and ending a ZeroMQ context in a process that may be short of descriptors or threads."""
 
-import os
-import threading
-import time
-from contextlib import ExitStack, suppress
-
 import anyio
 import zmq
 import zmq.asyncio
 
+from akv.backends.shortages import require_threads, spare_descriptors
 from akv.protocol.wire import MAX_PACKET_BYTES
 from akv.settings import Settings
 
@@ -24,7 +20,8 @@ def start_context(settings: Settings) -> zmq.asyncio.Context:
     libzmq aborts the process if it cannot have its threads, or their descriptors. So they are
     taken and given back just before. This blocks.
     """
-    _rehearse()
+    with spare_descriptors(_DESCRIPTORS):
+        require_threads(_THREADS)
     context = zmq.asyncio.Context()
     context.set(zmq.MAX_SOCKETS, min(12 * settings.max_peers + 64, context.get(zmq.SOCKET_LIMIT)))
     context.setsockopt(zmq.LINGER, _LINGER_MS)
@@ -42,25 +39,3 @@ async def end_context(context: zmq.asyncio.Context) -> None:
     except (RuntimeError, MemoryError):  # no thread could start
         await anyio.sleep(_LINGER_MS / 1000)
         context.term()
-
-
-def _rehearse() -> None:
-    over = threading.Event()
-    with ExitStack() as stack:
-        for _ in range(_DESCRIPTORS):
-            stack.callback(os.close, os.eventfd(0))
-        try:
-            for _ in range(_THREADS):
-                (thread := threading.Thread(target=over.wait, name="akv-rehearsal")).start()
-                stack.callback(_await_exit, thread)
-        finally:
-            over.set()
-
-
-def _await_exit(thread: threading.Thread) -> None:
-    """A thread counts against the kernel's limits for a moment after it has been joined."""
-    thread.join()
-    with suppress(OSError):
-        while True:
-            os.sched_getscheduler(thread.native_id or -1)
-            time.sleep(0.0001)

@@ -8,7 +8,7 @@ from pathlib import Path
 import anyio
 from anyio.abc import TaskGroup
 
-from akv.backends.calls import is_shortage
+from akv.backends.shortages import shortage_of
 from akv.log import log
 from akv.protocol.messages import Process
 
@@ -21,7 +21,7 @@ def this_process() -> Process | None:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return Process(boot, os.readlink("/proc/self/ns/pid"), os.getpid(), _start_time("self"))
     except OSError as error:
-        if is_shortage(error):  # or one bad moment would hide this process for good
+        if shortage_of(error):  # or one bad moment would hide this process for good
             raise
         return None
 
@@ -51,7 +51,7 @@ class Watcher:
             pidfd = _open_pidfd(process)
         except (OSError, AttributeError) as error:  # some builds of Python have no pidfd_open
             log("info", "peer_not_watched", incarnation=incarnation, cause=str(error))
-            if is_shortage(error):
+            if shortage_of(error):
                 self._tasks.start_soon(self._try_later, incarnation, process, scope)
             return False
         self._tasks.start_soon(self._wait, incarnation, pidfd, scope)

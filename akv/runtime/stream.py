@@ -39,7 +39,7 @@ class Stream(Transfer):
         send: Transfer,
         layout: Layout,
         offer: Callable[[Portion], None],
-        on_dropped: Callable[[], None],
+        on_dropped: Callable[[], object],
     ) -> None:
         # The two share their state. The runtime keeps only `send`, so it does not keep this alive.
         self.__dict__ = send.__dict__

@@ -5,13 +5,6 @@ from tests.prefix.prompts import OURS, PROMPT, settled
 
 
 @pytest.fixture
-def store(faulty):
-    store = faulty()
-    yield store
-    store.resume()
-
-
-@pytest.fixture
 def stocked(start, store):
     """Starts a worker whose store has `PROMPT`. A batch has three entries."""
 

@@ -16,7 +16,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from akv.backends.calls import brief
-from akv_nixl.ucs import remove_handler, spare_descriptors
+from akv.backends.shortages import spare_descriptors
+from akv_nixl.ucs import remove_handler
 
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 _FOR_AN_AGENT, _FOR_A_CARD = 16, 8  # descriptors, with room to spare

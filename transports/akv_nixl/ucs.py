@@ -7,13 +7,10 @@ started, for want of a thread or of three descriptors, UCX aborts the process.
 import ctypes
 import functools
 import os
-import threading
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
-from akv.backends.calls import brief, last_error
+from akv.backends.shortages import require_threads, spare_descriptors
 from akv_nixl.library import bindings
 
 _THREAD_MODE = 1  # UCS_ASYNC_MODE_THREAD_SPINLOCK
@@ -29,7 +26,7 @@ def event_thread() -> Iterator[None]:
         ucs = _library()
         stack.callback(os.close, silent := os.eventfd(0, os.EFD_CLOEXEC))
         with spare_descriptors(_TO_START):
-            _spare_thread()
+            require_threads(1)
         harmless = ctypes.CDLL(None).getpid
         if status := ucs.ucs_async_set_event_handler(_THREAD_MODE, silent, 0, harmless, None, None):
             raise RuntimeError(f"UCX could not watch a descriptor: error {status}")
@@ -39,25 +36,6 @@ def event_thread() -> Iterator[None]:
 
 def remove_handler(descriptor: int) -> None:
     _library().ucs_async_remove_handler(descriptor, 1)
-
-
-@contextmanager
-def spare_descriptors(count: int) -> Iterator[None]:
-    """Hold the lowest `count` that are free, or raise `OSError`."""
-    with ExitStack() as stack:
-        for _ in range(count):
-            if (descriptor := brief.eventfd(0, os.EFD_CLOEXEC)) < 0:
-                raise last_error()
-            stack.callback(brief.close, descriptor)
-        yield
-
-
-def _spare_thread() -> None:
-    """Raise `RuntimeError` if no thread can be started."""
-    (thread := threading.Thread(name="akv-trial")).start()
-    thread.join()
-    while Path(f"/proc/self/task/{thread.native_id}").exists():  # until then it still counts
-        time.sleep(0.001)
 
 
 @functools.cache
