@@ -1,114 +1,144 @@
-"""Describing vLLM's cache and block tables to akv."""
+"""Describing vLLM's groups of blocks, and a request's block tables, to akv.
 
-import re
-from collections.abc import Mapping, Sequence
+`caches` is always vLLM's `KVCacheConfig`. Each of its groups is an akv group, named by its number.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from vllm.v1 import kv_cache_interface as specs
+from vllm.v1.core import single_type_kv_cache_manager as managers
 
 import akv
+from akv.integrations.vllm import layers
 
 Tables = dict[str, list[int]]
 
 _NULL_BLOCK = 0
-# Not their subclasses, which keep other tokens.
-_FULL = specs.FullAttentionSpec, specs.MLAAttentionSpec
-_KNOWN = *_FULL, specs.SlidingWindowSpec, specs.MambaSpec
-_UNEVEN_LAYERS = (
-    "is_heterogeneous",
-    "block_configs",
-    "num_global_key_value_heads",
-    "swa_num_key_value_heads",
-)
+# These are compared by identity, because a subclass may keep other tokens than its base does.
+_FULL = managers.FullAttentionManager, managers.SinkFullAttentionManager
+_WINDOWS = managers.SlidingWindowManager, managers.DFlashSlidingWindowManager
+_STATE = managers.MambaManager, managers.CircularBufferManager
+_CHUNKED = managers.ChunkedLocalAttentionManager
+_KNOWN = *_FULL, *_WINDOWS, *_STATE, _CHUNKED, managers.RSWAManager
 
 
 def check(config: Any, caches: Any, *, stores: bool) -> None:
     """Refuse at start-up what could not be moved correctly."""
-    parallel = config.parallel_config
-    if parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1:
+    kinds = {group.manager_cls for group in caches.transfer_groups}
+    if unknown := sorted(kind.__name__ for kind in kinds - set(_KNOWN)):
+        raise akv.ConfigError(f"akv cannot move the caches of vLLM's {', '.join(unknown)}")
+    if config.parallel_config.decode_context_parallel_size > 1:
         raise akv.ConfigError("akv's connector does not support context parallelism")
-    if unknown := sorted({kind.__name__ for kind in _kinds(caches) if kind not in _KNOWN}):
-        raise akv.ConfigError(f"akv's connector does not support caches of the kinds {unknown}")
-    if any(getattr(group.kv_cache_spec, "non_causal", False) for group in caches.transfer_groups):
-        raise akv.ConfigError("akv's connector does not support non-causal attention")
-    if stores and caches.has_mamba_layers:
-        raise akv.ConfigError("akv's connector does not support stores for recurrent state")
-    if stores and not config.model_config.disable_cascade_attn:
+    if not stores:
+        return
+    if unstored := sorted(kind.__name__ for kind in kinds & {*_STATE, _CHUNKED}):
+        raise akv.ConfigError(
+            f"akv's stores cannot hold the caches of vLLM's {', '.join(unstored)}: remove `stores`"
+        )
+    if not config.model_config.disable_cascade_attn:
         # It takes a block's reference count for the number of requests that share it.
-        raise akv.ConfigError("akv's connector does not support stores with cascade attention")
+        raise akv.ConfigError("akv's stores do not work with cascade attention: turn either off")
+
+
+def required_layout(config: Any) -> str | None:
+    """The order of bytes to ask vLLM for. Any would do, but this keeps a head's block in one run."""
+    return None if config.model_config is None or config.model_config.use_mla else "LBHNC"
 
 
 def keeps_every_token(caches: Any) -> bool:
-    return _kinds(caches) <= set(_FULL)
+    """Whether a request's blocks also serve every shorter prefix of its tokens."""
+    return all(group.manager_cls in _FULL for group in caches.transfer_groups)
+
+
+def page_tokens(config: Any, caches: Any) -> list[int]:
+    """The tokens that one block covers on all ranks together, for each of vLLM's groups."""
+    ranks = config.parallel_config.decode_context_parallel_size
+    return [each.block_size * (ranks if each.dcp_sharded else 1) for each in caches.kv_cache_groups]
 
 
 def tables_of(caches: Any, blocks: Sequence[Sequence[int]]) -> Tables:
+    """Turn a request's block ids, which has a list for each of vLLM's groups, into page tables."""
     tables = {}
-    for number in caches.transfer_group_ids:
-        spec, table = caches.kv_cache_groups[number].kv_cache_spec, blocks[number]
-        if isinstance(spec, specs.MambaSpec):  # the running state, then scratch for speculation
-            table = [table[max(0, len(table) - 1 - spec.num_speculative_blocks)]]
-        tables[str(number)] = [akv.NO_PAGE if block == _NULL_BLOCK else block for block in table]
+    for number, group in _groups(caches):
+        table = blocks[number]
+        if group.manager_cls in _STATE:
+            table = _running_state(group, table)
+        # To akv a chunk is a window, which may reach into the chunk before. vLLM has freed that
+        # one, and `have_of` asks for none of it, so the null block can stand in for it.
+        null = _NULL_BLOCK if group.manager_cls is _CHUNKED else akv.NO_PAGE
+        tables[str(number)] = [null if block == _NULL_BLOCK else block for block in table]
     return tables
 
 
-def cache_of(config: Any, caches: Any, tensors: Mapping[str, torch.Tensor], rank: int) -> akv.Cache:
-    """`rank` is the tensor-parallel one. All groups draw on one pool of blocks."""
+def have_of(
+    config: Any, caches: Any, blocks: Any, local_tokens: int, tokens: int
+) -> dict[str, int]:
+    """How many leading tokens a load of `tokens` must leave alone, in each group.
+
+    vLLM's `local_tokens` is the hit of full attention. Other groups may have less than that, so
+    this asks the request's `KVCacheBlocks` which of them came from the prefix cache.
+
+    Raises:
+        PageError: Tokens have to be loaded into a block that other requests may be reading.
+    """
+    sizes, have = page_tokens(config, caches), {}
+    for number, group in _groups(caches):
+        table, size = blocks.blocks[number], sizes[number]
+        if group.manager_cls in _STATE:
+            had, fits = 0, not any(map(_is_shared, _running_state(group, table)))
+        else:
+            shared = [at for at, block in enumerate(table) if _is_shared(block)]
+            had = (shared[-1] + 1) * size if shared else 0
+            last = table[shared[-1]] if shared else None
+            fits = last is None or last.is_null or had <= local_tokens
+            fits = fits and (last is None or last.block_hash_num_tokens in (None, had))
+        if not fits:
+            raise akv.PageError(
+                f"a load would write to a block of vLLM's group {number} that is in its prefix cache"
+            )
+        have[str(number)] = min(had, tokens)
+    return have
+
+
+def cache_of(config: Any, caches: Any, tensors: Mapping[str, torch.Tensor]) -> akv.Cache:
+    """Describe a worker's tensors. All groups draw on one pool of blocks."""
     owners = {name for tensor in caches.kv_cache_tensors for name in tensor.layers}
-    groups: dict[str, akv.Group] = {}
-    pages = caches.num_blocks, -1  # a kernel may split each block into parts
-    for number in caches.transfer_group_ids:
-        group = caches.kv_cache_groups[number]
-        by_layer = getattr(group.kv_cache_spec, "kv_cache_specs", {})
-        layers = {n: by_layer.get(n, group.kv_cache_spec) for n in group.layer_names if n in owners}
-        if not layers:  # they are on other pipeline stages
-            continue
+    sizes, groups = page_tokens(config, caches), dict[str, akv.Group]()
+    for number, group in _groups(caches):
+        state = group.manager_cls in _STATE
         buffers = [
-            _buffers(config, name, torch.unflatten(tensors[name], 0, pages), spec, rank)
-            for name, spec in layers.items()
+            each
+            for name, spec in group.kv_cache_specs.items()
+            if name in owners  # the others read an owner's cache
+            for each in layers.buffers_of(config, name, spec, tensors[name], caches.num_blocks)
         ]
-        spec = next(iter(layers.values()))
-        state, sliding = (isinstance(spec, k) for k in (specs.MambaSpec, specs.SlidingWindowSpec))
-        groups[str(number)] = akv.Group(
-            *buffers,
-            window=spec.sliding_window + spec.extra_retained_tokens if sliding else None,
-            state=state,
-            page_tokens=None if state else spec.block_size,
-            shares=next(iter(groups), None),
-        )
+        if buffers:  # or else its layers are on other pipeline stages
+            groups[str(number)] = akv.Group(
+                *buffers,
+                window=_window(group),
+                state=state,
+                page_tokens=None if state else sizes[number],
+                shares=next(iter(groups), None),
+            )
     return akv.Cache(groups)
 
 
-def _kinds(caches: Any) -> set[type]:
-    groups = caches.transfer_groups
-    return {type(spec) for group in groups for spec in specs.iter_layer_specs(group.kv_cache_spec)}
+def _groups(caches: Any) -> Iterator[tuple[int, Any]]:
+    return zip(caches.transfer_group_ids, caches.transfer_groups, strict=True)
 
 
-def _buffers(config: Any, name: str, tensor: torch.Tensor, spec: Any, rank: int) -> akv.Buffers:
-    """A backend orders the bytes of a head's block as it likes, so no axis is called `token`."""
-    if (parts := re.fullmatch(r"(\D*)(\d+)(.*)", name)) is None:
-        raise akv.LayoutError(f"the layer {name!r} has no number in its name")
-    layer = config.compilation_config.static_forward_context[name]
-    return akv.Buffers(
-        {int(parts[2]): tensor},
-        "page part head row cell",
-        role=f"{parts[1]}*{parts[3]}"[-64:],
-        shards=_shards(config, spec, tensor.shape[2], rank),
-        format=f"{layer.get_attn_backend().get_name()} {getattr(layer, 'isa', '')}".strip(),
-    )
+def _window(group: Any) -> int | None:
+    if group.manager_cls is _CHUNKED:
+        return int(group.manager_config.params.attention_chunk_size)
+    return group.sliding_window_reach + 1 if group.manager_cls in _WINDOWS else None
 
 
-def _shards(config: Any, spec: Any, heads: int, rank: int) -> dict[str, tuple[int, int]]:
-    size, model = config.parallel_config.tensor_parallel_size, config.model_config
-    if isinstance(spec, specs.MLAAttentionSpec):
-        return {}
-    if isinstance(spec, specs.MambaSpec) or spec.num_head_slots is not None:
-        return {"head": (rank * heads, size * heads)}  # opaque, so only an equal size matches
-    # A rank with one head may have a replica. Only the model's count shows that, and it does not
-    # hold for a drafter or for layers that differ. Replicas that are taken for distinct heads are
-    # refused by another size, whereas the opposite mistake would move the wrong ones.
-    uneven = any(getattr(model.hf_text_config, name, None) for name in _UNEVEN_LAYERS)
-    alike = config.speculative_config is None and not uneven
-    total = min(size, model.get_total_num_kv_heads()) if heads == 1 and alike else size * heads
-    return {"head": (rank * total // size, total)}
+def _running_state(group: Any, table: Sequence[Any]) -> Sequence[Any]:
+    """Before it are earlier states, and after it is scratch for speculation."""
+    scratch = getattr(group.manager_config.params, "num_speculative_blocks", 0)
+    return table[: max(1, len(table) - scratch)][-1:]
+
+
+def _is_shared(block: Any) -> bool:
+    return bool(block.is_null or block.block_hash is not None or block.ref_cnt > 1)
