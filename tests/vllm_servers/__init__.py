@@ -1,0 +1,22 @@
+"""Tests that run inside vLLM. Importing this sets what vLLM and Triton read when they load."""
+
+import os
+
+os.environ |= {
+    # Triton's kernels run in its interpreter. vLLM allows that only if it is shown no GPU.
+    "TRITON_INTERPRET": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+    # Nothing listens on or dials anything but loopback.
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "UCX_NET_DEVICES": "lo",
+    # Many servers share a few cores.
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    # A spawned engine core or worker would import everything again.
+    "VLLM_WORKER_MULTIPROC_METHOD": "fork",
+}

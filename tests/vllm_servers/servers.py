@@ -1,36 +1,29 @@
-"""Real vLLM servers on loopback, and a router like those made for vLLM's NIXL connector."""
+"""Real vLLM servers and the real vllm-router, on loopback."""
 
 import json
-import os
-import random
 import re
-import signal
 import socket
-import subprocess
 import sys
-import time
+import tempfile
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from pathlib import Path
 
 import httpx
-import pytest
 
-MODEL = "distilbert/distilgpt2"
+from tests.support import tiny_models
+from tests.support.forks import preload, run_forked
+from tests.support.inference import PATIENCE, Process, execute, free_port, until
+
+preload("tests.vllm_servers.serving")
+
+REAL_MODEL = "distilbert/distilgpt2"
 BLOCK = 32
 CLAIM_TIMEOUT = 12
 LOAD_TIMEOUT = 12
-PATIENCE = 900
 
-ENVIRONMENT = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "UCX_NET_DEVICES": "lo",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "OMP_NUM_THREADS": "1",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # a lone worker then needs no process of its own
-}
+NIXL = {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
+# What vllm-router sends to prefill.
 FOR_PREFILL = {
     "do_remote_decode": True,
     "do_remote_prefill": False,
@@ -39,10 +32,29 @@ FOR_PREFILL = {
     "remote_host": None,
     "remote_port": None,
 }
-NIXL = {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
+
+_models = tempfile.TemporaryDirectory(prefix="akv-models-")
+
+
+def tiny_model(model_type="llama", **config):
+    """Return the folder of a model from `tiny_models.save`. Each is made once."""
+    return _saved(model_type, json.dumps(config))
+
+
+@cache
+def _saved(model_type, config):
+    folder = tempfile.mkdtemp(prefix=model_type, dir=_models.name)
+    saved = run_forked(_save, folder, model_type, json.loads(config))
+    assert saved.returncode == 0, saved.stderr
+    return Path(folder)
+
+
+def _save(folder, model_type, config):
+    tiny_models.save(folder, model_type, **config)
 
 
 def connector(policy="fail", **options):
+    """Return akv's `--kv-transfer-config`."""
     timeouts = {"claim_timeout": CLAIM_TIMEOUT, "load_timeout": LOAD_TIMEOUT}
     return {
         "kv_connector": "AkvConnector",
@@ -53,68 +65,31 @@ def connector(policy="fail", **options):
     }
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+def body(prompt, params=None, **options):
+    defaults = {"max_tokens": 6, "temperature": 0, "logprobs": 0, "ignore_eos": True}
+    transfer = {} if params is None else {"kv_transfer_params": params}
+    return defaults | {"prompt": prompt, "return_token_ids": True} | transfer | options
 
 
-def new_prompt(tokens, vocabulary=1000):
-    """It is in no server's prefix cache."""
-    return random.choices(range(3, vocabulary), k=tokens)
+class Endpoint(Process):
+    """A process that answers OpenAI's API."""
 
-
-def until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, f"not within {seconds} s"
-        time.sleep(0.1)
-
-
-class Server:
-    def __init__(self, log, transfer=None, *flags, model=MODEL, mebibytes=128):
-        self.log, self.port = log, free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
-        self.http = httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False)
-        self._command = [
-            *(sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", str(model)),
-            *f"--host 127.0.0.1 --port {self.port} --enforce-eager --dtype float32".split(),
-            *f"--max-model-len 1024 --max-num-seqs 4 --block-size {BLOCK}".split(),
-            *["--max-num-batched-tokens", "200", "--gpu-memory-utilization", "0.05"],
-            *["--kv-cache-memory-bytes", str(mebibytes << 20)],
-            *(["--kv-transfer-config", json.dumps(transfer)] if transfer else []),
-            *flags,
-        ]
-
-    def start(self):
-        environment = os.environ | ENVIRONMENT | {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())}
-        with self.log.open("a") as log:
-            self.process = subprocess.Popen(
-                self._command, env=environment, stdout=log, stderr=log, start_new_session=True
-            )
+    def __init__(self, log, port, *call, environment=None):
+        super().__init__(log, *call, environment=environment)
+        self.port, self.url = port, f"http://127.0.0.1:{port}"
+        # A kept connection could be closed by the server just as it is used again.
+        limits = httpx.Limits(max_keepalive_connections=0)
+        self.http = httpx.Client(
+            base_url=self.url, timeout=PATIENCE, limits=limits, trust_env=False
+        )
 
     def wait(self):
         def healthy():
-            assert self.process.poll() is None, self.log.read_text()[-6000:]
+            assert self.alive, self.log.read_text()[-12000:]
             with suppress(httpx.TransportError):
                 return self.http.get("/health").is_success
 
         until(healthy, PATIENCE)
-
-    def signal(self, number):
-        with suppress(ProcessLookupError):
-            os.killpg(self.process.pid, number)
-
-    def kill(self):
-        self.signal(signal.SIGKILL)
-        self.process.wait()
-
-    @contextmanager
-    def frozen(self):
-        self.signal(signal.SIGSTOP)
-        try:
-            yield
-        finally:
-            self.signal(signal.SIGCONT)
 
     def post(self, prompt, params=None, **options):
         return self.http.post("/v1/completions", json=body(prompt, params, **options))
@@ -125,11 +100,6 @@ class Server:
         assert response.is_success, response.text
         choices = response.json()["choices"]
         return [(each["token_ids"], each["logprobs"]["token_logprobs"]) for each in choices]
-
-    def prefill(self, prompt, **options):
-        response = self.post(prompt, FOR_PREFILL, **options | {"max_tokens": 1})
-        assert response.is_success, response.text
-        return response.json()["kv_transfer_params"]
 
     @contextmanager
     def abandoned(self, prompt, params=None, **options):
@@ -142,6 +112,34 @@ class Server:
                 % (len(data), data)
             )
             yield
+
+
+class Server(Endpoint):
+    """`vllm serve`, with the connector that `transfer` names. Later flags override earlier ones."""
+
+    def __init__(self, log, transfer=None, *flags, model=None, blocks=128, environment=None):
+        port = free_port()
+        arguments = [
+            str(model or tiny_model()),
+            *f"--host 127.0.0.1 --port {port} --enforce-eager --dtype float32".split(),
+            *f"--max-model-len 1024 --max-num-seqs 4 --block-size {BLOCK}".split(),
+            *f"--num-gpu-blocks-override {blocks} --kv-cache-memory-bytes {1 << 28}".split(),
+            *("--max-num-batched-tokens", "200", "--disable-uvicorn-access-log"),
+            *(["--kv-transfer-config", json.dumps(transfer)] if transfer else []),
+            *map(str, flags),
+        ]
+        environment = {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(port + 1)} | (environment or {})
+        super().__init__(log, port, _serve, arguments, environment=environment)
+
+    def wait(self):
+        super().wait()
+        self.complete([5, 6], max_tokens=2)  # a first step can outlast `CLAIM_TIMEOUT`
+
+    def prefill(self, prompt, **options):
+        """Do a router's first half, and return the `kv_transfer_params` for decode."""
+        response = self.post(prompt, FOR_PREFILL, **options | {"max_tokens": 1})
+        assert response.is_success, response.text
+        return response.json()["kv_transfer_params"]
 
     def metric(self, name):
         pattern = rf"^vllm:{name}{{.*}} (\S+)$"
@@ -163,27 +161,39 @@ class Server:
         return not any(map(self.metric, names))
 
 
+def _serve(arguments):
+    from tests.vllm_servers.serving import serve  # only the fork server pays for importing vLLM
+
+    serve(arguments)
+
+
+class Router(Endpoint):
+    """vllm-router in front of one prefill and one decode server."""
+
+    def __init__(self, log, prefill, decode, *flags):
+        port = free_port()
+        argv = [
+            *(str(Path(sys.executable).with_name("vllm-router")), "--vllm-pd-disaggregation"),
+            *("--prefill", prefill.url, "--decode", decode.url),
+            *f"--host 127.0.0.1 --port {port} --worker-startup-check-interval 1".split(),
+            *f"--prometheus-host 127.0.0.1 --prometheus-port {port + 1}".split(),
+            *map(str, flags),
+        ]
+        super().__init__(log, port, execute, argv, environment={"no_proxy": "127.0.0.1"})
+
+
 @contextmanager
-def running(*servers):
+def running(*endpoints):
+    """Start these side by side, wait until each answers, and kill them at the end."""
     with ExitStack() as stack:
-        for server in servers:
-            server.start()
-            stack.callback(server.kill)
-        for server in servers:
-            server.wait()
-            server.complete([5, 6], max_tokens=2)  # a first step can outlast `CLAIM_TIMEOUT`
-        yield servers
-
-
-def body(prompt, params=None, **options):
-    fixed = {"prompt": prompt, "kv_transfer_params": params, "return_token_ids": True}
-    return {"max_tokens": 6, "temperature": 0, "logprobs": 0, "ignore_eos": True} | fixed | options
+        for endpoint in endpoints:
+            endpoint.start()
+            stack.callback(endpoint.kill)
+        for endpoint in endpoints:
+            endpoint.wait()
+        yield endpoints
 
 
 def route(prefill, decode, prompt, **options):
+    """Do what a router does, for a test that has none."""
     return decode.complete(prompt, prefill.prefill(prompt, **options), **options)
-
-
-def same(answer):
-    """Equal tokens could be luck. Log probabilities move with any wrong block."""
-    return [(tokens, pytest.approx(logprobs, abs=2e-3)) for tokens, logprobs in answer]
