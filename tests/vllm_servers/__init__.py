@@ -6,6 +6,8 @@ os.environ |= {
     # Triton's kernels run in its interpreter. vLLM allows that only if it is shown no GPU.
     "TRITON_INTERPRET": "1",
     "CUDA_VISIBLE_DEVICES": "",
+    # Even an eager model would compile a few functions, which takes over a minute.
+    "TORCH_COMPILE_DISABLE": "1",
     # Nothing listens on or dials anything but loopback.
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
