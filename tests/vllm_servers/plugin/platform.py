@@ -33,9 +33,7 @@ class TorchPlatform(CpuPlatform):
 
     @classmethod
     def register_triton_kernel_overrides(cls):
-        from tests.vllm_servers.plugin import kernels
-
-        kernels.register()
+        import tests.vllm_servers.plugin.kernels  # noqa: F401
 
     @classmethod
     def discover_numa_topology(cls):
