@@ -106,7 +106,7 @@ class Names:
         names = cls(catalog, start)
         skipped = range(_TOKENS_AT_ONCE, names._first, _TOKENS_AT_ONCE)
         stops = range(names._first, tokens + 1, names._unit)
-        digests = prompt._digests(chain(skipped, stops))
+        digests = prompt.digests(chain(skipped, stops))
         for _ in skipped:
             await pace.turn()
             next(digests)

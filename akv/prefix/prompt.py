@@ -84,7 +84,7 @@ class Prompt:
         rest = hashlib.sha256(msgspec.msgpack.encode((self._owner, media)))
         return rest.hexdigest()[:32] + xxhash.xxh3_128_hexdigest(self._ids[:tokens].data)
 
-    def _digests(self, stops: Iterable[int]) -> Iterator[bytes]:
+    def digests(self, stops: Iterable[int]) -> Iterator[bytes]:
         """Return the digest of the first `stop` tokens, for each of `stops`. They must rise."""
         ids, media = hashlib.sha256(), hashlib.sha256(msgspec.msgpack.encode(self._owner))
         waiting, start = self._media[::-1], 0

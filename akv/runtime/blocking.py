@@ -157,6 +157,11 @@ class BlockingRuntime:
         """See `Runtime.sources`."""
         return self._runtime.sources
 
+    @property
+    def failure(self) -> BaseException | None:
+        """See `Runtime.failure`."""
+        return self._runtime.failure
+
     def statistics(self) -> Statistics:
         """See `Runtime.statistics`."""
         return self._runtime.statistics()

@@ -192,6 +192,14 @@ class Runtime:
         """Whether it has closed with every backend shut down and every lease returned."""
         return self._lifetime is not None and self._lifetime.clean
 
+    @property
+    def failure(self) -> BaseException | None:
+        """The error on which it has stopped serving peers, or `None`. Any thread may read it.
+
+        Sends and receives that were open then have failed, and their pages are never released.
+        """
+        return self._lifetime and self._lifetime.error
+
     def send(
         self,
         ticket: Ticket,
@@ -243,6 +251,7 @@ class Runtime:
         pages: Pages,
         *,
         have: int | Mapping[str, int] = 0,
+        tokens: int | None = None,
         timeout: float | None = 60.0,
         checksum: bool = False,
     ) -> Transfer:
@@ -256,6 +265,9 @@ class Runtime:
             pages: The page table, or one for each group by name, as for `send`.
             have: How many leading tokens are here already, in all groups or by name: whole pages
                 or all tokens. Their entries are neither leased nor written, and may be `NO_PAGE`.
+            tokens: Take only so many leading tokens, for a request that shares just those with the
+                sender's. `pages` and `have` are then those of that prefix. It is a `PageError` to
+                ask in this way for state, or for tokens that the sender's window has left behind.
             timeout: A deadline for the outcome, or `None` for none.
             checksum: Compare the pages with the sender's, and fail with `ChecksumError` if they
                 differ. It reads them once more on each side.
@@ -265,7 +277,7 @@ class Runtime:
                 started.
         """
         return self._admission.receive(
-            ticket, pages, have, timeout, bool(checksum) or self._settings.checksum
+            ticket, pages, have, timeout, bool(checksum) or self._settings.checksum, tokens
         )
 
     def expect(self, ticket: Ticket, *, timeout: float | None = 600.0) -> Transfer:

@@ -9,8 +9,8 @@ import pytest
 from filelock import FileLock
 
 import akv
-from akv.integrations import checkpoint
-from akv.integrations.checkpoint import digest_of
+from akv.integrations.common import checkpoint
+from akv.integrations.common.checkpoint import digest_of
 
 SEGMENT, SIZE = 4096, 10_000
 

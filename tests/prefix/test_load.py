@@ -178,7 +178,7 @@ async def most_in_a_turn(monkeypatch):
 
     turn, most, handle = Counter(), Counter(), None
     monkeypatch.setattr(pace, "_SECONDS", 0)
-    monkeypatch.setattr(akv.Prompt, "_digests", digests)
+    monkeypatch.setattr(akv.Prompt, "digests", digests)
     counted(Names, "of_page", "names", lambda names, family, stop, slices: len(slices))
     counted(lookup, "_has", "asked", lambda names, store: len(names))
     counted(Ledger, "conclude", "outcomes", lambda *_: 1)

@@ -16,7 +16,7 @@ from transformers.utils import CONFIG_NAME, cached_file, extract_commit_hash
 
 import akv
 from akv.cli.children import serve
-from akv.integrations.checkpoint import digest_of
+from akv.integrations.common.checkpoint import digest_of
 from akv.integrations.transformers import PagedKV
 
 _PAGE_TOKENS = 8

@@ -12,7 +12,7 @@ import vllm
 from vllm import envs
 
 import akv
-from akv.integrations.checkpoint import digest_of
+from akv.integrations.common.checkpoint import digest_of
 
 _INCIDENTAL = {"_name_or_path", "_commit_hash", "transformers_version"}
 # With its caches off, vLLM numbers multimodal inputs instead of hashing them.

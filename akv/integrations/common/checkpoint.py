@@ -1,4 +1,4 @@
-"""Knowing a local checkpoint by its content, since its path says nothing of its weights."""
+"""Knowing a checkpoint. A local one is known by its content, of which its path says nothing."""
 
 import os
 import re
@@ -37,6 +37,34 @@ class _Stamp(NamedTuple):
     @property
     def has_whole_seconds(self) -> bool:
         return self.changed_ns % 10**9 == 0
+
+
+def checkpoint_of(
+    model: str, revision: str | None, cache: Path, weights: str | None = None
+) -> tuple[str, str]:
+    """Return the `model` and `revision` of a `Scope`.
+
+    Args:
+        model: A name on a hub, a URL or a local path.
+        revision: The commit that the engine has resolved, or the version that the user has given.
+        cache: A folder in which to remember the digests of local files, if it can be written.
+        weights: Where the weights are, if a loader takes only the configuration from `model`.
+
+    Raises:
+        ConfigError: The checkpoint is remote and has no revision, or its files cannot be read.
+    """
+    name, version = model, revision or ""
+    if Path(model).exists():
+        name, version = "a local checkpoint", digest_of(Path(model), cache) + version
+    if weights and Path(weights).exists():
+        version += digest_of(Path(weights), cache)
+    elif weights:
+        name = weights
+    if not version:
+        raise akv.ConfigError(
+            f"the version of {weights or model} is not known: give the engine --revision"
+        )
+    return name, version
 
 
 def digest_of(checkpoint: Path, cache: Path) -> str:

@@ -1,0 +1,48 @@
+"""What every engine's adapter needs, in no engine's words. See docs/engines.md."""
+
+from akv.integrations.common.checkpoint import checkpoint_of
+from akv.integrations.common.naming import Content, Weights, digest_of_data, mismatch, ticket_for
+from akv.integrations.common.options import Options
+from akv.integrations.common.orders import (
+    Cancel,
+    Decline,
+    Expect,
+    Feed,
+    Fetch,
+    Finish,
+    Open,
+    Order,
+    Publish,
+    Receive,
+    Send,
+)
+from akv.integrations.common.parameters import digest_of_parameters
+from akv.integrations.common.reports import Aggregator, Report
+from akv.integrations.common.versions import check_version
+from akv.integrations.common.worker import Worker
+
+__all__ = [
+    "Aggregator",
+    "Cancel",
+    "Content",
+    "Decline",
+    "Expect",
+    "Feed",
+    "Fetch",
+    "Finish",
+    "Open",
+    "Options",
+    "Order",
+    "Publish",
+    "Receive",
+    "Report",
+    "Send",
+    "Weights",
+    "Worker",
+    "check_version",
+    "checkpoint_of",
+    "digest_of_data",
+    "digest_of_parameters",
+    "mismatch",
+    "ticket_for",
+]

@@ -1,0 +1,109 @@
+"""Naming what a request's pages hold, in tickets and in stores."""
+
+import hashlib
+import json
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import akv
+
+_KEY_CHARACTERS = 200  # a client chooses most of a request's id, and so its length
+
+
+def digest_of_data(value: Any) -> str:
+    """Hash JSON-like data, such as a model's configuration."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Which weights a running engine has, since its scope names only those that it started with.
+
+    Attributes:
+        digest: A hash of the weights as its ranks hold them, or "" if they are those of the scope.
+            It is equal only between engines that split the model in the same way.
+        version: What the operator calls these weights, or "". It lets engines that are split in
+            different ways agree. Stores ignore it, because the next training run may reuse it.
+    """
+
+    digest: str = ""
+    version: str = ""
+
+
+@dataclass(frozen=True)
+class Content:
+    """All that belongs to one request and decides what its pages hold.
+
+    Attributes:
+        key: The request's id, for logs. It is no part of a name.
+        tokens: The token ids.
+        salt: What keeps tenants apart, as JSON-like data, if there is any.
+        adapter: What identifies the LoRA adapter, as JSON-like data, if there is one.
+        media: What identifies each multimodal input, by the position of its first token.
+        lasting: Whether those names always mean the same bytes. A file's path does not, and a
+            request that is known by one must bypass the stores.
+    """
+
+    key: str
+    tokens: Sequence[int]
+    salt: Any = None
+    adapter: Any = None
+    media: Mapping[int, Any] = field(default_factory=dict)
+    lasting: bool = True
+
+    def prompt(self, weights: Weights) -> akv.Prompt | None:
+        """Name the pages for the stores, or return `None` if they must not be stored."""
+        if not self.lasting:
+            return None
+        return self._prompt([self.salt, weights.digest] if weights.digest else self.salt)
+
+    def digests(self, stops: Iterable[int]) -> list[str]:
+        """Hash the first `stop` tokens with all that they depend on, for each of the rising stops."""
+        whole = self._prompt(self.salt).digests(stops)
+        return [hashlib.sha256(each).hexdigest()[:32] for each in whole]
+
+    def digest(self, tokens: int) -> str:
+        """Hash the first `tokens` with all that they depend on."""
+        return self.digests([tokens])[0]
+
+    def _prompt(self, salt: Any) -> akv.Prompt:
+        return akv.Prompt(
+            self.tokens,
+            salt=digest_of_data(salt) if salt else "",
+            adapter=digest_of_data(self.adapter) if self.adapter else None,
+            media={position: digest_of_data(name) for position, name in self.media.items()},
+            key=_key(self.key),
+        )
+
+
+def ticket_for(
+    key: str, sources: Sequence[str], tokens: int, digest: str, weights: Weights
+) -> akv.Ticket:
+    """Make a ticket that no other request has, even one with the same id.
+
+    The source checks that a receiver's ticket has its own content tag, so a client that carries the
+    ticket cannot change what it says of the prompt or of the weights.
+    """
+    tag = f"{digest} {_short(weights.digest)} {_short(weights.version)}"
+    unique = f"{_key(key)}-{secrets.token_hex(8)}"
+    return akv.Ticket(unique, source=tuple(sources), tokens=tokens, content=tag)
+
+
+def mismatch(ticket: akv.Ticket, digest: str, weights: Weights) -> str | None:
+    """Say why a ticket from `ticket_for` is of no use to this request, or return `None`."""
+    match ticket.content.split(" "):
+        case [offered, other, version] if offered == digest:
+            if other == _short(weights.digest) or (version and version == _short(weights.version)):
+                return None
+            return "its ticket is for other weights"
+    return "its ticket is for another prompt"
+
+
+def _short(name: str) -> str:
+    return name and digest_of_data(name)[:32]
+
+
+def _key(key: str) -> str:
+    return key[-_KEY_CHARACTERS:].encode(errors="backslashreplace").decode()[-_KEY_CHARACTERS:]
