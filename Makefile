@@ -68,3 +68,21 @@ servers: .servers/bin/weed
 	@.venv-vllm/bin/pip install -q --no-warn-conflicts torch==2.13.0 -r .venv-vllm/requirements.txt \
 		-e . pytest pytest-asyncio pytest-timeout >&2
 	@touch $@
+
+.PHONY: test-sglang
+
+# The servers run where only loopback can be reached, so the one real model is fetched first.
+test-sglang: .venv-sglang/installed
+	@.venv-sglang/bin/python -m tests.sglang_servers.real_model
+	tests/sglang_servers/isolated .venv-sglang/bin/pytest -rfEs tests/sglang_servers $(ARGS)
+
+# This is the official wheel, unedited. The file that is emptied describes torchvision's compiled
+# operators, which SGLang does not use, and which do not load beside a CPU build of torch.
+.venv-sglang/installed: pyproject.toml tests/sglang_servers/requirements.txt tests/sglang_servers/cpu/pyproject.toml
+	@echo "Installing into .venv-sglang, which takes about five minutes" >&2
+	@$(PYTHON) -m venv .venv-sglang
+	@.venv-sglang/bin/pip install -q --no-warn-conflicts -r tests/sglang_servers/requirements.txt \
+		-e tests/sglang_servers/cpu -e . >&2
+	@.venv-sglang/bin/pip install -q --no-deps sglang==1.0.1 >&2
+	@truncate --size 0 .venv-sglang/lib/python*/site-packages/torchvision/_meta_registrations.py
+	@touch $@
