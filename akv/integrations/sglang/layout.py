@@ -1,0 +1,216 @@
+"""Describing SGLang's memory to akv as a cache, and its indices as page tables."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
+
+import akv
+from akv.integrations.sglang.parts import corrector_of, draft_ring_of, parts_of
+from akv.integrations.sglang.pools import Part
+from akv.integrations.sglang.regions import KV
+
+Table = NDArray[np.int64]
+Tables = dict[str, Table]
+
+_NONE: Table = np.empty(0, np.int64)
+
+
+@dataclass(frozen=True)
+class _Indexing:
+    """How one kind of SGLang's indices becomes a page table. This kind is one slot of state."""
+
+    def group(self, parts: Sequence[Part]) -> akv.Group:
+        return akv.Group(*_buffers(parts), state=True)
+
+    def table(self, indices: Table, tokens: int, have: int) -> Table:
+        # With nothing to move, the sender still has to name a slot. Slot 0 is SGLang's padding.
+        return indices if len(indices) else np.zeros(1, np.int64)
+
+    def have(self, indices: Table, tokens: int, have: int) -> int:
+        return 0 if len(indices) else tokens
+
+    def first_needed(self, tokens: int) -> int:
+        """The first token that cannot be fed without these indices."""
+        return tokens
+
+
+@dataclass(frozen=True)
+class _Block(_Indexing):
+    """A run of rows for each request, after `first` rows of padding."""
+
+    first: int
+    rows: int
+
+    def group(self, parts: Sequence[Part]) -> akv.Group:
+        return super().group(list(map(self._in_blocks, parts)))
+
+    def table(self, indices: Table, tokens: int, have: int) -> Table:
+        return (indices[:1] - self.first) // self.rows
+
+    def _in_blocks(self, part: Part) -> Part:
+        count = (len(part.tensor) - self.first) // self.rows
+        tensor = part.tensor[self.first :][: count * self.rows].unflatten(0, (count, self.rows))
+        return part._replace(tensor=tensor, axes=part.axes.replace("page", "page row"))
+
+
+@dataclass(frozen=True)
+class _Pages(_Indexing):
+    """The pages of the last `tail` tokens, or of all, that are not in decode's own prefix."""
+
+    page_size: int
+    tail: int | None = None
+
+    def group(self, parts: Sequence[Part]) -> akv.Group:
+        if self.tail is None:
+            return akv.Group(*_buffers(parts), page_tokens=self.page_size)
+        # Decode may cache its oldest page for a shorter prefix, and so needs all of that page.
+        tagged = [each._replace(format=f"{each.format}/{self.page_size}") for each in parts]
+        return akv.Group(*_buffers(tagged), page_tokens=self.page_size, window=self.tail + 1)
+
+    def table(self, indices: Table, tokens: int, have: int) -> Table:
+        first = max(have, self.first_needed(tokens)) // self.page_size
+        if len(indices) != (wanted := -(-tokens // self.page_size) - first):
+            raise akv.PageError(
+                f"SGLang gave {len(indices)} pages of {self.page_size} for the tokens from "
+                f"{first * self.page_size} to {tokens}, which take {wanted}"
+            )
+        return _from(first, indices)
+
+    def have(self, indices: Table, tokens: int, have: int) -> int:
+        return have
+
+    def first_needed(self, tokens: int) -> int:
+        start = 0 if self.tail is None else max(0, tokens - self.tail)
+        return start - start % self.page_size
+
+
+@dataclass(frozen=True)
+class _Ring(_Pages):
+    """A request's own row for each of its last `tail` tokens. No prefix includes them."""
+
+    def table(self, indices: Table, tokens: int, have: int) -> Table:
+        return super().table(indices, tokens, 0)
+
+    def have(self, indices: Table, tokens: int, have: int) -> int:
+        return 0 if len(indices) else tokens
+
+
+@dataclass(frozen=True)
+class _IndexTail(_Ring):
+    """The ring of a sparse indexer's keys that it has not pooled yet. Its size may differ."""
+
+    def group(self, parts: Sequence[Part]) -> akv.Group:
+        rows = [each._replace(tensor=each.tensor.flatten(0, 1), axes="page dim") for each in parts]
+        return super().group(rows)
+
+    def table(self, indices: Table, tokens: int, have: int) -> Table:
+        request, *_, slots = indices if len(indices) else (0, self.tail)
+        positions = np.arange(self.first_needed(tokens), tokens)
+        return super().table(request * slots + positions % slots, tokens, have)
+
+
+class Layout:
+    """One rank's cache, with a group for each kind of indices that SGLang has for it.
+
+    In the methods, `tokens` is the length of the whole prompt, and `have` that of decode's own
+    prefix. `pages` are SGLang's for the tokens from `have` on, and `states` its `state_indices`.
+
+    Raises:
+        ConfigError: SGLang is set up with a kind of memory that akv cannot move.
+    """
+
+    def __init__(self, scheduler: Any, kv_args: Any) -> None:
+        self.page_size: int = scheduler.token_to_kv_pool_allocator.page_size
+        parts: dict[str, list[Part]] = {}
+        for part in parts_of(scheduler, kv_args):
+            parts.setdefault(part.kind, []).append(part)
+        self._kinds = [kind.value for kind in kv_args.state_types]
+        self._groups = {kind: _indexing(kind, scheduler) for kind in parts}
+        self.cache = akv.Cache({kind: how.group(parts[kind]) for kind, how in self._groups.items()})
+
+    def ready(self, pages: ArrayLike, *, tokens: int, have: int = 0) -> tuple[Tables, int]:
+        """Return the tables, and the count of tokens, to feed before the last chunk."""
+        table = _from(have // self.page_size, _flat(pages))
+        waiting = [how.first_needed(tokens) for kind, how in self._groups.items() if kind != KV]
+        ready = min(len(table) * self.page_size, tokens - 1, *waiting)
+        return {kind: table if kind == KV else _NONE for kind in self._groups}, ready
+
+    def tables(
+        self, pages: ArrayLike, states: Sequence[Any] | None, *, tokens: int, have: int = 0
+    ) -> Tables:
+        """Return a whole request's page tables.
+
+        Raises:
+            PageError: The indices do not fit the counts of tokens.
+        """
+        given = self._by_kind(pages, states)
+        return {kind: how.table(given[kind], tokens, have) for kind, how in self._groups.items()}
+
+    def have(self, states: Sequence[Any] | None, *, tokens: int, have: int = 0) -> dict[str, int]:
+        """Return how many tokens each group of a receive does not need."""
+        given = self._by_kind(_NONE, states)
+        return {kind: how.have(given[kind], tokens, have) for kind, how in self._groups.items()}
+
+    def _by_kind(self, pages: ArrayLike, states: Sequence[Any] | None) -> Tables:
+        given = {KV: pages} | {
+            kind: indices
+            for kind, indices in zip(self._kinds, states or (), strict=False)
+            if indices is not None
+        }
+        if missing := [kind for kind in self._groups if kind not in given]:
+            raise akv.PageError(f"SGLang gave no indices for the request's {missing}")
+        return {kind: _flat(given[kind]) for kind in self._groups}
+
+
+def _indexing(kind: str, scheduler: Any) -> _Indexing:
+    allocator = scheduler.token_to_kv_pool_allocator
+    pool = allocator.get_kvcache()
+    match kind:
+        case "kv":
+            return _Pages(allocator.page_size)
+        case "swa":
+            storage = kv_storage_of(scheduler.req_to_token_pool, allocator)
+            (tail,) = storage.retained_window_lengths().values()
+            return _Pages(allocator.page_size, tail)
+        case "swa_ring":
+            return _Ring(1, pool.unified_swa_window)
+        case "corrector_ring":
+            return _Ring(1, corrector_of(scheduler).ring.window_left + 1)
+        case "draft_ring" if (ring := draft_ring_of(scheduler)).paged:
+            return _Block(ring.sink_rows, ring.rows_per_req)
+        case "draft_ring":
+            return _Ring(1, ring.window_left + 1)
+        case "dsa_tail":
+            return _IndexTail(1, getattr(pool, "full_kv_pool", pool).index_kpool - 1)
+        case "mamba" | "qsa_pending" | "request_row" | "c128_state":
+            return _Indexing()
+    raise akv.ConfigError(f"akv cannot move SGLang's state of the type {kind!r}")
+
+
+def _buffers(parts: Sequence[Part]) -> list[akv.Buffers]:
+    """Some tensors of a group have spare pages, which SGLang never gives to a request."""
+    pages = min(len(part.tensor) for part in parts)
+    return [
+        akv.Buffers(
+            {part.layer: part.tensor[:pages]},
+            part.axes,
+            role=part.role,
+            shards=part.shards,
+            format=part.format,
+            **({"optional": True} if part.optional else {}),
+        )
+        for part in parts
+    ]
+
+
+def _flat(indices: ArrayLike) -> Table:
+    return np.asarray(indices, np.int64).ravel()
+
+
+def _from(first: int, pages: Table) -> Table:
+    """Return a table that has `pages` from its entry `first` on."""
+    return np.concatenate([np.full(first, akv.NO_PAGE), pages]) if first else pages

@@ -1,0 +1,141 @@
+"""Describing all that SGLang would move on one rank, or refusing it by name."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from sglang.srt import runtime_context as context
+from sglang.srt.disaggregation.utils import is_mla_backend
+from sglang.srt.layers.cp.base import is_cp_sharded_padded
+
+import akv
+from akv.integrations.sglang import pools
+from akv.integrations.sglang.pools import Part, Split
+from akv.integrations.sglang.regions import Region, Tensors, regions_of
+from akv.integrations.sglang.scope import drafter_name
+from akv.ticket import is_count
+
+
+def parts_of(scheduler: Any, args: Any) -> list[Part]:
+    """Describe a scheduler's pools, and check the description against its `KVArgs`.
+
+    Raises:
+        ConfigError: SGLang would move a buffer that is not described, or not in that way.
+    """
+    _check_modes(scheduler)
+    allocator, model = scheduler.token_to_kv_pool_allocator, scheduler.model_config
+    pool, state = allocator.get_kvcache(), allocator.state and allocator.state.pool
+    regions = regions_of(args)
+    parts = list(pools.attention_parts(pool, model, _split("attn_tp")))
+    if state is not None:
+        parts += pools.recurrent_parts(state, model, _split(context.linear_attn_parallel_group()))
+    parts += _whole_items(_undescribed(regions, parts), pool, Tensors(pool, state), args)
+    if scheduler.draft_worker is not None:
+        parts += _drafter_parts(scheduler, _undescribed(regions, parts), args)
+    if left := _undescribed(regions, parts):
+        raise akv.ConfigError(
+            f"akv cannot move the cache of SGLang's {type(pool).__name__}: it does not know "
+            f"{len(left)} of the buffers, the first of which is {left[0]}"
+        )
+    # A pool may reserve addresses for more pages than it has memory for.
+    items = {region.address: region.items for region in regions}
+    return [part._replace(tensor=part.tensor[: items.get(part.address)]) for part in parts]
+
+
+def draft_ring_of(scheduler: Any) -> Any:
+    """Return the ring in which a DFLASH drafter keeps its last window, if it has one."""
+    in_use = scheduler.draft_worker and context.get_spec().speculative_dflash_draft_kv_ring
+    return scheduler.draft_worker.draft_kv_ring if in_use else None
+
+
+def corrector_of(scheduler: Any) -> Any:
+    return getattr(scheduler.draft_worker, "corrector_context", None)
+
+
+def _check_modes(scheduler: Any) -> None:
+    parallel, disaggregation = context.get_parallel(), context.get_disagg()
+    refused = {
+        "--enable-unified-memory": context.get_memory().enable_unified_memory,
+        "--enable-hisparse": scheduler.enable_hisparse,
+        "--disaggregation-decode-host-receive-threshold": (
+            disaggregation.disaggregation_decode_host_receive_threshold < 1
+        ),
+        "--enable-kv-cache-sharding": parallel.enable_kv_cache_sharding,
+        "prefill context parallelism with a sharded cache": is_cp_sharded_padded(),
+        "--dcp-size": parallel.attn_dcp_size > 1,
+    }
+    if reasons := [reason for reason, applies in refused.items() if applies]:
+        raise akv.ConfigError(f"akv does not support SGLang's {', nor '.join(reasons)}")
+
+
+def _drafter_parts(scheduler: Any, regions: Sequence[Region], args: Any) -> Iterator[Part]:
+    """SGLang moves only some kinds of a drafter's memory, and only from some ranks."""
+    worker, ring = scheduler.draft_worker, draft_ring_of(scheduler)
+    if corrector := corrector_of(scheduler):
+        for part in _whole_items(regions, None, Tensors(corrector, corrector.ring), args):
+            yield part._replace(role=f"corrector {part.role}")
+    if (pool := worker.primary_draft_kv_pool if ring is None else ring.pool) is None:
+        return
+    (_, runner), *_ = worker.weight_update_runners()
+    split = _split(context.draft_attn_parallel_group())
+    parts = list(pools.attention_parts(pool, runner.model_config, split))
+    parts = parts if ring is None else list(map(_as_ring, parts))
+    addresses = {region.address for region in regions}
+    kinds = {part.kind for part in parts if part.address in addresses}
+    parts = [part for part in parts if part.kind in kinds]
+    parts += _whole_items(_undescribed(regions, parts), pool, Tensors(pool, ring), args)
+    first, name = scheduler.model_config.num_hidden_layers, drafter_name()
+    for part in parts:
+        # Decode reads a ring and a request's row without having reset them, so they must arrive.
+        optional = part.kind not in ("draft_ring", "request_row")
+        yield part._replace(layer=first + part.layer, role=f"{name} {part.role}", optional=optional)
+
+
+def _as_ring(part: Part) -> Part:
+    axes = part.axes.replace(" token", "")
+    return part._replace(kind="draft_ring", tensor=part.tensor.flatten(0, 1), axes=axes)
+
+
+def _whole_items(
+    regions: Iterable[Region], pool: Any, tensors: Tensors, args: Any
+) -> Iterator[Part]:
+    """Describe the regions in `tensors` whose items are known to be safe to move as they are."""
+    packed, layers = type(pool) in pools.PACKED, pools.packed_layers(pool)
+    seen: Counter[tuple[str, int | None]] = Counter()
+    for region in regions:
+        if not (packed or region.replicated) or (tensor := tensors.view(region)) is None:
+            continue
+        layer = layers.get(region.address, region.layer)
+        role = f"{region.kind} {seen[region.kind, layer]}"
+        seen[region.kind, layer] += 1
+        if layer is None and packed:  # only its place in the list tells which layer's it is
+            role += f" of {pool.layer_num} layers from {pool.start_layer}"
+        elif not is_count(layer):  # it serves all layers
+            role += " of all layers"
+        number = layer if layer is not None and is_count(layer) else 0
+        part = Part(region.follows, number, role, tensor, "page cell", {}, args.kv_layout or "")
+        yield part if region.replicated or is_mla_backend(pool) else _split("attn_tp").opaque(part)
+
+
+def _undescribed(regions: Iterable[Region], parts: Iterable[Part]) -> list[Region]:
+    """Return the regions whose items are not exactly the pages of some of `parts`."""
+    starts = sorted(parts, key=lambda part: part.address)
+    addresses = [part.address for part in starts]
+    left = []
+    for region in regions:
+        bounds = region.address, region.address + region.item_bytes
+        within = starts[slice(*(bisect_left(addresses, bound) for bound in bounds))]
+        alike = all(
+            part.kind == region.follows
+            and part.tensor.stride(0) * part.tensor.itemsize == region.item_bytes
+            for part in within
+        )
+        if not alike or sum(part.tensor[0].nbytes for part in within) != region.item_bytes:
+            left.append(region)
+    return left
+
+
+def _split(group: str) -> Split:
+    parallel = context.get_parallel()
+    return Split(getattr(parallel, f"{group}_rank"), getattr(parallel, f"{group}_size"))

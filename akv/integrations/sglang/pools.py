@@ -1,0 +1,213 @@
+"""What the tensors in SGLang's pools hold: their layers, their axes, and this rank's share."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from sglang.srt.configs.falcon_h1 import FalconH1Config
+from sglang.srt.configs.granitemoehybrid import GraniteMoeHybridConfig
+from sglang.srt.configs.hybrid_arch import mambaish_config
+from sglang.srt.configs.mamba2 import Mamba2Config
+from sglang.srt.configs.nemotron_h import NemotronHConfig
+from sglang.srt.mem_cache import memory_pool as pools
+from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
+from sglang.srt.mem_cache.dsa_cache_layer_split import LayerSplitDSATokenToKVPool
+from sglang.srt.mem_cache.minimax_m3_nvfp4_pool import MiniMaxM3Nvfp4KVPool
+from sglang.srt.mem_cache.qsa_kv_pool import QSATokenToKVPool
+from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
+
+import akv
+from akv.integrations.sglang.regions import KV
+
+Shards = Mapping[str, tuple[int, int]]
+
+# Not their subclasses, which may keep more, or keep it elsewhere.
+_MHA = pools.MHATokenToKVPool, pools.MHATokenToKVPoolMXFP8
+_SPARSE = pools.DSATokenToKVPool, LayerSplitDSATokenToKVPool
+_HYBRID = pools.HybridLinearKVPool, QSATokenToKVPool
+PACKED = DeepSeekV4TokenToKVPool, MiniMaxM3Nvfp4KVPool
+"""Pools whose pages akv does not look into."""
+
+_MAMBA2 = FalconH1Config, GraniteMoeHybridConfig, Mamba2Config, NemotronHConfig
+
+
+class Part(NamedTuple):
+    """One tensor. Its first axis is the one that SGLang's indices of that `kind` address."""
+
+    kind: str
+    layer: int
+    role: str
+    tensor: torch.Tensor
+    axes: str
+    shards: Shards
+    format: str = ""
+    optional: bool = False
+
+    @property
+    def address(self) -> int:
+        return self.tensor.data_ptr()
+
+
+class Split(NamedTuple):
+    """This rank's place among those that divide something between them."""
+
+    rank: int
+    size: int
+
+    def of(self, own: int, total: int | None = None) -> tuple[int, int] | None:
+        """Return the shard of a rank that has `own` of `total`, if they fit an even division.
+
+        With fewer than one for each rank, neighbours are replicas.
+        """
+        total = own * self.size if total is None else total
+        fits = own * self.size == total or (own == 1 and total and self.size % total == 0)
+        return (self.rank * total // self.size, total) if fits else None
+
+    def opaque(self, part: Part) -> Part:
+        """Match `part` only with that of the same rank among equally many."""
+        return part._replace(
+            tensor=part.tensor.unsqueeze(-1),
+            axes=f"{part.axes} rank",
+            shards={"rank": (self.rank, self.size)},
+            format=f"{part.format} one of {self.size} ranks".strip(),
+        )
+
+
+def attention_parts(pool: Any, model: Any, split: Split) -> Iterator[Part]:
+    """Describe a pool's keys and values. `model` is a `ModelConfig`."""
+    if type(pool) in PACKED:
+        return
+    if type(pool) is SWAKVPool:
+        for kind, inner, sliding in (KV, pool.full_kv_pool, False), ("swa", pool.swa_kv_pool, True):
+            layers = [n for n, (_, its) in pool.layers_mapping.items() if its == sliding]
+            heads = model.get_swa_num_kv_heads(1) if sliding else model.get_num_kv_heads(1)
+            yield from _layers(inner, kind, layers, split, heads)
+        return
+    if type(pool) in _HYBRID:
+        pool, layers = pool.full_kv_pool, list(pool.full_attention_layer_id_mapping)
+    else:
+        pool = pool.main_pool if type(pool) is pools.MiniMaxSparseKVPool else pool
+        layers = [pool.start_layer + n for n in range(getattr(pool, "layer_num", 0))]
+    kind = "swa" if pool.follows_target_swa_ids else KV
+    yield from _layers(pool, kind, layers, split, model.get_num_kv_heads(1))
+
+
+def _layers(pool: Any, kind: str, layers: Sequence[int], split: Split, heads: int) -> list[Part]:
+    if type(pool) in _MHA:
+        return list(_heads(pool, kind, layers, split, heads))
+    if type(pool) is pools.MLATokenToKVPool:
+        return list(_latents(pool, kind, layers))
+    if type(pool) in _SPARSE:
+        return [*_latents(pool, kind, layers), *_indexer(pool, kind, layers)]
+    raise akv.ConfigError(f"akv cannot move the cache of SGLang's {type(pool).__name__}")
+
+
+def _heads(pool: Any, kind: str, layers: Sequence[int], split: Split, total: int) -> Iterator[Part]:
+    encoding = f"{_name(pool.dtype)} {pool.quant_method.name}"
+    shard = split.of(pool.head_num, total)
+    for role, attribute in (
+        ("key", "k_buffer"),
+        ("value", "v_buffer"),
+        ("key scale", "k_scale_buffer"),
+        ("value scale", "v_scale_buffer"),
+        ("key native scale", "native_k_scale_buffer"),
+        ("value native scale", "native_v_scale_buffer"),
+    ):
+        for layer, tensor in zip(layers, getattr(pool, attribute, None) or (), strict=False):
+            if tensor.dim() <= 3:  # a row for each token
+                pages = _paged(pool, tensor.view(len(tensor), pool.head_num, -1))
+                part = Part(kind, layer, role, pages, "page token head dim", {}, encoding)
+            else:  # a kernel's own order within each head of a page
+                pages, tag = tensor.flatten(2), f"{encoding} {list(tensor.shape[2:])}"
+                part = Part(kind, layer, role, pages, "page head cell", {}, tag)
+            yield part._replace(shards={"head": shard}) if shard else split.opaque(part)
+
+
+def _latents(pool: Any, kind: str, layers: Sequence[int]) -> Iterator[Part]:
+    encoding = _name(pool.dtype) + (" with ue8m0 scales" if pool.kv_scale_ue8m0 else "")
+    for layer, tensor in zip(layers, pool.kv_buffer, strict=True):
+        if len(tensor):  # a layer may use another's, or be on another rank
+            pages = _paged(pool, tensor.flatten(1))
+            yield Part(kind, layer, "latent", pages, "page token dim", {}, encoding)
+
+
+def _indexer(pool: Any, kind: str, layers: Sequence[int]) -> Iterator[Part]:
+    """A page has all of its keys and then their scales, in an order that depends on the GPU."""
+    encoding = f"{'fp4' if pool.use_fp4_indexer else 'fp8'} {'hip' if torch.version.hip else ''}"
+    for index, layer in enumerate(layers):
+        if not len(pages := pool.index_k_with_scale_buffer[index]):
+            continue
+        yield Part(kind, layer, "index key", pages, "page cell", {}, encoding.strip())
+        if pool.kpool_use_compress:
+            tails = pool.get_compress_tail_buffers(pool.start_layer + index)
+            for role, ring in zip(("index tail", "index tail score"), tails, strict=True):
+                yield Part("dsa_tail", layer, role, ring, "page slot dim", {})
+
+
+def packed_layers(pool: Any) -> dict[int, int]:
+    """Return the layer of the buffer at each address, where `KVArgs` does not give it."""
+    if type(pool) is not DeepSeekV4TokenToKVPool:
+        return {}
+    found: list[tuple[int, torch.Tensor]] = []
+    for info in pool.get_device_pool_infos():
+        found += zip(info.layer_ids, getattr(info.buffer_info, "buffers", ()), strict=False)
+    if pool.request_window is not None:
+        found += zip(pool.swa_layer_ids(), pool.request_window.state.kv_buffer, strict=True)
+    for states in pool.compress_state_pools, pool.indexer_compress_state_pools:
+        found += [(n, each.kv_score_buffer.kv_score) for n, each in enumerate(states) if each]
+    return {tensor.data_ptr(): layer for layer, tensor in found}
+
+
+def recurrent_parts(pool: Any, model: Any, split: Split) -> Iterator[Part]:
+    """Describe a `MambaPool`, which all kinds of recurrent and convolution state use."""
+    state, axis = pool.mamba_cache, 1 + pool.conv_slice_axis
+    axes = "page channel tap" if axis == 1 else "page tap channel"
+    for index, layer in enumerate(pool.mamba_layer_ids):
+        if (temporal := state.temporal[index]).numel():
+            shards = {"head": (split.rank * temporal.shape[1], split.size * temporal.shape[1])}
+            yield Part("mamba", layer, "recurrent", temporal.flatten(2), "page head cell", shards)
+        for number, conv in enumerate(each[index] for each in state.conv if each.numel()):
+            whole = Part("mamba", layer, f"conv {number}", conv, axes, {})
+            sections = _sections(pool, model, split) if len(state.conv) == 1 else []
+            widths = [width for width, _ in sections]
+            if sum(widths) != conv.shape[axis]:
+                yield split.opaque(whole)
+                continue
+            for at, tensor in enumerate(conv.split(widths, axis)):
+                shards = {"channel": sections[at][1]}
+                yield whole._replace(role=f"conv section {at}", tensor=tensor, shards=shards)
+
+
+def _sections(pool: Any, model: Any, split: Split) -> list[tuple[int, tuple[int, int]]]:
+    """Return the width and shard of each run of a convolution's channels, if they are known.
+
+    Its inputs lie side by side, such as query, key and value, and each is divided by itself.
+    """
+    config = mambaish_config(model)
+    shape = config.mamba2_cache_params.shape
+    if pool.conv_shard_groups:
+        inputs = [(channels, channels) for channels in pool.conv_shard_groups]
+    elif isinstance(config, _MAMBA2):  # x, B and C, of which the last two are divided by group
+        groups = getattr(config, "n_groups", None) or config.mamba_n_groups
+        inputs = [(shape.intermediate_size,) * 2, *[(groups * shape.state_size, groups)] * 2]
+    elif getattr(shape, "conv_dim", None) == getattr(shape, "intermediate_size", 0):
+        inputs = [(shape.conv_dim, shape.conv_dim)]
+    else:
+        return []
+    sections = []
+    for channels, units in inputs:
+        own, width = max(1, units // split.size), channels // units
+        if (shard := split.of(own, units)) is None:
+            return []
+        sections.append((own * width, (shard[0] * width, channels)))
+    return sections
+
+
+def _paged(pool: Any, rows: torch.Tensor) -> torch.Tensor:
+    """A pool may reserve addresses for more rows than it has memory for."""
+    pages = min(len(rows), pool.size + pool.page_size) // pool.page_size
+    return rows[: pages * pool.page_size].unflatten(0, (pages, pool.page_size))
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

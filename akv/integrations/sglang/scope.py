@@ -1,0 +1,111 @@
+"""What SGLang's configuration and requests say about the meaning of its cache."""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import numpy as np
+import sglang
+from sglang.srt.environ import envs
+from sglang.srt.runtime_context import get_model, get_spec
+
+import akv
+from akv.integrations.common.checkpoint import digest_of
+
+# With elastic expert parallelism, SGLang adds this to the key on servers that cache prefixes.
+_ELASTIC = re.compile(r"\|?elastic_ep_size=\d+$")
+
+
+def scope_of(scheduler: Any) -> akv.Scope:
+    """Describe the model that a scheduler has loaded. All of its ranks give the same result."""
+    model, settings = scheduler.model_config, get_model()
+    weights = getattr(model, "model_weights", model.model_path)
+    name, revision = _checkpoint(weights, model.revision)
+    scales = settings.quantization_param_path
+    return akv.Scope(
+        model=name,
+        revision=revision,
+        quantization=[str(model.dtype), model.quantization, scales and _content(Path(scales))],
+        extra={
+            "sglang": sglang.__version__,
+            # The loaded config will not do, since SGLang pads its sizes to suit the ranks.
+            "config": _config(Path(model.model_path)),
+            "overrides": model.model_override_args,
+            "looped layers": settings.training_free_loop,
+            "dummy weights": settings.load_format == "dummy",
+        },
+    )
+
+
+def drafter_name() -> str:
+    """Name the drafter's buffers. It is no part of the scope, since prefill may do without it."""
+    settings = get_spec()
+    path, revision = (
+        settings.speculative_draft_model_path,
+        settings.speculative_draft_model_revision,
+    )
+    checkpoint = path and _checkpoint(path, revision)
+    identity = [settings.speculative_algorithm, settings.speculative_draft_model_quantization]
+    return f"draft {_digest([identity, checkpoint])[:12]}"
+
+
+def content_of(scheduler: Any, request: Any, tokens: int) -> str:
+    """Hash what decides the cache of a request's first `tokens`, as both servers see it.
+
+    Each server names images and audio by the features that it has computed itself, and derives the
+    tokens that stand for them from that name. So only their kinds and places count here.
+    """
+    ids = np.array(request.origin_input_ids, np.int64)
+    if len(ids) < tokens:  # it was retracted, and prefill computes its output so far again
+        ids = np.append(ids, np.array(request.output_ids, np.int64))
+    media = request.multimodal_inputs.mm_items if request.multimodal_inputs else []
+    ids[ids >= scheduler.model_config.vocab_size] = -1
+    digest = hashlib.sha256(ids[:tokens])
+    if request.input_embeds is not None:
+        digest.update(np.ascontiguousarray(request.input_embeds, np.float32))
+    overrides = request.positional_embed_overrides
+    owner = [
+        request._user_cache_salt,  # its public `cache_salt` has the names of the media mixed in
+        _ELASTIC.sub("", request.extra_key or "").replace(request.lora_id or "", ""),
+        request.lora_id and _adapter(scheduler, request.lora_id),
+        [(item.modality.name, item.offsets) for item in media],
+        overrides and overrides.positions,
+        request.token_type_ids,
+    ]
+    return _digest([owner, digest.hexdigest()])
+
+
+def _adapter(scheduler: Any, lora_id: str) -> tuple[str, str]:
+    """Each server makes up an id of its own for an adapter that is loaded while it runs."""
+    adapter = scheduler.tp_worker.model_runner.lora_manager.lora_refs[lora_id]
+    return adapter.lora_name, adapter.lora_path
+
+
+def _checkpoint(name: str, revision: str | None) -> tuple[str, str]:
+    if Path(name).exists():
+        return "a local checkpoint", _content(Path(name)) or "without weights"
+    if "://" not in name:
+        config = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
+        revision = Path(config).parent.name if isinstance(config, str) else revision
+    if not revision:
+        raise akv.ConfigError(f"the version of {name} is not known: give SGLang --revision")
+    return name, revision
+
+
+def _content(path: Path) -> str:
+    return digest_of(path, Path(envs.SGLANG_CACHE_DIR.get(), "akv", "digests").expanduser())
+
+
+def _config(folder: Path) -> str | None:
+    if not (file := folder / "config.json").is_file():
+        return None
+    config = json.loads(file.read_bytes())
+    kept = {key: config[key] for key in config.keys() - {"_name_or_path", "transformers_version"}}
+    return _digest(kept)
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
