@@ -5,6 +5,7 @@ import re
 import socket
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -34,6 +35,7 @@ FOR_PREFILL = {
 }
 
 _models = tempfile.TemporaryDirectory(prefix="akv-models-")
+_running = []
 
 
 def tiny_model(model_type="llama", **config):
@@ -71,6 +73,13 @@ def body(prompt, params=None, **options):
     return defaults | {"prompt": prompt, "return_token_ids": True} | transfer | options
 
 
+def answer_of(response):
+    """Return each choice's tokens, and their log probabilities."""
+    assert response.is_success, response.text
+    choices = response.json()["choices"]
+    return [(each["token_ids"], each["logprobs"]["token_logprobs"]) for each in choices]
+
+
 class Endpoint(Process):
     """A process that answers OpenAI's API."""
 
@@ -95,11 +104,7 @@ class Endpoint(Process):
         return self.http.post("/v1/completions", json=body(prompt, params, **options))
 
     def complete(self, prompt, params=None, **options):
-        """Return each choice's tokens, and their log probabilities."""
-        response = self.post(prompt, params, **options)
-        assert response.is_success, response.text
-        choices = response.json()["choices"]
-        return [(each["token_ids"], each["logprobs"]["token_logprobs"]) for each in choices]
+        return answer_of(self.post(prompt, params, **options))
 
     @contextmanager
     def abandoned(self, prompt, params=None, **options):
@@ -118,9 +123,9 @@ class Server(Endpoint):
     """`vllm serve`, with the connector that `transfer` names. Later flags override earlier ones."""
 
     def __init__(self, log, transfer=None, *flags, model=None, blocks=128, environment=None):
-        port = free_port()
+        self.model, port = model or tiny_model(), free_port()
         arguments = [
-            str(model or tiny_model()),
+            str(self.model),
             *f"--host 127.0.0.1 --port {port} --enforce-eager --dtype float32".split(),
             *f"--max-model-len 1024 --max-num-seqs 4 --block-size {BLOCK}".split(),
             *f"--num-gpu-blocks-override {blocks} --kv-cache-memory-bytes {1 << 28}".split(),
@@ -128,7 +133,10 @@ class Server(Endpoint):
             *(["--kv-transfer-config", json.dumps(transfer)] if transfer else []),
             *map(str, flags),
         ]
-        environment = {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(port + 1)} | (environment or {})
+        environment = {
+            "VLLM_NIXL_SIDE_CHANNEL_PORT": str(port + 1),
+            "VLLM_SERVER_DEV_MODE": "1",  # for `call`
+        } | (environment or {})
         super().__init__(log, port, _serve, arguments, environment=environment)
 
     def wait(self):
@@ -141,8 +149,47 @@ class Server(Endpoint):
         assert response.is_success, response.text
         return response.json()["kv_transfer_params"]
 
-    def metric(self, name):
-        pattern = rf"^vllm:{name}{{.*}} (\S+)$"
+    def call(self, method, *arguments):
+        """Call a method of `plugin.worker.TorchWorker`, and return each rank's result."""
+        response = self.http.post("/collective_rpc", json={"method": method, "args": arguments})
+        assert response.is_success, response.text
+        return response.json()["results"]
+
+    @contextmanager
+    def down(self):
+        """Kill it, and start it again at the end of the block."""
+        self.kill()
+        try:
+            yield
+        finally:
+            self.start()
+            self.wait()
+
+    @contextmanager
+    def busy(self):
+        """Fill its batch, so that a new request waits. Yield a function that counts those."""
+        with self.abandoned([[5]] * 64, max_tokens=300):
+            until(lambda: self.metric("num_requests_waiting") == 60)
+            # Ours leave the queue four at a time.
+            yield lambda: self.metric("num_requests_waiting") % 4
+
+    @contextmanager
+    def loading(self, tokens):
+        """Check that the block makes it load exactly so many tokens, and that no load fails."""
+        loaded, failures = self.loaded, self.failures
+        yield
+        with suppress(AssertionError):  # the metric can trail the answer
+            until(lambda: self.loaded - loaded >= tokens, 20)
+        assert (self.loaded - loaded, self.failures) == (tokens, failures)
+
+    def has_unread_request(self):
+        """Whether more than a health check waits in its sockets. Ask this while it is frozen."""
+        sockets = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
+        ours = [each for each in sockets if each[1].endswith(f":{self.port:04X}")]
+        return any(int(each[4].split(":")[1], 16) > 300 for each in ours)
+
+    def metric(self, name, label=""):
+        pattern = rf"^vllm:{name}{{.*{label}.*}} (\S+)$"
         values = re.findall(pattern, self.http.get("/metrics").text, re.MULTILINE)
         assert values, name
         return sum(map(float, values))
@@ -155,6 +202,11 @@ class Server(Endpoint):
     @property
     def failures(self):
         return re.findall(r"Receive failed with (\w+)", self.log.read_text())
+
+    @property
+    def expiries(self):
+        """How many of its offers no decode has taken or declined in time."""
+        return self.log.read_text().count("Send failed with TicketExpiredError")
 
     def is_empty(self):
         names = "kv_cache_usage_perc", "num_requests_running", "num_requests_waiting"
@@ -171,7 +223,7 @@ class Router(Endpoint):
     """vllm-router in front of one prefill and one decode server."""
 
     def __init__(self, log, prefill, decode, *flags):
-        port = free_port()
+        self.prefill, self.decode, port = prefill, decode, free_port()
         argv = [
             *(str(Path(sys.executable).with_name("vllm-router")), "--vllm-pd-disaggregation"),
             *("--prefill", prefill.url, "--decode", decode.url),
@@ -184,14 +236,42 @@ class Router(Endpoint):
 
 @contextmanager
 def running(*endpoints):
-    """Start these side by side, wait until each answers, and kill them at the end."""
+    """Start these side by side, and wait until each answers. At the end, check and kill them."""
     with ExitStack() as stack:
         for endpoint in endpoints:
             endpoint.start()
             stack.callback(endpoint.kill)
+            _running.append(endpoint)
+            stack.callback(_running.remove, endpoint)
         for endpoint in endpoints:
             endpoint.wait()
         yield endpoints
+        assert_no_block_in_use(endpoints)
+
+
+def assert_no_block_in_use(endpoints=_running):
+    for endpoint in endpoints:
+        if isinstance(endpoint, Server) and endpoint.alive:
+            until(endpoint.is_empty)
+
+
+@contextmanager
+def halfway(router, prompt, **options):
+    """Hold a request between its prefill and its decode, by freezing decode until the block ends.
+
+    Yields a future of the response.
+    """
+    with router.decode.frozen():
+        response = in_background(router.post, prompt, **options)
+        until(router.decode.has_unread_request)
+        yield response
+
+
+def in_background(function, *arguments, **options):
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(function, *arguments, **options)
+    pool.shutdown(wait=False)
+    return future
 
 
 def route(prefill, decode, prompt, **options):

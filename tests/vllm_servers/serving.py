@@ -15,7 +15,10 @@ MODULES = [
     "vllm.v1.engine.core",
 ]
 # vLLM starts another Python to inspect a model, unless it is given the class.
-ARCHITECTURES = ["LlamaForCausalLM", "Gemma3ForCausalLM", "GPT2LMHeadModel"]
+ARCHITECTURES = [
+    *("LlamaForCausalLM", "Gemma3ForCausalLM", "GPT2LMHeadModel"),
+    *("DeepseekV3ForCausalLM", "GraniteMoeHybridForCausalLM", "Lfm2ForCausalLM"),
+]
 
 for module in MODULES:
     importlib.import_module(module)

@@ -1,323 +1,159 @@
-"""Each test compares with a server that has no connector, and must leave no block in use."""
+"""Requests that go well. Each answer is compared with that of a server with no connector."""
 
-import signal
+import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support.inference import new_prompt, same, until
+from tests.support.tiny_models import text_of
 from tests.vllm_servers.servers import (
     BLOCK,
     CLAIM_TIMEOUT,
-    FOR_PREFILL,
-    LOAD_TIMEOUT,
-    Server,
+    REAL_MODEL,
+    body,
     connector,
-    free_port,
-    new_prompt,
-    route,
-    running,
-    same,
-    until,
+    in_background,
 )
 
-pytestmark = pytest.mark.timeout(1800)
+CHAT = {"max_tokens": 6, "temperature": 0, "logprobs": True, "ignore_eos": True}
 
 
-@pytest.fixture(scope="module")
-def servers(tmp_path_factory):
-    logs = tmp_path_factory.mktemp("logs")
-    with running(
-        Server(logs / "single"),
-        Server(logs / "prefill", connector(listen=f"tcp://127.0.0.1:{free_port()}")),
-        Server(logs / "decode", connector("fail"), mebibytes=64),
-        Server(logs / "tp2", connector("recompute"), "--tensor-parallel-size", "2", mebibytes=64),
-    ) as servers:
-        yield servers
+def choices_of(endpoint, path, request):
+    """Return the one choice of a response, or that of each of its events."""
+    response = endpoint.http.post(path, json=request)
+    assert response.is_success, response.text
+    if not request["stream"]:
+        return response.json()["choices"]
+    *events, end = (line.removeprefix("data: ") for line in response.iter_lines() if line)
+    assert end == "[DONE]"
+    return [choice for event in events for choice in json.loads(event)["choices"]]
 
 
-@pytest.fixture(autouse=True)
-def no_block_leaks(servers):
-    yield
-    for server in servers:
-        until(server.is_empty)
+def chat(endpoint, messages, stream=False):
+    request = CHAT | {"messages": messages, "stream": stream}
+    choices = choices_of(endpoint, "/v1/chat/completions", request)
+    tokens = [
+        token for each in choices if each["logprobs"] for token in each["logprobs"]["content"]
+    ]
+    assert len(tokens) == CHAT["max_tokens"]
+    return [([each["token"] for each in tokens], [each["logprob"] for each in tokens])]
 
 
-@pytest.fixture
-def single(servers):
-    return servers[0]
-
-
-@pytest.fixture
-def prefill(servers):
-    return servers[1]
-
-
-@pytest.fixture
-def decode(servers):
-    """It fails a request whose load fails."""
-    return servers[2]
-
-
-@pytest.fixture
-def tp2(servers):
-    """It recomputes a request whose load fails."""
-    return servers[3]
-
-
-def expiries(prefill):
-    return prefill.log.read_text().count("Send failed with TicketExpiredError")
-
-
+@pytest.mark.every_release
 @pytest.mark.parametrize("name", ["decode", "tp2"])
-def test_output_equals_a_single_instances_under_concurrent_load(single, prefill, name, request):
-    decode = request.getfixturevalue(name)
-    prompts = [new_prompt(n) for n in (1, 2, 31, 32, 33, 64, 65, 100, 199, 201, 333, 450)]
-    loaded, failures = decode.loaded, decode.failures
-    with ThreadPoolExecutor(len(prompts)) as pool:
-        answers = list(pool.map(lambda prompt: route(prefill, decode, prompt), prompts))
+def test_concurrent_requests(single, prefill, router_for, name, request):
+    router = router_for(prefill, request.getfixturevalue(name))
+    prompts = [new_prompt(n) for n in (1, 2, 31, 32, 33, 64, 65, 100, 199, 201, 333, 450, 1000)]
+    with (
+        router.decode.loading(sum(len(each) - 1 for each in prompts)),
+        ThreadPoolExecutor(13) as pool,
+    ):
+        answers = list(pool.map(router.complete, prompts))
     assert answers == [same(single.complete(prompt)) for prompt in prompts]
-    until(lambda: decode.loaded - loaded == sum(len(prompt) - 1 for prompt in prompts), 10)
-    assert decode.failures == failures
 
 
-def test_two_ranks_prefill_for_one(single, tp2, decode):
-    prompt, loaded = new_prompt(150), decode.loaded
-    assert route(tp2, decode, prompt) == same(single.complete(prompt))
-    assert decode.loaded - loaded == 149
+def test_many_more_requests_than_either_cache_holds(single, prefill, decode, router):
+    prompts, expiries = [new_prompt(300) for _ in range(40)], prefill.expiries
+    with decode.loading(40 * 299), ThreadPoolExecutor(20) as pool:
+        answers = list(pool.map(lambda prompt: router.complete(prompt, max_tokens=3)[0], prompts))
+    assert answers == same(single.complete(prompts, max_tokens=3))
+    assert prefill.expiries == expiries
 
 
-def test_decode_loads_only_what_its_prefix_cache_lacks(single, prefill, decode):
-    head, expired = new_prompt(3 * BLOCK), expiries(prefill)
-    route(prefill, decode, [*head, 5])
+@pytest.mark.every_release
+def test_a_streamed_completion_of_text(single, decode, router):
+    text = text_of(new_prompt(120))
+    with decode.loading(119):
+        choices = choices_of(router, "/v1/completions", body(text, stream=True))
+    tokens = [token for each in choices for token in each["token_ids"]]
+    logprobs = [value for each in choices for value in each["logprobs"]["token_logprobs"]]
+    assert [(tokens, logprobs)] == same(single.complete(text))
+
+
+@pytest.mark.every_release
+@pytest.mark.parametrize("stream", [False, True])
+def test_two_turns_of_a_chat(single, decode, router, stream):
+    def turn(role, tokens):
+        return {"role": role, "content": text_of(new_prompt(tokens))}
+
+    messages = [turn("user", 100)]  # the template adds a token for each role
+    with decode.loading(101):
+        assert chat(router, messages, stream) == same(chat(single, messages))
+    messages += turn("assistant", 10), turn("user", 50)
+    with decode.loading(163 - 3 * BLOCK):
+        assert chat(router, messages, stream) == same(chat(single, messages))
+
+
+def test_a_real_model(start, router_for):
+    single, prefill, decode = (
+        start(name, transfer, model=REAL_MODEL, blocks=40)
+        for name, transfer in [("single", None), ("prefill", connector()), ("decode", connector())]
+    )
+    text = "The quick brown fox jumps over the lazy dog." * 25
+    with decode.loading(249):
+        assert router_for(prefill, decode).complete(text) == same(single.complete(text))
+
+
+@pytest.mark.every_release
+def test_decode_loads_only_what_its_prefix_cache_lacks(single, prefill, decode, router):
+    head, expiries = new_prompt(3 * BLOCK), prefill.expiries
+    router.complete([*head, 5])
     for tail in [6], new_prompt(50):
-        prompt, loaded = head + tail, decode.loaded
-        assert route(prefill, decode, prompt) == same(single.complete(prompt))
-        assert decode.loaded - loaded == len(tail) - 1
+        with decode.loading(len(tail) - 1):
+            assert router.complete(head + tail) == same(single.complete(head + tail))
     until(prefill.is_empty)
-    assert expiries(prefill) == expired
+    assert prefill.expiries == expiries
+
+
+def test_prefill_sends_what_was_in_its_prefix_cache(single, prefill, decode, router):
+    prompt, hits = new_prompt(200), prefill.metric("prefix_cache_hits_total")
+    prefill.complete(prompt, max_tokens=1)
+    with decode.loading(199):
+        assert router.complete(prompt) == same(single.complete(prompt))
+    assert prefill.metric("prefix_cache_hits_total") - hits == 6 * BLOCK
 
 
 @pytest.mark.parametrize("n_at_prefill", [1, 3])
-def test_samples_share_one_transfer(single, prefill, decode, n_at_prefill):
+def test_samples_share_one_transfer(single, prefill, decode, router, n_at_prefill):
+    """vllm-router passes `n` on to prefill, and other routers may not."""
     prompt, options = new_prompt(100), {"n": 3, "temperature": 0.8, "seed": 1}
-    loaded, expired = decode.loaded, expiries(prefill)
-    params = prefill.prefill(prompt, **options | {"n": n_at_prefill})
-    assert decode.complete(prompt, params, **options) == same(single.complete(prompt, **options))
-    assert decode.loaded - loaded == 99
+    expiries = prefill.expiries
+    with decode.loading(99):
+        if n_at_prefill == 1:
+            answer = decode.complete(prompt, prefill.prefill(prompt), **options)
+        else:
+            answer = router.complete(prompt, **options)
+    assert answer == same(single.complete(prompt, **options))
+    assert len({tuple(tokens) for tokens, _ in answer}) == 3
     until(prefill.is_empty)
-    assert expiries(prefill) == expired
+    assert prefill.expiries == expiries
 
 
-def test_of_several_prompts_only_the_tickets_own_is_loaded(single, prefill, decode):
-    prompts, loaded = [new_prompt(70), new_prompt(70), new_prompt(90)], decode.loaded
-    expired = expiries(prefill)
-    assert route(prefill, decode, prompts) == same(single.complete(prompts))
+def test_of_several_prompts_only_the_tickets_own_is_loaded(single, prefill, decode, router):
+    prompts, expiries = [new_prompt(70), new_prompt(70), new_prompt(90)], prefill.expiries
+    with decode.loading(69):
+        assert router.complete(prompts) == same(single.complete(prompts))
     until(prefill.is_empty)
-    assert (decode.loaded - loaded, expiries(prefill)) == (69, expired)
+    assert prefill.expiries == expiries
 
 
-def test_a_ticket_serves_no_other_prompt_or_salt(single, prefill, decode):
-    prompt, other, loaded = new_prompt(70), new_prompt(70), decode.loaded
-    assert decode.complete(other, prefill.prefill(prompt)) == same(single.complete(other))
-    salted = decode.complete(prompt, prefill.prefill(prompt), cache_salt="tenant")
-    assert salted == same(single.complete(prompt))
-    assert decode.loaded == loaded
-
-
-def test_a_preempted_request_resumes(single, prefill, decode):
+def test_a_preempted_request_resumes(single, decode, router):
+    """Four prompts fit in decode's cache, but not with their answers."""
     prompts, before = [new_prompt(400) for _ in range(4)], decode.metric("num_preemptions_total")
-    for prompt in prompts:  # so that all four reach decode together
-        prefill.complete(prompt, max_tokens=1)
-    with ThreadPoolExecutor(4) as pool:
-        answers = pool.map(lambda each: route(prefill, decode, each, max_tokens=90)[0], prompts)
-        assert list(answers) == same(single.complete(prompts, max_tokens=90))
+    with decode.loading(4 * 399), ThreadPoolExecutor(4) as pool:
+        answers = list(pool.map(lambda each: router.complete(each, max_tokens=90)[0], prompts))
+    assert answers == same(single.complete(prompts, max_tokens=90))
     assert decode.metric("num_preemptions_total") > before
 
 
-def test_an_offer_outlasts_its_claim_timeout_in_decodes_queue(single, prefill, decode):
+def test_an_offer_outlasts_its_claim_timeout_in_decodes_queue(single, prefill, decode, router):
     prompt, loaded = new_prompt(80), decode.loaded
-    with ThreadPoolExecutor() as pool:
-        with decode.abandoned([5], n=64, temperature=1, max_tokens=300):
-            until(lambda: decode.metric("num_requests_waiting") > 50)
-            answer = pool.submit(route, prefill, decode, prompt)
-            until(lambda: prefill.metric("kv_cache_usage_perc"))
-            time.sleep(CLAIM_TIMEOUT + 5)
-            assert decode.loaded == loaded
+    with decode.loading(79):
+        with decode.busy() as waiting:
+            answer = in_background(router.complete, prompt)
+            until(waiting)
+            time.sleep(CLAIM_TIMEOUT + 3)
+            assert (decode.loaded, prefill.is_empty()) == (loaded, False)
         assert answer.result() == same(single.complete(prompt))
-    assert decode.loaded - loaded == 79
-
-
-def test_a_client_that_leaves_decodes_queue_frees_prefill_at_once(prefill, decode):
-    prompt, expired = new_prompt(80), expiries(prefill)
-    with decode.abandoned([5], n=16, temperature=1, max_tokens=300):
-        until(lambda: decode.metric("num_requests_waiting") == 12)
-        with decode.abandoned(prompt, prefill.prefill(prompt)):
-            until(lambda: decode.metric("num_requests_waiting") == 13)
-            assert not prefill.is_empty()
-        until(prefill.is_empty)
-    assert expiries(prefill) == expired
-
-
-def test_a_request_that_decode_rejects_frees_prefill_at_once(prefill, decode):
-    prompt, expired = new_prompt(80), expiries(prefill)
-    assert decode.post(prompt, prefill.prefill(prompt), max_tokens=5000).status_code == 400
-    until(prefill.is_empty)
-    assert expiries(prefill) == expired
-
-
-def test_a_client_may_leave_during_prefill(single, prefill, decode):
-    prompt = new_prompt(1000)
-    with prefill.abandoned(prompt, FOR_PREFILL, max_tokens=1):
-        until(lambda: prefill.metric("num_requests_running"))
-    until(prefill.is_empty)
-    assert route(prefill, decode, prompt[:300]) == same(single.complete(prompt[:300]))
-
-
-@pytest.mark.parametrize("name", ["decode", "tp2"])
-def test_a_client_may_leave_during_the_load(prefill, name, request):
-    decode, prompt = request.getfixturevalue(name), new_prompt(80)
-    params, failures = prefill.prefill(prompt), decode.failures
-    with prefill.frozen():
-        with decode.abandoned(prompt, params):
-            until(lambda: decode.metric("kv_cache_usage_perc"))
-        until(decode.is_empty)
-    assert decode.failures == failures  # it did not wait for its timeout
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda ticket: None,
-        lambda ticket: "ticket",
-        lambda ticket: ticket | {"tokens": -1},
-        lambda ticket: ticket | {"tokens": 10**9},
-        lambda ticket: ticket | {"source": "nowhere"},
-        lambda ticket: ticket | {"source": []},
-        lambda ticket: ticket | {"key": "k" * 1000},
-        lambda ticket: ticket | {"content": ["a"]},
-    ],
-)
-def test_malformed_parameters_are_computed_locally(single, prefill, decode, change):
-    prompt, loaded = new_prompt(40), decode.loaded
-    params = prefill.prefill(prompt)
-    bad = params | {"akv_ticket": change(params["akv_ticket"])}
-    assert decode.complete(prompt, bad) == same(single.complete(prompt))
-    assert decode.loaded == loaded
-    decode.post([5], params)  # which declines the real ticket
-
-
-def test_a_late_decode_gets_the_right_answer_or_an_error(single, prefill, decode, tp2):
-    first, second = new_prompt(200), new_prompt(200)
-    params = prefill.prefill(first), prefill.prefill(second)
-    until(prefill.is_empty)
-    for _ in range(4):  # more than prefill's whole cache
-        prefill.complete(new_prompt(1000), max_tokens=1)
-    assert decode.post(first, params[0]).status_code == 500
-    assert tp2.complete(second, params[1]) == same(single.complete(second))
-    assert decode.failures[-1] == tp2.failures[-1] == "TicketExpiredError"
-
-
-def test_a_frozen_prefill_hangs_no_request(single, prefill, decode, tp2):
-    first, second, third = new_prompt(100), new_prompt(100), new_prompt(100)
-    params = prefill.prefill(first), prefill.prefill(second)
-    with prefill.frozen(), ThreadPoolExecutor() as pool:
-        started = time.monotonic()
-        failed = pool.submit(decode.post, first, params[0])
-        assert tp2.complete(second, params[1]) == same(single.complete(second))
-        assert failed.result().status_code == 500
-        assert time.monotonic() - started < LOAD_TIMEOUT + 15
-        until(lambda: decode.is_empty() and tp2.is_empty())
-    assert route(prefill, decode, third) == same(single.complete(third))
-
-
-def test_a_prefill_frozen_in_mid_write_holds_no_block_and_spoils_none(single, decode, tmp_path):
-    """When it thaws, it goes on filling shared slots for a grant that has ended."""
-    transfer = connector() | {"kv_connector_module_path": "tests.vllm_servers.freezing"}
-    with running(Server(tmp_path / "log", transfer)) as (prefill,):
-        prompt, others = new_prompt(800), [new_prompt(800), new_prompt(800)]
-        params, started = prefill.prefill(prompt), time.monotonic()
-        assert decode.post(prompt, params).status_code == 500
-        assert "freezing before a write over shared-slots" in prefill.log.read_text()
-        assert time.monotonic() - started < LOAD_TIMEOUT + 15
-        assert decode.failures[-1] == "TransferTimeoutError"
-        until(decode.is_empty)
-        expected = same(single.complete(others))
-        assert decode.complete(others) == expected  # they take nearly every block
-        prefill.signal(signal.SIGCONT)
-        until(prefill.is_empty)
-        hits = decode.metric("prefix_cache_hits_total")
-        assert decode.complete(others) == expected
-        assert decode.metric("prefix_cache_hits_total") - hits == 2 * (800 - BLOCK)
-
-
-def test_a_frozen_decode_holds_no_block_on_prefill(single, prefill, decode, tp2):
-    first, second = new_prompt(80), new_prompt(80)
-    with ThreadPoolExecutor() as pool:
-        with decode.abandoned([5], n=16, temperature=1, max_tokens=300):
-            until(lambda: decode.metric("num_requests_waiting") == 12)
-            late = pool.submit(decode.post, first, prefill.prefill(first))
-            until(lambda: decode.metric("num_requests_waiting") == 13)
-            time.sleep(1)  # for its expectation to reach prefill
-            with decode.frozen():
-                assert route(prefill, tp2, second) == same(single.complete(second))
-                assert not prefill.is_empty()
-                until(prefill.is_empty)
-        assert late.result().status_code == 500
-    assert route(prefill, decode, first) == same(single.complete(first))
-
-
-class TestPipelineStages:
-    @pytest.fixture(scope="class")
-    @classmethod
-    def stages(cls, tmp_path_factory):
-        """The CPU build makes a later stage's buffers in its warm-up, which eager mode skips."""
-        folder, compilation = tmp_path_factory.mktemp("stages"), '{"mode": 1, "backend": "eager"}'
-        flags = "--pipeline-parallel-size", "2", "--no-enforce-eager", "-cc", compilation
-        transfer = connector(stores=[str(folder / "store")])
-        with running(Server(folder / "log", transfer, *flags, mebibytes=20)) as (stages,):
-            yield stages
-            until(stages.is_empty)
-
-    def test_they_prefill_and_decode(self, single, prefill, tp2, stages):
-        for source, destination in (prefill, stages), (stages, tp2):
-            prompt, loaded, failures = new_prompt(250), destination.loaded, destination.failures
-            assert route(source, destination, prompt) == same(single.complete(prompt))
-            assert (destination.loaded - loaded, destination.failures) == (249, failures)
-
-    def test_a_fetch_that_falls_short_keeps_the_whole_blocks_before_the_damage(
-        self, single, stages
-    ):
-        def entries():
-            return set(stages.log.parent.glob("store/akv-store/entries/*"))
-
-        def publish(prompt):
-            before = entries()
-            stages.complete(prompt, max_tokens=1)
-            until(lambda: len(entries() - before) == 14 * 12 * 2)  # blocks, heads and stages
-            return entries() - before
-
-        prompt = new_prompt(28 * BLOCK + 1)  # a second load would not fit beside it
-        until(stages.is_empty)
-        publish(prompt[: 14 * BLOCK])
-        for entry in publish(prompt):
-            entry.write_bytes(entry.read_bytes()[:-8] + b"damaged!")
-        for _ in range(2):  # more than its whole cache
-            stages.complete(new_prompt(1000), max_tokens=1)
-        loaded = stages.loaded
-        assert stages.complete(prompt) == same(single.complete(prompt))
-        assert stages.loaded - loaded == 28 * BLOCK  # vLLM counts what was offered
-
-
-def test_prefill_is_killed_and_restarted_on_its_address(single, prefill, decode, tp2):
-    prompts = [new_prompt(100) for _ in range(4)]
-    params = list(map(prefill.prefill, prompts[:3]))
-    prefill.kill()
-    prefill.start()
-    assert tp2.complete(prompts[0], params[0]) == same(single.complete(prompts[0]))
-    prefill.wait()
-    assert decode.post(prompts[1], params[1]).status_code == 500
-    assert tp2.complete(prompts[2], params[2]) == same(single.complete(prompts[2]))
-    loaded = decode.loaded
-    assert route(prefill, decode, prompts[3]) == same(single.complete(prompts[3]))
-    assert decode.loaded - loaded == 99

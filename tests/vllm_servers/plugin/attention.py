@@ -80,8 +80,10 @@ class TorchAttention(AttentionImpl):
         window = self.window or positions.stop
         # Tokens that no query sees are cut off and not masked, since their blocks may hold NaNs.
         first, stop = max(positions.start + 1 - window, 0), positions.stop
-        blocks = kv_cache[sequence.blocks[first // size : -(-stop // size)]]
-        history = blocks.transpose(0, 1).flatten(1, 2).narrow(1, first % size, stop - first)
+        # This is one copy in any layout, so that no connector's choice of layout makes it faster.
+        blocks = sequence.blocks[first // size : -(-stop // size)]
+        history = kv_cache.transpose(0, 1).index_select(1, blocks).flatten(1, 2)
+        history = history.narrow(1, first % size, stop - first)
         keys, values = history[None].tensor_split([self.head_size], -1)
         age = torch.arange(positions.start, stop)[:, None] - torch.arange(first, stop)
         return torch.nn.functional.scaled_dot_product_attention(

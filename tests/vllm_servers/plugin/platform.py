@@ -22,7 +22,14 @@ class TorchPlatform(CpuPlatform):
 
     @classmethod
     def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):
-        assert not attn_selector_config.use_mla, "the test platform has no MLA"
+        from vllm.config import get_current_vllm_config
+
+        if selected_backend is not None:  # such as a GPU's, for a test that runs no forward pass
+            return selected_backend.get_path()
+        if attn_selector_config.use_mla:
+            return "tests.vllm_servers.plugin.mla.TorchMLABackend"
+        if get_current_vllm_config().parallel_config.decode_context_parallel_size > 1:
+            return "tests.vllm_servers.plugin.context_parallel.ContextParallelBackend"
         return "tests.vllm_servers.plugin.attention.TorchBackend"
 
     @classmethod
@@ -33,7 +40,8 @@ class TorchPlatform(CpuPlatform):
 
     @classmethod
     def register_triton_kernel_overrides(cls):
-        import tests.vllm_servers.plugin.kernels  # noqa: F401
+        import tests.vllm_servers.plugin.kernels
+        import tests.vllm_servers.plugin.recurrent  # noqa: F401
 
     @classmethod
     def discover_numa_topology(cls):
