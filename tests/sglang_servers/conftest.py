@@ -1,3 +1,5 @@
+import random
+
 import pytest
 
 from tests.sglang_servers.servers import Server, running, save_model
@@ -26,3 +28,9 @@ def single(model, tmp_path_factory):
 def logs(request, tmp_path_factory):
     """A folder for the logs of the servers that a module's tests share."""
     return tmp_path_factory.mktemp(request.path.stem)
+
+
+@pytest.fixture(autouse=True)
+def _seed(request):
+    """Give a test the same prompts in every run, so that it cannot meet a rare tie of logits."""
+    random.seed(request.node.nodeid)

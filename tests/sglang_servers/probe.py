@@ -36,6 +36,23 @@ class Rank:
             and not (self.runtime and (self.leased_pages() or self.statistics().open_transfers))
         )
 
+    def wipe(self):
+        """Fill every page with zeros."""
+        for tensor in self.tensors():
+            tensor.zero_()
+
+    def written_tokens(self):
+        """Count the tokens that have had all of their keys and values written since `wipe`."""
+        return min(int(tensor.flatten(1).any(1).sum()) for tensor in self.tensors())
+
+    def is_blank(self):
+        return not any(tensor.any() for tensor in self.tensors())
+
+    def tensors(self):
+        """The keys and values of each layer, for a model with plain attention."""
+        pool = self.scheduler.token_to_kv_pool_allocator.get_kvcache()
+        return [*pool.k_buffer, *pool.v_buffer]
+
     def leased_pages(self):
         return self.cache.leased_pages
 
@@ -44,6 +61,21 @@ class Rank:
 
     def allow_steps(self, count):
         self.steps_left = count
+
+    def shut_gate(self):
+        self.gate.shut()
+
+    def open_gate(self):
+        self.gate.open()
+
+    def has_stalled_write(self):
+        return self.gate.reached.is_set()
+
+    def freeze_at_next_write(self):
+        """Have this process stop between a grant and its write, which it makes when it thaws."""
+        from tests.support.remote import Freezer
+
+        self.gate.writes = Freezer()
 
     def before_step(self, *_arguments, **_options):
         while self.steps_left < 1:

@@ -1,6 +1,8 @@
 """Real SGLang servers on a CPU, and SGLang's own router."""
 
+import math
 import os
+import secrets
 import socket
 import sys
 from collections import Counter
@@ -10,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import httpx
+import psutil
 
 from tests.sglang_servers import probe
 from tests.sglang_servers.launch import launch
@@ -20,7 +23,10 @@ from tests.support.inference import PATIENCE, Process, execute, free_port, until
 
 HOST = "127.0.0.1"
 PAGE, CHUNK = 16, 64
+TOKEN_BYTES = 2 * 2 * 2 * 32 * 4  # of the tiny Llama: K and V, layers, heads, their size, float32
 ROLES = "prefill", "decode"
+# Servers on one host use shared slots. With this, a writer reaches the pages, as it does by RDMA.
+OVER_NIXL = {"AKV_TRANSPORT_OPTIONS": '{"engine_config": "TLS=tcp"}', "AKV_STAGE_BELOW": "0"}
 
 # SGLang reads some of these as it is imported, so the fork server must have them too.
 os.environ.update(
@@ -104,7 +110,8 @@ class Server(Endpoint):
         port = free_port()
         self.bootstrap_port, self.ranks, self._name = port + 1, tp, f"sglang-{port}"
         arguments = f"{_ON_CPU} {_SMALL} --host {HOST} --port {port} --tp-size {tp}".split()
-        arguments += ["--model-path", str(model)]
+        key = secrets.token_hex()  # SGLang pauses and updates its weights only for an admin
+        arguments += ["--model-path", str(model), "--admin-api-key", key]
         if role:
             arguments += ["--disaggregation-mode", role]
             arguments += ["--disaggregation-transfer-backend", backend]
@@ -119,6 +126,7 @@ class Server(Endpoint):
             # Otherwise the router's health checks would be among the steps that a test counts.
             variables["SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION"] = "0"
         super().__init__(log, port, *call, environment=variables | (environment or {}))
+        self.http.headers["Authorization"] = f"Bearer {key}"
 
     def wait(self):
         self.wait_for("/ready")
@@ -130,10 +138,35 @@ class Server(Endpoint):
 
     def ask(self, function, *arguments):
         """Return `function(rank, *arguments)` from each scheduler. See `probe.Rank`."""
-        return [probe.ask(self._name, rank, function, *arguments) for rank in range(self.ranks)]
+        return [self.ask_rank(rank, function, *arguments) for rank in range(self.ranks)]
+
+    def ask_rank(self, rank, function, *arguments):
+        return probe.ask(self._name, rank, function, *arguments)
+
+    def has_frozen(self):
+        children = psutil.Process(self.pid).children()
+        return any(each.status() == psutil.STATUS_STOPPED for each in children)
 
     def is_empty(self):
         return all(self.ask(Rank.is_empty))
+
+    def wipe(self):
+        """Forget every prefix, and fill every page with zeros."""
+        until(self.is_empty)
+        self.post("/flush_cache")
+        self.ask(Rank.wipe)
+
+    @contextmanager
+    def stopping_after(self, steps):
+        """Hold the schedulers before they begin one more forward pass than `steps`."""
+        self.ask(Rank.allow_steps, steps)
+        try:
+            yield
+        finally:
+            self.ask(Rank.allow_steps, math.inf)
+
+    def is_held(self):
+        return all(self.ask(getattr, "held"))
 
     def moved_bytes(self, kind):
         """Count what akv has moved in all ranks' transfers of a kind, "send" or "receive"."""
