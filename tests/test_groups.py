@@ -8,7 +8,6 @@ import torch
 import akv
 from akv import NO_PAGE
 from tests.support.engines import engine
-from tests.support.workers import fails
 
 AXES = "page token dim"
 
@@ -149,12 +148,6 @@ async def test_a_drafter_draws_on_its_targets_pages_and_travels_with_them(interl
             assert torch.equal(source[pages[name]], target[into[name]])
 
 
-async def test_a_receiver_whose_drafter_the_sender_lacks_is_refused():
-    plain = akv.Cache.from_tensors(torch.zeros(2, 12, 4, 6), f"layer {AXES}")
-    async with engine([plain]) as (sender,), engine([drafted(False)[0]]) as (taker,):
-        await fails(akv.IncompatiblePeerError, taker.connect(sender.endpoint), "geometry differs")
-
-
 def shared(second, shares="a"):
     block = torch.zeros(9, 4, 2)
     first, other = akv.Buffers({0: block[:8]}, AXES), akv.Buffers({1: second(block)}, AXES)
@@ -173,7 +166,21 @@ def shared(second, shares="a"):
         (lambda: akv.Group(buffers(0), page_tokens=8), "token axis has size 4"),
         (lambda: akv.Group(buffers(0), domains=[0, 1]), "each of 16 pages"),
         (lambda: buffers(0, shards={"dim": (3, 4)}), "only 4"),
-        (lambda: buffers(0, shards={"token": (0, 8)}), "cannot be sharded"),
+        (lambda: buffers(0, shards={"page": (0, 32)}), "cannot be sharded"),
+        (lambda: buffers(0, shards={"token": (6, 8)}), "4 tokens from token 6 of every 8"),
+        (lambda: buffers(0, shards={"token": (0, 2**20)}), "at most 131072"),
+        (lambda: buffers(0, shards={"token": (0, 6)}, interleave=3), "does not divide the 4"),
+        (lambda: buffers(0, shards={"token": (0, 8)}, interleave=0), "interleave must be"),
+        (lambda: buffers(0, interleave=2), "interleave means nothing"),
+        (lambda: buffers(0, shards={"token": (1, 16)}, tokens_per_row=2), "cuts its rows of 2"),
+        (lambda: buffers(0, tokens_per_row=0.5), "tokens_per_row must be"),
+        (lambda: akv.Buffers([torch.zeros(4, 2)], "page subpage"), "need a 'token' axis"),
+        (lambda: akv.Buffers([torch.zeros(4)], "page", tokens_per_row=2), "need a 'token' axis"),
+        (lambda: akv.Group(buffers(0, tokens_per_row=2**30)), "page_tokens must be"),
+        (
+            lambda: akv.Group(buffers(0), buffers(1, shards={"token": (0, 8)})),
+            "size 4 in layer 0 latent and 8 in layer 1 latent, counting the tokens of all ranks",
+        ),
         (lambda: buffers(0, shards={"dim": 4}), r"\(first, total\)"),
         (lambda: akv.Cache([buffers(0)]), "akv.Group"),
         (

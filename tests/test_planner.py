@@ -2,6 +2,7 @@
 
 import ctypes
 import random
+import sys
 from functools import partial
 
 import numpy as np
@@ -25,6 +26,7 @@ from tests.support.models import Family, Part, Topology, attention, draw_have, d
 pytestmark = pytest.mark.host_only  # it moves bytes with `memmove`
 
 SLOT = np.zeros(1 << 16, np.uint8)
+CONTEXTS = 1, 1, 1, 2, 2, 3, 4
 
 
 def write(sources, destinations):
@@ -81,10 +83,11 @@ def test_each_wanted_byte_has_one_writer_and_no_other_is_touched(move, monkeypat
         monkeypatch.setattr(legs, "MAX_OFFSETS", rng.choice([40, 1 << 20]))
         model, tokens = draw_model(rng), rng.randint(1, 48)
         tensors, sources = logical(model, tokens), []
-        for rank in Topology.draw(rng, model).build(model, rng.random()):
+        ours, theirs = (Topology.draw(rng, model, CONTEXTS) for _ in range(2))
+        for rank in ours.build(model, rng.random()):
             rank.store(tensors, given := rank.draw_tables(tokens))
             sources.append((rank, source_tables(given, rank.cache._layout, tokens)))
-        for number, rank in enumerate(Topology.draw(rng, model).build(model, rng.random())):
+        for number, rank in enumerate(theirs.build(model, rng.random())):
             given, have = rank.draw_tables(tokens), draw_have(rng, rank, tokens)
             layout, spaces = rank.cache._layout, rank.cache._lender.spaces
             tables, haves = destination_tables(given, layout, spaces, tokens, have)
@@ -93,9 +96,9 @@ def test_each_wanted_byte_has_one_writer_and_no_other_is_touched(move, monkeypat
             dealt = deal(routes, layout, number)
             assert not dealt.obstacles, seed
             moved, limit = 0, rng.choice([201, 4096, len(SLOT)])
-            for route, (_, theirs), shares in zip(routes, sources, dealt.shares, strict=True):
+            for route, (_, sent), shares in zip(routes, sources, dealt.shares, strict=True):
                 pieces, sides = list(pieces_of(shares, haves, tokens)), []
-                for side, each in (SOURCE, theirs), (DESTINATION, tables):
+                for side, each in (SOURCE, sent), (DESTINATION, tables):
                     pages = route.pages(side, pieces, each)
                     assert all(min(some) >= 0 for some in pages), seed
                     sides.append(route.describe(side, pieces, pages))
@@ -190,6 +193,53 @@ def test_a_piece_is_cut_until_its_description_is_small_enough(monkeypatch):
     for piece in pieces:
         pages = whole.leg.pages(SOURCE, piece, whole.tables[:1])
         assert sum(len(each.offsets) for each, _ in whole.leg.blocks(SOURCE, piece, pages)) <= 10
+
+
+def latents(rows, ranks=1, interleave=1, pages=512):
+    """The first of `ranks` that take tokens in turn. It has `rows` of each page in 4 layers."""
+    shards = {"token": (0, ranks * interleave)}
+    tensor, axes = torch.zeros(4, pages, rows, 2), "layer page token dim"
+    return akv.Cache(akv.Group(akv.Buffers(tensor, axes, shards=shards, interleave=interleave)))
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "fragments", "tokens_wide"),
+    [
+        ((16,), (8, 2), 512, 1),
+        ((16,), (16, 2, 4), 128, 4),
+        ((16, 2, 16), (64,), 32, 16),
+        ((16, 2), (16, 2), 32, 16),  # equal shards move whole pages, whatever their interleave
+        ((16, 2), (16, 4), 256, 1),
+    ],
+)
+def test_a_token_shard_is_one_block_of_fragments_as_wide_as_both_sides_allow(
+    ours, theirs, fragments, tokens_wide
+):
+    tables = (np.random.default_rng(seed).permutation(512) for seed in range(2))
+    for side in Whole(latents(*ours), latents(*theirs), 1024, *tables).sides:
+        [(bases, offsets, width)] = side.blocks
+        assert (len(bases), len(offsets), width) == (4, fragments, 8 * tokens_wide)
+
+
+def test_planning_an_interleave_of_one_takes_no_more_calls_for_more_tokens():
+    def calls(tokens):
+        caches, counted = (latents(16), latents(16, 2)), []
+        sys.setprofile(lambda *_: counted.append(None))
+        try:
+            Whole(*caches, tokens, range(512), range(512))
+        finally:
+            sys.setprofile(None)
+        return len(counted)
+
+    calls(8192)  # fills the tables of what has been worked out
+    assert calls(8192) == calls(1024)
+
+
+def test_the_pages_that_a_grant_lists_between_a_sources_tokens_count_against_its_size(monkeypatch):
+    monkeypatch.setattr(legs, "MAX_OFFSETS", 32)
+    whole = Whole(latents(4, 8), latents(1), 512, range(512), range(512))
+    for piece in whole.leg.cut(whole.piece):
+        assert len(whole.leg.pages(DESTINATION, piece, whole.tables[1:])) <= 32
 
 
 @pytest.mark.parametrize("apart", [(), (SOURCE,), (DESTINATION,), (SOURCE, DESTINATION)], ids=str)

@@ -198,7 +198,8 @@ async def test_any_model_is_published_at_one_parallel_size_and_fetched_at_anothe
         rng, folder = random.Random(f"{copier.__name__}/{seed}"), tmp_path / str(seed)
         model, tokens = draw_model(rng), rng.choice([16, 32, 48])
         for family in model:
-            family.page_tokens = family.page_tokens or rng.choice([1, 2, 4, 8, 16])
+            row = max(part.tokens_per_row for part in family.parts)
+            family.page_tokens = family.page_tokens or max(row, rng.choice([1, 2, 4, 8, 16]))
         prompt, tensors, cuts = (
             akv.Prompt(range(tokens)),
             logical(model, tokens),

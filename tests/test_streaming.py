@@ -182,3 +182,13 @@ async def test_a_runtime_can_be_driven_from_callbacks_where_anyio_sees_no_task(s
     soon(stream.finish)
     await started[0]
     assert decode.holds(ticket)
+
+
+async def test_a_stream_is_claimed_by_a_receive_and_not_by_an_expectation(prefill, decode):
+    stream = prefill.runtime.stream(ticket := prefill.ticket())
+    await decode.runtime.expect(ticket)
+    assert not stream.claimed
+    decode.receive(ticket)
+    await until(lambda: stream.claimed)
+    stream.cancel()
+    assert not stream.claimed

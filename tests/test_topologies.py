@@ -39,12 +39,23 @@ async def stream_at_random(rng, runtime, rank, ticket, tensors, aux):
     await stream.released()
 
 
+def have_for(rng, rank, taken, tokens):
+    """A prefix asks nothing of the groups in which the sender no longer has what it needs."""
+    have = draw_have(rng, rank, taken)
+    for name, (family, _) in rank.families.items():
+        needed = (token for token in range(have[name], taken) if family.attends(token, taken))
+        if (family.state and taken < tokens) or not all(family.attends(t, tokens) for t in needed):
+            have[name] = taken
+    return have
+
+
 @pytest.mark.parametrize(("path", "seeds"), [("plain", 15), ("local", 2), ("tcp", 2)])
 async def test_any_model_streams_between_any_two_engines(path, seeds):
     for seed in range(seeds):
         rng = random.Random(f"{path}/{seed}")
         model = draw_model(rng)
-        ours, theirs = (Topology.draw(rng, model).build(model, rng.random()) for _ in range(2))
+        topologies = (Topology.draw(rng, model, contexts=[1, 2, 3]) for _ in range(2))
+        ours, theirs = (topology.build(model, rng.random()) for topology in topologies)
         sizes = {"slot_bytes": 4096, "staging_bytes": 16384, "spare_bytes": 0}
         async with (
             engine(caches(ours), path, **sizes) as senders,
@@ -56,9 +67,10 @@ async def test_any_model_streams_between_any_two_engines(path, seeds):
                 tokens, speaker = rng.randint(1, 48), rng.choice(senders)
                 ticket = akv.Ticket("r", source=speaker.sources, tokens=tokens, attempt=attempt)
                 tensors = logical(model, tokens, attempt)
-                asked = [(r.draw_tables(tokens), draw_have(rng, r, tokens)) for r in theirs]
+                taken = rng.randint(1, tokens) if attempt == 2 else tokens
+                asked = [(r.draw_tables(taken), have_for(rng, r, taken, tokens)) for r in theirs]
                 receives = [
-                    runtime.receive(ticket, tables, have=have)
+                    runtime.receive(ticket, tables, have=have, tokens=taken, checksum=attempt == 1)
                     for runtime, (tables, have) in zip(takers, asked, strict=True)
                 ]
                 for rank in ours:
@@ -72,7 +84,7 @@ async def test_any_model_streams_between_any_two_engines(path, seeds):
                 for rank, receive, (tables, have) in zip(theirs, receives, asked, strict=True):
                     result = await receive
                     assert result.aux is True, seed
-                    assert rank.check(tensors, tables, tokens, have) == result.bytes, seed
+                    assert rank.check(tensors, tables, taken, have) == result.bytes, seed
 
 
 class Handoff:

@@ -2,11 +2,12 @@
 
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
-from akv.cache.layout import MAX_AXES, MAX_NAME
+from akv.cache.layout import MAX_AXES, MAX_NAME, MAX_PERIOD
 from akv.cache.reservation import Reservation
 from akv.cache.views import ROLES, View
 from akv.errors import LayoutError
@@ -17,7 +18,7 @@ _Layer = _Memory | Sequence[_Memory]
 Layers = _Memory | Sequence[_Layer] | Mapping[int, _Layer]
 Shards = Mapping[str, tuple[int, int]]
 
-_UNSHARDED = ("layer", "kv", "page", "token")
+_UNSHARDED = ("layer", "kv", "page", "subpage")
 
 
 class Buffers:
@@ -31,14 +32,23 @@ class Buffers:
             `layer` axis. A mapping gives each its layer number.
         axes: The tensors' axes in order, such as `"kv page token head dim"`. `page` is required,
             `token` is the position in a page, and `kv` separates keys from values. Other names are
-            free, and peers must agree on them. Without `token`, a page moves whole.
+            free, and peers must agree on them. Without `token`, a page moves whole. Where kernels
+            split a page, `subpage` counts the parts and `token` is the position in one.
         first_layer: The model's number for the first of these layers.
         role: Such as "scale" or "conv". Keys and values add theirs: "key scale". A tensor that has
             neither is a "latent".
         shards: For each axis of which this rank has a part, its first index and the model's total.
             `{"head": (rank * heads // ranks, heads)}` covers split and replicated heads alike.
-            Ranks that all have the whole of a buffer must say so, with `{}`.
+            Ranks that all have the whole of a buffer must say so, with `{}`. For context
+            parallelism, `{"token": (rank * interleave, ranks * interleave)}` says that the ranks
+            take a request's tokens in turn, each packing its own along its token axis.
+        interleave: How many consecutive tokens a rank has at each turn. It must divide the number
+            that the rank has in a page, and that number is the default.
+        tokens_per_row: How many tokens one index of the token axis stands for, as in a compressed
+            cache. Such a row moves whole, and peers must agree on the count.
         format: A tag for an encoding that dtype and axes do not show. Only equal tags match.
+        optional: These buffers move only if the other engine has the same layers and roles, and
+            are otherwise left as they are. It is for a drafter, whose name then belongs in `role`.
 
     Raises:
         LayoutError: The tensors do not fit the description.
@@ -52,13 +62,29 @@ class Buffers:
         first_layer: int = 0,
         role: str = "",
         shards: Shards | None = None,
+        interleave: int | None = None,
+        tokens_per_row: int = 1,
         format: str = "",  # noqa: A002 - it is the word for it
+        optional: bool = False,
     ) -> None:
         self._axes = _names(axes)
         for name, text in ("role", role), ("format", format):
             if not isinstance(text, str) or len(text) > MAX_NAME // 2:
                 raise LayoutError(f"{name} must be a short string, not {reprlib.repr(text)}")
-        self._role, self._format, self._shards = role, format, _shards(shards, self._axes)
+        self._role, self._shards = role, _shards(shards, self._axes)
+        if "token" not in self._axes and (tokens_per_row != 1 or "subpage" in self._axes):
+            raise LayoutError("tokens_per_row and a 'subpage' axis need a 'token' axis")
+        if interleave is not None and "token" not in (self._shards or {}):
+            raise LayoutError("interleave means nothing without shards={'token': (first, total)}")
+        self._view = partial(
+            View,
+            axes=self._axes,
+            shards=self._shards,
+            format=format,
+            interleave=None if interleave is None else _positive("interleave", interleave),
+            tokens_per_row=_positive("tokens_per_row", tokens_per_row),
+            optional=bool(optional),
+        )
         self._views: list[View] = []
         if isinstance(layers, Mapping):
             for layer, entry in layers.items():
@@ -83,7 +109,9 @@ class Buffers:
             reservation = memory if isinstance(memory, Reservation) else None
             tensor = memory if reservation is None else reservation._whole
             self._check(layer, tensor, reserved=reservation is not None)
-            view = View(layer, role, tensor, self._axes, self._shards, self._format, reservation)
+            view = self._view(layer, role, tensor, reservation=reservation)
+            if "token" in (self._shards or {}):
+                _check_token_shard(view)
             yield from view.unbind()
 
     def _check(self, layer: int, tensor: object, *, reserved: bool) -> None:
@@ -105,11 +133,27 @@ class Buffers:
         if reserved and axes[0] != "page":
             raise LayoutError(f"the first axis of a reservation must be 'page', not {axes[0]!r}")
         for name, (first, total) in (self._shards or {}).items():
-            if first + sizes[name] > total:
+            if name != "token" and first + sizes[name] > total:
                 raise LayoutError(
                     f"layer {layer} has {sizes[name]} of the {name} axis from index {first}, "
                     f"and shards= says that there are only {total}"
                 )
+
+
+def _check_token_shard(view: View) -> None:
+    first, run, total = view.token_shard
+    if view.own_tokens % run:
+        raise LayoutError(
+            f"interleave is {run}, which does not divide the {view.own_tokens} tokens that "
+            f"layer {view.layer} has in a page"
+        )
+    said = f"layer {view.layer} has {run} tokens from token {first} of every {total}"
+    if first + run > total:
+        raise LayoutError(f"{said}, which is too many: see shards= and interleave=")
+    if any(tokens % view.tokens_per_row for tokens in view.token_shard):
+        raise LayoutError(f"{said}, which cuts its rows of {view.tokens_per_row} tokens")
+    if total > MAX_PERIOD:
+        raise LayoutError(f"{said}, and that total may be at most {MAX_PERIOD}")
 
 
 def _names(axes: str) -> tuple[str, ...]:
@@ -135,6 +179,12 @@ def _shards(shards: Shards | None, axes: tuple[str, ...]) -> Shards | None:
         if not isinstance(shard, Sequence) or len(shard) != 2 or not all(map(is_count, shard)):
             raise LayoutError(f"the shard of {name!r} must be (first, total), not {shard!r}")
     return {name: (int(first), int(total)) for name, (first, total) in shards.items()}
+
+
+def _positive(name: str, count: int) -> int:
+    if not is_count(count) or count < 1:
+        raise LayoutError(f"{name} must be an integer of at least 1, not {count!r}")
+    return int(count)
 
 
 def _layer_number(what: str, number: object) -> int:

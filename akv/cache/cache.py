@@ -81,7 +81,7 @@ class Cache:
 
     @property
     def page_tokens(self) -> int | None:
-        """How many tokens a page of its one group holds."""
+        """How many tokens a page of its one group spans."""
         return self.groups[self._name(None)].page_tokens
 
     @property

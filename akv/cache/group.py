@@ -1,6 +1,6 @@
 """Buffers that share a page table."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from akv.cache.buffers import Buffers
 from akv.cache.layout import MAX_BUFFERS, GroupLayout
 from akv.cache.space import MAX_DOMAIN
+from akv.cache.views import View
 from akv.errors import LayoutError
 from akv.ticket import MAX_COUNT, is_count
 
@@ -21,7 +22,7 @@ class Group:
         window: How many tokens a query attends to, itself included. Pages behind that do not move.
         sinks: How many leading tokens are attended to regardless of the window.
         state: A request has one page here, which holds its state after all of its tokens.
-        page_tokens: How many tokens a page holds, where no buffer has a `token` axis to show it.
+        page_tokens: How many tokens a page spans, where no buffer has a `token` axis to show it.
         shares: The name of an earlier group whose pages this one draws on. A page number then
             serves one of them at a time, and their pages of equal number may overlap in memory.
         domains: The locality domain of each page, such as its NUMA node. The default is 0.
@@ -50,9 +51,12 @@ class Group:
             raise LayoutError(f"shares must be the name of one group, not {shares!r}")
         self._shares = shares
         window, sinks = _count("window", window, 1), _count("sinks", sinks or 0, 0) or 0
-        tokens = self._common("token") or _count("page_tokens", page_tokens, 1)
+        spanned = self._common("token", lambda view: view.page_tokens)
+        tokens = _count("page_tokens", spanned or page_tokens, 1)
         if page_tokens not in (None, tokens):
-            raise LayoutError(f"page_tokens is {page_tokens}, and the token axis has size {tokens}")
+            raise LayoutError(
+                f"page_tokens is {page_tokens}, and the token axis has size {tokens}{self._unit()}"
+            )
         if state and (tokens or window):
             raise LayoutError("a group of state has no token axis, no page_tokens and no window")
         if not state and not tokens:
@@ -60,7 +64,8 @@ class Group:
         if sinks and window is None:
             raise LayoutError("sinks mean nothing without a window")
         described = tuple(view.describe() for view in self._views)
-        self._layout = GroupLayout("", self._common("page") or 0, tokens, window, sinks, described)
+        pages = self._common("page", lambda view: view.size("page")) or 0
+        self._layout = GroupLayout("", pages, tokens, window, sinks, described)
         self._domains = None if domains is None else self._checked(domains)
 
     @property
@@ -70,7 +75,7 @@ class Group:
 
     @property
     def page_tokens(self) -> int | None:
-        """How many tokens a page holds, or `None` for state."""
+        """How many tokens a page spans, those of other ranks included, or `None` for state."""
         return self._layout.page_tokens
 
     @property
@@ -78,15 +83,20 @@ class Group:
         """The size of one page, over all buffers."""
         return self._layout.page_bytes
 
-    def _common(self, axis: str) -> int | None:
+    def _common(self, axis: str, size: Callable[[View], int | None]) -> int | None:
         views = [view for view in self._views if axis in view.axes]
         for view in views:
-            if view.size(axis) != views[0].size(axis):
+            if size(view) != size(views[0]):
                 raise LayoutError(
-                    f"the {axis} axis has size {views[0].size(axis)} in {views[0]} "
-                    f"and {view.size(axis)} in {view}"
+                    f"the {axis} axis has size {size(views[0])} in {views[0]} "
+                    f"and {size(view)} in {view}{self._unit() if axis == 'token' else ''}"
                 )
-        return views[0].size(axis) if views else None
+        return size(views[0]) if views else None
+
+    def _unit(self) -> str:
+        """Explain a size in an error, if it is not that of the tensors."""
+        plain = all(v.page_tokens == v.size("token") for v in self._views if "token" in v.axes)
+        return "" if plain else ", counting the tokens of all ranks, subpages and rows"
 
     def _checked(self, domains: Sequence[int]) -> NDArray[np.uint8]:
         if self._shares is not None or any(view.reservation for view in self._views):

@@ -1,6 +1,7 @@
 """Where a cache's bytes are, as plain data that peers can exchange."""
 
 import math
+from fractions import Fraction
 from functools import cached_property
 from typing import Annotated, Any
 
@@ -19,6 +20,8 @@ NO_PAGE = -1
 _NO_PAGE_BYTES = np.int64(NO_PAGE).tobytes()
 
 MAX_GROUPS, MAX_BUFFERS, MAX_AXES, MAX_NAME = 256, 4096, 16, 128
+MAX_PERIOD = 1 << 17
+"""Bounds the `total` of a token shard, and so the work of comparing two."""
 SHORT_TABLE = 1024
 """Python gets through so many pages while NumPy's code is still on its way to the CPU's cache."""
 
@@ -47,10 +50,37 @@ class Axis(_Data, frozen=True):
         return self.first + self.size
 
 
+class TokenShard(_Data, frozen=True):
+    """Of every `total` cells of a request, a rank has the `run` from `first` on, end to end."""
+
+    first: Index
+    run: Size
+    total: Annotated[int, Meta(ge=1, le=MAX_PERIOD)]
+
+    def __post_init__(self) -> None:
+        if self.first + self.run > self.total:
+            raise ValueError("a token shard reaches past its total")
+
+    @property
+    def fraction(self) -> Fraction:
+        return Fraction(self.run, self.total)
+
+
+UNSHARDED = TokenShard(0, 1, 1)
+
+
+class Subpage(_Data, frozen=True):
+    """A token axis that starts again after so many rows, `stride` bytes from its last start."""
+
+    rows: Size
+    stride: Offset
+
+
 class Buffer(_Data, frozen=True):
     """One role of one layer. An element is at `address` plus each index times its stride.
 
-    A *cell* is the least of it that can move: one token or, with no token axis, one page.
+    A *cell* is the least of it that can move: one row of the token axis, which is usually one
+    token, or one page if there is no such axis.
     """
 
     layer: Index
@@ -62,10 +92,17 @@ class Buffer(_Data, frozen=True):
     page_stride: Offset
     token_stride: Offset | None
     axes: Annotated[tuple[Axis, ...], Meta(max_length=MAX_AXES)]
+    tokens_per_row: Size
+    shard: TokenShard
+    subpage: Subpage | None
+    optional: bool
 
     def __post_init__(self) -> None:
         if len(self.shape) < len(self.axes) or any(axis.stop > axis.total for axis in self.axes):
             raise ValueError(f"{self.name} names an axis twice, or has more of one than there is")
+        plain = (self.tokens_per_row, self.shard, self.subpage) == (1, UNSHARDED, None)
+        if self.token_stride is None and not plain:
+            raise ValueError(f"{self.name} has no token axis to divide")
 
     @property
     def key(self) -> tuple[int, str]:
@@ -100,13 +137,26 @@ class GroupLayout(_Data, frozen=True, dict=True):
         by_token = any(buffer.token_stride is not None for buffer in self.buffers)
         if self.page_tokens is None and (by_token or self.window):
             raise ValueError("state has no token axis and no window")
+        for buffer in self.buffers:
+            rows, shard = self.rows(buffer), buffer.shard
+            spanned = rows // shard.run * shard.total * buffer.tokens_per_row
+            uneven = buffer.subpage is not None and rows % buffer.subpage.rows
+            if buffer.token_stride is not None and (spanned != self.page_tokens or uneven):
+                raise ValueError(f"a page of {buffer.name} is not made of whole runs and subpages")
 
     @cached_property
     def page_bytes(self) -> int:
-        return sum(
-            buffer.cell_bytes * (1 if buffer.token_stride is None else self.page_tokens or 1)
-            for buffer in self.buffers
-        )
+        return sum(buffer.cell_bytes * self.rows(buffer) for buffer in self.buffers)
+
+    def rows(self, buffer: Buffer) -> int:
+        """How many cells of `buffer` this rank has in each page."""
+        if buffer.token_stride is None or self.page_tokens is None:
+            return 1
+        return self.page_tokens // buffer.tokens_per_row // buffer.shard.total * buffer.shard.run
+
+    def cell_tokens(self, buffer: Buffer) -> int | None:
+        """How many tokens a cell of `buffer` stands for. A cell of state stands for all."""
+        return self.page_tokens if buffer.token_stride is None else buffer.tokens_per_row
 
     def pages_for(self, tokens: int) -> int:
         return min(tokens, 1) if self.page_tokens is None else -(-tokens // self.page_tokens)
@@ -124,8 +174,8 @@ class GroupLayout(_Data, frozen=True, dict=True):
         parts = [buffer.dtype, str(buffer.shape)]
         if self.page_tokens is None:
             parts.append("of state")
-        elif buffer.token_stride is None:  # it cannot be cut, so the page size is part of it
-            parts.append(f"for each {self.page_tokens} tokens")
+        elif buffer.token_stride is None or buffer.tokens_per_row > 1:  # a cell cannot be cut
+            parts.append(f"for each {self.cell_tokens(buffer)} tokens")
         if buffer.format:
             parts.append(f"in format {buffer.format!r}")
         if self.window is not None:

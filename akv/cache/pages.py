@@ -21,6 +21,7 @@ from akv.cache.layout import (
     bounds,
     has_repeats,
     present,
+    stale_tokens,
     without,
 )
 from akv.cache.space import Space
@@ -152,6 +153,26 @@ def destination_tables(
         if had:
             numbers[: len(numbers) if had == tokens else group.entries(had, tokens).start] = NO_PAGE
     return tuple(tables), tuple(map(int, haves))
+
+
+def check_prefix(layout: Layout, haves: Sequence[int], tokens: int, offered: int) -> None:
+    """Raise if the first `tokens` need something that a sender of `offered` no longer has.
+
+    The sender's page size is left out of it, so that all ranks decide alike and at once.
+    """
+    for group, have in zip(layout.groups, haves, strict=True):
+        if group.page_tokens is None and have < tokens:
+            raise PageError(
+                f"the state{label(group)} is that after all {offered} tokens, "
+                f"so a receive cannot take only the first {tokens}"
+            )
+        first, stop = stale_tokens(offered, 1, group.window, group.sinks) or (0, 0)
+        needed = without((have, tokens), stale_tokens(tokens, 1, group.window, group.sinks))
+        if any(max(start, first) < min(end, stop) for start, end in needed):
+            raise PageError(
+                f"after {offered} tokens the window{label(group)} has left tokens {first} to "
+                f"{stop - 1} behind, so a receive cannot take only the first {tokens}"
+            )
 
 
 def check_distinct(tables: Sequence[Ints], spaces: Sequence[Space]) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from akv.cache.layout import Axis, Buffer
+from akv.cache.layout import UNSHARDED, Axis, Buffer, Subpage, TokenShard
 from akv.cache.reservation import Reservation
 
 ROLES = ("key", "value")
@@ -20,6 +20,9 @@ class View:
     shards: Mapping[str, tuple[int, int]] | None  # none if its owner has not said
     format: str
     reservation: Reservation | None
+    interleave: int | None
+    tokens_per_row: int
+    optional: bool
 
     def __str__(self) -> str:
         return f"layer {self.layer} {self.role}"
@@ -34,6 +37,27 @@ class View:
     @property
     def page_stride(self) -> int:
         return self.strides[self.axes.index("page")]
+
+    @property
+    def own_tokens(self) -> int:
+        """How many tokens this rank has in each page. There must be a token axis."""
+        subpages = self.size("subpage") if "subpage" in self.axes else 1
+        return subpages * self.size("token") * self.tokens_per_row
+
+    @property
+    def token_shard(self) -> tuple[int, int, int]:
+        """The first, the run and the total, in tokens. There must be a token axis."""
+        run = self.interleave or self.own_tokens
+        first, total = (self.shards or {}).get("token", (0, run))
+        return first, run, total
+
+    @property
+    def page_tokens(self) -> int | None:
+        """How many tokens of a request one page spans over all ranks, if a token axis shows it."""
+        if "token" not in self.axes:
+            return None
+        _, run, total = self.token_shard
+        return self.own_tokens // run * total
 
     @property
     def start(self) -> int:
@@ -69,6 +93,7 @@ class View:
             name: Axis(name, size, stride, *(self.shards or {}).get(name, (0, size)))
             for name, size, stride in zip(self.axes, self.tensor.shape, self.strides, strict=True)
         }
+        token_stride, subpage = _strides(axes.pop("token", None), axes.pop("subpage", None))
         return Buffer(
             layer=self.layer,
             role=self.role,
@@ -77,7 +102,28 @@ class View:
             itemsize=self.tensor.itemsize,
             address=self.start,
             page_stride=axes.pop("page").stride,
-            token_stride=axes.pop("token").stride if "token" in axes else None,
+            token_stride=token_stride,
             # An axis of one index says nothing, and engines differ on whether they keep it.
             axes=tuple(axis for axis in axes.values() if axis.total > 1),
+            tokens_per_row=self.tokens_per_row,
+            shard=self._shard(),
+            subpage=subpage,
+            optional=self.optional,
         )
+
+    def _shard(self) -> TokenShard:
+        if "token" not in self.axes:
+            return UNSHARDED
+        first, run, total = (tokens // self.tokens_per_row for tokens in self.token_shard)
+        return UNSHARDED if run == total else TokenShard(first, run, total)
+
+
+def _strides(token: Axis | None, subpage: Axis | None) -> tuple[int | None, Subpage | None]:
+    """Return the stride of a page's rows, and their subpages unless that one stride spans all."""
+    if token is None:
+        return None, None
+    if subpage is None or subpage.size == 1 or subpage.stride == token.size * token.stride:
+        return token.stride, None
+    if token.size == 1:
+        return subpage.stride, None
+    return token.stride, Subpage(token.size, subpage.stride)

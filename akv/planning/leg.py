@@ -10,7 +10,9 @@ import numpy as np
 
 from akv.backends.blocks import Block
 from akv.cache.layout import Ints, Layout, Span, Tables, without
+from akv.planning.cells import Paging, common_cells
 from akv.planning.pattern import Box, Family, Geometry, Member, families_of, pattern_of
+from akv.ticket import MAX_COUNT
 
 Side = Literal[0, 1]
 SOURCE: Side = 0
@@ -34,7 +36,10 @@ class Pair(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """Some cells of some pairs of one leg. A grant lists the pieces that it covers."""
+    """Some cells of some pairs of one leg. A grant lists the pieces that it covers.
+
+    Cells are numbered among those that both sides have, which without token shards is all.
+    """
 
     leg: int
     first_pair: int
@@ -61,7 +66,7 @@ class _Recipe(NamedTuple):
 
 
 class Leg:
-    """The pairs that go from one group into one group, and whose cells are of one kind.
+    """The pairs that go from one group into one group, and whose cells are paged alike.
 
     Both sides compile the same leg, and so break a piece into the same fragments in the same order.
     A method that takes a piece and pages takes only the entries of a page table that hold the
@@ -81,16 +86,23 @@ class Leg:
             self._members.append((Geometry.of(ours, theirs, pair.box), member))
         self._layers = [member.layer for _, member in self._members]
         self._before = [0, *itertools.accumulate(each.cell_bytes for each, _ in self._members)]
-        self._by_token = layouts[SOURCE].buffers[pairs[0].source].token_stride is not None
-        self._page_cells = [(self._by_token and g.page_tokens) or 1 for g in self.groups]
+        buffers = [side.buffers[n] for side, n in zip(layouts, pairs[0][:2], strict=True)]
+        self._cell_tokens = self.groups[SOURCE].cell_tokens(buffers[SOURCE]) or MAX_COUNT + 1
+        self.pagings = list(map(Paging.of, self.groups, buffers))
+        self.common = common_cells(*(buffer.shard for buffer in buffers))
+        self._filled = [self.common.fill(buffer.shard) for buffer in buffers]
+        self._stretches = list(map(self.common.stretch, self.pagings))
         self._windowed = any(group.window for group in self.groups)
         self._kept: dict[tuple[int, int, int], list[Family]] = {}
         self._recipes: dict[tuple[Side, Piece], list[_Recipe]] = {}
 
-        # A step is the most cells that lie within one page on both sides.
-        self._step = step = min(self._page_cells)
+        # A step is the most cells that are neighbours within one page on both sides.
+        self._step = step = min(self._stretches)
         offsets = sum(_count(each, step) for each in {geometry for geometry, _ in self._members})
-        most = max(1, MAX_OFFSETS * step // offsets)
+        # A grant also lists the pages between two steps, which other sources fill.
+        rows, shard, _ = self.pagings[DESTINATION]
+        listed = math.ceil(step * shard.fraction / self.common.fraction / rows)
+        most = max(1, MAX_OFFSETS * step // max(offsets, listed))
         self._most_cells = most - most % step or most
 
     def wanted(self, pairs: Span, start: int, stop: int, tokens: int) -> list[Piece]:
@@ -107,6 +119,10 @@ class Leg:
         spans = [[self._cells(end, tokens) for end in span] for span in without((start, stop), gap)]
         return [Piece(self.number, *pairs, *span) for span in spans if span[0] < span[1]]
 
+    def round_up(self, tokens: int) -> int:
+        """Return where the cell ends that has the last of the first `tokens`."""
+        return tokens + -tokens % self._cell_tokens
+
     def of_layers(self, pairs: Span, first: int, last: int) -> Span:
         """Narrow `pairs` to those of the layers from `first` to `last`."""
         return bisect_left(self._layers, first, *pairs), bisect_right(self._layers, last, *pairs)
@@ -122,8 +138,11 @@ class Leg:
         return (self._before[piece.stop_pair] - self._before[piece.first_pair]) * piece.cells
 
     def entries(self, side: Side, piece: Piece) -> slice:
-        size = self._page_cells[side]
-        return slice(piece.first_cell // size, -(-piece.stop_cell // size))
+        size, shard, _ = self.pagings[side]
+        first, last = piece.first_cell, piece.stop_cell - 1
+        if not self._filled[side]:
+            first, last = self.common.rows(np.array([first, last]), shard).tolist()
+        return slice(first // size, last // size + 1)
 
     def pages(self, side: Side, piece: Piece, tables: Tables) -> Ints:
         return tables[self.homes[side]][self.entries(side, piece)]
@@ -177,27 +196,28 @@ class Leg:
         return described
 
     def _compile(self, side: Side, piece: Piece) -> Iterator[_Recipe]:
-        size = self._page_cells[side]
-        first = piece.first_cell // size
+        paging, filled = self.pagings[side], self._filled[side]
+        size, first = paging.rows, self.entries(side, piece).start
         for cells, starts in self._segments(piece):
             entries: slice | Ints
             cell: Ints | int
-            if isinstance(starts, range) and (len(starts) == 1 or starts.step == size):
+            if filled and isinstance(starts, range) and (len(starts) == 1 or starts.step == size):
                 position, cell = divmod(starts.start, size)
                 entries = slice(position - first, position - first + len(starts))
             else:
-                listed = starts
-                if isinstance(starts, range):
-                    listed = np.arange(starts.start, starts.stop, starts.step)
-                positions, cell = np.divmod(listed, size)
+                if isinstance(rows := starts, range):
+                    rows = np.arange(rows.start, rows.stop, rows.step)
+                rows = rows if filled else self.common.rows(rows, paging.shard)
+                positions, cell = np.divmod(rows, size)
                 entries = positions - first
             for geometry, bases, layers in self._families(piece, cells):
                 width, pattern = pattern_of(geometry, cells, side)
                 single = len(pattern) == 1
+                within = paging.offsets(cell, geometry.cell_strides[side])
                 yield _Recipe(
                     entries,
                     np.array(geometry.page_strides[side]),
-                    np.array(cell * geometry.cell_strides[side] + (pattern[0] if single else 0)),
+                    np.array(within + (pattern[0] if single else 0)),
                     None if single else pattern,
                     self._steps_adjoin(geometry, cells),
                     bases[side],
@@ -207,10 +227,8 @@ class Leg:
 
     def _cells(self, tokens: int, total: int) -> int:
         """How many cells the first `tokens` of `total` complete."""
-        if self._by_token:
-            return tokens
-        group = self.groups[SOURCE]
-        return group.pages_for(total) if tokens == total else tokens // (group.page_tokens or total)
+        size = self._cell_tokens
+        return self.common.below(-(-tokens // size) if tokens == total else tokens // size)
 
     def _families(self, piece: Piece, cells: int) -> list[Family]:
         key = piece.first_pair, piece.stop_pair, cells
@@ -225,15 +243,15 @@ class Leg:
     def _steps_adjoin(self, geometry: Geometry, cells: int) -> bool:
         """Whether a fragment of `cells` cells ends where the next page's starts, on both sides."""
         width, _ = pattern_of(geometry, cells, SOURCE)
-        return all(
-            page_stride * cells == width * size
-            for page_stride, size in zip(geometry.page_strides, self._page_cells, strict=True)
+        return all(self._filled) and all(
+            page_stride * cells == width * paging.rows
+            for page_stride, paging in zip(geometry.page_strides, self.pagings, strict=True)
         )
 
     def _segments(self, piece: Piece) -> list[tuple[int, range | Ints]]:
-        """Split the cells at each side's page boundaries. Return the starts, grouped by length."""
+        """Split the cells where either side's stretches end. Return the starts, by length."""
         first, stop, step = piece.first_cell, piece.stop_cell, self._step
-        if math.gcd(*self._page_cells) == step:  # then only the ends can be shorter than a step
+        if math.gcd(*self._stretches) == step:  # then only the ends can be shorter than a step
             head = min(first + -first % step, stop)
             tail = max(stop - stop % step, head)
             segments = (
@@ -242,7 +260,7 @@ class Leg:
                 (stop - tail, range(tail, tail + 1)),
             )
             return [(cells, starts) for cells, starts in segments if cells and starts]
-        cuts = [np.arange(first - first % size + size, stop, size) for size in self._page_cells]
+        cuts = [np.arange(first - first % size + size, stop, size) for size in self._stretches]
         edges = np.concatenate([[first], *cuts, [stop]])
         edges.sort(kind="stable")
         lengths = edges[1:] - edges[:-1]

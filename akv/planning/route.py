@@ -4,9 +4,12 @@ import itertools
 from collections.abc import Collection, Iterable, Sequence
 
 from akv.cache.layout import Buffer, Ints, Layout, Tables
+from akv.planning.cells import Paging, common_cells
 from akv.planning.description import Copy
 from akv.planning.leg import Leg, Pair, Piece, Side
 from akv.planning.pattern import overlap
+
+_Kind = tuple[int, Paging]
 
 
 class Route:
@@ -17,11 +20,12 @@ class Route:
 
     def __init__(self, source: Layout, destination: Layout) -> None:
         self.source = source
-        legs: dict[tuple[int, int, bool], list[Pair]] = {}
+        legs: dict[tuple[_Kind, _Kind], list[Pair]] = {}
         for ours, theirs in _twins(source, destination):
-            buffer = source.buffers[ours]
-            if (box := overlap(buffer, destination.buffers[theirs])) is not None:
-                kind = source.homes[ours], destination.homes[theirs], buffer.token_stride is None
+            sent, wanted = source.buffers[ours], destination.buffers[theirs]
+            box = overlap(sent, wanted)
+            if box is not None and common_cells(sent.shard, wanted.shard).fraction:
+                kind = _kind(source, ours), _kind(destination, theirs)
                 legs.setdefault(kind, []).append(Pair(ours, theirs, box))
         self.legs = [Leg(n, (source, destination), pairs) for n, pairs in enumerate(legs.values())]
 
@@ -69,6 +73,12 @@ def _twins(source: Layout, destination: Layout) -> list[tuple[int, int]]:
     """The numbers of the buffers that both have, in order of layer."""
     ours, theirs = ({b.key: n for n, b in enumerate(s.buffers)} for s in (source, destination))
     return [(ours[key], theirs[key]) for key in sorted(ours.keys() & theirs.keys())]
+
+
+def _kind(layout: Layout, number: int) -> _Kind:
+    """A buffer's group and its paging, from which the size of its cells follows."""
+    home = layout.homes[number]
+    return home, Paging.of(layout.groups[home], layout.buffers[number])
 
 
 def _meaning(layout: Layout, number: int) -> str:

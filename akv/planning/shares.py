@@ -3,12 +3,12 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from akv.cache.layout import Buffer, Layout, Span
-from akv.planning.leg import Leg
+from akv.cache.layout import Buffer, Layout, Span, TokenShard
+from akv.planning.cells import common_cells
+from akv.planning.leg import SOURCE, Leg
 from akv.planning.pattern import Box
 from akv.planning.route import Route, summarise
 
@@ -23,30 +23,53 @@ class Share(NamedTuple):
 class Deal(NamedTuple):
     shares: list[list[Share]]  # for each source
     obstacles: list[str]  # with any, there are no shares
+    unserved: list[int]  # the destination's groups that the sending engine lacks
 
 
-def deal(routes: Sequence[Route], destination: Layout, rank: int, *, together: bool = True) -> Deal:
+class _Part(NamedTuple):
+    """What a source has of one of the destination's buffers."""
+
+    box: Box
+    shard: TokenShard
+
+
+def deal(
+    routes: Sequence[Route],
+    destination: Layout,
+    rank: int,
+    *,
+    together: bool = True,
+    absent: Collection[int] = (),
+) -> Deal:
     """Share the destination's buffers out among the sources.
 
     Sources with the same part of a buffer are replicas. They take equal runs of layers, starting
     with a different one for each destination `rank`, so that all carry a share of every request.
     Only ranks that have started `together` are known to have equal bytes there.
+
+    Args:
+        absent: The numbers of the destination's buffers that no rank of the sending engine has.
     """
-    parts: list[dict[Box, list[int]]] = [{} for _ in destination.buffers]
+    parts: list[dict[_Part, list[int]]] = [{} for _ in destination.buffers]
     for source, route in enumerate(routes):
-        for pair in itertools.chain.from_iterable(leg.pairs for leg in route.legs):
-            parts[pair.destination].setdefault(pair.box, []).append(source)
-    flaws = zip(
-        destination.buffers, map(partial(_flaw, together), destination.buffers, parts), strict=True
+        for leg in route.legs:
+            for pair in leg.pairs:
+                part = _Part(pair.box, leg.pagings[SOURCE].shard)
+                parts[pair.destination].setdefault(part, []).append(source)
+    unserved = _unserved(destination, absent)
+    flaws = (
+        (buffer, _flaw(together, buffer, parts[number]))
+        for number, buffer in enumerate(destination.buffers)
+        if not (number in absent and (buffer.optional or destination.homes[number] in unserved))
     )
     if obstacles := summarise((buffer, flaw) for buffer, flaw in flaws if flaw):
-        return Deal([], obstacles)
+        return Deal([], obstacles, [])
 
     # Each group is dealt by itself, since their pages differ in size and in number.
     offers = [
         (number, (destination.homes[number], *replicas))
-        for number, boxes in enumerate(parts)
-        for replicas in boxes.values()
+        for number, holders in enumerate(parts)
+        for replicas in holders.values()
     ]
     totals, dealt = Counter(kind for _, kind in offers), Counter[tuple[int, ...]]()
     chosen: list[set[int]] = [set() for _ in routes]
@@ -55,20 +78,33 @@ def deal(routes: Sequence[Route], destination: Layout, rank: int, *, together: b
         turn = dealt[kind] * len(replicas) // totals[kind] + rank
         chosen[replicas[turn % len(replicas)]].add(number)
         dealt[kind] += 1
-    return Deal(list(map(_runs, routes, chosen)), [])
+    return Deal(list(map(_runs, routes, chosen)), [], unserved)
 
 
-def _flaw(together: bool, buffer: Buffer, boxes: dict[Box, list[int]]) -> str | None:
-    if not boxes:
+def _unserved(destination: Layout, absent: Collection[int]) -> list[int]:
+    """The groups whose required buffers are all absent, unless the sender has nothing at all."""
+    if len(absent) == len(destination.buffers):
+        return []
+    required = [n for n, buffer in enumerate(destination.buffers) if not buffer.optional]
+    served = {destination.homes[number] for number in required if number not in absent}
+    return sorted({destination.homes[number] for number in required} - served)
+
+
+def _flaw(together: bool, buffer: Buffer, parts: dict[_Part, list[int]]) -> str | None:
+    if not parts:
         return "none of the sources has it"
-    if not together and max(map(len, boxes.values())) > 1:
+    if not together and max(map(len, parts.values())) > 1:
         return "several sources have it, and they are not the Ranks of one engine"
-    for one, other in itertools.combinations(boxes, 2):
-        if all(a[0] < b[1] and b[0] < a[1] for a, b in zip(one, other, strict=True)):
+    for one, other in itertools.combinations(parts, 2):
+        meet = all(a[0] < b[1] and b[0] < a[1] for a, b in zip(one.box, other.box, strict=True))
+        if meet and common_cells(one.shard, other.shard).fraction:
             return "two sources have shards of it that overlap and are not equal"
-    covered = sum(math.prod(stop - start for start, stop in box) for box in boxes)
-    if covered * buffer.itemsize < buffer.cell_bytes:
-        return f"the sources have only {covered * buffer.itemsize / buffer.cell_bytes:.0%} of it"
+    covered = sum(
+        math.prod(stop - start for start, stop in box) * common_cells(shard, buffer.shard).fraction
+        for box, shard in parts
+    )
+    if (share := covered * buffer.itemsize / (buffer.cell_bytes * buffer.shard.fraction)) < 1:
+        return f"the sources have only {float(share):.0%} of it"
     return None
 
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from akv.backends import Block
 from akv.cache.cache import Cache
-from akv.cache.layout import Axis, Buffer, GroupLayout
+from akv.cache.layout import UNSHARDED, Axis, Buffer, GroupLayout, Subpage
 from akv.cache.views import View
 from akv.errors import ConfigError
 from akv.planning.leg import DESTINATION, SOURCE
@@ -52,6 +52,11 @@ def holdings_of(cache: Cache) -> list[Holding]:
 
 def _member(view: View, buffer: Buffer) -> _Member:
     """Heads are cut even on a rank that has them all, since another engine may shard them."""
+    if buffer.shard != UNSHARDED:
+        raise ConfigError(
+            f"stores do not support context parallelism: an entry has all the tokens of a page, "
+            f"and the token axis of {buffer.name} is sharded"
+        )
     cuts = [axis for axis in buffer.axes if axis.name in {*(view.shards or ()), "head"}]
     if len(cuts) > 1:
         names = [axis.name for axis in cuts]
@@ -83,27 +88,38 @@ def _holding(home: int, group: GroupLayout, count: int, members: list[_Member]) 
             f"stores need the buffers of {members[0].buffer.name}'s group sharded alike"
         )
     described = [
-        [b.layer, b.role, b.dtype, b.format, [[name, b.shape.get(name)] for name in order]]
+        [b.layer, b.role, b.dtype, b.format, [[name, _size(group, b, name)] for name in order]]
         for b, order, _ in members
     ]
     shape = [count, group.page_tokens, group.window, group.sinks]
     family = Family(msgspec.json.encode([*shape, described]).decode(), *shape)  # type: ignore[arg-type]
-    payloads = [_payload(members, _stored(members, family, number), group) for number in slices]
+    payloads = [
+        _payload(members, _stored(members, group, count, number), group) for number in slices
+    ]
     return Holding(family, home, slices, HEADER_BYTES + payloads[0].size, payloads)
 
 
-def _stored(members: list[_Member], family: Family, number: int) -> Iterator[Buffer]:
+def _size(group: GroupLayout, buffer: Buffer, axis: str) -> int | None:
+    """The size of a token axis is left out where it is the page's, which the family states."""
+    if axis == "token":
+        return group.rows(buffer) if buffer.tokens_per_row > 1 else None
+    return buffer.shape[axis]
+
+
+def _stored(
+    members: list[_Member], group: GroupLayout, slices: int, number: int
+) -> Iterator[Buffer]:
     """Describe one slice's entry as buffers that are packed end to end."""
     address = HEADER_BYTES
     for buffer, order, cut in members:
         axes = {axis.name: axis for axis in buffer.axes}
         if cut is not None:
-            width = cut.total // family.slices
+            width = cut.total // slices
             axes[cut.name] = replace(cut, first=number * width, size=width)
         stride, token_stride = buffer.itemsize, None
         for name in reversed(order):
             if name == "token":
-                token_stride, stride = stride, stride * (family.page_tokens or 1)
+                token_stride, stride = stride, stride * group.rows(buffer)
             else:
                 axes[name], stride = replace(axes[name], stride=stride), stride * axes[name].size
         yield replace(buffer, address=address, token_stride=token_stride, axes=tuple(axes.values()))
@@ -116,10 +132,14 @@ def _payload(members: list[_Member], stored: Iterator[Buffer], group: GroupLayou
         box = overlap(packed, buffer)
         assert box is not None
         geometry = Geometry.of(packed, buffer, box)
-        cells = 1 if buffer.token_stride is None else group.page_tokens or 1
+        rows = group.rows(buffer)
+        subpage = buffer.subpage or Subpage(rows, 0)
         (width, ours), (_, theirs) = (
-            pattern_of(geometry, cells, side) for side in (SOURCE, DESTINATION)
+            pattern_of(geometry, subpage.rows, side) for side in (SOURCE, DESTINATION)
         )
+        subpages = np.arange(rows // subpage.rows)[:, None]
+        ours = (subpages * subpage.rows * (packed.token_stride or 0) + ours).ravel()
+        theirs = (subpages * subpage.stride + theirs).ravel()
         offsets = theirs[np.argsort(ours)]
         # With offsets from 0, the slices of a buffer differ only in their bases.
         block = Block(buffer.address + offsets[:1], offsets - offsets[0], width)

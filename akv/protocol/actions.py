@@ -127,6 +127,7 @@ class End:
     receivers: int
     moving: float | None  # seconds since its first grant
     trace: str  # its sender's
+    tokens: int  # that it asked for
 
 
 @dataclass(slots=True)

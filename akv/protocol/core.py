@@ -153,16 +153,20 @@ class Core:
         ready: bool = True,
         turn: int = 0,
         checked: bool = False,
+        tokens: int | None = None,
     ) -> int:
         """Start a receive and return its id, or raise having changed nothing.
 
-        The ranks of a team give the same `turn` for the same try at a ticket.
+        The ranks of a team give the same `turn` for the same try at a ticket. With `tokens`, it
+        takes only so many of the ticket's.
         """
         self._check_admitting(ticket)
         self._dialler.check(ticket)
         self._receives.check(ticket, intent)
         receive = Receive(self._context, self._requests, ticket, tables, have, intent)
         receive.ready, receive.checked = ready, checked
+        if tokens is not None:
+            receive.tokens = tokens
         if self._context.profile.team.size > 1:
             receive.turn = turn
         self._receives.start(receive, timeout)
@@ -175,6 +179,11 @@ class Core:
         """The work that was queued on the device before a receive that is not `ready` is over."""
         if isinstance(receive := self._requests.by_id.get(transfer), Receive) and receive.open:
             self._receives.ready(receive)
+
+    def is_claimed(self, transfer: int) -> bool:
+        """Whether a receive has asked for an open send. It only reads, so any thread may ask."""
+        send = self._requests.by_id.get(transfer)
+        return isinstance(send, Send) and send.open and send.claimed
 
     def has_layer(self, transfer: int, layer: int) -> bool:
         """Whether all that an open receive wants of `layer` is in its pages."""

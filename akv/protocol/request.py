@@ -76,6 +76,7 @@ class Request:
     ) -> None:
         self.id = next(context.ids)
         self.ticket = ticket
+        self.tokens = ticket.tokens  # a receive may take fewer
         self.tables = tables
         self.moved = 0
         self.trace = ""
@@ -120,7 +121,7 @@ class Request:
         self._ended = now = self._context.now
         moving = None if self._first_grant is None else now - self._first_grant
         self._context.actions.append(
-            End(self.id, peer, error, self.moved, aux, receivers, moving, self.trace)
+            End(self.id, peer, error, self.moved, aux, receivers, moving, self.trace, self.tokens)
         )
         if self._accessors:
             self._registry.ended[self] = None

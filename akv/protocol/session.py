@@ -20,12 +20,12 @@ _BEATS_PER_TIMEOUT = 4
 
 def refusal(sender: Profile, receiver: Profile) -> Failure | None:
     """Say why these two cannot exchange pages. Each side works this out for itself."""
-    reasons = differences(
-        sender.meaning | {"transport": sender.transport},
-        receiver.meaning | {"transport": receiver.transport},
-    )
+    ours, theirs = (side.meaning | {"transport": side.transport} for side in (sender, receiver))
     wanted = set(receiver.team.buffers)
-    unwanted = (buffer for buffer in sender.layout.buffers if buffer.key not in wanted)
+    if wanted != set(sender.team.buffers):  # one may have a drafter: compare each buffer by itself
+        ours["geometry"] = theirs["geometry"] = ""
+    reasons = differences(ours, theirs)
+    unwanted = (b for b in sender.layout.buffers if b.key not in wanted and not b.optional)
     reasons += summarise((buffer, "the receiver does not have it") for buffer in unwanted)
     reasons += [] if common_paths(sender, receiver) else [_no_path(sender, receiver)]
     return incompatible(reasons + obstacles(sender.layout, receiver.layout))

@@ -12,8 +12,8 @@ from akv.cache.device import Mark, mark
 from akv.cache.layout import Tables
 from akv.cache.lender import Lease
 from akv.cache.loops import call_soon
-from akv.cache.pages import Pages, destination_tables, source_tables
-from akv.errors import ClosedError, ConfigError, TicketError, TransferCancelledError
+from akv.cache.pages import Pages, check_prefix, destination_tables, source_tables
+from akv.errors import ClosedError, ConfigError, PageError, TicketError, TransferCancelledError
 from akv.protocol.core import Core
 from akv.protocol.messages import Failure, Intent
 from akv.runtime import payload
@@ -64,7 +64,8 @@ class Admission:
         # The stream may be collected on any thread, or in the middle of the core's work.
         cancel = partial(self._cancel_dropped, number)
         on_dropped = partial(call_soon, asyncio.get_running_loop(), cancel)
-        return Stream(send, self._cache._layout, partial(self._feed, number), on_dropped)
+        feed, claimed = partial(self._feed, number), partial(driver.core.is_claimed, number)
+        return Stream(send, self._cache._layout, feed, claimed, on_dropped)
 
     def receive(
         self,
@@ -73,6 +74,7 @@ class Admission:
         have: int | Mapping[str, int],
         timeout: float | None,
         checked: bool,
+        tokens: int | None,
     ) -> Transfer:
         def make(number: int) -> Transfer:
             cancel, arrived = partial(self._cancel, number), partial(self._has_layer, number)
@@ -80,9 +82,12 @@ class Admission:
 
         turn = self._ledger.turn("receive", _ticket(ticket))
         driver, layout, spaces = self._driver(), self._cache._layout, self._cache._lender.spaces
-        tables, haves = destination_tables(
-            pages, layout, spaces, self._checked(ticket).tokens, have
-        )
+        if tokens is not None and (not is_count(tokens) or tokens > ticket.tokens):
+            raise PageError(f"tokens must be an integer from 0 to {ticket.tokens}, not {tokens!r}")
+        tokens = self._checked(ticket).tokens if tokens is None else self._fitting(int(tokens))
+        tables, haves = destination_tables(pages, layout, spaces, tokens, have)
+        if tokens < ticket.tokens:
+            check_prefix(layout, haves, tokens, ticket.tokens)
         marked = self._mark(tables)
         admit = partial(
             Core.receive,
@@ -93,6 +98,7 @@ class Admission:
             timeout=deadline(timeout),
             ready=marked is None,
             checked=checked,
+            tokens=tokens,
             turn=turn,
         )
         transfer, number = self._start(driver, admit, self._lease(tables, writes=True), make)
@@ -188,6 +194,11 @@ class Admission:
         if _ticket(ticket).tokens > (math.inf if limit is None else limit):
             raise TicketError(f"{ticket} has {ticket.tokens} tokens, and max_tokens is {limit}")
         return ticket
+
+    def _fitting(self, tokens: int) -> int:
+        if (limit := self._cache._max_tokens) is not None and tokens > limit:
+            raise PageError(f"tokens is {tokens}, and max_tokens is {limit}")
+        return tokens
 
 
 def seconds(name: str, value: float) -> float:

@@ -3,12 +3,12 @@
 A rank that is wrong about its part would be given another's bytes, and never know.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec import Struct
 
 from akv.cache.cache import Cache
-from akv.cache.layout import Buffer
+from akv.cache.layout import Buffer, Span, TokenShard
 from akv.planning.route import summarise
 
 
@@ -37,11 +37,30 @@ def flaws(ranks: Mapping[int, list[Part]]) -> list[str]:
 def _flaws(parts: dict[int, Part]) -> Iterator[str]:
     if len(parts) > 1 and not all(part.declared for part in parts.values()):
         yield f"the ranks {list(parts)} must each give shards=, which is {{}} for a whole replica"
-    reach: dict[tuple[str, int], int] = {}
-    axes = (axis for part in parts.values() for axis in part.buffer.axes)
-    for axis in sorted(axes, key=lambda axis: axis.first):
-        if axis.first <= (end := reach.setdefault((axis.name, axis.total), 0)):
-            reach[axis.name, axis.total] = max(end, axis.stop)
-    for (name, total), end in reach.items():
-        if end < total:
-            yield f"none of the ranks {list(parts)} has {name} {end} of {total}: see shards="
+    runs: dict[int, list[Span]] = {}  # of tokens, by their total
+    sharing: dict[TokenShard, dict[int, Buffer]] = {}
+    for rank, part in parts.items():
+        shard, size = part.buffer.shard, part.buffer.tokens_per_row
+        run = shard.first * size, (shard.first + shard.run) * size
+        runs.setdefault(shard.total * size, []).append(run)
+        sharing.setdefault(shard, {})[rank] = part.buffer
+    for total, spans in runs.items():
+        if (end := _reach(spans)) < total:
+            yield f"none of the ranks {list(parts)} has token {end} of every {total}: see shards="
+    for buffers in sharing.values():  # the ranks that have the same tokens need all of the rest
+        held: dict[tuple[str, int], list[Span]] = {}
+        for axis in (axis for buffer in buffers.values() for axis in buffer.axes):
+            held.setdefault((axis.name, axis.total), []).append((axis.first, axis.stop))
+        ranks = f"{list(buffers)}{', which have the same tokens,' if len(sharing) > 1 else ''}"
+        for (name, total), spans in held.items():
+            if (end := _reach(spans)) < total:
+                yield f"none of the ranks {ranks} has {name} {end} of {total}: see shards="
+
+
+def _reach(spans: Iterable[Span]) -> int:
+    """Return the first index that is in none of them."""
+    end = 0
+    for first, stop in sorted(spans):
+        if first <= end:
+            end = max(end, stop)
+    return end

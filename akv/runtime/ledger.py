@@ -109,7 +109,7 @@ class Ledger:
         entry.peer = end.peer
         try:
             ticket, aux = entry.transfer.ticket, payload.decode(end.aux)
-            outcome = end.error or Result(ticket, end.moved, aux, end.receivers, ticket.tokens)
+            outcome = end.error or Result(ticket, end.moved, aux, end.receivers, end.tokens)
         except AkvError as error:
             outcome = error
         except MemoryError:

@@ -39,16 +39,25 @@ class Stream(Transfer):
         send: Transfer,
         layout: Layout,
         offer: Callable[[Portion], None],
+        claimed: Callable[[], bool],
         on_dropped: Callable[[], object],
     ) -> None:
         # The two share their state. The runtime keeps only `send`, so it does not keep this alive.
         self.__dict__ = send.__dict__
         self._when_dropped = weakref.finalize(self, on_dropped)
         self._when_dropped.atexit = False
-        self._layout, self._offer = layout, offer
+        self._layout, self._offer, self._claimed = layout, offer, claimed
         self._tables: Tables = tuple(np.empty(0, np.int64) for _ in layout.groups)
         self._tokens = 0  # that the tables cover
         self._finished = False
+
+    @property
+    def claimed(self) -> bool:
+        """Whether the stream is open and a receive has asked for it, and so has pages for it.
+
+        An engine can hold a prefill back until then. Any thread may read this.
+        """
+        return self._claimed()
 
     def feed(
         self,

@@ -32,6 +32,8 @@ class Part:
     paired: bool = False  # it has keys and values
     sharded: str | None = None
     format: str = ""
+    tokens_per_row: int = 1
+    optional: bool = False
 
 
 @dataclass
@@ -87,6 +89,10 @@ def draw_model(rng):
         "fp8": (quantised(torch.float8_e4m3fn, "page"), {"page_tokens": rng.choice([2, 4])}),
         "fp4": (quantised(torch.uint8, "token", format="e2m1x2"), rng.choice([{}, window()])),
         "mamba": (state(), {}),
+        "compressed": (
+            [attention(heads()), Part("index", {"dim": 3}, tokens_per_row=rng.choice([2, 4]))],
+            rng.choice([{}, window()]),
+        ),
     }
     names = rng.sample(list(kinds), rng.randint(1, 4))
     order = names + rng.choices(names, k=rng.randint(0, 3))
@@ -103,7 +109,8 @@ def logical(model, tokens, salt=0):
     tensors, first = {}, salt * 1_000_003
     for family in model:
         for layer, part in itertools.product(family.layers, family.parts):
-            per = {"token": 1, "page": family.page_tokens, "request": max(tokens, 1)}[part.unit]
+            units = {"token": part.tokens_per_row, "page": family.page_tokens}
+            per = units.get(part.unit, max(tokens, 1))
             shape = (1 + part.paired, -(-tokens // per), *part.shape.values())
             numbers = first + np.arange(math.prod(shape)).reshape(shape)
             first += numbers.size
@@ -115,20 +122,27 @@ def logical(model, tokens, salt=0):
 
 @dataclass
 class Topology:
-    """`cuts` are the layers at which a new pipeline stage starts."""
+    """`cuts` are the layers at which a new pipeline stage starts.
+
+    Each tensor-parallel rank is `context` ranks, which take `interleave` rows at a time in turn.
+    """
 
     tensor: int = 1
     cuts: list = field(default_factory=list)
+    context: int = 1
+    interleave: int = 1
 
     @classmethod
-    def draw(cls, rng, model):
+    def draw(cls, rng, model, contexts=(1,)):
         layers = sum(len(family.layers) for family in model)
         cuts = rng.sample(range(1, layers), min(rng.choice([0, 0, 1, 2]), layers - 1))
+        if (context := rng.choice(contexts)) > 1:
+            return cls(rng.choice([1, 1, 2]), cuts[:1], context, rng.choice([1, 1, 2, 3, 4]))
         return cls(rng.choice([1, 1, 2, 3, 4]), sorted(cuts))
 
     @property
     def size(self):
-        return self.tensor * (len(self.cuts) + 1)
+        return self.tensor * self.context * (len(self.cuts) + 1)
 
     def build(self, model, seed):
         return [Rank(model, self, rank, seed) for rank in range(self.size)]
@@ -139,14 +153,15 @@ class Rank:
 
     def __init__(self, model, topology, rank, seed, pages=PAGES):
         self._rng, self._pages = random.Random(f"{seed}/{rank}"), pages
-        stage, self._index = divmod(rank, topology.tensor)
+        tensor_rank, self._turn = divmod(rank, topology.context)
+        stage, self._index = divmod(tensor_rank, topology.tensor)
+        self._topology, self._seed = topology, seed
         self._ranks, edges = topology.tensor, [0, *topology.cuts, math.inf]
         self.storage, self._views, self.families, groups = [], {}, {}, {}
         self._twins = []  # the oracle works on the host: its tensors, and the cache's on a device
         for family in model:
             if layers := [n for n in family.layers if edges[stage] <= n < edges[stage + 1]]:
-                size = family.page_tokens or self._rng.choice([1, 2, 3, 4, 8, 16])
-                size = None if family.state else size
+                size = None if family.state else family.page_tokens or self._draw_size(family)
                 self.families[family.name] = family, size
                 groups[family.name] = akv.Group(
                     *(self._buffers(family, part, layers, size) for part in family.parts),
@@ -156,6 +171,19 @@ class Rank:
                     shares=family.shares if family.shares in groups else None,
                 )
         self.cache = akv.Cache(groups)
+
+    def _draw_size(self, family):
+        """Every rank has whole runs of whole rows in each page."""
+        least = math.lcm(*(part.tokens_per_row for part in family.parts))
+        if self._topology.context > 1:
+            least *= self._topology.context * self._topology.interleave
+        return least * self._rng.choice([1, 2, 3, 4, 8, 16] if least == 1 else [1, 2, 4])
+
+    def _turns(self, family, part):
+        """How many ranks take a part's tokens in turn. The engine replicates some parts."""
+        replicated = random.Random(f"{self._seed}/{family.name}/{part.role}").random() < 0.2
+        mixed = replicated and len(family.parts) > 1
+        return 1 if part.unit != "token" or family.page_tokens or mixed else self._topology.context
 
     def draw_tables(self, tokens):
         """No table has the last page, which is what `NO_PAGE` would index."""
@@ -183,21 +211,25 @@ class Rank:
         for (name, layer, role), (view, part, where) in self._views.items():
             if layers is not None and layer not in layers:
                 continue
-            values, (_, size) = tensors[layer, role][:, :, *where], self.families[name]
-            for entry in range(values.shape[1]):
-                token = entry * (size if part.unit == "page" else 1)
-                page = tables[name][token // size if size else 0]
-                if page != akv.NO_PAGE and keep(name, token):
+            values, (family, size) = tensors[layer, role][:, :, *where], self.families[name]
+            turns, run = self._turns(family, part), self._topology.interleave
+            _, subpages, rows, *_ = view[0].shape
+            own = [n for n in range(values.shape[1]) if n // run % turns == self._turn % turns]
+            for row, entry in enumerate(own):
+                token = entry * (size if part.unit == "page" else part.tokens_per_row)
+                if not keep(name, token):
+                    continue
+                position, within = divmod(row, subpages * rows)
+                if (page := tables[name][position]) != akv.NO_PAGE:
                     for half, half_values in zip(view, values, strict=True):
-                        half[page, token % size if part.unit == "token" else 0] = half_values[entry]
+                        half[page, *divmod(within, rows)] = half_values[entry]
 
     def check(self, tensors, tables, tokens, have=None):
         """Assert that it has what it needs, and poison outside the request. Count what it has."""
 
         def new(name, token):
-            return (have or {}).get(name, 0) <= (
-                tokens - 1 if self.families[name][0].state else token
-            )
+            token = tokens - 1 if self.families[name][0].state else token
+            return (have or {}).get(name, 0) <= token < tokens
 
         def needed(name, token):
             return new(name, token) and self.families[name][0].attends(token, tokens)
@@ -250,7 +282,15 @@ class Rank:
             stop = max(first + 1, (self._index + 1) * total // self._ranks)
             where[list(sizes).index(part.sharded)] = slice(first, stop)
             sizes[part.sharded], shards = stop - first, {part.sharded: (first, total)}
-        tokens = {"token": page_tokens} if part.unit == "token" else {}
+        tokens, options = {}, {"role": part.role, "format": part.format, "optional": part.optional}
+        if part.unit == "token":
+            turns, options["tokens_per_row"] = self._turns(family, part), part.tokens_per_row
+            rows = page_tokens // part.tokens_per_row // turns
+            split = rng.choice([n for n in (1, 2, 3, 4) if rows % n == 0])
+            tokens = rng.choice([{"token": rows}, {"subpage": split, "token": rows // split}])
+            if turns > 1:
+                run = options["interleave"] = self._topology.interleave * part.tokens_per_row
+                shards["token"] = self._turn * run, turns * run
         usual = {"page": self._pages} | tokens | sizes
         together = part.paired and rng.random() < 0.5
         stacked = layers[-1] - layers[0] == len(layers) - 1 and rng.random() < 0.4
@@ -272,10 +312,9 @@ class Rank:
                     halves[layer] += list(own) if together else [own]
             entries[start] = made if made[1:] else made[0]
             for layer, views in halves.items():
-                views = views if part.unit == "token" else [view[:, None] for view in views]
+                views = [view[:, *[None] * (2 - len(tokens))] for view in views]
                 self._views[family.name, layer, part.role] = views, part, where
-        options = {"role": part.role, "shards": shards, "format": part.format}
-        return akv.Buffers(entries, " ".join(axes), **options)
+        return akv.Buffers(entries, " ".join(axes), shards=shards, **options)
 
 
 def draw_have(rng, rank, tokens):

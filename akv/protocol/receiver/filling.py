@@ -3,10 +3,11 @@
 import itertools
 from collections.abc import Iterator
 
+from akv.cache.pages import label
 from akv.errors import TicketMismatchError
 from akv.planning.leg import DESTINATION, Piece
 from akv.planning.shares import deal
-from akv.protocol.messages import Failure, Profile
+from akv.protocol.messages import Failure, Intent, Profile
 from akv.protocol.receiver.records import Claim, Feed, Receive
 from akv.protocol.session import incompatible
 
@@ -25,10 +26,21 @@ def share_out(receive: Receive, feeds: list[Feed], profile: Profile) -> Failure 
     if routes not in deals:
         if len(deals) >= _KEPT_DEALS:
             deals.clear()
-        deals[routes] = deal(routes, profile.layout, profile.team.rank, together=teams[0].size > 1)
-    for claim, shares in zip(receive.claims, deals[routes].shares, strict=False):
+        theirs = set().union(*{team.name: team.buffers for team in teams}.values())
+        absent = {n for n, buffer in enumerate(profile.layout.buffers) if buffer.key not in theirs}
+        deals[routes] = deal(
+            routes, profile.layout, profile.team.rank, together=teams[0].size > 1, absent=absent
+        )
+    dealt = deals[routes]
+    for claim, shares in zip(receive.claims, dealt.shares, strict=False):
         claim.shares = shares
-    return incompatible(deals[routes].obstacles)
+    if dealt.unserved and receive.intent is Intent.TAKE:
+        asked = (
+            profile.layout.groups[n] for n in dealt.unserved if receive.have[n] < receive.tokens
+        )
+        remedy = "to do without it, say that the receiver has all its tokens (have=)"
+        return incompatible([f"the sender lacks the buffers{label(g)}: {remedy}" for g in asked])
+    return incompatible(dealt.obstacles)
 
 
 def pieces_of(claim: Claim, layers: list[int], before: list[int], ready: list[int]) -> list[Piece]:
@@ -38,9 +50,10 @@ def pieces_of(claim: Claim, layers: list[int], before: list[int], ready: list[in
         last = first + count - 1
         for leg, share in claim.shares if start < stop else ():
             pairs = leg.of_layers(share, layers[first], layers[last])
-            if pairs[0] < pairs[1]:
-                have = receive.have[leg.homes[DESTINATION]]
-                pieces += leg.wanted(pairs, max(start, have), stop, receive.ticket.tokens)
+            have = receive.have[leg.homes[DESTINATION]]
+            if pairs[0] < pairs[1] and have < receive.tokens:
+                end = min(stop, leg.round_up(receive.tokens))
+                pieces += leg.wanted(pairs, max(start, have), end, receive.ticket.tokens)
         first = last + 1
     return pieces
 

@@ -168,7 +168,7 @@ class Publisher:
 def _whole_of(claim: Claim, feed: Feed) -> Part | None:
     """Return all that a claim wants of its only source, if one grant can cover that."""
     layers, tokens = feed.route.source.layers, claim.receive.ticket.tokens
-    if (key := (tokens, claim.receive.have)) not in feed.wholes:
+    if (key := (tokens, claim.receive.tokens, claim.receive.have)) not in feed.wholes:
         if len(feed.wholes) >= _KEPT_WHOLES:
             feed.wholes.clear()
         pieces = filling.pieces_of(claim, [layers[0], layers[-1]], [0, 0], [tokens, tokens])

@@ -76,8 +76,9 @@ class Feed:
     early: set[int] = field(default_factory=set)  # of those, the ones that went with their claims
     large: set[int] = field(default_factory=set)  # and of the others, the ones that are not small
     deals: dict[tuple[Route, ...], Deal] = field(default_factory=dict)  # where it is listed first
-    # What a receive from this source alone wants, by its tokens and `have`, if that is one part.
-    wholes: dict[tuple[int, tuple[int, ...]], "Part | None"] = field(default_factory=dict)
+    # What a receive from this source alone wants, if that is one part. The key is the ticket's
+    # tokens, the receive's and its `have`.
+    wholes: dict[tuple[int, int, tuple[int, ...]], "Part | None"] = field(default_factory=dict)
 
 
 @dataclass(eq=False)

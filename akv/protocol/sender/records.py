@@ -35,6 +35,7 @@ class Send(Request):
         self.runs: list[int] | None = None  # counted when an offer first needs them
         self.aux: bytes | None = None  # until it is finished
         self.seats = Seats(seats)
+        self.claimed = False  # whether a receive has been seated
         self.claim_timeout = claim_timeout
         self.claims: dict[Claim, None] = {}
         self.expiry: int | None = None

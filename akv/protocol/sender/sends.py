@@ -228,8 +228,10 @@ class Sends:
             self._close(claim, mismatch, refuse=True)
         elif claim.party is not None and claim.party.failure is not None:
             self._close(claim, claim.party.failure, refuse=True)
-        elif send.ready and claim.takes:
-            self.offers.owe(claim)
+        elif claim.takes:
+            send.claimed = True
+            if send.ready:
+                self.offers.owe(claim)
 
     def _on_decline(self, claim: Claim, send: Send | None) -> None:
         refusal = _Refusal(claim.wish, claim.team, claim.inbox.session.peer)
