@@ -1,0 +1,28 @@
+"""A transfer back end that unmodified SGLang loads as a plug-in. See docs/sglang.md.
+
+Every SGLang process calls `register` where akv is installed. So it only adds the choice "akv", and
+all else waits until a server has made that choice.
+"""
+
+from typing import Any
+
+BACKEND = "akv"
+
+
+def register() -> None:
+    """The entry point that SGLang calls before it has read its arguments."""
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+    from sglang.srt.server_args import add_disagg_transfer_backend_choices
+
+    add_disagg_transfer_backend_choices([BACKEND])
+    # The launcher checks its arguments first, and each process then publishes them to itself.
+    checking = "sglang.srt.arg_groups.pd_disaggregation_hook.handle_pd_disaggregation"
+    for target in checking, "sglang.srt.runtime_context.publish":
+        HookRegistry.register(target, _install_if_chosen, HookType.BEFORE)
+
+
+def _install_if_chosen(server_args: Any, role: str | None = None, **_: Any) -> None:
+    if server_args.disaggregation_transfer_backend == BACKEND:
+        from akv.integrations.sglang.plugin import install
+
+        install(server_args, in_scheduler=role == "scheduler")

@@ -1,0 +1,189 @@
+"""Decode's side: a receive for each request, made once SGLang has allocated its pages."""
+
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+from sglang.srt.disaggregation.base.conn import BaseKVReceiver, KVPoll
+from sglang.srt.disaggregation.utils import ABORT_REASON_REQUEST, pre_alloc_fill_len
+from sglang.srt.environ import envs
+from sglang.srt.utils.network import NetworkAddress
+
+import akv
+from akv.integrations.common import Decline, Receive, Report
+from akv.integrations.sglang import bootstrap, network
+from akv.integrations.sglang.bootstrap import Answer, Directory, Prefill, Sources
+from akv.integrations.sglang.manager import Manager, Transfer
+
+
+class DecodeManager(Manager):
+    def __init__(self, scheduler: Any, kv_args: Any) -> None:
+        self.waiting_timeout: float = envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get()
+        self.prefill_info_table = Directory()
+        super().__init__(scheduler, kv_args)
+
+    def close(self) -> None:
+        self.prefill_info_table.close()
+        super().close()
+
+    def try_ensure_parallel_info(self, bootstrap_addr: str) -> bool:
+        return self.prefill_info_table.watch(bootstrap_addr).prefill is not None
+
+    def has_parallel_info(self, bootstrap_addr: str) -> bool:
+        return self.prefill_info_table.get(bootstrap_addr) is not None
+
+    def is_abort_release_safe(self, bootstrap_room: int, required_acks: int) -> bool:
+        """SGLang keeps a failed request's pages until this is true on every rank."""
+        return not self.holds(bootstrap_room)
+
+    def clear_deferred_abort_state(self, bootstrap_room: int) -> None:
+        """A transfer is forgotten with its release."""
+
+    def submit_prefill_recompute(self, receiver: "Receiver", payload: dict[str, Any]) -> None:
+        """Have prefill compute a retracted request again. No router is there to ask it."""
+        address = receiver.bootstrap_addr
+        if self.leads and (prefill := self.prefill_info_table.get(address)) is not None:
+            server = NetworkAddress(NetworkAddress.parse(address).host, prefill.http_port)
+            url = f"{server.to_url()}/generate"
+            receiver.recompute = self.threads.submit(
+                bootstrap.call, "POST", url, payload, self.waiting_timeout
+            )
+
+    def _ensure_prefill_recompute_executor(self) -> ThreadPoolExecutor:
+        """SGLang calls this, private as it is, to ask which data-parallel rank has a room."""
+        return self.prefill_info_table.threads
+
+
+class Receiver(Transfer, BaseKVReceiver):
+    kv_mgr: DecodeManager
+
+    # SGLang keeps a failed request's pages only if prefill has been notified, as it always is.
+    abort_notified = True
+    bootstrap_infos = ()
+
+    def __init__(self, mgr: DecodeManager, bootstrap_addr: str, bootstrap_room: int) -> None:
+        super().__init__(mgr, bootstrap_room)
+        self.bootstrap_addr = bootstrap_addr
+        self.recompute: Future[bytes] | None = None
+        self._arrived_at = time.monotonic()
+        self._replica: tuple[int, int] | None = None  # prefill's data-parallel rank and size
+        self._sources: Sources = ()
+        self._claimed: akv.Ticket | None = None
+        self._row = 0
+        self._received = self._closed = False
+
+    def bind(self, req: Any) -> None:
+        self.describe(req, pre_alloc_fill_len(req))
+
+    def init(self, prefill_dp_rank: int) -> None:
+        prefill = self.kv_mgr.prefill_info_table.get(self.bootstrap_addr)
+        self._replica = prefill_dp_rank, prefill.dp_size if prefill else 0
+
+    def send_metadata(
+        self,
+        kv_indices: NDArray[np.int32],
+        aux_index: int = 0,
+        state_indices: Any = None,
+        decode_prefix_len: int | None = None,
+    ) -> None:
+        layout, self._row = self.kv_mgr.layout, aux_index
+        counts = {"tokens": self._tokens, "have": decode_prefix_len or 0}
+        try:
+            self._claimed = ticket = self._ticket(self._sources)
+            tables = layout.tables(kv_indices, state_indices, **counts)
+            have = layout.have(state_indices, **counts)
+        except akv.AkvError as error:
+            self.fail(self._reason(error))
+            return
+        if self.failure is None:
+            timeout = self.kv_mgr.waiting_timeout
+            self._submit(Receive(self._start(), ticket, tables, have, timeout=timeout))
+
+    def poll(self) -> int:
+        self.kv_mgr.refresh()
+        self._check_weights()
+        if self.failure is None and not self._received:
+            self._watch_prefill()
+        if self.failure is not None:
+            return KVPoll.Failed
+        if self._name is not None:
+            return KVPoll.Success if self._received else KVPoll.Transferring
+        return KVPoll.WaitingForInput if self._sources else KVPoll.Bootstrapping
+
+    def hear(self, report: Report) -> None:
+        super().hear(report)
+        if self.failure is None:  # so the row is still this request's
+            try:
+                self.kv_mgr.rows.write(self._row, report.aux or {})
+                self._received = True
+            except akv.AkvError as error:
+                self.fail(self._reason(error))
+
+    def abort(self) -> None:
+        """SGLang also calls this when it gives up on a prefill that has never answered."""
+        answer = self.kv_mgr.prefill_info_table.watch(self.bootstrap_addr)
+        silent = answer.prefill is None and answer.error is not None
+        self.fail(self._silence(answer) if silent else ABORT_REASON_REQUEST)
+
+    def ensure_abort_notified(self, *, force_arm: bool = False) -> None:
+        """A failure has told prefill already."""
+
+    def failure_exception(self) -> NoReturn:
+        try:
+            super().failure_exception()
+        finally:
+            self.clear()
+
+    def clear(self) -> None:
+        """Decline a failed request, or prefill would wait for a claim that it has not seen."""
+        if self._closed or (self._received and self.failure is None):
+            return
+        self._closed = True
+        self.fail(ABORT_REASON_REQUEST)
+        if sources := self._sources or self._last_known_sources():
+            with suppress(akv.AkvError):  # they may be malformed, which is then why it has failed
+                self._submit(Decline(self._claimed or self._ticket(sources)))
+
+    def _watch_prefill(self) -> None:
+        answer = self.kv_mgr.prefill_info_table.watch(self.bootstrap_addr)
+        silence = time.monotonic() - max(answer.asked_at, self._arrived_at)
+        if answer.error is not None and silence > self.kv_mgr.settings.peer_timeout:
+            self.fail(self._silence(answer))
+        elif self.recompute and self.recompute.done() and (error := self.recompute.exception()):
+            self.fail(f"prefill did not compute the retracted request again: {error}")
+        elif answer.prefill and answer.asked_at > self._arrived_at - bootstrap.TRUSTED_SECONDS:
+            self._take_sources(answer.prefill)
+
+    def _take_sources(self, prefill: Prefill) -> None:
+        if self._replica is None:
+            if time.monotonic() > self._arrived_at + self.kv_mgr.waiting_timeout:
+                self.fail(f"no data-parallel rank of {self.bootstrap_addr} has this room")
+            return
+        rank, size = self._replica
+        if not 0 <= rank < size:
+            self.fail(
+                f"the prefill server at {self.bootstrap_addr} has no data-parallel rank {rank}"
+            )
+        elif size != prefill.dp_size or self._sources not in ((), prefill.replicas[rank]):
+            self.fail(f"the prefill server at {self.bootstrap_addr} has restarted")
+        elif not self._sources:
+            if prefill.namespace != network.namespace() and (
+                prefill.on_loopback or network.on_loopback(self.kv_mgr.sources)
+            ):
+                self.fail(
+                    f"the prefill server at {self.bootstrap_addr} is on another host or in another "
+                    f"container, and akv is on loopback: on both servers, {network.BETWEEN_HOSTS}"
+                )
+            self._sources = prefill.replicas[rank]
+
+    def _last_known_sources(self) -> Sources:
+        prefill = self.kv_mgr.prefill_info_table.get(self.bootstrap_addr)
+        if prefill is None or self._replica is None or not 0 <= self._replica[0] < prefill.dp_size:
+            return ()
+        return prefill.replicas[self._replica[0]]
+
+    def _silence(self, answer: Answer) -> str:
+        return f"no prefill server with akv answers at {self.bootstrap_addr}: {answer.error}"

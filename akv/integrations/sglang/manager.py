@@ -1,0 +1,223 @@
+"""What prefill and decode have in common: one rank's runtime, and the record of a transfer."""
+
+import dataclasses
+import itertools
+import math
+import time
+from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+from sglang.srt.disaggregation.base.conn import BaseKVManager
+from sglang.srt.disaggregation.common.conn import KVTransferError
+from sglang.srt.runtime_context import get_parallel
+
+import akv
+from akv.integrations.common import Cancel, Order, Report, Worker
+from akv.integrations.common.exporter import Exporter
+from akv.integrations.common.meter import Meter
+from akv.integrations.sglang import network
+from akv.integrations.sglang.bootstrap import Sources
+from akv.integrations.sglang.layout import Layout
+from akv.integrations.sglang.rows import Rows
+from akv.integrations.sglang.scope import content_of, scope_of
+from akv.integrations.sglang.weights import Weights
+
+_REFRESH_EVERY = 0.0005  # SGLang polls each request in turn, and one look at the worker serves all
+_REMEMBERED_ROOMS = 65536
+_UNNAMED = (
+    "this server's weights are being updated, or have no name since they were: "
+    "give the update a new weight_version"
+)
+
+
+class Manager(BaseKVManager):
+    """One rank's runtime. Only the scheduler's thread calls it.
+
+    A *replica* is the ranks that serve the same requests: all of a server's, or one data-parallel
+    rank's share of them.
+    """
+
+    enable_deferred_decode_kv_release = supports_deferred_decode_kv_release = True
+    deferred_bootstrap = None
+
+    def __init__(self, scheduler: Any, kv_args: Any) -> None:
+        self.scheduler, self.kv_args = scheduler, kv_args
+        options, parallel = network.load_options(), get_parallel()
+        self.settings: akv.Settings = options.runtime["settings"]
+        self.layout, self.rows = Layout(scheduler, kv_args), Rows(scheduler.disagg_metadata_buffers)
+        scope = scope_of(scheduler)
+        self.weights = Weights(scheduler, scope)
+        # A scope lasts as long as its runtime. Weights may change, so the tickets name those.
+        scope = dataclasses.replace(scope, model="SGLang", revision="as its tickets say")
+        world = parallel.world_group
+        server_rank = parallel.dp_rank if parallel.dp_size > 1 else 0
+        self.dp_rank: int = server_rank + parallel.attn_dp_rank  # one of the two is always 0
+        self.leads = parallel.attn_tp_rank == parallel.attn_cp_rank == parallel.pp_rank == 0
+        index = server_rank * world.world_size + world.rank_in_group
+        self.worker = Worker(self.layout.cache, scope, options, index=index, ranks=_replica())
+        self.threads = ThreadPoolExecutor(thread_name_prefix="akv-http")
+        self.sources: Sources = ()
+        self._unreleased: dict[str, Transfer] = {}
+        self._names = map(str, itertools.count())
+        self._attempts: OrderedDict[tuple[Sources, int], int] = OrderedDict()
+        self._refreshed_at = -math.inf
+        self._metrics = _Metrics(self, index) if scheduler.metrics_reporter.enable_metrics else None
+        self.start()
+
+    def start(self) -> None:
+        self.worker.start()
+        assert self.worker.runtime is not None
+        self.sources = self.worker.runtime.sources
+
+    def stop(self) -> None:
+        self.worker.stop()
+
+    def close(self) -> None:
+        self.threads.shutdown(wait=False, cancel_futures=True)
+        self.worker.stop()
+
+    def deregister_buffer_to_engine(self) -> None:
+        """SGLang is about to unmap the cache. With pipeline stages, it has no memory saver."""
+        if get_parallel().pp_size == 1:
+            self.stop()
+
+    def register_buffer_to_engine(self) -> None:
+        if self.worker.runtime is None:
+            self.start()
+
+    def register_to_bootstrap(self) -> None:
+        """Only prefill has something to register."""
+
+    def next_attempt(self, sources: Sources, room: int) -> int:
+        """Count a room's uses, since akv sends a ticket once. Both servers count alike."""
+        self._attempts[sources, room] = attempt = self._attempts.pop((sources, room), -1) + 1
+        if len(self._attempts) > _REMEMBERED_ROOMS:
+            self._attempts.popitem(last=False)
+        return attempt
+
+    def track(self, transfer: "Transfer") -> str:
+        """Return a name for a transfer's orders. It hears of each report on them."""
+        self._unreleased[name := next(self._names)] = transfer
+        return name
+
+    def refresh(self) -> None:
+        """Pass on the worker's reports. If the runtime has failed, this raises and SGLang stops."""
+        if time.monotonic() < self._refreshed_at + _REFRESH_EVERY:
+            return
+        reports = self.worker.poll()
+        for report in reports:
+            self._unreleased[report.name].hear(report)
+            if report.released:
+                del self._unreleased[report.name]
+        if self._metrics is not None:
+            self._metrics.record(ended=bool(reports))
+        self._refreshed_at = time.monotonic()
+
+    def holds(self, room: int) -> bool:
+        """Whether a failed transfer of this room may still touch this rank's pages."""
+        self.refresh()
+        return any(
+            each.bootstrap_room == room and each.failure for each in self._unreleased.values()
+        )
+
+    def on_idle(self) -> None:
+        if self._unreleased or (self._metrics is not None and self._metrics.meter.pending):
+            self.refresh()
+
+
+class Transfer:
+    """One request's transfer on one rank.
+
+    Attributes:
+        failure: Why it has failed here, or `None`.
+        released: Whether akv has no hold on its pages.
+    """
+
+    def __init__(self, manager: Manager, room: int) -> None:
+        self.kv_mgr, self.bootstrap_room = manager, room
+        self.failure: str | None = None
+        self.released = True
+        self._name: str | None = None  # of its orders, once it has started
+        self._tokens, self._prompt = 0, ""
+        self._weights: str | None = None
+
+    def describe(self, req: Any, tokens: int) -> None:
+        self._tokens, self._prompt = tokens, content_of(self.kv_mgr.scheduler, req, tokens)[:32]
+        if self.bootstrap_room == 0:  # decode would wait for its metadata for ever
+            self.fail("SGLang takes a bootstrap_room of 0 to mean none: use another")
+
+    def hear(self, report: Report) -> None:
+        self.released = report.released
+        if report.error is not None:
+            self.failure = self.failure or self._reason(report.error)
+
+    def fail(self, reason: str) -> None:
+        """End the transfer. Its pages stay held until it is `released`."""
+        if self.failure is None:
+            self.failure = reason
+            if self._name is not None and not self.released:
+                self.kv_mgr.worker.submit([Cancel(self._name)])
+
+    def failure_exception(self) -> NoReturn:
+        """SGLang calls this on every rank, once the request has failed on any."""
+        elsewhere = self.failure is None
+        self.fail("it failed on another rank")
+        raise KVTransferError(self.bootstrap_room, self.failure, is_from_another_rank=elsewhere)
+
+    def _ticket(self, sources: Sources) -> akv.Ticket:
+        """Make the ticket that the other server makes for the same request. Call it once."""
+        self._weights = self.kv_mgr.weights.name
+        if self._weights is None:
+            self.fail(_UNNAMED)
+        return akv.Ticket(
+            f"room {self.bootstrap_room}",
+            source=sources,
+            tokens=self._tokens,
+            content=f"{self._weights}, prompt {self._prompt}",
+            attempt=self.kv_mgr.next_attempt(sources, self.bootstrap_room),
+        )
+
+    def _start(self) -> str:
+        self._name, self.released = self.kv_mgr.track(self), False
+        return self._name
+
+    def _submit(self, *orders: Order) -> None:
+        self.kv_mgr.worker.submit(orders)
+
+    def _check_weights(self) -> None:
+        if self._weights is not None and self._weights != self.kv_mgr.weights.name:
+            self.fail("this server's weights changed during the transfer")
+
+    def _reason(self, error: akv.AkvError) -> str:
+        return f"{type(error).__name__}: {error}"
+
+
+class _Metrics:
+    """akv's metrics, among SGLang's own."""
+
+    def __init__(self, manager: Manager, rank: int) -> None:
+        labels = manager.scheduler.metrics_collector.labels
+        self.meter = Meter(lambda: manager.worker.runtime, str(rank))
+        self._exporter, self._labels = Exporter("sglang:", list(labels)), list(labels.values())
+
+    def record(self, *, ended: bool) -> None:
+        if ended:
+            self.meter.touch()
+        if (changes := self.meter.take()) is not None:
+            self._exporter.record(changes, self._labels)
+
+
+def _replica() -> akv.Ranks | None:
+    """Give this rank's replica a process group of akv's own. All ranks must call it together."""
+    parallel = get_parallel()
+    world, replicas = parallel.world_group, dict[int, list[int]]()
+    for rank, replica in zip(
+        world.ranks, world.all_gather_object(parallel.attn_dp_rank), strict=True
+    ):
+        replicas.setdefault(replica, []).append(rank)
+    if len(replicas) == world.world_size:
+        return None
+    group, _ = dist.new_subgroups_by_enumeration(list(replicas.values()), backend="gloo")
+    return akv.Ranks(group)

@@ -1,0 +1,70 @@
+"""Where a rank listens: where its options say, or else where SGLang's own back ends would."""
+
+import ipaddress
+import os
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+import msgspec
+from sglang.srt.runtime_context import get_parallel, get_serving
+from sglang.srt.utils.network import get_local_ip_auto
+
+import akv
+from akv.integrations.common import Options
+from akv.ticket import Endpoint
+
+_WILDCARDS = "0.0.0.0", "::"
+BETWEEN_HOSTS = (
+    "set AKV_KEY to a file from `akv keygen` (or AKV_INSECURE=true on a network that you trust), "
+    "and AKV_PEERS to the other servers' addresses, such as 10.0.0.0/24"
+)
+
+
+def load_options() -> Options:
+    """Read `AKV_*` and `AKV_CONFIG`. A server leaves loopback only if they allow that.
+
+    Raises:
+        ConfigError: The options are wrong, or do not let a server on several hosts work.
+    """
+    options = Options.load({})
+    if options.stores:
+        raise akv.ConfigError("akv's back end for SGLang uses no stores: remove them")
+    runtime = dict(options.runtime)
+    if "listen" not in runtime:
+        allowed = "key" in runtime or runtime.get("insecure")
+        runtime["listen"] = f"tcp://{_own_host() if allowed else '127.0.0.1'}:0"
+    host = Endpoint.parse(runtime["listen"]).bare_host
+    if host in _WILDCARDS and "advertise" not in runtime:
+        runtime["advertise"] = _own_host()
+    if _is_loopback(host) and get_parallel().nnodes > 1:
+        raise akv.ConfigError(f"akv is on loopback, and --nnodes needs more: {BETWEEN_HOSTS}")
+    if not _is_loopback(host) and "peers" not in runtime:
+        raise akv.ConfigError(f"akv is to listen on {host}, and has no peers: {BETWEEN_HOSTS}")
+    return msgspec.structs.replace(options, runtime=runtime)
+
+
+def on_loopback(sources: Sequence[str]) -> bool:
+    return _is_loopback(Endpoint.parse(sources[0]).bare_host)
+
+
+@cache
+def namespace() -> str:
+    """Name this process's network namespace. Loopback reaches only those with the same name."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{boot}/{Path('/proc/self/ns/net').stat().st_ino}"
+
+
+def _own_host() -> str:
+    host: str = get_serving().host
+    named = os.environ.get("SGLANG_HOST_IP") or os.environ.get("HOST_IP")
+    if named or host in _WILDCARDS or get_parallel().nnodes > 1:
+        host = get_local_ip_auto()
+    return host
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

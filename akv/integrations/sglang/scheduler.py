@@ -1,0 +1,139 @@
+"""What akv needs of a scheduler beyond the interface of a transfer back end."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.disaggregation.mode import DisaggregationMode
+from sglang.srt.disaggregation.utils import is_aborted
+from sglang.srt.environ import envs
+
+import akv
+from akv.integrations.sglang import decode, hooks, prefill
+from akv.integrations.sglang.manager import Manager
+
+_Original = Callable[..., Any]
+
+_SCHEDULER = "managers.scheduler.Scheduler"
+_UPDATER = "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
+# After these, SGLang would free the pages of a failed transfer with no proof that it has stopped.
+_DEADLINES = (
+    envs.SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE_TIMEOUT,
+    envs.SGLANG_DISAGGREGATION_PREFILL_RELEASE_DRAIN_TIMEOUT,
+)
+
+
+class SchedulerHooks:
+    """Making one lifts SGLang's deadlines and applies the hooks, before a scheduler is made."""
+
+    _manager: Manager
+
+    def __init__(self) -> None:
+        self._scheduler: Any = None
+        for deadline in _DEADLINES:
+            deadline.set(math.inf)
+        hooks.apply(
+            {
+                f"{_SCHEDULER}.init_disaggregation": self._init_disaggregation,
+                f"{_SCHEDULER}.on_idle": self._on_idle,
+                f"{_SCHEDULER}.release_host_resources": self._shut_down,
+                "disaggregation.prefill.PrefillBootstrapQueue.create_sender": _create_sender,
+                # No public method has both a request and its receiver.
+                "disaggregation.decode.DecodePreallocQueue._create_receiver_and_enqueue": (
+                    _create_receiver
+                ),
+                "managers.scheduler_components.request_retirer.RequestRetirer.release": (
+                    self._release_request
+                ),
+                f"{_UPDATER}.update_weights_from_disk": self._update_from_disk,
+                f"{_UPDATER}.update_weights_from_ipc": self._update_from_ipc,
+                # Every other kind of update must come between these two.
+                f"{_UPDATER}.begin_weight_update": self._begin_update,
+                f"{_UPDATER}.end_weight_update": self._end_update,
+            }
+        )
+
+    def make_manager(self, kv_args: Any, mode: Any, *_: Any) -> Manager:
+        """Stands for the manager's class. SGLang gives it addresses, and akv needs the tensors."""
+        if self._scheduler is None:
+            raise akv.ConfigError(f"akv's hook on {_SCHEDULER}.init_disaggregation did not run")
+        _check_deadlines(self._scheduler)
+        side = (
+            prefill.PrefillManager if mode is DisaggregationMode.PREFILL else decode.DecodeManager
+        )
+        self._manager = side(self._scheduler, kv_args)
+        return self._manager
+
+    def _init_disaggregation(self, original: _Original, scheduler: Any) -> None:
+        self._scheduler = scheduler
+        original(scheduler)
+
+    def _on_idle(self, original: _Original, scheduler: Any) -> None:
+        self._manager.on_idle()
+        original(scheduler)
+
+    def _shut_down(self, original: _Original, scheduler: Any) -> None:
+        self._manager.close()
+        original(scheduler)
+
+    def _release_request(self, original: _Original, retirer: Any, req: Any, **options: Any) -> None:
+        """Every request gives up its pages here, and some get here with their senders still open.
+
+        That happens to one that is dropped from a full queue, and on later pipeline stages, which
+        go by the first stage's poll.
+        """
+        sender = req.disagg_kv_sender
+        if isinstance(sender, prefill.Sender) and not sender.released:
+            if not is_aborted(req):
+                sender.wait_for_success()
+            self._scheduler.release_prefill_sender(req, abort_sender=True)
+        original(retirer, req, **options)
+
+    def _update_from_disk(self, original: _Original, *arguments: Any) -> Any:
+        self._manager.weights.begin()
+        result = original(*arguments)
+        self._manager.weights.end(from_disk=result.success)
+        return result
+
+    def _update_from_ipc(self, original: _Original, *arguments: Any) -> Any:
+        self._manager.weights.begin()
+        result = original(*arguments)
+        self._manager.weights.end()
+        return result
+
+    def _begin_update(self, original: _Original, *arguments: Any) -> Any:
+        if (result := original(*arguments)).success:
+            self._manager.weights.begin()
+        return result
+
+    def _end_update(self, original: _Original, *arguments: Any) -> Any:
+        result = original(*arguments)
+        if self._manager.weights.updating:
+            self._manager.weights.end()
+        return result
+
+
+def _create_sender(original: _Original, queue: Any, req: Any, *arguments: Any) -> None:
+    original(queue, req, *arguments)
+    if isinstance(req.disagg_kv_sender, prefill.Sender):  # a warm-up has a fake one
+        req.disagg_kv_sender.open(req)
+
+
+def _create_receiver(original: _Original, *arguments: Any, **options: Any) -> Any:
+    queued = original(*arguments, **options)
+    if isinstance(queued.kv_receiver, decode.Receiver):
+        queued.kv_receiver.bind(queued.req)
+    return queued
+
+
+def _check_deadlines(scheduler: Any) -> None:
+    seconds = {deadline.name: deadline.get() for deadline in _DEADLINES}
+    if (queue := scheduler.disagg_decode_transfer_queue) is not None:  # it has read its own
+        waits = queue.enable_deferred_kv_release
+        seconds[_DEADLINES[0].name] = queue.deferred_kv_release_timeout if waits else 0
+    for name, value in seconds.items():
+        if value != math.inf:
+            raise akv.ConfigError(
+                f"akv could not lift {name}, so SGLang would reuse pages after {value:g} s "
+                "while a transfer may still touch them"
+            )
