@@ -1,0 +1,27 @@
+"""Describing vLLM's cache and block tables to akv.
+
+`config` is always vLLM's `VllmConfig`, and `caches` its `KVCacheConfig`.
+"""
+
+from akv.integrations.vllm.layout.cache import Blanks, cache_of
+from akv.integrations.vllm.layout.groups import (
+    Tables,
+    check,
+    have_of,
+    keeps_every_token,
+    page_tokens,
+    required_layout,
+    tables_of,
+)
+
+__all__ = [
+    "Blanks",
+    "Tables",
+    "cache_of",
+    "check",
+    "have_of",
+    "keeps_every_token",
+    "page_tokens",
+    "required_layout",
+    "tables_of",
+]
