@@ -1,4 +1,4 @@
-"""What `akv doctor` says of the paths."""
+"""What `akv doctor` says of the paths and of the engines."""
 
 import json
 
@@ -33,3 +33,20 @@ def test_a_setting_that_would_bring_cma_back_is_named(examine, monkeypatch):
     status, found = examine()
     assert (status, found["settings"]["status"]) == (1, "error")
     assert "sets SHM_DEVICES to 'memory'" in found["settings"]["detail"]
+
+
+def test_installed_engines_are_named_without_being_imported(examine, monkeypatch, tmp_path):
+    async def no_nixl():  # this ends the examination before its slow part
+        return doctor.Finding("NIXL back ends", "error", "")
+
+    monkeypatch.setattr(doctor, "_backends", no_nixl)
+    assert not examine()[1].keys() & {"vllm", "sglang"}
+    for name, version in ("vllm", "0.36.1+cu130"), ("sglang", "0.5.9"):
+        (record := tmp_path / "site" / f"{name}-{version}.dist-info").mkdir(parents=True)
+        (record / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    _, found = examine()
+    assert (found["vllm"]["status"], found["sglang"]["status"]) == ("ok", "warning")
+    assert "0.36.1+cu130" in found["vllm"]["detail"]
+    assert "this is sglang 0.5.9" in found["sglang"]["detail"]
+    assert "install a supported release" in found["sglang"]["remedy"]

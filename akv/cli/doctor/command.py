@@ -21,6 +21,7 @@ from akv.cli.children import ChildError, spawn, together
 from akv.cli.doctor import stores
 from akv.cli.doctor.finding import Finding
 from akv.cli.terminal import print_json, printable, progress
+from akv.integrations.common.versions import SUPPORTED, check_version
 from akv_nixl.settings import UcxSettings
 
 RDMA_DEVICES = Path("/sys/class/infiniband")
@@ -49,7 +50,8 @@ async def run(config: str | None, *, as_json: bool) -> int:
 
 
 async def _examine(config: str | None) -> AsyncIterator[Finding]:
-    yield _versions()
+    for finding in _versions(), *_engines():
+        yield finding
     settings, options = _settings(config)
     yield settings
     for finding in await _stores(options.get("stores", [])):
@@ -78,6 +80,20 @@ def _versions() -> Finding:
         remedy = "install pyzmq from a wheel: this libzmq has no CURVE, so keys cannot be used"
         return Finding("versions", "warning", ", ".join(found), remedy)
     return Finding("versions", "ok", ", ".join(found))
+
+
+def _engines() -> Iterator[Finding]:
+    """An engine is not imported, which would take many seconds and may need a GPU."""
+    for engine in SUPPORTED:
+        try:
+            check_version(engine, found := version(engine))
+        except PackageNotFoundError:
+            continue
+        except akv.ConfigError as error:  # a warning, since akv may be here for another engine
+            detail, _, remedy = str(error).partition(": ")
+            yield Finding(engine, "warning", detail, remedy)
+        else:
+            yield Finding(engine, "ok", f"{engine} {found}, which akv supports")
 
 
 def _settings(config: str | None) -> tuple[Finding, dict[str, Any]]:
