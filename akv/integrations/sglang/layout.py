@@ -10,7 +10,7 @@ from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 
 import akv
 from akv.integrations.sglang.parts import corrector_of, draft_ring_of, parts_of
-from akv.integrations.sglang.pools import Part
+from akv.integrations.sglang.pools import Part, in_runs
 from akv.integrations.sglang.regions import KV
 
 Table = NDArray[np.int64]
@@ -52,8 +52,7 @@ class _Block(_Indexing):
         return (indices[:1] - self.first) // self.rows
 
     def _in_blocks(self, part: Part) -> Part:
-        count = (len(part.tensor) - self.first) // self.rows
-        tensor = part.tensor[self.first :][: count * self.rows].unflatten(0, (count, self.rows))
+        tensor = in_runs(part.tensor[self.first :], self.rows)
         return part._replace(tensor=tensor, axes=part.axes.replace("page", "page row"))
 
 
@@ -200,8 +199,10 @@ def _buffers(parts: Sequence[Part]) -> list[akv.Buffers]:
             part.axes,
             role=part.role,
             shards=part.shards,
+            interleave=1 if "token" in part.shards else None,
+            tokens_per_row=part.tokens_per_row,
             format=part.format,
-            **({"optional": True} if part.optional else {}),
+            optional=part.optional,
         )
         for part in parts
     ]

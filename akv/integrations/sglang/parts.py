@@ -23,7 +23,7 @@ def parts_of(scheduler: Any, args: Any) -> list[Part]:
     Raises:
         ConfigError: SGLang would move a buffer that is not described, or not in that way.
     """
-    _check_modes(scheduler)
+    _check_modes(scheduler, args)
     allocator, model = scheduler.token_to_kv_pool_allocator, scheduler.model_config
     pool, state = allocator.get_kvcache(), allocator.state and allocator.state.pool
     regions = regions_of(args)
@@ -39,8 +39,13 @@ def parts_of(scheduler: Any, args: Any) -> list[Part]:
             f"{len(left)} of the buffers, the first of which is {left[0]}"
         )
     # A pool may reserve addresses for more pages than it has memory for.
-    items = {region.address: region.items for region in regions}
-    return [part._replace(tensor=part.tensor[: items.get(part.address)]) for part in parts]
+    sizes = {region.address: region.items * region.item_bytes for region in regions}
+    return [
+        part._replace(tensor=part.tensor[: sizes[part.address] // part.stride])
+        if part.address in sizes
+        else part
+        for part in parts
+    ]
 
 
 def draft_ring_of(scheduler: Any) -> Any:
@@ -53,17 +58,20 @@ def corrector_of(scheduler: Any) -> Any:
     return getattr(scheduler.draft_worker, "corrector_context", None)
 
 
-def _check_modes(scheduler: Any) -> None:
+def _check_modes(scheduler: Any, args: Any) -> None:
     parallel, disaggregation = context.get_parallel(), context.get_disagg()
+    pool = scheduler.token_to_kv_pool_allocator.get_kvcache()
+    latent = args.is_hybrid_mla_backend or (is_mla_backend(pool) and type(pool) not in pools.PACKED)
     refused = {
         "--enable-unified-memory": context.get_memory().enable_unified_memory,
-        "--enable-hisparse": scheduler.enable_hisparse,
+        "--enable-hisparse": context.get_memory().enable_hisparse,
         "--disaggregation-decode-host-receive-threshold": (
             disaggregation.disaggregation_decode_host_receive_threshold < 1
         ),
         "--enable-kv-cache-sharding": parallel.enable_kv_cache_sharding,
         "prefill context parallelism with a sharded cache": is_cp_sharded_padded(),
-        "--dcp-size": parallel.attn_dcp_size > 1,
+        f"--dcp-size with a {type(pool).__name__}": parallel.attn_dcp_size > 1 and not latent,
+        "--dcp-size with a DFLASH ring": parallel.attn_dcp_size > 1 and draft_ring_of(scheduler),
     }
     if reasons := [reason for reason, applies in refused.items() if applies]:
         raise akv.ConfigError(f"akv does not support SGLang's {', nor '.join(reasons)}")
@@ -119,21 +127,23 @@ def _whole_items(
 
 
 def _undescribed(regions: Iterable[Region], parts: Iterable[Part]) -> list[Region]:
-    """Return the regions whose items are not exactly the pages of some of `parts`."""
-    starts = sorted(parts, key=lambda part: part.address)
-    addresses = [part.address for part in starts]
-    left = []
-    for region in regions:
-        bounds = region.address, region.address + region.item_bytes
-        within = starts[slice(*(bisect_left(addresses, bound) for bound in bounds))]
-        alike = all(
-            part.kind == region.follows
-            and part.tensor.stride(0) * part.tensor.itemsize == region.item_bytes
-            for part in within
-        )
-        if not alike or sum(part.tensor[0].nbytes for part in within) != region.item_bytes:
-            left.append(region)
-    return left
+    ordered = sorted(parts, key=lambda part: part.address)
+    addresses = [part.address for part in ordered]
+
+    def starting_in(region: Region) -> list[Part]:
+        first = bisect_left(addresses, region.address)
+        return ordered[first : bisect_left(addresses, region.address + region.item_bytes)]
+
+    return [region for region in regions if not _fills(starting_in(region), region)]
+
+
+def _fills(parts: Sequence[Part], region: Region) -> bool:
+    """Whether the parts have every byte of a region, in pages that its indices address."""
+    page = sum(part.tensor[0].nbytes for part in parts)
+    if not parts or any(part.kind != region.follows or part.stride != page for part in parts):
+        return False
+    # Under decode context parallelism, SGLang counts an indexer in the kernel's smaller pages.
+    return page % region.item_bytes == 0 if region.kind == "dsa" else page == region.item_bytes
 
 
 def _split(group: str) -> Split:

@@ -13,8 +13,10 @@ from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_model, get_spec
 
 import akv
+from akv.integrations.common import Content, checkpoint_of, digest_of_data
 from akv.integrations.common.checkpoint import digest_of
 
+_INCIDENTAL = {"_name_or_path", "transformers_version"}
 # With elastic expert parallelism, SGLang adds this to the key on servers that cache prefixes.
 _ELASTIC = re.compile(r"\|?elastic_ep_size=\d+$")
 
@@ -22,13 +24,17 @@ _ELASTIC = re.compile(r"\|?elastic_ep_size=\d+$")
 def scope_of(scheduler: Any) -> akv.Scope:
     """Describe the model that a scheduler has loaded. All of its ranks give the same result."""
     model, settings = scheduler.model_config, get_model()
-    weights = getattr(model, "model_weights", model.model_path)
-    name, revision = _checkpoint(weights, model.revision)
+    weights = getattr(model, "model_weights", None)  # only if they are in a remote store
+    name, revision = _checkpoint(weights or model.model_path, model.revision)
     scales = settings.quantization_param_path
     return akv.Scope(
         model=name,
         revision=revision,
-        quantization=[str(model.dtype), model.quantization, scales and _content(Path(scales))],
+        quantization=[
+            str(model.dtype),
+            model.quantization,
+            scales and digest_of(Path(scales), _cache()),
+        ],
         extra={
             "sglang": sglang.__version__,
             # The loaded config will not do, since SGLang pads its sizes to suit the ranks.
@@ -49,7 +55,7 @@ def drafter_name() -> str:
     )
     checkpoint = path and _checkpoint(path, revision)
     identity = [settings.speculative_algorithm, settings.speculative_draft_model_quantization]
-    return f"draft {_digest([identity, checkpoint])[:12]}"
+    return f"draft {digest_of_data([identity, checkpoint])[:12]}"
 
 
 def content_of(scheduler: Any, request: Any, tokens: int) -> str:
@@ -61,21 +67,19 @@ def content_of(scheduler: Any, request: Any, tokens: int) -> str:
     ids = np.array(request.origin_input_ids, np.int64)
     if len(ids) < tokens:  # it was retracted, and prefill computes its output so far again
         ids = np.append(ids, np.array(request.output_ids, np.int64))
+    ids[ids >= scheduler.model_config.vocab_size] = 0
     media = request.multimodal_inputs.mm_items if request.multimodal_inputs else []
-    ids[ids >= scheduler.model_config.vocab_size] = -1
-    digest = hashlib.sha256(ids[:tokens])
-    if request.input_embeds is not None:
-        digest.update(np.ascontiguousarray(request.input_embeds, np.float32))
-    overrides = request.positional_embed_overrides
-    owner = [
+    embeddings, overrides = request.input_embeds, request.positional_embed_overrides
+    others = [
         request._user_cache_salt,  # its public `cache_salt` has the names of the media mixed in
         _ELASTIC.sub("", request.extra_key or "").replace(request.lora_id or "", ""),
-        request.lora_id and _adapter(scheduler, request.lora_id),
         [(item.modality.name, item.offsets) for item in media],
+        embeddings and hashlib.sha256(np.array(embeddings, np.float32).data).hexdigest(),
         overrides and overrides.positions,
         request.token_type_ids,
     ]
-    return _digest([owner, digest.hexdigest()])
+    adapter = request.lora_id and _adapter(scheduler, request.lora_id)
+    return Content("request", ids, salt=others, adapter=adapter).digest(tokens)
 
 
 def _adapter(scheduler: Any, lora_id: str) -> tuple[str, str]:
@@ -85,27 +89,19 @@ def _adapter(scheduler: Any, lora_id: str) -> tuple[str, str]:
 
 
 def _checkpoint(name: str, revision: str | None) -> tuple[str, str]:
-    if Path(name).exists():
-        return "a local checkpoint", _content(Path(name)) or "without weights"
-    if "://" not in name:
+    """SGLang does not record which commit of a hub's repository it has loaded. The cache does."""
+    if not Path(name).exists() and "://" not in name:
         config = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
         revision = Path(config).parent.name if isinstance(config, str) else revision
-    if not revision:
-        raise akv.ConfigError(f"the version of {name} is not known: give SGLang --revision")
-    return name, revision
+    return checkpoint_of(name, revision, _cache())
 
 
-def _content(path: Path) -> str:
-    return digest_of(path, Path(envs.SGLANG_CACHE_DIR.get(), "akv", "digests").expanduser())
+def _cache() -> Path:
+    return Path(envs.SGLANG_CACHE_DIR.get(), "akv", "digests").expanduser()
 
 
 def _config(folder: Path) -> str | None:
     if not (file := folder / "config.json").is_file():
         return None
     config = json.loads(file.read_bytes())
-    kept = {key: config[key] for key in config.keys() - {"_name_or_path", "transformers_version"}}
-    return _digest(kept)
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+    return digest_of_data({key: config[key] for key in config.keys() - _INCIDENTAL})
