@@ -1,7 +1,14 @@
 """What every engine's adapter needs, in no engine's words. See docs/engines.md."""
 
 from akv.integrations.common.checkpoint import checkpoint_of
-from akv.integrations.common.naming import Content, Weights, digest_of_data, mismatch, ticket_for
+from akv.integrations.common.naming import (
+    Content,
+    Weights,
+    digest_of_data,
+    fits_prompt,
+    fits_weights,
+    ticket_for,
+)
 from akv.integrations.common.options import Options
 from akv.integrations.common.orders import (
     Cancel,
@@ -43,6 +50,7 @@ __all__ = [
     "checkpoint_of",
     "digest_of_data",
     "digest_of_parameters",
-    "mismatch",
+    "fits_prompt",
+    "fits_weights",
     "ticket_for",
 ]

@@ -60,7 +60,7 @@ class Content:
         return self._prompt([self.salt, weights.digest] if weights.digest else self.salt)
 
     def digests(self, stops: Iterable[int]) -> list[str]:
-        """Hash the first `stop` tokens with all that they depend on, for each of the rising stops."""
+        """Hash the first `stop` tokens with all that they depend on, for each rising stop."""
         whole = self._prompt(self.salt).digests(stops)
         return [hashlib.sha256(each).hexdigest()[:32] for each in whole]
 
@@ -91,14 +91,17 @@ def ticket_for(
     return akv.Ticket(unique, source=tuple(sources), tokens=tokens, content=tag)
 
 
-def mismatch(ticket: akv.Ticket, digest: str, weights: Weights) -> str | None:
-    """Say why a ticket from `ticket_for` is of no use to this request, or return `None`."""
+def fits_prompt(ticket: akv.Ticket, digest: str) -> bool:
+    """Whether a ticket from `ticket_for` was made with this digest of a request's content."""
+    return ticket.content.split(" ")[0] == digest
+
+
+def fits_weights(ticket: akv.Ticket, weights: Weights) -> bool:
+    """Whether a ticket from `ticket_for` is for pages that these weights computed."""
     match ticket.content.split(" "):
-        case [offered, other, version] if offered == digest:
-            if other == _short(weights.digest) or (version and version == _short(weights.version)):
-                return None
-            return "its ticket is for other weights"
-    return "its ticket is for another prompt"
+        case [_, digest, version]:
+            return digest == _short(weights.digest) or "" != version == _short(weights.version)
+    return False
 
 
 def _short(name: str) -> str:

@@ -108,6 +108,11 @@ class Worker:
                     reports.append(report)
         return reports
 
+    def is_claimed(self, name: str) -> bool:
+        """Whether a receiver has pages for this open stream. It only reads memory."""
+        transfer = self._started[name].transfer if name in self._started else None
+        return isinstance(transfer, akv.Stream) and transfer.claimed
+
     def wait(self, name: str, timeout: float | None = None) -> bool:
         """Block until an order has ended and is released, and say whether it did so in time."""
         if self.runtime is None or (started := self._started.get(name)) is None:

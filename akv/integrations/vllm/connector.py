@@ -2,10 +2,13 @@
 
 from typing import Any
 
+from vllm.config.kv_transfer import KVCacheAccess
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from akv.integrations.vllm import layout
-from akv.integrations.vllm.messages import Introduction, Orders, Report
+import akv
+from akv.integrations.vllm import layout, metrics
+from akv.integrations.vllm.messages import Feedback, Introduction, Step
 from akv.integrations.vllm.options import options_of
 from akv.integrations.vllm.scheduler import Scheduler
 from akv.integrations.vllm.worker import Worker
@@ -14,33 +17,48 @@ _Finished = tuple[bool, dict[str, Any] | None]
 
 
 class AkvConnector(base.KVConnectorBase_V1, base.SupportsHMA):
-    """Moves blocks from prefill to decode, and to and from prefix stores."""
+    """Moves blocks between prefill and decode, and to and from prefix stores."""
 
     _scheduler: Scheduler
     _worker: Worker
+
+    supports_transfer_polling = True
+    supports_divergent_local_hybrid_hits = True
+    has_unordered_loads = True  # whatever its role, since any engine may read a store or a reply
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._options = options_of(vllm_config)
         self._side: Scheduler | Worker | None = None
         layout.check(vllm_config, kv_cache_config, stores=bool(self._options.stores))
+        self._stats = metrics.StatsRelay(
+            vllm_config, role, lambda: self._side and self._side.source_of_statistics
+        )
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
-        """A head's block in one piece, so that ranges stay large between unequal sizes."""
-        model = vllm_config.model_config
-        return None if model is None or model.use_mla else "LBHNC"
+        return layout.required_layout(vllm_config)
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
+        """akv registers the cache with NIXL. No other process ever maps it."""
+        return KVCacheAccess.REGISTERS
 
     def shutdown(self) -> None:
         side, self._side = self._side, None
+        self._stats.close()
         if side is not None:
             side.close()
 
     # In the scheduler
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Introduction]) -> None:
-        config, manager, workers = self._vllm_config, self._kv_cache_manager, metadata[0, 0]
-        self._side = self._scheduler = Scheduler(config, manager, self._options, workers)
+        """vLLM calls this at start-up, and after each sleep."""
+        if self._side is None:
+            config, manager = self._vllm_config, self._kv_cache_manager
+            self._side = self._scheduler = Scheduler(config, manager, self._options, metadata[0, 0])
+        else:
+            self._scheduler.woken(metadata[0, 0])
 
     def on_new_request(self, request: Any) -> None:
         self._scheduler.arrive(request)
@@ -52,29 +70,42 @@ class AkvConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return tokens, bool(tokens)
 
     def get_loaded_kv_cache_group_ids(self, request: Any) -> Any:
+        """vLLM must not zero these groups' new blocks, because that could follow the load."""
         return self._kv_cache_config.transfer_group_ids
 
-    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self._scheduler.admit(request.request_id, blocks.get_block_ids(), num_external_tokens)
+    def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> Any:
+        from_peer = self._scheduler.loads_from_peer(request.request_id)
+        source = CacheHitSource.P2P if from_peer else CacheHitSource.EXTERNAL_UNSPECIFIED
+        return {source: num_external_tokens} if num_external_tokens else {}
 
-    def build_connector_meta(self, scheduler_output: Any) -> Orders:
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        self._scheduler.admit(request.request_id, blocks, num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: Any) -> Step:
+        self._stats.step(scheduler_output)
         return self._scheduler.step(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
-        self._scheduler.hear(connector_output)
+        self._stats.hear(connector_output)
+        if connector_output.kv_connector_worker_meta is not None:
+            self._scheduler.hear(connector_output.kv_connector_worker_meta)
 
     def request_finished(self, request: Any, block_ids: list[int]) -> _Finished:
-        return self._scheduler.finish(request, (block_ids,))
+        """The request may be freed, because blocks that are being read are pinned."""
+        return False, self._scheduler.finish(request)
 
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> _Finished:
-        return self._scheduler.finish(request, block_ids)
+        return False, self._scheduler.finish(request)
 
     def has_pending_block_frees(self) -> bool:
-        """Preempting a request whose blocks are being published would free little."""
-        return self._scheduler.publishing
+        return self._scheduler.make_room()
 
     def has_pending_push_work(self) -> bool:
-        return self._scheduler.busy
+        return self._scheduler.busy or self._stats.pending
+
+    def reset_cache(self) -> bool:
+        self._scheduler.reset()
+        return True
 
     # In each worker
 
@@ -83,23 +114,60 @@ class AkvConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self._side = self._worker = Worker(config, caches, self._options, kv_caches)
 
     def get_handshake_metadata(self) -> Introduction:
-        return self._worker.introduce()
+        """The runtimes start here, since vLLM calls all ranks at once with the cache mapped."""
+        return self._worker.start()
 
-    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        for order in self._get_connector_metadata().orders:
-            self._worker.start(order)
+    def unregister_kv_caches(self) -> None:
+        self._worker.stop()
+
+    def bind_connector_metadata(self, connector_metadata: Step) -> None:
+        """Loads start here. `start_load_kv` would make them wait for this step's forward pass."""
+        super().bind_connector_metadata(connector_metadata)
+        self._worker.begin(connector_metadata)
+
+    def wait_for_save(self) -> None:
+        self._worker.end()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
-        return self._worker.poll(finished_req_ids)
+        return self._worker.poll()
 
-    def build_connector_worker_meta(self) -> Report | None:
-        return self._worker.report()
+    def build_connector_worker_meta(self) -> Feedback | None:
+        if (feedback := self._worker.feedback()) is not None:
+            self._stats.touch()
+        return feedback
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        """This step's loads have started already."""
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request is not scheduled until all of its load has arrived."""
 
     def save_kv_layer(self, *args: Any, **kwargs: Any) -> None:
-        """Blocks leave only after the step that completes them."""
+        """Blocks leave at the end of the step that completes them."""
 
-    def wait_for_save(self) -> None:
-        """Blocks that are leaving are held until their release."""
+    # Process checkpoints
+
+    @classmethod
+    def supports_checkpoint(cls, vllm_config: Any) -> bool:
+        return bool(vllm_config.model_config.checkpoint_prepare_on_startup)
+
+    def checkpoint_prepare(self) -> None:
+        if isinstance(self._side, Worker) and not self._side.awaits_checkpoint:
+            raise akv.ConfigError("akv has started in this process, so it cannot be checkpointed")
+
+    def checkpoint_restore(self) -> None:
+        if isinstance(self._side, Worker):
+            self._side.awaits_checkpoint = False
+
+    # Statistics
+
+    def get_kv_connector_stats(self) -> metrics.Stats | None:
+        return self._stats.take()
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> metrics.Stats:
+        return metrics.Stats.from_dict(data or {})
+
+    @classmethod
+    def build_prom_metrics(cls, *arguments: Any, **options: Any) -> metrics.PromMetrics:
+        return metrics.PromMetrics(*arguments, **options)

@@ -4,77 +4,60 @@ from dataclasses import dataclass, field
 
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
-import akv
-from akv.integrations.vllm.layout import Tables
+from akv.integrations.common import Order, Receive, Report
 
 
-@dataclass
-class Expect:
-    ticket: akv.Ticket
-
-
-@dataclass
-class Decline:
-    ticket: akv.Ticket
-    timeout: float
-
-
-@dataclass
-class Send:
-    request: str
-    ticket: akv.Ticket
-    pages: Tables
-
-
-@dataclass
-class Receive:
-    request: str
-    ticket: akv.Ticket
-    pages: Tables
-    have: int
-
-
-@dataclass
-class Fetch:
-    request: str
-    prompt: akv.Prompt
-    pages: Tables
-    have: int
-    tokens: int
-
-
-@dataclass
-class Publish:
-    number: int
-    prompt: akv.Prompt
-    pages: Tables
-    have: int
-    tokens: int
-    history: int
-
-
-Order = Expect | Decline | Send | Receive | Fetch | Publish
-
-
-@dataclass
-class Orders(base.KVConnectorMetadata):
-    """One step's calls. Every rank makes them all, in this order."""
-
-    orders: list[Order]
-
-
-@dataclass
-class Report(base.KVConnectorWorkerMetadata):
-    """What vLLM has no field for. Each rank reports each order once."""
-
-    fetched: list[tuple[str, int]] = field(default_factory=list)  # a request, and its tokens
-    published: list[int] = field(default_factory=list)
-
-    def aggregate(self, other: "Report") -> "Report":
-        return Report(self.fetched + other.fetched, self.published + other.published)
+class OptionalReceive(Receive):
+    """A receive that only saves work, so that its failure must not fail the request."""
 
 
 @dataclass
 class Introduction(base.KVConnectorHandshakeMetadata):
+    """What the scheduler needs of the runtimes, each time that they have started."""
+
     sources: tuple[str, ...]
     catalog: bytes
+
+
+@dataclass
+class Step(base.KVConnectorMetadata):
+    """What every rank does in one step.
+
+    Attributes:
+        restart: All ranks start new runtimes together, because one has been stopped.
+        inquire: Each rank hashes its weights, and answers with a `Status`.
+        before: Orders that start before the forward pass, such as loads.
+        after: Orders that start after it, because they read what it computes.
+    """
+
+    restart: bool = False
+    inquire: bool = False
+    before: list[Order] = field(default_factory=list)
+    after: list[Order] = field(default_factory=list)
+
+
+@dataclass
+class Status:
+    """One rank's answer to an inquiry, or its notice that one is needed.
+
+    Attributes:
+        updated: Its weights have been written to since its last status.
+        digest: In an answer, the hash of its weights, or "" if they are those that it started with.
+        introduction: `None` if its runtime is stopped.
+    """
+
+    rank: int
+    updated: bool
+    digest: str | None
+    introduction: Introduction | None
+
+
+@dataclass
+class Feedback(base.KVConnectorWorkerMetadata):
+    """What the ranks tell the scheduler, beside the request ids that vLLM itself acts on."""
+
+    reports: list[Report] = field(default_factory=list)
+    statuses: list[Status] = field(default_factory=list)
+
+    def aggregate(self, other: "Feedback") -> "Feedback":
+        return Feedback(self.reports + other.reports, self.statuses + other.statuses)

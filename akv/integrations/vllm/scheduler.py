@@ -1,73 +1,163 @@
 """The scheduler side: it decides everything, so that all ranks make the same calls."""
 
-from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
+from vllm.v1.engine.core import EngineCore
+
 import akv
-from akv.integrations.vllm.handoffs import Claims, Offers
-from akv.integrations.vllm.messages import Introduction, Order, Orders
+from akv.integrations.common import Aggregator, Cancel, Report
+from akv.integrations.vllm import layout
+from akv.integrations.vllm.claims import Claims
+from akv.integrations.vllm.context import Context
+from akv.integrations.vllm.hooks import before_each_call
+from akv.integrations.vllm.messages import Feedback, Introduction, Step
+from akv.integrations.vllm.offers import Offers
 from akv.integrations.vllm.options import Options
+from akv.integrations.vllm.pins import Pins
 from akv.integrations.vllm.prefixes import Prefixes
+from akv.integrations.vllm.ranks import RankTracker
+from akv.integrations.vllm.requests import Load, Record
+from akv.integrations.vllm.scope import content_of
 
 
 class Scheduler:
-    def __init__(self, config: Any, manager: Any, options: Options, workers: Introduction) -> None:
-        self._orders: list[Order] = []
-        self._stack, caches, order = ExitStack(), manager.kv_cache_config, self._orders.append
-        lookup = None
-        if options.stores:
-            lookup = self._stack.enter_context(akv.PrefixLookup(workers.catalog, options.stores))
-        self._offers = Offers(config, caches, options, workers.sources, order)
-        self._claims = Claims(caches, options, order)
-        self._prefixes = Prefixes(config, manager, options, lookup, order)
+    """Follows each request from its arrival, through one load, to its finish."""
+
+    def __init__(self, config: Any, manager: Any, options: Options, ranks: Introduction) -> None:
+        size = config.parallel_config.world_size
+        self._ranks, self._reports = RankTracker(size, ranks), Aggregator(size)
+        self._context = Context(config, manager, options, self._ranks, Pins(manager.block_pool))
+        self._offers, self._claims = Offers(self._context), Claims(self._context)
+        self._prefixes = Prefixes(self._context)
+        self._records: dict[str, Record] = {}
+        self._short_of_blocks = False  # a request that could have started in this step did not
+        self._stack = ExitStack()
+        self._prefixes.open()
+        self._stack.callback(self._prefixes.close)
+        self._stack.enter_context(before_each_call(EngineCore, "set_weight_version", self._version))
+
+    @property
+    def source_of_statistics(self) -> akv.PrefixLookup | None:
+        return self._prefixes.lookup
 
     @property
     def busy(self) -> bool:
         """Whether vLLM must keep stepping, even with no request."""
-        return bool(self._orders) or self._prefixes.busy
-
-    @property
-    def publishing(self) -> bool:
-        return self._prefixes.busy
+        return bool(self._context.before or self._context.pins)
 
     def arrive(self, request: Any) -> None:
-        self._offers.arrive(request)  # first, because it may shorten the prompt
-        self._claims.arrive(request)
-        self._prefixes.arrive(request)
+        content = content_of(request, self._context.options.adapters)
+        self._records[request.request_id] = record = Record(request, content, request.cache_salt)
+        self._offers.arrive(record)  # first, because it may shorten the prompt
+        self._claims.arrive(record)
 
     def lacking(self, request_id: str, have: int) -> int | None:
         """How many tokens after `have` can be loaded, or `None` to be asked again."""
-        if (tokens := self._claims.offer(request_id)) == 0:
-            tokens = self._prefixes.offer(request_id, have)
-        return None if tokens is None else max(0, tokens - have)
+        record = self._records[request_id]
+        if not self._ranks.admits() or record.salt_with(self._ranks.salt):
+            return None
+        record.epoch, record.have = self._ranks.epoch, have
+        self._prefixes.name(record)
+        if (tokens := self._loadable(record)) is None:
+            return None
+        self._short_of_blocks = True
+        return max(0, tokens - have)
 
-    def admit(self, request_id: str, blocks: Sequence[Sequence[int]], lacking: int) -> None:
-        if not self._claims.admit(request_id, blocks, lacking) and lacking:
-            self._prefixes.fetch(request_id, blocks, lacking)
+    def admit(self, request_id: str, blocks: Any, lacking: int) -> None:
+        record, self._short_of_blocks = self._records[request_id], False
+        if record.load is not None:  # vLLM calls again after the load
+            return
+        if self._claims.admit(record, blocks, lacking):
+            required = not self._claims.is_optional(request_id)
+            record.load = Load(record.have + lacking, from_peer=True, required=required)
+        elif lacking:
+            self._prefixes.fetch(record, blocks, lacking)
+            record.load = Load(record.have + lacking, from_peer=False)
 
-    def step(self, output: Any) -> Orders:
-        orders = Orders(self._orders.copy())
-        self._orders.clear()
-        self._prefixes.publish(output.num_scheduled_tokens)  # these go out with the next step
-        return orders
+    def loads_from_peer(self, request_id: str) -> bool:
+        load = self._records[request_id].load
+        return load is not None and load.from_peer
 
-    def hear(self, output: Any) -> None:
-        if output.kv_connector_worker_meta is not None:
-            self._prefixes.hear(output.kv_connector_worker_meta)
-        for request_id in output.finished_recving or ():
-            self._claims.loaded(request_id, failed=request_id in output.failed_recving)
-            self._prefixes.loaded(request_id)
-        for request_id in output.finished_sending or ():
-            self._offers.released(request_id)
+    def make_room(self) -> bool:
+        """A running request needs blocks. Return whether some will soon be free anyway."""
+        return self._offers.make_room() or self._prefixes.publishing
 
-    def finish(
-        self, request: Any, blocks: Sequence[Sequence[int]]
-    ) -> tuple[bool, dict[str, Any] | None]:
-        """vLLM itself keeps the blocks of a request that is aborted while it loads."""
-        self._claims.finish(request.request_id)
-        self._prefixes.finish(request.request_id)
-        return self._offers.finish(request, blocks)
+    def step(self, output: Any) -> Step:
+        context = self._context
+        for request_id, count in output.num_scheduled_tokens.items():
+            record = self._records[request_id]
+            self._offers.scheduled(record, count)
+            self._prefixes.scheduled(record, count)
+        if self._short_of_blocks:
+            self._short_of_blocks = False
+            self._offers.make_room()
+        step = Step(before=context.before, after=context.after)
+        context.before, context.after = [], []
+        self._ranks.ask(step, idle=not output.total_num_scheduled_tokens)
+        return step
+
+    def hear(self, feedback: Feedback) -> None:
+        for status in feedback.statuses:
+            self._ranks.hear(status)
+        for report in self._reports.add(feedback.reports):
+            if (record := self._records.get(report.name)) is not None:
+                self._loaded(record, report)
+            else:
+                self._context.pins.release(report.name)
+                self._offers.released(report.name)
+                self._prefixes.released(report.name)
+
+    def finish(self, request: Any) -> dict[str, Any] | None:
+        """Return its `kv_transfer_params`. vLLM itself keeps the blocks of an aborted load."""
+        record = self._records.pop(request.request_id)
+        if record.load is not None and not record.load.over:
+            self._context.before.append(Cancel(record.id))
+        self._claims.finish(record.id)
+        self._prefixes.finish(record.id)
+        return self._offers.finish(record)
+
+    def reset(self) -> None:
+        """The weights may be about to change. What loads under way bring will be thrown away."""
+        self._offers.withdraw()
+        self._ranks.reset(cache_is_empty=not self._context.manager.usage)
+
+    def woken(self, introduction: Introduction) -> None:
+        self._ranks.woken(introduction)
+        self._prefixes.open()
 
     def close(self) -> None:
         self._stack.close()
+
+    def _loadable(self, record: Record) -> int | None:
+        """A request gets one load. vLLM would count its whole prompt against a second, for ever."""
+        if record.load is not None or record.request.skip_reading_external_kv:
+            return 0
+        tokens = self._claims.offer(record)
+        return self._prefixes.offer(record) if tokens == 0 else tokens
+
+    def _loaded(self, record: Record, report: Report) -> None:
+        load, context = record.load, self._context
+        assert load is not None
+        load.over = True
+        self._claims.finish(record.id, received=report.error is None)
+        arrived = report.tokens if context.is_current(record) else 0
+        if arrived < load.tokens and not (load.required and report.error):
+            arrived = self._compute_after(record.request, arrived)
+        # A sender with no drafter leaves this engine's drafter without its part of the blocks.
+        if not load.from_peer or context.config.speculative_config is not None:
+            self._prefixes.skip(record, arrived)
+
+    def _compute_after(self, request: Any, arrived: int) -> int:
+        """Do what vLLM's recompute policy would. Reporting a failure could fail the request."""
+        manager, caches = self._context.manager, self._context.caches
+        if not arrived or not layout.keeps_every_token(caches):  # a window has no earlier blocks
+            manager.free(request)
+            arrived = 0
+        elif caches.needs_kv_cache_zeroing:
+            manager.record_blocks_for_zeroing(request.request_id, arrived)
+        request.num_computed_tokens = arrived
+        return arrived
+
+    def _version(self, _: Any, weight_version: str) -> None:
+        self._ranks.set_version(weight_version)

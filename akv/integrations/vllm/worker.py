@@ -1,127 +1,156 @@
-"""The worker side: one rank's runtime, which carries out the scheduler's orders."""
+"""The worker side: one rank's runtime, which carries out the scheduler's steps."""
 
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 from vllm.logger import init_logger
 
 import akv
+from akv.integrations import common
 from akv.integrations.vllm import layout
-from akv.integrations.vllm.messages import (
-    Decline,
-    Expect,
-    Fetch,
-    Introduction,
-    Order,
-    Publish,
-    Receive,
-    Report,
-    Send,
-)
+from akv.integrations.vllm.messages import Feedback, Introduction, Status, Step
 from akv.integrations.vllm.options import Options
 from akv.integrations.vllm.scope import scope_of
+from akv.integrations.vllm.weights import WeightWatcher
 
 logger = init_logger("vllm.akv")
 
+_LOADS = common.Receive, common.Fetch
+_SAVES = common.Send, common.Publish
+
 
 class Worker:
-    """Reports an order only on its release. vLLM acts on it once every rank has done so."""
+    """Reports an order only on its release. The scheduler acts once every rank has done so."""
 
     def __init__(
         self, config: Any, caches: Any, options: Options, tensors: Mapping[str, torch.Tensor]
     ) -> None:
-        parallel, arguments = config.parallel_config, dict(options.runtime)
-        cache = layout.cache_of(config, caches, tensors, get_tensor_model_parallel_rank())
-        replica, rank = divmod(dist.get_rank(), parallel.world_size)
-        if parallel.world_size > 1:
-            arguments["ranks"] = akv.Ranks(dist.new_group(backend="gloo"), replica=replica)
-        host, _, port = arguments.get("listen", "").rpartition(":")
-        offset = parallel.data_parallel_index * parallel.world_size + rank
-        if port.isdecimal() and int(port):
-            arguments["listen"] = f"{host}:{int(port) + offset}"
-        transport = arguments.get("transport_options", {})
-        if (port := transport.get("port", "")).isdecimal() and int(port):
-            arguments["transport_options"] = {**transport, "port": str(int(port) + offset)}
-        self._options, self._stack = options, ExitStack()
-        runtime = akv.BlockingRuntime(cache, scope_of(config), **arguments)
-        self._runtime = self._stack.enter_context(runtime)
-        self._open: list[tuple[Order, akv.BlockingTransfer]] = []
-        self._results, self._report = KVConnectorTransferResults(), Report()
+        # A process in which UCX has started cannot be restored from a checkpoint.
+        self.awaits_checkpoint = config.model_config.checkpoint_prepare_on_startup
+        parallel = config.parallel_config
+        first, self._rank = _place(parallel.world_size)
+        self._engine = common.Worker(
+            layout.cache_of(config, caches, tensors),
+            scope_of(config),
+            options,
+            index=parallel.data_parallel_index * parallel.world_size + self._rank,
+            ranks=_ranks(first, parallel.world_size),
+        )
+        self._blanks = layout.Blanks(config, caches, tensors)
+        self._weights = WeightWatcher(config, self._before_update)
+        self._updated = False  # and the scheduler has not learnt the new weights
+        self._notified = False  # that an inquiry is needed
+        self._orders: dict[str, common.Order] = {}  # that have not been released
+        self._after: list[common.Order] = []
+        self._feedback = Feedback()
 
-    def introduce(self) -> Introduction:
-        return self._runtime.call(lambda runtime: Introduction(runtime.sources, runtime.catalog))
+    @property
+    def source_of_statistics(self) -> akv.BlockingRuntime | None:
+        return self._engine.runtime
 
-    def start(self, order: Order) -> None:
-        try:
-            if transfer := self._start(order):
-                self._open.append((order, transfer))
-        except akv.AkvError as error:  # nothing was started, so nothing is leased
-            self._conclude(order, error)
+    def start(self) -> Introduction:
+        """All ranks call this together: at start-up, after a sleep, and when the scheduler says."""
+        if not self.awaits_checkpoint:
+            self._engine.start()
+        return self._introduction() or Introduction((), b"")
 
-    def poll(self, finished: set[str]) -> KVConnectorTransferResults:
-        """`finished` names requests that have ended, and so loads that were aborted."""
-        polled, self._open = self._open, []
-        for order, transfer in polled:
-            if isinstance(order, Receive | Fetch) and order.request in finished:
-                transfer.cancel()
-            if not transfer.is_released():
-                self._open.append((order, transfer))
-            elif isinstance(order, Publish):  # its outcome comes later, and is of no use here
-                self._report.published.append(order.number)
-            else:
-                try:
-                    self._conclude(order, transfer.result())
-                except akv.AkvError as error:
-                    self._conclude(order, error)
-        results, self._results = self._results, KVConnectorTransferResults()
-        return results
-
-    def report(self) -> Report | None:
-        report, self._report = self._report, Report()
-        return report if report.fetched or report.published else None
+    def stop(self) -> None:
+        """End every registration. It raises, and so keeps the cache mapped, if any is in doubt."""
+        self._engine.stop()
 
     def close(self) -> None:
-        with self._stack:
-            for _, transfer in self._open:
-                transfer.cancel()
+        self._weights.close()
+        self._engine.stop()
 
-    def _start(self, order: Order) -> akv.BlockingTransfer | None:
-        runtime, timeout = self._runtime, self._options.load_timeout
-        match order:
-            case Expect(ticket):
-                runtime.expect(ticket, timeout=self._options.queue_timeout)
-            case Decline(ticket, patience):
-                runtime.decline(ticket, timeout=patience)
-            case Send(_, ticket, pages):
-                return runtime.send(ticket, pages, claim_timeout=self._options.claim_timeout)
-            case Receive(_, ticket, pages, have):
-                return runtime.receive(ticket, pages, have=have, timeout=timeout)
-            case Fetch(_, prompt, pages, have, tokens):
-                return runtime.fetch(prompt, pages, have=have, tokens=tokens, timeout=timeout)
-            case Publish(_, prompt, pages, have, tokens, history):
-                return runtime.publish(prompt, pages, have=have, tokens=tokens, history=history)
+    def begin(self, step: Step) -> None:
+        if step.restart:
+            self._engine.stop()
+            self._engine.start()
+        if step.inquire:
+            self._tell(self._weights.digest())
+            self._updated = self._notified = False
+        elif (self._updated or self._engine.runtime is None) and not self._notified:
+            self._tell(None)
+            self._notified = True
+        self._submit(step.before)
+        self._after = step.after
+
+    def end(self) -> None:
+        after, self._after = self._after, []
+        self._submit(after)
+
+    def poll(self) -> KVConnectorTransferResults:
+        """Tell vLLM of the loads that are over. Everything else waits in `feedback`."""
+        results = KVConnectorTransferResults()
+        for report in self._engine.poll():
+            if not report.released:
+                continue
+            order = self._orders.pop(report.name)
+            _log(order, report.error)
+            self._feedback.reports.append(report)
+            if isinstance(order, _LOADS):
+                results.finished_recving.add(report.name)
+            if report.error is not None and type(order) is common.Receive:
+                results.failed_recving.add(report.name)
+        return results
+
+    def feedback(self) -> Feedback | None:
+        feedback, self._feedback = self._feedback, Feedback()
+        return feedback if feedback.reports or feedback.statuses else None
+
+    def _submit(self, orders: list[common.Order]) -> None:
+        for order in orders:
+            if isinstance(order, _LOADS) and order.pages:
+                self._zero_blanks(order.pages, order.have, order.tokens)
+            if isinstance(order, _LOADS + _SAVES):
+                self._orders[order.name] = order
+        # Until the scheduler hears of an update, it names new KV for the old weights.
+        self._engine.submit(orders + _withdrawals(orders) if self._updated else orders)
+
+    def _zero_blanks(self, pages: Any, have: int | Mapping[str, int], tokens: Any) -> None:
+        by_group = dict.fromkeys(pages, have) if isinstance(have, int) else have
+        self._blanks.zero(pages, by_group, tokens)
+
+    def _before_update(self) -> None:
+        self._updated, self._notified = True, False
+        self._engine.submit(_withdrawals(self._orders.values()))
+
+    def _tell(self, digest: str | None) -> None:
+        status = Status(self._rank, self._updated, digest, self._introduction())
+        self._feedback.statuses.append(status)
+
+    def _introduction(self) -> Introduction | None:
+        if self._engine.runtime is None:
+            return None
+        return self._engine.runtime.call(
+            lambda runtime: Introduction(runtime.sources, runtime.catalog)
+        )
+
+
+def _withdrawals(orders: Iterable[common.Order]) -> list[common.Order]:
+    """Loads may go on, because the scheduler throws away what they bring."""
+    return [common.Cancel(order.name) for order in orders if isinstance(order, _SAVES)]
+
+
+def _place(size: int) -> tuple[int, int]:
+    """Return this engine's first rank in torch's world, and this rank's number in the engine."""
+    rank = dist.get_rank() % size
+    return dist.get_rank() - rank, rank
+
+
+def _ranks(first: int, size: int) -> akv.Ranks | None:
+    """The group leaves out other data-parallel engines, which sleep and wake at their own times."""
+    if size == 1:
         return None
+    members = list(range(first, first + size))
+    return akv.Ranks(dist.new_group(members, backend="gloo", use_local_synchronization=True))
 
-    def _conclude(self, order: Order, outcome: akv.Result | akv.AkvError) -> None:
-        tokens = outcome.tokens if isinstance(outcome, akv.Result) else 0
-        if failed := isinstance(outcome, akv.AkvError):
-            usual = isinstance(outcome, akv.DeclinedError | akv.TransferCancelledError)
-            log = logger.debug if usual else logger.warning
-            log("%s failed with %s: %s", type(order).__name__, type(outcome).__name__, outcome)
-        match order:
-            case Send(request):
-                self._results.finished_sending.add(request)
-            case Receive(request):
-                self._results.finished_recving.add(request)
-                if failed:
-                    self._results.failed_recving.add(request)
-            case Fetch(request):
-                self._results.finished_recving.add(request)
-                self._report.fetched.append((request, tokens))
-            case Publish(number):
-                self._report.published.append(number)
+
+def _log(order: common.Order, error: akv.AkvError | None) -> None:
+    if error is not None:
+        usual = isinstance(error, akv.DeclinedError | akv.TransferCancelledError)
+        log = logger.debug if usual else logger.warning
+        log("%s failed with %s: %s", type(order).__name__, type(error).__name__, error)

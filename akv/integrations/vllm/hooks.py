@@ -1,0 +1,34 @@
+"""Hearing of weight updates. vLLM tells a connector of none, so akv wraps the calls for them."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import akv
+
+
+@contextmanager
+def before_each_call(owner: Any, name: str, listener: Callable[..., object]) -> Iterator[None]:
+    """Call `listener` with the arguments of each call to a method of a class or of an object.
+
+    Raises:
+        ConfigError: There is no such method, so akv would miss what it does.
+    """
+    if (method := getattr(owner, name, None)) is None:
+        raise akv.ConfigError(f"akv cannot follow weight updates: {owner!r} has no {name}")
+    listening = True
+
+    @functools.wraps(method)
+    def wrapper(*arguments: Any, **options: Any) -> Any:
+        if listening:
+            listener(*arguments, **options)
+        return method(*arguments, **options)
+
+    setattr(owner, name, wrapper)
+    try:
+        yield
+    finally:
+        listening = False
+        if getattr(owner, name) is wrapper:  # or else another wrapper calls this one
+            setattr(owner, name, method)

@@ -1,0 +1,159 @@
+"""The scheduler side of sending: a prompt to decode, and a reply to the next turn's prefill."""
+
+import re
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+from vllm.v1.request import RequestStatus
+
+from akv.integrations.common import Cancel, Order, Send, ticket_for
+from akv.integrations.vllm import layout, tickets
+from akv.integrations.vllm.context import Context
+from akv.integrations.vllm.requests import Record
+
+_COMPLETED = RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED
+# vLLM returns the parameters of a completion's first prompt alone, so no other could be redeemed.
+_LATER_PROMPT = re.compile(r"(\d+_)?cmpl-.*-[1-9]\d*-[0-9a-f]{8}")
+# With n > 1, vLLM makes a request "<index>_<id>" of each sample, and returns the parameters of one.
+_SAMPLE = re.compile(r"^\d+_")
+
+_Family = tuple[str, str]
+"""The id of an API request, and the digest of its prompt."""
+
+
+@dataclass
+class _Sending:
+    name: str  # of its order
+    offer: tickets.Offer
+    handed_out: bool = False
+
+
+class Offers:
+    """A prompt's ticket leaves out its last token, from which decode gets its logits.
+
+    The samples of one API request share a send, or all but one would wait for their claim timeouts.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self._context, config = context, context.config
+        self._left_out = max(1, config.num_reprefillable_tokens)
+        self._divisible = layout.keeps_every_token(context.caches)
+        # One more token would advance a state, move a window off its block or unsettle a drafter.
+        self._stops_short = config.num_reprefillable_tokens > 0 or not self._divisible
+        self._planned: dict[str, tuple[int, _Family]] = {}  # by request
+        self._prompts: dict[_Family, _Sending] = {}
+        self._families: dict[str, _Family] = {}  # by order
+        self._replies: dict[str, None] = {}  # their orders, the oldest first
+
+    def arrive(self, record: Record) -> None:
+        request, content = record.request, record.content
+        tokens = request.num_prompt_tokens - self._left_out
+        if not record.params.get("do_remote_decode") or content is None or tokens < 1:
+            return
+        if _LATER_PROMPT.fullmatch(record.id) or request.skip_reading_external_kv:
+            return  # decode would load nothing
+        if self._stops_short and not self._shorten(request, tokens):
+            return
+        self._planned[record.id] = tokens, (_SAMPLE.sub("", record.id), content.digest(tokens))
+
+    def scheduled(self, record: Record, count: int) -> None:
+        """Order a send for the end of the step that completes the prompt, if that is its last.
+
+        vLLM hears that the request has finished only after it has scheduled another step or two.
+        """
+        request = record.request
+        if record.id not in self._planned or request.max_tokens > 1:
+            return
+        if request.num_computed_tokens + count >= request.num_prompt_tokens:
+            self._send_prompt(record, self._context.after)
+
+    def finish(self, record: Record) -> dict[str, Any] | None:
+        """Return the `kv_transfer_params` of the request's reply."""
+        completed = record.request.status in _COMPLETED
+        if not record.params.get("do_remote_decode"):
+            return self._send_reply(record) if completed and record.params else None
+        sending = self._send_prompt(record, self._context.before) if completed else None
+        _, family = self._planned.pop(record.id, (0, None))
+        if not completed:
+            if family in self._prompts and not self._prompts[family].handed_out:
+                self._context.before.append(Cancel(self._prompts.pop(family).name))
+            return None
+        if sending is None:
+            return tickets.NOTHING.copy()
+        sending.handed_out = True
+        params = self._params(record, sending.offer)
+        return {"do_remote_prefill": True, "do_remote_decode": False} | params
+
+    def released(self, name: str) -> None:
+        self._replies.pop(name, None)
+        family = self._families.pop(name, None)
+        if family in self._prompts and self._prompts[family].name == name:
+            del self._prompts[family]
+
+    def make_room(self) -> bool:
+        """Withdraw the oldest reply, if any. Its next turn may never come, and blocks are short."""
+        self._context.before += map(Cancel, islice(self._replies, 1))
+        return bool(self._replies)
+
+    def withdraw(self) -> None:
+        self._context.before += map(Cancel, [*self._families, *self._replies])
+        self._prompts.clear()
+
+    def _shorten(self, request: Any, tokens: int) -> bool:
+        media = (each.mm_position for each in request.mm_features)
+        if any(each.offset + each.length > tokens for each in media):
+            return False
+        del request.prompt_token_ids[tokens:]
+        del request._all_token_ids[tokens:]  # vLLM has no public way to shorten a prompt
+        request.num_prompt_tokens, request.max_tokens = tokens, 1
+        request.truncate_block_hashes(
+            self._context.caches.hash_block_size, self._context.config.num_hash_lookahead_tokens
+        )
+        return True
+
+    def _send_prompt(self, record: Record, orders: list[Order]) -> _Sending | None:
+        if record.id not in self._planned or not self._context.is_current(record):
+            return None
+        tokens, family = self._planned[record.id]
+        if family not in self._prompts:
+            order = self._send(record, tokens, digest=family[1])
+            self._prompts[family] = _Sending(order.name, tickets.Offer(order.ticket, []))
+            self._families[order.name] = family
+            orders.append(order)
+        return self._prompts[family]
+
+    def _send_reply(self, record: Record) -> dict[str, Any] | None:
+        context, request = self._context, record.request
+        timeout, tokens = context.options.next_turn_timeout, self._tokens_of_reply(request)
+        if not timeout or not tokens or record.content is None or not context.is_current(record):
+            return None
+        if _LATER_PROMPT.fullmatch(record.id) or _SAMPLE.match(record.id):
+            return None
+        content = replace(record.content, tokens=request.all_token_ids[:tokens])
+        digest, prefixes = tickets.describe(content, tokens, divisible=self._divisible)
+        order = replace(self._send(record, tokens, digest), claim_timeout=timeout)
+        context.before.append(order)
+        self._replies[order.name] = None
+        offer = tickets.Offer(order.ticket, prefixes)
+        return {"do_remote_prefill": False, "do_remote_decode": True} | self._params(record, offer)
+
+    def _tokens_of_reply(self, request: Any) -> int:
+        if self._divisible:  # a step that is in flight may be computing drafts
+            done = request.num_computed_tokens - request.num_in_flight_tokens
+            return int(min(done, request.num_tokens - 1))
+        # A state or a window is of use only if it has seen exactly the tokens that were kept.
+        exact = self._context.config.speculative_config is None
+        computed = int(request.num_computed_tokens)
+        return computed if exact and computed <= request.num_tokens else 0
+
+    def _send(self, record: Record, tokens: int, digest: str) -> Send:
+        context, ranks = self._context, self._context.ranks
+        ticket = ticket_for(record.id, ranks.introduction.sources, tokens, digest, ranks.weights)
+        held = context.manager.get_blocks(record.id)
+        name = context.pins.add(block for table in held.blocks for block in table)
+        return Send(name, ticket, layout.tables_of(context.caches, held.get_block_ids()))
+
+    def _params(self, record: Record, offer: tickets.Offer) -> dict[str, Any]:
+        engine = self._context.config.kv_transfer_config.engine_id
+        return offer.to_params(record.id, engine, self._context.manager.get_block_ids(record.id))

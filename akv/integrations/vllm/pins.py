@@ -1,0 +1,27 @@
+"""Keeping blocks from reuse while a send or a publish reads them."""
+
+import secrets
+from collections.abc import Iterable
+from typing import Any
+
+
+class Pins:
+    """A pin outlasts its request, and holds if the request is preempted or its window moves on."""
+
+    def __init__(self, pool: Any) -> None:
+        self._pool = pool
+        self._blocks: dict[str, list[Any]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._blocks)
+
+    def add(self, blocks: Iterable[Any]) -> str:
+        """Pin blocks, and return a name for the order that reads them."""
+        name, real = secrets.token_hex(16), [block for block in blocks if not block.is_null]
+        self._pool.touch(real)
+        self._blocks[name] = real
+        return name
+
+    def release(self, name: str) -> None:
+        """Call this only when every rank has released the order. The tail is evicted first."""
+        self._pool.free_blocks(reversed(self._blocks.pop(name, [])))

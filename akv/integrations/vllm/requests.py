@@ -1,0 +1,62 @@
+"""The connector's record of one of vLLM's requests."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from akv.integrations.common import Content
+
+
+@dataclass
+class Load:
+    """A request gets at most one.
+
+    Attributes:
+        tokens: How many leading tokens the request has if all of the load arrives.
+        from_peer: It is a receive, and not a fetch from a store.
+        required: If it fails, vLLM follows its `kv_load_failure_policy`. Otherwise it computes.
+    """
+
+    tokens: int
+    from_peer: bool
+    required: bool = False
+    over: bool = False
+
+
+@dataclass
+class Record:
+    """It lasts from the request's arrival to its finish.
+
+    Attributes:
+        request: vLLM's own record.
+        content: What names its pages, or `None` if nothing can, so that they never move.
+        cache_salt: The salt that its client gave.
+        epoch: The epoch of the weights in which vLLM last asked to admit it.
+        have: The tokens that vLLM's prefix cache had for it then.
+    """
+
+    request: Any
+    content: Content | None
+    cache_salt: str | None
+    epoch: int | None = None
+    have: int = 0
+    load: Load | None = None
+
+    @property
+    def id(self) -> str:
+        return str(self.request.request_id)
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """Its `kv_transfer_params`, which come from a client and may be anything."""
+        params = self.request.kv_transfer_params
+        return params if isinstance(params, dict) else {}
+
+    def salt_with(self, extra: str) -> bool:
+        """Add to the salt of its hashes in vLLM's prefix cache. Return whether they changed."""
+        request, salt = self.request, self.cache_salt
+        if (salt := f"{extra} {salt!r}" if extra else salt) == request.cache_salt:
+            return False
+        request.cache_salt = salt
+        request.block_hashes.clear()
+        request.update_block_hashes()
+        return True
