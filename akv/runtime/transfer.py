@@ -25,7 +25,7 @@ class Result:
         aux: For a receive, the sender's auxiliary payload as plain data, or `None`.
         receivers: For a send, how many receivers got all that they asked for.
         tokens: How many leading tokens are now in the pages, or after a publish in a store. Only
-            for a fetch or a publish can that be fewer than the ticket's.
+            for a fetch, a publish or a receive of a prefix can that be fewer than the ticket's.
         shortfall: Why a publish was dropped or a fetch was cut short, such as "store_failed". It is
             `None` for one that did all that it could: an entry that no store has is only a miss.
     """

@@ -20,6 +20,7 @@ class Report:
         error: Why the order failed, or `None`.
         tokens: How many leading tokens a receive or a fetch has put in the pages.
         aux: The payload that a receive has brought.
+        bytes: How many bytes of cache a successful order has moved.
     """
 
     name: str
@@ -27,6 +28,7 @@ class Report:
     error: akv.AkvError | None = None
     tokens: int = 0
     aux: Any = None
+    bytes: int = 0
 
 
 class Aggregator:
@@ -51,5 +53,6 @@ class Aggregator:
                 del self._heard[report.name]
                 error = next((each.error for each in heard if each.error), None)
                 tokens = min(each.tokens for each in heard)
-                merged.append(Report(report.name, True, error, tokens, report.aux))
+                size = sum(each.bytes for each in heard)
+                merged.append(Report(report.name, True, error, tokens, report.aux, size))
         return merged

@@ -179,4 +179,4 @@ def _report(name: str, started: _Started, *, released: bool) -> Report:
         result = started.transfer.result()
     except akv.AkvError as error:
         return Report(name, released, started.error or error)
-    return Report(name, released, None, result.tokens, result.aux)
+    return Report(name, released, None, result.tokens, result.aux, result.bytes)
