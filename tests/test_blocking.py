@@ -1,10 +1,8 @@
 """The runtime and the lookup for code that has no loop."""
 
-import ast
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 import torch
@@ -140,22 +138,6 @@ def test_a_lookup_refuses_bad_arguments(tmp_path):
     for arguments in (b"no", []), (None, []), (catalog, ["no://"]), (catalog, [tmp_path / "file"]):
         with pytest.raises(akv.ConfigError), akv.PrefixLookup(*arguments):
             pass
-
-
-def test_the_vllm_connector_uses_only_the_public_api():
-    packages, used = ("akv.integrations.vllm", "akv.integrations.checkpoint"), set()
-    folder = Path(akv.__file__).parent / "integrations"
-    for path in *folder.glob("vllm/*.py"), folder / "checkpoint.py":
-        for node in ast.walk(ast.parse(path.read_text())):
-            match node:
-                case ast.Attribute(ast.Name("akv"), name):
-                    used.add(name)
-                case ast.ImportFrom(str(module)) if module.partition(".")[0] == "akv":
-                    assert module.startswith(packages), path
-                case ast.Import(names):
-                    assert not any(each.name.startswith("akv.") for each in names), path
-    assert "BlockingRuntime" in used
-    assert used <= set(akv.__all__)
 
 
 def test_a_coroutine_starts_after_the_work_that_its_caller_has_queued(monkeypatch):

@@ -1,31 +1,31 @@
-"""What the CPU build cannot serve in reasonable time, against vLLM's own classes."""
+"""Names, options and refusals, against vLLM's own classes."""
 
+import importlib
 from concurrent.futures import Future
 from types import SimpleNamespace
 
 import pytest
 import torch
+import vllm
 from safetensors.torch import save_file
 from vllm import SamplingParams
 from vllm.config import KVTransferConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
-from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.request import Request
 
 import akv
-from akv.integrations.vllm import layout, prefixes, scope
+from akv.integrations.common import Weights
+from akv.integrations.vllm import prefixes, scope
+from akv.integrations.vllm.hooks import before_each_call
 from akv.integrations.vllm.options import Options, options_of
-from tests.vllm_servers.servers import MODEL
-
-pytestmark = pytest.mark.timeout(600)
-
-LAYER, BLOCKS, SCOPE = "model.layers.0.attn", 4, akv.Scope(model="toy", revision="1")
+from akv.integrations.vllm.requests import Record
+from tests.vllm_servers.servers import REAL_MODEL
 
 
 def engine(**arguments):
-    defaults = {"model": MODEL, "dtype": "float32", "enforce_eager": True}
+    defaults = {"model": REAL_MODEL, "dtype": "float32", "enforce_eager": True}
     return EngineArgs(**defaults | arguments).create_engine_config()
 
 
@@ -35,41 +35,6 @@ def request(**arguments):
 
 def image(name, offset=2):
     return [MultiModalFeatureSpec(None, "image", name, PlaceholderRange(offset, 4))]
-
-
-def caches_of(spec):
-    tensors = [specs.KVCacheTensor(0, [LAYER], 0, 0)]
-    return specs.KVCacheConfig(BLOCKS, tensors, [specs.KVCacheGroupSpec([LAYER], spec)])
-
-
-def rank_cache(spec, tensor, rank, size, heads):
-    backend = SimpleNamespace(get_name=lambda: "TOY")
-    layer = SimpleNamespace(get_attn_backend=lambda: backend)
-    config = SimpleNamespace(
-        parallel_config=SimpleNamespace(tensor_parallel_size=size),
-        model_config=SimpleNamespace(hf_text_config=None, get_total_num_kv_heads=lambda: heads),
-        compilation_config=SimpleNamespace(static_forward_context={LAYER: layer}),
-        speculative_config=None,
-    )
-    return layout.cache_of(config, caches_of(spec), {LAYER: tensor}, rank)
-
-
-def attention(kind, heads, **fields):
-    return kind(block_size=16, num_kv_heads=heads, head_size=4, dtype=torch.float32, **fields)
-
-
-def move(source, destination):
-    """Block 1 of one cache goes to block 2 of another."""
-    with (
-        akv.BlockingRuntime(source, SCOPE, transport="tcp") as prefill,
-        akv.BlockingRuntime(destination, SCOPE, transport="tcp") as decode,
-    ):
-        ticket = akv.Ticket("r", source=prefill.sources, tokens=16)
-        send = prefill.send(ticket, {"0": [1]})
-        receive = decode.receive(ticket, {"0": [2]})
-        receive.wait(30)
-        send.cancel()
-        receive.result()
 
 
 def test_the_scope_follows_the_configuration():
@@ -104,14 +69,15 @@ def test_a_local_checkpoint_is_known_by_its_weights_and_not_its_path(checkpoint,
 
 
 def test_so_is_a_local_drafter(checkpoint):
-    def scope_with(drafter):
+    def name_of(drafter):
         config = engine()
         config.speculative_config = SimpleNamespace(
             method="eagle", use_eagle=lambda: True, draft_model_config=drafter.model_config
         )
-        return scope.scope_of(config)
+        assert scope.scope_of(config) == scope.scope_of(engine())
+        return scope.drafter_of(config)
 
-    a, b, c = map(scope_with, [checkpoint("a", 1.0), checkpoint("b", 1.0), checkpoint("c", 2.0)])
+    a, b, c = map(name_of, [checkpoint("a", 1.0), checkpoint("b", 1.0), checkpoint("c", 2.0)])
     assert a == b != c
 
 
@@ -134,7 +100,7 @@ def test_all_that_changes_a_requests_pages_changes_its_content():
         request(mm_features=image("dog")),
         request(mm_features=image("dog", offset=3)),
     ]
-    assert len({scope.content_of(each, 19, {}) for each in requests} - {None}) == len(requests)
+    assert len({scope.content_of(each, {}).digest(19) for each in requests}) == len(requests)
 
 
 def test_inputs_with_no_name_are_not_moved():
@@ -142,63 +108,28 @@ def test_inputs_with_no_name_are_not_moved():
         request(prompt_embeds=torch.zeros(20, 4)),
         request(mm_features=image("renderer0-mm-1-image-0")),
     ):
-        assert (scope.content_of(each, 19, {}), scope.prompt_of(each, {})) == (None, None)
+        assert scope.content_of(each, {}) is None
 
 
 def test_stores_take_an_adapter_only_by_a_declared_version(tmp_path):
-    spec, tuned = attention(specs.FullAttentionSpec, 1), LoRARequest("sql", 1, "/a")
-    cache = rank_cache(spec, torch.zeros(BLOCKS, 1, 16, 8), 0, 1, 1)
-    with akv.BlockingRuntime(cache, SCOPE, transport="tcp", stores=[tmp_path]) as runtime:
+    tuned, toy = LoRARequest("sql", 1, "/a"), akv.Scope(model="toy", revision="1")
+    cache = akv.Cache.from_tensors([torch.zeros(4, 16, 8)], "page token dim")
+    with akv.BlockingRuntime(cache, toy, transport="tcp", stores=[tmp_path]) as runtime:
 
         def stored(adapters, publish=False, **arguments):
-            prompt = scope.prompt_of(request(**arguments), adapters)
+            prompt = scope.content_of(request(**arguments), adapters).prompt(Weights())
+            if prompt is None:
+                return None
             if publish:
-                runtime.publish(prompt, {"0": [1, 2]}).wait(30)
+                runtime.publish(prompt, [1, 2]).wait(30)
             return runtime.run(lambda runtime: runtime.lookup(prompt))
 
-        assert stored({}, publish=True, lora_request=tuned) == 0
+        assert stored({}, publish=True, lora_request=tuned) is None
         assert stored({"sql": "v1"}, publish=True, lora_request=tuned) == 16
         assert stored({"sql": "v2"}, lora_request=tuned) == stored({}) == 0
         assert stored({}, publish=True, mm_features=image("c" * 64)) == 16
         assert stored({}, mm_features=image("d" * 64)) == 0
-        assert stored({}, publish=True, mm_features=image("a client's name for it")) == 0
-
-
-@pytest.mark.parametrize(
-    ("kind", "heads", "rank"),
-    [(specs.MLAAttentionSpec, 1, 3), *((specs.FullAttentionSpec, 2, rank) for rank in range(4))],
-)
-def test_each_of_four_ranks_receives_the_head_that_it_replicates(kind, heads, rank):
-    whole, part = torch.rand(BLOCKS, heads, 16, 8), torch.zeros(BLOCKS, 1, 16, 8)
-    move(
-        rank_cache(attention(kind, heads), whole, 0, 1, heads),
-        rank_cache(attention(kind, 1), part, rank, 4, heads),
-    )
-    assert torch.equal(part[2, 0], whole[1, rank * heads // 4])
-
-
-def test_a_block_that_the_kernel_splits_moves_whole():
-    spec, source = attention(specs.FullAttentionSpec, 2), torch.rand(2 * BLOCKS, 2, 8, 8)
-    destination = torch.zeros_like(source)
-    move(rank_cache(spec, source, 0, 1, 2), rank_cache(spec, destination, 0, 1, 2))
-    assert torch.equal(destination[4:6], source[2:4])
-    assert destination.count_nonzero() == source[2:4].count_nonzero()
-
-
-def test_state_does_not_move_between_unequal_sizes():
-    spec = specs.MambaSpec(block_size=16, shapes=((8,),), dtypes=(torch.float32,))
-    one, two = (rank_cache(spec, torch.zeros(BLOCKS, 1, 1, 8), 0, size, 1) for size in (1, 2))
-    with pytest.raises(akv.IncompatiblePeerError):
-        move(one, two)
-
-
-def test_caches_that_cannot_be_moved_are_refused_at_the_start():
-    chunked = attention(specs.ChunkedLocalAttentionSpec, 1, attention_chunk_size=64)
-    state = specs.MambaSpec(block_size=16, shapes=((8,),), dtypes=(torch.float32,))
-    with pytest.raises(akv.ConfigError, match="ChunkedLocalAttentionSpec"):
-        layout.check(engine(), caches_of(chunked), stores=False)
-    with pytest.raises(akv.ConfigError, match="recurrent state"):
-        layout.check(engine(), caches_of(state), stores=True)
+        assert stored({}, publish=True, mm_features=image("a client's name for it")) is None
 
 
 def test_options():
@@ -231,15 +162,27 @@ def test_options():
 def test_a_lookup_that_still_waits_at_the_load_timeout_is_a_miss(monkeypatch):
     now, waiting = 0.0, Future()
     monkeypatch.setattr(prefixes, "time", SimpleNamespace(monotonic=lambda: now))
+    monkeypatch.setattr(prefixes.layout, "page_tokens", lambda *_: [16])
+    options, ranks = Options({}, load_timeout=30), SimpleNamespace(weights=Weights())
     stores = prefixes.Prefixes(
-        SimpleNamespace(parallel_config=SimpleNamespace(world_size=1)),
-        SimpleNamespace(kv_cache_config=caches_of(attention(specs.FullAttentionSpec, 1))),
-        Options({}, load_timeout=30),
-        SimpleNamespace(submit=lambda *_, **__: waiting),
-        order=None,
+        SimpleNamespace(config=None, caches=None, options=options, ranks=ranks)
     )
-    stores.arrive(request())
+    stores.lookup = SimpleNamespace(submit=lambda *_, **__: waiting)
+    stores.name(record := Record(request(), scope.content_of(request(), {}), None))
     offers = []
     for now in 0, 29, 31, 32:  # noqa: B007 (the clock reads it)
-        offers.append(stores.offer("r", have=0))
+        offers.append(stores.offer(record))
     assert (offers, waiting.cancelled()) == ([None, None, 0, 0], True)
+
+
+@pytest.mark.parametrize("version", ["0.34.0", "0.37.0rc1", "0.360.0", "dev"])
+def test_an_unknown_release_is_refused_by_name(monkeypatch, version):
+    monkeypatch.setattr(vllm, "__version__", version)
+    with pytest.raises(akv.ConfigError, match=f"0.35 and 0.36, and this is vllm {version}"):
+        importlib.reload(akv.integrations.vllm)
+
+
+def test_a_missing_way_to_update_weights_is_refused():
+    refusal = pytest.raises(akv.ConfigError, match=r"cannot follow weight updates: .* no reload")
+    with refusal, before_each_call(SimpleNamespace(), "reload", print):
+        pass

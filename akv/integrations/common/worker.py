@@ -84,10 +84,6 @@ class Worker:
         error = akv.ClosedError("the runtime is stopped")
         self._refused += [Report(o.name, True, error) for o in batch if isinstance(o, _Start)]
 
-    def cancel_all(self) -> None:
-        """End every order that is open, as before a change of weights."""
-        self.submit(map(orders.Cancel, self._started))
-
     def poll(self) -> list[Report]:
         """Return what has failed or been released since the last call. It only reads memory.
 
