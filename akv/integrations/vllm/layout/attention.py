@@ -44,10 +44,8 @@ def ring_of(layer: Layer) -> akv.Buffers:
 
 def _by_token(layer: Layer) -> akv.Buffers:
     spec, shards = layer.spec, {"head": heads.shard_of(layer, layer.spec.num_kv_heads)}
-    if spec.state_content_bytes is not None:  # scales or packed numbers, in the backend's own way
-        tag = _packing(layer)
-    else:
-        tag = _quantization(layer)
+    # A row of another size than usual has scales or packed numbers, in the backend's own order.
+    tag = _quantization(layer) if spec.state_content_bytes is None else _packing(layer)
     axes = "page subpage head token content"
     return layer.describe(layer.pages, axes, tag=tag, **_with_token_shard(layer, shards))
 

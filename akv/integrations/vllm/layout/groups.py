@@ -35,9 +35,6 @@ def check(config: Any, caches: Any, *, stores: bool) -> None:
     )
     if config.parallel_config.decode_context_parallel_size > 1:
         conflicts.append("decode context parallelism")
-    if not config.model_config.disable_cascade_attn:
-        # It takes a block's reference count for the number of requests that share it.
-        conflicts.append("cascade attention")
     if conflicts:
         raise akv.ConfigError(f"akv's stores do not work with {conflicts[0]}: remove `stores`")
 
