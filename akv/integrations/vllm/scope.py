@@ -40,7 +40,7 @@ def scope_of(config: Any) -> akv.Scope:
 def drafter_of(config: Any) -> str:
     """Return a short digest of the drafter that has a cache of its own, or "" if there is none."""
     speculation = config.speculative_config
-    if speculation is None or not (speculation.use_eagle() or speculation.uses_draft_model()):
+    if speculation is None or speculation.draft_model_config is None:
         return ""
     model = speculation.draft_model_config
     meaning = [speculation.method, _checkpoint(model), str(model.dtype), model.quantization]
