@@ -9,7 +9,7 @@ from itertools import accumulate
 
 from akv.prefix.tier import Tier
 
-_BOUNDS = 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, math.inf
+BOUNDS = 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, math.inf
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,11 +116,11 @@ class Tally:
         self.leased_bytes = 0
         self.closed = False
         self._seconds = defaultdict[tuple[str, str], float](float)
-        self._counts = defaultdict[tuple[str, str], list[int]](lambda: [0] * len(_BOUNDS))
+        self._counts = defaultdict[tuple[str, str], list[int]](lambda: [0] * len(BOUNDS))
 
     def time(self, kind: str, phase: str, seconds: float) -> None:
         self._seconds[kind, phase] += seconds
-        self._counts[kind, phase][bisect_left(_BOUNDS, seconds)] += 1
+        self._counts[kind, phase][bisect_left(BOUNDS, seconds)] += 1
 
     def statistics(self, tiers: Sequence[Tier]) -> Statistics:
         """Return the counts, with nothing of peers or of open transfers."""
@@ -144,7 +144,7 @@ class Tally:
             phases.setdefault(kind, {})[phase] = Timing(
                 count=sum(counts),
                 seconds=self._seconds[kind, phase],
-                buckets=dict(zip(_BOUNDS, accumulate(counts), strict=True)),
+                buckets=dict(zip(BOUNDS, accumulate(counts), strict=True)),
             )
         return phases
 

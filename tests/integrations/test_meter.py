@@ -18,8 +18,7 @@ from akv.integrations.common import meter
 from akv.integrations.common.exporter import Exporter
 from akv.integrations.common.meter import Changes, Meter
 from akv.integrations.prometheus import RuntimeCollector
-from akv.runtime.statistics import _BOUNDS as BOUNDS
-from akv.runtime.statistics import Tally
+from akv.runtime.statistics import BOUNDS, Tally
 from tests.prefix.prompts import OURS, PROMPT
 from tests.support.caches import SCOPE, Kv
 from tests.support.workers import fails, until

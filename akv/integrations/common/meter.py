@@ -15,6 +15,7 @@ from akv.integrations.metrics import METRICS, Labels, Source, read, statistics_o
 from akv.runtime.statistics import Timing
 
 Series = tuple[str, ...]  # a metric's name, and then its labels
+CurrentSource = Callable[[], Source | None]
 
 _INTERVAL = 1.0  # seconds between readings while no transfer ends
 _SHORTEST_INTERVAL = 0.1
@@ -67,7 +68,7 @@ class Meter:
         rank: The label that sets this process's gauges apart from those of the engine's others.
     """
 
-    def __init__(self, source: Callable[[], Source | None], rank: str) -> None:
+    def __init__(self, source: CurrentSource, rank: str) -> None:
         self._current, self._rank = source, rank
         self._thread = ThreadPoolExecutor(1, "akv-meter")
         self._reading: Future[Changes] | None = None

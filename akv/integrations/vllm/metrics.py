@@ -5,7 +5,7 @@ to one of its API servers. There they are recorded at once, and logged every few
 """
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -17,10 +17,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
 )
 from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiKVConnectorStats
 
-from akv.errors import DeclinedError, TicketExpiredError, TransferCancelledError
 from akv.integrations.common.exporter import Exporter
-from akv.integrations.common.meter import Changes, Meter, Series
-from akv.integrations.metrics import Source
+from akv.integrations.common.meter import Changes, CurrentSource, Meter, Series
 
 _MIB = 2**20  # which vLLM's log calls MB
 
@@ -89,7 +87,7 @@ class StatsRelay:
     so, and the scheduler answers each of those with another step.
     """
 
-    def __init__(self, config: Any, role: Any, source: Callable[[], Source | None]) -> None:
+    def __init__(self, config: Any, role: Any, source: CurrentSource) -> None:
         parallel = config.parallel_config
         first = parallel.data_parallel_index * parallel.world_size
         rank = first + parallel.rank % parallel.world_size
@@ -147,8 +145,8 @@ def _transfers(counts: Counter[Any], durations: Mapping[Series, list[float]]) ->
     def ended(*outcome: str) -> int:
         return sum(counts["transfers", kind, *outcome] for kind in kinds)
 
-    succeeded, expired = ended("ok"), counts["transfers", "send", TicketExpiredError.__name__]
-    withdrawn = ended(DeclinedError.__name__) + ended(TransferCancelledError.__name__)
+    succeeded, expired = ended("ok"), counts["transfers", "send", "TicketExpiredError"]
+    withdrawn = ended("DeclinedError") + ended("TransferCancelledError")
     figures: dict[str, float] = {"Num successful transfers": succeeded}
     for phase, name in ("wait", "wait"), ("move", "xfer"):
         if seconds := [s for k in kinds for s in durations.get(("phase_seconds", k, phase), ())]:
