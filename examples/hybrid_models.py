@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import akv
-from akv.integrations.transformers import PagedKV
+from akv.integrations.transformers import PagedKV, cache_argument
 
 PROMPT, STEPS = 150, 12
 SMALL = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 6}
@@ -31,8 +31,9 @@ CONFIGS = {
 
 @torch.inference_mode()
 def without_handoff(model, ids):
-    past = model(torch.tensor([ids[:PROMPT]]), use_cache=True).cache
-    steps = [model(torch.tensor([[token]]), cache=past, use_cache=True) for token in ids[PROMPT:]]
+    name = cache_argument(model)
+    past = {name: model(torch.tensor([ids[:PROMPT]]), use_cache=True)[name]}
+    steps = [model(torch.tensor([[token]]), use_cache=True, **past) for token in ids[PROMPT:]]
     return torch.cat([step.logits[0] for step in steps])
 
 

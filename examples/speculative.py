@@ -17,7 +17,7 @@ import torch
 import transformers
 
 import akv
-from akv.integrations.transformers import PagedKV
+from akv.integrations.transformers import PagedKV, cache_argument
 
 TARGET, DRAFTER = "openai-community/gpt2", "distilbert/distilgpt2"
 SCOPE = akv.Scope(model=TARGET, revision="main", speculation={"drafter": DRAFTER})
@@ -81,9 +81,11 @@ def alone(models, ids):
     caches = [transformers.DynamicCache() for _ in models]
 
     def run(ids, history, drafter):
-        cache = caches[drafter]
+        model, cache = models[drafter], caches[drafter]
         cache.crop(history - cache.get_seq_length())
-        return models[drafter](torch.tensor([ids]), cache=cache, use_cache=True).logits[0]
+        return model(torch.tensor([ids]), use_cache=True, **{cache_argument(model): cache}).logits[
+            0
+        ]
 
     run(ids, 0, drafter=True)
     token, history, rounds = int(run(ids, 0, drafter=False)[-1].argmax()), len(ids), []

@@ -7,11 +7,23 @@ import torch
 import transformers
 
 import akv
-from akv.integrations.transformers import PagedKV
+from akv.integrations.transformers import PagedKV, cache_argument
 
 TINY = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
 TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2}
 MAMBA = {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8}
+# The indexers choose far fewer tokens than the prompt has, so a wrong key changes the logits.
+INDEXER = {"index_n_heads": 8, "index_head_dim": 8, "index_topk": 4, "q_lora_rank": 16}
+SPARSE = INDEXER | {"num_key_value_heads": 4, "first_k_dense_replace": 2, "kv_lora_rank": 16}
+SPARSE |= {"qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 8}
+COMPRESSED = INDEXER | {"num_key_value_heads": 1, "head_dim": 16, "sliding_window": 8}
+COMPRESSED |= {"n_routed_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 16}
+COMPRESSED |= {"o_groups": 2, "o_lora_rank": 8, "hc_sinkhorn_iters": 2, "hc_mult": 2}
+RATES = {"compressed_sparse_attention": 2, "heavily_compressed_attention": 8}
+COMPRESSED |= {"compress_rates": RATES, "layer_types": list(RATES)}
+POOLED = {"indexer_n_heads": 8, "indexer_head_dim": 8, "indexer_budget": 8, "head_dim": 8}
+POOLED |= {"full_attention_interval": 2, "hc_lowrank": 8, "linear_num_value_heads": 2}
+POOLED |= {"linear_num_key_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
 MODELS = {  # the model type, its options and its groups
     "full": ("llama", {}, ["full"]),
     "window": ("mistral", {"sliding_window": 8}, ["window 8"]),
@@ -19,6 +31,16 @@ MODELS = {  # the model type, its options and its groups
     "convolution": ("lfm2", {"layer_types": ["conv", "full_attention"]}, ["full", "state"]),
     "both in a layer": ("falcon_h1", MAMBA, ["full", "state"]),
 }
+if HAS_COMPRESSED := hasattr(transformers.cache_utils, "DynamicCompressedLayer"):
+    MODELS |= {
+        "indexer": ("deepseek_v32", SPARSE, ["full"]),
+        "compressed": (
+            "deepseek_v4",
+            COMPRESSED,
+            ["compressed 2", "compressed 8", "window 8", "state"],
+        ),
+        "pooled indexer": ("qwen4_text", POOLED, ["full", "compressed 4", "state"]),
+    }
 IDS = torch.randint(64, (36,), generator=torch.Generator().manual_seed(0)).tolist()
 PROMPT = 29
 
@@ -66,11 +88,12 @@ async def test_a_streamed_request_continues_in_pages_of_another_size(kind):
         await asyncio.to_thread(here.run, IDS[:PROMPT], sent, on_layer=on_layer)
         stream.finish()
         await asyncio.gather(stream, receive)
-    assert fed == [0, 1]
+    counted = hasattr(transformers.cache_utils.LinearAttentionLayer(), "cumulative_length_linear")
+    assert fed == ([1, 0] if kind == "convolution" and not counted else [0, 1])
 
     with torch.inference_mode():
-        past = there.load(pages, PROMPT)
-        output = model(torch.tensor([IDS[PROMPT : PROMPT + 1]]), cache=past, use_cache=True)
+        past = {cache_argument(model): there.load(pages, PROMPT)}
+        output = model(torch.tensor([IDS[PROMPT : PROMPT + 1]]), use_cache=True, **past)
     assert_logits(output.logits[0], model, PROMPT, PROMPT + 1)
     logits = []
     for history in range(PROMPT, len(IDS)):
@@ -86,6 +109,16 @@ async def test_a_window_takes_chunks_and_rejected_drafts_in_fewer_pages_than_the
     for history in range(0, len(IDS), 4):
         pages = await pool.resize(pages, history + 7, history=history, wait=False)
         logits.append(kv.run([*IDS[history : history + 4], 1, 2, 3], pages, history=history)[:4])
+    assert_logits(torch.cat(logits), model, 0)
+
+
+@pytest.mark.skipif(not HAS_COMPRESSED, reason="transformers is older than 5.26")
+@pytest.mark.parametrize("kind", ["indexer", "compressed"])
+async def test_a_prompt_runs_in_chunks_that_end_within_compressed_rows(kind):
+    model = build(kind)
+    kv, pool = poisoned(model, 16, 4)
+    pages = await pool.allocate(len(IDS), history=0)
+    logits = [kv.run(IDS[n : n + 7], pages, history=n) for n in range(0, len(IDS), 7)]
     assert_logits(torch.cat(logits), model, 0)
 
 
@@ -120,11 +153,21 @@ def test_a_token_without_a_page_is_refused_before_anything_is_written(pages, mes
     assert not kv.memory["full"].any()
 
 
-def test_a_cache_layer_of_another_kind_is_refused_by_name():
-    options = {"num_key_value_heads": 4, "first_k_dense_replace": 2, "index_n_heads": 2}
-    config = transformers.AutoConfig.for_model("deepseek_v32", **TINY | options)
-    with pytest.raises(akv.LayoutError, match="cannot be paged: its cache has DynamicCompressed"):
+def test_a_cache_of_another_kind_is_refused_by_name():
+    options = {"num_local_experts": 2, "num_experts_per_tok": 1}
+    config = transformers.AutoConfig.for_model("minimax", **TINY | options)
+    with pytest.raises(akv.LayoutError, match="cannot be paged: its cache has MiniMaxCache"):
         PagedKV(transformers.AutoModelForCausalLM.from_config(config), 4)
+
+
+def test_a_cache_layer_of_another_kind_is_refused_by_name(monkeypatch):
+    class KeepsMore(transformers.DynamicLayer):
+        pass
+
+    kinds = transformers.cache_utils.DYNAMIC_LAYER_TYPE_MAPPING
+    monkeypatch.setitem(kinds, "full_attention", KeepsMore)
+    with pytest.raises(akv.LayoutError, match="cannot be paged: its cache has KeepsMore"):
+        PagedKV(build("full"), 4)
 
 
 @pytest.mark.parametrize("kind", MODELS)

@@ -17,7 +17,7 @@ from transformers.utils import CONFIG_NAME, cached_file, extract_commit_hash
 import akv
 from akv.cli.children import serve
 from akv.integrations.common.checkpoint import digest_of
-from akv.integrations.transformers import PagedKV
+from akv.integrations.transformers import PagedKV, cache_argument
 
 _PAGE_TOKENS = 8
 _SPARE = 3  # times the pages that the prompt needs
@@ -152,7 +152,8 @@ class Worker:
 
     @torch.inference_mode()
     def _step(self, token: int, past: Any) -> int:
-        output = self._model(torch.tensor([[token]]), cache=past, use_cache=True)
+        cache = {cache_argument(self._model): past}
+        output = self._model(torch.tensor([[token]]), use_cache=True, **cache)
         return int(output.logits[0, -1].argmax())
 
     def _reply(self, ids: list[int]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ _ALIGNMENT = 16  # of a page, so that it can be viewed as any dtype
 
 
 class Place(NamedTuple):
-    """Where a part is kept: `tensor` is indexed by the group's page numbers, and then by token."""
+    """Where a part is kept: `tensor` is indexed by the group's page numbers, and then by row."""
 
     group: str
     tensor: torch.Tensor
@@ -45,28 +45,41 @@ class Memory:
             for name, parts in _grouped(drafter).items()
         }
         for name, parts in _grouped(model).items():
-            count, tokens = (states, 1) if parts[0].is_state else (pages, page_tokens)
-            width = max([tokens * _bytes(parts), *map(_bytes, guests.values())])
+            rows = -(-page_tokens // parts[0].tokens_per_row)
+            count, rows = (states, 1) if parts[0].is_state else (pages, rows)
+            width = max([rows * _bytes(parts), *map(_bytes, guests.values())])
             width += -width % _ALIGNMENT
             self.slabs[name] = torch.zeros((count, width), dtype=torch.uint8, device=device)
-            self._carve(name, parts, tokens, name)
+            self._carve(name, parts, rows, name)
             for guest, theirs in guests.items():
                 self._carve(guest, theirs, width // _bytes(theirs), name)
             guests = {}  # they draw on the first group alone
 
-    def _carve(self, name: str, parts: list[Part], tokens: int, owner: str) -> None:
+    def _carve(self, name: str, parts: list[Part], rows: int, owner: str) -> None:
         slab, offset, buffers = self.slabs[owner], 0, []
         for part in sorted(parts, key=lambda part: -part.dtype.itemsize):  # so all are aligned
+            role, inner = part.kind, ["head", "dim"]
+            if part.kind not in ("key", "value"):
+                role, inner = f"{role} {part.slot}", [f"dim{n}" for n in range(len(part.shape))]
             if part.is_state:
-                shape, size, role = part.shape, part.nbytes, f"{part.kind} {part.slot}"
-                axes = " ".join(["page", *(f"dim{axis}" for axis in range(len(shape)))])
+                shape, size, axes = part.shape, part.nbytes, ["page", *inner]
             else:
-                shape, size, role = (tokens, *part.shape), tokens * part.nbytes, part.kind
-                axes = "page token head dim"
+                shape, size, axes = (
+                    (rows, *part.shape),
+                    rows * part.nbytes,
+                    ["page", "token", *inner],
+                )
             tensor = slab[:, offset : offset + size].view(part.dtype).view(-1, *shape)
             offset += size
             self.places[part] = Place(name, tensor)
-            buffers.append(Buffers({part.layer: tensor}, axes, role=role))
+            buffers.append(
+                Buffers(
+                    {part.layer: tensor},
+                    " ".join(axes),
+                    role=role,
+                    tokens_per_row=part.tokens_per_row,
+                )
+            )
         self.groups[name] = Group(
             *buffers,
             window=parts[0].window,
@@ -76,10 +89,14 @@ class Memory:
 
 
 def _grouped(parts: Sequence[Part]) -> dict[str, list[Part]]:
-    """Full attention comes first, then windows, then state."""
+    """Full attention comes first, then compressed rows, then windows, then state."""
     groups: dict[str, list[Part]] = {}
-    for part in sorted(parts, key=lambda part: (part.is_state, part.window or 0)):
+    for part in sorted(
+        parts, key=lambda part: (part.is_state, part.window or 0, part.tokens_per_row)
+    ):
         name = "state" if part.is_state else f"window {part.window}" if part.window else "full"
+        if part.tokens_per_row > 1:
+            name = f"compressed {part.tokens_per_row}"
         groups.setdefault(name, []).append(part)
     return groups
 

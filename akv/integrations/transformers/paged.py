@@ -11,6 +11,7 @@ from akv.cache.layout import NO_PAGE
 from akv.errors import ConfigError, LayoutError, PageError
 from akv.integrations.transformers.memory import Memory
 from akv.integrations.transformers.parts import Part, Survey, states_of
+from akv.integrations.transformers.watched import Watched
 from akv.ticket import is_count
 
 Tables = Mapping[str, Sequence[int]]
@@ -19,14 +20,17 @@ Tables = Mapping[str, Sequence[int]]
 class PagedKV:
     """Pages shaped for `model`, and forward passes that read and write them.
 
-    The groups are "full", "window N" and "state", as far as the model has such layers. A drafter's
-    are "drafter", "drafter window N" and "drafter state". Those take their pages from the model's
-    first group, in the same memory, and fit as many tokens into a page as it has room for.
+    The groups are "full", "compressed N", "window N" and "state", as far as the model has such
+    layers. A sparse indexer's keys are in "full", or in "compressed N" if there is one for every N
+    tokens. A drafter's groups are "drafter", "drafter window N" and so on. Those take their pages
+    from the model's first group, in the same memory, and fit as many tokens into a page as it has
+    room for.
 
     Args:
         model: A causal language model on one device.
         pages: How many pages each group of attention has.
-        page_tokens: How many tokens one of them holds.
+        page_tokens: How many tokens one of them holds. "compressed N" rounds it up to a
+            multiple of N.
         states: How many pages the group of state has. A request takes one.
         drafter: A second model, for speculative decoding. Its layer numbers continue the first's.
 
@@ -35,8 +39,8 @@ class PagedKV:
         memory: The bytes behind each of the model's groups, a row for each page.
 
     Raises:
-        LayoutError: A model caches something other than full attention, sliding windows, and
-            convolution or recurrent state.
+        LayoutError: A model caches something other than full, windowed, sparse or compressed
+            attention, and convolution or recurrent state.
     """
 
     def __init__(
@@ -73,7 +77,7 @@ class PagedKV:
         """Run one request's next tokens, write their cache into `pages`, and return their logits.
 
         Attention can be taken back by running with a shorter `history`. State cannot: its page
-        holds that of the last run.
+        holds that of the last run. A model with compressed rows has state too.
 
         Args:
             ids: The tokens.
@@ -90,9 +94,9 @@ class PagedKV:
         if len(ids) == 0:
             raise ConfigError("there are no tokens to run")
         model = self._model(drafter)
-        past, stop = self._fill(_Watched(), model, pages, history), history + len(ids)
+        past, stop = Watched(self._layers(model, pages, history)), history + len(ids)
         slots = self._slots(model, pages, history, stop)
-        waiting = dict(model.layers)
+        waiting, unwritten = dict(model.layers), {p for p in model.parts if not p.is_state}
 
         def finish(number: int) -> None:
             layer = past.layers[number - model.first]
@@ -104,25 +108,32 @@ class PagedKV:
                 torch.cuda.current_stream(self.cache.device).synchronize()
             on_layer(number)
 
-        def write(index: int, new: dict[str, torch.Tensor]) -> None:
-            number = model.first + index
-            for part in waiting[number]:
-                if not part.is_state:
+        def is_final(number: int, running: int) -> bool:
+            if not unwritten.isdisjoint(parts := waiting[number]):
+                return False
+            if not any(part.kind in ("conv", "recurrent") for part in parts):
+                return True
+            # Models update these in place, unseen. They are final once a later layer is running.
+            # Where transformers does not count their tokens, they wait for the end of the run.
+            seen = getattr(past.layers[number - model.first], "cumulative_length_linear", None)
+            return number < running and bool(seen == stop)
+
+        def write(index: int, new: dict[tuple[str, int | str], torch.Tensor]) -> None:
+            running = model.first + index
+            for part in waiting[running]:
+                if (rows := new.get((part.kind, part.slot))) is not None:
                     group, tensor = self._places[part]
-                    page, offset, token = slots[group]
-                    tensor[page, offset] = new[part.kind][0].transpose(0, 1)[token]
-            # Models update state in place, unseen. It is final once a later layer is running.
-            for other, parts in list(waiting.items()):
-                if any(part.is_state for part in parts):
-                    seen = past.layers[other - model.first].cumulative_length_linear
-                    if other < number and seen == stop:
-                        finish(other)
-                elif other == number:
-                    finish(other)
+                    page, offset, row = slots[group]
+                    tensor[page, offset] = rows[row if part.kind == "compressed" else row - history]
+                    unwritten.discard(part)
+            for number in list(waiting):
+                if is_final(number, running):
+                    finish(number)
 
         past.watcher = write
         prompt = torch.as_tensor(ids, device=self.cache.device)[None]
-        logits: torch.Tensor = model.module(prompt, cache=past, use_cache=True, **options).logits
+        options[model.survey.argument] = past
+        logits: torch.Tensor = model.module(prompt, use_cache=True, **options).logits
         past.watcher = None  # or a cycle would keep its tensors until the next collection
         for number in list(waiting):
             finish(number)
@@ -132,50 +143,62 @@ class PagedKV:
     def load(self, pages: Tables, tokens: int, *, drafter: bool = False) -> DynamicCache:
         """Copy a request of `tokens` tokens out of `pages`, for transformers to continue.
 
+        The model takes the result as the argument that `cache_argument` names.
+
         Raises:
             PageError: A token has no page, and is not behind a window.
         """
-        return self._fill(DynamicCache(), self._model(drafter), pages, tokens)
+        past = DynamicCache()
+        past.layers = self._layers(self._model(drafter), pages, tokens)
+        return past
 
     def _model(self, drafter: bool) -> "_Model":
         if (model := self._drafter if drafter else self._target) is None:
             raise ConfigError("this PagedKV was given no drafter")
         return model
 
-    def _fill(self, past: Any, model: "_Model", pages: Tables, tokens: int) -> Any:
+    def _layers(self, model: "_Model", pages: Tables, tokens: int) -> list[Any]:
+        """Return transformers' own cache layers, with the first `tokens` tokens of `pages`."""
         if not is_count(tokens):
             raise PageError(f"a count of tokens must be an integer of at least 0, not {tokens!r}")
-        past.layers = model.survey.empty_layers()
+        layers = model.survey.empty_layers()
         if not tokens:
-            return past
+            return layers
         slots = self._slots(model, pages, 0, tokens)
         for number, parts in model.layers.items():
-            layer, attention = past.layers[number - model.first], []
+            layer, attention = layers[number - model.first], []
             for part in parts:
                 group, tensor = self._places[part]
                 page, offset, _ = slots[group]
-                if part.is_state:
+                if part.kind == "compressed":
+                    layer.compressed_states[part.slot] = tensor[page, offset][None]
+                elif part.kind == "tail":
+                    layer.compression_tails[part.slot] = tensor[page]
+                elif part.is_state:
                     getattr(layer, f"update_{part.kind}_state")(tensor[page], part.slot)
-                    layer.cumulative_length_linear.fill_(tokens)
                 else:
                     attention.append(tensor[page, offset].transpose(0, 1)[None])
             if attention:
                 layer.update(*attention)  # a window keeps only the tokens that it sees
                 if layer.is_sliding:
                     layer.cumulative_length = tokens
-        return past
+            if hasattr(layer, "cumulative_length_linear"):
+                layer.cumulative_length_linear.fill_(tokens)
+        return layers
 
     def _slots(
         self, model: "_Model", pages: Tables, start: int, stop: int
     ) -> dict[str, tuple[torch.Tensor, ...]]:
-        """For each group, the page and offset of the tokens that have one, and which those are."""
+        """For each group, the page and offset of the rows that have one, and their numbers."""
         slots: dict[str, tuple[torch.Tensor, ...]] = {}
         for name, part in {self._places[part].group: part for part in model.parts}.items():
             if not isinstance(pages, Mapping) or name not in pages:
                 raise PageError(f"pages must map the group {name!r} to its page table")
             group, table = self.cache.groups[name], torch.tensor([*pages[name], NO_PAGE])
-            size = group.page_tokens or 1
-            positions = torch.arange(1) if part.is_state else torch.arange(start, stop)
+            size, step = group.page_tokens or 1, part.tokens_per_row
+            positions = torch.arange(start - start % step, stop, step)  # of each row's first token
+            if part.is_state:
+                positions = torch.arange(1)
             page = table[(positions // size).clamp(max=len(table) - 1)]
             stale = (page == NO_PAGE) & (positions <= stop - (part.window or stop + 1))
             if (bad := ~stale & ((page < 0) | (page >= group.pages))).any():
@@ -183,8 +206,8 @@ class PagedKV:
                     f"token {int(positions[bad][0])} has no page in group {name!r}, which has "
                     f"pages 0 to {group.pages - 1}: its table gives {int(page[bad][0])}"
                 )
-            (kept,) = torch.where(~stale)
-            slots[name] = page[kept], positions[kept] % size, kept
+            kept = positions[~stale]
+            slots[name] = page[~stale], kept % size // step, kept // step
         return slots
 
 
@@ -197,15 +220,3 @@ class _Model:
         self.layers: dict[int, list[Part]] = {}
         for part in self.parts:
             self.layers.setdefault(part.layer, []).append(part)
-
-
-class _Watched(DynamicCache):  # type: ignore[misc]
-    """Shows new keys and values to a watcher, before a window can drop any."""
-
-    watcher: Callable[[int, dict[str, torch.Tensor]], None]
-
-    def update(
-        self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any
-    ) -> Any:
-        self.watcher(layer_idx, {"key": key_states, "value": value_states})
-        return super().update(key_states, value_states, layer_idx, *args, **kwargs)

@@ -1,44 +1,56 @@
 """What a transformers model caches, found by running it on one token."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from transformers import DynamicCache, PreTrainedModel, cache_utils
 
 from akv.errors import LayoutError
+from akv.integrations.transformers.watched import Watched, cache_argument
 
-# Matched exactly: a subclass keeps something more, which would be left behind.
+# Matched exactly: a subclass keeps something more, which would be left behind. Not every release
+# of transformers has them all.
 _KINDS = {
-    cache_utils.DynamicLayer,
-    cache_utils.DynamicSlidingWindowLayer,
-    cache_utils.LinearAttentionLayer,
-    cache_utils.LinearAttentionAndFullAttentionLayer,
-    cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
-    cache_utils.DummyLayer,
+    getattr(cache_utils, name, None)
+    for name in (
+        "DynamicLayer",
+        "DynamicSlidingWindowLayer",
+        "DynamicCompressedLayer",
+        "DynamicSlidingWindowCompressedLayer",
+        "LinearAttentionLayer",
+        "LinearAttentionAndFullAttentionLayer",
+        "LinearAttentionAndSlidingWindowAttentionLayer",
+        "DummyLayer",
+    )
 }
+# Where a layer keeps each kind of state.
+_STATES = {"conv": "conv_states", "recurrent": "recurrent_states", "tail": "compression_tails"}
 
 
 class Part(NamedTuple):
     """One tensor of one cache layer.
 
     Attributes:
-        kind: "key" or "value", which are kept for each token, or "conv" or "recurrent" state.
-        slot: Which of the layer's states of that kind it is.
-        shape: That of one token, or of one request's state.
+        kind: "key" or "value", which have a row for each token. "compressed", such as a sparse
+            indexer's keys, where a row may stand for several. Or state: "conv", "recurrent", or
+            the "tail" of tokens from which the next compressed row will be made.
+        slot: Which of the layer's tensors of that kind it is.
+        shape: That of one row, or of one request's state.
     """
 
     layer: int
     kind: str
-    slot: int
+    slot: int | str
     shape: tuple[int, ...]
     dtype: torch.dtype
     window: int | None = None
+    tokens_per_row: int = 1
 
     @property
     def is_state(self) -> bool:
-        return self.kind not in ("key", "value")
+        return self.kind in _STATES
 
     @property
     def nbytes(self) -> int:
@@ -52,21 +64,30 @@ class Survey:
         LayoutError: The model caches nothing, or something that cannot be paged.
     """
 
+    @torch.inference_mode()
     def __init__(self, model: PreTrainedModel) -> None:
-        with torch.inference_mode():
-            probe = torch.zeros((1, 1), dtype=torch.long, device=model.device)
-            past: Any = getattr(model(probe, use_cache=True), "cache", None)
+        probe = torch.zeros((1, 1), dtype=torch.long, device=model.device)
+        self.argument = cache_argument(model)
+        past: Any = getattr(model(probe, use_cache=True), self.argument, None)
         if past is None:
             raise LayoutError(f"{type(model).__name__} cannot be paged: it returns no cache")
         found = {type(past)} - {DynamicCache} or {type(layer) for layer in past.layers}
         if unknown := sorted(kind.__name__ for kind in found - _KINDS):
             raise LayoutError(
                 f"{type(model).__name__} cannot be paged: its cache has {', '.join(unknown)}, and "
-                "only a DynamicCache of full attention, sliding windows and state is supported"
+                "only a DynamicCache of full attention, sliding windows, state and (from "
+                "transformers 5.26 on) sparse or compressed attention is supported"
             )
         self._layers = list(past.layers)
         self.layers = len(self._layers)
-        self.parts = [part for entry in enumerate(self._layers) for part in _parts(*entry)]
+        watched = Watched(self.empty_layers())
+        if any(hasattr(layer, "compressed_states") for layer in self._layers):
+            model(probe, use_cache=True, **{self.argument: watched})  # only an update shows sizes
+        self.parts = [
+            part
+            for number, layer in enumerate(self._layers)
+            for part in _parts(number, layer, watched.tokens_per_row)
+        ]
         if not self.parts:
             raise LayoutError(f"{type(model).__name__} cannot be paged: its cache stays empty")
 
@@ -80,11 +101,13 @@ class Survey:
         ]
 
 
-def states_of(layer: Any, kind: str) -> dict[int, Any]:
-    return getattr(layer, f"{kind}_states", {})
+def states_of(layer: Any, kind: str) -> dict[int | str, Any]:
+    return getattr(layer, _STATES[kind], {})
 
 
-def _parts(number: int, layer: Any) -> Iterator[Part]:
+def _parts(
+    number: int, layer: Any, tokens_per_row: Mapping[tuple[int, str], int]
+) -> Iterator[Part]:
     if getattr(layer, "keys", None) is not None:
         window = getattr(layer, "sliding_window", None)
         for kind, tensor in ("key", layer.keys), ("value", layer.values):
@@ -94,7 +117,10 @@ def _parts(number: int, layer: Any) -> Iterator[Part]:
                     f"{tuple(tensor.shape)}, not (1, heads, 1, dim)"
                 )
             yield Part(number, kind, 0, tuple(tensor.shape[1::2]), tensor.dtype, window)
-    for kind in "conv", "recurrent":
+    for name, rows in getattr(layer, "compressed_states", {}).items():
+        size = tokens_per_row[number, name]
+        yield Part(number, "compressed", name, tuple(rows.shape[2:]), rows.dtype, None, size)
+    for kind in _STATES:
         for slot, state in states_of(layer, kind).items():
             if state is not None:
                 yield Part(number, kind, slot, tuple(state.shape[1:]), state.dtype)
