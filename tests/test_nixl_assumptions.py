@@ -4,10 +4,12 @@ The writer's memory holds ones and the receiver's zeros, so counting ones counts
 """
 
 from contextlib import ExitStack
+from importlib.metadata import version
 
 import pytest
 
 import akv
+from akv_nixl.library import bindings
 from tests.support.bare_nixl import (
     DEFAULTS,
     DONE,
@@ -29,6 +31,8 @@ from tests.support.caches import SCOPE, Kv
 from tests.support.ports import reset_on_close
 
 DISCONNECTED = "nixlRemoteDisconnectError"
+# NIXL 1.4 forgets a peer at its first disconnection, so later calls do not find it.
+STILL_DISCONNECTED = "nixlNotFoundError" if version("nixl").startswith("1.4.") else DISCONNECTED
 
 any_writer = pytest.mark.parametrize("config", [TCP, DEFAULTS], ids=["tcp", "default writer"])
 
@@ -168,20 +172,27 @@ def test_a_used_connection_stays_dead_when_a_new_agent_takes_its_port(host, conf
     if use == "half a write":
         stall(writer, receiver, remote)
 
+    def write_anew(size):
+        try:
+            return write(writer, writer.prepare(remote, size), receiver)
+        except bindings().nixlNotFoundError as error:
+            return type(error).__name__
+
     reset_on_close({receiver.port})
     receiver.destroy()
     receiver.fill(0)
     receiver.open(receiver.port)
-    for handle in early:
-        assert write(writer, handle, receiver) == DISCONNECTED
+    assert write(writer, early[0], receiver) == DISCONNECTED
+    for handle in early[1:]:
+        assert write(writer, handle, receiver) == STILL_DISCONNECTED
     for _ in range(3):
         linger(writer, receiver)
         for size in [64, SIZE] * 10:
-            assert write(writer, writer.prepare(remote, size), receiver) == DISCONNECTED
+            assert write_anew(size) == STILL_DISCONNECTED
     assert receiver.count(0) == SIZE
 
     assert write(writer, writer.prepare(connect(writer, receiver), 64), receiver) == DONE
-    assert write(writer, writer.prepare(remote), receiver) == DISCONNECTED
+    assert write_anew(SIZE) == STILL_DISCONNECTED
     assert receiver.count(1) == 64
 
 
@@ -239,13 +250,13 @@ def test_a_failed_write_never_turns_into_done(host, end):
 
     getattr(receiver, end)()
     successor = host(Host, TCP)
-    assert {finish(writer, handle) for handle in handles} == {DISCONNECTED}
+    assert {finish(writer, handle) for handle in handles} == {DISCONNECTED, STILL_DISCONNECTED}
     other = connect(writer, successor)
     for _ in range(100):  # writes that succeed reuse whatever the failed ones gave back
         handle = writer.prepare(other, 64)
         assert write(writer, handle, successor) == DONE
         writer.release(handle)
-        assert {writer.check(handle) for handle in handles} == {DISCONNECTED}
+        assert {writer.check(handle) for handle in handles} == {DISCONNECTED, STILL_DISCONNECTED}
 
 
 @pytest.mark.parametrize("used", [False, True], ids=["at first contact", "later"])
