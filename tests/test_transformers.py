@@ -122,6 +122,20 @@ async def test_a_prompt_runs_in_chunks_that_end_within_compressed_rows(kind):
     assert_logits(torch.cat(logits), model, 0)
 
 
+@pytest.mark.skipif(not HAS_COMPRESSED, reason="transformers is older than 5.26")
+async def test_latent_attention_may_have_no_rope_as_in_glm5_next():
+    text = TINY | SPARSE | {"qk_rope_head_dim": 0, "index_kpool": 4, "index_topk": 8}
+    text |= {"layer_types": ["indexed_attention"] * 2, "pad_token_id": 0, "hc_sinkhorn_iters": 2}
+    vision = {"depth": 1, "hidden_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    vision |= {"intermediate_size": 16, "projection_intermediate_size": 16, "patch_size": 2}
+    config = transformers.Glm5NextConfig(text_config=text, vision_config=vision)
+    torch.manual_seed(0)
+    model = transformers.Glm5NextForConditionalGeneration(config).eval()
+    kv, pool = poisoned(model, 16, 4)
+    kv.run(IDS[:PROMPT], pages := await pool.allocate(len(IDS), history=0))
+    assert_logits(kv.run(IDS[PROMPT:], pages, history=PROMPT), model, PROMPT)
+
+
 @pytest.mark.parametrize("kind", ["full", "window", "both in a layer"])
 async def test_a_drafter_lives_in_its_targets_memory(kind):
     target, drafter = build("full", num_hidden_layers=4), build(kind)

@@ -178,6 +178,8 @@ class PagedKV:
                     getattr(layer, f"update_{part.kind}_state")(tensor[page], part.slot)
                 else:
                     attention.append(tensor[page, offset].transpose(0, 1)[None])
+            if len(attention) == 1:
+                attention.append(attention[0][..., :0])  # values of no width
             if attention:
                 layer.update(*attention)  # a window keeps only the tokens that it sees
                 if layer.is_sliding:

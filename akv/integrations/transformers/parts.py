@@ -116,7 +116,8 @@ def _parts(
                     f"layer {number} cannot be paged: after one token its {kind}s have shape "
                     f"{tuple(tensor.shape)}, not (1, heads, 1, dim)"
                 )
-            yield Part(number, kind, 0, tuple(tensor.shape[1::2]), tensor.dtype, window)
+            if kind == "key" or tensor.numel():  # latent attention without RoPE has empty values
+                yield Part(number, kind, 0, tuple(tensor.shape[1::2]), tensor.dtype, window)
     for name, rows in getattr(layer, "compressed_states", {}).items():
         size = tokens_per_row[number, name]
         yield Part(number, "compressed", name, tuple(rows.shape[2:]), rows.dtype, None, size)
