@@ -26,7 +26,7 @@ from tests.support.models import Family, Part, Topology, attention, draw_have, d
 pytestmark = pytest.mark.host_only  # it moves bytes with `memmove`
 
 SLOT = np.zeros(1 << 16, np.uint8)
-CONTEXTS = 1, 1, 1, 2, 2, 3, 4
+CONTEXTS = 1, 1, 1, 2, 2, 3
 
 
 def write(sources, destinations):

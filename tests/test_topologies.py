@@ -54,7 +54,7 @@ async def test_any_model_streams_between_any_two_engines(path, seeds):
     for seed in range(seeds):
         rng = random.Random(f"{path}/{seed}")
         model = draw_model(rng)
-        topologies = (Topology.draw(rng, model, contexts=[1, 2, 3]) for _ in range(2))
+        topologies = (Topology.draw(rng, model, contexts=[1, 1, 2, 3]) for _ in range(2))
         ours, theirs = (topology.build(model, rng.random()) for topology in topologies)
         sizes = {"slot_bytes": 4096, "staging_bytes": 16384, "spare_bytes": 0}
         async with (

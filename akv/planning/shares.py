@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Collection, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from akv.cache.layout import Buffer, Layout, Span, TokenShard
@@ -95,15 +96,21 @@ def _flaw(together: bool, buffer: Buffer, parts: dict[_Part, list[int]]) -> str 
         return "none of the sources has it"
     if not together and max(map(len, parts.values())) > 1:
         return "several sources have it, and they are not the Ranks of one engine"
+    return _misfit(tuple(parts), buffer.cell_bytes // buffer.itemsize, buffer.shard)
+
+
+@lru_cache(maxsize=128)  # layers are usually cut alike
+def _misfit(parts: tuple[_Part, ...], elements: int, wanted: TokenShard) -> str | None:
+    """Say why the parts do not make up each of the `wanted` cells, of so many elements, once."""
     for one, other in itertools.combinations(parts, 2):
         meet = all(a[0] < b[1] and b[0] < a[1] for a, b in zip(one.box, other.box, strict=True))
         if meet and common_cells(one.shard, other.shard).fraction:
             return "two sources have shards of it that overlap and are not equal"
     covered = sum(
-        math.prod(stop - start for start, stop in box) * common_cells(shard, buffer.shard).fraction
+        math.prod(stop - start for start, stop in box) * common_cells(shard, wanted).fraction
         for box, shard in parts
     )
-    if (share := covered * buffer.itemsize / (buffer.cell_bytes * buffer.shard.fraction)) < 1:
+    if (share := covered / (elements * wanted.fraction)) < 1:
         return f"the sources have only {float(share):.0%} of it"
     return None
 

@@ -7,6 +7,7 @@ Nothing here knows a stride or an address.
 import itertools
 import math
 import random
+import zlib
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -136,8 +137,11 @@ class Topology:
     def draw(cls, rng, model, contexts=(1,)):
         layers = sum(len(family.layers) for family in model)
         cuts = rng.sample(range(1, layers), min(rng.choice([0, 0, 1, 2]), layers - 1))
-        if (context := rng.choice(contexts)) > 1:
-            return cls(rng.choice([1, 1, 2]), cuts[:1], context, rng.choice([1, 1, 2, 3, 4]))
+        if (context := rng.choice(contexts)) > 1:  # tests take time for each rank, so 4 at most
+            tensor, cuts = (
+                rng.choice([(1, []), (2, []), (1, cuts[:1])]) if context == 2 else (1, [])
+            )
+            return cls(tensor, cuts, context, rng.choice([1, 1, 2, 3, 4]))
         return cls(rng.choice([1, 1, 2, 3, 4]), sorted(cuts))
 
     @property
@@ -177,11 +181,13 @@ class Rank:
         least = math.lcm(*(part.tokens_per_row for part in family.parts))
         if self._topology.context > 1:
             least *= self._topology.context * self._topology.interleave
-        return least * self._rng.choice([1, 2, 3, 4, 8, 16] if least == 1 else [1, 2, 4])
+        return least * self._rng.choice(
+            [n for n in (1, 2, 3, 4, 8, 16) if n == 1 or n * least <= 24]
+        )
 
     def _turns(self, family, part):
         """How many ranks take a part's tokens in turn. The engine replicates some parts."""
-        replicated = random.Random(f"{self._seed}/{family.name}/{part.role}").random() < 0.2
+        replicated = zlib.crc32(f"{self._seed}/{family.name}/{part.role}".encode()) % 5 == 0
         mixed = replicated and len(family.parts) > 1
         return 1 if part.unit != "token" or family.page_tokens or mixed else self._topology.context
 

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Iterator
 
-from akv.cache.pages import label
 from akv.errors import TicketMismatchError
 from akv.planning.leg import DESTINATION, Piece
 from akv.planning.shares import deal
@@ -34,13 +33,14 @@ def share_out(receive: Receive, feeds: list[Feed], profile: Profile) -> Failure 
     dealt = deals[routes]
     for claim, shares in zip(receive.claims, dealt.shares, strict=False):
         claim.shares = shares
-    if dealt.unserved and receive.intent is Intent.TAKE:
-        asked = (
-            profile.layout.groups[n] for n in dealt.unserved if receive.have[n] < receive.tokens
-        )
-        remedy = "to do without it, say that the receiver has all its tokens (have=)"
-        return incompatible([f"the sender lacks the buffers{label(g)}: {remedy}" for g in asked])
-    return incompatible(dealt.obstacles)
+    wanting = dealt.unserved if receive.intent is Intent.TAKE else ()
+    lacking = [
+        f"the sender lacks the buffers of group {profile.layout.groups[group].name!r}: "
+        "to do without them, give have= all the tokens for that group"
+        for group in wanting
+        if receive.have[group] < receive.tokens
+    ]
+    return incompatible(dealt.obstacles + lacking)
 
 
 def pieces_of(claim: Claim, layers: list[int], before: list[int], ready: list[int]) -> list[Piece]:
