@@ -1,5 +1,6 @@
 """What every engine's adapter needs, in no engine's words. See docs/engines.md."""
 
+from akv.integrations.common.addresses import host_of, on_loopback
 from akv.integrations.common.checkpoint import checkpoint_of
 from akv.integrations.common.naming import (
     Content,
@@ -27,8 +28,10 @@ from akv.integrations.common.parameters import digest_of_parameters
 from akv.integrations.common.reports import Aggregator, Report
 from akv.integrations.common.versions import check_version
 from akv.integrations.common.worker import Worker
+from akv.protocol.messages import MAX_AUX_BYTES
 
 __all__ = [
+    "MAX_AUX_BYTES",
     "Aggregator",
     "Cancel",
     "Content",
@@ -52,5 +55,7 @@ __all__ = [
     "digest_of_parameters",
     "fits_prompt",
     "fits_weights",
+    "host_of",
+    "on_loopback",
     "ticket_for",
 ]

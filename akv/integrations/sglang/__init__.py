@@ -21,8 +21,9 @@ def register() -> None:
         HookRegistry.register(target, _install_if_chosen, HookType.BEFORE)
 
 
-def _install_if_chosen(server_args: Any, role: str | None = None, **_: Any) -> None:
-    if server_args.disaggregation_transfer_backend == BACKEND:
+def _install_if_chosen(server_args: Any, *_: Any, role: str | None = None, **__: Any) -> None:
+    """This runs in any release of SGLang, and must not break one that has not chosen akv."""
+    if getattr(server_args, "disaggregation_transfer_backend", None) == BACKEND:
         from akv.integrations.sglang.plugin import install
 
         install(server_args, in_scheduler=role == "scheduler")

@@ -24,6 +24,11 @@ _ROUTE = "/akv"
 _ASK_EVERY = 1.0
 _MOST_ADDRESSES = 4096  # a client chooses them
 _MOST_BYTES = 1 << 20
+_MEANINGS = {
+    404: "it does not use akv",
+    409: "it belongs to another prefill server",
+    503: "it is starting, or has released its memory",
+}
 
 Sources = tuple[str, ...]
 
@@ -68,7 +73,7 @@ class Server(CommonKVBootstrapServer):
 
     async def _answer(self, _: web.Request) -> web.Response:
         if self._prefill is None or not all(self._prefill.replicas):
-            return web.Response(status=503, text="it is starting, or has released its memory")
+            return web.Response(status=503)
         return web.Response(body=msgspec.json.encode(self._prefill))
 
     async def _register(self, request: web.Request) -> web.Response:
@@ -77,7 +82,7 @@ class Server(CommonKVBootstrapServer):
         except msgspec.DecodeError as error:
             return web.Response(status=400, text=str(error))
         if given.prefill.http_port != self._http_port:
-            return web.Response(status=409, text="it belongs to another prefill server")
+            return web.Response(status=409)
         prefill = self._prefill or given.prefill
         if not 0 <= given.dp_rank < prefill.dp_size == given.prefill.dp_size:
             return web.Response(status=400, text="the data-parallel rank is out of range")
@@ -107,8 +112,10 @@ def call(method: str, url: str, body: object = None, timeout: float = HTTP_TIMEO
             allow_redirects=False,
         ) as response:
             answer: bytes = next(response.iter_content(_MOST_BYTES), b"")
-    if response.status_code != 200:
-        raise RefusedError(f"{url} answered {response.status_code}: {answer[:300]!r}")
+    if (status := response.status_code) != 200:
+        # A client chooses the host and reads the error, so that has none of the answer's text.
+        meaning = _MEANINGS.get(status) if url.endswith(_ROUTE) else None
+        raise RefusedError(f"{url} answered {status}" + (f": {meaning}" if meaning else ""))
     return answer
 
 

@@ -13,7 +13,7 @@ from sglang.srt.environ import envs
 from sglang.srt.utils.network import NetworkAddress
 
 import akv
-from akv.integrations.common import Decline, Receive, Report
+from akv.integrations.common import Decline, Receive, Report, on_loopback
 from akv.integrations.sglang import bootstrap, network
 from akv.integrations.sglang.bootstrap import Answer, Directory, Prefill, Sources
 from akv.integrations.sglang.manager import Manager, Transfer
@@ -71,7 +71,7 @@ class Receiver(Transfer, BaseKVReceiver):
         self._arrived_at = time.monotonic()
         self._replica: tuple[int, int] | None = None  # prefill's data-parallel rank and size
         self._sources: Sources = ()
-        self._claimed: akv.Ticket | None = None
+        self._made: akv.Ticket | None = None  # its ticket
         self._row = 0
         self._received = self._closed = False
 
@@ -92,7 +92,7 @@ class Receiver(Transfer, BaseKVReceiver):
         layout, self._row = self.kv_mgr.layout, aux_index
         counts = {"tokens": self._tokens, "have": decode_prefix_len or 0}
         try:
-            self._claimed = ticket = self._ticket(self._sources)
+            self._made = ticket = self._ticket(self._sources)
             tables = layout.tables(kv_indices, state_indices, **counts)
             have = layout.have(state_indices, **counts)
         except akv.AkvError as error:
@@ -145,45 +145,47 @@ class Receiver(Transfer, BaseKVReceiver):
         self.fail(ABORT_REASON_REQUEST)
         if sources := self._sources or self._last_known_sources():
             with suppress(akv.AkvError):  # they may be malformed, which is then why it has failed
-                self._submit(Decline(self._claimed or self._ticket(sources)))
+                self._submit(Decline(self._made or self._ticket(sources)))
 
     def _watch_prefill(self) -> None:
-        answer = self.kv_mgr.prefill_info_table.watch(self.bootstrap_addr)
-        silence = time.monotonic() - max(answer.asked_at, self._arrived_at)
-        if answer.error is not None and silence > self.kv_mgr.settings.peer_timeout:
+        manager, now = self.kv_mgr, time.monotonic()
+        answer = manager.prefill_info_table.watch(self.bootstrap_addr)
+        silence = now - max(answer.asked_at, self._arrived_at)
+        trusted = answer.asked_at > self._arrived_at - bootstrap.TRUSTED_SECONDS
+        if answer.error is not None and silence > manager.settings.peer_timeout:
             self.fail(self._silence(answer))
         elif self.recompute and self.recompute.done() and (error := self.recompute.exception()):
             self.fail(f"prefill did not compute the retracted request again: {error}")
-        elif answer.prefill and answer.asked_at > self._arrived_at - bootstrap.TRUSTED_SECONDS:
-            self._take_sources(answer.prefill)
+        elif not self._sources and now > self._arrived_at + manager.waiting_timeout:
+            self.fail(f"no data-parallel rank of {self.bootstrap_addr} has this room")
+        elif trusted and answer.prefill and self._replica:
+            self._take_sources(answer.prefill, *self._replica)
 
-    def _take_sources(self, prefill: Prefill) -> None:
-        if self._replica is None:
-            if time.monotonic() > self._arrived_at + self.kv_mgr.waiting_timeout:
-                self.fail(f"no data-parallel rank of {self.bootstrap_addr} has this room")
-            return
-        rank, size = self._replica
+    def _take_sources(self, prefill: Prefill, rank: int, size: int) -> None:
+        server = f"the prefill server at {self.bootstrap_addr}"
         if not 0 <= rank < size:
-            self.fail(
-                f"the prefill server at {self.bootstrap_addr} has no data-parallel rank {rank}"
-            )
+            self.fail(f"{server} has no data-parallel rank {rank}")
         elif size != prefill.dp_size or self._sources not in ((), prefill.replicas[rank]):
-            self.fail(f"the prefill server at {self.bootstrap_addr} has restarted")
-        elif not self._sources:
-            if prefill.namespace != network.namespace() and (
-                prefill.on_loopback or network.on_loopback(self.kv_mgr.sources)
-            ):
-                self.fail(
-                    f"the prefill server at {self.bootstrap_addr} is on another host or in another "
-                    f"container, and akv is on loopback: on both servers, {network.BETWEEN_HOSTS}"
-                )
+            self.fail(f"{server} has restarted")
+        elif self._sources:
+            return
+        elif prefill.namespace != network.namespace() and (
+            prefill.on_loopback or on_loopback(self.kv_mgr.sources[0])
+        ):
+            self.fail(
+                f"{server} is on another host or in another container, and akv is on loopback: "
+                f"on both servers, {network.BETWEEN_HOSTS}"
+            )
+        else:
             self._sources = prefill.replicas[rank]
 
     def _last_known_sources(self) -> Sources:
         prefill = self.kv_mgr.prefill_info_table.get(self.bootstrap_addr)
         if prefill is None or self._replica is None or not 0 <= self._replica[0] < prefill.dp_size:
             return ()
-        return prefill.replicas[self._replica[0]]
+        # From another host, a source on loopback would mean some other process on this one.
+        reachable = not prefill.on_loopback or prefill.namespace == network.namespace()
+        return prefill.replicas[self._replica[0]] if reachable else ()
 
     def _silence(self, answer: Answer) -> str:
         return f"no prefill server with akv answers at {self.bootstrap_addr}: {answer.error}"

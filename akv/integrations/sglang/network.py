@@ -1,8 +1,6 @@
 """Where a rank listens: where its options say, or else where SGLang's own back ends would."""
 
-import ipaddress
 import os
-from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
@@ -11,8 +9,7 @@ from sglang.srt.runtime_context import get_parallel, get_serving
 from sglang.srt.utils.network import get_local_ip_auto
 
 import akv
-from akv.integrations.common import Options
-from akv.ticket import Endpoint
+from akv.integrations.common import Options, host_of, on_loopback
 
 _WILDCARDS = "0.0.0.0", "::"
 BETWEEN_HOSTS = (
@@ -34,18 +31,14 @@ def load_options() -> Options:
     if "listen" not in runtime:
         allowed = "key" in runtime or runtime.get("insecure")
         runtime["listen"] = f"tcp://{_own_host() if allowed else '127.0.0.1'}:0"
-    host = Endpoint.parse(runtime["listen"]).bare_host
+    host, local = host_of(runtime["listen"]), on_loopback(runtime["listen"])
     if host in _WILDCARDS and "advertise" not in runtime:
         runtime["advertise"] = _own_host()
-    if _is_loopback(host) and get_parallel().nnodes > 1:
+    if local and get_parallel().nnodes > 1:
         raise akv.ConfigError(f"akv is on loopback, and --nnodes needs more: {BETWEEN_HOSTS}")
-    if not _is_loopback(host) and "peers" not in runtime:
+    if not local and "peers" not in runtime:
         raise akv.ConfigError(f"akv is to listen on {host}, and has no peers: {BETWEEN_HOSTS}")
     return msgspec.structs.replace(options, runtime=runtime)
-
-
-def on_loopback(sources: Sequence[str]) -> bool:
-    return _is_loopback(Endpoint.parse(sources[0]).bare_host)
 
 
 @cache
@@ -61,10 +54,3 @@ def _own_host() -> str:
     if named or host in _WILDCARDS or get_parallel().nnodes > 1:
         host = get_local_ip_auto()
     return host
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -17,11 +17,12 @@ from sglang.srt.runtime_context import get_disagg, get_parallel, get_serving
 from sglang.srt.utils.network import NetworkAddress
 
 import akv
-from akv.integrations.common import Cancel, Feed, Finish, Open, Report
+from akv.integrations.common import Cancel, Feed, Finish, Open, Report, on_loopback
 from akv.integrations.sglang import bootstrap, network
 from akv.integrations.sglang.manager import Manager, Transfer
 
 _REGISTER_WITHIN = 120.0  # another process starts the bootstrap server, at about the same time
+_LAST_MESSAGE_WITHIN = 1.0
 
 
 class PrefillManager(Manager):
@@ -79,7 +80,7 @@ class PrefillManager(Manager):
             return
         ranks = range(get_parallel().num_dp_ranks)
         replicas = [sources if rank == self.dp_rank else () for rank in ranks]
-        place = network.namespace(), network.on_loopback(self.sources)
+        place = network.namespace(), on_loopback(self.sources[0])
         prefill = bootstrap.Prefill(replicas, self._follows_room, self._http_port, *place)
         deadline = time.monotonic() + _REGISTER_WITHIN
         while True:
@@ -174,7 +175,7 @@ class Sender(Transfer, BaseKVSender):
     def wait_for_success(self) -> None:
         """Give decode's last message, which the first stage has had, a moment to get here too."""
         if self._name is not None and self._finished:
-            self.kv_mgr.worker.wait(self._name, self.kv_mgr.settings.fence_timeout)
+            self.kv_mgr.worker.wait(self._name, _LAST_MESSAGE_WITHIN)
 
     def abort(self) -> None:
         if not self.released:
@@ -191,7 +192,7 @@ class Sender(Transfer, BaseKVSender):
 
     def hear(self, report: Report) -> None:
         super().hear(report)
-        self._bytes = getattr(report, "bytes", 0)
+        self._bytes = report.bytes
 
     def _next_order(self, name: str, states: Any) -> Feed | Finish:
         manager = self.kv_mgr

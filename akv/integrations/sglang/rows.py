@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 import akv
-from akv.protocol.messages import MAX_AUX_BYTES
+from akv.integrations.common import MAX_AUX_BYTES
 
 # A server with no drafter has a placeholder for these, and the other side may have a drafter.
 _DRAFTERS = "output_hidden_states"

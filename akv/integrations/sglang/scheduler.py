@@ -77,10 +77,9 @@ class SchedulerHooks:
         original(scheduler)
 
     def _release_request(self, original: _Original, retirer: Any, req: Any, **options: Any) -> None:
-        """Every request gives up its pages here, and some get here with their senders still open.
+        """Every request gives up its pages here, so none does before its sender's release.
 
-        That happens to one that is dropped from a full queue, and on later pipeline stages, which
-        go by the first stage's poll.
+        A later pipeline stage gets here as soon as the first stage's send has succeeded.
         """
         sender = req.disagg_kv_sender
         if isinstance(sender, prefill.Sender) and not sender.released:

@@ -1,0 +1,182 @@
+"""What the plug-in itself keeps track of: rooms, sources, metadata, sleep and its runtime."""
+
+import os
+import signal
+import time
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+
+from tests.sglang_servers.by_hand import Request, stalled
+from tests.sglang_servers.probe import Rank
+from tests.sglang_servers.servers import Server, running, serving
+from tests.support.inference import new_prompt, same, until
+
+
+@pytest.fixture(scope="module")
+def shared(logs, model):
+    with serving(logs, model, "--enable-metrics", gated=True) as pair:
+        yield pair
+
+
+@pytest.fixture
+def pair(shared):
+    yield shared
+    until(shared.is_empty)
+
+
+class InRoom(Request):
+    def __init__(self, room, prefill, prompt, **options):
+        super().__init__(prefill, prompt, **options)
+        self._body["bootstrap_room"] = room
+
+
+def count_lookups(rank):
+    from akv.integrations.sglang import bootstrap
+
+    rank.lookups, call = [], bootstrap.call
+    bootstrap.call = lambda *arguments: rank.lookups.append(arguments) or call(*arguments)
+
+
+def lookups(rank):
+    return len(rank.lookups)
+
+
+def sources(rank):
+    return rank.runtime.sources
+
+
+def is_closed(rank):
+    return rank.runtime.closed_clean
+
+
+def move_to_another_host():
+    from akv.integrations.sglang import network
+
+    network.namespace = lambda: "another host's"
+
+
+def break_the_core(rank):
+    def step(*_):
+        raise RuntimeError("a fault that the test has planted")
+
+    from akv.runtime.driver import Driver
+
+    Driver._perform = step
+
+
+def test_prefill_computes_nothing_until_decode_has_pages_for_it(pair, single):
+    prefill, decode, _ = pair
+    steps = partial(prefill.ask, getattr, "steps")
+    before, sent = steps(), Request(prefill, new_prompt(40)).send(prefill)
+    until(lambda: prefill.ask(Rank.statistics)[0].open_transfers)
+    time.sleep(1)
+    assert steps() == before
+    assert sent.send(decode).answer(decode) == same(single.complete(sent.prompt))
+
+
+def test_a_room_is_used_again_after_a_success_and_after_a_failure(pair, single):
+    prefill, decode, _ = pair
+    for prompt in new_prompt(40), new_prompt(90):
+        sent = InRoom(7, prefill, prompt).send(prefill, decode)
+        assert sent.answer(decode) == same(single.complete(prompt))
+        aborted = InRoom(7, prefill, prompt).send(prefill)
+        until(lambda: prefill.ask(Rank.statistics)[0].open_transfers)
+        aborted.abort(prefill)
+        assert aborted.failure(prefill)
+        assert "TicketExpiredError" in aborted.send(decode).failure(decode)
+
+
+@pytest.mark.parametrize("difference", [{"input_ids": [9] * 40}, {"cache_salt": "another tenant"}])
+def test_a_room_gives_nothing_to_another_request(pair, difference):
+    prefill, decode, _ = pair
+    ours = InRoom(8, prefill, new_prompt(40)).send(prefill)
+    theirs = InRoom(8, prefill, ours.prompt, **difference)
+    assert "TicketMismatchError" in theirs.send(decode).failure(decode)
+    assert "TicketMismatchError" in ours.failure(prefill)
+
+
+def test_room_zero_fails_and_does_not_hang(pair):
+    sent = InRoom(0, pair.prefill, new_prompt(20)).send(pair.prefill, pair.decode)
+    assert "bootstrap_room of 0" in sent.failure(pair.prefill)
+    assert "bootstrap_room of 0" in sent.failure(pair.decode)
+
+
+def test_an_idle_decode_asks_the_bootstrap_server_nothing(pair):
+    pair.decode.ask(count_lookups)
+    until(lambda: pair.complete(new_prompt(20)) and pair.decode.ask(lookups)[0])
+    before = pair.decode.ask(lookups)
+    time.sleep(3)
+    assert pair.decode.ask(lookups) == before
+
+
+def test_akvs_metrics_are_among_sglangs(pair):
+    def exported(server, name):
+        lines = server.http.get("/metrics", follow_redirects=True).text.splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(f"sglang:{name}"))
+
+    pair.complete(new_prompt(70))
+    received = pair.decode.moved_bytes("receive")
+    until(lambda: exported(pair.decode, "akv_moved_bytes_total") == received)
+    megabytes = pair.prefill.moved_bytes("send") / 2**20
+    assert exported(pair.prefill, "kv_transfer_total_mb_sum") == pytest.approx(megabytes)
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_releasing_the_cache_ends_every_registration_until_it_is_resumed(pair, single, role):
+    server, prompt = getattr(pair, role), new_prompt(70)
+    pair.complete(new_prompt(20))
+    before = server.ask(sources)
+    server.post("/release_memory_occupation", tags=["kv_cache"])
+    assert server.ask(is_closed) == [True]
+    server.post("/resume_memory_occupation", tags=["kv_cache"])
+    assert pair.router.complete(prompt) == same(single.complete(prompt))
+    assert server.ask(sources) != before
+
+
+def test_the_cache_is_not_released_during_a_write(pair, single):
+    sent = stalled(pair.prefill, pair.decode)
+    for server in pair.prefill, pair.decode:
+        server.http.post("/release_memory_occupation", json={"tags": ["kv_cache"]})
+        assert server.ask(is_closed) == [False]
+    pair.prefill.ask(Rank.open_gate)
+    assert sent.answer(pair.decode) == same(single.complete(sent.prompt))
+
+
+def test_unlike_metadata_buffers_fail_with_the_flag_to_change(pair, tmp_path, model):
+    flag = "--disaggregation-max-top-logprobs-num"
+    with running(Server(tmp_path / "decode.log", model, "decode", flag, "64")) as [decode]:
+        assert flag in Request(pair.prefill, [9] * 20).send(pair.prefill, decode).failure(decode)
+        until(decode.is_empty)
+
+
+def test_a_decode_on_another_host_says_what_to_set(pair, tmp_path, model):
+    log = tmp_path / "decode.log"
+    with running(Server(log, model, "decode", prepare=move_to_another_host)) as [decode]:
+        error = Request(pair.prefill, [9] * 20).send(decode).failure(decode)
+    assert "AKV_KEY" in error
+    assert "AKV_PEERS" in error
+
+
+def test_a_server_whose_runtime_has_failed_stops(pair, tmp_path, model):
+    with running(Server(tmp_path / "decode.log", model, "decode")) as [decode]:
+        decode.ask(break_the_core)
+        Request(pair.prefill, [9] * 20).send(decode)
+        until(lambda: not decode.alive)
+    assert "a fault that the test has planted" in decode.log.read_text()
+
+
+def test_a_server_that_shuts_down_closes_its_runtime(tmp_path, model):
+    with running(Server(tmp_path / "prefill.log", model, "prefill")) as [prefill]:
+        prefill.post("/flush_cache")  # SGLang handles the signal only after its first request
+        os.kill(prefill.pid, signal.SIGTERM)
+        until(lambda: not prefill.alive)
+    assert "runtime_closed" in prefill.log.read_text()
+
+
+def test_a_wrong_bootstrap_port_fails_with_none_of_what_answers_there(pair):
+    sent = Request(SimpleNamespace(bootstrap_port=pair.prefill.port), [9] * 20).send(pair.decode)
+    error = sent.failure(pair.decode)
+    assert "answered 404: it does not use akv" in error
+    assert pair.prefill.http.get("/akv").json()["detail"] not in error

@@ -1,0 +1,102 @@
+"""Weights that are updated in memory, as a trainer does it, have no checkpoint to be known by."""
+
+import base64
+import pickle  # noqa: TID251  (it is how SGLang takes tensors)
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.sglang_servers.by_hand import Request
+from tests.sglang_servers.servers import Server, running
+from tests.support.inference import new_prompt, same, until
+
+KEYS = "model.layers.0.self_attn.k_proj.weight"
+
+
+@pytest.fixture(scope="module")
+def servers(logs, model):
+    with running(
+        Server(logs / "prefill.log", model, "prefill"),
+        Server(logs / "decode.log", model, "decode"),
+        Server(logs / "split.log", model, "decode", tp=2),
+        Server(logs / "single.log", model),
+    ) as servers:
+        yield servers
+        until(lambda: all(server.is_empty() for server in servers))
+
+
+@pytest.fixture(scope="module")
+def keys(model):
+    return load_file(model / "model.safetensors")[KEYS]
+
+
+def update(tensor, *servers, end=True, **options):
+    payload = base64.b64encode(pickle.dumps([(KEYS, tensor)])).decode()
+    for server in servers:
+        until(server.is_empty)
+        server.post("/begin_weight_update")
+        payloads = [payload] * server.ranks
+        server.post("/update_weights_from_tensor", serialized_named_tensors=payloads, **options)
+        if end:
+            server.post("/end_weight_update")
+
+
+def failure(prefill, decode):
+    sent = Request(prefill, new_prompt(40)).send(prefill, decode)
+    assert sent.failure(prefill)
+    return sent.failure(decode)
+
+
+def check_answer(prefill, decode, single):
+    sent = Request(prefill, new_prompt(40)).send(prefill, decode)
+    assert sent.answer(decode) == same(single.complete(sent.prompt))
+
+
+def test_servers_that_are_split_alike_pair_exactly_while_their_parameters_are_equal(servers, keys):
+    prefill, decode, _, single = servers
+    first, second = torch.randn_like(keys), torch.randn_like(keys)
+    update(first, prefill, single)
+    assert "TicketMismatchError" in failure(prefill, decode)
+    update(second, decode)  # each has now had one update
+    assert "TicketMismatchError" in failure(prefill, decode)
+    update(first, decode)
+    check_answer(prefill, decode, single)
+
+
+def test_a_version_lets_servers_that_are_split_differently_pair_until_the_next_update(
+    servers, keys
+):
+    prefill, _, split, single = servers
+    update(torch.randn_like(keys), prefill, split, single, weight_version="step 1")
+    check_answer(prefill, split, single)
+    later = torch.randn_like(keys)
+    update(later, prefill, single)  # SGLang still calls these "step 1"
+    assert "TicketMismatchError" in failure(prefill, split)
+    update(later, split)
+    for server in prefill, split:
+        server.post("/update_weight_version", new_version="step 2")
+    check_answer(prefill, split, single)
+
+
+def test_weights_that_return_to_the_checkpoints_are_known_by_it_again(servers, keys):
+    prefill, _, split, single = servers
+    update(torch.randn_like(keys), prefill)
+    update(keys, prefill, split, single)
+    check_answer(prefill, split, single)
+
+
+def test_nothing_is_received_in_the_middle_of_an_update(servers, keys):
+    prefill, decode, _, single = servers
+    update(keys, prefill, decode, single)
+    update(torch.randn_like(keys), decode, end=False)
+    assert "being updated" in failure(prefill, decode)
+    decode.post("/end_weight_update")
+
+
+def test_an_update_that_fails_and_changes_nothing_stops_no_request(servers, keys, tmp_path):
+    prefill, decode, _, single = servers
+    update(keys, prefill, decode, single)
+    response = prefill.http.post("/update_weights_from_disk", json={"model_path": str(tmp_path)})
+    assert not response.is_success
+    check_answer(prefill, decode, single)
