@@ -115,6 +115,18 @@ def test_a_stop_releases_everything_and_the_next_start_has_new_sources():
         assert worker.runtime.sources != ticket.source
 
 
+def test_a_publish_that_has_been_released_outlasts_a_stop(tmp_path):
+    prompt, source = akv.Prompt(range(16)), Kv()
+    source.fill([3, 4], 16)
+    with started(source, stores=[str(tmp_path)]) as worker:
+        worker.submit([common.Publish("p", prompt, [3, 4], have=0, tokens=16)])
+        while not worker.poll():
+            time.sleep(0)
+    with started(Kv(), stores=[str(tmp_path)]) as worker:
+        worker.submit([common.Fetch("f", prompt, [1, 2], have=0, tokens=16)])
+        assert released(worker, "f")["f"].tokens == 16
+
+
 def test_polling_raises_once_the_runtime_has_failed_and_reports_no_release():
     async def fault():
         raise RuntimeError("a planted fault")

@@ -62,10 +62,11 @@ class Worker:
         Raises:
             AkvError: Some memory is still in doubt, and must stay mapped until the process exits.
         """
-        runtime, self.runtime = self.runtime, None
-        with self._stack:
-            if runtime is not None:
-                runtime.run(lambda runtime: runtime.drain(0))
+        try:
+            with self._stack:  # its drain lets the stores finish with what they have been given
+                self.submit(map(orders.Cancel, self._started))
+        finally:
+            self.runtime = None
 
     def submit(self, batch: Iterable[orders.Order]) -> None:
         """Start a step's orders, with one call to the runtime's thread.

@@ -43,6 +43,7 @@ class Claims:
         self._claims: dict[str, _Claim] = {}
         self._holders: dict[akv.Ticket, str] = {}
         self._spent: OrderedDict[akv.Ticket, None] = OrderedDict()
+        self._queued: dict[str, akv.Ticket] = {}  # holders that have arrived since the last step
 
     def arrive(self, record: Record) -> None:
         params, request = record.params, record.request
@@ -61,7 +62,12 @@ class Claims:
             logger.info("Computing %r here: its ticket is for another prompt", _key(record))
         if tokens and self._is_new(offer.ticket):
             self._holders[offer.ticket] = record.id
-            self._context.before.append(Expect(offer.ticket))
+            self._queued[record.id] = offer.ticket
+
+    def step(self) -> None:
+        """Keep the offers open for the new holders that this step has left in the queue."""
+        self._context.before += map(Expect, self._queued.values())
+        self._queued.clear()
 
     def offer(self, record: Record) -> int | None:
         """How many leading tokens it can receive, or `None` while it should wait for the holder."""
@@ -85,6 +91,7 @@ class Claims:
             if not lacking and claim.tokens:
                 self.finish(record.id)
             return False
+        self._queued.pop(record.id, None)
         context, tokens = self._context, record.have + lacking
         kind = OptionalReceive if claim.optional else Receive
         try:
@@ -104,6 +111,7 @@ class Claims:
         """Decline a ticket that nobody here will use. A failed receive may not have reached it."""
         if (claim := self._claims.pop(request_id, None)) is None:
             return
+        self._queued.pop(request_id, None)
         if self._holders.get(ticket := claim.ticket) == request_id or self._is_new(ticket):
             self._holders.pop(ticket, None)
             self._spent[ticket] = None

@@ -47,8 +47,9 @@ class RankTracker:
             self._cache_is_empty, self._cache_is_mixed = True, False
 
     def woken(self, introduction: Introduction) -> None:
+        """Only a sleep that has stopped the runtimes has also discarded the cache."""
+        self.reset(cache_is_empty=introduction != self.introduction)
         self.introduction, self._stopped = introduction, False
-        self.reset(cache_is_empty=True)
 
     def set_version(self, version: str) -> None:
         self._doubt, self._version = True, version

@@ -89,6 +89,7 @@ class Scheduler:
             record = self._records[request_id]
             self._offers.scheduled(record, count)
             self._prefixes.scheduled(record, count)
+        self._claims.step()
         if self._short_of_blocks:
             self._short_of_blocks = False
             self._offers.make_room()
