@@ -34,7 +34,8 @@ class Scope:
         rope: RoPE settings that override the checkpoint's.
         attention: Sparsity, and whatever else of attention its groups do not state.
         lora: An adapter that applies to every request. Put a request's own in `Ticket.content`.
-        speculation: The speculative mode and its drafter.
+        speculation: The speculative mode and its drafter. To let one side run without the
+            drafter, leave this out, and name the drafter in the `role` of optional `Buffers`.
         extra: Anything else that peers must agree on.
 
     Raises:

@@ -295,7 +295,8 @@ class Rank:
             split = rng.choice([n for n in (1, 2, 3, 4) if rows % n == 0])
             tokens = rng.choice([{"token": rows}, {"subpage": split, "token": rows // split}])
             if turns > 1:
-                run = options["interleave"] = self._topology.interleave * part.tokens_per_row
+                run = self._topology.interleave * part.tokens_per_row
+                options["interleave"] = None if self._topology.interleave == rows else run
                 shards["token"] = self._turn * run, turns * run
         usual = {"page": self._pages} | tokens | sizes
         together = part.paired and rng.random() < 0.5
