@@ -53,6 +53,8 @@ class Offers:
             return
         if _LATER_PROMPT.fullmatch(record.id) or request.skip_reading_external_kv:
             return  # decode would load nothing
+        if self._context.options.mamba_checkpoint_backoff:
+            tokens = self._context.manager.get_state_checkpoint_tokens(tokens + 1) or tokens
         if self._stops_short and not self._shorten(request, tokens):
             return
         self._planned[record.id] = tokens, (_SAMPLE.sub("", record.id), content.digest(tokens))

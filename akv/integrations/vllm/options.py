@@ -7,9 +7,16 @@ from akv.integrations.common.options import Seconds
 
 
 class Options(common.Options, frozen=True):
-    """With `next_turn_timeout`, decode offers a finished request to the next turn's prefill."""
+    """The options that only vLLM has.
+
+    Attributes:
+        next_turn_timeout: How long decode offers a finished request to the next turn's prefill.
+        mamba_checkpoint_backoff: Prefill stops at the last token at which vLLM can keep a recurrent
+            state in its prefix cache, so that decode keeps that state too.
+    """
 
     next_turn_timeout: Seconds | None = None
+    mamba_checkpoint_backoff: bool = False
 
 
 def options_of(config: Any) -> Options:

@@ -5,6 +5,12 @@ from vllm.platforms.cpu import CpuPlatform
 
 
 class TorchPlatform(CpuPlatform):
+    def is_sleep_mode_available(self):
+        return True
+
+    def is_cumem_allocator_available(self):
+        return True
+
     @classmethod
     def check_and_update_config(cls, vllm_config):
         """This replaces the CPU platform's version, which turns asynchronous scheduling off."""
@@ -41,6 +47,7 @@ class TorchPlatform(CpuPlatform):
     @classmethod
     def register_triton_kernel_overrides(cls):
         import tests.vllm_servers.plugin.kernels
+        import tests.vllm_servers.plugin.masks
         import tests.vllm_servers.plugin.recurrent  # noqa: F401
 
     @classmethod

@@ -1,5 +1,10 @@
 """vLLM's CPU worker, which drives the same V2 model runner as a GPU's."""
 
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 
@@ -13,3 +18,43 @@ class TorchWorker(CPUWorker):
         """Exchange one head of two blocks in one layer, as a faulty transfer might."""
         cache = self.model_runner.kv_caches[layer]
         cache[[first, second], head] = cache[[second, first], head]
+
+    def sleep(self, level=1):
+        """Call the connector as a GPU's worker does, and ruin the cache instead of unmapping it."""
+        self.discard(("kv_cache",))
+
+    @torch.inference_mode()
+    def discard(self, tags):
+        if has_kv_transfer_group():
+            get_kv_transfer_group().unregister_kv_caches()
+        for cache in self.model_runner.kv_caches:
+            cache.fill_(7)
+
+    def wake_up(self, tags=None):
+        if has_kv_transfer_group() and (tags is None or "kv_cache" in tags):
+            get_kv_transfer_group().restore_kv_caches()
+
+    def lend_cache(self, rank):
+        """One rank lends its cache's memory to a weight update, as one that is short of it does."""
+        if self.rank == int(rank):
+            self.discard(("kv_cache",))
+            self.wake_up()
+
+    def reload_from(self, folder):
+        self.reload_weights(weights_path=folder)
+
+    def load_from(self, folder):
+        """Update the weights as the worker extensions of training frameworks do."""
+        self.get_model().load_weights(load_file(Path(folder, "model.safetensors")).items())
+
+    def write_from(self, folder):
+        """Update the weights behind vLLM's back."""
+        model = self.get_model()
+        type(model).load_weights(model, load_file(Path(folder, "model.safetensors")).items())
+
+    def break_runtime(self):
+        async def fault():
+            raise RuntimeError("a planted fault")
+
+        runtime = get_kv_transfer_group()._worker.source_of_statistics
+        runtime.call(lambda runtime: runtime._driver().spawn(fault))
