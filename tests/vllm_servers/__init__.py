@@ -19,6 +19,8 @@ os.environ |= {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
+    # A server that thaws would otherwise close the router's connection, with a request in it.
+    "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "3600",
     # A spawned engine core or worker would import everything again.
     "VLLM_WORKER_MULTIPROC_METHOD": "fork",
 }

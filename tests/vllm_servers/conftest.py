@@ -1,5 +1,6 @@
 """Servers that the whole run shares. All have the default tiny model."""
 
+import random
 from contextlib import ExitStack
 
 import pytest
@@ -18,6 +19,12 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.timeout(900))
         if item.path.name.startswith(("test_in_process", "test_layout")):
             item.add_marker(pytest.mark.every_release)
+
+
+@pytest.fixture(autouse=True)
+def same_prompts_in_every_run(request):
+    """Otherwise, one run in many would meet two tokens so close that rounding picks the winner."""
+    random.seed(request.node.nodeid)
 
 
 @pytest.fixture(autouse=True)

@@ -23,8 +23,13 @@ def hold_two(stack, routers):
     return prompts, [stack.enter_context(each) for each in map(halfway, routers, prompts)]
 
 
+def assert_decode_failed(response):
+    """The router's own errors have the same status, but are not JSON."""
+    assert (response.status_code, response.json()["error"]["code"]) == (500, 500)
+
+
 def assert_one_fails_and_one_is_recomputed(single, prompts, responses):
-    assert responses[0].result().status_code == 500
+    assert_decode_failed(responses[0].result())
     assert answer_of(responses[1].result()) == same(single.complete(prompts[1]))
 
 
@@ -94,7 +99,7 @@ def test_a_frozen_decode_holds_no_block_on_prefill(single, prefill, decode, rout
         assert not prefill.is_empty()
         until(prefill.is_empty)
     let_move()
-    assert response.result().status_code == 500
+    assert_decode_failed(response.result())
     assert_serves(single, routers[0])
 
 
@@ -133,7 +138,7 @@ class TestInMidWrite:
     def test_a_frozen_prefill_holds_no_block_and_spoils_none(self, single, router, response):
         """When it thaws, it goes on with a write whose grant has ended."""
         prefill, decode, others = router.prefill, router.decode, [new_prompt(800), new_prompt(800)]
-        assert response.result().status_code == 500
+        assert_decode_failed(response.result())
         assert decode.failures == ["TransferTimeoutError"]
         until(decode.is_empty)
         expected = same(single.complete(others))
@@ -147,7 +152,7 @@ class TestInMidWrite:
 
     def test_a_killed_prefill_holds_no_block(self, router, response):
         router.prefill.kill()
-        assert response.result().status_code == 500
+        assert_decode_failed(response.result())
         until(router.decode.is_empty)
 
     def test_a_frozen_decode_holds_no_block(self, single, router, prompt, response):
@@ -155,8 +160,10 @@ class TestInMidWrite:
             router.prefill.signal(signal.SIGCONT)
             until(router.prefill.is_empty)
         # It may find that all of the bytes arrived while it was frozen.
-        if response.result().status_code != 500:
+        if response.result().is_success:
             assert answer_of(response.result()) == same(single.complete(prompt))
+        else:
+            assert_decode_failed(response.result())
         assert_serves(single, router)
 
     def test_a_killed_decode_holds_no_block(self, single, router, response):
