@@ -1,4 +1,4 @@
-"""vLLM's own MLA for CPUs, with its one kernel in plain torch, which takes any sizes."""
+"""vLLM's own MLA for CPUs, with its one kernel in plain torch, which takes any block size."""
 
 import torch
 from vllm.v1.attention.backend import MultipleOf
@@ -6,10 +6,6 @@ from vllm.v1.attention.backends.mla.cpu_mla import CPUMLABackend
 
 
 class TorchMLABackend(CPUMLABackend):
-    @classmethod
-    def get_supported_head_sizes(cls):
-        return []
-
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec=None):
         return [MultipleOf(16)]

@@ -17,7 +17,9 @@ def convolve_one_token(x, states, weight, bias, activation, blocks, starts, null
 
 def advance(state, x, step, decay, write, read, skip):
     """Take one token. `write` and `read` are Mamba's B and C, which heads share in groups."""
-    write, read = (each.repeat_interleave(len(x) // len(each), 0)[:, None] for each in (write, read))
+    write, read = (
+        each.repeat_interleave(len(x) // len(each), 0)[:, None] for each in (write, read)
+    )
     state.mul_((step[..., None] * decay).exp()).add_((step * x)[..., None] * write)
     return (state * read).sum(-1) + skip * x
 
@@ -32,7 +34,9 @@ def scan(out, states, x, steps, decay, write, read, skip, gate, starts, saved=No
                 saved[ends[t]] = state
 
 
-def update(states, x, steps, decay, write, read, skip, gate, bias, _, before, after, null, out, *__):
+def update(
+    states, x, steps, decay, write, read, skip, gate, bias, _, before, after, null, out, *__
+):
     pairs = zip(before.flatten().tolist(), after.flatten().tolist(), strict=True)
     for t, (old, new) in enumerate(pairs):
         state = states[old].clone()
