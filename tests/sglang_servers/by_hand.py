@@ -1,11 +1,8 @@
 """A request that a test gives to each server itself, when it chooses, as a router would."""
 
-import json
 import random
-import socket
 import threading
 from concurrent.futures import Future
-from contextlib import contextmanager
 
 from tests.sglang_servers.probe import Rank
 from tests.sglang_servers.servers import HOST, answer_of, replies_of, request
@@ -32,17 +29,6 @@ class Request:
 
     def abort(self, server):
         server.post("/abort_request", rid=self._body["rid"])
-
-    @contextmanager
-    def abandoned(self, endpoint):
-        """Post it, and hang up at the end of the block."""
-        data = json.dumps(self._body).encode()
-        with socket.create_connection((HOST, endpoint.port)) as client:
-            client.sendall(
-                b"POST /generate HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
-                b"Content-Length: %d\r\n\r\n%s" % (len(data), data)
-            )
-            yield
 
     def has_ended(self, server):
         return self._replies[server].done()

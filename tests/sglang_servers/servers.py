@@ -1,5 +1,6 @@
 """Real SGLang servers on a CPU, and SGLang's own router."""
 
+import json
 import math
 import os
 import secrets
@@ -83,6 +84,17 @@ class Endpoint(Process):
         """Return each choice's tokens, and their log probabilities."""
         return answer_of(self.generate(prompt, **options))
 
+    @contextmanager
+    def abandoned(self, prompt):
+        """Send a request, and hang up at the end of the block."""
+        data = json.dumps(request(prompt)).encode()
+        with socket.create_connection((HOST, self.port)) as client:
+            client.sendall(
+                b"POST /generate HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+                b"Content-Length: %d\r\n\r\n%s" % (len(data), data)
+            )
+            yield
+
 
 class Server(Endpoint):
     """One SGLang server. Later `flags` override earlier ones, and the defaults.
@@ -123,7 +135,7 @@ class Server(Endpoint):
             call = execute, [Path(sys.executable).with_name("sglang"), "serve", *arguments, *flags]
         else:
             call = launch, [*arguments, *_THRIFTY.split(), *flags], tp + 1, prepare
-            # Otherwise the router's health checks would be among the steps that a test counts.
+            # Otherwise the router's first look at a server takes a forward pass and a second.
             variables["SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION"] = "0"
         super().__init__(log, port, *call, environment=variables | (environment or {}))
         self.http.headers["Authorization"] = f"Bearer {key}"
@@ -216,9 +228,10 @@ class Pair(NamedTuple):
 
 @contextmanager
 def routed(prefill, decode, *flags):
-    """Put a router in front of two running servers. It does not hide a failure by trying again."""
+    """Put a router in front of two running servers. It hides no failure, and remembers none."""
     log = decode.log.with_name(f"router-{prefill.port}-{decode.port}.log")
-    with running(Router(log, prefill, decode, "--disable-retries", *flags)) as [router]:
+    plain = "--disable-retries", "--disable-health-check", "--disable-circuit-breaker"
+    with running(Router(log, prefill, decode, *plain, *flags)) as [router]:
         yield Pair(prefill, decode, router)
 
 
