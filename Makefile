@@ -93,6 +93,7 @@ VLLM_REQUIREMENTS := .venv-vllm/bin/python -P tests/vllm_servers/requirements.py
 
 # The servers run where only loopback can be reached, so the one real model is fetched first.
 test-sglang: .venv-sglang/installed
+	.venv-sglang/bin/python -m tests.resolve sglang
 	@.venv-sglang/bin/python -m tests.sglang_servers.real_model
 	tests/sglang_servers/isolated .venv-sglang/bin/pytest -rfEs tests/sglang_servers $(ARGS)
 
