@@ -198,7 +198,7 @@ class Runtime:
 
         Sends and receives that were open then have failed, and their pages are never released.
         """
-        return self._lifetime and self._lifetime.error
+        return None if self._lifetime is None else self._lifetime.error
 
     def send(
         self,
