@@ -1,7 +1,5 @@
 """What the plug-in itself keeps track of: rooms, sources, metadata, sleep and its runtime."""
 
-import os
-import signal
 import time
 from functools import partial
 from types import SimpleNamespace
@@ -49,6 +47,11 @@ def sources(rank):
 
 def is_closed(rank):
     return rank.runtime.closed_clean
+
+
+def shut_down(rank):
+    """As on SIGTERM, after which SGLang would not wait for a scheduler that was forked."""
+    rank.scheduler.handle_shutdown(None)
 
 
 def move_to_another_host():
@@ -169,10 +172,8 @@ def test_a_server_whose_runtime_has_failed_stops(pair, tmp_path, model):
 
 def test_a_server_that_shuts_down_closes_its_runtime(tmp_path, model):
     with running(Server(tmp_path / "prefill.log", model, "prefill")) as [prefill]:
-        prefill.post("/flush_cache")  # SGLang handles the signal only after its first request
-        os.kill(prefill.pid, signal.SIGTERM)
-        until(lambda: not prefill.alive)
-    assert "runtime_closed" in prefill.log.read_text()
+        prefill.ask(shut_down)
+        until(lambda: "event='runtime_closed' clean=True" in prefill.log.read_text())
 
 
 def test_a_wrong_bootstrap_port_fails_with_none_of_what_answers_there(pair):

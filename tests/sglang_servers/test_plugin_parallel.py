@@ -1,7 +1,9 @@
 """Pipeline stages and data-parallel ranks."""
 
 import asyncio
+import multiprocessing
 import time
+from functools import partial
 
 import pytest
 
@@ -81,13 +83,23 @@ def test_pipeline_stages_receive(staged, single, tmp_path, model):
         until(decode.is_empty)
 
 
+def allow_data_parallelism():
+    """The attention of a CPU lacks a constant for padding. Forking spares each rank its imports."""
+    from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+    from sglang.srt.managers import data_parallel_controller
+
+    TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda _: 1
+    data_parallel_controller.mp = multiprocessing.get_context("fork")
+
+
 @pytest.mark.parametrize(("method", "decodes"), [("follow_bootstrap_room", 2), ("round_robin", 1)])
 def test_decode_finds_the_data_parallel_rank_that_has_its_room(tmp_path, method, decodes):
     model = save_model(tmp_path / "model", "qwen3")
-    flags = "--attn-dp-size", "2", "--load-balance-method", method
-    prefill = Server(tmp_path / "prefill.log", model, "prefill", *flags, tp=2)
-    flags = "--attn-dp-size", str(decodes)
-    decode = Server(tmp_path / "decode.log", model, "decode", *flags, tp=decodes)
+    server = partial(Server, prepare=allow_data_parallelism)
+    flags = "--enable-dp-lm-head", "--attn-dp-size", "2", "--load-balance-method", method
+    prefill = server(tmp_path / "prefill.log", model, "prefill", *flags, tp=2)
+    flags = ["--enable-dp-lm-head", "--attn-dp-size", "2"] if decodes > 1 else []
+    decode = server(tmp_path / "decode.log", model, "decode", *flags, tp=decodes)
     with running(prefill, decode, single := Server(tmp_path / "single.log", model)):
         prompts = [new_prompt(70) for _ in range(4)]
         with routed(prefill, decode) as pair:

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.sglang_servers.by_hand import Request
-from tests.sglang_servers.servers import Server, running
+from tests.sglang_servers.servers import Server, running, save_model
 from tests.support.inference import new_prompt, same, until
 
 KEYS = "model.layers.0.self_attn.k_proj.weight"
@@ -100,3 +100,21 @@ def test_an_update_that_fails_and_changes_nothing_stops_no_request(servers, keys
     response = prefill.http.post("/update_weights_from_disk", json={"model_path": str(tmp_path)})
     assert not response.is_success
     check_answer(prefill, decode, single)
+
+
+def misname_checkpoints(rank):
+    """As when a loader reads other bytes than those that SGLang's config names."""
+    from akv.integrations.sglang import weights
+
+    scope = weights.scope_of(rank.scheduler)
+    weights.scope_of = lambda _: scope
+
+
+def test_a_checkpoints_name_does_not_outlive_its_parameters(servers, keys, model, tmp_path):
+    _, decode, _, _ = servers
+    update(keys, decode)
+    with running(Server(tmp_path / "prefill.log", model, "prefill")) as [prefill]:
+        prefill.ask(misname_checkpoints)
+        other = save_model(tmp_path / "other", seed=1)
+        prefill.post("/update_weights_from_disk", model_path=str(other))
+        assert "TicketMismatchError" in failure(prefill, decode)

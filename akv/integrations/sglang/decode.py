@@ -102,7 +102,7 @@ class Receiver(Transfer, BaseKVReceiver):
             timeout = self.kv_mgr.waiting_timeout
             self._submit(Receive(self._start(), ticket, tables, have, timeout=timeout))
 
-    def poll(self) -> int:
+    def poll(self) -> KVPoll:
         self.kv_mgr.refresh()
         self._check_weights()
         if self.failure is None and not self._received:

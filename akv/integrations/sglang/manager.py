@@ -219,5 +219,5 @@ def _replica() -> akv.Ranks | None:
         replicas.setdefault(replica, []).append(rank)
     if len(replicas) == world.world_size:
         return None
-    group, _ = dist.new_subgroups_by_enumeration(list(replicas.values()), backend="gloo")
-    return akv.Ranks(group)
+    groups = {each: dist.new_group(ranks, backend="gloo") for each, ranks in replicas.items()}
+    return akv.Ranks(groups[parallel.attn_dp_rank])

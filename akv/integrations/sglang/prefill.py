@@ -121,8 +121,10 @@ class Sender(Transfer, BaseKVSender):
         ticket = self._ticket(self.kv_mgr.sources)
         if not self._rank_is_known and (reason := self.kv_mgr.announce(self.bootstrap_room)):
             self.fail(reason)
-        # One that has failed already is opened too, so that decode hears of that.
-        self._submit(Open(name := self._start(), ticket), *([Cancel(name)] if self.failure else []))
+        name = self._start()
+        self._submit(Open(name, ticket))
+        if self.failure is not None:  # it was opened so that decode hears of that
+            self._submit(Cancel(name))
 
     def init(self, num_kv_indices: int, aux_index: int = 0) -> None:
         self._page_count, self._row = num_kv_indices, aux_index
@@ -152,7 +154,7 @@ class Sender(Transfer, BaseKVSender):
         with device.stream(stream):
             self._submit(order)
 
-    def poll(self) -> int:
+    def poll(self) -> KVPoll:
         """Prefill starts once decode has claimed the stream, and so has pages for the request.
 
         Otherwise full servers could wait for each other, each holding what the other cannot take.
@@ -187,7 +189,7 @@ class Sender(Transfer, BaseKVSender):
     def failed_by_requested_abort(self) -> bool:
         return bool(is_abort_failure_reason(self.failure))
 
-    def get_transfer_metric(self) -> Any:
+    def get_transfer_metric(self) -> KVTransferMetric:
         return KVTransferMetric(transfer_total_bytes=self._bytes)
 
     def hear(self, report: Report) -> None:

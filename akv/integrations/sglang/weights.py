@@ -1,6 +1,5 @@
 """Naming a server's weights, so that no cache passes between servers whose weights differ."""
 
-from contextlib import suppress
 from typing import Any
 
 from sglang.srt.runtime_context import get_parallel, get_serving
@@ -50,15 +49,20 @@ class Weights:
         """
         version, before = self._versions_at_begin.pop(), self._digest
         self._digest = self._hash_parameters()
-        if from_disk:
-            with suppress(akv.ConfigError):  # a URL with no revision names nothing for certain
-                self._checkpoint = _checkpoint_name(scope_of(self._scheduler))
-                self._last_checkpoint = self._digest, self._checkpoint
-                return
-        if self._digest is None or self._digest != before:
-            digest, checkpoint = self._last_checkpoint
+        digest, checkpoint = self._last_checkpoint
+        loaded = self._configured_checkpoint() if from_disk else None
+        # A name that has stayed the same while the parameters have not is no name for them.
+        if loaded is not None and (loaded != checkpoint or digest == self._digest):
+            self._checkpoint, self._last_checkpoint = loaded, (self._digest, loaded)
+        elif self._digest is None or self._digest != before:
             self._checkpoint = checkpoint if digest and digest == self._digest else None
             self._old_version = version
+
+    def _configured_checkpoint(self) -> str | None:
+        try:
+            return _checkpoint_name(scope_of(self._scheduler))
+        except akv.ConfigError:  # a URL with no revision names nothing for certain
+            return None
 
     def _hash_parameters(self) -> str | None:
         """Return `None` where ranks take an update in turn, and so cannot wait for each other."""
