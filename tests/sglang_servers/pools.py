@@ -7,6 +7,7 @@ weight loaders do. They know nothing of akv.
 import ctypes
 import json
 import tempfile
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +20,7 @@ from sglang.srt.layers.dcp.layout import dsa_shards_index_k
 from sglang.srt.mem_cache import memory_pool as pools
 from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
 from sglang.srt.mem_cache.dsa_cache_layer_split import LayerSplitDSATokenToKVPool
+from sglang.srt.mem_cache.minimax_m3_nvfp4_pool import MiniMaxM3Nvfp4KVPool
 from sglang.srt.mem_cache.qsa_kv_pool import QSATokenToKVPool
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from sglang.srt.speculative.dflash_draft_ring import DFlashDraftKVRing
@@ -66,20 +68,25 @@ def write_pages(rank, name, buffer, locations, first, heads=None):
     )
 
 
-def write_listed(rank, kind):
-    """Write the items of one type of state as SGLang's own back ends address them."""
+def write_listed(rank, *kinds, name=None):
+    """Write the items of some types of state, or of "kv", as SGLang's own back ends find them."""
     args = rank.args
-    for entry in (n for n, each in enumerate(args.state_types) if each.value == kind):
-        layers = args.state_layer_ids[entry] or range(len(args.state_data_ptrs[entry]))
-        arrays = args.state_data_ptrs[entry], args.state_item_lens[entry], layers
-        for address, size, layer in zip(*arrays, strict=True):
-            for at, index in enumerate(rank.states[entry].tolist()):
-                item = truth((kind, entry, layer, at), size)
+    types = ["kv", *(each.value for each in args.state_types)]
+    lists = [(args.kv_data_ptrs, args.kv_data_lens, args.kv_item_lens)]
+    lists += zip(args.state_data_ptrs, args.state_data_lens, args.state_item_lens, strict=True)
+    numbers = [args.kv_layer_ids, *args.state_layer_ids]
+    for entry, indices in enumerate([rank.pages, *rank.states]):
+        layers, seen = numbers[entry] or range(len(lists[entry][0])), Counter()
+        for address, length, size, layer in zip(*lists[entry], layers, strict=True):
+            seen[layer] += 1
+            for at, index in enumerate(indices[::-1].tolist() if types[entry] in kinds else []):
+                assert index < length // size, f"SGLang's {types[entry]} has no item {index}"
+                item = truth((name, entry, layer, seen[layer], at), size)
                 ctypes.memmove(address + index * size, item.data_ptr(), size)
 
 
-def window_start(rank, window):
-    return max(rank.have, rank.tokens - window) // rank.page * rank.page
+def window_start(rank, window, page):
+    return max(rank.have, (rank.tokens - window) // page * page)
 
 
 @dataclass
@@ -132,6 +139,7 @@ class Windows(Attention):
     window: int = 40
     sliding: tuple = (0, 2, 3)
     sliding_heads: int = 2
+    prefill_page: int = 0  # if it is not decode's, which then gets no more than either asks for
 
     @cached_property
     def config(self):
@@ -153,7 +161,9 @@ class Windows(Attention):
         for layer in rank.layers:
             place = rank.locations, rank.have, self.heads
             if layer in self.sliding:
-                place = rank.window_locations, window_start(rank, self.window), self.sliding_heads
+                pages = rank.page, self.prefill_page or rank.page
+                start = max(window_start(rank, self.window, page) for page in pages)
+                place = rank.window_locations, start, self.sliding_heads
             self.write_layer(rank, pool, layer, *place)
             if self.kind is pools.MHATokenToKVPoolMXFP8:
                 for role, scales in zip("kv", pool.get_kv_scale_buffer(layer), strict=True):
@@ -434,12 +444,26 @@ class MiniMax(Attention):
                 write_pages(rank, (layer, "index"), keys, rank.locations, rank.have)
 
 
+@dataclass
+class PackedMiniMax(MiniMax):
+    """A page has its keys, values and scales in one row, in NVFP4. Pages are 128."""
+
+    kind: type = MiniMaxM3Nvfp4KVPool
+    dense: tuple = ()
+    dim: int = 128
+
+    def write(self, rank, pool, name):
+        write_listed(rank, "kv", name=own(rank, self.heads))
+        write_listed(rank, "minimax_index_k")
+
+
 class DeepSeekV4(Latent):
     """Each layer has a window, and a cache that is compressed by 4 or by 128. Pages are 256."""
 
     window = 128
 
-    def pool(self, rank):
+    def pool(self, rank, layers=None):
+        ratios, layers = [0] if layers else [4, 128, 4, 128], layers or rank.layers
         return DeepSeekV4TokenToKVPool(
             max_num_reqs=REQUESTS,
             swa_size=SIZE,
@@ -455,17 +479,17 @@ class DeepSeekV4(Latent):
             qk_nope_head_dim=448,
             qk_rope_head_dim=64,
             indexer_head_dim=128,
-            layer_num=len(rank.layers),
-            compression_ratios=[4, 128, 4, 128],
-            start_layer=rank.layers.start,
-            end_layer=rank.layers.stop,
+            layer_num=len(layers),
+            compression_ratios=ratios,
+            start_layer=layers.start,
+            end_layer=layers.stop,
             full_size=SIZE,
             **ON_CPU,
         )
 
     def write(self, rank, pool, name):
         full = rank.locations, rank.have
-        window = rank.window_locations, window_start(rank, self.window)
+        window = rank.window_locations, window_start(rank, self.window, rank.page)
         for layer in rank.layers:
             ratio, index, compressed = pool.layer_mapping[layer]
             write_pages(rank, (layer, "kv"), compressed.kv_buffer[index], *full)
@@ -507,6 +531,20 @@ class Drafter:
         self.model.write(rank, rank.draft_worker.primary_draft_kv_pool, "drafter")
 
 
+class WindowDrafter(Drafter):
+    """DeepSeek V4's, which has only a window, with the target's page numbers for that."""
+
+    def worker(self, rank):
+        pool = self.model.pool(rank, range(1))
+        pool.register_mapping(rank.pool.full_to_swa_index_mapping)
+        return super().worker(rank, pool)
+
+    def write(self, rank):
+        (pages,) = rank.draft_worker.primary_draft_kv_pool.swa_kv_pool.kv_buffer
+        start = window_start(rank, self.model.window, rank.page)
+        write_pages(rank, "drafter", pages, rank.window_locations, start)
+
+
 @dataclass
 class RingDrafter(Drafter):
     """DFLASH, which keeps a window for each request, and its corrector, which keeps another."""
@@ -536,5 +574,4 @@ class RingDrafter(Drafter):
         rows = torch.from_numpy(ring.transfer_rows(rank.row, rank.tokens)).long()
         for role, buffer in zip("kv", map(bytes_of, ring.pool.get_kv_buffer(0)), strict=True):
             buffer[rows] = truth(role, len(rows), heads, buffer.shape[2])[:, own(rank, heads)]
-        write_listed(rank, "corrector_ring")
-        write_listed(rank, "request_row")
+        write_listed(rank, "corrector_ring", "request_row")

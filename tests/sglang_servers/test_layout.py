@@ -10,9 +10,12 @@ from sglang.srt.disaggregation.base.conn import StateType
 from sglang.srt.disaggregation.utils import append_state_component
 from sglang.srt.layers.quantization import fp4_kv_cache_quant_method as fp4
 from sglang.srt.mem_cache import memory_pool as pools
+from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
 
 import akv
 from akv.integrations.sglang.layout import Layout
+from akv.planning.leg import SOURCE
+from akv.planning.route import Route
 from tests.sglang_servers.pools import (
     Attention,
     CompressedIndexer,
@@ -24,9 +27,11 @@ from tests.sglang_servers.pools import (
     LatentHybrid,
     Mamba2,
     MiniMax,
+    PackedMiniMax,
     RingDrafter,
     ShortConvolution,
     Sparse,
+    WindowDrafter,
     Windows,
 )
 from tests.sglang_servers.ranks import LAYERS, Engine, hand_off
@@ -92,9 +97,9 @@ async def test_decode_gets_exactly_its_share(kind, topology):
 
 
 @pytest.mark.parametrize("sizes", [(1, 16), (16, 1), (16, 64), (24, 16)], ids=str)
-@pytest.mark.parametrize("kind", ["attention", "mxfp8", "mla", "gated-delta"])
+@pytest.mark.parametrize("kind", ["attention", "mxfp8", "mla", "windows", "gated-delta"])
 async def test_page_sizes_may_differ(kind, sizes):
-    model, _ = KINDS[kind]
+    model = Windows(prefill_page=sizes[0]) if kind == "windows" else KINDS[kind][0]
     prefill, decode = Engine(model, page=sizes[0]), Engine(model, tp=2, page=sizes[1])
     await hand_off(prefill, decode, 1, 203, (203, 64))
 
@@ -122,6 +127,10 @@ class TestContextParallelism:
         model, page = KINDS[kind]
         engines = Engine(model, page=page, **prefill), Engine(model, tp=4, dcp=decode, page=page)
         await hand_off(*engines, 5, 512, 811, (535, 512))
+
+    async def test_an_indexer_whose_keys_are_in_tiles(self, monkeypatch):
+        monkeypatch.setattr(torch.version, "hip", "7.0")
+        await hand_off(Engine(Sparse(), page=64), Engine(Sparse(), tp=2, dcp=2, page=64), 512)
 
     async def test_decodes_ranks_take_the_indexers_keys_in_turn(self, monkeypatch):
         monkeypatch.setattr("sglang.srt.layers.dcp.layout._dsa_shards_index_k", True)
@@ -160,6 +169,10 @@ class TestDrafters:
         decode = replace(prefill, flags={"speculative_algorithm": "EAGLE3"})
         await hand_off(prefill, decode, 150, draft=False)
 
+    async def test_its_window_moves_with_the_targets(self):
+        prefill = Engine(DeepSeekV4(), pp=2, page=256, drafter=WindowDrafter(DeepSeekV4()))
+        await hand_off(prefill, replace(prefill, pp=1, tp=2), 811)
+
     @pytest.mark.parametrize("paged", [False, True])
     async def test_its_ring_moves(self, paged):
         prefill = Engine(Attention(), drafter=RingDrafter(Attention(), paged=paged), flags=RING)
@@ -194,7 +207,20 @@ class TestBetweenEqualsOnly:
         with pytest.raises(akv.IncompatiblePeerError, match="one of 2 ranks"):
             await hand_off(Engine(model, tp=2), Engine(model, tp=4), 150)
 
-    @pytest.mark.parametrize("kind", ["windows", "nvfp4-native", "compressed-indexer"])
+    async def test_pages_that_pack_several_heads(self):
+        prefill = Engine(PackedMiniMax(), tp=2, pp=2, page=128)
+        await hand_off(prefill, replace(prefill, pp=1), 300, (300, 128))
+        with pytest.raises(akv.IncompatiblePeerError, match="one of 2 ranks"):
+            await hand_off(prefill, replace(prefill, tp=4), 300)
+
+    async def test_buffers_whose_layers_are_not_known(self, monkeypatch):
+        monkeypatch.setattr(DeepSeekV4TokenToKVPool, "get_device_pool_infos", lambda _: ())
+        prefill = Engine(DeepSeekV4(), page=256)
+        await hand_off(prefill, replace(prefill, tp=2), 5, 512, 811)
+        with pytest.raises(akv.IncompatiblePeerError, match="of 2 layers from 0"):
+            await hand_off(replace(prefill, pp=2), prefill, 300)
+
+    @pytest.mark.parametrize("kind", ["nvfp4-native", "compressed-indexer"])
     async def test_pages_that_cannot_be_cut(self, kind):
         model, page = KINDS[kind]
         with pytest.raises(akv.IncompatiblePeerError):
@@ -258,6 +284,18 @@ class TestRefusals:
         with pytest.raises(akv.ConfigError, match="--dcp-size"):
             Engine(model, tp=2, dcp=2, page=page).ranks()[0].start("decode")
 
+    def test_a_prefix_cache_that_would_keep_rows_behind_the_window(self):
+        flags = {"disaggregation_mode": "decode", "disaggregation_decode_enable_radix_cache": True}
+        Engine(Windows(), page=16, flags=flags).ranks()[0].start("decode")
+        with pytest.raises(akv.ConfigError, match="sliding window and --page-size 1"):
+            Engine(Windows(), page=1, flags=flags).ranks()[0].start("decode")
+
+    def test_deepseek_v4_as_it_is_on_amds_gpus(self, monkeypatch):
+        gate = "sglang.srt.layers.attention.dsv4.unified_kv_gate.is_unified_kv_triton"
+        monkeypatch.setattr(gate, lambda: True)
+        with pytest.raises(akv.ConfigError, match="unified_kv attention"):
+            Engine(DeepSeekV4(), page=256).ranks()[0].start("decode")
+
     def test_indices_that_do_not_fit_the_prompt(self):
         rank = Engine(Windows()).ranks()[0].start("decode")
         rank.admit(150, 0, seed=0)
@@ -275,6 +313,17 @@ class TestRefusals:
 def test_chunks_move_before_the_last_up_to_the_window(kind, ready):
     rank = Engine(KINDS[kind][0]).ranks()[0].start("prefill")
     assert rank.layout.ready(np.arange(1, 9), tokens=150)[1] == ready
+
+
+@pytest.mark.parametrize(("decode", "width"), [(1, 512), (2, 256)])
+def test_pages_of_one_token_are_planned_once_for_all_layers(decode, width):
+    """A plan has an offset for each token, and not one for each layer, or for each head."""
+    sides = [Engine(Attention(), tp=tp, page=1).ranks()[0].start("decode") for tp in (1, decode)]
+    route = Route(*(side.layout.cache._layout for side in sides))
+    (leg,) = route.legs
+    pieces = leg.wanted((0, len(leg.pairs)), 0, 2000, 2000)
+    (block,) = route.describe(SOURCE, pieces, [np.arange(1, 2001)]).blocks
+    assert (len(block.bases), len(block.offsets), block.width) == (2 * LAYERS, 2000, width)
 
 
 def test_addresses_without_memory_behind_them_are_left_out():

@@ -64,11 +64,8 @@ class _Pages(_Indexing):
     tail: int | None = None
 
     def group(self, parts: Sequence[Part]) -> akv.Group:
-        if self.tail is None:
-            return akv.Group(*_buffers(parts), page_tokens=self.page_size)
-        # Decode may cache its oldest page for a shorter prefix, and so needs all of that page.
-        tagged = [each._replace(format=f"{each.format}/{self.page_size}") for each in parts]
-        return akv.Group(*_buffers(tagged), page_tokens=self.page_size, window=self.tail + 1)
+        window = None if self.tail is None else self.tail + 1  # akv counts the next token too
+        return akv.Group(*_buffers(parts), page_tokens=self.page_size, window=window)
 
     def table(self, indices: Table, tokens: int, have: int) -> Table:
         first = max(have, self.first_needed(tokens)) // self.page_size
@@ -77,7 +74,7 @@ class _Pages(_Indexing):
                 f"SGLang gave {len(indices)} pages of {self.page_size} for the tokens from "
                 f"{first * self.page_size} to {tokens}, which take {wanted}"
             )
-        return _from(first, indices)
+        return np.concatenate([np.full(first, akv.NO_PAGE), indices]) if first else indices
 
     def have(self, indices: Table, tokens: int, have: int) -> int:
         return have
@@ -107,8 +104,9 @@ class _IndexTail(_Ring):
         return super().group(rows)
 
     def table(self, indices: Table, tokens: int, have: int) -> Table:
-        request, *_, slots = indices if len(indices) else (0, self.tail)
         positions = np.arange(self.first_needed(tokens), tokens)
+        # With nothing to move, the ring of SGLang's padding request stands in.
+        request, *_, slots = indices.tolist() or (0, len(positions))
         return super().table(request * slots + positions % slots, tokens, have)
 
 
@@ -131,9 +129,9 @@ class Layout:
         self._groups = {kind: _indexing(kind, scheduler) for kind in parts}
         self.cache = akv.Cache({kind: how.group(parts[kind]) for kind, how in self._groups.items()})
 
-    def ready(self, pages: ArrayLike, *, tokens: int, have: int = 0) -> tuple[Tables, int]:
+    def ready(self, pages: ArrayLike, *, tokens: int) -> tuple[Tables, int]:
         """Return the tables, and the count of tokens, to feed before the last chunk."""
-        table = _from(have // self.page_size, _flat(pages))
+        table = _flat(pages)
         waiting = [how.first_needed(tokens) for kind, how in self._groups.items() if kind != KV]
         ready = min(len(table) * self.page_size, tokens - 1, *waiting)
         return {kind: table if kind == KV else _NONE for kind in self._groups}, ready
@@ -167,7 +165,7 @@ class Layout:
 
 def _indexing(kind: str, scheduler: Any) -> _Indexing:
     allocator = scheduler.token_to_kv_pool_allocator
-    pool = allocator.get_kvcache()
+    pool, ring = allocator.get_kvcache(), draft_ring_of(scheduler)
     match kind:
         case "kv":
             return _Pages(allocator.page_size)
@@ -175,11 +173,9 @@ def _indexing(kind: str, scheduler: Any) -> _Indexing:
             storage = kv_storage_of(scheduler.req_to_token_pool, allocator)
             (tail,) = storage.retained_window_lengths().values()
             return _Pages(allocator.page_size, tail)
-        case "swa_ring":
-            return _Ring(1, pool.unified_swa_window)
         case "corrector_ring":
             return _Ring(1, corrector_of(scheduler).ring.window_left + 1)
-        case "draft_ring" if (ring := draft_ring_of(scheduler)).paged:
+        case "draft_ring" if ring.paged:
             return _Block(ring.sink_rows, ring.rows_per_req)
         case "draft_ring":
             return _Ring(1, ring.window_left + 1)
@@ -210,8 +206,3 @@ def _buffers(parts: Sequence[Part]) -> list[akv.Buffers]:
 
 def _flat(indices: ArrayLike) -> Table:
     return np.asarray(indices, np.int64).ravel()
-
-
-def _from(first: int, pages: Table) -> Table:
-    """Return a table that has `pages` from its entry `first` on."""
-    return np.concatenate([np.full(first, akv.NO_PAGE), pages]) if first else pages

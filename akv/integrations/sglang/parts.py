@@ -14,7 +14,8 @@ from akv.integrations.sglang import pools
 from akv.integrations.sglang.pools import Part, Split
 from akv.integrations.sglang.regions import Region, Tensors, regions_of
 from akv.integrations.sglang.scope import drafter_name
-from akv.ticket import is_count
+
+_EVERY_LAYER = 2**31  # SGLang gives a number above this to a buffer that serves all layers
 
 
 def parts_of(scheduler: Any, args: Any) -> list[Part]:
@@ -60,7 +61,8 @@ def corrector_of(scheduler: Any) -> Any:
 
 def _check_modes(scheduler: Any, args: Any) -> None:
     parallel, disaggregation = context.get_parallel(), context.get_disagg()
-    pool = scheduler.token_to_kv_pool_allocator.get_kvcache()
+    allocator = scheduler.token_to_kv_pool_allocator
+    pool = allocator.get_kvcache()
     latent = args.is_hybrid_mla_backend or (is_mla_backend(pool) and type(pool) not in pools.PACKED)
     refused = {
         "--enable-unified-memory": context.get_memory().enable_unified_memory,
@@ -68,6 +70,15 @@ def _check_modes(scheduler: Any, args: Any) -> None:
         "--disaggregation-decode-host-receive-threshold": (
             disaggregation.disaggregation_decode_host_receive_threshold < 1
         ),
+        # Decode would cache all of a prompt's rows in the window's pool, and gets only the last.
+        "--disaggregation-decode-enable-radix-cache with a sliding window and --page-size 1": (
+            disaggregation.disaggregation_decode_enable_radix_cache
+            and disaggregation.disaggregation_mode == "decode"
+            and allocator.has_window_pool
+            and allocator.page_size == 1
+        ),
+        # Its compressor keeps state by request, which SGLang lists by pages that it never sets.
+        "unified_kv attention for DeepSeek V4": "swa_ring" in args.state_types,
         "--enable-kv-cache-sharding": parallel.enable_kv_cache_sharding,
         "prefill context parallelism with a sharded cache": is_cp_sharded_padded(),
         f"--dcp-size with a {type(pool).__name__}": parallel.attn_dcp_size > 1 and not latent,
@@ -118,11 +129,10 @@ def _whole_items(
         role = f"{region.kind} {seen[region.kind, layer]}"
         seen[region.kind, layer] += 1
         if layer is None and packed:  # only its place in the list tells which layer's it is
-            role += f" of {pool.layer_num} layers from {pool.start_layer}"
-        elif not is_count(layer):  # it serves all layers
-            role += " of all layers"
-        number = layer if layer is not None and is_count(layer) else 0
-        part = Part(region.follows, number, role, tensor, "page cell", {}, args.kv_layout or "")
+            layer, role = 0, f"{role} of {pool.layer_num} layers from {pool.start_layer}"
+        elif layer is None or layer > _EVERY_LAYER:
+            layer, role = 0, f"{role} of all layers"
+        part = Part(region.follows, layer, role, tensor, "page cell", {}, args.kv_layout or "")
         yield part if region.replicated or is_mla_backend(pool) else _split("attn_tp").opaque(part)
 
 

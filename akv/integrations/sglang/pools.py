@@ -165,7 +165,7 @@ def _index_keys(pool: Any, whole: Part) -> Iterator[Part]:
     part = part._replace(axes="page subpage token dim", tokens_per_row=pooled)
     halves = pages.tensor_split([rows * pool.index_key_bytes_per_token], 2)
     for role, half in zip(("index key", "index key scale"), halves, strict=True):
-        yield part._replace(role=role, tensor=half.unflatten(2, (rows, -1)))
+        yield part._replace(role=role, tensor=torch.unflatten(half, 2, (rows, -1)))
 
 
 def _token_shard() -> Shards:
@@ -240,7 +240,7 @@ def _paged(pool: Any, rows: torch.Tensor) -> torch.Tensor:
 
 def in_runs(rows: torch.Tensor, length: int) -> torch.Tensor:
     """Split the first axis in two, and leave out a last run that is short."""
-    return rows[: len(rows) // length * length].unflatten(0, (-1, length))
+    return torch.unflatten(rows[: len(rows) // length * length], 0, (-1, length))
 
 
 def _name(dtype: torch.dtype) -> str:

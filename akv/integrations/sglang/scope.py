@@ -14,7 +14,6 @@ from sglang.srt.runtime_context import get_model, get_spec
 
 import akv
 from akv.integrations.common import Content, checkpoint_of, digest_of_data
-from akv.integrations.common.checkpoint import digest_of
 
 _INCIDENTAL = {"_name_or_path", "transformers_version"}
 # With elastic expert parallelism, SGLang adds this to the key on servers that cache prefixes.
@@ -24,21 +23,18 @@ _ELASTIC = re.compile(r"\|?elastic_ep_size=\d+$")
 def scope_of(scheduler: Any) -> akv.Scope:
     """Describe the model that a scheduler has loaded. All of its ranks give the same result."""
     model, settings = scheduler.model_config, get_model()
-    weights = getattr(model, "model_weights", None)  # only if they are in a remote store
-    name, revision = _checkpoint(weights or model.model_path, model.revision)
-    scales = settings.quantization_param_path
+    # With a remote store, the path is a local copy of the config, until an update replaces it.
+    weights = getattr(model, "model_weights", None) if Path(model.model_path).exists() else None
+    name, revision = _checkpoint(model.model_path, model.revision, weights)
+    scales = settings.quantization_param_path and _config(Path(settings.quantization_param_path))
     return akv.Scope(
         model=name,
         revision=revision,
-        quantization=[
-            str(model.dtype),
-            model.quantization,
-            scales and digest_of(Path(scales), _cache()),
-        ],
+        quantization=[str(model.dtype), model.quantization, scales],
         extra={
             "sglang": sglang.__version__,
             # The loaded config will not do, since SGLang pads its sizes to suit the ranks.
-            "config": _config(Path(model.model_path)),
+            "config": _config(Path(model.model_path, "config.json")),
             "overrides": model.model_override_args,
             "looped layers": settings.training_free_loop,
             "dummy weights": settings.load_format == "dummy",
@@ -64,7 +60,7 @@ def content_of(scheduler: Any, request: Any, tokens: int) -> str:
     Each server names images and audio by the features that it has computed itself, and derives the
     tokens that stand for them from that name. So only their kinds and places count here.
     """
-    ids = np.array(request.origin_input_ids, np.int64)
+    ids: Any = np.array(request.origin_input_ids, np.int64)
     if len(ids) < tokens:  # it was retracted, and prefill computes its output so far again
         ids = np.append(ids, np.array(request.output_ids, np.int64))
     ids[ids >= scheduler.model_config.vocab_size] = 0
@@ -88,20 +84,17 @@ def _adapter(scheduler: Any, lora_id: str) -> tuple[str, str]:
     return adapter.lora_name, adapter.lora_path
 
 
-def _checkpoint(name: str, revision: str | None) -> tuple[str, str]:
+def _checkpoint(name: str, revision: str | None, weights: str | None = None) -> tuple[str, str]:
     """SGLang does not record which commit of a hub's repository it has loaded. The cache does."""
     if not Path(name).exists() and "://" not in name:
         config = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
         revision = Path(config).parent.name if isinstance(config, str) else revision
-    return checkpoint_of(name, revision, _cache())
+    cache = Path(envs.SGLANG_CACHE_DIR.get(), "akv", "digests").expanduser()
+    return checkpoint_of(name, revision, cache, weights)
 
 
-def _cache() -> Path:
-    return Path(envs.SGLANG_CACHE_DIR.get(), "akv", "digests").expanduser()
-
-
-def _config(folder: Path) -> str | None:
-    if not (file := folder / "config.json").is_file():
+def _config(file: Path) -> str | None:
+    if not file.is_file():
         return None
     config = json.loads(file.read_bytes())
     return digest_of_data({key: config[key] for key in config.keys() - _INCIDENTAL})
