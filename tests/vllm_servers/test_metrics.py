@@ -126,9 +126,12 @@ def test_the_ranks_add_up_and_their_last_figures_arrive_before_the_engine_idles(
         worker.tally.transfers["send"].update(outcomes)
         worker.tally.bytes["send"] = worker.tally.leased_bytes = 4 * number * MIB
         worker.tally.time("send", "move", 0.02 * number)
-    engine.scheduler.tally.lookups.update(lookups=1, asked=80, found=20)
     for worker in engine.workers:
         worker.relay.touch()
+    engine.step()
+    engine.go_idle()
+    assert engine.metric("transfers_total", kind="send", outcome="ok") == 2
+    engine.scheduler.tally.lookups.update(lookups=1, asked=80, found=20)
     engine.step(finished=["request"])
     engine.go_idle()
     assert figures(engine.log()) == {
@@ -173,30 +176,37 @@ def shows(server, name, label=""):
 
 def logged(server, name):
     lines = re.findall(r"KV Transfer metrics: .*", server.log.read_text())
-    return sum(figures(line).get(name, 0) for line in lines)
+    return [found[name] for found in map(figures, lines) if name in found]
 
 
 def test_idle_servers_show_their_last_transfers_and_what_a_store_did(start, tmp_path):
-    transfer = connector(stores=[str(tmp_path / "store")], claim_timeout=1000)
+    store = {"url": str(tmp_path / "store"), "timeout": 100}
+    transfer = connector(stores=[store], claim_timeout=1000, load_timeout=1000)
     prefill = start("prefill", transfer, environment=LOGS_OFTEN)
     decode = start("decode", within_multi_connector(connector()), environment=LOGS_OFTEN)
     route(prefill, decode, prompt := new_prompt(3 * BLOCK + 5))
 
     until(lambda: shows(prefill, "transfers_total", 'kind="send".*outcome="ok"') == 1)
     until(lambda: shows(decode, "transfers_total", 'kind="receive".*outcome="ok"') == 1)
-    until(lambda: shows(prefill, "store_published_bytes_total") > 0)
     moved = shows(decode, "moved_bytes_total", 'kind="receive"')
     assert moved == shows(prefill, "moved_bytes_total", 'kind="send"') > 0
     assert shows(decode, "phase_seconds_count", 'kind="receive".*phase="move"') == 1
     assert shows(decode, "sessions", 'path="shared-slots"') == shows(decode, "up") == 1
-    until(lambda: shows(prefill, "leased_bytes") == 0)
-    until(lambda: logged(decode, "Num successful transfers") == 1)
-    assert logged(decode, "Avg MB per transfer") == pytest.approx(moved / MIB, abs=1e-3)
 
+    # A slow store can outlast the steps that an idle engine takes for its statistics.
+    until(lambda: prefill.complete([5, 6]) and shows(prefill, "store_published_bytes_total"))
+    until(prefill.is_empty)
     assert prefill.http.post("/reset_prefix_cache").is_success
     prefill.complete(prompt)
     until(lambda: shows(prefill, "lookup_found_tokens_total") == 3 * BLOCK)
     until(lambda: shows(prefill, "store_hits_total") > 0)
+
+    def logs_a_transfer():
+        """vLLM hides the line of an interval in which it computed nothing."""
+        route(prefill, decode, new_prompt(len(prompt)))
+        return logged(decode, "Avg MB per transfer")
+
+    assert until(logs_a_transfer)[0] == pytest.approx(moved / MIB, abs=1e-3)
 
 
 def test_an_offer_that_expires_is_counted_though_no_request_follows(prefill):
