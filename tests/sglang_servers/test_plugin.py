@@ -1,5 +1,7 @@
 """What the plug-in itself keeps track of: rooms, sources, metadata, sleep and its runtime."""
 
+import subprocess
+import sys
 import time
 from functools import partial
 from types import SimpleNamespace
@@ -181,3 +183,13 @@ def test_a_wrong_bootstrap_port_fails_with_none_of_what_answers_there(pair):
     error = sent.failure(pair.decode)
     assert "answered 404: it does not use akv" in error
     assert pair.prefill.http.get("/akv").json()["detail"] not in error
+
+
+def test_with_a_key_a_server_listens_on_sglangs_own_address(tmp_path, model, single):
+    key, host, prompt = tmp_path / "fleet.key", "127.0.0.2", new_prompt(70)
+    subprocess.run([sys.executable, "-m", "akv", "keygen", key], check=True)
+    variables = {"AKV_KEY": str(key), "AKV_PEERS": host, "SGLANG_HOST_IP": host}
+    with serving(tmp_path, model, environment=variables) as pair:
+        assert pair.complete(prompt) == same(single.complete(prompt))
+        for server in pair.prefill, pair.decode:
+            assert server.ask(sources)[0][0].startswith(f"tcp://{host}:")
