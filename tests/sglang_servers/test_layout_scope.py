@@ -40,7 +40,8 @@ def checkpoint(folder, weights=b"weights", **config):
 def scope(model, **flags):
     model = ModelConfig(model) if isinstance(model, str) else model
     with get_context().override_server_args(**flags):
-        return scope_of(SimpleNamespace(model_config=model))
+        worker = SimpleNamespace(model_runner=SimpleNamespace(model_config=model))
+        return scope_of(SimpleNamespace(tp_worker=worker))
 
 
 class TestScope:

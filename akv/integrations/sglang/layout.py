@@ -121,7 +121,7 @@ class Layout:
     """
 
     def __init__(self, scheduler: Any, kv_args: Any) -> None:
-        self.page_size: int = scheduler.token_to_kv_pool_allocator.page_size
+        self._page_size: int = scheduler.token_to_kv_pool_allocator.page_size
         parts: dict[str, list[Part]] = {}
         for part in parts_of(scheduler, kv_args):
             parts.setdefault(part.kind, []).append(part)
@@ -133,7 +133,7 @@ class Layout:
         """Return the tables, and the count of tokens, to feed before the last chunk."""
         table = _flat(pages)
         waiting = [how.first_needed(tokens) for kind, how in self._groups.items() if kind != KV]
-        ready = min(len(table) * self.page_size, tokens - 1, *waiting)
+        ready = min(len(table) * self._page_size, tokens - 1, *waiting)
         return {kind: table if kind == KV else _NONE for kind in self._groups}, ready
 
     def tables(

@@ -22,7 +22,8 @@ _ELASTIC = re.compile(r"\|?elastic_ep_size=\d+$")
 
 def scope_of(scheduler: Any) -> akv.Scope:
     """Describe the model that a scheduler has loaded. All of its ranks give the same result."""
-    model, settings = scheduler.model_config, get_model()
+    # The scheduler has a config of its own, whose path an update from disk does not change.
+    model, settings = scheduler.tp_worker.model_runner.model_config, get_model()
     # With a remote store, the path is a local copy of the config, until an update replaces it.
     weights = getattr(model, "model_weights", None) if Path(model.model_path).exists() else None
     name, revision = _checkpoint(model.model_path, model.revision, weights)
