@@ -30,8 +30,8 @@ test-vllm: $(addprefix .venv-vllm/releases/,$(or $(VLLM),$(VLLM_NEWEST) $(VLLM_P
 	$(call test-on-vllm,$(or $(VLLM),$(VLLM_NEWEST)))
 	$(if $(VLLM),,$(call test-on-vllm,$(VLLM_PREVIOUS)) -m every_release)
 
-test-on-vllm = PYTHONPATH="$(CURDIR)/.venv-vllm/releases/$1" PYTHONDONTWRITEBYTECODE= \
-	.venv-vllm/bin/pytest -rfEs tests/vllm_servers $(ARGS)
+test-on-vllm = export PYTHONPATH="$(CURDIR)/.venv-vllm/releases/$1" PYTHONDONTWRITEBYTECODE= && \
+	.venv-vllm/bin/python -m tests.resolve vllm && .venv-vllm/bin/pytest -rfEs tests/vllm_servers $(ARGS)
 
 bench: .venv/compiled
 	@$(BIN)/akv bench $(ARGS)
@@ -77,7 +77,8 @@ VLLM_REQUIREMENTS := .venv-vllm/bin/python -P tests/vllm_servers/requirements.py
 	@$(VLLM_PIP) --no-deps vllm==$(VLLM_NEWEST) >&2
 	@$(VLLM_REQUIREMENTS) > .venv-vllm/requirements.txt
 	@$(VLLM_PIP) -r .venv-vllm/requirements.txt $$(grep '^torch==' constraints.txt) triton \
-		vllm-router==0.1.17 tests/vllm_servers/plugin -e . httpx pytest pytest-asyncio pytest-timeout >&2
+		vllm-router==0.1.17 tests/vllm_servers/plugin -e . \
+		httpx pytest pytest-asyncio pytest-timeout uv >&2
 	@mkdir -p $@ && touch $@
 
 # A release's folder goes first on the path. The newest one's is empty. An older one's has its wheel

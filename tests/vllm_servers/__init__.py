@@ -16,6 +16,7 @@ os.environ |= {
     "UCX_NET_DEVICES": "lo",
     # Many servers share a few cores.
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_CPU_SIM_MULTI_NUMA": "0",  # with any value, data-parallel engines may share a NUMA node
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
