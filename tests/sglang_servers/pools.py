@@ -16,15 +16,11 @@ from types import SimpleNamespace
 import torch
 from sglang.srt.configs.hybrid_arch import mambaish_config
 from sglang.srt.configs.model_config import ModelConfig
-from sglang.srt.layers.dcp.layout import dsa_shards_index_k
 from sglang.srt.mem_cache import memory_pool as pools
 from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
-from sglang.srt.mem_cache.dsa_cache_layer_split import LayerSplitDSATokenToKVPool
 from sglang.srt.mem_cache.minimax_m3_nvfp4_pool import MiniMaxM3Nvfp4KVPool
 from sglang.srt.mem_cache.qsa_kv_pool import QSATokenToKVPool
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
-from sglang.srt.speculative.dflash_draft_ring import DFlashDraftKVRing
-from sglang.srt.speculative.domino_corrector import CorrectorContext
 
 from tests.sglang_servers.ranks import LAYERS, ON_CPU, REQUESTS, SIZE, truth
 
@@ -204,16 +200,12 @@ class Latent:
 class Sparse(Latent):
     """MLA with a sparse indexer, which layer 2 does without. Pages are 64 times `pooled`."""
 
+    kind: type = pools.DSATokenToKVPool
     pooled: int = 1
     spare_slots: int = 0
     fp4: bool = False
-    by_layer: bool = False
 
     def pool(self, rank, layers=None, **options):
-        self.kind, split = pools.DSATokenToKVPool, {}
-        if self.by_layer:
-            self.kind = LayerSplitDSATokenToKVPool
-            split = {"layer_shard_rank": rank.cp_rank, "layer_shard_size": rank.engine.cp}
         return super().pool(
             rank,
             layers,
@@ -225,7 +217,7 @@ class Sparse(Latent):
             max_running_requests=REQUESTS,
             skip_topk_layers=[layer == 2 for layer in layers or rank.layers],
             use_fp4_indexer=self.fp4,
-            **split | options,
+            **options,
         )
 
     def write(self, rank, pool, name, layers=None):
@@ -233,23 +225,14 @@ class Sparse(Latent):
         for index, layer in enumerate(layers or pool.model_layer_ids):
             if not len(keys := pool.index_k_with_scale_buffer[index]):
                 continue
-            self.write_keys(rank, pool, (name, layer), keys)
+            kernel_pages = keys.view(-1, 64 * pool.index_bytes_per_token)
+            write_pages(rank, (name, layer, "index"), kernel_pages, rank.locations, rank.have)
             if rank.tokens % self.pooled:
                 positions = torch.arange(rank.tokens)[-(self.pooled - 1) :]
                 tails = pool.get_compress_tail_buffers(pool.start_layer + index)
                 for role, ring in enumerate(map(bytes_of, tails)):
                     rows = truth((name, layer, role), len(positions), ring.shape[2])
                     ring[rank.row, positions % ring.shape[1]] = rows
-
-    def write_keys(self, rank, pool, name, buffer):
-        sharded = dsa_shards_index_k() and not pool.dcp_replicated
-        mine, rows = self.share(rank, rank.engine.dcp if sharded else 1)
-        pages, keys = buffer.view(-1, 64 * pool.index_bytes_per_token), 64 if self.fp4 else 128
-        for half, cells in enumerate([pages[:, : 64 * keys], pages[:, 64 * keys :]]):
-            cells = cells.unflatten(1, (64, -1))
-            whole = truth((name, half), rank.tokens, cells.shape[2])
-            pooled = whole[torch.arange(rank.tokens) // self.pooled]
-            cells[rows // self.pooled // 64, rows // self.pooled % 64] = pooled[mine]
 
 
 @dataclass
@@ -517,15 +500,16 @@ class Drafter:
 
     model: object
 
-    def worker(self, rank, pool=None, **others):
+    def worker(self, rank, pool=None):
         options = {}
         if (dcp := rank.engine.dcp) > 1 and type(self.model) is not Latent:  # it has every token
             options = {"size": SIZE, "page_size": rank.page * dcp}
             options |= {"dcp_replicated": True} if type(self.model) is Sparse else {}
         pool = pool or self.model.pool(rank, range(1), **options)
         runner = SimpleNamespace(model_config=self.model.config)
-        runners = {"weight_update_runners": lambda: [("draft", runner)]}
-        return SimpleNamespace(primary_draft_kv_pool=pool, **runners | others)
+        return SimpleNamespace(
+            primary_draft_kv_pool=pool, weight_update_runners=lambda: [("draft", runner)]
+        )
 
     def write(self, rank):
         self.model.write(rank, rank.draft_worker.primary_draft_kv_pool, "drafter")
@@ -543,35 +527,3 @@ class WindowDrafter(Drafter):
         (pages,) = rank.draft_worker.primary_draft_kv_pool.swa_kv_pool.kv_buffer
         start = window_start(rank, self.model.window, rank.page)
         write_pages(rank, "drafter", pages, rank.window_locations, start)
-
-
-@dataclass
-class RingDrafter(Drafter):
-    """DFLASH, which keeps a window for each request, and its corrector, which keeps another."""
-
-    rows: int = 32
-    paged: bool = False
-
-    def worker(self, rank):
-        pool = self.model.pool(rank, range(1))
-        ring = DFlashDraftKVRing(
-            rows_per_req=self.rows,
-            dcp_size=1,
-            dcp_rank=0,
-            req_to_token_rows=REQUESTS + 1,
-            device="cpu",
-            window_left=19,
-            pool=pool,
-            page_size=rank.page if self.paged else None,
-        )
-        block = SimpleNamespace(cross_kv=torch.nn.Linear(4, 8))
-        corrector = SimpleNamespace(context_window=6, blocks=[block])
-        context = CorrectorContext(corrector, pool=pool, req_pool_rows=REQUESTS + 1)
-        return super().worker(rank, pool, draft_kv_ring=ring, corrector_context=context)
-
-    def write(self, rank):
-        ring, heads = rank.draft_worker.draft_kv_ring, self.model.heads
-        rows = torch.from_numpy(ring.transfer_rows(rank.row, rank.tokens)).long()
-        for role, buffer in zip("kv", map(bytes_of, ring.pool.get_kv_buffer(0)), strict=True):
-            buffer[rows] = truth(role, len(rows), heads, buffer.shape[2])[:, own(rank, heads)]
-        write_listed(rank, "corrector_ring", "request_row")

@@ -84,7 +84,6 @@ class Rank:
             "attn_dp_size": engine.dp,
             "attn_dp_rank": engine.dp - 1,
             "attn_dcp_rank": self._rank % engine.dcp,
-            "attn_cp_group": SimpleNamespace(world_size=engine.cp, get_available_pynccl_comm=_none),
         }
         with context.use_context(_context(**flags)), context.get_parallel().override(**place):
             yield
@@ -114,16 +113,14 @@ class Rank:
 
     def start(self, role):
         """Do what SGLang does up to making its transfer manager, and describe the memory to akv."""
-        ring = getattr(self.draft_worker, "draft_kv_ring", None)
-        draft = self.draft_worker.primary_draft_kv_pool if self.draft_worker and not ring else None
         self._queue = SimpleNamespace(
             scheduler=self.scheduler,
             req_to_token_pool=self.requests,
             token_to_kv_pool=self.pool,
             token_to_kv_pool_allocator=self.allocator,
-            draft_token_to_kv_pool=draft,
-            draft_kv_ring=ring,
-            corrector_context=getattr(self.draft_worker, "corrector_context", None),
+            draft_token_to_kv_pool=self.draft_worker and self.draft_worker.primary_draft_kv_pool,
+            draft_kv_ring=None,
+            corrector_context=None,
             corrector_on_wire=False,
             metadata_buffers=SimpleNamespace(get_buf_infos=lambda: ([], [], [])),
             transfer_backend=TransferBackend.FAKE,
@@ -195,10 +192,6 @@ def _context(**flags):
         made.override_server_args(**flags).install()
         made.config_bag("device")._set("gpu_id", 0)
     return made
-
-
-def _none():
-    return None
 
 
 class _Ranks(akv.Ranks):

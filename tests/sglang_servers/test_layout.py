@@ -28,7 +28,6 @@ from tests.sglang_servers.pools import (
     Mamba2,
     MiniMax,
     PackedMiniMax,
-    RingDrafter,
     ShortConvolution,
     Sparse,
     WindowDrafter,
@@ -79,7 +78,6 @@ KINDS = {
     "minimax": (MiniMax(), 16),
     "deepseek-v4": (DeepSeekV4(), 256),
 }
-RING = {"speculative_dflash_draft_kv_ring": True}
 TOPOLOGIES = {
     "equal": ({}, {}),
     "split": ({"tp": 2}, {"tp": 4}),
@@ -116,31 +114,18 @@ class TestContextParallelism:
         model, page = KINDS[kind]
         await hand_off(Engine(model, tp=4, cp=2, page=page), Engine(model, page=page), 150)
 
-    async def test_prefills_ranks_each_have_some_layers(self):
-        prefill = Engine(Sparse(by_layer=True), tp=2, cp=2, page=64)
-        await hand_off(prefill, Engine(Sparse(), tp=2, page=64), 150)
-
-    @pytest.mark.parametrize("prefill", [{}, {"tp": 2, "dcp": 2}], ids=str)
-    @pytest.mark.parametrize("decode", [2, 4])
+    @pytest.mark.parametrize("size", [2, 4])
     @pytest.mark.parametrize("kind", ["mla", "mla-fp8", "mla-and-state", "sparse"])
-    async def test_decodes_ranks_take_tokens_in_turn(self, kind, prefill, decode):
+    async def test_prefills_ranks_take_tokens_in_turn(self, kind, size):
         model, page = KINDS[kind]
-        engines = Engine(model, page=page, **prefill), Engine(model, tp=4, dcp=decode, page=page)
+        engines = Engine(model, tp=4, dcp=size, page=page), Engine(model, tp=2, page=page)
         await hand_off(*engines, 5, 512, 811, (535, 512))
-
-    async def test_an_indexer_whose_keys_are_in_tiles(self, monkeypatch):
-        monkeypatch.setattr(torch.version, "hip", "7.0")
-        await hand_off(Engine(Sparse(), page=64), Engine(Sparse(), tp=2, dcp=2, page=64), 512)
-
-    async def test_decodes_ranks_take_the_indexers_keys_in_turn(self, monkeypatch):
-        monkeypatch.setattr("sglang.srt.layers.dcp.layout._dsa_shards_index_k", True)
-        await hand_off(Engine(Sparse(), page=64), Engine(Sparse(), tp=2, dcp=2, page=64), 811)
 
     @pytest.mark.parametrize("drafter", [Latent(), Sparse(), Attention()], ids=repr)
     async def test_a_drafter_may_have_every_token(self, drafter):
         model = Sparse() if isinstance(drafter, Sparse) else Latent()
-        prefill = Engine(model, page=64, drafter=Drafter(drafter))
-        await hand_off(prefill, replace(prefill, tp=2, dcp=2), 811, (535, 512))
+        decode = Engine(model, page=64, drafter=Drafter(drafter))
+        await hand_off(replace(decode, tp=2, dcp=2), decode, 811, (535, 512))
 
 
 class TestDrafters:
@@ -172,16 +157,6 @@ class TestDrafters:
     async def test_its_window_moves_with_the_targets(self):
         prefill = Engine(DeepSeekV4(), pp=2, page=256, drafter=WindowDrafter(DeepSeekV4()))
         await hand_off(prefill, replace(prefill, pp=1, tp=2), 811)
-
-    @pytest.mark.parametrize("paged", [False, True])
-    async def test_its_ring_moves(self, paged):
-        prefill = Engine(Attention(), drafter=RingDrafter(Attention(), paged=paged), flags=RING)
-        await hand_off(prefill, replace(prefill, tp=2), 3, 20, 21, 150, (150, 144))
-
-    async def test_decode_cannot_do_without_its_ring(self):
-        decode = Engine(Attention(), drafter=RingDrafter(Attention()), flags=RING)
-        with pytest.raises(akv.IncompatiblePeerError, match="draft"):
-            await hand_off(Engine(Attention()), decode, 150)
 
 
 class UnknownConvolution(GatedDelta):
@@ -295,6 +270,11 @@ class TestRefusals:
         monkeypatch.setattr(gate, lambda: True)
         with pytest.raises(akv.ConfigError, match="unified_kv attention"):
             Engine(DeepSeekV4(), page=256).ranks()[0].start("decode")
+
+    def test_an_indexer_whose_tokens_are_sharded(self, monkeypatch):
+        monkeypatch.setattr("sglang.srt.layers.dcp.layout._dsa_shards_index_k", True)
+        with pytest.raises(akv.ConfigError, match="sharded indexer"):
+            Engine(Sparse(), tp=2, dcp=2, page=64).ranks()[0].start("prefill")
 
     def test_indices_that_do_not_fit_the_prompt(self):
         rank = Engine(Windows()).ranks()[0].start("decode")

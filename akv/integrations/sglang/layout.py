@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike, NDArray
 from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 
 import akv
-from akv.integrations.sglang.parts import corrector_of, draft_ring_of, parts_of
-from akv.integrations.sglang.pools import Part, in_runs
+from akv.integrations.sglang.parts import parts_of
+from akv.integrations.sglang.pools import Part
 from akv.integrations.sglang.regions import KV
 
 Table = NDArray[np.int64]
@@ -36,24 +36,6 @@ class _Indexing:
     def first_needed(self, tokens: int) -> int:
         """The first token that cannot be fed without these indices."""
         return tokens
-
-
-@dataclass(frozen=True)
-class _Block(_Indexing):
-    """A run of rows for each request, after `first` rows of padding."""
-
-    first: int
-    rows: int
-
-    def group(self, parts: Sequence[Part]) -> akv.Group:
-        return super().group(list(map(self._in_blocks, parts)))
-
-    def table(self, indices: Table, tokens: int, have: int) -> Table:
-        return (indices[:1] - self.first) // self.rows
-
-    def _in_blocks(self, part: Part) -> Part:
-        tensor = in_runs(part.tensor[self.first :], self.rows)
-        return part._replace(tensor=tensor, axes=part.axes.replace("page", "page row"))
 
 
 @dataclass(frozen=True)
@@ -85,19 +67,8 @@ class _Pages(_Indexing):
 
 
 @dataclass(frozen=True)
-class _Ring(_Pages):
-    """A request's own row for each of its last `tail` tokens. No prefix includes them."""
-
-    def table(self, indices: Table, tokens: int, have: int) -> Table:
-        return super().table(indices, tokens, 0)
-
-    def have(self, indices: Table, tokens: int, have: int) -> int:
-        return 0 if len(indices) else tokens
-
-
-@dataclass(frozen=True)
-class _IndexTail(_Ring):
-    """The ring of a sparse indexer's keys that it has not pooled yet. Its size may differ."""
+class _IndexTail(_Pages):
+    """A request's ring of keys that a sparse indexer has not pooled yet. Its size may differ."""
 
     def group(self, parts: Sequence[Part]) -> akv.Group:
         rows = [each._replace(tensor=each.tensor.flatten(0, 1), axes="page dim") for each in parts]
@@ -107,7 +78,10 @@ class _IndexTail(_Ring):
         positions = np.arange(self.first_needed(tokens), tokens)
         # With nothing to move, the ring of SGLang's padding request stands in.
         request, *_, slots = indices.tolist() or (0, len(positions))
-        return super().table(request * slots + positions % slots, tokens, have)
+        return super().table(request * slots + positions % slots, tokens, 0)
+
+    def have(self, indices: Table, tokens: int, have: int) -> int:
+        return 0 if len(indices) else tokens  # no prefix includes the ring
 
 
 class Layout:
@@ -165,7 +139,7 @@ class Layout:
 
 def _indexing(kind: str, scheduler: Any) -> _Indexing:
     allocator = scheduler.token_to_kv_pool_allocator
-    pool, ring = allocator.get_kvcache(), draft_ring_of(scheduler)
+    pool = allocator.get_kvcache()
     match kind:
         case "kv":
             return _Pages(allocator.page_size)
@@ -173,12 +147,6 @@ def _indexing(kind: str, scheduler: Any) -> _Indexing:
             storage = kv_storage_of(scheduler.req_to_token_pool, allocator)
             (tail,) = storage.retained_window_lengths().values()
             return _Pages(allocator.page_size, tail)
-        case "corrector_ring":
-            return _Ring(1, corrector_of(scheduler).ring.window_left + 1)
-        case "draft_ring" if ring.paged:
-            return _Block(ring.sink_rows, ring.rows_per_req)
-        case "draft_ring":
-            return _Ring(1, ring.window_left + 1)
         case "dsa_tail":
             return _IndexTail(1, getattr(pool, "full_kv_pool", pool).index_kpool - 1)
         case "mamba" | "qsa_pending" | "request_row" | "c128_state":

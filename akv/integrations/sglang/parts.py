@@ -8,6 +8,7 @@ from typing import Any
 from sglang.srt import runtime_context as context
 from sglang.srt.disaggregation.utils import is_mla_backend
 from sglang.srt.layers.cp.base import is_cp_sharded_padded
+from sglang.srt.layers.dcp.layout import dsa_shards_index_k
 
 import akv
 from akv.integrations.sglang import pools
@@ -49,16 +50,6 @@ def parts_of(scheduler: Any, args: Any) -> list[Part]:
     ]
 
 
-def draft_ring_of(scheduler: Any) -> Any:
-    """Return the ring in which a DFLASH drafter keeps its last window, if it has one."""
-    in_use = scheduler.draft_worker and context.get_spec().speculative_dflash_draft_kv_ring
-    return scheduler.draft_worker.draft_kv_ring if in_use else None
-
-
-def corrector_of(scheduler: Any) -> Any:
-    return getattr(scheduler.draft_worker, "corrector_context", None)
-
-
 def _check_modes(scheduler: Any, args: Any) -> None:
     parallel, disaggregation = context.get_parallel(), context.get_disagg()
     allocator = scheduler.token_to_kv_pool_allocator
@@ -82,7 +73,7 @@ def _check_modes(scheduler: Any, args: Any) -> None:
         "--enable-kv-cache-sharding": parallel.enable_kv_cache_sharding,
         "prefill context parallelism with a sharded cache": is_cp_sharded_padded(),
         f"--dcp-size with a {type(pool).__name__}": parallel.attn_dcp_size > 1 and not latent,
-        "--dcp-size with a DFLASH ring": parallel.attn_dcp_size > 1 and draft_ring_of(scheduler),
+        "--dcp-size with a sharded indexer": dsa_shards_index_k(),
     }
     if reasons := [reason for reason, applies in refused.items() if applies]:
         raise akv.ConfigError(f"akv does not support SGLang's {', nor '.join(reasons)}")
@@ -90,30 +81,21 @@ def _check_modes(scheduler: Any, args: Any) -> None:
 
 def _drafter_parts(scheduler: Any, regions: Sequence[Region], args: Any) -> Iterator[Part]:
     """SGLang moves only some kinds of a drafter's memory, and only from some ranks."""
-    worker, ring = scheduler.draft_worker, draft_ring_of(scheduler)
-    if corrector := corrector_of(scheduler):
-        for part in _whole_items(regions, None, Tensors(corrector, corrector.ring), args):
-            yield part._replace(role=f"corrector {part.role}")
-    if (pool := worker.primary_draft_kv_pool if ring is None else ring.pool) is None:
+    worker = scheduler.draft_worker
+    if (pool := worker.primary_draft_kv_pool) is None:
         return
     (_, runner), *_ = worker.weight_update_runners()
     split = _split(context.draft_attn_parallel_group())
     parts = list(pools.attention_parts(pool, runner.model_config, split))
-    parts = parts if ring is None else list(map(_as_ring, parts))
     addresses = {region.address for region in regions}
     kinds = {part.kind for part in parts if part.address in addresses}
     parts = [part for part in parts if part.kind in kinds]
-    parts += _whole_items(_undescribed(regions, parts), pool, Tensors(pool, ring), args)
+    parts += _whole_items(_undescribed(regions, parts), pool, Tensors(pool), args)
     first, name = scheduler.model_config.num_hidden_layers, drafter_name()
     for part in parts:
-        # Decode reads a ring and a request's row without having reset them, so they must arrive.
-        optional = part.kind not in ("draft_ring", "request_row")
+        # Decode reads a request's row without having reset it, so that must arrive.
+        optional = part.kind != "request_row"
         yield part._replace(layer=first + part.layer, role=f"{name} {part.role}", optional=optional)
-
-
-def _as_ring(part: Part) -> Part:
-    axes = part.axes.replace(" token", "")
-    return part._replace(kind="draft_ring", tensor=part.tensor.flatten(0, 1), axes=axes)
 
 
 def _whole_items(

@@ -9,10 +9,8 @@ from sglang.srt.configs.granitemoehybrid import GraniteMoeHybridConfig
 from sglang.srt.configs.hybrid_arch import mambaish_config
 from sglang.srt.configs.mamba2 import Mamba2Config
 from sglang.srt.configs.nemotron_h import NemotronHConfig
-from sglang.srt.layers.dcp.layout import dsa_shards_index_k
 from sglang.srt.mem_cache import memory_pool as pools
 from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
-from sglang.srt.mem_cache.dsa_cache_layer_split import LayerSplitDSATokenToKVPool
 from sglang.srt.mem_cache.minimax_m3_nvfp4_pool import MiniMaxM3Nvfp4KVPool
 from sglang.srt.mem_cache.qsa_kv_pool import QSATokenToKVPool
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
@@ -25,7 +23,6 @@ Shards = Mapping[str, tuple[int, int]]
 
 # Not their subclasses, which may keep more, or keep it elsewhere.
 _MHA = pools.MHATokenToKVPool, pools.MHATokenToKVPoolMXFP8
-_SPARSE = pools.DSATokenToKVPool, LayerSplitDSATokenToKVPool
 _HYBRID = pools.HybridLinearKVPool, QSATokenToKVPool
 PACKED = DeepSeekV4TokenToKVPool, MiniMaxM3Nvfp4KVPool
 """Pools whose pages akv does not look into."""
@@ -104,7 +101,7 @@ def _layers(pool: Any, kind: str, layers: Sequence[int], split: Split, heads: in
         return list(_heads(pool, kind, layers, split, heads))
     if type(pool) is pools.MLATokenToKVPool:
         return list(_latents(pool, kind, layers))
-    if type(pool) in _SPARSE:
+    if type(pool) is pools.DSATokenToKVPool:
         return [*_latents(pool, kind, layers), *_indexer(pool, kind, layers)]
     raise akv.ConfigError(f"akv cannot move the cache of SGLang's {type(pool).__name__}")
 
@@ -132,46 +129,35 @@ def _heads(pool: Any, kind: str, layers: Sequence[int], split: Split, total: int
 
 def _latents(pool: Any, kind: str, layers: Sequence[int]) -> Iterator[Part]:
     encoding = _name(pool.dtype) + (" with ue8m0 scales" if pool.kv_scale_ue8m0 else "")
-    shards = _token_shard() if pool.rows_are_dcp_collapsed else {}
+    parallel, shards = get_parallel(), {}
+    if pool.rows_are_dcp_collapsed:  # the ranks take one token each in turn
+        shards = {"token": (parallel.attn_dcp_rank, parallel.attn_dcp_size)}
     for layer, tensor in zip(layers, pool.kv_buffer, strict=True):
-        if len(tensor):  # a layer may use another's, or be on another rank
+        if len(tensor):  # a layer may use another's
             pages = _paged(pool, tensor.flatten(1))
             yield Part(kind, layer, "latent", pages, "page token dim", shards, encoding)
 
 
 def _indexer(pool: Any, kind: str, layers: Sequence[int]) -> Iterator[Part]:
+    """Its kernel has pages of its own, with keys and scales in an order that depends on the GPU.
+
+    Under decode context parallelism every rank has all of them, so several make one of SGLang's.
+    """
+    ranks = get_parallel().attn_dcp_size if pool.rows_are_dcp_collapsed else 1
+    tokens = pool.index_page_size * pool.index_kpool
+    encoding = ("fp4" if pool.use_fp4_indexer else "fp8") + (
+        " for AMD" if torch.version.hip else ""
+    )
     for index, layer in enumerate(layers):
         if not len(keys := pool.index_k_with_scale_buffer[index]):
             continue
-        yield from _index_keys(pool, Part(kind, layer, "index key", keys, "", {}))
+        kernel_pages = keys.view(-1, pool.index_page_size * pool.index_bytes_per_token)
+        pages = _in_runs(kernel_pages, pool.page_size * ranks // tokens)
+        yield Part(kind, layer, "index key", pages, "page token cell", {}, encoding, tokens)
         if pool.kpool_use_compress:
             tails = pool.get_compress_tail_buffers(pool.start_layer + index)
             for role, ring in zip(("index tail", "index tail score"), tails, strict=True):
                 yield Part("dsa_tail", layer, role, ring, "page slot dim", {})
-
-
-def _index_keys(pool: Any, whole: Part) -> Iterator[Part]:
-    """The kernel has pages of its own, each with all of its keys and then all of their scales."""
-    rows, pooled = pool.index_page_size, pool.index_kpool
-    collapsed = pool.rows_are_dcp_collapsed
-    shards = _token_shard() if collapsed and dsa_shards_index_k() else {}
-    tokens = pool.page_size * (get_parallel().attn_dcp_size if collapsed and not shards else 1)
-    kernel_pages = whole.tensor.view(-1, rows * pool.index_bytes_per_token)
-    pages = in_runs(kernel_pages, tokens // (rows * pooled))
-    part = whole._replace(shards=shards, format="fp4" if pool.use_fp4_indexer else "fp8")
-    if torch.version.hip:  # its keys are in tiles
-        yield part._replace(tensor=pages, axes="page token tiles", tokens_per_row=rows * pooled)
-        return
-    part = part._replace(axes="page subpage token dim", tokens_per_row=pooled)
-    halves = pages.tensor_split([rows * pool.index_key_bytes_per_token], 2)
-    for role, half in zip(("index key", "index key scale"), halves, strict=True):
-        yield part._replace(role=role, tensor=torch.unflatten(half, 2, (rows, -1)))
-
-
-def _token_shard() -> Shards:
-    """Under decode context parallelism, the ranks take one token each in turn."""
-    parallel = get_parallel()
-    return {"token": (parallel.attn_dcp_rank, parallel.attn_dcp_size)}
 
 
 def packed_layers(pool: Any) -> dict[int, int]:
@@ -235,10 +221,10 @@ def _sections(pool: Any, model: Any, split: Split) -> list[tuple[int, tuple[int,
 
 def _paged(pool: Any, rows: torch.Tensor) -> torch.Tensor:
     """A pool may reserve addresses for more rows than it has memory for."""
-    return in_runs(rows[: pool.size + pool.page_size], pool.page_size)
+    return _in_runs(rows[: pool.size + pool.page_size], pool.page_size)
 
 
-def in_runs(rows: torch.Tensor, length: int) -> torch.Tensor:
+def _in_runs(rows: torch.Tensor, length: int) -> torch.Tensor:
     """Split the first axis in two, and leave out a last run that is short."""
     return torch.unflatten(rows[: len(rows) // length * length], 0, (-1, length))
 

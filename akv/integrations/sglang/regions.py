@@ -19,7 +19,7 @@ _FOLLOWS = {
     "qsa_compressed": KV,
 }
 # Every tensor-parallel rank has all of these.
-_REPLICATED = {"corrector_ring", "minimax_index_k", "qsa_compressed", "qsa_pending", "request_row"}
+_REPLICATED = {"minimax_index_k", "qsa_compressed", "qsa_pending", "request_row"}
 
 
 class Region(NamedTuple):
