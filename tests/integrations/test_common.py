@@ -188,7 +188,7 @@ def test_a_digest_covers_all_that_decides_the_first_tokens_and_no_more():
     ],
 )
 def test_a_ticket_fits_equal_weights_or_an_equal_version(sender, receiver, fits):
-    ticket = common.ticket_for("r" * 5000, ["tcp://127.0.0.1:1"], 8, "digest", sender)
+    ticket = common.ticket_for("r" * 5000, ["tcp://127.0.0.1:1"], 8, ["other", "digest"], sender)
     assert common.fits_weights(ticket, receiver) == fits
     assert (common.fits_prompt(ticket, "digest"), common.fits_prompt(ticket, "dig")) == (
         True,

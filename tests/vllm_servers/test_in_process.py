@@ -16,8 +16,8 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import Request
 
 import akv
-from akv.integrations.common import Weights
-from akv.integrations.vllm import prefixes, scope
+from akv.integrations.common import Weights, ticket_for
+from akv.integrations.vllm import AkvConnector, prefixes, scope, tickets
 from akv.integrations.vllm.hooks import before_each_call
 from akv.integrations.vllm.options import Options, options_of
 from akv.integrations.vllm.requests import Record
@@ -103,12 +103,26 @@ def test_all_that_changes_a_requests_pages_changes_its_content():
     assert len({scope.content_of(each, {}).digest(19) for each in requests}) == len(requests)
 
 
-def test_inputs_with_no_name_are_not_moved():
-    for each in (
-        request(prompt_embeds=torch.zeros(20, 4)),
-        request(mm_features=image("renderer0-mm-1-image-0")),
-    ):
-        assert scope.content_of(each, {}) is None
+def test_inputs_with_no_name_match_nothing():
+    assert scope.content_of(request(prompt_embeds=torch.zeros(20, 4)), {}) is None
+    numbered = request(mm_features=image("renderer0-mm-1-image-0"))
+    first, second = scope.content_of(numbered, {}), scope.content_of(numbered, {})
+    assert (first.digest(19) != second.digest(19), first.lasting) == (True, False)
+
+
+def test_a_request_with_only_placeholders_fits_a_ticket_with_its_media():
+    def offer_for(**arguments):
+        digests = tickets.digests_of(scope.content_of(request(**arguments), {}), 19)
+        return tickets.Offer(ticket_for("r", ["tcp://127.0.0.1:1"], 19, digests, Weights()), [])
+
+    def fit(offer, **arguments):
+        content = scope.content_of(request(**arguments), {})
+        return offer.shared_with(content), offer.has_media_for(content)
+
+    cat = offer_for(mm_features=image("cat"))
+    assert (fit(cat), fit(cat, mm_features=image("cat"))) == ((0, True), (19, False))
+    assert fit(cat, mm_features=image("dog")) == fit(cat, cache_salt="a") == (0, False)
+    assert fit(offer_for()) == (19, False)
 
 
 def test_stores_take_an_adapter_only_by_a_declared_version(tmp_path):
@@ -183,6 +197,15 @@ def test_an_unknown_release_is_refused_by_name(monkeypatch, version):
 
 
 def test_a_missing_way_to_update_weights_is_refused():
-    refusal = pytest.raises(akv.ConfigError, match=r"cannot follow weight updates: .* no reload")
+    refusal = pytest.raises(akv.ConfigError, match=r"cannot follow this vLLM: .* no reload")
     with refusal, before_each_call(SimpleNamespace(), "reload", print):
         pass
+
+
+def test_a_scheduler_in_each_rank_is_refused():
+    config = engine()
+    config.kv_transfer_config = KVTransferConfig()
+    config.parallel_config.distributed_executor_backend = "external_launcher"
+    config.parallel_config.world_size = 2
+    with pytest.raises(akv.ConfigError, match="external_launcher"):
+        AkvConnector(config, None, None)

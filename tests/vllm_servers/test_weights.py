@@ -3,7 +3,15 @@
 import pytest
 
 from tests.support.inference import new_prompt, same, until
-from tests.vllm_servers.servers import BLOCK, Server, connector, route, running, tiny_model
+from tests.vllm_servers.servers import (
+    BLOCK,
+    Server,
+    connector,
+    in_background,
+    route,
+    running,
+    tiny_model,
+)
 
 TOKENS = 3 * BLOCK + 5
 
@@ -118,11 +126,12 @@ def test_an_offer_from_before_an_update_is_not_served(servers, tuned):
     assert decode.complete(prompt, params) == same(tuned.complete(prompt))
 
 
-def test_a_reset_withdraws_offers(servers, single):
+@pytest.mark.parametrize("query", ["reset_external", "reset_running_requests"])
+def test_a_reset_withdraws_offers_and_succeeds_at_once(servers, single, query):
     prefill, decode, _ = servers
     expiries, failures = prefill.expiries, len(decode.failures)
     params = prefill.prefill(prompt := new_prompt(TOKENS))
-    until(lambda: post(prefill, "/reset_prefix_cache?reset_external=true")["success"])
+    assert post(prefill, f"/reset_prefix_cache?{query}=true")["success"]
     assert decode.complete(prompt, params) == same(single.complete(prompt))
     assert (prefill.expiries, len(decode.failures)) == (expiries, failures + 1)
 
@@ -158,3 +167,28 @@ def test_unequal_splits_agree_by_the_weight_version(servers, tuned):
     check(TOKENS - 1, tuned)
     update_paused(prefill, tiny_model(seed=2))  # the version that it keeps no longer names these
     check(0, tuned)
+
+
+def test_a_version_names_the_weights_of_its_time_and_not_the_next(servers, tuned):
+    prefill, _, decode = servers
+    for server in prefill, decode:
+        update_paused(server, tuned.model)
+        post(server, "/update_weight_version", new_version="step 2")
+    update_paused(prefill, tiny_model(seed=2))  # it has served no request since its version
+    with decode.loading(0):
+        assert route(prefill, decode, prompt := new_prompt(TOKENS)) == same(tuned.complete(prompt))
+
+
+def test_prefill_pauses_although_a_paused_decode_keeps_its_offer_open(servers, tuned):
+    prefill, decode, _ = servers
+    params = prefill.prefill(prompt := new_prompt(TOKENS))
+    post(decode, "/pause?mode=keep")
+    steps = decode.metric("akv_transfers_total")
+    answer = in_background(decode.complete, prompt, params)
+    until(lambda: decode.metric("akv_transfers_total") > steps)  # its `expect` has been noted
+    for server in prefill, decode:
+        post(server, "/pause?mode=keep")
+        server.call("reload_from", str(tuned.model))
+    for server in prefill, decode:
+        post(server, "/resume")
+    assert answer.result() == same(tuned.complete(prompt))

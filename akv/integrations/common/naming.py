@@ -79,21 +79,21 @@ class Content:
 
 
 def ticket_for(
-    key: str, sources: Sequence[str], tokens: int, digest: str, weights: Weights
+    key: str, sources: Sequence[str], tokens: int, digests: Sequence[str], weights: Weights
 ) -> akv.Ticket:
-    """Make a ticket that no other request has, even one with the same id.
+    """Make a ticket that no other request has, for a receiver whose prompt has any of `digests`.
 
     The source checks that a receiver's ticket has its own content tag, so a client that carries the
     ticket cannot change what it says of the prompt or of the weights.
     """
-    tag = f"{digest} {_short(weights.digest)} {_short(weights.version)}"
+    tag = f"{'/'.join(digests)} {_short(weights.digest)} {_short(weights.version)}"
     unique = f"{_key(key)}-{secrets.token_hex(8)}"
     return akv.Ticket(unique, source=tuple(sources), tokens=tokens, content=tag)
 
 
 def fits_prompt(ticket: akv.Ticket, digest: str) -> bool:
     """Whether a ticket from `ticket_for` was made with this digest of a request's content."""
-    return ticket.content.split(" ")[0] == digest
+    return digest in ticket.content.split(" ")[0].split("/")
 
 
 def fits_weights(ticket: akv.Ticket, weights: Weights) -> bool:

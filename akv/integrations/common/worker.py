@@ -111,10 +111,12 @@ class Worker:
         return isinstance(transfer, akv.Stream) and transfer.claimed
 
     def wait(self, name: str, timeout: float | None = None) -> bool:
-        """Block until an order has ended and is released, and say whether it did so in time."""
-        if self.runtime is None or (started := self._started.get(name)) is None:
-            return name not in self._started or self._started[name].transfer.is_released()
-        return akv.BlockingTransfer(self.runtime, started.transfer).wait(timeout)
+        """Block until an order is over, or for `timeout`, and say whether it is released."""
+        if (started := self._started.get(name)) is None:
+            return True
+        if self.runtime is not None:
+            akv.BlockingTransfer(self.runtime, started.transfer).wait(timeout)
+        return started.transfer.is_released()
 
     def _carry_out(self, batch: list[orders.Order], runtime: akv.Runtime) -> None:
         for order in batch:

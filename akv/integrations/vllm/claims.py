@@ -29,6 +29,7 @@ class _Claim:
     ticket: akv.Ticket
     tokens: int  # that this request can take
     optional: bool  # it is a prefill that reads an earlier turn
+    lacks_media: bool  # so it would compute a wrong answer by itself
 
 
 class Claims:
@@ -45,6 +46,10 @@ class Claims:
         self._spent: OrderedDict[akv.Ticket, None] = OrderedDict()
         self._queued: dict[str, akv.Ticket] = {}  # holders that have arrived since the last step
 
+    @property
+    def busy(self) -> bool:
+        return bool(self._queued)
+
     def arrive(self, record: Record) -> None:
         params, request = record.params, record.request
         optional = not params.get("do_remote_prefill")
@@ -55,9 +60,13 @@ class Claims:
         except akv.AkvError as error:
             logger.warning("Computing %r here, for want of a ticket: %s", _key(record), error)
             return
-        content = None if request.skip_reading_external_kv else record.content
-        tokens = 0 if content is None else offer.shared_with(content)
-        self._claims[record.id] = _Claim(offer.ticket, tokens, optional)
+        tokens, lacks_media = 0, False
+        if record.content is not None and not request.skip_reading_external_kv:
+            tokens = offer.shared_with(record.content)
+            if lacks_media := not (tokens or optional) and offer.has_media_for(record.content):
+                tokens = offer.ticket.tokens
+                record.isolate(offer.ticket)
+        self._claims[record.id] = _Claim(offer.ticket, tokens, optional, lacks_media)
         if not tokens and not request.abort_immediately:  # vLLM's stand-in for one that it rejected
             logger.info("Computing %r here: its ticket is for another prompt", _key(record))
         if tokens and self._is_new(offer.ticket):
@@ -72,10 +81,14 @@ class Claims:
     def offer(self, record: Record) -> int | None:
         """How many leading tokens it can receive, or `None` while it should wait for the holder."""
         claim = self._claims.get(record.id)
-        if claim is None or not claim.tokens or claim.ticket not in self._holders:
+        if claim is None or not claim.tokens:
             return 0
-        if self._holders[claim.ticket] != record.id:
+        if self._holders.get(claim.ticket, record.id) != record.id:
             return None
+        if claim.lacks_media:  # if it cannot receive, its load fails
+            return claim.tokens
+        if claim.ticket not in self._holders:
+            return 0
         if not fits_weights(claim.ticket, self._context.ranks.weights):
             logger.warning(_OTHER_WEIGHTS, _key(record))
         elif not claim.optional or claim.tokens - record.have >= _WORTH_LOADING:
@@ -85,23 +98,22 @@ class Claims:
 
     def admit(self, record: Record, blocks: Any, lacking: int) -> bool:
         """Return whether the `lacking` tokens come from the ticket."""
-        if (claim := self._claims.get(record.id)) is None:
+        if (claim := self._claims.get(record.id)) is None or not claim.tokens:
             return False
-        if not lacking or self._holders.get(claim.ticket) != record.id:
-            if not lacking and claim.tokens:
-                self.finish(record.id)
+        if not lacking:
+            self.finish(record.id)
+        if not lacking or not (claim.lacks_media or self._holders.get(claim.ticket) == record.id):
             return False
         self._queued.pop(record.id, None)
-        context, tokens = self._context, record.have + lacking
+        tokens = record.have + lacking
         kind = OptionalReceive if claim.optional else Receive
         try:
-            have = layout.have_of(context.config, context.caches, blocks, record.have, tokens)
-        except akv.PageError as error:  # vLLM now waits for a load, so let it have one that fails
+            pages, have = self._destination(record, claim.ticket, blocks, tokens)
+        except akv.AkvError as error:  # vLLM now waits for a load, so let it have one that fails
             logger.error("Cannot load %r: %s", _key(record), error)
-            context.before += kind(record.id, claim.ticket, {}, {}, tokens), Cancel(record.id)
+            self._context.before += kind(record.id, claim.ticket, {}, {}, tokens), Cancel(record.id)
         else:
-            pages = layout.tables_of(context.caches, blocks.get_block_ids())
-            context.before.append(kind(record.id, claim.ticket, pages, have, tokens))
+            self._context.before.append(kind(record.id, claim.ticket, pages, have, tokens))
         return True
 
     def is_optional(self, request_id: str) -> bool:
@@ -119,6 +131,20 @@ class Claims:
                 self._spent.popitem(last=False)
             if not received:
                 self._context.before.append(Decline(ticket))
+
+    def _destination(
+        self, record: Record, ticket: akv.Ticket, blocks: Any, tokens: int
+    ) -> tuple[layout.Tables, dict[str, int]]:
+        """Return a receive's `pages` and `have`, or raise the reason why there must be none."""
+        context = self._context
+        if ticket not in self._holders or not fits_weights(ticket, context.ranks.weights):
+            raise akv.TicketError(
+                "it lacks its multimodal inputs, and its ticket is used or for other weights"
+            )
+        if tokens != ticket.tokens and not layout.keeps_every_token(context.caches):
+            raise akv.PageError("vLLM asks for a part of a cache that cannot be divided")
+        have = layout.have_of(context.config, context.caches, blocks, record.have, tokens)
+        return layout.tables_of(context.caches, blocks.get_block_ids()), have
 
     def _is_new(self, ticket: akv.Ticket) -> bool:
         return ticket not in self._holders and ticket not in self._spent

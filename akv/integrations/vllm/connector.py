@@ -30,6 +30,9 @@ class AkvConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         self._options = options_of(vllm_config)
         self._side: Scheduler | Worker | None = None
+        parallel = vllm_config.parallel_config
+        if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
+            raise akv.ConfigError("akv needs one scheduler for all ranks, not external_launcher")
         layout.check(vllm_config, kv_cache_config, stores=bool(self._options.stores))
         self._stats = metrics.StatsRelay(
             vllm_config, role, lambda: self._side and self._side.source_of_statistics

@@ -29,3 +29,7 @@ class Context:
     def is_current(self, record: Record) -> bool:
         """Whether all of a request's KV is from the weights that the ranks hold now."""
         return record.epoch == self.ranks.epoch
+
+    def may_share(self, record: Record) -> bool:
+        """Whether a request's KV may be sent or published."""
+        return record.content is not None and self.is_current(record)

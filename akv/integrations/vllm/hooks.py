@@ -1,4 +1,4 @@
-"""Hearing of weight updates. vLLM tells a connector of none, so akv wraps the calls for them."""
+"""Hearing of weight updates and pauses, of which vLLM tells a connector nothing."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ def before_each_call(owner: Any, name: str, listener: Callable[..., object]) -> 
         ConfigError: There is no such method, so akv would miss what it does.
     """
     if (method := getattr(owner, name, None)) is None:
-        raise akv.ConfigError(f"akv cannot follow weight updates: {owner!r} has no {name}")
+        raise akv.ConfigError(f"akv cannot follow this vLLM: {owner!r} has no {name}")
     listening = True
 
     @functools.wraps(method)

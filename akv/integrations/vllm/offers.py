@@ -1,6 +1,8 @@
 """The scheduler side of sending: a prompt to decode, and a reply to the next turn's prefill."""
 
 import re
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -18,8 +20,8 @@ _LATER_PROMPT = re.compile(r"(\d+_)?cmpl-.*-[1-9]\d*-[0-9a-f]{8}")
 # With n > 1, vLLM makes a request "<index>_<id>" of each sample, and returns the parameters of one.
 _SAMPLE = re.compile(r"^\d+_")
 
-_Family = tuple[str, str]
-"""The id of an API request, and the digest of its prompt."""
+_Family = tuple[str, ...]
+"""The id of an API request, and then the digests of its prompt."""
 
 
 @dataclass
@@ -45,6 +47,7 @@ class Offers:
         self._prompts: dict[_Family, _Sending] = {}
         self._families: dict[str, _Family] = {}  # by order
         self._replies: dict[str, None] = {}  # their orders, the oldest first
+        self._deadlines: dict[str, float] = {}  # of the orders that hold up a pause
 
     def arrive(self, record: Record) -> None:
         request, content = record.request, record.content
@@ -57,7 +60,8 @@ class Offers:
             tokens = self._context.manager.get_state_checkpoint_tokens(tokens + 1) or tokens
         if self._stops_short and not self._shorten(request, tokens):
             return
-        self._planned[record.id] = tokens, (_SAMPLE.sub("", record.id), content.digest(tokens))
+        family = _SAMPLE.sub("", record.id), *tickets.digests_of(content, tokens)
+        self._planned[record.id] = tokens, family
 
     def scheduled(self, record: Record, count: int) -> None:
         """Order a send for the end of the step that completes the prompt, if that is its last.
@@ -89,6 +93,7 @@ class Offers:
 
     def released(self, name: str) -> None:
         self._replies.pop(name, None)
+        self._deadlines.pop(name, None)
         family = self._families.pop(name, None)
         if family in self._prompts and self._prompts[family].name == name:
             del self._prompts[family]
@@ -97,6 +102,16 @@ class Offers:
         """Withdraw the oldest reply, if any. Its next turn may never come, and blocks are short."""
         self._context.before += map(Cancel, islice(self._replies, 1))
         return bool(self._replies)
+
+    def wind_down(self) -> None:
+        """vLLM pauses only once no block is held, and a paused decode keeps its offers open."""
+        self._context.before += map(Cancel, self._replies)
+        deadline = time.monotonic() + self._context.options.claim_timeout
+        self._deadlines = dict.fromkeys(self._families, deadline) | self._deadlines
+
+    def step(self) -> None:
+        now = time.monotonic()
+        self._context.before += (Cancel(name) for name, at in self._deadlines.items() if at < now)
 
     def withdraw(self) -> None:
         self._context.before += map(Cancel, [*self._families, *self._replies])
@@ -115,11 +130,11 @@ class Offers:
         return True
 
     def _send_prompt(self, record: Record, orders: list[Order]) -> _Sending | None:
-        if record.id not in self._planned or not self._context.is_current(record):
+        if record.id not in self._planned or not self._context.may_share(record):
             return None
         tokens, family = self._planned[record.id]
         if family not in self._prompts:
-            order = self._send(record, tokens, digest=family[1])
+            order = self._send(record, tokens, digests=family[1:])
             self._prompts[family] = _Sending(order.name, tickets.Offer(order.ticket, []))
             self._families[order.name] = family
             orders.append(order)
@@ -128,13 +143,16 @@ class Offers:
     def _send_reply(self, record: Record) -> dict[str, Any] | None:
         context, request = self._context, record.request
         timeout, tokens = context.options.next_turn_timeout, self._tokens_of_reply(request)
-        if not timeout or not tokens or record.content is None or not context.is_current(record):
+        if not timeout or not tokens or record.content is None or not context.may_share(record):
             return None
         if _LATER_PROMPT.fullmatch(record.id) or _SAMPLE.match(record.id):
             return None
         content = replace(record.content, tokens=request.all_token_ids[:tokens])
-        digest, prefixes = tickets.describe(content, tokens, divisible=self._divisible)
-        order = replace(self._send(record, tokens, digest), claim_timeout=timeout)
+        if self._divisible:
+            digests, prefixes = tickets.prefixes_of(content, tokens)
+        else:
+            digests, prefixes = [content.digest(tokens)], []
+        order = replace(self._send(record, tokens, digests), claim_timeout=timeout)
         context.before.append(order)
         self._replies[order.name] = None
         offer = tickets.Offer(order.ticket, prefixes)
@@ -149,9 +167,9 @@ class Offers:
         computed = int(request.num_computed_tokens)
         return computed if exact and computed <= request.num_tokens else 0
 
-    def _send(self, record: Record, tokens: int, digest: str) -> Send:
+    def _send(self, record: Record, tokens: int, digests: Sequence[str]) -> Send:
         context, ranks = self._context, self._context.ranks
-        ticket = ticket_for(record.id, ranks.introduction.sources, tokens, digest, ranks.weights)
+        ticket = ticket_for(record.id, ranks.introduction.sources, tokens, digests, ranks.weights)
         held = context.manager.get_blocks(record.id)
         name = context.pins.add(block for table in held.blocks for block in table)
         return Send(name, ticket, layout.tables_of(context.caches, held.get_block_ids()))

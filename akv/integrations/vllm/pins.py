@@ -1,7 +1,7 @@
 """Keeping blocks from reuse while a send or a publish reads them."""
 
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 
@@ -14,6 +14,9 @@ class Pins:
 
     def __bool__(self) -> bool:
         return bool(self._blocks)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._blocks)
 
     def add(self, blocks: Iterable[Any]) -> str:
         """Pin blocks, and return a name for the order that reads them."""

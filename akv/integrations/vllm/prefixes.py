@@ -84,7 +84,7 @@ class Prefixes:
     def scheduled(self, record: Record, count: int) -> None:
         """Order the prompt's blocks that this step completes, to be published at its end."""
         context = self._context
-        if (prefix := self._prefixes.get(record.id)) is None or not context.is_current(record):
+        if (prefix := self._prefixes.get(record.id)) is None or not context.may_share(record):
             return
         have, history = prefix.stored, record.request.num_computed_tokens
         tokens = min(history + count, len(prefix.prompt))

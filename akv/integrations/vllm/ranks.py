@@ -1,5 +1,7 @@
 """What the scheduler knows of its ranks: where they listen, and which weights they hold."""
 
+from collections.abc import Sequence
+
 from akv.integrations.common import Weights, digest_of_data
 from akv.integrations.vllm.messages import Introduction, Status, Step
 
@@ -20,9 +22,8 @@ class RankTracker:
         self._ranks = ranks
         self._doubt = False  # an inquiry is needed
         self._wanted = False  # and a request is waiting for it
-        self._answers: dict[int, Status] | None = None  # while one is under way
+        self._answers: dict[int, str] | None = None  # while one is under way
         self._stopped = False  # some rank has no runtime
-        self._version: str | None = None  # that the operator has given since the last inquiry
         self._named = Weights()  # the last weights that had a version
         self._cache_is_empty = True
         self._cache_is_mixed = False
@@ -51,8 +52,11 @@ class RankTracker:
         self.reset(cache_is_empty=introduction != self.introduction)
         self.introduction, self._stopped = introduction, False
 
-    def set_version(self, version: str) -> None:
-        self._doubt, self._version = True, version
+    def set_version(self, version: str, digests: Sequence[str]) -> None:
+        """A version names one set of weights. Others that are given the same go without."""
+        if version != self._named.version:
+            self._named = Weights(_combined(digests), version)
+            self.weights = self._with_version(self.weights.digest)
 
     def ask(self, step: Step, *, idle: bool) -> None:
         """A restart waits for an `idle` step, in which pipeline stages cannot block each other."""
@@ -71,22 +75,23 @@ class RankTracker:
         if status.digest is None:
             self._doubt = True
         elif self._answers is not None:
-            self._answers[status.rank] = status
+            self._answers[status.rank] = status.digest
             if len(self._answers) == self._ranks:
-                self._learn([self._answers[rank].digest for rank in range(self._ranks)])
+                self._learn(_combined([self._answers[rank] for rank in range(self._ranks)]))
                 self._answers = None
 
-    def _learn(self, digests: list[str | None]) -> None:
-        digest = digest_of_data(digests) if any(digests) else ""
+    def _learn(self, digest: str) -> None:
         if digest != self.weights.digest:
             self._changed()
-        if self._version not in (None, self._named.version) and not self._doubt:
-            self._named = Weights(digest, self._version or "")
-        if not self._doubt:
-            self._version = None
-        # A version names one set of weights. An update that brings no new one leaves them without.
-        self.weights = self._named if digest == self._named.digest else Weights(digest)
+        self.weights = self._with_version(digest)
+
+    def _with_version(self, digest: str) -> Weights:
+        return self._named if digest == self._named.digest else Weights(digest)
 
     def _changed(self) -> None:
         self.epoch += 1
         self._cache_is_mixed = not self._cache_is_empty
+
+
+def _combined(digests: Sequence[str]) -> str:
+    return digest_of_data(digests) if any(digests) else ""

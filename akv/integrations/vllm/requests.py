@@ -29,7 +29,7 @@ class Record:
     Attributes:
         request: vLLM's own record.
         content: What names its pages, or `None` if nothing can, so that they never move.
-        cache_salt: The salt that its client gave.
+        cache_salt: The salt that its client gave, and whatever `isolate` has added.
         epoch: The epoch of the weights in which vLLM last asked to admit it.
         have: The tokens that vLLM's prefix cache had for it then.
     """
@@ -50,6 +50,11 @@ class Record:
         """Its `kv_transfer_params`, which come from a client and may be anything."""
         params = self.request.kv_transfer_params
         return params if isinstance(params, dict) else {}
+
+    def isolate(self, cause: object) -> None:
+        """Its KV depends on more than its tokens say, so share that with nobody, here or afar."""
+        self.content, self.cache_salt = None, repr((self.cache_salt, cause))
+        self.salt_with("")
 
     def salt_with(self, extra: str) -> bool:
         """Add to the salt of its hashes in vLLM's prefix cache. Return whether they changed."""

@@ -3,10 +3,12 @@
 from contextlib import ExitStack
 from typing import Any
 
-from vllm.v1.engine.core import EngineCore
+from vllm.distributed.kv_transfer.kv_connector.utils import get_transferred_mrope_position_delta
+from vllm.logger import init_logger
+from vllm.v1.engine.core import EngineCore, EngineCoreProc
 
 import akv
-from akv.integrations.common import Aggregator, Cancel, Report
+from akv.integrations.common import Aggregator, Cancel, Report, Send
 from akv.integrations.vllm import layout
 from akv.integrations.vllm.claims import Claims
 from akv.integrations.vllm.context import Context
@@ -19,6 +21,8 @@ from akv.integrations.vllm.prefixes import Prefixes
 from akv.integrations.vllm.ranks import RankTracker
 from akv.integrations.vllm.requests import Load, Record
 from akv.integrations.vllm.scope import content_of
+
+logger = init_logger("vllm.akv")
 
 
 class Scheduler:
@@ -35,7 +39,13 @@ class Scheduler:
         self._stack = ExitStack()
         self._prefixes.open()
         self._stack.callback(self._prefixes.close)
-        self._stack.enter_context(before_each_call(EngineCore, "set_weight_version", self._version))
+        for owner, name, listener in (
+            (EngineCore, "set_weight_version", self._before_version),
+            (EngineCore, "reset_prefix_cache", self._before_reset),
+            (EngineCore, "pause_scheduler", self._before_pause),
+            (EngineCoreProc, "pause_scheduler", self._before_pause),
+        ):
+            self._stack.enter_context(before_each_call(owner, name, listener))
 
     @property
     def source_of_statistics(self) -> akv.PrefixLookup | None:
@@ -44,13 +54,17 @@ class Scheduler:
     @property
     def busy(self) -> bool:
         """Whether vLLM must keep stepping, even with no request."""
-        return bool(self._context.before or self._context.pins)
+        return bool(self._context.before or self._context.pins) or self._claims.busy
 
     def arrive(self, request: Any) -> None:
         content = content_of(request, self._context.options.adapters)
         self._records[request.request_id] = record = Record(request, content, request.cache_salt)
         self._offers.arrive(record)  # first, because it may shorten the prompt
         self._claims.arrive(record)
+        # For a request with no multimodal inputs, vLLM lets the client shift the positions.
+        shift = get_transferred_mrope_position_delta(self._context.config, request.sampling_params)
+        if shift and not request.mm_features:
+            record.isolate(shift)
 
     def lacking(self, request_id: str, have: int) -> int | None:
         """How many tokens after `have` can be loaded, or `None` to be asked again."""
@@ -90,6 +104,7 @@ class Scheduler:
             self._offers.scheduled(record, count)
             self._prefixes.scheduled(record, count)
         self._claims.step()
+        self._offers.step()
         if self._short_of_blocks:
             self._short_of_blocks = False
             self._offers.make_room()
@@ -105,9 +120,7 @@ class Scheduler:
             if (record := self._records.get(report.name)) is not None:
                 self._loaded(record, report)
             else:
-                self._context.pins.release(report.name)
-                self._offers.released(report.name)
-                self._prefixes.released(report.name)
+                self._released(report.name)
 
     def finish(self, request: Any) -> dict[str, Any] | None:
         """Return its `kv_transfer_params`. vLLM itself keeps the blocks of an aborted load."""
@@ -160,5 +173,30 @@ class Scheduler:
         request.num_computed_tokens = arrived
         return arrived
 
-    def _version(self, _: Any, weight_version: str) -> None:
-        self._ranks.set_version(weight_version)
+    def _released(self, name: str) -> None:
+        self._context.pins.release(name)
+        self._offers.released(name)
+        self._prefixes.released(name)
+
+    def _before_version(self, engine: Any, weight_version: str) -> None:
+        if "weights" in engine.model_executor.sleeping_tags:
+            logger.warning("Ignoring a weight_version for weights that are asleep: set it again")
+        else:
+            answers = sorted(engine.collective_rpc("akv_hash_weights"))
+            self._ranks.set_version(weight_version, [digest for _, digest in answers])
+
+    def _before_pause(self, *_: Any, **__: Any) -> None:
+        self._offers.wind_down()
+
+    def _before_reset(
+        self, engine: Any, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> None:
+        """vLLM cannot clear its cache while a block is pinned, and may not step until it has."""
+        context = self._context
+        if not context.pins or not (reset_running_requests or reset_connector):
+            return
+        unsent = [order for order in context.before if isinstance(order, Send)]
+        context.before = [order for order in context.before if not isinstance(order, Send)]
+        held = set[str]().union(*engine.collective_rpc("akv_withdraw", args=(unsent,)))
+        for name in set(context.pins) - held:  # every rank has released these
+            self._released(name)

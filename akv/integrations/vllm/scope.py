@@ -1,6 +1,7 @@
 """What vLLM's configuration and requests say about the meaning of its cache."""
 
 import re
+import secrets
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -49,10 +50,9 @@ def drafter_of(config: Any) -> str:
 
 def content_of(request: Any, adapters: Mapping[str, str]) -> Content | None:
     """Return what decides a request's pages, or `None` if vLLM does not say enough to name them."""
-    media = {each.mm_position.offset: each.identifier for each in request.mm_features}
-    numbered = any(map(_NUMBERED.search, media.values()))
-    if request.prompt_embeds is not None or request.resumable or numbered:
+    if request.prompt_embeds is not None or request.resumable:
         return None
+    media = {each.mm_position.offset: _name_of(each.identifier) for each in request.mm_features}
     # An adapter's name and path stay the same when its files change, and a store outlives that.
     lora = request.lora_request
     has_version = lora is None or lora.lora_name in adapters
@@ -64,6 +64,11 @@ def content_of(request: Any, adapters: Mapping[str, str]) -> Content | None:
         media=media,
         lasting=has_version and all(map(_HASHED.search, media.values())),
     )
+
+
+def _name_of(identifier: str) -> str:
+    """A number would be equal on two engines by chance, so it becomes a name that nothing has."""
+    return secrets.token_hex(16) if _NUMBERED.search(identifier) else identifier
 
 
 def _checkpoint(model: Any) -> tuple[str, str]:

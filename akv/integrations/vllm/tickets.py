@@ -1,7 +1,7 @@
 """How a ticket travels in `kv_transfer_params`, from prefill to decode and back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 import msgspec
@@ -67,13 +67,30 @@ class Offer:
         pairs = zip(stops, content.digests(stops), self.prefixes, strict=False)
         return max((stop for stop, own, offered in pairs if own == offered), default=0)
 
+    def has_media_for(self, content: Content) -> bool:
+        """Whether it is for this prompt, with multimodal inputs that only the sender was given.
 
-def describe(content: Content, tokens: int, *, divisible: bool) -> tuple[str, list[str]]:
-    """Return the digest for a ticket of `tokens`, and the `prefixes` of its offer."""
-    if not divisible:
-        return content.digest(tokens), []
+        A decode engine with no encoder gets only their placeholders, and cannot compute those.
+        """
+        tokens = self.ticket.tokens
+        if content.media or not 0 < tokens < len(content.tokens):
+            return False
+        return fits_prompt(self.ticket, _without_media(content, tokens))
+
+
+def digests_of(content: Content, tokens: int) -> list[str]:
+    """Return the digests for a ticket that a receiver must take whole."""
+    return [content.digest(tokens), *([_without_media(content, tokens)] if content.media else [])]
+
+
+def prefixes_of(content: Content, tokens: int) -> tuple[list[str], list[str]]:
+    """Return the digests for a ticket of which a receiver may take a part, and its `prefixes`."""
     prefixes = content.digests(_stops(tokens))
-    return digest_of_data(prefixes), prefixes
+    return [digest_of_data(prefixes)], prefixes
+
+
+def _without_media(content: Content, tokens: int) -> str:
+    return digest_of_data(["without media", replace(content, media={}).digest(tokens)])[:32]
 
 
 def _stops(tokens: int) -> list[int]:

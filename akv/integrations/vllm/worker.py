@@ -1,16 +1,20 @@
 """The worker side: one rank's runtime, which carries out the scheduler's steps."""
 
+import time
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 from vllm.logger import init_logger
+from vllm.utils.import_utils import resolve_obj_by_qualname
 
 import akv
 from akv.integrations import common
 from akv.integrations.vllm import layout
+from akv.integrations.vllm.hooks import before_each_call
 from akv.integrations.vllm.messages import Feedback, Introduction, Status, Step
 from akv.integrations.vllm.options import Options
 from akv.integrations.vllm.scope import scope_of
@@ -18,6 +22,8 @@ from akv.integrations.vllm.weights import WeightWatcher
 
 logger = init_logger("vllm.akv")
 
+_HANDSHAKE = "get_kv_connector_handshake_metadata"
+_WITHDRAW_WITHIN = 10.0
 _LOADS = common.Receive, common.Fetch
 _SAVES = common.Send, common.Publish
 
@@ -40,7 +46,10 @@ class Worker:
             ranks=_ranks(first, parallel.world_size),
         )
         self._blanks = layout.Blanks(config, caches, tensors)
-        self._weights = WeightWatcher(config, self._before_update)
+        self._weights: WeightWatcher | None = None
+        # vLLM makes this call once the model is ready, and it is the only way to its worker.
+        kind, self._hooks = resolve_obj_by_qualname(parallel.worker_cls), ExitStack()
+        self._hooks.enter_context(before_each_call(kind, _HANDSHAKE, self._attach))
         self._updated = False  # and the scheduler has not learnt the new weights
         self._notified = False  # that an inquiry is needed
         self._orders: dict[str, common.Order] = {}  # that have not been released
@@ -62,7 +71,7 @@ class Worker:
         self._engine.stop()
 
     def close(self) -> None:
-        self._weights.close()
+        self._hooks.close()
         self._engine.stop()
 
     def begin(self, step: Step) -> None:
@@ -70,7 +79,7 @@ class Worker:
             self._engine.stop()
             self._engine.start()
         if step.inquire:
-            self._tell(self._weights.digest())
+            self._tell(self._hash_weights()[1])
             self._updated = self._notified = False
         elif (self._updated or self._engine.runtime is None) and not self._notified:
             self._tell(None)
@@ -100,6 +109,26 @@ class Worker:
     def feedback(self) -> Feedback | None:
         feedback, self._feedback = self._feedback, Feedback()
         return feedback if feedback.reports or feedback.statuses else None
+
+    def _attach(self, worker: Any) -> None:
+        """Watch the weights, and add the methods that the scheduler calls between steps."""
+        if self._weights is None:
+            self._weights = WeightWatcher(worker, self._before_update)
+            self._hooks.callback(self._weights.close)
+            worker.akv_hash_weights, worker.akv_withdraw = self._hash_weights, self._withdraw
+
+    def _hash_weights(self) -> tuple[int, str]:
+        assert self._weights is not None
+        return self._rank, self._weights.digest()
+
+    def _withdraw(self, unsent: list[common.Order]) -> list[str]:
+        """Cancel every send and wait for the publishes. Return those not yet released."""
+        self._submit(unsent)
+        saves = [order for order in self._orders.values() if isinstance(order, _SAVES)]
+        self._engine.submit(_withdrawals(each for each in saves if isinstance(each, common.Send)))
+        deadline = time.monotonic() + _WITHDRAW_WITHIN
+        held = [o for o in saves if not self._engine.wait(o.name, deadline - time.monotonic())]
+        return [order.name for order in [*held, *self._after] if isinstance(order, _SAVES)]
 
     def _submit(self, orders: list[common.Order]) -> None:
         for order in orders:
