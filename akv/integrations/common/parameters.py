@@ -21,7 +21,7 @@ def digest_of_parameters(parameters: Iterable[tuple[str, torch.Tensor]]) -> str:
     for name, parameter in parameters:
         for tensor in _plain(parameter):
             digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
-            chunks = _words(tensor).split(_WORDS)
+            chunks = torch.split(_words(tensor), _WORDS)
             sums = [(chunk * factors(chunk.device)[: len(chunk)]).sum() for chunk in chunks]
             digest.update(torch.stack(sums).cpu().numpy().tobytes())
     return digest.hexdigest()

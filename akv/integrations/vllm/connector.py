@@ -34,9 +34,7 @@ class AkvConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
             raise akv.ConfigError("akv needs one scheduler for all ranks, not external_launcher")
         layout.check(vllm_config, kv_cache_config, stores=bool(self._options.stores))
-        self._stats = metrics.StatsRelay(
-            vllm_config, role, lambda: self._side and self._side.source_of_statistics
-        )
+        self._stats = metrics.StatsRelay(vllm_config, role, self._source_of_statistics)
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
@@ -174,3 +172,6 @@ class AkvConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     @classmethod
     def build_prom_metrics(cls, *arguments: Any, **options: Any) -> metrics.PromMetrics:
         return metrics.PromMetrics(*arguments, **options)
+
+    def _source_of_statistics(self) -> akv.BlockingRuntime | akv.PrefixLookup | None:
+        return None if self._side is None else self._side.source_of_statistics
