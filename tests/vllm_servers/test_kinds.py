@@ -48,13 +48,18 @@ def check_hand_offs(single, prefill, decode):
     [
         pytest.param(models.windows, [], ["--block-size", 16, TOKEN_MAJOR], id="windows"),
         pytest.param(models.mla, ["--block-size", 16], ["-tp", 2], id="mla"),
-        pytest.param(models.short_convolution, [], ["-tp", 2], id="short convolution"),
+        pytest.param(
+            models.short_convolution,
+            [],
+            ["-tp", 2],
+            id="short convolution",
+            marks=pytest.mark.every_release,
+        ),
         pytest.param(
             models.mamba,
             ["--enable-prefix-caching"],
             ["--enable-prefix-caching", "-tp", 2, {"VLLM_SSM_CONV_STATE_LAYOUT": "DS"}],
             id="mamba",
-            marks=pytest.mark.every_release,
         ),
         pytest.param(one_head, ["--block-size", 48, BLOCK_MAJOR], DCP, id="context parallelism"),
     ],

@@ -426,7 +426,7 @@ class TestRecurrentState:
             layer = model.model.layers[0].short_conv
             known = type(layer)
             own = {name: value for name, value in vars(known).items() if name[:2] != "__"}
-            del own["get_kv_cache_spec"]
+            own.pop("get_kv_cache_spec", None)  # in which vLLM 0.36 says how it is divided
             layer.__class__ = type("Unknown", known.__bases__, own)
             return model
 

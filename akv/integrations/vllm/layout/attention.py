@@ -23,7 +23,7 @@ from akv.integrations.vllm.layout.layer import Layer
 _TOKEN_ROWS = {
     *("FlashAttentionImpl", "FlashAttentionDiffKVImpl", "FlashInferImpl", "FlashInferTSImpl"),
     *("TritonAttentionImpl", "TritonAttentionDiffKVImpl", "FlexAttentionImpl"),
-    *("AiterFlashAttentionImpl", "XpuAttentionImpl"),
+    "AiterFlashAttentionImpl",  # whose shuffle shows in its specification
     *("FlashMLAImpl", "FlashAttnMLAImpl", "FlashInferMLAImpl", "CutlassMLAImpl", "TritonMLAImpl"),
     *("TokenspeedMLAImpl", "AiterMLAImpl", "AiterTritonMLAImpl", "CPUMLAImpl"),
     *("FlashMLASparseImpl", "FlashAttnMLASparseImpl", "FlashAttnMLASparseFA4Impl"),
@@ -56,7 +56,7 @@ def _by_kernel_block(layer: Layer) -> list[akv.Buffers]:
         views = spec.split(layer.tensor.view(torch.uint8)).items()
         parts = {name: view.unflatten(0, (layer.blocks, -1))[:, :, :, None] for name, view in views}
     elif spec.num_head_slots is None or spec.kv_head_major_slots:
-        parts = {"": pages.unflatten(2, (spec.num_kv_heads, -1))}
+        parts = {"": torch.unflatten(pages, 2, (spec.num_kv_heads, -1))}
     else:  # the heads are mixed, so they count as one
         parts = {"": pages[:, :, None]}
     return [_opaque(layer, name, part) for name, part in parts.items()]
@@ -80,7 +80,8 @@ def _opaque(layer: Layer, part: str, tensor: torch.Tensor) -> akv.Buffers:
 
 
 def _is_context_parallel(layer: Layer) -> bool:
-    return layer.spec.dcp_sharded and layer.config.parallel_config.decode_context_parallel_size > 1
+    size = layer.config.parallel_config.decode_context_parallel_size
+    return bool(layer.spec.dcp_sharded and size > 1)
 
 
 def _context_parallel(layer: Layer) -> tuple[int, int]:

@@ -56,7 +56,10 @@ def page_tokens(config: Any, caches: Any) -> list[int]:
 
 
 def tables_of(caches: Any, blocks: Sequence[Sequence[int]]) -> Tables:
-    """Turn a request's block ids, a list for each of vLLM's groups, into page tables."""
+    """Turn a request's block ids, a list for each of vLLM's groups, into page tables.
+
+    Unless the cache `keeps_every_token`, they serve all the computed tokens and no shorter prefix.
+    """
     tables = {}
     for number, group in numbered(caches):
         table = _running_state(group, blocks[number]) if is_state(group) else blocks[number]

@@ -47,7 +47,7 @@ class Layer:
             rows, content = bound[0].numel() // whole.size(3), whole.size(3)
             shape = self.blocks, whole.size(2) // rows, 1, rows, content
             return whole.as_strided(shape, (whole.stride(0), bound.stride(0), *whole.stride()[1:]))
-        return whole.unflatten(0, (self.blocks, -1))
+        return torch.unflatten(whole, 0, (self.blocks, -1))
 
     def describe(
         self, tensor: torch.Tensor, axes: str, *, part: str = "", tag: str = "", **options: Any

@@ -51,7 +51,7 @@ def _convolution(
         parts = (
             {"x": values, "B": keys, "C": keys} if mamba else {"q": keys, "k": keys, "v": values}
         )
-    for name, part in zip(parts, state.split(list(parts.values()), 1), strict=True):
+    for name, part in zip(parts, torch.split(state, list(parts.values()), 1), strict=True):
         # Mamba 2 gives every rank a copy of a lone group. Only its norm remembers that it is one.
         whole = name in ("B", "C") and module.norm.n_groups == 1
         shards = {} if whole else {"channel": (rank * part.size(1), size * part.size(1))}
