@@ -2,6 +2,7 @@
 
 import random
 from contextlib import ExitStack
+from importlib.metadata import version
 
 import pytest
 
@@ -11,6 +12,10 @@ from tests.vllm_servers.servers import Router, Server, assert_no_block_in_use, c
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "every_release: runs on each supported release of vLLM")
+
+
+def pytest_report_header():
+    return ", ".join(f"{name} {version(name)}" for name in ("vllm", "vllm-router"))
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects

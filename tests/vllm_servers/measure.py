@@ -68,11 +68,11 @@ def alone(router, routers):
 def first_token(router, prompt):
     """Return the answer, and the milliseconds that the client and decode's API server measure."""
     decode, histogram = router.decode, "time_to_first_token_seconds_sum"
-    before = decode.metric(histogram)
-    with decode.loading(len(prompt) - 1):
-        started = time.perf_counter()
-        answer = router.complete(prompt, max_tokens=1)
-        whole = time.perf_counter() - started
+    before, loaded = decode.metric(histogram), decode.loaded
+    started = time.perf_counter()
+    answer = router.complete(prompt, max_tokens=1)
+    whole = time.perf_counter() - started
+    until(lambda: decode.loaded - loaded >= len(prompt) - 1, 20)  # a failed load is an HTTP error
     part = until(lambda: decode.metric(histogram) - before)
     until(router.prefill.is_empty)
     return answer, (1000 * whole, 1000 * part)
