@@ -7,7 +7,9 @@ A spare is therefore the server's own child and has none of its state, like a sp
 gets its arguments by pickle, and SGLang's loader gives it the plug-ins.
 """
 
+import atexit
 import fcntl
+import gc
 import multiprocessing
 import os
 import runpy
@@ -27,6 +29,8 @@ preload(
     "transformers.models.llama.modeling_llama",
     __name__,
 )
+
+atexit.register(gc.unfreeze)  # or Triton prints a page about leaks at the end of each run
 
 _ABOVE_ALL_DESCRIPTORS = 512
 
