@@ -184,6 +184,20 @@ async def test_a_runtime_can_be_driven_from_callbacks_where_anyio_sees_no_task(s
     assert decode.holds(ticket)
 
 
+async def test_a_stream_says_why_it_was_refused_and_stays_open(start, prefill, decode):
+    stream = prefill.runtime.stream(ticket := prefill.ticket())
+    assert stream.refusal is None
+    stranger = await start(Kv(), akv.Scope(model="another", revision="1"))
+    await fails(akv.IncompatiblePeerError, stranger.receive(ticket), "another")
+    await until(lambda: stream.refusal)
+    assert isinstance(stream.refusal, akv.IncompatiblePeerError)
+    assert "another" in str(stream.refusal)
+    receive = decode.receive(ticket)
+    stream.finish(PAGES)
+    await asyncio.gather(receive, stream)
+    assert stream.refusal is None
+
+
 async def test_a_stream_is_claimed_by_a_receive_and_not_by_an_expectation(prefill, decode):
     stream = prefill.runtime.stream(ticket := prefill.ticket())
     await decode.runtime.expect(ticket)

@@ -7,6 +7,7 @@ from akv.backends.transport import Path
 from akv.cache.layout import Tables
 from akv.copy import orders
 from akv.errors import (
+    AkvError,
     ClosedError,
     ProtocolError,
     TransferCancelledError,
@@ -184,6 +185,12 @@ class Core:
         """Whether a receive has asked for an open send. It only reads, so any thread may ask."""
         send = self._requests.by_id.get(transfer)
         return isinstance(send, Send) and send.open and send.claimed
+
+    def refusal(self, transfer: int) -> AkvError | None:
+        """Why a receiver has not taken a send that is still open. Any thread may ask."""
+        send = self._requests.by_id.get(transfer)
+        failure = send.failure if isinstance(send, Send) and send.open else None
+        return failure.error(str(send.ticket)) if send and failure else None
 
     def has_layer(self, transfer: int, layer: int) -> bool:
         """Whether all that an open receive wants of `layer` is in its pages."""

@@ -65,7 +65,8 @@ class Admission:
         cancel = partial(self._cancel_dropped, number)
         on_dropped = partial(call_soon, asyncio.get_running_loop(), cancel)
         feed, claimed = partial(self._feed, number), partial(driver.core.is_claimed, number)
-        return Stream(send, self._cache._layout, feed, claimed, on_dropped)
+        refusal = partial(driver.core.refusal, number)
+        return Stream(send, self._cache._layout, feed, claimed, refusal, on_dropped)
 
     def receive(
         self,

@@ -9,7 +9,7 @@ import numpy as np
 
 from akv.cache.layout import NO_PAGE, GroupLayout, Ints, Layout, Tables
 from akv.cache.pages import Pages, Table, label, page_table, tables_in
-from akv.errors import ConfigError, PageError
+from akv.errors import AkvError, ConfigError, PageError
 from akv.runtime import payload
 from akv.runtime.transfer import Transfer
 from akv.ticket import is_count
@@ -40,6 +40,7 @@ class Stream(Transfer):
         layout: Layout,
         offer: Callable[[Portion], None],
         claimed: Callable[[], bool],
+        refusal: Callable[[], AkvError | None],
         on_dropped: Callable[[], object],
     ) -> None:
         # The two share their state. The runtime keeps only `send`, so it does not keep this alive.
@@ -47,6 +48,7 @@ class Stream(Transfer):
         self._when_dropped = weakref.finalize(self, on_dropped)
         self._when_dropped.atexit = False
         self._layout, self._offer, self._claimed = layout, offer, claimed
+        self._refusal = refusal
         self._tables: Tables = tuple(np.empty(0, np.int64) for _ in layout.groups)
         self._tokens = 0  # that the tables cover
         self._finished = False
@@ -58,6 +60,14 @@ class Stream(Transfer):
         An engine can hold a prefill back until then. Any thread may read this.
         """
         return self._claimed()
+
+    @property
+    def refusal(self) -> AkvError | None:
+        """Why a receiver could not take the stream, while it stays open for another.
+
+        An engine that knows that no other will come can cancel it. Any thread may read this.
+        """
+        return self._refusal()
 
     def feed(
         self,

@@ -110,6 +110,11 @@ class Worker:
         transfer = self._started[name].transfer if name in self._started else None
         return isinstance(transfer, akv.Stream) and transfer.claimed
 
+    def refusal(self, name: str) -> akv.AkvError | None:
+        """Why a receiver could not take this open stream. It only reads memory."""
+        transfer = self._started[name].transfer if name in self._started else None
+        return transfer.refusal if isinstance(transfer, akv.Stream) else None
+
     def wait(self, name: str, timeout: float | None = None) -> bool:
         """Block until an order is over, or for `timeout`, and say whether it is released."""
         if (started := self._started.get(name)) is None:
