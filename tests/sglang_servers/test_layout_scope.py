@@ -1,6 +1,7 @@
 """Which servers count as having one model, and which requests as having one prompt."""
 
 import json
+import weakref
 from array import array
 from types import SimpleNamespace
 
@@ -8,6 +9,8 @@ import pytest
 import torch
 from huggingface_hub import constants
 from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.lora.lora import LoRAAdapter
+from sglang.srt.lora.lora_config import LoRAConfig
 from sglang.srt.lora.lora_registry import LoRARef
 from sglang.srt.managers.req import Req
 from sglang.srt.managers.req_types import Modality, MultimodalDataItem, MultimodalInputs
@@ -15,7 +18,7 @@ from sglang.srt.runtime_context import get_context
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 import akv
-from akv.integrations.sglang.scope import content_of, drafter_name, scope_of
+from akv.integrations.sglang.scope import content_of, drafter_name, scope_of, with_generation
 
 CONFIG = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": 512}
 PROMPT = [5, 6, 7, 8]
@@ -93,9 +96,23 @@ class TestScope:
         assert name("a", b"one") == name("b", b"one") != name("c", b"two")
 
 
-def content(ids=PROMPT, *, output=(), adapter=None, image=None, tokens=4, **fields):
+def lora_weights(keys=1.0, embeddings=1.0, alpha=2):
+    targets = ["o_proj", "embed_tokens"]
+    config = {"peft_type": "LORA", "r": 2, "lora_alpha": alpha, "target_modules": targets}
+    base = SimpleNamespace(num_hidden_layers=2)
+    adapter = LoRAAdapter("id", LoRAConfig(config_dict=config), base, None, None)
+    adapter.initialize_weights_from_tensors(
+        {
+            "model.layers.1.self_attn.o_proj.lora_A.weight": torch.full((2, 8), keys),
+            "model.embed_tokens.lora_embedding_A": torch.full((2, 8), embeddings),
+        }
+    )
+    return adapter
+
+
+def content(ids=PROMPT, *, output=(), adapter=None, weights=None, image=None, tokens=4, **fields):
     """Each call makes up an id for its adapter, as each server does."""
-    lora = adapter and LoRARef(lora_name=adapter, lora_path=f"/adapters/{adapter}")
+    lora = adapter and LoRARef(lora_name=adapter, lora_path="__tensor__")
     request = Req(
         "id", "", array("q", ids), SamplingParams(), lora_id=lora and lora.lora_id, **fields
     )
@@ -106,7 +123,9 @@ def content(ids=PROMPT, *, output=(), adapter=None, image=None, tokens=4, **fiel
         item.set_pad_value()
         request.origin_input_ids[start] = item.pad_value
         request.extend_image_inputs(MultimodalInputs(mm_items=[item]))
-    runner = SimpleNamespace(lora_manager=SimpleNamespace(lora_refs={request.lora_id: lora}))
+    loras = {request.lora_id: weights or lora_weights()}
+    manager = SimpleNamespace(lora_refs={request.lora_id: lora}, loras=loras)
+    runner = SimpleNamespace(lora_manager=manager)
     scheduler = SimpleNamespace(
         model_config=SimpleNamespace(vocab_size=512), tp_worker=SimpleNamespace(model_runner=runner)
     )
@@ -123,6 +142,9 @@ class TestContent:
             content(extra_key="a"),
             content(adapter="a"),
             content(adapter="b"),
+            content(adapter="a", weights=lora_weights(keys=2.0)),
+            content(adapter="a", weights=lora_weights(embeddings=2.0)),
+            content(adapter="a", weights=lora_weights(alpha=4)),
             content(image=(1, torch.ones(4))),
             content(image=(2, torch.ones(4))),
             content(image=(2, torch.ones(4)), cache_salt="a"),
@@ -135,6 +157,18 @@ class TestContent:
         assert content(adapter="a", extra_key="k") == content(adapter="a", extra_key="k")
         assert content(image=(1, torch.ones(4))) == content(image=(1, torch.ones(4) + 1e-6))
         assert content(extra_key="k|elastic_ep_size=8") == content(extra_key="k")
+        assert content(extra_key=with_generation("k", "0" * 64)) == content(extra_key="k")
+
+    def test_an_adapter_is_hashed_once_and_is_not_kept(self, monkeypatch):
+        hashed, weights = [], lora_weights()
+        monkeypatch.setattr(
+            "akv.integrations.sglang.scope.digest_of_parameters", lambda _: hashed.append(1)
+        )
+        assert content(adapter="a", weights=weights) == content(adapter="a", weights=weights)
+        assert len(hashed) == 1
+        kept = weakref.ref(weights)
+        del weights
+        assert kept() is None
 
     def test_a_retracted_request_is_its_prompt_and_its_output_but_for_the_last_token(self):
         assert content(PROMPT[:2], output=[*PROMPT[2:], 9]) == content()

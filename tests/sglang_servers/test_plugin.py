@@ -1,11 +1,14 @@
 """What the plug-in itself keeps track of: rooms, sources, metadata, sleep and its runtime."""
 
+import re
 import subprocess
 import sys
+import threading
 import time
 from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from tests.sglang_servers.by_hand import Request, stalled
@@ -106,6 +109,105 @@ def test_room_zero_fails_and_does_not_hang(pair):
     sent = InRoom(0, pair.prefill, new_prompt(20)).send(pair.prefill, pair.decode)
     assert "bootstrap_room of 0" in sent.failure(pair.prefill)
     assert "bootstrap_room of 0" in sent.failure(pair.decode)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"lora_id": "x"}, "lora_path"),
+        ({"input_ids": None, "input_embeds": [[1.0, 2.0], [1.0]]}, "malformed"),
+    ],
+)
+def test_a_malformed_request_fails_and_stops_no_server(pair, single, fields, cause):
+    prefill, decode, _ = pair
+    sent = Request(prefill, prompt := new_prompt(20), **fields).send(prefill, decode)
+    assert cause in sent.failure(decode)
+    assert sent.failure(prefill)
+    assert pair.complete(prompt) == same(single.complete(prompt))
+
+
+def test_a_room_that_sglangs_metadata_cannot_hold_fails(pair):
+    sent = InRoom(-5, pair.prefill, new_prompt(20)).send(pair.prefill, pair.decode)
+    assert "bootstrap_room must be" in sent.failure(pair.prefill)
+    assert "bootstrap_room must be" in sent.failure(pair.decode)
+
+
+def query_among_silent_hosts(rank):
+    """Lookups and recomputes hold all of their threads, and SGLang asks for a room's rank."""
+    from akv.integrations.sglang import bootstrap
+
+    manager = rank.scheduler.disagg_decode_prealloc_queue.kv_manager
+    answered, call = threading.Event(), bootstrap.call
+    bootstrap.call = lambda *_: answered.wait()
+    try:
+        for port in range(40):  # more than an executor has threads
+            manager.try_ensure_parallel_info(f"127.0.0.1:{port}")
+            manager.threads.submit(answered.wait)
+        return manager._ensure_prefill_recompute_executor().submit(int, "7").result(30)
+    finally:
+        answered.set()
+        for entry in manager.prefill_info_table._entries.values():
+            entry.lookup.result()
+        bootstrap.call = call
+
+
+def test_silent_hosts_do_not_hold_up_the_queries_that_the_scheduler_waits_for(pair):
+    assert pair.decode.ask(query_among_silent_hosts) == [7]
+
+
+def forget_rooms(rank):
+    """As after 65,536 other requests."""
+    rank.scheduler.disagg_prefill_bootstrap_queue.kv_manager._attempts.clear()
+
+
+def test_a_retracted_request_is_recomputed_by_a_prefill_that_has_forgotten_it(pair, single):
+    prefill, decode, _ = pair
+    with decode.stopping_after(3):
+        sent = Request(prefill, new_prompt(40), tokens=100).send(prefill, decode)
+        until(decode.is_held)
+        until(prefill.is_empty)
+        decode.post("/pause_generation", mode="retract")
+    prefill.ask(forget_rooms)
+    decode.post("/flush_cache")  # it waits for the retraction
+    with pair.carrying():
+        decode.post("/continue_generation")
+        assert sent.failure(decode) is None
+    assert sent.answer(decode) == same(single.complete(sent.prompt, tokens=100))
+
+
+def poll_after_a_failure_between_chunks(rank):
+    from akv.integrations.sglang.prefill import Sender
+
+    sender = Sender(rank.scheduler.disagg_prefill_bootstrap_queue.kv_manager, "", 9)
+    sender.init(2)
+    sender.released = False  # a write is under way
+    sender.fail("decode has gone")
+    polls = []
+    for page in range(2):
+        sender.send(np.array([page]))
+        polls.append(sender.poll())
+    sender.released = True
+    return [*polls, sender.poll()]
+
+
+def test_a_failure_before_the_last_chunk_is_reported_only_with_the_release(pair):
+    """SGLang's scheduler would block from the report until the release."""
+    from sglang.srt.disaggregation.base.conn import KVPoll
+
+    [polls] = pair.prefill.ask(poll_after_a_failure_between_chunks)
+    assert polls == [KVPoll.Failed, KVPoll.Transferring, KVPoll.Failed]
+
+
+def test_unlike_configurations_fail_the_request_on_both_servers(pair, tmp_path, model):
+    flags = "--json-model-override-args", '{"rms_norm_eps": 0.01}'
+    with running(Server(tmp_path / "decode.log", model, "decode", *flags)) as [decode]:
+        for order in (pair.prefill, decode), (decode, pair.prefill):
+            sent = Request(pair.prefill, [9] * 20).send(order[0])
+            if order[0] is decode:
+                assert sent.failure(decode)
+            sent.send(order[1])
+            for server in order:
+                assert re.search("IncompatiblePeerError.*overrides", sent.failure(server))
 
 
 def test_an_idle_decode_asks_the_bootstrap_server_nothing(pair):

@@ -1,7 +1,9 @@
 """Pipeline stages and data-parallel ranks."""
 
 import asyncio
+import base64
 import multiprocessing
+import pickle  # noqa: TID251  (it is how SGLang takes tensors)
 import time
 from functools import partial
 
@@ -81,6 +83,29 @@ def test_pipeline_stages_receive(staged, single, tmp_path, model):
         sent = Request(staged.prefill, new_prompt(150)).send(staged.prefill, decode)
         assert sent.answer(decode) == same(single.complete(sent.prompt))
         until(decode.is_empty)
+
+
+def test_pipeline_stages_keep_their_name_after_a_mistyped_path(staged, single, tmp_path):
+    body = {"model_path": str(tmp_path / "mistyped")}
+    assert not staged.prefill.http.post("/update_weights_from_disk", json=body).is_success
+    assert staged.complete(prompt := new_prompt(40)) == same(single.complete(prompt))
+
+
+def test_a_version_pairs_pipeline_stages_with_a_server_that_sees_no_change(staged, single):
+    for version in "1", "2":
+        for server in staged.prefill, staged.decode:
+            server.post("/begin_weight_update")
+            server.post("/end_weight_update")
+            server.post("/update_weight_version", new_version=version)
+        assert staged.complete(prompt := new_prompt(40)) == same(single.complete(prompt))
+    for server in staged.prefill, staged.decode:
+        payloads = [base64.b64encode(pickle.dumps([])).decode()] * server.ranks
+        server.post("/begin_weight_update")
+        server.post(
+            "/update_weights_from_tensor", serialized_named_tensors=payloads, weight_version="3"
+        )
+        server.post("/end_weight_update")
+    assert staged.complete(prompt := new_prompt(40)) == same(single.complete(prompt))
 
 
 def allow_data_parallelism():

@@ -2,6 +2,7 @@
 
 import base64
 import pickle  # noqa: TID251  (it is how SGLang takes tensors)
+import re
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ KEYS = "model.layers.0.self_attn.k_proj.weight"
 def servers(logs, model):
     with running(
         Server(logs / "prefill.log", model, "prefill"),
-        Server(logs / "decode.log", model, "decode"),
+        Server(logs / "decode.log", model, "decode", "--disaggregation-decode-enable-radix-cache"),
         Server(logs / "split.log", model, "decode", tp=2),
         Server(logs / "single.log", model),
     ) as servers:
@@ -48,8 +49,8 @@ def failure(prefill, decode):
     return sent.failure(decode)
 
 
-def check_answer(prefill, decode, single):
-    sent = Request(prefill, new_prompt(40)).send(prefill, decode)
+def check_answer(prefill, decode, single, prompt=None):
+    sent = Request(prefill, prompt or new_prompt(40)).send(prefill, decode)
     assert sent.answer(decode) == same(single.complete(sent.prompt))
 
 
@@ -72,7 +73,8 @@ def test_a_version_lets_servers_that_are_split_differently_pair_until_the_next_u
     check_answer(prefill, split, single)
     later = torch.randn_like(keys)
     update(later, prefill, single)  # SGLang still calls these "step 1"
-    assert "TicketMismatchError" in failure(prefill, split)
+    # The rank that asks second may find the send over, and is then told why.
+    assert re.search("content tag is .*parameters.*step 1", failure(prefill, split))
     update(later, split)
     for server in prefill, split:
         server.post("/update_weight_version", new_version="step 2")
@@ -100,6 +102,39 @@ def test_an_update_that_fails_and_changes_nothing_stops_no_request(servers, keys
     response = prefill.http.post("/update_weights_from_disk", json={"model_path": str(tmp_path)})
     assert not response.is_success
     check_answer(prefill, decode, single)
+
+
+def test_prefixes_of_old_weights_are_not_used_after_an_update_that_does_not_flush(servers, keys):
+    prefill, decode, _, single = servers
+    update(keys, prefill, decode, single)
+    check_answer(prefill, decode, single, prompt := new_prompt(100))
+    for _ in range(2):
+        update(new := torch.randn_like(keys), prefill, decode, flush_cache=False)
+        update(new, single)
+        check_answer(prefill, decode, single, prompt)
+    [reply] = Request(prefill, prompt).send(prefill, decode).replies(decode)
+    assert reply["meta_info"]["cached_tokens"]  # those of the new weights are
+
+
+def test_a_checkpoint_is_known_even_if_the_flush_after_it_is_refused(servers, model, tmp_path):
+    prefill, _, split, single = servers
+    for server in prefill, split, single:
+        server.post("/update_weights_from_disk", model_path=str(model))
+    check_answer(prefill, split, single, prompt := new_prompt(100))
+    other = str(save_model(tmp_path / "other", seed=1))
+    for server in split, single:
+        server.post("/update_weights_from_disk", model_path=other)
+    waiting = Request(prefill, new_prompt(20)).send(prefill)
+    until(lambda: not prefill.is_empty())
+    prefill.post("/pause_generation", mode="in_place")
+    response = prefill.http.post("/update_weights_from_disk", json={"model_path": other})
+    assert "not flushed" in response.text
+    prefill.post("/continue_generation")
+    assert "weights changed" in waiting.failure(prefill)
+    check_answer(prefill, split, single, prompt)
+    for server in prefill, split, single:
+        until(server.is_empty)
+        server.post("/update_weights_from_disk", model_path=str(model))
 
 
 def misname_checkpoints(rank):

@@ -143,7 +143,7 @@ class Directory:
 
     def __init__(self) -> None:
         self._entries: OrderedDict[str, _Entry] = OrderedDict()
-        self.threads = ThreadPoolExecutor(thread_name_prefix="akv-bootstrap")
+        self._threads = ThreadPoolExecutor(thread_name_prefix="akv-bootstrap")
 
     def get(self, address: str) -> Prefill | None:
         """Return what was last heard, however long ago."""
@@ -160,11 +160,11 @@ class Directory:
         now = time.monotonic()
         if now >= entry.due and (entry.lookup is None or entry.lookup.done()):
             self._entries.move_to_end(address)
-            entry.due, entry.lookup = now + _ASK_EVERY, self.threads.submit(_ask, address, entry)
+            entry.due, entry.lookup = now + _ASK_EVERY, self._threads.submit(_ask, address, entry)
         return entry.answer
 
     def close(self) -> None:
-        self.threads.shutdown(wait=False, cancel_futures=True)
+        self._threads.shutdown(wait=False, cancel_futures=True)
 
 
 def _ask(address: str, entry: _Entry) -> None:

@@ -16,17 +16,21 @@ import akv
 from akv.integrations.common import Decline, Receive, Report, on_loopback
 from akv.integrations.sglang import bootstrap, network
 from akv.integrations.sglang.bootstrap import Answer, Directory, Prefill, Sources
-from akv.integrations.sglang.manager import Manager, Transfer
+from akv.integrations.sglang.manager import Manager, Transfer, recompute_id
+from akv.integrations.sglang.scope import with_generation
 
 
 class DecodeManager(Manager):
     def __init__(self, scheduler: Any, kv_args: Any) -> None:
         self.waiting_timeout: float = envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get()
         self.prefill_info_table = Directory()
+        # The scheduler waits for these queries, so they must not queue behind any other call.
+        self._rank_queries = ThreadPoolExecutor(thread_name_prefix="akv-ranks")
         super().__init__(scheduler, kv_args)
 
     def close(self) -> None:
         self.prefill_info_table.close()
+        self._rank_queries.shutdown(wait=False, cancel_futures=True)
         super().close()
 
     def try_ensure_parallel_info(self, bootstrap_addr: str) -> bool:
@@ -46,7 +50,9 @@ class DecodeManager(Manager):
         """Have prefill compute a retracted request again. No router is there to ask it."""
         address = receiver.bootstrap_addr
         if self.leads and (prefill := self.prefill_info_table.get(address)) is not None:
-            server = NetworkAddress(NetworkAddress.parse(address).host, prefill.http_port)
+            server = NetworkAddress(payload["bootstrap_host"], prefill.http_port)
+            key = with_generation(payload["extra_key"], None)
+            payload = payload | {"rid": receiver.prefill_rid, "extra_key": key}
             url = f"{server.to_url()}/generate"
             receiver.recompute = self.threads.submit(
                 bootstrap.call, "POST", url, payload, self.waiting_timeout
@@ -54,7 +60,7 @@ class DecodeManager(Manager):
 
     def _ensure_prefill_recompute_executor(self) -> ThreadPoolExecutor:
         """SGLang calls this, private as it is, to ask which data-parallel rank has a room."""
-        return self.prefill_info_table.threads
+        return self._rank_queries
 
 
 class Receiver(Transfer, BaseKVReceiver):
@@ -68,6 +74,8 @@ class Receiver(Transfer, BaseKVReceiver):
         super().__init__(mgr, bootstrap_room)
         self.bootstrap_addr = bootstrap_addr
         self.recompute: Future[bytes] | None = None
+        self.prefill_rid = ""
+        self._cache_key: str | None = None
         self._arrived_at = time.monotonic()
         self._replica: tuple[int, int] | None = None  # prefill's data-parallel rank and size
         self._sources: Sources = ()
@@ -75,8 +83,10 @@ class Receiver(Transfer, BaseKVReceiver):
         self._row = 0
         self._received = self._closed = False
 
-    def bind(self, req: Any) -> None:
-        self.describe(req, pre_alloc_fill_len(req))
+    def bind(self, req: Any, *, recomputed: bool) -> None:
+        self.prefill_rid = recompute_id(req) if recomputed else req.rid
+        self._cache_key = req.extra_key
+        self.describe(req, pre_alloc_fill_len(req), self.prefill_rid)
 
     def init(self, prefill_dp_rank: int) -> None:
         prefill = self.kv_mgr.prefill_info_table.get(self.bootstrap_addr)
@@ -91,6 +101,9 @@ class Receiver(Transfer, BaseKVReceiver):
     ) -> None:
         layout, self._row = self.kv_mgr.layout, aux_index
         counts = {"tokens": self._tokens, "have": decode_prefix_len or 0}
+        key = with_generation(self._cache_key, self.kv_mgr.weights.generation)
+        if decode_prefix_len and key != self._cache_key:
+            self.fail("this server's weights changed while it waited, and its prefix may be older")
         try:
             self._made = ticket = self._ticket(self._sources)
             tables = layout.tables(kv_indices, state_indices, **counts)

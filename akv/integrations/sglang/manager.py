@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import re
 import time
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
@@ -26,6 +27,7 @@ from akv.integrations.sglang.weights import Weights
 
 _REFRESH_EVERY = 0.0005  # SGLang polls each request in turn, and one look at the worker serves all
 _REMEMBERED_ROOMS = 65536
+_RETRACTION = re.compile(r"-akv-retraction-([0-9]{1,9})\Z")
 _UNNAMED = (
     "this server's weights are being updated, or have no name since they were: "
     "give the update a new weight_version"
@@ -61,7 +63,7 @@ class Manager(BaseKVManager):
         self.sources: Sources = ()
         self._unreleased: dict[str, Transfer] = {}
         self._names = map(str, itertools.count())
-        self._attempts: OrderedDict[tuple[Sources, int], int] = OrderedDict()
+        self._attempts: OrderedDict[tuple[Sources, str], int] = OrderedDict()
         self._refreshed_at = -math.inf
         self._metrics = _Metrics(self, index) if scheduler.metrics_reporter.enable_metrics else None
         self.start()
@@ -90,9 +92,9 @@ class Manager(BaseKVManager):
     def register_to_bootstrap(self) -> None:
         """Only prefill has something to register."""
 
-    def next_attempt(self, sources: Sources, room: int) -> int:
-        """Count a room's uses, since akv sends a ticket once. Both servers count alike."""
-        self._attempts[sources, room] = attempt = self._attempts.pop((sources, room), -1) + 1
+    def next_attempt(self, sources: Sources, key: str) -> int:
+        """Count the uses of a ticket's key, since akv sends one once. Both servers count alike."""
+        self._attempts[sources, key] = attempt = self._attempts.pop((sources, key), -1) + 1
         if len(self._attempts) > _REMEMBERED_ROOMS:
             self._attempts.popitem(last=False)
         return attempt
@@ -127,6 +129,14 @@ class Manager(BaseKVManager):
             self.refresh()
 
 
+def recompute_id(req: Any) -> str:
+    """Name the request with which prefill computes a retracted one again.
+
+    Its ticket then has a key of its own, since either server may have forgotten the room by now.
+    """
+    return f"{req.rid}-akv-retraction-{req.retraction_count}"
+
+
 class Transfer:
     """One request's transfer on one rank.
 
@@ -141,12 +151,22 @@ class Transfer:
         self.released = True
         self._name: str | None = None  # of its orders, once it has started
         self._tokens, self._prompt = 0, ""
+        self._key = f"room {room!s:.40}"
         self._weights: str | None = None
 
-    def describe(self, req: Any, tokens: int) -> None:
-        self._tokens, self._prompt = tokens, content_of(self.kv_mgr.scheduler, req, tokens)[:32]
+    def describe(self, req: Any, tokens: int, rid: str) -> None:
+        """`rid` is the request's id on prefill. Whatever a client has sent, this does not raise."""
+        self._tokens = tokens
+        try:
+            if retraction := _RETRACTION.search(rid):
+                self._key += f", retraction {retraction[1]}"
+            self._prompt = content_of(self.kv_mgr.scheduler, req, tokens)[:32]
+        except Exception as error:  # in the scheduler, it would stop the server
+            self.fail(f"the request is malformed: {error!a:.300}")
         if self.bootstrap_room == 0:  # decode would wait for its metadata for ever
             self.fail("SGLang takes a bootstrap_room of 0 to mean none: use another")
+        elif not isinstance(self.bootstrap_room, int) or not 0 < self.bootstrap_room < 2**63:
+            self.fail("a bootstrap_room must be from 1 to 2**63 - 1, to fit SGLang's metadata")
 
     def hear(self, report: Report) -> None:
         self.released = report.released
@@ -172,11 +192,11 @@ class Transfer:
         if self._weights is None:
             self.fail(_UNNAMED)
         return akv.Ticket(
-            f"room {self.bootstrap_room}",
+            self._key,
             source=sources,
             tokens=self._tokens,
-            content=f"{self._weights}, prompt {self._prompt}",
-            attempt=self.kv_mgr.next_attempt(sources, self.bootstrap_room),
+            content=f"weights of {self._weights}, prompt {self._prompt}",
+            attempt=self.kv_mgr.next_attempt(sources, self._key),
         )
 
     def _start(self) -> str:

@@ -117,7 +117,7 @@ class Sender(Transfer, BaseKVSender):
         self._next_send_wait_event: Any = None
 
     def open(self, req: Any) -> None:
-        self.describe(req, len(req.origin_input_ids))
+        self.describe(req, len(req.origin_input_ids), req.rid)
         ticket = self._ticket(self.kv_mgr.sources)
         if not self._rank_is_known and (reason := self.kv_mgr.announce(self.bootstrap_room)):
             self.fail(reason)
@@ -137,9 +137,10 @@ class Sender(Transfer, BaseKVSender):
 
     def send(self, kv_indices: NDArray[np.int32], state_indices: Any = None, **_: Any) -> None:
         self._check_weights()
+        self._pages = np.concatenate([self._pages, kv_indices])
+        self._finished = len(self._pages) >= self._page_count  # even if it has failed: see `poll`
         if self.failure is not None or self._name is None:
             return
-        self._pages = np.concatenate([self._pages, kv_indices])
         try:
             order = self._next_order(self._name, state_indices)
         except akv.AkvError as error:
@@ -161,6 +162,8 @@ class Sender(Transfer, BaseKVSender):
         """
         self.kv_mgr.refresh()
         self._check_weights()
+        if self._name is not None and (refusal := self.kv_mgr.worker.refusal(self._name)):
+            self.fail(self._reason(refusal))  # a room has only one decode, so no other will come
         if self.failure is None and not self._claimed:
             self._await_claim()
         if self.failure is not None:
@@ -198,10 +201,9 @@ class Sender(Transfer, BaseKVSender):
 
     def _next_order(self, name: str, states: Any) -> Feed | Finish:
         manager = self.kv_mgr
-        if len(self._pages) < self._page_count:
+        if not self._finished:
             return Feed(name, *manager.layout.ready(self._pages, tokens=self._tokens))
         tables = manager.layout.tables(self._pages, states, tokens=self._tokens)
-        self._finished = True
         return Finish(name, tables, manager.rows.read(self._row) if manager.sends_row else None)
 
     def _await_claim(self) -> None:

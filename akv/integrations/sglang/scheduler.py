@@ -11,11 +11,14 @@ from sglang.srt.environ import envs
 import akv
 from akv.integrations.sglang import decode, hooks, prefill
 from akv.integrations.sglang.manager import Manager
+from akv.integrations.sglang.scope import with_generation
+from akv.integrations.sglang.weights import Update
 
 _Original = Callable[..., Any]
 
 _SCHEDULER = "managers.scheduler.Scheduler"
 _UPDATER = "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
+_RUNNER = "model_executor.model_runner_components.weight_updater.WeightUpdater"
 # After these, SGLang would free the pages of a failed transfer with no proof that it has stopped.
 _DEADLINES = (
     envs.SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE_TIMEOUT,
@@ -30,6 +33,7 @@ class SchedulerHooks:
 
     def __init__(self) -> None:
         self._scheduler: Any = None
+        self._update = Update.NOTHING  # so far, of the one from disk or by IPC that is under way
         for deadline in _DEADLINES:
             deadline.set(math.inf)
         hooks.apply(
@@ -45,8 +49,14 @@ class SchedulerHooks:
                 "managers.scheduler_components.request_retirer.RequestRetirer.release": (
                     self._release_request
                 ),
-                f"{_UPDATER}.update_weights_from_disk": self._update_from_disk,
-                f"{_UPDATER}.update_weights_from_ipc": self._update_from_ipc,
+                f"{_SCHEDULER}.flush_cache": self._flush_cache,
+                # No public method sees a request after it is made and before its key is used.
+                f"{_SCHEDULER}._maybe_namespace_elastic_radix_cache": self._set_cache_key,
+                f"{_UPDATER}.update_weights_from_disk": self._update_weights,
+                f"{_UPDATER}.update_weights_from_ipc": self._update_weights,
+                # Those two also report a failure if only a drafter or the flush has failed.
+                f"{_RUNNER}.update_weights_from_disk": self._load_from_disk,
+                f"{_RUNNER}.update_weights_from_ipc": self._load_from_ipc,
                 # Every other kind of update must come between these two.
                 f"{_UPDATER}.begin_weight_update": self._begin_update,
                 f"{_UPDATER}.end_weight_update": self._end_update,
@@ -88,17 +98,33 @@ class SchedulerHooks:
             self._scheduler.release_prefill_sender(req, abort_sender=True)
         original(retirer, req, **options)
 
-    def _update_from_disk(self, original: _Original, *arguments: Any) -> Any:
+    def _flush_cache(self, original: _Original, *arguments: Any, **options: Any) -> Any:
+        if flushed := original(*arguments, **options):
+            self._manager.weights.on_flush()
+        return flushed
+
+    def _set_cache_key(self, original: _Original, scheduler: Any, req: Any) -> None:
+        original(scheduler, req)
+        req.extra_key = with_generation(req.extra_key, self._manager.weights.generation)
+
+    def _update_weights(self, original: _Original, *arguments: Any) -> Any:
+        self._update = Update.NOTHING
         self._manager.weights.begin()
         result = original(*arguments)
-        self._manager.weights.end(from_disk=result.success)
+        self._manager.weights.end(self._update)
         return result
 
-    def _update_from_ipc(self, original: _Original, *arguments: Any) -> Any:
-        self._manager.weights.begin()
-        result = original(*arguments)
-        self._manager.weights.end()
+    def _load_from_disk(
+        self, original: _Original, updater: Any, *arguments: Any, **options: Any
+    ) -> Any:
+        result = original(updater, *arguments, **options)
+        if updater is self._scheduler.tp_worker.model_runner.weight_updater:
+            self._update = _outcome_of_load(*result)
         return result
+
+    def _load_from_ipc(self, original: _Original, *arguments: Any) -> Any:
+        self._update = Update.IN_MEMORY
+        return original(*arguments)
 
     def _begin_update(self, original: _Original, *arguments: Any) -> Any:
         if (result := original(*arguments)).success:
@@ -108,8 +134,18 @@ class SchedulerHooks:
     def _end_update(self, original: _Original, *arguments: Any) -> Any:
         result = original(*arguments)
         if self._manager.weights.updating:
-            self._manager.weights.end()
+            self._manager.weights.end(Update.IN_MEMORY)
         return result
+
+
+def _outcome_of_load(success: bool, message: str) -> Update:
+    """Only its message says how far a load got. One that akv does not know means the worst."""
+    if success:
+        return Update.LOADED
+    if message.startswith(("Failed to get model loader", "Failed to get weights iterator")):
+        return Update.NOTHING
+    rolled_back = message.endswith("Rolled back to original weights.")
+    return Update.ROLLED_BACK if rolled_back else Update.FAILED
 
 
 def _create_sender(original: _Original, queue: Any, req: Any, *arguments: Any) -> None:
@@ -121,7 +157,7 @@ def _create_sender(original: _Original, queue: Any, req: Any, *arguments: Any) -
 def _create_receiver(original: _Original, *arguments: Any, **options: Any) -> Any:
     queued = original(*arguments, **options)
     if isinstance(queued.kv_receiver, decode.Receiver):
-        queued.kv_receiver.bind(queued.req)
+        queued.kv_receiver.bind(queued.req, recomputed=queued.is_rebootstrap)
     return queued
 
 

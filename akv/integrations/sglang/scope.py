@@ -5,6 +5,7 @@ import json
 import re
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import huggingface_hub
 import numpy as np
@@ -13,11 +14,13 @@ from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_model, get_spec
 
 import akv
-from akv.integrations.common import Content, checkpoint_of, digest_of_data
+from akv.integrations.common import Content, checkpoint_of, digest_of_data, digest_of_parameters
 
 _INCIDENTAL = {"_name_or_path", "transformers_version"}
 # With elastic expert parallelism, SGLang adds this to the key on servers that cache prefixes.
 _ELASTIC = re.compile(r"\|?elastic_ep_size=\d+$")
+_GENERATION = re.compile(r"\|akv_weights=[0-9a-f]{32}")
+_adapter_digests: WeakKeyDictionary[Any, str] = WeakKeyDictionary()  # while each is loaded
 
 
 def scope_of(scheduler: Any) -> akv.Scope:
@@ -60,6 +63,9 @@ def content_of(scheduler: Any, request: Any, tokens: int) -> str:
 
     Each server names images and audio by the features that it has computed itself, and derives the
     tokens that stand for them from that name. So only their kinds and places count here.
+
+    Raises:
+        Exception: The request is malformed. SGLang has not checked all that this reads.
     """
     ids: Any = np.array(request.origin_input_ids, np.int64)
     if len(ids) < tokens:  # it was retracted, and prefill computes its output so far again
@@ -67,9 +73,10 @@ def content_of(scheduler: Any, request: Any, tokens: int) -> str:
     ids[ids >= scheduler.model_config.vocab_size] = 0
     media = request.multimodal_inputs.mm_items if request.multimodal_inputs else []
     embeddings, overrides = request.input_embeds, request.positional_embed_overrides
+    key = with_generation(request.extra_key, None) or ""
     others = [
         request._user_cache_salt,  # its public `cache_salt` has the names of the media mixed in
-        _ELASTIC.sub("", request.extra_key or "").replace(request.lora_id or "", ""),
+        _ELASTIC.sub("", key).replace(request.lora_id or "", ""),
         [(item.modality.name, item.offsets) for item in media],
         embeddings and hashlib.sha256(np.array(embeddings, np.float32).data).hexdigest(),
         overrides and overrides.positions,
@@ -79,10 +86,30 @@ def content_of(scheduler: Any, request: Any, tokens: int) -> str:
     return Content("request", ids, salt=others, adapter=adapter).digest(tokens)
 
 
+def with_generation(extra_key: str | None, generation: str | None) -> str | None:
+    """Return a key of SGLang's prefix cache with this generation of the weights, and no other."""
+    plain = _GENERATION.sub("", extra_key or "")
+    if generation is not None:
+        return f"{plain}|akv_weights={generation[:32]}"
+    return extra_key and (plain or None)
+
+
 def _adapter(scheduler: Any, lora_id: str) -> tuple[str, str]:
-    """Each server makes up an id of its own for an adapter that is loaded while it runs."""
-    adapter = scheduler.tp_worker.model_runner.lora_manager.lora_refs[lora_id]
-    return adapter.lora_name, adapter.lora_path
+    """Each server makes up its own id for an adapter, and a path says nothing of the weights."""
+    manager = getattr(scheduler.tp_worker.model_runner, "lora_manager", None)
+    if manager is None or lora_id not in manager.loras:
+        raise LookupError("no LoRA adapter has its lora_id, so name one with lora_path")
+    adapter = manager.loras[lora_id]
+    if adapter not in _adapter_digests:
+        # Every rank has all of an adapter on the host, and takes its shard from there.
+        tensors = adapter.embedding_layers | adapter.added_tokens_embeddings
+        for layer in adapter.layers:
+            tensors |= layer.weights
+        digest = digest_of_parameters(
+            (name, tensors[name].contiguous()) for name in sorted(tensors)
+        )
+        _adapter_digests[adapter] = digest_of_data([digest, adapter.scaling])
+    return manager.lora_refs[lora_id].lora_name, _adapter_digests[adapter]
 
 
 def _checkpoint(name: str, revision: str | None, weights: str | None = None) -> tuple[str, str]:

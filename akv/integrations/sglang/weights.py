@@ -1,12 +1,24 @@
 """Naming a server's weights, so that no cache passes between servers whose weights differ."""
 
+from enum import Enum, auto
 from typing import Any
 
+from sglang.srt.managers.mm_schedule import clear_mm_embedding_cache
 from sglang.srt.runtime_context import get_parallel, get_serving
 
 import akv
 from akv.integrations.common import digest_of_data, digest_of_parameters
 from akv.integrations.sglang.scope import scope_of
+
+
+class Update(Enum):
+    """What an update has done to the weights of the target model."""
+
+    NOTHING = auto()
+    LOADED = auto()  # the checkpoint that SGLang's config now names
+    ROLLED_BACK = auto()  # it failed, and SGLang loaded the earlier checkpoint again
+    FAILED = auto()  # at some point, so that they may be anything
+    IN_MEMORY = auto()
 
 
 class Weights:
@@ -17,8 +29,12 @@ class Weights:
         self._digest = self._hash_parameters()
         self._checkpoint: str | None = _checkpoint_name(scope)  # while the weights are one's
         self._last_checkpoint = self._digest, self._checkpoint
+        self._in_memory = False  # whether they have been updated there since they were loaded
         self._old_version = get_serving().weight_version  # that of the weights before these
         self._versions_at_begin: list[str] = []  # one for each update that is under way
+        self._history = ""  # a hash of every name that they have changed to
+        self._flushed = True  # since the last update began
+        self._stale = False  # whether SGLang's prefix cache may have pages of other weights
 
     @property
     def updating(self) -> bool:
@@ -28,35 +44,53 @@ class Weights:
     def name(self) -> str | None:
         """What another server with the same weights calls them, or `None` if that is not known.
 
-        A checkpoint and a version are the same however a server splits the model. A hash of the
-        parameters is not, so it comes last.
+        A version and a checkpoint are the same however a server splits the model. A hash of the
+        parameters is not, so it comes last. The version comes first, because a server that takes
+        no hash cannot tell that an update has left it with the checkpoint's weights.
         """
         if self.updating:
             return None
-        if self._checkpoint is not None:
-            return self._checkpoint
-        if (version := get_serving().weight_version) != self._old_version:
-            return f"weight_version {version!a:.40} {digest_of_data(version)[:32]}"
-        return self._digest and f"parameters {self._digest[:32]}"
+        if self._in_memory and (version := get_serving().weight_version) != self._old_version:
+            return f"version {version!a:.40} {digest_of_data(version)[:32]}"
+        return self._checkpoint or (self._digest and f"parameters {self._digest[:32]}")
+
+    @property
+    def generation(self) -> str | None:
+        """What keeps a new request from the prefixes that other weights have left, if any have."""
+        if self.updating:
+            return digest_of_data([self._history, "updating"])
+        return self._history if self._stale else None
+
+    def on_flush(self) -> None:
+        self._flushed, self._stale = True, False
 
     def begin(self) -> None:
         self._versions_at_begin.append(get_serving().weight_version)
+        self._flushed = False
 
-    def end(self, *, from_disk: bool = False) -> None:
-        """`from_disk` says that the weights are now those of the checkpoint in SGLang's config.
-
-        An update that SGLang reports as failed may have changed the weights all the same.
-        """
+    def end(self, update: Update) -> None:
         version, before = self._versions_at_begin.pop(), self._digest
         self._digest = self._hash_parameters()
+        same = self._digest == before if self._digest else update is Update.NOTHING
         digest, checkpoint = self._last_checkpoint
+        from_disk = update is Update.LOADED or (update is Update.ROLLED_BACK and not same)
         loaded = self._configured_checkpoint() if from_disk else None
         # A name that has stayed the same while the parameters have not is no name for them.
         if loaded is not None and (loaded != checkpoint or digest == self._digest):
+            same = same or loaded == self._checkpoint
             self._checkpoint, self._last_checkpoint = loaded, (self._digest, loaded)
-        elif self._digest is None or self._digest != before:
+            self._in_memory = False
+        elif not same:
             self._checkpoint = checkpoint if digest and digest == self._digest else None
-            self._old_version = version
+            self._in_memory, self._old_version = True, version
+        elif update is Update.IN_MEMORY and (
+            not self._in_memory or version != get_serving().weight_version
+        ):
+            self._in_memory, self._old_version = True, version
+        if not same:
+            self._history = digest_of_data([self._history, self.name])
+            self._stale = not self._flushed
+            clear_mm_embedding_cache()  # it has the old encoder's output, and takes no key
 
     def _configured_checkpoint(self) -> str | None:
         try:
