@@ -1,10 +1,13 @@
 """KV never crosses a change of weights, and moves again once both sides have had the same one."""
 
+import time
+
 import pytest
 
 from tests.support.inference import new_prompt, same, until
 from tests.vllm_servers.servers import (
     BLOCK,
+    CLAIM_TIMEOUT,
     Server,
     connector,
     in_background,
@@ -181,11 +184,12 @@ def test_a_version_names_the_weights_of_its_time_and_not_the_next(servers, tuned
 
 def test_prefill_pauses_although_a_paused_decode_keeps_its_offer_open(servers, tuned):
     prefill, decode, _ = servers
-    params = prefill.prefill(prompt := new_prompt(TOKENS))
     post(decode, "/pause?mode=keep")
-    steps = decode.metric("akv_transfers_total")
+    params = prefill.prefill(prompt := new_prompt(TOKENS))
     answer = in_background(decode.complete, prompt, params)
-    until(lambda: decode.metric("akv_transfers_total") > steps)  # its `expect` has been noted
+    until(lambda: decode.metric("num_requests_waiting"))
+    time.sleep(CLAIM_TIMEOUT + 2)
+    assert not prefill.is_empty()
     for server in prefill, decode:
         post(server, "/pause?mode=keep")
         server.call("reload_from", str(tuned.model))
