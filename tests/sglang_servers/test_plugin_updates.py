@@ -73,8 +73,9 @@ def test_a_version_lets_servers_that_are_split_differently_pair_until_the_next_u
     check_answer(prefill, split, single)
     later = torch.randn_like(keys)
     update(later, prefill, single)  # SGLang still calls these "step 1"
-    # The rank that asks second may find the send over, and is then told why.
-    assert re.search("content tag is .*parameters.*step 1", failure(prefill, split))
+    sent = Request(prefill, new_prompt(40)).send(prefill, split)
+    assert re.search("content tag is .*parameters.*step 1", sent.failure(prefill))
+    assert sent.failure(split)  # its first rank answers, and may know only that another has failed
     update(later, split)
     for server in prefill, split:
         server.post("/update_weight_version", new_version="step 2")
