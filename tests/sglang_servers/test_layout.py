@@ -193,7 +193,7 @@ class TestBetweenEqualsOnly:
         prefill = Engine(DeepSeekV4(), page=256)
         await hand_off(prefill, replace(prefill, tp=2), 5, 512, 811)
         # Both stages are refused, and either may be the first.
-        with pytest.raises(akv.IncompatiblePeerError, match="of 2 layers from [02]: the receiver"):
+        with pytest.raises(akv.IncompatiblePeerError, match=r"of 2 layers from [02]: the receiver"):
             await hand_off(replace(prefill, pp=2), prefill, 300)
 
     @pytest.mark.parametrize("kind", ["nvfp4-native", "compressed-indexer"])
