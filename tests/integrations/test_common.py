@@ -218,6 +218,19 @@ def test_any_change_to_a_parameter_changes_the_digest(dtype, monkeypatch):
     assert common.digest_of_parameters([("w", weight.clone())]) == digests[0]
 
 
+def test_a_models_digest_follows_what_a_checkpoint_can_set():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+    model[0].register_buffer("scratch", torch.zeros(2), persistent=False)
+
+    def follows(tensor, **options):
+        before = common.digest_of_model(model, **options)
+        tensor.data += 1
+        return common.digest_of_model(model, **options) != before
+
+    assert (follows(model[0].bias), follows(model[1].running_mean)) == (True, True)
+    assert (follows(model[0].scratch), follows(model[0].bias, without="0.")) == (False, False)
+
+
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
 def test_an_adapter_uses_only_the_public_api(engine):
     allowed = f"akv.integrations.{engine}", "akv.integrations.common", "akv.integrations.metrics"

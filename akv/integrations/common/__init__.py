@@ -24,7 +24,7 @@ from akv.integrations.common.orders import (
     Receive,
     Send,
 )
-from akv.integrations.common.parameters import digest_of_parameters
+from akv.integrations.common.parameters import digest_of_model, digest_of_parameters
 from akv.integrations.common.reports import Aggregator, Report
 from akv.integrations.common.versions import check_version
 from akv.integrations.common.worker import Worker
@@ -52,6 +52,7 @@ __all__ = [
     "check_version",
     "checkpoint_of",
     "digest_of_data",
+    "digest_of_model",
     "digest_of_parameters",
     "fits_prompt",
     "fits_weights",

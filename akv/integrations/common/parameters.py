@@ -9,9 +9,23 @@ from xxhash import xxh3_128
 _WORDS = 1 << 22  # in a chunk, which needs 64 MiB of the device's memory while it is summed
 
 
+def digest_of_model(model: torch.nn.Module, *, without: str | None = None) -> str:
+    """Hash all that a checkpoint can set: a model's parameters and its persistent buffers.
+
+    Args:
+        without: Leave out the tensors that have this in their names.
+    """
+    tensors: list[tuple[str, torch.Tensor]] = list(model.named_parameters())
+    for prefix, module in model.named_modules():
+        transient = module._non_persistent_buffers_set  # `state_dict` would run an engine's hooks
+        buffers = module.named_buffers(recurse=False)
+        tensors += ((f"{prefix}.{name}", each) for name, each in buffers if name not in transient)
+    return digest_of_parameters(each for each in tensors if not (without and without in each[0]))
+
+
 @torch.inference_mode()
 def digest_of_parameters(parameters: Iterable[tuple[str, torch.Tensor]]) -> str:
-    """Hash every byte of a model's `named_parameters()`, on the devices where they are.
+    """Hash every byte of some named tensors, on the devices where they are.
 
     Each chunk is reduced to the sum of its 32-bit words times random 64-bit factors. That runs at
     the speed of the device's memory, and misses a changed chunk with a chance of at most 2**-33.
