@@ -4,10 +4,10 @@ from enum import Enum, auto
 from typing import Any
 
 from sglang.srt.managers.mm_schedule import clear_mm_embedding_cache
-from sglang.srt.runtime_context import get_parallel, get_serving
+from sglang.srt.runtime_context import get_exec, get_memory, get_parallel, get_serving
 
 import akv
-from akv.integrations.common import digest_of_data, digest_of_parameters
+from akv.integrations.common import digest_of_data, digest_of_model
 from akv.integrations.sglang.scope import scope_of
 
 
@@ -59,7 +59,17 @@ class Weights:
         """What keeps a new request from the prefixes that other weights have left, if any have."""
         if self.updating:
             return digest_of_data([self._history, "updating"])
+        if self._history and _may_have_storage():
+            # Other servers share it, and a history lacks a version that came after its update.
+            return digest_of_data([self._history, self.name])
         return self._history if self._stale else None
+
+    @property
+    def mixed_in_flexkv(self) -> bool:
+        """Whether FlexKV may have pages of other weights. It ignores a generation."""
+        memory = get_memory()
+        flexkv = memory.enable_flexkv or memory.radix_cache_backend == "flexkv"
+        return bool(flexkv and self._history)
 
     def on_flush(self) -> None:
         self._flushed, self._stale = True, False
@@ -99,13 +109,26 @@ class Weights:
             return None
 
     def _hash_parameters(self) -> str | None:
-        """Return `None` where ranks take an update in turn, and so cannot wait for each other."""
         parallel = get_parallel()
         if parallel.pp_size > 1 or parallel.enable_dp_attention_local_control_broadcast:
-            return None
+            return None  # the ranks take an update in turn, and so cannot wait for each other
+        if get_exec().moe.enable_eplb:
+            return None  # experts move between ranks, so the same weights would hash differently
         model = self._scheduler.tp_worker.model_runner.model
-        own = digest_of_parameters(model.named_parameters())
+        own = digest_of_model(model)
         return digest_of_data(parallel.tp_group.all_gather_object(own))
+
+
+def _may_have_storage() -> bool:
+    """Whether prefixes may outlast a flush. HiCache can be given its storage at any time."""
+    memory = get_memory()
+    return bool(
+        memory.enable_hierarchical_cache
+        or memory.hicache_storage_backend
+        or memory.enable_lmcache
+        or memory.enable_unified_cache_external_linker
+        or memory.radix_cache_backend
+    )
 
 
 def _checkpoint_name(scope: akv.Scope) -> str:
