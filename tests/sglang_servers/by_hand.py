@@ -6,7 +6,7 @@ from concurrent.futures import Future
 
 from tests.sglang_servers.probe import Rank
 from tests.sglang_servers.servers import HOST, answer_of, replies_of, request
-from tests.support.inference import PATIENCE, new_prompt, until
+from tests.support.inference import PATIENCE, new_prompt, same, until
 
 
 class Request:
@@ -65,3 +65,23 @@ def stalled(prefill, decode, tokens=50):
     sent = Request(prefill, new_prompt(tokens)).send(prefill, decode)
     until(lambda: all(prefill.ask(Rank.has_stalled_write)))
     return sent
+
+
+def retracted(prefill, decode, prompt, **options):
+    """Return a request that `decode` has begun and retracted. It waits for /continue_generation."""
+    with decode.stopping_after(3):
+        sent = Request(prefill, prompt, tokens=100, **options).send(prefill, decode)
+        until(decode.is_held)
+        until(prefill.is_empty)
+        decode.post("/pause_generation", mode="retract")
+    return sent
+
+
+def check_recomputed(sent, decode, new_single):
+    """Check that a `retracted` request went on with new weights, which were given a version."""
+    [reply] = sent.replies(decode)
+    [(tokens, logprobs)] = answer_of([reply])
+    old = reply["meta_info"]["weight_versions"][-1]["start"]
+    assert 0 < old < 94
+    expected = new_single.complete(sent.prompt + tokens[:old])
+    assert [(tokens[old:][:6], logprobs[old:][:6])] == same(expected)

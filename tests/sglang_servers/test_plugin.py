@@ -1,5 +1,6 @@
 """What the plug-in itself keeps track of: rooms, sources, metadata, sleep and its runtime."""
 
+import json
 import re
 import subprocess
 import sys
@@ -10,11 +11,14 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
+from safetensors.torch import save_file
 
-from tests.sglang_servers.by_hand import Request, stalled
+from tests.sglang_servers.by_hand import Request, retracted, stalled
 from tests.sglang_servers.probe import Rank
-from tests.sglang_servers.servers import Server, running, serving
+from tests.sglang_servers.servers import ROLES, Server, running, serving
 from tests.support.inference import new_prompt, same, until
+from tests.support.tiny_models import SIZES
 
 
 @pytest.fixture(scope="module")
@@ -162,17 +166,59 @@ def forget_rooms(rank):
 
 def test_a_retracted_request_is_recomputed_by_a_prefill_that_has_forgotten_it(pair, single):
     prefill, decode, _ = pair
-    with decode.stopping_after(3):
-        sent = Request(prefill, new_prompt(40), tokens=100).send(prefill, decode)
-        until(decode.is_held)
-        until(prefill.is_empty)
-        decode.post("/pause_generation", mode="retract")
+    sent = retracted(prefill, decode, new_prompt(40))
     prefill.ask(forget_rooms)
     decode.post("/flush_cache")  # it waits for the retraction
     with pair.carrying():
         decode.post("/continue_generation")
         assert sent.failure(decode) is None
     assert sent.answer(decode) == same(single.complete(sent.prompt, tokens=100))
+
+
+def pin_no_memory():
+    """SGLang's LoRA code asks for pinned memory, which needs a GPU."""
+
+    def unpinned(function):
+        return lambda *arguments, pin_memory=False, **options: function(*arguments, **options)
+
+    torch.tensor, torch.zeros = unpinned(torch.tensor), unpinned(torch.zeros)
+    torch.Tensor.pin_memory = lambda tensor: tensor
+
+
+def with_adapter(folder):
+    """Save a LoRA adapter, and return the flags that serve it. Its id depends on its path."""
+    folder.mkdir()
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["o_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    random = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    name = "base_model.model.model.layers.0.self_attn.o_proj.lora_{}.weight".format
+    heads = SIZES["num_attention_heads"] * SIZES["head_dim"]
+    tensors = {name("A"): random(8, heads) / 8, name("B"): random(SIZES["hidden_size"], 8) / 8}
+    save_file(tensors, folder / "adapter_model.safetensors")
+    return "--lora-paths", f"tuned={folder}", "--lora-backend", "torch_native"
+
+
+def test_a_retracted_request_is_recomputed_with_its_adapter(tmp_path, model, single):
+    servers = [
+        Server(
+            tmp_path / f"{role}.log",
+            model,
+            role,
+            *with_adapter(tmp_path / role),
+            prepare=pin_no_memory,
+        )
+        for role in ROLES
+    ]
+    with running(*servers) as [prefill, decode]:
+        prompt = new_prompt(40)
+        sent = Request(prefill, prompt, tokens=100, lora_path="tuned").send(prefill, decode)
+        expected = sent.answer(decode)
+        assert expected != same(single.complete(prompt, tokens=100))
+        for key in None, "a key of the client's":
+            sent = retracted(prefill, decode, prompt, lora_path="tuned", extra_key=key)
+            decode.post("/flush_cache")  # it waits for the retraction
+            decode.post("/continue_generation")
+            assert sent.answer(decode) == same(expected)
 
 
 def poll_after_a_failure_between_chunks(rank):

@@ -5,13 +5,20 @@ import base64
 import multiprocessing
 import pickle  # noqa: TID251  (it is how SGLang takes tensors)
 import time
-from functools import partial
 
 import pytest
 
-from tests.sglang_servers.by_hand import Request
+from tests.sglang_servers.by_hand import Request, retracted
 from tests.sglang_servers.probe import Rank
-from tests.sglang_servers.servers import OVER_NIXL, Server, routed, running, save_model
+from tests.sglang_servers.servers import (
+    HOST,
+    OVER_NIXL,
+    Server,
+    request,
+    routed,
+    running,
+    save_model,
+)
 from tests.support.inference import new_prompt, same, until
 
 TWO_STAGES = "--tp-size", "1", "--pp-size", "2"
@@ -117,16 +124,56 @@ def allow_data_parallelism():
     data_parallel_controller.mp = multiprocessing.get_context("fork")
 
 
-@pytest.mark.parametrize(("method", "decodes"), [("follow_bootstrap_room", 2), ("round_robin", 1)])
-def test_decode_finds_the_data_parallel_rank_that_has_its_room(tmp_path, method, decodes):
-    model = save_model(tmp_path / "model", "qwen3")
-    server = partial(Server, prepare=allow_data_parallelism)
-    flags = "--enable-dp-lm-head", "--attn-dp-size", "2", "--load-balance-method", method
-    prefill = server(tmp_path / "prefill.log", model, "prefill", *flags, tp=2)
-    flags = ["--enable-dp-lm-head", "--attn-dp-size", "2"] if decodes > 1 else []
-    decode = server(tmp_path / "decode.log", model, "decode", *flags, tp=decodes)
-    with running(prefill, decode, single := Server(tmp_path / "single.log", model)):
-        prompts = [new_prompt(70) for _ in range(4)]
-        with routed(prefill, decode) as pair:
-            while not all(each.bytes.get("send") for each in prefill.ask(Rank.statistics)):
-                assert pair.complete(prompts) == same(single.complete(prompts))
+@pytest.fixture(scope="module")
+def qwen(logs):
+    return save_model(logs / "qwen", "qwen3")
+
+
+@pytest.fixture(scope="module")
+def qwen_single(logs, qwen):
+    with running(Server(logs / "qwen.log", qwen)) as [server]:
+        yield server
+
+
+@pytest.fixture(scope="module", params=["follow_bootstrap_room", "round_robin"])
+def replicated(request, logs, qwen):
+    """Prefill has two data-parallel ranks. If they follow the room, so has decode."""
+    method, flags = request.param, ["--enable-dp-lm-head", "--attn-dp-size", "2"]
+
+    def server(role, *flags, tp):
+        log = logs / f"{method}-{role}.log"
+        return Server(log, qwen, role, *flags, tp=tp, prepare=allow_data_parallelism)
+
+    prefill = server("prefill", *flags, "--load-balance-method", method, tp=2)
+    decode = server("decode", tp=1) if method == "round_robin" else server("decode", *flags, tp=2)
+    with running(prefill, decode), routed(prefill, decode) as pair:
+        yield pair
+
+
+def test_decode_finds_the_data_parallel_rank_that_has_its_room(replicated, qwen_single):
+    prompts = [new_prompt(70) for _ in range(4)]
+    assert replicated.complete(prompts) == same(qwen_single.complete(prompts))
+    while not all(each.bytes.get("send") for each in replicated.prefill.ask(Rank.statistics)):
+        assert replicated.complete(prompts) == same(qwen_single.complete(prompts))
+
+
+def test_a_request_with_no_room_stops_no_data_parallel_server(replicated, qwen_single):
+    """SGLang itself checks for a room only if the request is in no session."""
+    prefill, decode, _ = replicated
+    replicated.complete(prompt := new_prompt(20))  # so that decode knows prefill's ranks
+    for server in prefill, decode:
+        session = server.post("/open_session", capacity_of_str_len=100).json()
+        body = request(prompt, session_params={"id": session}, bootstrap_host=HOST)
+        body["bootstrap_port"] = prefill.bootstrap_port
+        assert "bootstrap_room must be" in server.http.post("/generate", json=body).text
+        server.post("/close_session", session_id=session)
+    assert replicated.complete(prompt) == same(qwen_single.complete(prompt))
+
+
+def test_a_retracted_request_is_recomputed_by_the_rank_that_decode_asks(replicated, qwen_single):
+    prefill, decode, _ = replicated
+    sent = retracted(prefill, decode, new_prompt(40))
+    decode.post("/flush_cache")  # it waits for the retraction
+    decode.post("/continue_generation")
+    assert sent.failure(decode, seconds=30) is None
+    assert sent.answer(decode) == same(qwen_single.complete(sent.prompt, tokens=100))

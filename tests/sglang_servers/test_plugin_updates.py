@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.sglang_servers.by_hand import Request
+from tests.sglang_servers.by_hand import Request, check_recomputed, retracted
 from tests.sglang_servers.servers import Server, running, save_model
 from tests.support.inference import new_prompt, same, until
 
@@ -18,7 +18,7 @@ KEYS = "model.layers.0.self_attn.k_proj.weight"
 @pytest.fixture(scope="module")
 def servers(logs, model):
     with running(
-        Server(logs / "prefill.log", model, "prefill"),
+        Server(logs / "prefill.log", model, "prefill", "--grammar-backend", "xgrammar"),
         Server(logs / "decode.log", model, "decode", "--disaggregation-decode-enable-radix-cache"),
         Server(logs / "split.log", model, "decode", tp=2),
         Server(logs / "single.log", model),
@@ -32,10 +32,11 @@ def keys(model):
     return load_file(model / "model.safetensors")[KEYS]
 
 
-def update(tensor, *servers, end=True, **options):
+def update(tensor, *servers, end=True, idle=True, **options):
     payload = base64.b64encode(pickle.dumps([(KEYS, tensor)])).decode()
     for server in servers:
-        until(server.is_empty)
+        if idle:
+            until(server.is_empty)
         server.post("/begin_weight_update")
         payloads = [payload] * server.ranks
         server.post("/update_weights_from_tensor", serialized_named_tensors=payloads, **options)
@@ -115,6 +116,70 @@ def test_prefixes_of_old_weights_are_not_used_after_an_update_that_does_not_flus
         check_answer(prefill, decode, single, prompt)
     [reply] = Request(prefill, prompt).send(prefill, decode).replies(decode)
     assert reply["meta_info"]["cached_tokens"]  # those of the new weights are
+
+
+def test_a_retracted_request_does_not_take_up_its_old_prefix_again(servers, keys):
+    prefill, decode, _, single = servers
+    update(keys, prefill, decode, single)
+    sent = retracted(prefill, decode, new_prompt(100))
+    new = torch.randn_like(keys)
+    update(new, prefill, decode, flush_cache=False, weight_version="after a retraction")
+    update(new, single)
+    decode.post("/continue_generation")
+    check_recomputed(sent, decode, single)
+
+
+def hold_grammars(rank):
+    """As if they were slow to compile."""
+    rank.scheduler.grammar_manager.get_ready_grammar_requests = list
+
+
+def release_grammars(rank):
+    del rank.scheduler.grammar_manager.get_ready_grammar_requests
+
+
+def test_a_request_whose_grammar_compiles_during_an_update_sends_no_old_prefix(servers, keys):
+    prefill, *_ = servers
+    update(keys, prefill)
+    prefill.ask(hold_grammars)
+    sent = Request(prefill, new_prompt(100), sampling={"regex": "w1+"}).send(prefill)
+    until(lambda: not prefill.is_empty())
+    prefill.post("/pause_generation", mode="in_place")
+    update(torch.randn_like(keys), prefill, idle=False, flush_cache=False)
+    prefill.post("/continue_generation")
+    prefill.ask(release_grammars)
+    assert "its prefix may be older" in sent.failure(prefill, seconds=30)
+
+
+def claim_flexkv(_, enabled):
+    """FlexKV itself needs a GPU."""
+    from sglang.srt.runtime_context import get_context
+
+    get_context().override("test", enable_flexkv=enabled)
+
+
+def test_a_server_with_flexkv_fails_requests_once_its_weights_have_changed(servers, keys):
+    prefill, decode, _, _ = servers
+    update(torch.randn_like(keys), prefill, decode)
+    for server, other in (prefill, decode), (decode, prefill):
+        server.ask(claim_flexkv, True)
+        sent = Request(prefill, new_prompt(40)).send(prefill, decode)
+        failures = sent.failure(server), sent.failure(other)
+        server.ask(claim_flexkv, False)
+        assert all(failures)
+        assert "FlexKV" in failures[0]
+
+
+def test_a_server_that_starts_with_dummy_weights_pairs_once_it_has_loaded_the_real_ones(
+    servers, keys, model, tmp_path
+):
+    _, _, split, single = servers
+    update(keys, split, single)
+    dummy = Server(tmp_path / "prefill.log", model, "prefill", "--load-format", "dummy")
+    with running(dummy):
+        assert failure(dummy, split)
+        dummy.post("/update_weights_from_disk", model_path=str(model), load_format="auto")
+        check_answer(dummy, split, single)
 
 
 def test_a_checkpoint_is_known_even_if_the_flush_after_it_is_refused(servers, model, tmp_path):

@@ -2,13 +2,12 @@
 
 import pytest
 
-from tests.sglang_servers.by_hand import Request, stalled
+from tests.sglang_servers.by_hand import Request, check_recomputed, retracted, stalled
 from tests.sglang_servers.probe import Rank
 from tests.sglang_servers.servers import (
     CHUNK,
     ROLES,
     Server,
-    answer_of,
     routed,
     running,
     save_model,
@@ -84,18 +83,9 @@ def test_a_cache_that_was_on_its_way_during_an_update_is_not_decoded(pair, new_m
 
 def test_a_request_that_is_retracted_for_an_update_is_prefilled_again(pair, new_model, new_single):
     prefill, decode, _ = pair
-    with decode.stopping_after(3):
-        sent = Request(prefill, new_prompt(CHUNK + 9), tokens=100).send(prefill, decode)
-        until(decode.is_held)
-        until(prefill.is_empty)
-        decode.post("/pause_generation", mode="retract")
+    sent = retracted(prefill, decode, new_prompt(CHUNK + 9))
     for server in prefill, decode:
         update(server, new_model, weight_version="new")
     with pair.carrying():
         decode.post("/continue_generation")
-        [reply] = sent.replies(decode)
-    [(tokens, logprobs)] = answer_of([reply])
-    old = reply["meta_info"]["weight_versions"][-1]["start"]
-    assert 0 < old < 94
-    expected = new_single.complete(sent.prompt + tokens[:old])
-    assert [(tokens[old:][:6], logprobs[old:][:6])] == same(expected)
+        check_recomputed(sent, decode, new_single)

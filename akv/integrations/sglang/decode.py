@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from sglang.srt.disaggregation.base.conn import BaseKVReceiver, KVPoll
 from sglang.srt.disaggregation.utils import ABORT_REASON_REQUEST, pre_alloc_fill_len
 from sglang.srt.environ import envs
+from sglang.srt.runtime_context import get_disagg
 from sglang.srt.utils.network import NetworkAddress
 
 import akv
@@ -17,12 +18,16 @@ from akv.integrations.common import Decline, Receive, Report, on_loopback
 from akv.integrations.sglang import bootstrap, network
 from akv.integrations.sglang.bootstrap import Answer, Directory, Prefill, Sources
 from akv.integrations.sglang.manager import Manager, Transfer, recompute_id
-from akv.integrations.sglang.scope import with_generation
+from akv.integrations.sglang.scope import adapter_name, with_generation
 
 
 class DecodeManager(Manager):
     def __init__(self, scheduler: Any, kv_args: Any) -> None:
         self.waiting_timeout: float = envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get()
+        self.caches_prefixes: bool = (
+            get_disagg().disaggregation_decode_enable_radix_cache
+            or get_disagg().disaggregation_decode_enable_offload_kvcache
+        )
         self.prefill_info_table = Directory()
         # The scheduler waits for these queries, so they must not queue behind any other call.
         self._rank_queries = ThreadPoolExecutor(thread_name_prefix="akv-ranks")
@@ -48,11 +53,14 @@ class DecodeManager(Manager):
 
     def submit_prefill_recompute(self, receiver: "Receiver", payload: dict[str, Any]) -> None:
         """Have prefill compute a retracted request again. No router is there to ask it."""
-        address = receiver.bootstrap_addr
-        if self.leads and (prefill := self.prefill_info_table.get(address)) is not None:
+        prefill = self.prefill_info_table.get(receiver.bootstrap_addr)
+        if self.leads and prefill is not None and receiver.failure is None:
             server = NetworkAddress(payload["bootstrap_host"], prefill.http_port)
-            key = with_generation(payload["extra_key"], None)
-            payload = payload | {"rid": receiver.prefill_rid, "extra_key": key}
+            key = with_generation(payload["extra_key"], None) or ""
+            if lora_id := receiver.req.lora_id:  # prefill adds its own id for the adapter
+                key = key.removesuffix(lora_id)
+                payload = payload | {"lora_path": adapter_name(self.scheduler, lora_id)}
+            payload = payload | {"rid": receiver.prefill_rid, "extra_key": key or None}
             url = f"{server.to_url()}/generate"
             receiver.recompute = self.threads.submit(
                 bootstrap.call, "POST", url, payload, self.waiting_timeout
@@ -74,8 +82,8 @@ class Receiver(Transfer, BaseKVReceiver):
         super().__init__(mgr, bootstrap_room)
         self.bootstrap_addr = bootstrap_addr
         self.recompute: Future[bytes] | None = None
+        self.req: Any = None
         self.prefill_rid = ""
-        self._cache_key: str | None = None
         self._arrived_at = time.monotonic()
         self._replica: tuple[int, int] | None = None  # prefill's data-parallel rank and size
         self._sources: Sources = ()
@@ -84,13 +92,17 @@ class Receiver(Transfer, BaseKVReceiver):
         self._received = self._closed = False
 
     def bind(self, req: Any, *, recomputed: bool) -> None:
-        self.prefill_rid = recompute_id(req) if recomputed else req.rid
-        self._cache_key = req.extra_key
+        self.req, self.prefill_rid = req, recompute_id(req) if recomputed else req.rid
+        # It has no pages now, and the weights may have changed since it got its key.
+        req.extra_key = with_generation(req.extra_key, self.kv_mgr.weights.generation)
         self.describe(req, pre_alloc_fill_len(req), self.prefill_rid)
+        if self.bootstrap_room is None:  # it has failed, but SGLang would derive a rank from that
+            req.disagg_prefill_dp_rank = 0
 
     def init(self, prefill_dp_rank: int) -> None:
         prefill = self.kv_mgr.prefill_info_table.get(self.bootstrap_addr)
         self._replica = prefill_dp_rank, prefill.dp_size if prefill else 0
+        self.req.disagg_prefill_dp_rank = prefill_dp_rank  # which computes it again if retracted
 
     def send_metadata(
         self,
@@ -101,9 +113,8 @@ class Receiver(Transfer, BaseKVReceiver):
     ) -> None:
         layout, self._row = self.kv_mgr.layout, aux_index
         counts = {"tokens": self._tokens, "have": decode_prefix_len or 0}
-        key = with_generation(self._cache_key, self.kv_mgr.weights.generation)
-        if decode_prefix_len and key != self._cache_key:
-            self.fail("this server's weights changed while it waited, and its prefix may be older")
+        if self.kv_mgr.caches_prefixes:  # even with no match, caching swaps in the pages it finds
+            self._check_prefixes(self.req.extra_key)
         try:
             self._made = ticket = self._ticket(self._sources)
             tables = layout.tables(kv_indices, state_indices, **counts)

@@ -22,7 +22,7 @@ from akv.integrations.sglang import network
 from akv.integrations.sglang.bootstrap import Sources
 from akv.integrations.sglang.layout import Layout
 from akv.integrations.sglang.rows import Rows
-from akv.integrations.sglang.scope import content_of, scope_of
+from akv.integrations.sglang.scope import content_of, scope_of, with_generation
 from akv.integrations.sglang.weights import Weights
 
 _REFRESH_EVERY = 0.0005  # SGLang polls each request in turn, and one look at the worker serves all
@@ -209,6 +209,17 @@ class Transfer:
     def _check_weights(self) -> None:
         if self._weights is not None and self._weights != self.kv_mgr.weights.name:
             self.fail("this server's weights changed during the transfer")
+
+    def _check_prefixes(self, cache_key: str | None) -> None:
+        """Fail if SGLang's prefix cache could give the request pages of other weights."""
+        weights = self.kv_mgr.weights
+        if weights.mixed_in_flexkv:
+            self.fail(
+                "this server's weights have changed, and FlexKV cannot tell their prefixes from "
+                "older ones: empty FlexKV and restart the server"
+            )
+        elif cache_key != with_generation(cache_key, weights.generation):
+            self.fail("this server's weights changed while it waited, and its prefix may be older")
 
     def _reason(self, error: akv.AkvError) -> str:
         return f"{type(error).__name__}: {error}"

@@ -119,7 +119,10 @@ class Sender(Transfer, BaseKVSender):
     def open(self, req: Any) -> None:
         self.describe(req, len(req.origin_input_ids), req.rid)
         ticket = self._ticket(self.kv_mgr.sources)
-        if not self._rank_is_known and (reason := self.kv_mgr.announce(self.bootstrap_room)):
+        self._check_prefixes(req.extra_key)  # it may have waited for its grammar to compile
+        # A request that has failed is announced too, so that decode finds it and hears of that.
+        announce = self.bootstrap_room is not None and not self._rank_is_known
+        if announce and (reason := self.kv_mgr.announce(self.bootstrap_room)):
             self.fail(reason)
         name = self._start()
         self._submit(Open(name, ticket))

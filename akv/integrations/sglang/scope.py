@@ -33,7 +33,7 @@ def scope_of(scheduler: Any) -> akv.Scope:
     scales = settings.quantization_param_path and _config(Path(settings.quantization_param_path))
     return akv.Scope(
         model=name,
-        revision=revision,
+        revision=f"dummy weights for {revision}" if settings.load_format == "dummy" else revision,
         quantization=[str(model.dtype), model.quantization, scales],
         extra={
             "sglang": sglang.__version__,
@@ -41,7 +41,6 @@ def scope_of(scheduler: Any) -> akv.Scope:
             "config": _config(Path(model.model_path, "config.json")),
             "overrides": model.model_override_args,
             "looped layers": settings.training_free_loop,
-            "dummy weights": settings.load_format == "dummy",
         },
     )
 
@@ -94,6 +93,11 @@ def with_generation(extra_key: str | None, generation: str | None) -> str | None
     return extra_key and (plain or None)
 
 
+def adapter_name(scheduler: Any, lora_id: str) -> str:
+    """Return what a request's `lora_path` calls an adapter that is loaded."""
+    return str(scheduler.tp_worker.model_runner.lora_manager.lora_refs[lora_id].lora_name)
+
+
 def _adapter(scheduler: Any, lora_id: str) -> tuple[str, str]:
     """Each server makes up its own id for an adapter, and a path says nothing of the weights."""
     manager = getattr(scheduler.tp_worker.model_runner, "lora_manager", None)
@@ -109,7 +113,7 @@ def _adapter(scheduler: Any, lora_id: str) -> tuple[str, str]:
             (name, tensors[name].contiguous()) for name in sorted(tensors)
         )
         _adapter_digests[adapter] = digest_of_data([digest, adapter.scaling])
-    return manager.lora_refs[lora_id].lora_name, _adapter_digests[adapter]
+    return adapter_name(scheduler, lora_id), _adapter_digests[adapter]
 
 
 def _checkpoint(name: str, revision: str | None, weights: str | None = None) -> tuple[str, str]:
