@@ -142,6 +142,22 @@ def test_polling_raises_once_the_runtime_has_failed_and_reports_no_release():
     assert not any(report.released for report in reports)
 
 
+def test_a_stop_that_has_failed_never_succeeds_on_a_second_try():
+    async def fault():
+        raise RuntimeError("a planted fault")
+
+    worker = common.Worker(Kv().cache, SCOPE, common.Options.load({"transport": "tcp"}))
+    worker.start()
+    worker.runtime.call(lambda runtime: runtime._driver().spawn(fault))
+    while worker.runtime.failure is None:
+        time.sleep(0.001)
+    with pytest.raises(RuntimeError, match="planted"):
+        worker.stop()
+    for call in worker.stop, worker.start:
+        with pytest.raises(akv.MemoryHeldError, match=r"must stay mapped.*planted"):
+            call()
+
+
 def test_an_order_is_over_when_every_rank_has_released_it():
     ranks, error = common.Aggregator(3), akv.PeerLostError("gone")
     assert ranks.add([Report("a", True, tokens=8), Report("a", False, error)]) == []

@@ -47,12 +47,14 @@ class Worker:
         self._options, self._stack = options, ExitStack()
         self._started: dict[str, _Started] = {}
         self._refused: list[Report] = []
+        self._unclean: Exception | None = None  # why a runtime could not be closed
 
     def start(self) -> None:
         """Start a runtime, unless one is running. All ranks must do so together.
 
         Each start has new `sources`, so a ticket from before a `stop` cannot reach the new pages.
         """
+        self._check_clean()
         if self.runtime is None:
             self.runtime = self._stack.enter_context(self._new_runtime())
 
@@ -61,10 +63,15 @@ class Worker:
 
         Raises:
             AkvError: Some memory is still in doubt, and must stay mapped until the process exits.
+                So every later `stop` and `start` raises too.
         """
+        self._check_clean()
         try:
             with self._stack:  # its drain lets the stores finish with what they have been given
                 self.submit(map(orders.Cancel, self._started))
+        except Exception as error:
+            self._unclean = error
+            raise
         finally:
             self.runtime = None
 
@@ -122,6 +129,12 @@ class Worker:
         if self.runtime is not None:
             akv.BlockingTransfer(self.runtime, started.transfer).wait(timeout)
         return started.transfer.is_released()
+
+    def _check_clean(self) -> None:
+        if self._unclean is not None:
+            raise akv.MemoryHeldError(
+                f"the cache must stay mapped until this process exits: {self._unclean}"
+            ) from self._unclean
 
     def _carry_out(self, batch: list[orders.Order], runtime: akv.Runtime) -> None:
         for order in batch:
