@@ -31,24 +31,50 @@ def text_of(tokens):
 def save(folder, model_type="llama", seed=0, **config):
     """Save a model and its tokenizer in `folder`, and return that. `config` overrides `SIZES`."""
     # These take seconds to import, which a caller can avoid by calling this in a fork.
-    import tokenizers
     import torch
     import transformers
 
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(model_type, **SIZES | config)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    _tokenizer(config.vocab_size).save_pretrained(folder)
+    return folder
 
-    words = _SPECIAL + text_of(range(len(_SPECIAL), config.vocab_size)).split()
+
+def save_with_vision(folder):
+    """Save a BLIP-2, which needs no torchvision. Its last token is the placeholder of an image."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    sizes |= {"num_hidden_layers": 1, "initializer_range": 0.2}
+    config = transformers.Blip2Config(
+        text_config=SIZES | {"model_type": "llama", "architectures": ["LlamaForCausalLM"]},
+        vision_config=sizes | {"image_size": 32, "patch_size": 16},
+        qformer_config=sizes,
+        num_query_tokens=48,
+        image_token_index=VOCABULARY - 1,
+    )
+    transformers.Blip2ForConditionalGeneration(config).save_pretrained(folder)
+    images = transformers.BlipImageProcessorPil(size={"height": 32, "width": 32})
+    transformers.Blip2Processor(images, _tokenizer(VOCABULARY - 1), 48).save_pretrained(folder)
+    return folder
+
+
+def _tokenizer(size):
+    import tokenizers
+    import transformers
+
+    words = _SPECIAL + text_of(range(len(_SPECIAL), size)).split()
     vocabulary = {word: token for token, word in enumerate(words)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(
+    return transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
         pad_token="<pad>",
         bos_token="<s>",
         eos_token="</s>",
         unk_token="<unk>",
         chat_template=_CHAT,
-    ).save_pretrained(folder)
-    return folder
+    )

@@ -18,6 +18,7 @@ MODULES = [
 ARCHITECTURES = [
     *("LlamaForCausalLM", "Gemma3ForCausalLM", "GPT2LMHeadModel"),
     *("DeepseekV3ForCausalLM", "GraniteMoeHybridForCausalLM", "Lfm2ForCausalLM"),
+    "Blip2ForConditionalGeneration",
 ]
 
 for module in MODULES:

@@ -18,7 +18,7 @@ from vllm.v1.request import Request
 import akv
 from akv.integrations.common import Weights, ticket_for
 from akv.integrations.vllm import AkvConnector, prefixes, scope, tickets
-from akv.integrations.vllm.hooks import before_each_call
+from akv.integrations.vllm.hooks import on_each_call
 from akv.integrations.vllm.options import Options, options_of
 from akv.integrations.vllm.requests import Record
 from tests.vllm_servers.servers import REAL_MODEL
@@ -35,6 +35,13 @@ def request(**arguments):
 
 def image(name, offset=2):
     return [MultiModalFeatureSpec(None, "image", name, PlaceholderRange(offset, 4))]
+
+
+def content_of(request, adapters=None):
+    config = SimpleNamespace(
+        model_config=SimpleNamespace(multimodal_config=None), ec_transfer_config=None
+    )
+    return scope.content_of(config, request, adapters or {})
 
 
 def test_the_scope_follows_the_configuration():
@@ -99,24 +106,23 @@ def test_all_that_changes_a_requests_pages_changes_its_content():
         request(mm_features=image("cat")),
         request(mm_features=image("dog")),
         request(mm_features=image("dog", offset=3)),
+        request(mm_features=image("a video") + image("dog")),
+        request(mm_features=image("another video") + image("dog")),
     ]
-    assert len({scope.content_of(each, {}).digest(19) for each in requests}) == len(requests)
+    assert len({content_of(each).digest(19) for each in requests}) == len(requests)
 
 
-def test_inputs_with_no_name_match_nothing():
-    assert scope.content_of(request(prompt_embeds=torch.zeros(20, 4)), {}) is None
-    numbered = request(mm_features=image("renderer0-mm-1-image-0"))
-    first, second = scope.content_of(numbered, {}), scope.content_of(numbered, {})
-    assert (first.digest(19) != second.digest(19), first.lasting) == (True, False)
+def test_embeddings_have_no_name():
+    assert content_of(request(prompt_embeds=torch.zeros(20, 4))) is None
 
 
 def test_a_request_with_only_placeholders_fits_a_ticket_with_its_media():
     def offer_for(**arguments):
-        digests = tickets.digests_of(scope.content_of(request(**arguments), {}), 19)
+        digests = tickets.digests_of(content_of(request(**arguments)), 19)
         return tickets.Offer(ticket_for("r", ["tcp://127.0.0.1:1"], 19, digests, Weights()), [])
 
     def fit(offer, **arguments):
-        content = scope.content_of(request(**arguments), {})
+        content = content_of(request(**arguments))
         return offer.shared_with(content), offer.has_media_for(content)
 
     cat = offer_for(mm_features=image("cat"))
@@ -131,7 +137,7 @@ def test_stores_take_an_adapter_only_by_a_declared_version(tmp_path):
     with akv.BlockingRuntime(cache, toy, transport="tcp", stores=[tmp_path]) as runtime:
 
         def stored(adapters, publish=False, **arguments):
-            prompt = scope.content_of(request(**arguments), adapters).prompt(Weights())
+            prompt = content_of(request(**arguments), adapters).prompt(Weights())
             if prompt is None:
                 return None
             if publish:
@@ -141,9 +147,9 @@ def test_stores_take_an_adapter_only_by_a_declared_version(tmp_path):
         assert stored({}, publish=True, lora_request=tuned) is None
         assert stored({"sql": "v1"}, publish=True, lora_request=tuned) == 16
         assert stored({"sql": "v2"}, lora_request=tuned) == stored({}) == 0
-        assert stored({}, publish=True, mm_features=image("c" * 64)) == 16
-        assert stored({}, mm_features=image("d" * 64)) == 0
-        assert stored({}, publish=True, mm_features=image("a client's name for it")) is None
+        assert stored({}, publish=True, mm_features=image("content:" + "c" * 64)) == 16
+        assert stored({}, mm_features=image("content:" + "d" * 64)) == 0
+        assert stored({}, publish=True, mm_features=image("uuid:" + "c" * 64)) is None
 
 
 def test_options():
@@ -182,7 +188,7 @@ def test_a_lookup_that_still_waits_at_the_load_timeout_is_a_miss(monkeypatch):
         SimpleNamespace(config=None, caches=None, options=options, ranks=ranks)
     )
     stores.lookup = SimpleNamespace(submit=lambda *_, **__: waiting)
-    stores.name(record := Record(request(), scope.content_of(request(), {}), None))
+    stores.name(record := Record(request(), content_of(request()), None))
     offers = []
     for now in 0, 29, 31, 32:  # noqa: B007 (the clock reads it)
         offers.append(stores.offer(record))
@@ -198,7 +204,7 @@ def test_an_unknown_release_is_refused_by_name(monkeypatch, version):
 
 def test_a_missing_way_to_update_weights_is_refused():
     refusal = pytest.raises(akv.ConfigError, match=r"cannot follow this vLLM: .* no reload")
-    with refusal, before_each_call(SimpleNamespace(), "reload", print):
+    with refusal, on_each_call(SimpleNamespace(), "reload", print):
         pass
 
 

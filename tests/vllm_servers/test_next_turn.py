@@ -4,7 +4,14 @@ import pytest
 
 from tests.support.inference import new_prompt, same, until
 from tests.vllm_servers import models
-from tests.vllm_servers.servers import Server, answer_of, connector, running, tiny_model
+from tests.vllm_servers.servers import (
+    Server,
+    answer_of,
+    connector,
+    in_background,
+    running,
+    tiny_model,
+)
 
 PROMPT, REPLY = 70, 140  # prefill's own cache keeps 64 tokens of the first turn
 
@@ -62,6 +69,15 @@ def test_replies_give_way_to_requests_and_their_next_turn_computes(single, prefi
     prompt, loaded = history + new_prompt(20), prefill.loaded
     assert second_turn(prefill, decode, prompt, params) == same(single.complete(prompt))
     assert prefill.loaded > loaded  # it tried, and its policy for a failed load is "fail"
+
+
+def test_a_pause_does_not_wait_for_the_next_turn_of_a_request_that_it_drains(prefill, keeper):
+    params = prefill.prefill(prompt := new_prompt(PROMPT))
+    answer = in_background(keeper.complete, prompt, params, max_tokens=400)
+    until(lambda: keeper.metric("num_requests_running"))
+    assert keeper.http.post("/pause?mode=wait", timeout=120).is_success
+    assert keeper.http.post("/resume").is_success
+    assert len(answer.result()[0][0]) == 400
 
 
 def test_decode_keeps_a_state_that_prefill_has_stopped_at_a_block_for(start):

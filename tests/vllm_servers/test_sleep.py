@@ -58,11 +58,23 @@ def test_sleep_waits_for_an_offer_and_its_ticket_then_reaches_nothing(single, sl
     assert len(tp2.failures) > failures
 
 
-def test_all_ranks_restart_when_one_has_lent_its_cache(single, prefill, decode, sleeper):
+def test_a_wake_that_maps_nothing_registers_nothing(single, prefill, decode, sleeper):
+    post(sleeper, "/sleep")
+    post(sleeper, "/wake_up?tags=weights")
+    post(sleeper, "/wake_up?tags=weights&tags=kv_cache")  # vLLM ignores this, as one is awake
+    assert sleeper.call("has_runtime") == ["False", "False"]
+    post(sleeper, "/wake_up?tags=kv_cache")
+    sends_and_receives(single, prefill, decode, sleeper)
+
+
+@pytest.mark.parametrize(("rank", "path"), [("1", "/resume"), ("1", "/wake_up"), ("0", "/wake_up")])
+def test_all_ranks_restart_when_one_has_lent_its_cache(
+    single, prefill, decode, sleeper, rank, path
+):
     before = sends_and_receives(single, prefill, decode, sleeper)
     post(sleeper, "/pause")
-    sleeper.call("lend_cache", "1")
-    post(sleeper, "/resume")
+    sleeper.call("lend_cache", rank)
+    post(sleeper, path)
     assert not set(sends_and_receives(single, prefill, decode, sleeper)) & set(before)
 
 

@@ -139,7 +139,11 @@ def test_a_reset_withdraws_offers_and_succeeds_at_once(servers, single, query):
     assert (prefill.expiries, len(decode.failures)) == (expiries, failures + 1)
 
 
-@pytest.mark.parametrize("around", [(), ("/sleep?level=0", "/wake_up")], ids=["serving", "level 0"])
+@pytest.mark.parametrize(
+    "around",
+    [(), ("/sleep?level=0", "/wake_up"), ("/pause?clear_cache=false", "/resume")],
+    ids=["serving", "level 0", "paused"],
+)
 def test_blocks_that_old_weights_left_in_the_local_cache_are_never_sent(servers, tuned, around):
     prefill, decode, _ = servers
     prefill.complete(prompt := new_prompt(TOKENS))
@@ -148,7 +152,6 @@ def test_blocks_that_old_weights_left_in_the_local_cache_are_never_sent(servers,
     prefill.call("reload_from", str(tuned.model))  # with no reset, so vLLM keeps its prefix cache
     for path in around[1:]:
         post(prefill, path)
-    prefill.complete([5, 6])  # the scheduler hears of the update during this
     update_paused(decode, tuned.model)
     with decode.loading(TOKENS - 1):
         assert route(prefill, decode, prompt) == same(tuned.complete(prompt))

@@ -29,7 +29,6 @@ class _Claim:
     ticket: akv.Ticket
     tokens: int  # that this request can take
     optional: bool  # it is a prefill that reads an earlier turn
-    lacks_media: bool  # so it would compute a wrong answer by itself
 
 
 class Claims:
@@ -58,17 +57,17 @@ class Claims:
         try:
             offer = Offer.from_params(params)
         except akv.AkvError as error:
-            logger.warning("Computing %r here, for want of a ticket: %s", _key(record), error)
+            logger.warning("Computing %r here, for want of a ticket: %s", record.key, error)
             return
-        tokens, lacks_media = 0, False
+        tokens = 0
         if record.content is not None and not request.skip_reading_external_kv:
             tokens = offer.shared_with(record.content)
-            if lacks_media := not (tokens or optional) and offer.has_media_for(record.content):
-                tokens = offer.ticket.tokens
+            if not (tokens or optional) and offer.has_media_for(record.content):
+                tokens = record.uncomputable = offer.ticket.tokens
                 record.isolate(offer.ticket)
-        self._claims[record.id] = _Claim(offer.ticket, tokens, optional, lacks_media)
+        self._claims[record.id] = _Claim(offer.ticket, tokens, optional)
         if not tokens and not request.abort_immediately:  # vLLM's stand-in for one that it rejected
-            logger.info("Computing %r here: its ticket is for another prompt", _key(record))
+            logger.info("Computing %r here: its ticket is for another prompt", record.key)
         if tokens and self._is_new(offer.ticket):
             self._holders[offer.ticket] = record.id
             self._queued[record.id] = offer.ticket
@@ -85,12 +84,10 @@ class Claims:
             return 0
         if self._holders.get(claim.ticket, record.id) != record.id:
             return None
-        if claim.lacks_media:  # if it cannot receive, its load fails
-            return claim.tokens
         if claim.ticket not in self._holders:
             return 0
         if not fits_weights(claim.ticket, self._context.ranks.weights):
-            logger.warning(_OTHER_WEIGHTS, _key(record))
+            logger.warning(_OTHER_WEIGHTS, record.key)
         elif not claim.optional or claim.tokens - record.have >= _WORTH_LOADING:
             return claim.tokens
         self.finish(record.id)
@@ -102,7 +99,7 @@ class Claims:
             return False
         if not lacking:
             self.finish(record.id)
-        if not lacking or not (claim.lacks_media or self._holders.get(claim.ticket) == record.id):
+        if not lacking or self._holders.get(claim.ticket) != record.id:
             return False
         self._queued.pop(record.id, None)
         tokens = record.have + lacking
@@ -110,7 +107,7 @@ class Claims:
         try:
             pages, have = self._destination(record, claim.ticket, blocks, tokens)
         except akv.AkvError as error:  # vLLM now waits for a load, so let it have one that fails
-            logger.error("Cannot load %r: %s", _key(record), error)
+            logger.error("Cannot load %r: %s", record.key, error)
             self._context.before += kind(record.id, claim.ticket, {}, {}, tokens), Cancel(record.id)
         else:
             self._context.before.append(kind(record.id, claim.ticket, pages, have, tokens))
@@ -137,10 +134,6 @@ class Claims:
     ) -> tuple[layout.Tables, dict[str, int]]:
         """Return a receive's `pages` and `have`, or raise the reason why there must be none."""
         context = self._context
-        if ticket not in self._holders or not fits_weights(ticket, context.ranks.weights):
-            raise akv.TicketError(
-                "it lacks its multimodal inputs, and its ticket is used or for other weights"
-            )
         if tokens != ticket.tokens and not layout.keeps_every_token(context.caches):
             raise akv.PageError("vLLM asks for a part of a cache that cannot be divided")
         have = layout.have_of(context.config, context.caches, blocks, record.have, tokens)
@@ -148,7 +141,3 @@ class Claims:
 
     def _is_new(self, ticket: akv.Ticket) -> bool:
         return ticket not in self._holders and ticket not in self._spent
-
-
-def _key(record: Record) -> str:
-    return record.id[-200:]  # a client chooses most of it

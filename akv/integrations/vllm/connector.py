@@ -115,8 +115,8 @@ class AkvConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self._side = self._worker = Worker(config, caches, self._options, kv_caches)
 
     def get_handshake_metadata(self) -> Introduction:
-        """The runtimes start here, since vLLM calls all ranks at once with the cache mapped."""
-        return self._worker.start()
+        """The runtimes first start here, since vLLM calls all ranks with the cache mapped."""
+        return self._worker.introduce()
 
     def unregister_kv_caches(self) -> None:
         self._worker.stop()

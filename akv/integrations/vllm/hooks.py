@@ -1,4 +1,4 @@
-"""Hearing of weight updates and pauses, of which vLLM tells a connector nothing."""
+"""Wrapping vLLM's methods, for the events of which it tells a connector nothing."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -9,8 +9,12 @@ import akv
 
 
 @contextmanager
-def before_each_call(owner: Any, name: str, listener: Callable[..., object]) -> Iterator[None]:
+def on_each_call(
+    owner: Any, name: str, listener: Callable[..., object], *, after: bool = False
+) -> Iterator[None]:
     """Call `listener` with the arguments of each call to a method of a class or of an object.
+
+    It runs before the method, or `after` the method has returned.
 
     Raises:
         ConfigError: There is no such method, so akv would miss what it does.
@@ -21,9 +25,12 @@ def before_each_call(owner: Any, name: str, listener: Callable[..., object]) -> 
 
     @functools.wraps(method)
     def wrapper(*arguments: Any, **options: Any) -> Any:
-        if listening:
+        if listening and not after:
             listener(*arguments, **options)
-        return method(*arguments, **options)
+        result = method(*arguments, **options)
+        if listening and after:
+            listener(*arguments, **options)
+        return result
 
     setattr(owner, name, wrapper)
     try:

@@ -13,7 +13,7 @@ class OptionalReceive(Receive):
 
 @dataclass
 class Introduction(base.KVConnectorHandshakeMetadata):
-    """What the scheduler needs of the runtimes, each time that they have started."""
+    """What the scheduler needs of the runtimes. It is empty while they are stopped."""
 
     sources: tuple[str, ...]
     catalog: bytes

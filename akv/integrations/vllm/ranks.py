@@ -49,8 +49,10 @@ class RankTracker:
 
     def woken(self, introduction: Introduction) -> None:
         """Only a sleep that has stopped the runtimes has also discarded the cache."""
-        self.reset(cache_is_empty=introduction != self.introduction)
-        self.introduction, self._stopped = introduction, False
+        self._stopped = not introduction.sources
+        self.reset(cache_is_empty=self._stopped)
+        if not self._stopped:
+            self.introduction = introduction
 
     def set_version(self, version: str, digests: Sequence[str]) -> None:
         """A version names one set of weights. Others that are given the same go without."""

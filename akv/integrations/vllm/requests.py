@@ -32,6 +32,8 @@ class Record:
         cache_salt: The salt that its client gave, and whatever `isolate` has added.
         epoch: The epoch of the weights in which vLLM last asked to admit it.
         have: The tokens that vLLM's prefix cache had for it then.
+        uncomputable: How many leading tokens this engine would compute wrongly, because it has
+            only the placeholders of their multimodal inputs.
     """
 
     request: Any
@@ -39,11 +41,17 @@ class Record:
     cache_salt: str | None
     epoch: int | None = None
     have: int = 0
+    uncomputable: int = 0
     load: Load | None = None
 
     @property
     def id(self) -> str:
         return str(self.request.request_id)
+
+    @property
+    def key(self) -> str:
+        """Its id for a log. A client chooses most of an id, and so its length."""
+        return self.id[-200:]
 
     @property
     def params(self) -> dict[str, Any]:

@@ -5,14 +5,14 @@ from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.utils import get_transferred_mrope_position_delta
 from vllm.logger import init_logger
-from vllm.v1.engine.core import EngineCore, EngineCoreProc
 
 import akv
-from akv.integrations.common import Aggregator, Cancel, Report, Send
+from akv.integrations.common import Aggregator, Cancel, Report
 from akv.integrations.vllm import layout
 from akv.integrations.vllm.claims import Claims
 from akv.integrations.vllm.context import Context
-from akv.integrations.vllm.hooks import before_each_call
+from akv.integrations.vllm.controls import Controls
+from akv.integrations.vllm.hooks import on_each_call
 from akv.integrations.vllm.messages import Feedback, Introduction, Step
 from akv.integrations.vllm.offers import Offers
 from akv.integrations.vllm.options import Options
@@ -35,17 +35,14 @@ class Scheduler:
         self._offers, self._claims = Offers(self._context), Claims(self._context)
         self._prefixes = Prefixes(self._context)
         self._records: dict[str, Record] = {}
+        self._refused: set[str] = set()  # requests that vLLM is to fail
         self._short_of_blocks = False  # a request that could have started in this step did not
         self._stack = ExitStack()
         self._prefixes.open()
         self._stack.callback(self._prefixes.close)
-        for owner, name, listener in (
-            (EngineCore, "set_weight_version", self._before_version),
-            (EngineCore, "reset_prefix_cache", self._before_reset),
-            (EngineCore, "pause_scheduler", self._before_pause),
-            (EngineCoreProc, "pause_scheduler", self._before_pause),
-        ):
-            self._stack.enter_context(before_each_call(owner, name, listener))
+        self._stack.callback(Controls(self._context, self._offers, self._released).close)
+        kind = config.scheduler_config.get_scheduler_cls()
+        self._stack.enter_context(on_each_call(kind, "update_from_output", self._fail_refused))
 
     @property
     def source_of_statistics(self) -> akv.PrefixLookup | None:
@@ -57,7 +54,7 @@ class Scheduler:
         return bool(self._context.before or self._context.pins) or self._claims.busy
 
     def arrive(self, request: Any) -> None:
-        content = content_of(request, self._context.options.adapters)
+        content = content_of(self._context.config, request, self._context.options.adapters)
         self._records[request.request_id] = record = Record(request, content, request.cache_salt)
         self._offers.arrive(record)  # first, because it may shorten the prompt
         self._claims.arrive(record)
@@ -73,7 +70,7 @@ class Scheduler:
             return None
         record.epoch, record.have = self._ranks.epoch, have
         self._prefixes.name(record)
-        if (tokens := self._loadable(record)) is None:
+        if (tokens := self._loadable(record)) is None or self._refuses(record, tokens):
             return None
         self._short_of_blocks = True
         return max(0, tokens - have)
@@ -125,6 +122,7 @@ class Scheduler:
     def finish(self, request: Any) -> dict[str, Any] | None:
         """Return its `kv_transfer_params`. vLLM itself keeps the blocks of an aborted load."""
         record = self._records.pop(request.request_id)
+        self._refused.discard(record.id)
         if record.load is not None and not record.load.over:
             self._context.before.append(Cancel(record.id))
         self._claims.finish(record.id)
@@ -149,6 +147,20 @@ class Scheduler:
             return 0
         tokens = self._claims.offer(record)
         return self._prefixes.offer(record) if tokens == 0 else tokens
+
+    def _refuses(self, record: Record, loadable: int) -> bool:
+        """Fail a request that would compute a wrong answer, whatever vLLM's policy."""
+        if loadable >= record.uncomputable:
+            return False
+        # With windows or state, a local hit may count on a load for some of its groups.
+        if record.have >= record.uncomputable and layout.keeps_every_token(self._context.caches):
+            return False
+        if record.id not in self._refused:
+            logger.error(
+                "Failing %r: it has neither its multimodal inputs nor their KV", record.key
+            )
+            self._refused.add(record.id)
+        return True
 
     def _loaded(self, record: Record, report: Report) -> None:
         load, context = record.load, self._context
@@ -178,25 +190,6 @@ class Scheduler:
         self._offers.released(name)
         self._prefixes.released(name)
 
-    def _before_version(self, engine: Any, weight_version: str) -> None:
-        if "weights" in engine.model_executor.sleeping_tags:
-            logger.warning("Ignoring a weight_version for weights that are asleep: set it again")
-        else:
-            answers = sorted(engine.collective_rpc("akv_hash_weights"))
-            self._ranks.set_version(weight_version, [digest for _, digest in answers])
-
-    def _before_pause(self, *_: Any, **__: Any) -> None:
-        self._offers.wind_down()
-
-    def _before_reset(
-        self, engine: Any, reset_running_requests: bool = False, reset_connector: bool = False
-    ) -> None:
-        """vLLM cannot clear its cache while a block is pinned, and may not step until it has."""
-        context = self._context
-        if not context.pins or not (reset_running_requests or reset_connector):
-            return
-        unsent = [order for order in context.before if isinstance(order, Send)]
-        context.before = [order for order in context.before if not isinstance(order, Send)]
-        held = set[str]().union(*engine.collective_rpc("akv_withdraw", args=(unsent,)))
-        for name in set(context.pins) - held:  # every rank has released these
-            self._released(name)
+    def _fail_refused(self, scheduler: Any, *_: Any, **__: Any) -> None:
+        """This is how vLLM fails a request whose encoder inputs it cannot use."""
+        scheduler.encoder_cache_mismatch_reqs |= self._refused

@@ -3,6 +3,7 @@
 import re
 import secrets
 from collections.abc import Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,8 @@ import akv
 from akv.integrations.common import Content, checkpoint_of, digest_of_data
 
 _INCIDENTAL = {"_name_or_path", "_commit_hash", "transformers_version"}
-# With its caches off, vLLM numbers multimodal inputs instead of hashing them.
-_NUMBERED = re.compile(r"renderer-?\d+-mm-\d+-")
 # Anything else is a name that the client chose, which others may choose too.
-_HASHED = re.compile(r"[0-9a-f]{64}$")
+_HASHED = re.compile(r"([0-9a-f]+:)?content:[0-9a-f]+")
 
 
 def scope_of(config: Any) -> akv.Scope:
@@ -48,11 +47,14 @@ def drafter_of(config: Any) -> str:
     return digest_of_data(meaning)[:16]
 
 
-def content_of(request: Any, adapters: Mapping[str, str]) -> Content | None:
+def content_of(config: Any, request: Any, adapters: Mapping[str, str]) -> Content | None:
     """Return what decides a request's pages, or `None` if vLLM does not say enough to name them."""
     if request.prompt_embeds is not None or request.resumable:
         return None
-    media = {each.mm_position.offset: _name_of(each.identifier) for each in request.mm_features}
+    media: dict[int, list[str]] = {}  # a video and its soundtrack start at the same token
+    for each in request.mm_features:
+        name = secrets.token_hex(16) if _numbers_media(config) else each.identifier
+        media.setdefault(each.mm_position.offset, []).append(name)
     # An adapter's name and path stay the same when its files change, and a store outlives that.
     lora = request.lora_request
     has_version = lora is None or lora.lora_name in adapters
@@ -62,13 +64,19 @@ def content_of(request: Any, adapters: Mapping[str, str]) -> Content | None:
         salt=request.cache_salt,
         adapter=lora and [lora.lora_name, adapters.get(lora.lora_name, lora.lora_path)],
         media=media,
-        lasting=has_version and all(map(_HASHED.search, media.values())),
+        lasting=has_version and all(map(_HASHED.fullmatch, chain(*media.values()))),
     )
 
 
-def _name_of(identifier: str) -> str:
-    """A number would be equal on two engines by chance, so it becomes a name that nothing has."""
-    return secrets.token_hex(16) if _NUMBERED.search(identifier) else identifier
+def _numbers_media(config: Any) -> bool:
+    """With its caches off, vLLM names an input by a counter, or by a hash of that counter.
+
+    Two engines would give different inputs the same name, so each gets one that nothing has.
+    """
+    multimodal, encoder = config.model_config.multimodal_config, config.ec_transfer_config
+    if multimodal is None or (encoder is not None and encoder.is_ec_transfer_instance):
+        return False
+    return not (multimodal.mm_processor_cache_gb or config.cache_config.enable_prefix_caching)
 
 
 def _checkpoint(model: Any) -> tuple[str, str]:

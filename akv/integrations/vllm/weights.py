@@ -5,8 +5,10 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from akv.integrations.common import digest_of_parameters
-from akv.integrations.vllm.hooks import before_each_call
+from vllm.model_executor.parameter import SharedWeightParameter
+
+from akv.integrations.common import digest_of_model, digest_of_parameters
+from akv.integrations.vllm.hooks import on_each_call
 
 _LOAD = "load_weights"
 _UPDATES = (
@@ -29,11 +31,12 @@ class WeightWatcher:
         config, self._last_update = worker.vllm_config, ""
         self._moves_experts = config.parallel_config.enable_eplb
         spread = config.model_config.is_moe and config.parallel_config.data_parallel_size > 1
-        self._sees_all = not (self._moves_experts or spread)
+        offloaded = config.offload_config.prefetch.offload_group_size > 0
+        self._sees_all = not (self._moves_experts or spread or offloaded)
         self._first = self._hash()
         # The worker extensions of training frameworks call the model directly.
         for owner, name in *((worker, name) for name in _UPDATES), (worker.get_model(), _LOAD):
-            self._hooks.enter_context(before_each_call(owner, name, self._update))
+            self._hooks.enter_context(on_each_call(owner, name, self._update))
 
     def digest(self) -> str:
         """Hash the weights, or return "" if they are those that the engine started with."""
@@ -48,11 +51,16 @@ class WeightWatcher:
         self._on_update()
 
     def _hash(self) -> str:
-        """Experts that other engines hold, or that move between ranks, cannot be hashed here.
+        """Prefetched layers, and experts that other engines hold or that move, cannot be hashed.
 
         Any update may have changed those, in a way that no other engine can be shown to share.
         """
-        parameters = self._worker.get_model().named_parameters()
-        if self._moves_experts:
-            parameters = (each for each in parameters if ".experts." not in each[0])
-        return digest_of_parameters(parameters) + ("" if self._sees_all else self._last_update)
+        model = self._worker.get_model()
+        digest = digest_of_model(model, without=".experts." if self._moves_experts else None)
+        digest += digest_of_parameters(
+            (f"{name}.{index}", partition)
+            for name, parameter in model.named_parameters()
+            if isinstance(parameter, SharedWeightParameter)
+            for index, partition in parameter.partitions.items()
+        )
+        return digest + ("" if self._sees_all else self._last_update)

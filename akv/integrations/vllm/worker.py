@@ -14,7 +14,7 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 import akv
 from akv.integrations import common
 from akv.integrations.vllm import layout
-from akv.integrations.vllm.hooks import before_each_call
+from akv.integrations.vllm.hooks import on_each_call
 from akv.integrations.vllm.messages import Feedback, Introduction, Status, Step
 from akv.integrations.vllm.options import Options
 from akv.integrations.vllm.scope import scope_of
@@ -49,7 +49,8 @@ class Worker:
         self._weights: WeightWatcher | None = None
         # vLLM makes this call once the model is ready, and it is the only way to its worker.
         kind, self._hooks = resolve_obj_by_qualname(parallel.worker_cls), ExitStack()
-        self._hooks.enter_context(before_each_call(kind, _HANDSHAKE, self._attach))
+        self._hooks.enter_context(on_each_call(kind, _HANDSHAKE, self._attach))
+        self._has_started = False
         self._updated = False  # and the scheduler has not learnt the new weights
         self._notified = False  # that an inquiry is needed
         self._orders: dict[str, common.Order] = {}  # that have not been released
@@ -60,10 +61,15 @@ class Worker:
     def source_of_statistics(self) -> akv.BlockingRuntime | None:
         return self._engine.runtime
 
-    def start(self) -> Introduction:
-        """All ranks call this together: at start-up, after a sleep, and when the scheduler says."""
-        if not self.awaits_checkpoint:
+    def introduce(self) -> Introduction:
+        """Start the first runtime. Only the scheduler's step starts a later one.
+
+        vLLM also calls this after a wake that has mapped nothing, or when just some ranks have
+        stopped. Those would register an unmapped cache, or wait for the others for ever.
+        """
+        if not (self._has_started or self.awaits_checkpoint):
             self._engine.start()
+            self._has_started = True
         return self._introduction() or Introduction((), b"")
 
     def stop(self) -> None:
@@ -79,11 +85,10 @@ class Worker:
             self._engine.stop()
             self._engine.start()
         if step.inquire:
-            self._tell(self._hash_weights()[1])
+            self._feedback.statuses.append(self._status(self._hash_weights()[1]))
             self._updated = self._notified = False
-        elif (self._updated or self._engine.runtime is None) and not self._notified:
-            self._tell(None)
-            self._notified = True
+        elif (notice := self._notice()) is not None:
+            self._feedback.statuses.append(notice)
         self._submit(step.before)
         self._after = step.after
 
@@ -116,6 +121,14 @@ class Worker:
             self._weights = WeightWatcher(worker, self._before_update)
             self._hooks.callback(self._weights.close)
             worker.akv_hash_weights, worker.akv_withdraw = self._hash_weights, self._withdraw
+            worker.akv_notice = self._notice
+
+    def _notice(self) -> Status | None:
+        """Say once that an inquiry is needed."""
+        if self._notified or not (self._updated or self._engine.runtime is None):
+            return None
+        self._notified = True
+        return self._status(None)
 
     def _hash_weights(self) -> tuple[int, str]:
         assert self._weights is not None
@@ -147,9 +160,8 @@ class Worker:
         self._updated, self._notified = True, False
         self._engine.submit(_withdrawals(self._orders.values()))
 
-    def _tell(self, digest: str | None) -> None:
-        status = Status(self._rank, self._updated, digest, self._introduction())
-        self._feedback.statuses.append(status)
+    def _status(self, digest: str | None) -> Status:
+        return Status(self._rank, self._updated, digest, self._introduction())
 
     def _introduction(self) -> Introduction | None:
         if self._engine.runtime is None:

@@ -52,6 +52,9 @@ class TorchWorker(CPUWorker):
         model = self.get_model()
         type(model).load_weights(model, load_file(Path(folder, "model.safetensors")).items())
 
+    def has_runtime(self):
+        return get_kv_transfer_group()._worker.source_of_statistics is not None
+
     def break_runtime(self):
         async def fault():
             raise RuntimeError("a planted fault")

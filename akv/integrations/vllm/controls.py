@@ -1,0 +1,68 @@
+"""The scheduler side of an operator's calls to the engine: weight updates, resets and pauses."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from vllm.logger import init_logger
+from vllm.v1.core.sched.interface import PauseState
+from vllm.v1.engine.core import EngineCore
+
+from akv.integrations.common import Send
+from akv.integrations.vllm.context import Context
+from akv.integrations.vllm.hooks import on_each_call
+from akv.integrations.vllm.offers import Offers
+
+logger = init_logger("vllm.akv")
+
+
+class Controls:
+    """vLLM may take no step between such a call and the next request, so this calls the ranks.
+
+    Args:
+        released: It is given the name of each order that all ranks have released.
+    """
+
+    def __init__(self, context: Context, offers: Offers, released: Callable[[str], None]) -> None:
+        self._context, self._offers, self._released = context, offers, released
+        scheduler, self._hooks = context.config.scheduler_config.get_scheduler_cls(), ExitStack()
+        for hook in (
+            on_each_call(EngineCore, "collective_rpc", self._after_call_to_workers, after=True),
+            on_each_call(EngineCore, "set_weight_version", self._before_version),
+            on_each_call(EngineCore, "reset_prefix_cache", self._before_reset),
+            on_each_call(scheduler, "update_from_output", self._before_output),
+        ):
+            self._hooks.enter_context(hook)
+
+    def close(self) -> None:
+        self._hooks.close()
+
+    def _after_call_to_workers(self, engine: Any, *_: Any, **__: Any) -> None:
+        """Any method of a worker extension may have updated the weights."""
+        for notice in filter(None, engine.model_executor.collective_rpc("akv_notice")):
+            self._context.ranks.hear(notice)
+
+    def _before_version(self, engine: Any, weight_version: str) -> None:
+        if "weights" in engine.model_executor.sleeping_tags:
+            logger.warning("Ignoring a weight_version for weights that are asleep: set it again")
+        else:
+            answers = sorted(engine.model_executor.collective_rpc("akv_hash_weights"))
+            self._context.ranks.set_version(weight_version, [digest for _, digest in answers])
+
+    def _before_reset(
+        self, engine: Any, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> None:
+        """vLLM cannot clear its cache while a block is pinned, and may not step until it has."""
+        context = self._context
+        if not context.pins or not (reset_running_requests or reset_connector):
+            return
+        unsent = [order for order in context.before if isinstance(order, Send)]
+        context.before = [order for order in context.before if not isinstance(order, Send)]
+        answers = engine.model_executor.collective_rpc("akv_withdraw", args=(unsent,))
+        for name in set(context.pins).difference(*answers):  # every rank has released these
+            self._released(name)
+
+    def _before_output(self, scheduler: Any, *_: Any, **__: Any) -> None:
+        """Requests go on finishing while a pause waits for them, so this is done in every step."""
+        if scheduler.pause_state != PauseState.UNPAUSED:
+            self._offers.wind_down()
