@@ -11,7 +11,7 @@ import akv
 from akv.protocol import wire
 from tests.support.caches import AXES, SCOPE, Kv
 from tests.support.tap import HEADER
-from tests.support.workers import free_address, round_trip, until
+from tests.support.workers import fails_and_is_released, free_address, round_trip, until
 
 
 @pytest.fixture(autouse=True)
@@ -22,9 +22,7 @@ def no_byte_moves(gate):
 
 async def both_fail(kind, cause, *transfers):
     for transfer in transfers:
-        with pytest.raises(kind, match=cause):
-            await transfer
-        assert transfer.is_released()
+        await fails_and_is_released(kind, transfer, cause)
 
 
 def open_send(sender, ticket):

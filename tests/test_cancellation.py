@@ -10,7 +10,7 @@ from akv.copy.device import DeviceCopier
 from akv.copy.host import HostCopier
 from tests.support.gate import Gate
 from tests.support.tap import Tap
-from tests.support.workers import fails, pause, round_trip, stall, until
+from tests.support.workers import fails, fails_and_is_released, pause, round_trip, stall, until
 
 IN_PLACE, STAGED = 20, 400  # token counts
 
@@ -141,9 +141,7 @@ async def test_a_receive_that_only_waits_for_prefill_is_released_at_its_timeout(
     ticket = prefill.ticket()
     await round_trip(decode, prefill)
     receive = decode.receive(ticket, timeout=0.01)
-    with pytest.raises(TimeoutError, match="waiting for the source to send it"):
-        await receive
-    assert receive.is_released()
+    await fails_and_is_released(TimeoutError, receive, "waiting for the source to send it")
 
     await round_trip(decode, prefill)
     send = prefill.send(ticket)

@@ -14,7 +14,15 @@ import uvloop
 import akv
 from tests.support.caches import SCOPE, Kv
 from tests.support.gate import Gate
-from tests.support.workers import Worker, free_address, options_for, round_trip, stall, until
+from tests.support.workers import (
+    Worker,
+    fails_and_is_released,
+    free_address,
+    options_for,
+    round_trip,
+    stall,
+    until,
+)
 
 HASTY = {"drain_timeout": 0, "fence_timeout": 0.05, "rotation_timeout": 0.05}
 
@@ -44,8 +52,9 @@ async def test_drain_lets_a_send_be_claimed_by_a_new_peer_and_refuses_the_rest(p
     ticket = prefill.ticket()
     send = prefill.send(ticket)
     draining = asyncio.create_task(prefill.runtime.drain(timeout=60))
-    with pytest.raises(akv.ClosedError, match="draining"):
-        await decode.receive(prefill.ticket("never sent"))
+    await fails_and_is_released(
+        akv.ClosedError, decode.receive(prefill.ticket("never sent")), "draining"
+    )
     await decode.receive(ticket)
     assert (await draining, send.result().receivers) == ((), 1)
     with pytest.raises(akv.ClosedError, match="closed"):
@@ -69,9 +78,7 @@ async def test_a_sender_that_closes_leaves_no_receiver_waiting(decode):
     async with worker() as prefill:
         receive = decode.receive(prefill.ticket(), timeout=None)
         await round_trip(decode, prefill)
-    with pytest.raises(akv.ClosedError):
-        await receive
-    assert receive.is_released()
+    await fails_and_is_released(akv.ClosedError, receive)
 
 
 async def test_drain_fences_reports_what_is_held_and_can_be_called_again(start):

@@ -17,7 +17,7 @@ from akv.protocol.receiver import publication
 from akv.protocol.sender import vetting
 from tests.support.caches import SCOPE, Kv
 from tests.support.tap import HEADER, Tap
-from tests.support.workers import fails, round_trip, until
+from tests.support.workers import fails, fails_and_is_released, round_trip, until
 
 
 async def is_served(prefill, decode):
@@ -180,7 +180,9 @@ async def test_one_unmatched_claim_too_many_is_refused_and_matched_ones_are_not(
     prefill, first, second = await start(max_unmatched=1), await start(), await start()
     await first.runtime.expect(early := prefill.ticket("early"))
     waiting = first.receive(early)  # it takes its expectation's place
-    await fails(akv.OverloadedError, second.receive(prefill.ticket()), "max_unmatched")
+    await fails_and_is_released(
+        akv.OverloadedError, second.receive(prefill.ticket()), "max_unmatched"
+    )
     assert await is_served(prefill, second)
     await asyncio.gather(prefill.send(early), waiting)
     await second.runtime.expect(prefill.ticket())

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 import akv
-from tests.support.workers import round_trip
+from tests.support.workers import fails_and_is_released, round_trip
 
 
 async def outlive_a_claim_timeout(prefill, seconds):
@@ -81,8 +81,7 @@ async def test_one_send_serves_several_receivers_and_a_surplus_one_fails(start, 
         other.receive(ticket, [3, 4, 5]),
     )
     await asyncio.gather(round_trip(one, prefill), round_trip(other, prefill))
-    with pytest.raises(akv.TicketInUseError):
-        await surplus.receive(ticket)
+    await fails_and_is_released(akv.TicketInUseError, surplus.receive(ticket))
 
     gate.open()
     await asyncio.gather(*receives)

@@ -7,7 +7,15 @@ import pytest
 import akv
 from tests.support.caches import Kv
 from tests.support.gate import WITH_WRITER, Gate
-from tests.support.workers import fails, name_of, pause, round_trip, stall, until
+from tests.support.workers import (
+    fails,
+    fails_and_is_released,
+    name_of,
+    pause,
+    round_trip,
+    stall,
+    until,
+)
 
 HASTY = {"fence_timeout": 0.05}
 SLOT = 4096
@@ -273,6 +281,6 @@ async def test_a_peer_that_is_confirmed_dead_is_not_served_again(start):
     waiting = decode.receive(prefill.ticket(), timeout=None)
     await round_trip(decode, prefill)
     decode.runtime.confirm_dead(prefill.runtime.endpoint.partition("#")[2])
-    await fails(akv.PeerLostError, waiting, "confirmed dead")
+    await fails_and_is_released(akv.PeerLostError, waiting, "confirmed dead")
     await fails(akv.SourceRestartedError, decode.receive(prefill.ticket()), "has exited")
     await fails(akv.PeerLostError, prefill.receive(decode.ticket()), "is dead")

@@ -99,6 +99,17 @@ async def fails(kind, transfer, match=None):
         await transfer
 
 
+async def fails_and_is_released(kind, transfer, match=None):
+    """For a failure with no write under way. Its release must not wait for `fence_timeout`.
+
+    It may trail the outcome, because a copy thread may have to give up a grant that went with the
+    receive's claim.
+    """
+    await fails(kind, transfer, match)
+    async with asyncio.timeout(PATIENT["fence_timeout"] / 2):
+        await transfer.released()
+
+
 async def stall(sender, receiver, key="req", attempt=0, source=None, salt=0, tokens=20, **options):
     """Return a send and its receive, once their write waits at the sender's gate."""
     ticket = sender.ticket(key, tokens, attempt=attempt)
