@@ -2,7 +2,6 @@
 
 import asyncio
 import fcntl
-import itertools
 import os
 import shutil
 import signal
@@ -70,19 +69,25 @@ async def life(path):
 
 
 def live_until_each_step(pipe):
-    """Stop before the given call into the system, which a profiler sees whatever its name."""
+    """Stop before the given call into the system, which a profiler sees whatever its name.
+
+    A thread sets its scheduler as it starts. That is no step, since timing decides whether the
+    store starts a second thread, and the steps must be the same in every life.
+    """
 
     def profile(frame, event, function):
         asks = event == "c_call" and function.__module__ in ("posix", "fcntl")
-        if asks and function is not os.fspath and next(steps) == step:
-            pipe.send(function.__name__)
-            signal.raise_signal(signal.SIGSTOP)
+        if asks and function not in (os.fspath, os.sched_setscheduler):
+            if len(calls) == step:
+                pipe.send(function.__name__)
+                signal.raise_signal(signal.SIGSTOP)
+            calls.append(function.__name__)
 
     threading.setprofile(profile)
     while True:
-        (path, step), steps = pipe.recv(), itertools.count()
+        (path, step), calls = pipe.recv(), []
         asyncio.run(life(path))
-        pipe.send(None)
+        pipe.send(calls)
 
 
 @pytest.fixture
@@ -98,13 +103,13 @@ async def test_others_write_within_the_limit_at_whichever_step_a_writer_stops(sc
     ours, theirs = forks().Pipe()
     (child := forks().Process(target=live_until_each_step, args=(theirs,))).start()
     theirs.close()
-    calls = []
     try:
-        for step in itertools.count():
+        ours.send((left_by_an_older_release(scratch / "never-frozen"), None))
+        calls = ours.recv()
+        assert {"mkdir", "flock", "listdir", "write", "rename", "unlink", "rmdir"} <= set(calls)
+        for step, call in enumerate(calls):
             ours.send((path := left_by_an_older_release(scratch / f"frozen-{step}"), step))
-            if not (call := ours.recv()):
-                break
-            calls.append(call)
+            assert ours.recv() == call, step
             while Path(f"/proc/{child.pid}/stat").read_text().rpartition(") ")[2][0] != "T":  # noqa: ASYNC110, ASYNC240
                 await asyncio.sleep(0.0002)
             # A copy has its files and none of its locks, which is what a kill would leave.
@@ -115,7 +120,7 @@ async def test_others_write_within_the_limit_at_whichever_step_a_writer_stops(sc
             assert await store.has(OLD) == sorted(await store.has(OLD)), "the oldest go first"
             assert values(path) <= ROOM, (step, call)
             os.kill(child.pid, signal.SIGCONT)
-            assert ours.recv() is None
+            assert isinstance(ours.recv(), list), "its life ends"
             evicted_while_replaced = call == "rename"
             assert values(path) <= min(ROOM, counted(path) + evicted_while_replaced), (step, call)
             assert await store.has(await fill(store, ROOM)) == [True] * ROOM, (step, call)
@@ -130,7 +135,6 @@ async def test_others_write_within_the_limit_at_whichever_step_a_writer_stops(sc
     finally:
         child.kill()
         child.join()
-    assert {"mkdir", "flock", "listdir", "write", "rename", "unlink", "rmdir"} <= set(calls)
 
 
 async def test_frozen_writers_take_at_most_half_of_the_room(tmp_path):
