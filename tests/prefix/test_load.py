@@ -27,11 +27,26 @@ class Clock:
 
 @pytest.fixture
 def slow(monkeypatch, store):
-    """Has the store serve one call at a time, each in 10 s."""
+    """Has the store serve one call of a method at a time, each in 10 s.
+
+    The clock jumps only while no call is in the real store, or a slow thread would seem to hang.
+    """
+
+    def watch(method):
+        async def call(*arguments):
+            running[method] += 1
+            try:
+                return await inner(*arguments)
+            finally:
+                running[method] -= 1
+
+        inner = getattr(store, method)
+        setattr(store, method, call)
 
     def slow(method):
         async def call(*arguments):
             async with lock:
+                await until(lambda: not running.total())
                 clock.ahead += 10
                 await asyncio.sleep(0)
                 return await inner(*arguments)
@@ -39,7 +54,9 @@ def slow(monkeypatch, store):
         inner, lock = getattr(store, method), asyncio.Lock()
         setattr(store, method, call)
 
-    clock = Clock(monkeypatch)
+    clock, running = Clock(monkeypatch), Counter()
+    for method in "has", "read", "write", "touch":
+        watch(method)
     return slow
 
 
