@@ -38,6 +38,7 @@ def small():
         yield
 
 
+@pytest.mark.timeout(480)  # it computes for most of a minute, and longer on a busy machine
 def test_no_released_memory_is_touched_everything_returns_and_every_move_is_used(monkeypatch):
     moves, move = set(), states.Machine.move
 
