@@ -52,6 +52,15 @@ def pytest_runtest_setup(item):
         pytest.skip("it rests on host memory")
 
 
+@pytest.fixture
+def no_collections():
+    """For a test that counts the process's calls, descriptors or memory, which finalizers alter."""
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
+
+
 @pytest.fixture(params=PATHS)
 def path(request):
     return request.param

@@ -93,6 +93,7 @@ async def test_transfers_carry_on_while_their_pools_change(start, path):
 
 
 @pytest.mark.host_only
+@pytest.mark.usefixtures("no_collections")
 async def test_a_shrink_lowers_the_resident_size_even_after_a_peer_has_written_there(start, path):
     prefill, decode = [await start(await grown(dim=8192), path=path) for _ in range(2)]
     await prefill.kv.cache.grow(range(2))

@@ -221,6 +221,7 @@ def test_a_token_shard_is_one_block_of_fragments_as_wide_as_both_sides_allow(
         assert (len(bases), len(offsets), width) == (4, fragments, 8 * tokens_wide)
 
 
+@pytest.mark.usefixtures("no_collections")
 def test_planning_an_interleave_of_one_takes_no_more_calls_for_more_tokens():
     def calls(tokens):
         caches, counted = (latents(16), latents(16, 2)), []

@@ -93,6 +93,7 @@ async def calls_for_releases(count, waiting):
     ],
     ids=["allocations", "packed", "resizes", "resizes of every size"],
 )
+@pytest.mark.usefixtures("no_collections")
 async def test_a_release_costs_the_same_beside_many_leases_and_waiters(waiting, served):
     few, many = [await calls_for_releases(count, waiting) for count in (8, 250)]
     assert few[1] == many[1] == served
@@ -125,6 +126,7 @@ async def test_a_crowd_of_waiters_or_of_publishes_is_spread_over_turns_of_the_lo
     assert await most_in_a_turn(lambda: sum(task.done() for task in tasks)) <= 32
 
 
+@pytest.mark.usefixtures("no_collections")
 def test_watchers_are_found_by_their_pages_and_a_huge_table_is_not_walked():
     draw, watchers = np.random.default_rng(0), Watchers()
     tables = {size: draw.choice(MILLION, size, replace=False) for size in (1, 70, 3000, 50_000)}

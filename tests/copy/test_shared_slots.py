@@ -74,6 +74,7 @@ def test_a_writer_can_neither_resize_the_slots_nor_stop_them_being_punched_out(s
 
 
 @pytest.mark.parametrize(("seals", "size"), [(0, SIZE), (fcntl.F_SEAL_SHRINK, SIZE - 4096)])
+@pytest.mark.usefixtures("no_collections")
 def test_a_writer_maps_no_memory_that_could_end_under_it(stack, seals, size):
     stack.callback(os.close, descriptor := os.memfd_create("other", os.MFD_ALLOW_SEALING))
     os.ftruncate(descriptor, size)
@@ -87,6 +88,7 @@ def test_a_writer_maps_no_memory_that_could_end_under_it(stack, seals, size):
     assert (writer.address, os.listdir("/dev/fd")) == (0, before)
 
 
+@pytest.mark.usefixtures("no_collections")
 def test_closing_punches_the_pages_out_and_a_late_write_reaches_no_later_slots(stack):
     before = mappings()
     inlet, outlet = connected(stack)
