@@ -7,9 +7,11 @@ and then refuses to give that descriptor's number to any other agent in the proc
 import ctypes
 import errno
 import re
+import select
 import socket
 import struct
 import threading
+import time
 from collections.abc import Callable, Iterable, Sequence
 from ipaddress import ip_address
 from pathlib import Path
@@ -22,6 +24,7 @@ from akv_nixl.ucs import remove_handler
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 _FOR_AN_AGENT, _FOR_A_CARD = 16, 8  # descriptors, with room to spare
 _MOST_SKIPPED = 8
+_ACCEPT_WITHIN = 1.0  # seconds
 _ADDRESS_AT = {socket.AF_INET: slice(4, 8), socket.AF_INET6: slice(8, 24)}  # in a socket address
 
 
@@ -58,6 +61,7 @@ class Listeners:
             self._names = {  # other threads may have opened some meanwhile
                 each: name for each, name in new if _is_among(name, addresses, metadata)
             }
+            self._await_accepts()
             self._shun_time_wait(_descriptors(status))
             with spare_descriptors(_FOR_A_CARD):
                 pass
@@ -71,6 +75,19 @@ class Listeners:
             del self._names[descriptor]
             remove_handler(descriptor)
         return len(self._names)
+
+    def _await_accepts(self) -> None:
+        """Let UCX's thread accept the connection that a new agent makes to itself.
+
+        If the agent were destroyed first, UCX would find that connection reset, and log a warning.
+        """
+        waiting, deadline = select.poll(), time.monotonic() + _ACCEPT_WITHIN
+        for each in self._names:
+            waiting.register(each, select.POLLIN)
+        while any(events == select.POLLIN for _, events in waiting.poll(0)):
+            if time.monotonic() > deadline:
+                return
+            time.sleep(0.0002)
 
     def _shun_time_wait(self, descriptors: range) -> None:
         """UCX cannot bind a port again while a closed connection lingers on it, for a minute.
