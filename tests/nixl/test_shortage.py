@@ -136,6 +136,7 @@ def test_the_process_survives_a_shortage_inside_the_start_of_an_agent():
     assert (result.returncode, result.stdout) == (0, "opened False\n"), result.stderr
 
 
+@pytest.mark.usefixtures("no_collections")
 def test_the_next_agent_gets_other_descriptors_after_a_failure(monkeypatch):
     monkeypatch.setattr(listeners.Listeners, "_failures", 0)
     numbers = []

@@ -61,10 +61,10 @@ class Listeners:
             self._names = {  # other threads may have opened some meanwhile
                 each: name for each, name in new if _is_among(name, addresses, metadata)
             }
-            self._await_accepts()
             self._shun_time_wait(_descriptors(status))
             with spare_descriptors(_FOR_A_CARD):
                 pass
+        self._await_accepts()
 
     def prune(self) -> int:
         """Remove the handlers of those that have closed, and return how many are left.
