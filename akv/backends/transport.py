@@ -88,6 +88,20 @@ class SignalSocket(Protocol):
         """Only the runtime calls this."""
 
 
+class Network(NamedTuple):
+    """What really carries a connection's bytes. It is shown to operators, and proves nothing.
+
+    Attributes:
+        kind: "rdma", "tcp", "local" for memory that both sides reach, or "unknown".
+        lanes: The writer's devices in the transport's own words, such as "rc_mlx5/mlx5_0:1".
+        fallback: Why this is TCP although one of the two hosts has RDMA. Both sides log it.
+    """
+
+    kind: str
+    lanes: tuple[str, ...] = ()
+    fallback: str | None = None
+
+
 class Writer(Protocol):
     """One connection into one inlet. Once a call has raised, it is not written or polled again."""
 
@@ -98,6 +112,10 @@ class Writer(Protocol):
     @property
     def stage_below(self) -> int:
         """Ranges smaller than this move faster through slots. It is read after the probe."""
+
+    @property
+    def network(self) -> Network:
+        """It is read after the probe."""
 
     def write(self, sources: Sequence[Block], destinations: Sequence[Block], signal: bytes) -> None:
         """Start to copy each source into the peer's block of the same shape.

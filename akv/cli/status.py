@@ -3,6 +3,7 @@
 import asyncio
 import re
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import msgspec
@@ -11,7 +12,7 @@ from akv.cli.calls import Caller, calling
 from akv.cli.terminal import print_json, printable, progress
 from akv.errors import AkvError, ConfigError, PeerLostError
 from akv.protocol import console
-from akv.protocol.console import Ask, Status
+from akv.protocol.console import Ask, PeerRow, Status
 
 _CLEAR = "\x1b[H\x1b[2J"
 _WARNING = """
@@ -104,11 +105,13 @@ def _lines(status: Status) -> Iterator[str]:
         found, asked = status.lookup_found_tokens, status.lookup_asked_tokens
         yield f"Lookups: {status.lookups:,}, which found {found:,} of {asked:,} tokens"
     peers = [
-        (p.endpoint, p.role, p.state, p.path, f"{p.silent_seconds:.1f}", p.pid, p.where)
+        (p.endpoint, p.role, p.state, p.path, _way(p), f"{p.silent_seconds:.1f}", p.pid, p.where)
         for p in status.peers
     ]
-    header = "ENDPOINT", "ROLE", "STATE", "PATH", "SILENT", "PID", "WHERE"
+    header = "ENDPOINT", "ROLE", "STATE", "PATH", "NETWORK", "SILENT", "PID", "WHERE"
     yield from _table("Peers", header, peers)
+    for cause, count in Counter(p.fallback for p in status.peers if p.fallback).items():
+        yield f"  WARNING: {count} of these use TCP and not RDMA, because {_cell(cause)}"
     transfers = [
         (t.kind, t.request, t.attempt, t.state, f"{t.seconds:.1f}", f"{t.leased_bytes:,}", t.peer)
         for t in status.transfers
@@ -125,6 +128,10 @@ def _lines(status: Status) -> Iterator[str]:
     partial = sum(row.bytes for row in status.held) < status.quarantined_bytes
     title = "Held memory" + f", the oldest {len(held)}" * partial
     yield from _table(title, ("REQUEST", "ATTEMPT", "AGE", "BYTES", "IN", "PEER", "AWAITING"), held)
+
+
+def _way(peer: PeerRow) -> str | None:
+    return f"{peer.network} ({', '.join(peer.lanes)})" if peer.lanes else peer.network
 
 
 def _table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> Iterator[str]:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from akv.backends.transport import SignalSocket
+from akv.backends.transport import Network, SignalSocket
 from akv.planning.description import Copy
 
 SMALL_JOB = 1 << 20
@@ -124,7 +124,9 @@ class NotOpened:
 
 @dataclass(slots=True)
 class Outdated:
-    """A new gateway might reach a peer that this one cannot, or this one's engine has failed."""
+    """A new gateway might reach a peer that this one cannot, or this one's engine has `failed`."""
+
+    failed: bool = False
 
 
 @dataclass(slots=True)
@@ -136,6 +138,7 @@ class Closed:
 class Probed:
     connection: int
     stage_below: int
+    network: Network
 
 
 @dataclass(slots=True)

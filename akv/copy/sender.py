@@ -196,8 +196,8 @@ class Sender:
         for _ in range(connection.writer.poll()):
             chunks, own_slot, since = connection.writes.popleft()
             if not chunks:
-                connection.probed = True
-                self._emit(Probed(connection.number, connection.writer.stage_below))
+                connection.probed, writer = True, connection.writer
+                self._emit(Probed(connection.number, writer.stage_below, writer.network))
             elif self._now - since > _SLOW:
                 limit = min(connection.limit, self._gatherer.chunk_bytes)
                 connection.limit = max(limit // 2, _LEAST_CHUNK)

@@ -14,7 +14,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from akv.backends import Block, Locate, Path, Region, Revocation, SignalSocket
+from akv.backends import Block, Locate, Network, Path, Region, Revocation, SignalSocket
 
 NAME = "shared-slots"
 
@@ -137,7 +137,7 @@ class SharedOutlet(_Mapping):
 class _SharedWriter:
     """The engine has gathered into the slot already, so a write is only its signal."""
 
-    depth, stage_below = 1, 0
+    depth, stage_below, network = 1, 0, Network("local")
 
     def __init__(self, outlet: SharedOutlet, socket: SignalSocket, size: int) -> None:
         self._outlet, self._socket, self.size = outlet, socket, size

@@ -154,7 +154,7 @@ class CopyThread(Generic[G]):
                 self._failed = True
             if self._failed:
                 log("warning", "copy_engine_failed", cause="it ran out of memory")
-                self._emit(Outdated())
+                self._emit(Outdated(failed=True))
             self._end_jobs(engine, poller)
             self._revoke(Closed())
         except Exception as error:

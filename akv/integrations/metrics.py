@@ -68,6 +68,7 @@ _FIELDS: list[tuple[str, Type, str]] = [
     ("quarantined_bytes", "gauge", "Memory that waits for a proof"),
     ("oldest_quarantine_seconds", "gauge", "The age of the oldest memory that waits for a proof"),
     ("peers", "gauge", "Peers with a session"),
+    ("tcp_fallbacks", "gauge", "Sessions on TCP although one of the two hosts has RDMA"),
 ]
 
 METRICS: Mapping[str, Metric] = {
@@ -79,6 +80,8 @@ METRICS: Mapping[str, Metric] = {
     "moved_bytes": _field("bytes", "counter", "Cache that has been moved", "kind"),
     "phase_seconds": _field("phases", "histogram", "Time per phase", "kind", "phase"),
     "sessions": _field("paths", "gauge", "Sessions on each path", "path"),
+    "network_sessions": _field("networks", "gauge", "Sessions on each network", "network"),
+    "lane_sessions": _field("lanes", "gauge", "Sessions on each of the senders' lanes", "lane"),
     **{name: _field(name, type_, meaning) for name, type_, meaning in _FIELDS},
     **{f"store_{each.name}": _of_stores(each.name) for each in dataclasses.fields(StoreStatistics)},
 }

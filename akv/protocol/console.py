@@ -25,6 +25,9 @@ class PeerRow(Struct):
     where: str
     silent_seconds: float
     path: str | None = None  # of the last connection whose probe landed
+    network: str | None = None  # these three are that connection's `Network`
+    lanes: tuple[str, ...] = ()
+    fallback: str | None = None
 
 
 class TransferRow(Struct):

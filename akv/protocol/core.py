@@ -210,8 +210,8 @@ class Core:
 
         Each peer gets the new metadata before any grant that could need it.
         """
-        self._grants.inlets.retire_all()
-        self._writes.outlets.retire_all()
+        self._grants.inlets.rotate_all()
+        self._writes.outlets.rotate_all()
 
     @property
     def renewed(self) -> bool:
@@ -329,7 +329,7 @@ class Core:
                 self._grants.on_placed(event)
             case orders.Probed():
                 if sender := self._listener.connections.get(event.connection):
-                    sender.probed(event.stage_below)
+                    sender.probed(event)
             case orders.Broken() if receives:
                 if receiver := self._dialler.connections.get(event.connection):
                     receiver.broken(event)
@@ -342,7 +342,7 @@ class Core:
             case orders.NotOpened():
                 gateways.failed(gateway, event.error)
             case orders.Outdated():
-                gateways.outdated(gateway)
+                gateways.outdated(gateway, failed=event.failed)
             case orders.Closed():
                 gateways.closed(gateway)
 

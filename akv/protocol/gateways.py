@@ -19,6 +19,7 @@ from akv.protocol.states import GATEWAY, GatewayState, Machine
 
 _MOST_PATIENCE = 8  # times `rotation_timeout`
 _CALM = 4  # times the present patience, after which it is `rotation_timeout` again
+_LONGEST_OPENING = 15  # times `rotation_timeout`, for a successor to register its memory
 
 
 class User(Protocol):
@@ -56,7 +57,8 @@ class Gateway(Generic[A]):
     metadata: bytes = b""
     users: dict[User, None] = field(default_factory=dict)
     accesses: dict[A, None] = field(default_factory=dict)
-    deadline: int | None = None  # while it retires
+    deadline: int | None = None  # while it is being replaced, or retires
+    predecessor: "Gateway[A] | None" = None  # which serves until this one has opened
     stalled: bool = False
     obsolete: bool = False  # it is to retire as soon as it has opened
 
@@ -73,8 +75,10 @@ class Gateway(Generic[A]):
 class Gateways(Generic[A]):
     """The gateways of one direction. A path has one for all sessions, or one for each.
 
-    A retired gateway takes no new work. It closes when all that it carries is overdue, or when none
-    of that has finished within `patience`. Whoever needs it closed shares the one rotation.
+    A rotation first opens a successor, which may have tens of GB to register. The old gateway
+    serves its connections meanwhile, and then *retires*: it takes no new work, and closes when all
+    that it carries is overdue, or when none of that has finished within `patience`. Whoever needs
+    it closed shares the one rotation.
     """
 
     def __init__(
@@ -114,7 +118,7 @@ class Gateways(Generic[A]):
     def leave(self, user: User, gateway: Gateway[A], *, connected: bool) -> None:
         gateway.users.pop(user, None)
         if not gateway.path.shared:
-            self.retire(gateway)
+            self.rotate(gateway)
         elif not connected and gateway.machine.state is GatewayState.OPEN:
             self._context.actions.append(ExamineGateway(gateway.id))  # the fault may be ours
 
@@ -127,26 +131,25 @@ class Gateways(Generic[A]):
         if gateway.usable:
             self._context.actions.append(CloseConnection(gateway.id, connection))
 
-    def retire(self, gateway: Gateway[A]) -> None:
+    def rotate(self, gateway: Gateway[A]) -> None:
         """Start to rotate `gateway` out, unless that has begun."""
         if gateway.machine.state is not GatewayState.OPEN:
             return
-        gateway.machine.move(GatewayState.RETIRING)
-        self._retiring[gateway] = None
-        self._extend(gateway)
-        if gateway.path.shared:
+        if not gateway.path.shared:
+            self._retire(gateway)
+        elif gateway is self._current.get(gateway.path.name):
             self._context.rotations += 1
             self._context.log("info", "rotation_started", gateway=self._direction)
-            self._open(gateway.path)
-        for user in list(gateway.users):
-            user.gateway_retired()
+            self._open(gateway.path).predecessor = gateway
+            longest = _LONGEST_OPENING * self._context.settings.rotation_timeout
+            gateway.deadline = self._context.after(longest, lambda: self._retire(gateway))
 
-    def retire_all(self) -> None:
-        """Retire those that may touch the pages."""
+    def rotate_all(self) -> None:
+        """Rotate those that may touch the pages."""
         for gateway in list(self._all.values()):
             if (profile := self._context.profile.path(gateway.path.name)) and profile.pages:
                 gateway.obsolete = True
-                self.retire(gateway)
+                self.rotate(gateway)
 
     def finished(self, gateway: Gateway[A], access: A) -> None:
         del gateway.accesses[access]
@@ -172,10 +175,12 @@ class Gateways(Generic[A]):
         gateway.machine.move(GatewayState.OPEN)
         gateway.metadata = metadata
         if gateway.obsolete or not (gateway.path.shared or gateway.users):
-            self.retire(gateway)
+            self.rotate(gateway)
+            self._retire(gateway)
         else:
             for user in list(gateway.users):
                 user.gateway_opened()
+        self._succeed(gateway)
 
     def failed(self, number: int, error: str) -> None:
         """It did not open. The next connection tries again."""
@@ -184,9 +189,13 @@ class Gateways(Generic[A]):
         self._current.pop(gateway.path.name, None)
         for user in list(gateway.users):
             user.gateway_failed(error)
+        self._succeed(gateway)
 
-    def outdated(self, number: int) -> None:
-        self.retire(self._all[number])
+    def outdated(self, number: int, *, failed: bool) -> None:
+        """One whose engine has `failed` serves nobody while its successor opens."""
+        self.rotate(gateway := self._all[number])
+        if failed:
+            self._retire(gateway)
 
     def closed(self, number: int) -> None:
         gateway = self._all.pop(number)
@@ -202,6 +211,19 @@ class Gateways(Generic[A]):
             self._current[path.name] = gateway
         self._context.actions.append(OpenGateway(gateway.id, self._direction, path.name))
         return gateway
+
+    def _succeed(self, gateway: Gateway[A]) -> None:
+        predecessor, gateway.predecessor = gateway.predecessor, None
+        if predecessor is not None:
+            self._retire(predecessor)
+
+    def _retire(self, gateway: Gateway[A]) -> None:
+        if gateway.machine.state is GatewayState.OPEN:
+            gateway.machine.move(GatewayState.RETIRING)
+            self._retiring[gateway] = None
+            self._extend(gateway)
+            for user in list(gateway.users):
+                user.gateway_retired()
 
     def _back_off(self) -> None:
         most = _MOST_PATIENCE * self._context.settings.rotation_timeout

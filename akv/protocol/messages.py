@@ -12,6 +12,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from akv.backends.transport import Network
 from akv.cache.layout import MAX_BUFFERS, MAX_GROUPS, Layout, Name, Offset
 from akv.cache.scope import Meaning
 from akv.copy.orders import MOST_SLOTS
@@ -30,6 +31,8 @@ MAX_GRANT_PIECES = 256
 MAX_BATCH_MESSAGES = 32
 """Handling one batch is one step of the peer's loop."""
 _MAX_CAUSE = 8192
+_MAX_LANES, _MAX_WORD = 64, 128
+_Word = Annotated[str, Meta(max_length=_MAX_WORD)]
 
 
 class _Record(Struct, frozen=True, array_like=True):
@@ -148,11 +151,21 @@ class Connect(_Tagged, frozen=True):
 
 
 class Connected(_Tagged, frozen=True):
-    """Sender: my probe has landed, or has failed with `error`."""
+    """Sender: my probe has landed, or has failed with `error`. The last fields are a `Network`."""
 
     connection: Count
     error: Annotated[str, Meta(max_length=_MAX_CAUSE)] | None = None
     stage_below: Count = 0  # ranges smaller than this move faster through slots
+    network: _Word = "unknown"
+    lanes: Annotated[tuple[_Word, ...], Meta(max_length=_MAX_LANES)] = ()
+    fallback: Annotated[str, Meta(max_length=_MAX_CAUSE)] | None = None
+
+    @classmethod
+    def landed(cls, connection: int, stage_below: int, network: Network) -> "Connected":
+        """A transport's words are cut to what a message may hold."""
+        kind, *lanes = (word[:_MAX_WORD] for word in (network.kind, *network.lanes[:_MAX_LANES]))
+        fallback = network.fallback and network.fallback[:_MAX_CAUSE]
+        return cls(connection, None, stage_below, kind, tuple(lanes), fallback)
 
 
 class Reconnect(_Tagged, frozen=True):

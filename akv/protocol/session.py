@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 
+from akv.backends.transport import Network
 from akv.cache.scope import differences
 from akv.errors import IncompatiblePeerError, PeerLostError, ProtocolError
 from akv.planning.route import obstacles, summarise
@@ -78,6 +79,7 @@ class Session(ABC):
         self.version = version  # of the protocol
         self.counterpart = peers.join(self, profile)
         self.path: str | None = None  # of the last connection whose probe landed
+        self._network: Network | None = None  # of the same
         self._context = context
         self._peers = peers
         self._machine = Machine(SESSION)
@@ -134,7 +136,7 @@ class Session(ABC):
             where = f"on this host, in {namespace} PID namespace"
         state = "dead" if self.counterpart.dead else self.state.name.lower()
         pid, silence = theirs.pid if theirs else None, self._context.now - self._heard
-        return PeerRow(self.peer, role, state, pid, where, silence, self.path)
+        return PeerRow(self.peer, role, state, pid, where, silence, self.path, *self._network or ())
 
     def post(self, message: Message) -> None:
         self._stream.post(message)
@@ -192,14 +194,18 @@ class Session(ABC):
         )
         self.touch()
 
-    def _probe_landed(self, path: str, role: str) -> None:
+    def _probe_landed(self, path: str, network: Network, role: str) -> None:
         self._probe_due, self._probe_error = math.inf, None
         if self.state is SessionState.PROBING:
             self._machine.move(SessionState.OPEN)
-        if path != self.path:
-            self.path = path
-            fields = {"peer": self.peer, "role": role, "path": path, "protocol": self.version}
-            self._context.log("info", "peer_connected", **fields)
+        if (path, network) == (self.path, self._network):
+            return
+        self.path, self._network = path, network
+        way = {"path": path, "network": network.kind, "lanes": ",".join(network.lanes) or None}
+        log = self._context.log
+        log("info", "peer_connected", peer=self.peer, role=role, **way, protocol=self.version)
+        if network.fallback is not None:
+            log("warning", "fell_back_to_tcp", peer=self.peer, cause=network.fallback)
 
     def _flush(self) -> None:
         if self.state is SessionState.CLOSED:

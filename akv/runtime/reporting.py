@@ -41,6 +41,9 @@ class Reporter:
             rotations=self._core.rotations,
             peers=len({row.endpoint for row in peers}),
             paths=dict(Counter(row.path for row in peers if row.path)),
+            networks=dict(Counter(row.network for row in peers if row.network)),
+            lanes=dict(Counter(lane for row in peers for lane in row.lanes)),
+            tcp_fallbacks=sum(row.fallback is not None for row in peers),
         )
 
     def answer(self, data: bytes, refusal: str | None) -> bytes:

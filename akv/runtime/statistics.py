@@ -77,6 +77,9 @@ class Statistics:
         rotations: How often a transport's shared inlet or outlet has been replaced.
         peers: How many this runtime has a session with.
         paths: How many of those sessions use each path, such as "shared-slots", "nixl" or "tcp".
+        networks: How many of them really use each network: "rdma", "tcp" or "local".
+        lanes: How many use each of their senders' devices, such as "rc_mlx5/mlx5_0:1".
+        tcp_fallbacks: How many use TCP although one of the two hosts has RDMA.
         stores: By the store's name: its path, or its URL without credentials and query.
         lookups: Those that have been answered.
         lookup_hits: Those that found any tokens.
@@ -97,6 +100,9 @@ class Statistics:
     rotations: int = 0
     peers: int = 0
     paths: Mapping[str, int] = field(default_factory=dict)
+    networks: Mapping[str, int] = field(default_factory=dict)
+    lanes: Mapping[str, int] = field(default_factory=dict)
+    tcp_fallbacks: int = 0
     stores: Mapping[str, StoreStatistics]
     lookups: int
     lookup_hits: int

@@ -162,7 +162,7 @@ async def test_only_a_change_to_its_own_link_makes_an_agent_outdated(host):
 @pytest.fixture
 def rdma(tmp_path, monkeypatch):
     """Lay RDMA devices out as the kernel does. Return a function that sets a port's state."""
-    for name in "_RDMA_DEVICES", "_VERBS", "_VERBS_NODES":
+    for name in "RDMA_DEVICES", "_VERBS", "_VERBS_NODES":
         monkeypatch.setattr(network, name, tmp_path / name)
 
     def write(path, text):
@@ -170,8 +170,8 @@ def rdma(tmp_path, monkeypatch):
         (tmp_path / path).write_text(f"{text}\n")
 
     def port(card, number, state="4: ACTIVE", given=True):
-        write(f"_RDMA_DEVICES/mlx5_{card}/ports/{number}/state", state)
-        write(f"_RDMA_DEVICES/mlx5_{card}/ports/{number}/lid", "0x1")
+        write(f"RDMA_DEVICES/mlx5_{card}/ports/{number}/state", state)
+        write(f"RDMA_DEVICES/mlx5_{card}/ports/{number}/lid", "0x1")
         write(f"_VERBS/uverbs{card}/ibdev", f"mlx5_{card}")
         write(f"_VERBS_NODES/{f'uverbs{card}' if given else 'rdma_cm'}", "")
 

@@ -17,7 +17,7 @@ import math
 from collections import deque
 from dataclasses import dataclass
 
-from akv.backends import Path, Revocation
+from akv.backends import Network, Path, Revocation
 from tests.simulation.checks import require
 from tests.simulation.memory import Slots, cut, ranges, read
 from tests.simulation.world import SIMULATED
@@ -88,6 +88,7 @@ class _Writer:
         self._node, self._world = outlet.node, outlet.world
         self.depth = self._world.rng.choice([1, 3])
         self.stage_below = self._world.rng.choice([0, 1 << 16])
+        self.network = Network("local")
         self._writes = deque()
         self._raised = False
 

@@ -2,7 +2,7 @@
 
 Its one option, `engine_config`, adds UCX settings for this runtime's agents alone: `"TLS=tcp"`
 keeps them on TCP. `UCX_*` environment variables override it. Unless `NET_DEVICES` names devices, an
-agent has every RDMA port, and TCP on the interface where the runtime listens.
+agent has the RDMA ports that are nearest to its GPU, and TCP where the runtime listens.
 """
 
 from akv_nixl.transport import create

@@ -4,6 +4,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from akv.backends import Block, Region, TransportSpec, merged
+from akv.backends import Block, Network, Region, TransportSpec, merged
 from akv_nixl.devices import Reach
 from akv_nixl.library import bindings
 from akv_nixl.listeners import Listeners
@@ -77,13 +78,19 @@ class Agent:
         def start_ucx() -> tuple[bytes, Sequence[str]]:
             self._agent = self._nixl.nixlAgent(self._name, config)
             self._survivor = weakref.ref(self._agent)
-            self.backend.create(self._agent)
+            self.backend.create(self._agent, self._name)
             return bytes(self._agent.getLocalMD()), self.backend.listens_on or _STAND_INS
 
         self._listeners.open(start_ucx)
         for place, memory in (self._place, regions), (_HOST, [(_PROBE.ctypes.data, len(_PROBE))]):
             if entries := [(address, length, place.device, "") for address, length in memory]:
-                self._agent.registerMem(self._nixl.nixlRegDList(self._segment(place), entries))
+                try:
+                    self._agent.registerMem(self._nixl.nixlRegDList(self._segment(place), entries))
+                except self._nixl.nixlBackendError as error:
+                    raise RuntimeError(
+                        f"NIXL did not register {sum(length for _, length in memory):,} bytes of "
+                        f"{place.memory} memory ({error}), and has logged why{self.backend.hint()}"
+                    ) from error
         metadata = self._agent.getLocalMD()
         return Card(self._name, metadata, self._place, _PROBE.ctypes.data, self.backend.reach)
 
@@ -95,9 +102,9 @@ class Agent:
         self._may_be_copying = True  # a target cannot see which of its writes UCX has finished
         self._agent.getNotifs({})
 
-    def load(self, card: Card) -> None:
+    def load(self, card: Card) -> Network:
         try:
-            self._agent.loadRemoteMD(card.agent)
+            return self.backend.connect(partial(self._agent.loadRemoteMD, card.agent), card.reach)
         except self._nixl.nixlBackendError as error:
             raise ConnectionError(f"{error}: {self.backend.explain(card.reach)}") from error
 
@@ -117,9 +124,6 @@ class Agent:
         handle = int(self._agent.createXferReq(self._nixl.NIXL_WRITE, *lists, card.name))
         self._handles.add(handle)
         return handle
-
-    def estimate_us(self, handle: int) -> int:
-        return int(self._agent.estimateXferCost(handle)[0])
 
     def post(self, handle: int) -> bool:
         """Start a write, and say whether it is done."""

@@ -14,10 +14,12 @@ from ctypes import byref, c_char_p, c_size_t, c_void_p
 from functools import cached_property
 from typing import Any
 
+from akv_nixl.ucs import printed
+
 _OK, _NO_SUCH_NAME = 0, -12
 _PER_AGENT = re.compile(rb"UCP context|.* (transport|memory domain)")
 _WITH_DOCS = 0b101
-_LONGEST_VALUE, _LONGEST_MANUAL = 1 << 12, 1 << 20
+_LONGEST_VALUE = 1 << 12
 
 
 class _Link(ctypes.Structure):
@@ -90,15 +92,9 @@ class Catalog:
     @cached_property
     def _manual(self) -> dict[str, str]:
         """What UCX says of each setting."""
-        libc, text = ctypes.CDLL(None), ctypes.create_string_buffer(_LONGEST_MANUAL)
-        libc.fmemopen.restype = c_void_p
-        if not (stream := c_void_p(libc.fmemopen(text, c_size_t(len(text)), b"w"))):
-            raise MemoryError
-        self._ucx.ucs_config_parser_print_all_opts(
-            stream, b"UCX_", _WITH_DOCS, byref(self._head), None
-        )
-        libc.fclose(stream)
-        entries = re.findall(r"^((?:#.*\n)+)UCX_(\w+)=", os.fsdecode(text.value), re.MULTILINE)
+        print_all = self._ucx.ucs_config_parser_print_all_opts
+        text = printed(lambda to: print_all(to, b"UCX_", _WITH_DOCS, byref(self._head), None))
+        entries = re.findall(r"^((?:#.*\n)+)UCX_(\w+)=", text, re.MULTILINE)
         return {name: comment for comment, name in entries}
 
     def _tables(self) -> Iterator[_Table]:

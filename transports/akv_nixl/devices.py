@@ -1,4 +1,4 @@
-"""Choosing an agent's devices: TCP where the runtime listens, and every RDMA port."""
+"""Choosing an agent's devices: TCP where the runtime listens, and RDMA ports."""
 
 import re
 import socket
@@ -26,11 +26,19 @@ class Way(NamedTuple):
 
 
 class Reach(msgspec.Struct, frozen=True, array_like=True):
-    """Where an agent's TCP listens, whether it has RDMA too, and its runtime's own address."""
+    """How an agent can be reached.
+
+    Attributes:
+        addresses: Where its TCP listens.
+        ports: Its RDMA ports.
+        home: Its runtime's own address.
+        unused: Why it has no ports, if its host has RDMA devices.
+    """
 
     addresses: tuple[str, ...]
-    rdma: bool
+    ports: tuple[str, ...]
     home: str
+    unused: str = ""
 
     @property
     def targets(self) -> list[Address]:
@@ -39,7 +47,7 @@ class Reach(msgspec.Struct, frozen=True, array_like=True):
 
     def __str__(self) -> str:
         tcp = f"TCP on {', '.join(self.addresses)}" if self.addresses else "no TCP link that is up"
-        return f"{tcp} and {'' if self.rdma else 'no '}RDMA"
+        return f"{tcp} and " + (f"RDMA on {', '.join(self.ports)}" if self.ports else "no RDMA")
 
 
 @dataclass(frozen=True)
@@ -147,17 +155,19 @@ def _means_loopback(host: str) -> bool:
     return host == "localhost"
 
 
-def choose(home: Home, setting: str, versions: Iterable[int], *, rdma: bool) -> Devices:
+def choose(
+    home: Home, setting: str, versions: Iterable[int], prefer: Callable[[list[Port]], list[Port]]
+) -> Devices:
     """Choose from the devices that the host has now.
 
     Args:
         setting: The user's `NET_DEVICES`. A list of devices stands as it is.
         versions: The IP versions that may be used, the best first.
-        rdma: Whether the agent may use RDMA.
+        prefer: Returns the RDMA ports to use, of those that the setting allows.
     """
-    known, named = interfaces(home.address), _is_list(setting)
+    known, named = interfaces(home.address), is_list(setting)
     allowed = allowed_by(setting)
-    ports = [port for port in rdma_ports(known) if allowed(port.name)] if rdma else []
+    ports = prefer([port for port in rdma_ports(known) if allowed(port.name)])
     chosen = [each for each in known.values() if allowed(each.name)]
     if not named:
         own = home.interfaces(known)
@@ -184,11 +194,11 @@ def choose(home: Home, setting: str, versions: Iterable[int], *, rdma: bool) -> 
 
 def allowed_by(setting: str) -> Callable[[str], bool]:
     """Return a test of whether a value of `NET_DEVICES` lets an agent have a device."""
-    listed, named = listed_in(setting), _is_list(setting)
+    listed, named = listed_in(setting), is_list(setting)
     return lambda name: named == (name in listed or name.partition(":")[0] in listed)
 
 
-def _is_list(setting: str) -> bool:
+def is_list(setting: str) -> bool:
     return setting != "all" and not setting.startswith("^")
 
 

@@ -1,5 +1,6 @@
 """Receiving: an agent for each way to the senders, whose destruction revokes every connection."""
 
+import time
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,6 +12,10 @@ from akv_nixl.agent import Agent
 from akv_nixl.devices import Reach, Way
 from akv_nixl.polling import ASK, BUSY, Pace
 
+_UPKEEP = (
+    0.1  # seconds between the calls with which UCX looks after connections that need no others
+)
+
 
 class NixlInlet:
     """It offers one agent, and opens another when its route to a sender leaves by another way."""
@@ -20,14 +25,15 @@ class NixlInlet:
         self._agent, self._regions = agent, regions
         self._agents = [agent]
         self._detours: dict[Way | None, bytes] = {}  # the answers that name the others
-        self._busy: set[NixlReader] = set()  # those whose writers have a write under way
-        self._pace = Pace()
+        self._busy: set[NixlReader] = set()  # those whose writers need its calls
+        self._pace, self._upkeep_due = Pace(), 0.0
 
     def accept(self, socket: SignalSocket) -> "NixlReader":
         return NixlReader(socket, self._busy, self._pace, self._answer)
 
     def progress(self) -> float:
-        if self._busy:
+        if self._busy or time.monotonic() > self._upkeep_due:
+            self._upkeep_due = time.monotonic() + _UPKEEP
             for agent in self._agents:
                 with suppress(Exception):  # a broken connection is its writer's to report
                     agent.progress()

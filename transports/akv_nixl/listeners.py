@@ -19,6 +19,7 @@ from typing import BinaryIO
 
 from akv.backends.calls import brief
 from akv.backends.shortages import spare_descriptors
+from akv_nixl.network import rdma_cards
 from akv_nixl.ucs import remove_handler
 
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
@@ -41,7 +42,7 @@ class Listeners:
         Short of descriptors, UCX may leave devices out and say nothing. So this raises `OSError`
         unless some are free both before and after.
         """
-        cards = len(list(Path("/sys/class/infiniband").glob("*")))
+        cards = len(rdma_cards())
         # A listener that closed before it was found has spoilt a number that nobody knows. So each
         # failure moves the next agent to other numbers.
         with (

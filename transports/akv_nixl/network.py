@@ -13,7 +13,7 @@ from akv_nixl import netlink
 
 Address = IPv4Address | IPv6Address
 
-_INTERFACES, _RDMA_DEVICES = Path("/sys/class/net"), Path("/sys/class/infiniband")
+_INTERFACES, RDMA_DEVICES = Path("/sys/class/net"), Path("/sys/class/infiniband")
 _VERBS, _VERBS_NODES = Path("/sys/class/infiniband_verbs"), Path("/dev/infiniband")
 _IP = socket.AF_INET, socket.AF_INET6
 _BROADCAST, _LOOPBACK, _RUNNING, _NO_ARP = 0x2, 0x8, 0x40, 0x80
@@ -101,14 +101,27 @@ def interfaces_toward(peer: Address) -> list[str]:
     ]
 
 
-def rdma_ports(known: dict[str, Interface]) -> list[Port]:
-    """A container sees all of its host's devices in /sys, and can open only those it was given."""
-    ports = []
+def rdma_cards() -> list[str]:
+    """A container sees all of its host's RDMA devices, and can open only those it was given."""
+    return _names_in(RDMA_DEVICES)
+
+
+def rdma_cards_given() -> list[str]:
+    cards = []
     for node in _names_in(_VERBS_NODES):
-        with suppress(FileNotFoundError):  # it is another kind of node, or has just gone
-            device = _read(_VERBS / node / "ibdev")
-            for number in _names_in(_RDMA_DEVICES / device / "ports"):
-                folder = _RDMA_DEVICES / device / "ports" / number
+        if os.access(_VERBS_NODES / node, os.R_OK | os.W_OK):
+            with suppress(FileNotFoundError):  # it is another kind of node, or has just gone
+                cards.append(_read(_VERBS / node / "ibdev"))
+    return cards
+
+
+def rdma_ports(known: dict[str, Interface]) -> list[Port]:
+    """Return the active ports that this process can open."""
+    ports = []
+    for device in rdma_cards_given():
+        with suppress(FileNotFoundError):  # it has just gone
+            for number in _names_in(RDMA_DEVICES / device / "ports"):
+                folder = RDMA_DEVICES / device / "ports" / number
                 if _read(folder / "state").endswith(": ACTIVE"):
                     ethernet = known.get(_ethernet_of(folder))
                     addresses = ethernet.addresses if ethernet else []
@@ -118,10 +131,8 @@ def rdma_ports(known: dict[str, Interface]) -> list[Port]:
 
 def device_names() -> set[str]:
     """Return every name that `NET_DEVICES` may have, whether or not its device is up."""
-    rdma = _names_in(_RDMA_DEVICES)
-    ports = (
-        f"{each}:{port}" for each in rdma for port in _names_in(_RDMA_DEVICES / each / "ports")
-    )
+    rdma = rdma_cards()
+    ports = (f"{each}:{port}" for each in rdma for port in _names_in(RDMA_DEVICES / each / "ports"))
     return {*(name for _, name in socket.if_nameindex()), *rdma, *ports}
 
 

@@ -81,6 +81,12 @@ class UcxSettings:
                 f"UCX_TLS or engine_config sets TLS to {allowed!r}, which has no network "
                 "transport, and NIXL needs one: add tcp. Peers on one host still use shared slots"
             )
+        if self._loopback and not self.allow_tcp:
+            raise ValueError(
+                f"UCX_TLS, engine_config or ucx.conf sets TLS to {allowed!r}, which leaves out "
+                "TCP, and a runtime that listens on loopback does not use RDMA: listen beyond "
+                "loopback, or add tcp"
+            )
         if devices := self.get("SHM_DEVICES", ""):
             raise ValueError(
                 f"UCX_SHM_DEVICES or engine_config sets SHM_DEVICES to {devices!r}, which could "

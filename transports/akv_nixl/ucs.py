@@ -1,13 +1,14 @@
-"""UCX's event thread, which accepts the connections of every agent in the process.
+"""Calling the UCX that NIXL has loaded, and keeping its event thread running.
 
-UCX starts it with the first handler of a descriptor and stops it with the last. If it cannot be
-started, for want of a thread or of three descriptors, UCX aborts the process.
+That thread accepts the connections of every agent in the process. UCX starts it with the first
+handler of a descriptor and stops it with the last. If it cannot be started, for want of a thread or
+of three descriptors, UCX aborts the process.
 """
 
 import ctypes
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from akv.backends.shortages import require_threads, spare_descriptors
@@ -23,7 +24,7 @@ def event_thread() -> Iterator[None]:
     with ExitStack() as stack:
         with spare_descriptors(_TO_START):  # or NIXL would find no plug-in
             pass
-        ucs = _library()
+        ucs = library()
         stack.callback(os.close, silent := os.eventfd(0, os.EFD_CLOEXEC))
         with spare_descriptors(_TO_START):
             require_threads(1)
@@ -35,11 +36,26 @@ def event_thread() -> Iterator[None]:
 
 
 def remove_handler(descriptor: int) -> None:
-    _library().ucs_async_remove_handler(descriptor, 1)
+    library().ucs_async_remove_handler(descriptor, 1)
+
+
+def printed(write_to: Callable[[ctypes.c_void_p], object]) -> str:
+    """Return what a C function writes to the `FILE *` that it is given."""
+    libc, text, size = ctypes.CDLL(None), ctypes.c_char_p(), ctypes.c_size_t()
+    libc.open_memstream.restype = ctypes.c_void_p
+    if not (stream := ctypes.c_void_p(libc.open_memstream(ctypes.byref(text), ctypes.byref(size)))):
+        raise MemoryError
+    try:
+        write_to(stream)
+        libc.fflush(stream)
+        return os.fsdecode(text.value or b"")
+    finally:
+        libc.fclose(stream)
+        libc.free(text)
 
 
 @functools.cache
-def _library() -> ctypes.CDLL:
+def library() -> ctypes.CDLL:
     """Return NIXL's plug-in, through which names resolve to the very UCX that it uses."""
     nixl = bindings()
     config = nixl.nixlAgentConfig()

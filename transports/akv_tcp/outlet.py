@@ -5,7 +5,7 @@ import math
 from collections import deque
 from collections.abc import Sequence
 
-from akv.backends import Block, SignalSocket
+from akv.backends import Block, Network, SignalSocket
 from akv_tcp.vectors import HEADER, Vectors, configure
 
 
@@ -14,6 +14,7 @@ class TcpOutlet:
 
     depth = 1  # the socket's buffer keeps the link busy
     stage_below = 4096  # the kernel gathers and scatters larger ranges faster than a copy would
+    network = Network("tcp")
 
     def __init__(self) -> None:
         self._descriptor = -1

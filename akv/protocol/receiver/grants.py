@@ -167,7 +167,7 @@ class Grants:
         if grant.inlet.gone:
             self._revoke(grant)
         elif grant.revocable:
-            self.inlets.retire(grant.inlet)
+            self.inlets.rotate(grant.inlet)
 
     def _revoke(self, grant: Grant) -> None:
         """The grant's inlet has gone."""

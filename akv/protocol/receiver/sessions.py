@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from akv.backends.transport import Revocation
+from akv.backends.transport import Network, Revocation
 from akv.copy.orders import Broken
 from akv.errors import PeerLostError, ProtocolError, SourceRestartedError, TransportError
 from akv.planning.route import Route
@@ -203,7 +203,8 @@ class ReceiverSession(Session):
         feed.connection = connection
         feed.stage_below = message.stage_below if chosen is None else chosen
         self._tried, self._tries = set(), 0
-        self._probe_landed(connection.ours.name, role="sender")
+        network = Network(message.network, message.lanes, message.fallback)
+        self._probe_landed(connection.ours.name, network, role="sender")
         if first:
             self._announce_later(self._receives.claims_on(self._address))
 

@@ -1,6 +1,6 @@
 """The sender's end of sessions: welcoming receivers and passing their messages on."""
 
-from akv.copy.orders import Broken, Slots
+from akv.copy.orders import Broken, Probed, Slots
 from akv.errors import OverloadedError, PeerLostError, ProtocolError, UntrustedPeerError
 from akv.planning.route import Route
 from akv.protocol import wire
@@ -160,11 +160,11 @@ class SenderSession(Session):
             self.post(Reconnect(connection.number))
             self._disconnect()
 
-    def probed(self, stage_below: int) -> None:
+    def probed(self, event: Probed) -> None:
         if (connection := self._inbox.connection) is not None:
             connection.landed = True
-            self.post(Connected(connection.number, None, stage_below))
-            self._probe_landed(connection.ours.name, role="receiver")
+            self.post(Connected.landed(connection.number, event.stage_below, event.network))
+            self._probe_landed(connection.ours.name, event.network, role="receiver")
 
     def broken(self, event: Broken) -> None:
         if event.violation:

@@ -225,7 +225,7 @@ class Writes:
 
     def _pursue(self, write: Write) -> None:
         write.overdue = True
-        self.outlets.retire(write.connection.outlet)
+        self.outlets.rotate(write.connection.outlet)
 
     def _revoke(self, write: Write) -> None:
         """The write's outlet has gone."""
