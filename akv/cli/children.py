@@ -4,11 +4,13 @@ import asyncio
 import json
 import os
 import sys
-from collections.abc import AsyncIterator, Awaitable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, Protocol
 
-_LONGEST_LINE = 64 << 20
+import msgspec
+
+LONGEST_LINE = 64 << 20
 _EXIT_WITHIN = 10.0
 
 
@@ -16,8 +18,23 @@ class ChildError(Exception):
     """A worker could not do what it was asked."""
 
 
+class Process(Protocol):
+    """What a `Child` needs of an `asyncio` subprocess."""
+
+    @property
+    def stdin(self) -> asyncio.StreamWriter | None: ...
+
+    @property
+    def stdout(self) -> asyncio.StreamReader | None: ...
+
+    @property
+    def pid(self) -> int: ...
+
+    async def wait(self) -> int: ...
+
+
 class Child:
-    def __init__(self, name: str, process: asyncio.subprocess.Process) -> None:
+    def __init__(self, name: str, process: Process) -> None:
         self.name = name
         self.process = process
 
@@ -26,7 +43,11 @@ class Child:
         assert self.process.stdin is not None
         assert self.process.stdout is not None
         self.process.stdin.write(json.dumps([method, arguments]).encode() + b"\n")
-        if not (line := await self.process.stdout.readline()):
+        try:
+            line = await self.process.stdout.readline()
+        except ConnectionError:  # a socket says this where a pipe would just end
+            line = b""
+        if not line:
             raise ChildError(f"the {self.name} process exited with {await self.process.wait()}")
         error, result = json.loads(line)
         if error is not None:
@@ -47,7 +68,7 @@ async def spawn(
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         env=env,
-        limit=_LONGEST_LINE,
+        limit=LONGEST_LINE,
         start_new_session=True,  # Ctrl-C is for the parent, which then ends its workers
     )
     assert process.stdin is not None
@@ -61,10 +82,16 @@ async def spawn(
         await process.communicate()
 
 
-async def together(*calls: Awaitable[Any]) -> list[Any]:
-    """Await all of `calls`. The first failure cancels the rest, and is raised."""
-    tasks = [asyncio.ensure_future(call) for call in calls]
+async def together(*calls: Awaitable[Any], finish: bool = False) -> list[Any]:
+    """Await all of `calls`. The first failure cancels the rest, and is raised.
+
+    With `finish` the rest are awaited instead, so that no late answer is taken for the next call's.
+    """
+    if not (tasks := [asyncio.ensure_future(call) for call in calls]):
+        return []
     try:
+        if finish:
+            await asyncio.wait(tasks)
         return await asyncio.gather(*tasks)
     finally:
         for task in tasks:
@@ -74,15 +101,27 @@ async def together(*calls: Awaitable[Any]) -> list[Any]:
 
 async def serve(worker: object) -> None:
     """Answer calls until the parent closes standard input, or dies."""
-    answers = os.fdopen(os.dup(1), "w")
+    answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a library prints must not pass for an answer
-    calls = asyncio.StreamReader(_LONGEST_LINE)
+    calls = asyncio.StreamReader(LONGEST_LINE)
     loop = asyncio.get_running_loop()
     await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(calls), sys.stdin)
+
+    def reply(line: bytes) -> None:
+        answers.write(line)
+        answers.flush()
+
+    await answer_calls(worker, calls, reply)
+
+
+async def answer_calls(
+    worker: object, calls: asyncio.StreamReader, reply: Callable[[bytes], None]
+) -> None:
+    """Answer one call at a time, until there are no more."""
     while line := await calls.readline():
         method, arguments = json.loads(line)
         try:
             answer = [None, await getattr(worker, method)(**arguments)]
         except Exception as error:
             answer = [str(error) if type(error) is ValueError else repr(error), None]
-        print(json.dumps(answer), file=answers, flush=True)
+        reply(json.dumps(answer, default=msgspec.to_builtins).encode() + b"\n")

@@ -4,16 +4,20 @@ import argparse
 import asyncio
 import importlib.util
 import os
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from akv.backends import parse_duration
 from akv.cli import keygen, status
 from akv.cli.bench.parts import PARTS
 from akv.cli.children import ChildError
 from akv.cli.demo import command as demo
+from akv.cli.hosts import Meeting
+from akv.cli.qualify.parts import CHECKS, LEAST_MIB, MOST_MIB, USUAL_MIB
 from akv.cli.terminal import progress
 from akv.errors import AkvError
 
@@ -83,11 +87,8 @@ def _parser() -> argparse.ArgumentParser:
         default=256,
         help="the most that one transfer moves (default: %(default)s)",
     )
-    sides = command.add_mutually_exclusive_group()
-    sides.add_argument("--listen", metavar="ADDRESS", help="serve one run for another host")
-    sides.add_argument("--connect", metavar="ADDRESS", help="measure against a host that listens")
-    command.add_argument("--key", metavar="FILE", help="a secret key that both hosts have")
-    command.add_argument("--insecure", action="store_true", help="go beyond loopback with no key")
+    _add_hosts(command)
+    _add_qualify(add("qualify", "prove akv's guarantees on this host, or between two hosts"))
     command = add("doctor", "check this host, and find the path that a transfer takes on it")
     command.add_argument("--config", metavar="FILE", help="options to check (default: $AKV_CONFIG)")
     command = add("status", "show a worker's peers, transfers and held memory")
@@ -108,6 +109,61 @@ def _parser() -> argparse.ArgumentParser:
     }.items():
         steps.add_argument(f"--{step}", dest="step", action="store_const", const=step, help=summary)
     return parser
+
+
+def _add_hosts(command: argparse.ArgumentParser) -> None:
+    sides = command.add_mutually_exclusive_group()
+    sides.add_argument("--listen", metavar="ADDRESS", help="serve one run for another host")
+    sides.add_argument("--connect", metavar="ADDRESS", help="run against a host that listens")
+    command.add_argument("--key", metavar="FILE", help="a secret key that both hosts have")
+    command.add_argument("--insecure", action="store_true", help="go beyond loopback with no key")
+
+
+def _add_qualify(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--config", metavar="FILE", help="options to use (default: $AKV_CONFIG)")
+    command.add_argument(
+        "--device",
+        type=_device,
+        default="cpu",
+        help="where this host's pages are: cpu, cuda or cuda:N (default: %(default)s)",
+    )
+    command.add_argument(
+        "--only",
+        action="append",
+        default=[],
+        choices=CHECKS,
+        metavar="CHECK",
+        help="run this check; it may be repeated. "
+        + "; ".join(f"{name}: {summary}" for name, summary in CHECKS.items()),
+    )
+    command.add_argument(
+        "--path",
+        action="append",
+        default=[],
+        help="check this path, such as nixl; it may be repeated (default: each that there is)",
+    )
+    command.add_argument(
+        "--mib", type=_mib, metavar="N", help=f"the size of a request (default: {USUAL_MIB})"
+    )
+    command.add_argument(
+        "--timeout",
+        type=_duration,
+        default="60s",
+        metavar="DURATION",
+        help="how long one step may take; other waits grow with it (default: %(default)s)",
+    )
+    command.add_argument(
+        "--release-within",
+        type=_duration,
+        metavar="DURATION",
+        help="memory that takes longer to come back fails its check (default: --timeout)",
+    )
+    command.add_argument(
+        "--address",
+        metavar="IP",
+        help="on one host, where the workers listen (default: beside an RDMA port, or loopback)",
+    )
+    _add_hosts(command)
 
 
 def _add_target(command: argparse.ArgumentParser) -> None:
@@ -137,6 +193,36 @@ def _duration(text: str) -> float:
     return seconds
 
 
+def _device(text: str) -> str:
+    if not re.fullmatch("cpu|cuda(:(0|[1-9][0-9]?))?", text):
+        raise argparse.ArgumentTypeError(f"must be cpu, cuda or cuda:N, not {text!r}")
+    return text
+
+
+def _mib(text: str) -> int:
+    if not (re.fullmatch("[0-9]{1,9}", text) and LEAST_MIB <= int(text) <= MOST_MIB):
+        raise argparse.ArgumentTypeError(f"must be a whole number from {LEAST_MIB} to {MOST_MIB}")
+    return int(text)
+
+
+def _qualify(parser: argparse.ArgumentParser, args: argparse.Namespace) -> Coroutine[Any, Any, int]:
+    from akv.cli.qualify import command
+    from akv.cli.qualify.options import Limits
+
+    if args.address is not None and (args.listen or args.connect):
+        parser.error("--address is for one host: between two, the workers listen where they meet")
+    limits = Limits(args.timeout, args.release_within or args.timeout)
+    if args.listen:
+        for name in "only", "path", "mib", "json":
+            if getattr(args, name):
+                parser.error(f"--{name} goes with --connect: the host that listens only serves")
+        meeting = Meeting(args.listen, args.key, args.insecure)
+        return command.listen(meeting, args.config, args.device, limits)
+    peer = Meeting(args.connect, args.key, args.insecure) if args.connect else None
+    request = command.Request(args.mib or USUAL_MIB, args.only, args.path, args.address, peer)
+    return command.run(request, args.config, args.device, limits, as_json=args.json)
+
+
 def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     if args.command in ("status", "confirm-dead"):
         target = status.Target(args.address, args.key, args.runtime_key, args.timeout)
@@ -148,8 +234,13 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
             parser.error("between two hosts the pools are in host memory: leave --device out")
         if args.chart and args.listen:
             parser.error("--chart goes with --connect: the host that listens has no figures")
-        if (args.key or args.insecure) and not between_hosts:
+    if args.command in ("bench", "qualify"):
+        if "" in (args.listen, args.connect):
+            parser.error("--listen and --connect need an address, such as 10.0.0.5:5700")
+        if (args.key or args.insecure) and not (args.listen or args.connect):
             parser.error("--key and --insecure go with --listen or --connect")
+        if args.key and args.insecure:
+            parser.error("--key and --insecure contradict each other: give one")
     match args.command:  # only the commands that need torch wait for it to be imported
         case "keygen":
             return keygen.run(args.file, args.step or "create", as_json=args.json)
@@ -161,15 +252,16 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
             from akv.cli.doctor import command as doctor
 
             work = doctor.run(args.config, as_json=args.json)
+        case "qualify":
+            work = _qualify(parser, args)
         case "bench" if args.listen:
             from akv.cli.bench import remote
 
-            work = remote.listen(args.listen, args.key, insecure=args.insecure)
+            work = remote.listen(Meeting(args.listen, args.key, args.insecure))
         case "bench":
             from akv.cli.bench import command as bench
-            from akv.cli.bench.pair import Peer
 
-            peer = Peer(args.connect, args.key, args.insecure) if args.connect else None
+            peer = Meeting(args.connect, args.key, args.insecure) if args.connect else None
             options = bench.Options(args.quick, args.mib, args.only, peer, args.device, args.chart)
             work = bench.run(options, as_json=args.json)
         case _:

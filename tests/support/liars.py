@@ -1,4 +1,4 @@
-"""Transports for the conformance suite to judge. Most have one planted fault."""
+"""Transports for the conformance suite and `akv qualify` to judge. Most have one planted fault."""
 
 import ctypes
 import os
@@ -44,6 +44,34 @@ def tcp(spec):
     return Transport([path], "cpu", False)
 
 
+def narrow(spec):
+    """The same, with socket buffers so small that a frozen receiver leaves any chunk half sent."""
+    [path] = (transport := tcp(spec)).paths
+
+    def narrowed(open_gateway, method):
+        def open_narrow(regions):
+            gateway = open_gateway(regions)
+            inner = getattr(gateway, method)
+            setattr(gateway, method, lambda signals, *rest: inner(narrow_down(signals), *rest))
+            return gateway
+
+        return open_narrow
+
+    path = replace(
+        path,
+        open_inlet=narrowed(path.open_inlet, "accept"),
+        open_outlet=narrowed(path.open_outlet, "connect"),
+    )
+    return transport._replace(paths=[path])
+
+
+def narrow_down(signals):
+    with socket.socket(fileno=os.dup(signals.fileno())) as same:
+        for option in socket.SO_SNDBUF, socket.SO_RCVBUF:
+            same.setsockopt(socket.SOL_SOCKET, option, 64 << 10)
+    return signals
+
+
 def mapping(spec):
     """NIXL with `cma`, whose writer stores to the receiver's memory as one over CUDA IPC does.
 
@@ -68,7 +96,7 @@ def mapping(spec):
 class Inlet(TcpInlet):
     def __init__(self, lie):
         super().__init__()
-        self.lie, self.known, self.kept = lie, {}, None
+        self.lie, self.known, self.kept, self.last = lie, {}, None, None
 
     def accept(self, signals):
         if self.lie == "inlet stays open":
@@ -83,11 +111,19 @@ class Inlet(TcpInlet):
         if self.lie == "signal is early":
             super().poll(remembering)
             return list(self.known.keys() - before)
+        if self.lie == "a byte comes again":
+            for signal in (landed := super().poll(remembering)):
+                if blocks := self.known.get(signal):
+                    self.last = ctypes.string_at(address := int(blocks[0].starts()[0]), 1), address
+            return landed
         return super().poll(remembering if self.lie == "places are kept" else locate)
 
     def close(self):
         if self.kept:
             carry_on(lambda: self.poll(self.locate), self.kept)
+        if self.last:  # as from a buffer that closing has not emptied
+            byte, address = self.last
+            carry_on(lambda: ctypes.memmove(address, byte, 1))
         if self.lie == "descriptor leaks":
             leaked.append(os.open(os.devnull, os.O_RDONLY))
 

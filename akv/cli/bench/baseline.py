@@ -9,40 +9,60 @@ import torch
 from akv.cli.bench.workload import ENGINE_CONFIG, Pool, Workload
 from akv_nixl.library import bindings
 
-_GIVE_UP_AFTER = 60.0
-
 
 class BareNixl:
-    def __init__(self, pool: Pool | torch.Tensor, link: str, *, loopback: bool = True) -> None:
-        pool = torch.as_tensor(pool)
+    """One agent, with its pool registered.
+
+    Args:
+        backend: The arguments of `createBackend`, in place of those that `link` stands for.
+        patience: The seconds after which a write is given up.
+    """
+
+    def __init__(
+        self,
+        pool: Pool | torch.Tensor,
+        link: str,
+        *,
+        loopback: bool = True,
+        backend: tuple[str, dict[str, str]] | None = None,
+        patience: float = 60.0,
+    ) -> None:
+        pool, self._patience = torch.as_tensor(pool), patience
         self._nixl = nixl = bindings()
         config = nixl.nixlAgentConfig()
         config.useProgThread = False
         self._agent = nixl.nixlAgent(f"bare-{link}-{secrets.token_hex(4)}", config)
-        ucx = ",".join(filter(None, ["NET_DEVICES=lo" * loopback, ENGINE_CONFIG[link]]))
-        self._agent.createBackend("UCX", {"engine_config": ucx})
-        self._pool, self.address, self._device = pool, pool.data_ptr(), pool.device.index or 0
-        self._segment = nixl.VRAM_SEG if pool.is_cuda else nixl.DRAM_SEG
-        region = self.address, pool.nbytes, self._device, ""
-        self._agent.registerMem(nixl.nixlRegDList(self._segment, [region]))
+        if backend is None:
+            ucx = ",".join(filter(None, ["NET_DEVICES=lo" * loopback, ENGINE_CONFIG[link]]))
+            backend = "UCX", {"engine_config": ucx}
+        self._agent.createBackend(*backend)
+        self._pool, self.address = pool, pool.data_ptr()
+        self.gpu = self._remote_gpu = pool.device.index if pool.is_cuda else None
+        region = self.address, pool.nbytes, self.gpu or 0, ""
+        self._agent.registerMem(nixl.nixlRegDList(self._segment(self.gpu), [region]))
         self.metadata: bytes = self._agent.getLocalMD()
 
     def connect(self, metadata: bytes, address: int) -> None:
         self._remote, self._remote_address = self._agent.loadRemoteMD(metadata).decode(), address
+
+    def aim_at(self, gpu: int | None) -> None:
+        """Say where the receiver's pool is, if that is not the same device as this one's."""
+        self._remote_gpu = gpu
 
     def write(self, workload: Workload) -> float:
         """Return the seconds from descriptor building to DONE."""
         nixl, agent, size = self._nixl, self._agent, workload.fragment_bytes
         started = time.monotonic()
         lists = []
-        for base, places in zip((self.address, self._remote_address), workload[1:], strict=True):
+        pools = (self.address, self.gpu), (self._remote_address, self._remote_gpu)
+        for (base, gpu), places in zip(pools, workload[1:], strict=True):
             table = np.empty((len(places), 3), np.uint64)
-            table[:, 0], table[:, 1], table[:, 2] = base + places * size, size, self._device
-            lists.append(nixl.nixlXferDList(self._segment, table))
+            table[:, 0], table[:, 1], table[:, 2] = base + places * size, size, gpu or 0
+            lists.append(nixl.nixlXferDList(self._segment(gpu), table))
         handle = agent.createXferReq(nixl.NIXL_WRITE, *lists, self._remote)
         status = agent.postXferReq(handle)
         while status != nixl.NIXL_SUCCESS:
-            _check_patience(started)
+            self._check_patience(started)
             status = agent.getXferStatus(handle)
         elapsed = time.monotonic() - started
         agent.releaseXferReq(handle)
@@ -55,9 +75,11 @@ class BareNixl:
         """Drive progress until the writer calls `dismiss`."""
         started = time.monotonic()
         while not self._agent.getNotifs({}):
-            _check_patience(started)
+            self._check_patience(started)
 
+    def _segment(self, gpu: int | None) -> object:
+        return self._nixl.DRAM_SEG if gpu is None else self._nixl.VRAM_SEG
 
-def _check_patience(started: float) -> None:
-    if time.monotonic() - started > _GIVE_UP_AFTER:
-        raise TimeoutError(f"a bare NIXL write took more than {_GIVE_UP_AFTER:g} s")
+    def _check_patience(self, started: float) -> None:
+        if time.monotonic() - started > self._patience:
+            raise TimeoutError(f"a bare NIXL write took more than {self._patience:g} s")

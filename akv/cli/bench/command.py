@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import torch
 
 from akv.cli.bench import ceiling, chart, contention, cost, latency, lineup, scale, stores
-from akv.cli.bench.pair import Peer, between_hosts, on_this_host
+from akv.cli.bench.pair import between_hosts, on_this_host
 from akv.cli.bench.parts import PARTS
 from akv.cli.bench.report import lines
 from akv.cli.bench.transfers import Race
 from akv.cli.bench.workload import WrongBytesError, WrongPathError
+from akv.cli.hosts import Meeting
 from akv.cli.terminal import print_json, progress
 from akv.errors import ConfigError
 
@@ -40,7 +41,7 @@ class Options(NamedTuple):
     quick: bool
     mib: int
     only: list[str]
-    peer: Peer | None
+    peer: Meeting | None
     device: str
     chart: Path | None
 

@@ -4,21 +4,14 @@ import itertools
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
-from akv.cli.bench.remote import WORKER, Remote, connect
+from akv.cli.bench.remote import PATIENCE, WORKER
 from akv.cli.bench.workload import WrongBytesError, WrongPathError
 from akv.cli.children import Child, spawn, together
+from akv.cli.hosts import Meeting, Remote, connect
 
 _PATHS = {"local": "shared-slots", "tcp": "nixl", "network": "nixl", "plain": "tcp"}
-
-
-class Peer(NamedTuple):
-    """A host that runs `akv bench --listen`."""
-
-    address: str
-    key: str | None
-    insecure: bool
 
 
 class Pair:
@@ -82,9 +75,9 @@ async def on_this_host(module: str = WORKER, **setup: Any) -> AsyncIterator[Pair
 
 
 @asynccontextmanager
-async def between_hosts(peer: Peer) -> AsyncIterator[Pair]:
+async def between_hosts(peer: Meeting) -> AsyncIterator[Pair]:
     async with (
-        connect(peer.address, peer.key, insecure=peer.insecure) as (remote, site),
+        connect("bench", peer, PATIENCE) as (remote, site),
         spawn("sender", WORKER, loopback=False) as sender,
     ):
         await sender.call("start", sends=True, site=site)

@@ -11,7 +11,7 @@ import torch
 import akv
 from akv.cli.bench import workload
 from akv.cli.bench.models import SHAPES
-from akv.registry import Registry
+from akv.cli.hosts import Site
 
 SCOPE = akv.Scope(model="bench", revision="1")
 
@@ -30,15 +30,9 @@ class Side:
         device: str = "cpu",
     ) -> None:
         self._sends, self._place = sends, dict[str, Any]()
-        self._loopback = site is None or Registry([site[0]]).loopback
+        self._loopback = site is None or Site(*site).loopback
         if site is not None:
-            host, peer, key, insecure = site
-            self._place = {
-                "listen": f"tcp://{host}:0",
-                "peers": [peer],
-                "key": key,
-                "insecure": insecure,
-            }
+            self._place = Site(*site).options
         self._memory = self._allocate(pool_bytes).to(device)
 
     async def open_runtime(self, link: str, shape: int | str) -> str:

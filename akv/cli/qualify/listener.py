@@ -1,0 +1,64 @@
+"""`akv qualify --listen`: running the keeper for another host, which runs the checks.
+
+The other host chooses among fixed calls. The transport, its options, the settings and the device
+are this host's own, and no process here is ever frozen.
+"""
+
+from typing import Any
+
+import msgspec
+
+from akv.cli import hosts
+from akv.cli.children import ChildError
+from akv.cli.qualify.crew import Crew, Local, survey
+from akv.cli.qualify.options import Limits, Setup
+from akv.cli.qualify.records import Host
+from akv.cli.terminal import progress
+
+_CALLS = {"open", "close", "connect", "route", "blank", "draw", "start", "finish", "verify"}
+_CALLS |= {"halfway", "landed", "write_on", "take_back", "still_held", "reuse_slots", "strays"}
+_CALLS |= {"open_bare", "receive_bare", "close_bare"}
+
+
+async def listen(meeting: hosts.Meeting, setup: Setup, limits: Limits) -> int:
+    """Serve one run."""
+    listener = _Listener(setup, limits, await survey(setup, limits))
+    try:
+        await hosts.listen("qualify", meeting, listener.answer, 2 * limits.call)
+    finally:
+        await listener.dismiss()
+    progress("the run is over, and the other host has its report")
+    return 0
+
+
+class _Listener:
+    def __init__(self, setup: Setup, limits: Limits, host: Host) -> None:
+        self._setup, self._limits, self._host = setup, limits, host
+        self._crew: Crew | None = None
+        self._keeper: Local | None = None
+
+    async def answer(self, site: hosts.Site, method: str, arguments: dict[str, Any]) -> Any:
+        if method == "survey":
+            return msgspec.to_builtins(self._host)
+        if method == "renew":
+            await self._renew(site, arguments["mib"], arguments["limits"])
+        elif method == "dismiss":
+            await self.dismiss()
+        elif method == "keeper" and arguments["call"] in _CALLS and self._keeper is not None:
+            return await self._keeper.call(arguments["call"], **arguments["arguments"])
+        elif method != "start":
+            raise ChildError("that is not a call of a qualification")
+        return None
+
+    async def dismiss(self) -> None:
+        crew, self._crew, self._keeper = self._crew, None, None
+        if crew is not None:
+            await crew.aclose()
+
+    async def _renew(self, site: hosts.Site, mib: object, limits: object) -> None:
+        theirs = msgspec.convert(limits, Limits)
+        if not all(0 < one <= own for one, own in zip(theirs, self._limits, strict=True)):
+            raise ChildError("give --listen a --timeout and a --release-within at least as long")
+        await self.dismiss()
+        self._crew = Crew(self._setup, site, msgspec.convert(mib, int), theirs, None)
+        self._keeper = await self._crew.local("keeper")
