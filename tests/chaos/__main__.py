@@ -13,10 +13,11 @@ recovery_p99_s  from a failed outcome to its release, less the time for which th
                 frozen
 
 The paths are local (shared-slots, or cuda-ipc on a GPU), tcp (nixl, over TCP) and plain (tcp). A
-worker fails if a session of its uses another.
+worker fails if a session of its uses another. With `--path verbs`, workers use nixl over this
+host's RDMA ports alone, and no link is cut.
 
 The exit status is 0 if nothing is corrupt, leaked or wronged, recovery is within 5 s, and no worker
-failed.
+failed. In the emulated RDMA guest, every time but `--seconds` is stretched by one factor.
 """
 
 import argparse
@@ -28,11 +29,13 @@ from contextlib import ExitStack
 
 from tests.chaos import report
 from tests.chaos.cluster import PAGES, SETTINGS, Cluster
-from tests.chaos.config import PATHS, Config, default_device
+from tests.chaos.config import PATHS, VERBS, Config, default_device
 from tests.chaos.excuses import is_excused
 from tests.chaos.member import Record, WorkerError, say
 from tests.chaos.network import Network, UnavailableError, loopback_address
 from tests.chaos.schedule import KINDS, WORKERS, schedule
+from tests.rdma.ports import active_ports
+from tests.support.ports import free_ports
 
 _PROGRESS_EVERY = 10
 
@@ -44,7 +47,12 @@ def parse():
     add = parser.add_argument
     add("--seconds", type=float, default=60, help="how long the faults go on (default: 60)")
     add("--seed", type=int, default=0, help="fixes the schedule of faults (default: 0)")
-    add("--path", choices=PATHS, action="append", help="may be repeated (default: all at once)")
+    add(
+        "--path",
+        choices=[*PATHS, VERBS],
+        action="append",
+        help="may be repeated (default: all but verbs, at once)",
+    )
     add("--fault", choices=KINDS, action="append", help="may be repeated (default: all)")
     add(
         "--device",
@@ -56,14 +64,17 @@ def parse():
     add("--fail-together", action="store_true", help="spread each failure: this must fail too")
     add("--json", action="store_true", help="print one JSON object")
     add("--verbose", action="store_true", help="show each fault, and the workers' logs")
-    return parser.parse_args()
+    options = parser.parse_args()
+    if VERBS in (options.path or ()) and not active_ports():
+        parser.error("this host has no active RDMA port: run this under python -m tests.rdma.guest")
+    return options
 
 
 def make_networks(options, paths, stack):
     """Return a network for each path that can have one, and a line that says how that went."""
-    remote = [path for path in paths if path != "local"]
+    remote = [path for path in paths if path not in ("local", VERBS)]
     if options.loopback or not remote:
-        return {}, "not cut: all workers are on loopback"
+        return {}, "not cut: all workers share one network namespace"
     try:
         networks = {}
         for path in remote:
@@ -76,7 +87,11 @@ def make_networks(options, paths, stack):
 
 def configs_for(options, path, network):
     for number in range(WORKERS):
-        if network is None:
+        if path == VERBS:
+            address = active_ports()[0].address
+            place = {"listen": f"tcp://{address}:{free_ports(1)[0]}"}
+            place["options"] = {"peers": [address], "insecure": True}
+        elif network is None:
             place = {"listen": loopback_address(PATHS.index(path) * WORKERS + number)}
         else:
             place = {"listen": network.address(number), "namespace": network.namespaces[number]}

@@ -12,6 +12,7 @@ from tests.chaos.member import Member, say
 from tests.chaos.recovery import Spell
 from tests.chaos.schedule import PEER_TIMEOUT
 from tests.chaos.traffic import reach, run_patiently, start_long_write, ticket_for
+from tests.support.slowdown import SLOWDOWN
 
 PAGES = 1536
 SETTINGS = {
@@ -21,9 +22,11 @@ SETTINGS = {
     "staging_bytes": 8 << 20,
     "spare_bytes": 8 << 20,
 }
-_REQUESTS_PER_SECOND = 12
-_PATIENTS_PER_SECOND = 5
-_TIMEOUTS = 0.3, 0.8
+if SLOWDOWN != 1:  # otherwise a run has akv's own defaults
+    SETTINGS |= {"fence_timeout": 1.0 * SLOWDOWN, "rotation_timeout": 2.0 * SLOWDOWN}
+_REQUESTS_PER_SECOND = 12 / SLOWDOWN
+_PATIENTS_PER_SECOND = 5 / SLOWDOWN
+_TIMEOUTS = 0.3 * SLOWDOWN, 0.8 * SLOWDOWN
 _CANCELLED = 0.05  # of sends, and of receives
 _ATTEMPTS = 3
 _BACKLOG = 6  # per worker, so that on a busy machine retries do not crowd out all success
@@ -64,7 +67,7 @@ class Cluster:
         await asyncio.gather(*(member.ask("settle") for member in self._members))
         await self._reach_all()
         for member in self._members:
-            member.stop(drain=1)
+            member.stop(drain=SLOWDOWN)
         for member in self._members:
             await member.gone()
 
@@ -92,7 +95,7 @@ class Cluster:
         chance = self._chance
         if len(serving := self._with_room()) >= 2:
             shape = {"pages": chance.randint(1, 160), "scattered": chance.random() < 0.5}
-            pair, delay = chance.sample(serving, 2), chance.uniform(0, 0.2)
+            pair, delay = chance.sample(serving, 2), chance.uniform(0, 0.2) * SLOWDOWN
             if request := await run_patiently(*pair, next(self._keys), delay=delay, **shape):
                 self._record.patients.append(request)
 
@@ -107,15 +110,15 @@ class Cluster:
             sender, *receivers = chance.sample(serving, len(serving))
             receivers = receivers[: chance.choice([1, 1, 2])]
             common = {"ticket": ticket_for(sender, key, pages, attempt), "scattered": scattered}
-            offer = {"receivers": len(receivers), "claim_timeout": 1, **self._limits(2)}
+            offer = {"receivers": len(receivers), "claim_timeout": SLOWDOWN, **self._limits(2)}
             # Either side may be first.
             send = partial(sender.order, "send", **common, **offer)
             asyncio.get_running_loop().call_later(chance.choice([0, 0.01]), send)
             await asyncio.sleep(0.005)
             for receiver in receivers:
-                limits = self._limits(1)
-                call = receiver.order("receive", **common, **limits, linger=chance.random() / 4)
-                await asyncio.wait([call.ended], timeout=limits["timeout"] + 0.1)
+                limits, linger = self._limits(1), chance.random() / 4 * SLOWDOWN
+                call = receiver.order("receive", **common, **limits, linger=linger)
+                await asyncio.wait([call.ended], timeout=limits["timeout"] + 0.1 * SLOWDOWN)
                 if call.succeeded:
                     return
 
@@ -123,7 +126,7 @@ class Cluster:
         cancelled = self._chance.random() < _CANCELLED
         return {
             "timeout": scale * self._chance.uniform(*_TIMEOUTS),
-            "cancel_after": self._chance.uniform(0, 0.012) if cancelled else None,
+            "cancel_after": self._chance.uniform(0, 0.012) * SLOWDOWN if cancelled else None,
         }
 
     async def _strike(self, fault):
@@ -147,7 +150,7 @@ class Cluster:
     async def _inflict(self, fault, victim, spell, unfinished):
         """Each fault is over when this returns."""
         if fault.kind == "restart":
-            victim.stop(drain=self._chance.choice([0, 0.3]))
+            victim.stop(drain=self._chance.choice([0, 0.3]) * SLOWDOWN)
         elif fault.kind == "kill":
             victim.kill()
         elif spell.frozen:

@@ -3,8 +3,11 @@
 import os
 from dataclasses import dataclass, field
 
+from tests.support.slowdown import SLOWDOWN
+
 PATHS = "local", "tcp", "plain"  # the keys of `tests.support.workers.PATHS`
-SETTLE_WITHIN = 15.0
+VERBS = "verbs"  # one more path, which needs an RDMA port and so runs only if it is named
+SETTLE_WITHIN = 15.0 * SLOWDOWN
 
 
 def default_device():
@@ -13,9 +16,9 @@ def default_device():
 
 
 def name_of(path, device):
-    """Return what a runtime calls one of `PATHS`."""
+    """Return what a runtime calls one of `PATHS`, or `VERBS`."""
     local = "shared-slots" if device.startswith("cpu") else "cuda-ipc"
-    return {"local": local, "tcp": "nixl", "plain": "tcp"}[path]
+    return {"local": local, "tcp": "nixl", VERBS: "nixl", "plain": "tcp"}[path]
 
 
 @dataclass(frozen=True)

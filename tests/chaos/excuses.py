@@ -12,9 +12,10 @@ A shorter freeze or cut must cost it only time, and so must any fault of any oth
 from dataclasses import dataclass
 
 from tests.chaos.schedule import ENDINGS, PEER_TIMEOUT
+from tests.support.slowdown import SLOWDOWN
 
 _TOLERATED = PEER_TIMEOUT / 2  # heartbeats take another quarter, and a busy machine the last
-_AFTERMATH = 1.0  # in which a session that has been given up is replaced
+_AFTERMATH = 1.0 * SLOWDOWN  # in which a session that has been given up is replaced
 
 
 @dataclass

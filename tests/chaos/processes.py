@@ -93,7 +93,7 @@ class Child:
 
     async def halted(self):
         """Return once no thread runs. A signal takes effect some time after it is sent."""
-        while not _halted(self.pid):  # noqa: ASYNC110
+        while not halted(self.pid):  # noqa: ASYNC110
             await asyncio.sleep(0.001)
 
     async def exit_status(self):
@@ -111,7 +111,7 @@ class Child:
         self.line.close()
 
 
-def _halted(pid):
+def halted(pid):
     try:
         stats = [path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/stat")]
     except OSError:  # a thread has just ended

@@ -9,7 +9,9 @@ the sample is the time until then.
 import math
 from dataclasses import dataclass
 
-_LOOK_BACK = 2.0  # an outcome can come this long after the fault that caused it
+from tests.support.slowdown import SLOWDOWN
+
+_LOOK_BACK = 2.0 * SLOWDOWN  # an outcome can come this long after the fault that caused it
 
 
 @dataclass

@@ -3,8 +3,9 @@
 from collections import Counter, defaultdict
 
 from tests.chaos import excuses, recovery
+from tests.support.slowdown import SLOWDOWN
 
-RECOVERY_WITHIN = 5.0
+RECOVERY_WITHIN = 5.0 * SLOWDOWN
 _COLUMNS = [
     "transfers",
     "faults",

@@ -4,15 +4,18 @@ import itertools
 import random
 from dataclasses import dataclass
 
+from tests.support.slowdown import SLOWDOWN
+
 WORKERS = 4
-PEER_TIMEOUT = 4.0
+_PEER_TIMEOUT = 4.0  # faults are planned at full speed, and then stretched
+PEER_TIMEOUT = _PEER_TIMEOUT * SLOWDOWN
 _INTERVAL = 1.7  # on each of three paths, which makes 1,000 faults in under ten minutes
 _RESTART = 1.0  # about how long a worker takes to come back
 
 # Transfers time out after about half a second, and the fence timeout runs from there.
 _BRIEF = 0.1, 1.2  # over before anything is revoked
 _PAST_FENCE = 1.6, 3.4
-_PAST_ALL = PEER_TIMEOUT + 0.2, PEER_TIMEOUT + 2  # the rotation and peer timeouts too
+_PAST_ALL = _PEER_TIMEOUT + 0.2, _PEER_TIMEOUT + 2  # the rotation and peer timeouts too
 _AT_ONCE = 0, 0
 _PROCESS_FAULTS = [
     ("freeze", _BRIEF),
@@ -24,7 +27,7 @@ _PROCESS_FAULTS = [
     ("kill_frozen", (0.3, 3.4)),
     ("restart", _AT_ONCE),
 ]
-_LINK_FAULTS = [("cut", (0.1, 3.4)), ("cut", _PAST_ALL), ("unplug", (0.1, PEER_TIMEOUT + 2))]
+_LINK_FAULTS = [("cut", (0.1, 3.4)), ("cut", _PAST_ALL), ("unplug", (0.1, _PEER_TIMEOUT + 2))]
 KINDS = list(dict(_PROCESS_FAULTS + _LINK_FAULTS))
 ENDINGS = "kill", "kill_frozen", "restart"  # these end an incarnation
 
@@ -48,7 +51,7 @@ def schedule(seed, path, seconds, *, links, kinds=None):
     possible = _PROCESS_FAULTS + _LINK_FAULTS * links
     if not (deck := [card for card in possible if card[0] in (kinds or KINDS)]):
         return
-    well_at, at = [0.0] * WORKERS, 0.0
+    well_at, at, seconds = [0.0] * WORKERS, 0.0, seconds / SLOWDOWN
     # Dealt and not drawn, so that a short run has most kinds.
     deals = itertools.chain.from_iterable(chance.sample(deck, len(deck)) for _ in itertools.count())
     for number, (kind, lasts) in enumerate(deals):
@@ -58,4 +61,5 @@ def schedule(seed, path, seconds, *, links, kinds=None):
         victim, partner = chance.sample([n for n in range(WORKERS) if well_at[n] <= at], 2)
         lasts = min(chance.uniform(*lasts), seconds + 1 - at)
         well_at[victim] = at + lasts + _RESTART * (kind in ENDINGS)
-        yield Fault(at, kind, lasts, victim, partner, chance.random() < 0.6, chance.random() < 0.25)
+        manner = chance.random() < 0.6, chance.random() < 0.25
+        yield Fault(at * SLOWDOWN, kind, lasts * SLOWDOWN, victim, partner, *manner)

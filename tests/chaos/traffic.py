@@ -9,10 +9,11 @@ import numpy as np
 from tests.chaos.excuses import Patient
 from tests.chaos.member import WorkerError
 from tests.chaos.memory import PAGE_TOKENS
+from tests.support.slowdown import SLOWDOWN
 
 LONG_PAGES = 512  # 16 MiB, so that a write is still going when it has been seen to start
-_STARTS_WITHIN = 0.8
-_HEALS_WITHIN = 30.0  # TCP backs off for about as long again as a link was cut
+_STARTS_WITHIN = 0.8 * SLOWDOWN
+_HEALS_WITHIN = 30.0 * SLOWDOWN  # TCP backs off for about as long again as a link was cut
 
 
 def ticket_for(sender, key, pages, attempt=0):
@@ -22,7 +23,8 @@ def ticket_for(sender, key, pages, attempt=0):
 
 async def reach(sender, receiver, key):
     """Raise unless a transfer between two healthy workers soon succeeds."""
-    deadline, options = time.monotonic() + _HEALS_WITHIN, {"scattered": False, "timeout": 2}
+    deadline = time.monotonic() + _HEALS_WITHIN
+    options = {"scattered": False, "timeout": 2 * SLOWDOWN}
     for attempt in itertools.count():
         ticket = ticket_for(sender, key, 8, attempt)
         send = sender.order("send", ticket=ticket, **options)
@@ -77,7 +79,7 @@ async def start_long_write(sender, receiver, key, *, scattered, timeout):
     while not receive.ended.done() and time.monotonic() < deadline:
         if not (seen := untouched()).all():
             return (lambda: bool(untouched().any())) if seen.any() else None
-        await asyncio.sleep(0.0005)
+        await asyncio.sleep(0.0005 * SLOWDOWN)
     return None
 
 

@@ -17,21 +17,27 @@ PATHS = {
     "plain": {"transport": "tcp"},
 }
 
+# NIXL over verbs alone, for `tests/rdma`. The runtime must listen beyond loopback.
+_VERBS = {"transport_options": {"engine_config": "TLS=rc"}}
+
 # Nothing is revoked unless a test asks for it.
 PATIENT = {"drain_timeout": 0, "fence_timeout": 20, "rotation_timeout": 20}
 
 
 def options_for(path):
-    """Return a runtime's arguments for a path. On a device, "tcp" holds for the whole process."""
-    if path == "tcp" and not on_host():
-        os.environ["UCX_TLS"] = "tcp,cuda_copy"  # a value in `engine_config` can have no comma
-    return PATHS[path]
+    """Return a runtime's arguments for a key of `PATHS`, or for "verbs".
+
+    On a device, "tcp" and "verbs" hold for the whole process.
+    """
+    if path in ("tcp", "verbs") and not on_host():  # a value in `engine_config` can have no comma
+        os.environ["UCX_TLS"] = {"tcp": "tcp,cuda_copy", "verbs": "rc,cuda_copy"}[path]
+    return _VERBS if path == "verbs" else PATHS[path]
 
 
 def name_of(path):
     """Return what a runtime calls a key of `PATHS`."""
     local = "shared-slots" if device().startswith("cpu") else "cuda-ipc"
-    return {"local": local, "tcp": "nixl", "plain": "tcp"}[path]
+    return {"local": local, "tcp": "nixl", "verbs": "nixl", "plain": "tcp"}[path]
 
 
 @dataclass
