@@ -4,7 +4,7 @@ BIN := .venv/bin
 VLLM_NEWEST := 0.36.0
 VLLM_PREVIOUS := 0.35.0
 
-.PHONY: demo test test-gpu test-vllm lint bench servers
+.PHONY: demo test test-gpu test-rdma test-vllm lint bench servers
 
 demo: .venv/compiled
 	@$(BIN)/akv demo $(ARGS)
@@ -23,6 +23,10 @@ test-gpu:
 	$(BIN)/pytest --device cuda --numprocesses 2 --dist worksteal -rfEs $(ARGS)
 	$(BIN)/python -m tests.chaos --device cuda
 	$(BIN)/akv bench --device cuda
+
+# On this host's RDMA ports if it has any, and otherwise in an emulated guest.
+test-rdma: .venv/compiled
+	OMP_WAIT_POLICY=passive $(BIN)/python -m tests.rdma $(ARGS)
 
 # Every test on the newest release, and then a part of them on the one before it.
 # `make test-vllm VLLM=0.35.0` runs every test on that release alone.

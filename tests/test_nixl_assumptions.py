@@ -38,6 +38,12 @@ any_writer = pytest.mark.parametrize("config", [TCP, DEFAULTS], ids=["tcp", "def
 
 
 @pytest.fixture
+def network():
+    """The configuration for the tests that `tests/rdma` repeats over verbs."""
+    return TCP
+
+
+@pytest.fixture
 def new_port():
     with ExitStack() as stack:
         yield lambda: stack.enter_context(private_port())
@@ -98,9 +104,9 @@ def stays_untouched(receiver):
 # What must hold
 
 
-def test_done_means_that_every_byte_is_visible(host):
+def test_done_means_that_every_byte_is_visible(host, network):
     """A writer reports a grant done on this status alone, and the receiver then uses the pages."""
-    receiver, writer = host(Host, TCP), host(Child, TCP)
+    receiver, writer = host(Host, network), host(Child, network)
     remote = connect(writer, receiver)
     shapes = [
         (1, 1),
@@ -118,9 +124,9 @@ def test_done_means_that_every_byte_is_visible(host):
         writer.release(handle)
 
 
-def test_a_probe_of_no_bytes_still_needs_an_answer(host):
+def test_a_probe_of_no_bytes_still_needs_an_answer(host, network):
     """Otherwise it would not show that the connection leads to the agent on the card."""
-    receiver, writer = host(Host, TCP), host(Child, TCP)
+    receiver, writer = host(Host, network), host(Child, network)
     probe = writer.prepare_probe(writer.load(receiver.card()))
     assert writer.post(probe) == PENDING
     linger(writer)

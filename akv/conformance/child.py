@@ -87,17 +87,21 @@ class Child:
             self._talk.sock.close()
             self._process = None
 
+    def launch(self, end: socket.socket) -> subprocess.Popen[bytes]:
+        """Start a process that calls `main` with the descriptor of `end`."""
+        return subprocess.Popen(
+            [sys.executable, "-c", f"from {__name__} import main; main({end.fileno()})"],
+            stdin=subprocess.DEVNULL,
+            pass_fds=[end.fileno()],
+            env=environment(),
+        )
+
     def _spawn(self) -> None:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         ours.settimeout(START_LIMIT)
         self._talk = Talk(ours)
         with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", f"from {__name__} import main; main({theirs.fileno()})"],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=environment(),
-            )
+            self._process = self.launch(theirs)
         self._talk.hear()
 
 

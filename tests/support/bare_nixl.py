@@ -25,6 +25,7 @@ from akv_nixl import agent
 from akv_nixl.library import bindings
 from akv_nixl.polling import BUSY
 from tests.support.forks import forks, preload
+from tests.support.slowdown import SLOWDOWN
 
 preload("pytest", __name__)  # a child imports `__main__` again
 
@@ -32,7 +33,7 @@ TCP = "SHM_DEVICES="  # as akv sets it. With loopback for its one device, that l
 DEFAULTS = ""  # within a host, UCX then chooses cma
 DONE, PENDING = "done", "pending"  # any other state is the name of NIXL's exception
 SIZE = 16 << 20  # several times what Linux buffers for a socket that is not being read
-PATIENCE = 30
+PATIENCE = 30 * SLOWDOWN
 
 # The fork server imports this module, so every child has its own memory at this one address,
 # and none pays for loading NIXL or its plug-in. Neither starts a thread of UCX's.
@@ -41,6 +42,11 @@ _nixl = bindings()
 _BARE = _nixl.nixlAgentConfig()
 _BARE.useProgThread = _BARE.useListenThread = False
 _nixl.nixlAgent("preload", _BARE).getPluginParams("UCX")
+
+
+def verbs(port):
+    """The configuration of an agent that has this RDMA port and nothing else."""
+    return f"TLS=rc,SHM_DEVICES=,NET_DEVICES={port}"
 
 
 class Card(NamedTuple):
@@ -57,7 +63,8 @@ class Host:
         self._agent = None
 
     def open(self, port):
-        ucx = ["TCP_CONN_NB=y", "NET_DEVICES=lo", f"TCP_PORT_RANGE={port}", self._config]
+        devices = "" if "NET_DEVICES=" in self._config else "NET_DEVICES=lo"
+        ucx = ["TCP_CONN_NB=y", devices, f"TCP_PORT_RANGE={port}", self._config]
         self._agent = _nixl.nixlAgent(uuid.uuid4().hex, _BARE)
         self._agent.createBackend("UCX", {"engine_config": ",".join(filter(None, ucx))})
         entry = (self.memory.ctypes.data, len(self.memory), 0, "")
@@ -76,11 +83,14 @@ class Host:
     def unload(self, remote):
         self._agent.invalidateRemoteMD(remote)
 
-    def prepare(self, remote, size=SIZE, piece=1 << 20):
-        """Return the handle of a write to the same place in the peer's memory."""
+    def prepare(self, remote, size=SIZE, piece=1 << 20, *, backwards=False):
+        """Return the handle of a write to the same place in the peer's memory.
+
+        NIXL may join pieces that follow each other, which it cannot do if they go `backwards`.
+        """
         piece = min(piece, size)
         offsets = np.arange(0, size, piece, dtype=np.uint64) if size else np.zeros(1, np.uint64)
-        sides = []
+        offsets, sides = offsets[::-1] if backwards else offsets, []
         for base in self.memory.ctypes.data, self._addresses[remote]:
             table = np.zeros((len(offsets), 3), np.uint64)
             table[:, 0], table[:, 1] = offsets + base, piece
@@ -254,7 +264,7 @@ def until(condition, *hosts):
 
 def linger(*hosts):
     """Give bytes every chance to move. Counting turns keeps that true on a loaded machine."""
-    for _ in range(50):
+    for _ in range(50 * SLOWDOWN):
         for host in hosts:
             host.progress()
         time.sleep(0.001)

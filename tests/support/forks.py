@@ -7,9 +7,11 @@ import socket
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager
+import threading
+import traceback
+from contextlib import contextmanager, suppress
 from functools import cache
-from multiprocessing import forkserver
+from multiprocessing import forkserver, resource_tracker
 from pathlib import Path
 from unittest import mock
 
@@ -30,6 +32,36 @@ def forks():
         os.environ.pop("UCX_TLS", None)  # or the test that starts it chooses every child's path
         forkserver.ensure_running()
     return context
+
+
+def start_as_a_copy():
+    """Start the server as a fork of this process, which spares it importing torch once more.
+
+    That takes over a minute in the RDMA guest. Call this before any test has left state behind.
+    """
+    if threading.active_count() == 1:  # otherwise it starts as usual, on first use
+        resource_tracker.ensure_running()  # which must stay a new interpreter
+        with mock.patch("multiprocessing.util.spawnv_passfds", _fork_instead):
+            forks()
+
+
+def _fork_instead(_, arguments, descriptors):
+    """Do in a fork what `python -c` would do with these arguments and descriptors."""
+    if child := os.fork():
+        return child
+    try:
+        # The server ends when its pipe has no writer left, so it must not keep the other end.
+        pipes = {os.fstat(each).st_ino for each in descriptors}
+        for each in set(map(int, os.listdir("/proc/self/fd"))) - set(descriptors):
+            with suppress(OSError):
+                if os.fstat(each).st_ino in pipes:
+                    os.close(each)
+        sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__  # pytest has replaced them
+        exec(arguments[-1], {})
+    except Exception:
+        traceback.print_exc()
+    finally:
+        os._exit(0)
 
 
 def run_module(name, end):

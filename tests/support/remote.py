@@ -26,11 +26,15 @@ _NEW_USER_AND_PID_NAMESPACES = 0x10000000 | 0x20000000
 
 
 class Freezer(list):
-    """As a gate's `writes`, it stops the process when the first is about to be submitted."""
+    """As a gate's `writes`, it stops the process when one is about to be submitted."""
+
+    def __init__(self, after=0):
+        super().__init__()
+        self._after = after
 
     def append(self, write):
         super().append(write)
-        if len(self) == 1:
+        if len(self) == self._after + 1:
             print(f"freezing before a write over {write.path}", file=sys.stderr, flush=True)
             signal.raise_signal(signal.SIGSTOP)  # at this thread, which `kill` would let run on
 
@@ -52,9 +56,12 @@ class Remote:
         self._worker = Worker(kv, await self._exits.enter_async_context(runtime))
         return runtime.endpoint, int(os.readlink("self", dir_fd=self._proc))
 
-    async def freeze_at_next_write(self):
-        """Stop the whole process between deciding to submit and submitting."""
-        self._gate.writes = Freezer()
+    async def freeze_at_next_write(self, after=0):
+        """Stop the whole process between deciding to submit and submitting.
+
+        It first submits `after` writes as usual.
+        """
+        self._gate.writes = Freezer(after)
 
     async def gate(self, action, **arguments):
         getattr(self._gate, action)(**arguments)
