@@ -4,9 +4,10 @@ A transport offers one or more *paths*. On each, bytes leave through an *outlet*
 an *inlet*. Closing either one *revokes* the writes that use it, which is how memory comes back when
 a peer will not answer.
 
-A transport starts no threads. The runtime gives each inlet and outlet a thread, which opens it and
-makes every call on it and on its readers or writers. No call may wait for a peer, except that one
-on a path that is not `shared` may do so for some milliseconds.
+The runtime gives each inlet and outlet a thread, which opens it and makes every call on it and on
+its readers or writers. No call may wait for a peer, except that one on a path that is not `shared`
+may do so for some milliseconds. A transport starts a thread of its own only to escape from a
+library whose calls may never return.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -37,6 +38,9 @@ class Revocation(Enum):
     WITH_WRITER = auto()
     """Close the inlet, and learn that the writer has stopped, since that may have mapped the
     memory. Such a path is given slots alone, and only peers whose exit can be seen."""
+    UNPROVEN = auto()
+    """Nothing is known to stop one, on either side. Each inlet and outlet of such a path is given
+    only slots of its own in host memory, whose addresses are never used again."""
 
 
 @dataclass(frozen=True)
@@ -173,6 +177,8 @@ class Gateway(Protocol):
         When this returns, nothing can arrive in an inlet, not even from a socket's buffer. Nothing
         that was written to an outlet can read its source or store to a peer, though bytes that the
         network has taken may still arrive. Raising proves nothing, and it is then called again.
+
+        On a path whose revocation is `UNPROVEN`, it need only give back what it can.
         """
 
 

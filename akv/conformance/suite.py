@@ -72,6 +72,8 @@ class TransportSuite:
         source.check(Arena(SMALL, source=True).bytes, "the probe wrote to the sender's memory")
         assert link.outlet.call("Writer.depth", lambda: link.sending.writer.depth) >= 1
         assert link.outlet.call("Writer.stage_below", lambda: link.sending.writer.stage_below) >= 0
+        network = link.outlet.call("Writer.network", lambda: link.sending.writer.network)
+        assert network.kind in ("rdma", "tcp", "local", "unknown")
 
     def test_a_write_that_is_done_needs_nothing_more_of_its_writer(self, rig: Rig) -> None:
         link = rig.link(LARGE)
@@ -162,6 +164,7 @@ class TransportSuite:
         destination.check(source.after(wanted), "an unwanted write was not thrown away")
 
     def test_a_write_under_way_stops_when_its_inlet_closes(self, rig: Rig) -> None:
+        _skip_if_unproven(rig)
         link, revocation = rig.link(LARGE), rig.path.revocation
         destination = link.inlet.arena
         rig.start(link, destination.whole())
@@ -175,6 +178,7 @@ class TransportSuite:
 
     @pytest.mark.parametrize("used", [False, True], ids=["only-probed", "used"])
     def test_an_old_connection_reaches_no_closed_or_later_inlet(self, rig: Rig, used: bool) -> None:
+        _skip_if_unproven(rig)
         link, revocation = rig.link(), rig.path.revocation
         source, destination = link.outlet.arena, link.inlet.arena
         late, *wanted = source.scattered(9).split(3)
@@ -215,6 +219,7 @@ class TransportSuite:
             rig.close(outlet)
 
     def test_the_source_is_not_read_after_its_outlet_closes(self, rig: Rig) -> None:
+        _skip_if_unproven(rig)
         link = rig.link(LARGE)
         for _ in range(2):
             rig.start(link, link.outlet.arena.whole())
@@ -226,6 +231,7 @@ class TransportSuite:
         assert changed == 0, "bytes were read from the source after Outlet.close"
 
     def test_an_inlet_closes_while_its_writer_is_frozen(self, rig: Rig, child: Child) -> None:
+        _skip_if_unproven(rig)
         inlet, revocation = rig.inlet(arena := Arena(LARGE, source=False)), rig.path.revocation
         with child.playing("writer", rig) as connected:
             places = rig.accept(inlet, connected).places
@@ -252,6 +258,7 @@ class TransportSuite:
         arena.check(POISON, f"a thawed writer's bytes landed after Inlet.close ({revocation})")
 
     def test_an_outlet_closes_while_its_receiver_is_frozen(self, rig: Rig, child: Child) -> None:
+        _skip_if_unproven(rig)
         outlet = rig.outlet(arena := Arena(LARGE, source=True))
         with child.playing("receiver", rig) as connected:
             metadata, address = child.ask("open an inlet")
@@ -307,3 +314,8 @@ class TransportSuite:
         rig.accept(inlet, theirs)
         rig.connect(rig.outlet(busy.outlet.arena), ours, inlet.gateway.metadata)
         rig.close_all()
+
+
+def _skip_if_unproven(rig: Rig) -> None:
+    if rig.path.revocation is Revocation.UNPROVEN:
+        pytest.skip("a path whose revocation is UNPROVEN does not promise this")

@@ -114,7 +114,10 @@ Order = Attach | Detach | Write | Read | Stop | Follow | Look
 
 @dataclass(slots=True)
 class Opened:
+    """With `slots_at`, the gateway has slots of its own there, in place of its path's."""
+
     metadata: bytes
+    slots_at: int | None = None
 
 
 @dataclass(slots=True)

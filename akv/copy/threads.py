@@ -144,7 +144,8 @@ class CopyThread(Generic[G]):
                 poller = Poller(self._bell)
                 self._gateway = gateway = open_gateway()
                 self._engine = engine = engine_for(gateway)
-                self._emit(Opened(getattr(gateway, "metadata", b"")))
+                slots_at = getattr(gateway, "slots_at", None)
+                self._emit(Opened(getattr(gateway, "metadata", b""), slots_at))
             except Exception as error:
                 self._revoke(NotOpened(describe(error)))
                 return

@@ -338,7 +338,7 @@ class Core:
                 if sender := self._listener.connections.get(event.connection):
                     sender.broken(event)
             case orders.Opened():
-                gateways.opened(gateway, event.metadata)
+                gateways.opened(gateway, event)
             case orders.NotOpened():
                 gateways.failed(gateway, event.error)
             case orders.Outdated():

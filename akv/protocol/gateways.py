@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
 from akv.backends.transport import Path
-from akv.copy.orders import Order
+from akv.copy.orders import Opened, Order
 from akv.protocol.actions import (
     CloseConnection,
     CloseGateway,
@@ -55,6 +55,7 @@ class Gateway(Generic[A]):
     path: Path
     machine: Machine[GatewayState] = field(default_factory=lambda: Machine(GATEWAY))
     metadata: bytes = b""
+    slots_at: int | None = None
     users: dict[User, None] = field(default_factory=dict)
     accesses: dict[A, None] = field(default_factory=dict)
     deadline: int | None = None  # while it is being replaced, or retires
@@ -170,10 +171,10 @@ class Gateways(Generic[A]):
                 if gateway.path.shared and not all(each.orphaned for each in gateway.accesses):
                     self._back_off()
 
-    def opened(self, number: int, metadata: bytes) -> None:
+    def opened(self, number: int, event: Opened) -> None:
         gateway = self._all[number]
         gateway.machine.move(GatewayState.OPEN)
-        gateway.metadata = metadata
+        gateway.metadata, gateway.slots_at = event.metadata, event.slots_at
         if gateway.obsolete or not (gateway.path.shared or gateway.users):
             self.rotate(gateway)
             self._retire(gateway)

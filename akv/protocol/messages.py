@@ -148,6 +148,7 @@ class Connect(_Tagged, frozen=True):
     path: Text
     invitation: Annotated[bytes, Meta(max_length=1024)]  # to open the connection's socket
     metadata: bytes
+    slots_at: Count | None = None  # on a path whose every inlet has slots of its own
 
 
 class Connected(_Tagged, frozen=True):

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from typing import TypeVar, cast
 
-from akv.backends import Inlet, Outlet, Path, Region, Revocation, Transport
+from akv.backends import Gateway, Inlet, Outlet, Path, Region, Revocation, Transport
 from akv.cache.cache import Cache
 from akv.cache.device import HOST, may_span_allocations
 from akv.copy.copier import copier_for
+from akv.copy.disposable import WithOwnSlots
 from akv.copy.orders import MOST_SLOTS, Emit, Slots
 from akv.copy.receiver import Receiver
 from akv.copy.sender import Sender
@@ -21,6 +23,8 @@ from akv.settings import Settings, staging_of
 # copies where a socket makes four, and so take twice as much.
 HOST_CHUNK = 2 << 20
 
+G = TypeVar("G", bound=Gateway)
+
 _Memory = HostSlots | DeviceSlots
 
 
@@ -32,9 +36,13 @@ def reaches_pages(transport: Transport, cache: Cache) -> bool:
     allocation of any.
     """
     reserved = cache.device.type != "cpu" and any(view.reservation for view in cache._views)
-    if reserved or transport.memory != cache.device.type:
+    if reserved or transport.memory != cache.device.type or _proves_nothing(transport):
         return False
     return not may_span_allocations(view.tensor for view in cache._views)
+
+
+def _proves_nothing(transport: Transport) -> bool:
+    return all(path.revocation is Revocation.UNPROVEN for path in transport.paths)
 
 
 class Paths:
@@ -63,15 +71,20 @@ class Paths:
             self._taken.callback(slots.free)
             return slots
 
-        self._sending = allocate(self.send_slots)
+        self._device = device
+        self._sending = allocate(0 if _proves_nothing(transport) else self.send_slots)
         self._receiving: dict[str, _Memory] = {}
         if transport.shared_slots and on_host and (count := min(self.send_slots, MOST_SLOTS)):
             self._add(shared_slots(count * self.slot_bytes), False, count, None)
         for path in transport.paths:
             exported = path.revocation is Revocation.WITH_WRITER
-            if exported and not self.send_slots:
+            unproven = path.revocation is Revocation.UNPROVEN
+            if (exported or unproven) and not self.send_slots:
                 continue
             count = self.send_slots + (0 if exported else spare)
+            if unproven:
+                self._add(path, False, count, 0)  # each inlet says where its slots are
+                continue
             self._receiving[path.name] = slots = allocate(count)
             self._add(path, not exported and reaches_pages(transport, cache), count, slots.address)
         self._by_name = {each[0].name: each for each in zip(self.all, self.profiles, strict=True)}
@@ -100,11 +113,10 @@ class Paths:
         self, name: str, emit: Emit, crashed: Callable[[Exception], None]
     ) -> CopyThread[Inlet]:
         path, profile = self._by_name[name]
-        slots = Slots(profile.address, self.slot_bytes)
         return CopyThread(
             f"akv-{name}-receive",
-            partial(path.open_inlet, self._regions(profile, self._receiving.get(name))),
-            lambda inlet: Receiver(inlet, self._copier, slots, emit),
+            self._opener(path.open_inlet, name, self._receiving.get(name), profile.slots),
+            lambda inlet: Receiver(inlet, self._copier, self._slots(inlet, profile.address), emit),
             emit,
             crashed,
             inline=profile.address is None,
@@ -113,14 +125,13 @@ class Paths:
     def outlet(
         self, name: str, emit: Emit, crashed: Callable[[Exception], None]
     ) -> CopyThread[Outlet]:
-        path, profile = self._by_name[name]
-        slots = Slots(self._sending.address, self.slot_bytes)
+        (path, profile), address = self._by_name[name], self._sending.address
         usual = self._chunk_bytes * (2 if profile.address is None else 1)
         gatherer = PacedCopier(self._copier, min(usual, self.slot_bytes), self.slot_bytes)
         return CopyThread(
             f"akv-{name}-send",
-            partial(path.open_outlet, self._regions(profile, self._sending)),
-            lambda outlet: Sender(outlet, gatherer, slots, emit),
+            self._opener(path.open_outlet, name, self._sending, self.send_slots),
+            lambda outlet: Sender(outlet, gatherer, self._slots(outlet, address), emit),
             emit,
             crashed,
             inline=profile.address is None,
@@ -130,8 +141,17 @@ class Paths:
         self.all.append(path)
         self.profiles.append(PathProfile(path.name, pages, slots, address))
 
-    def _regions(self, profile: PathProfile, slots: _Memory | None) -> list[Region]:
+    def _opener(
+        self, open_with: Callable[[list[Region]], G], name: str, slots: _Memory | None, count: int
+    ) -> Callable[[], G]:
+        path, profile = self._by_name[name]
+        if path.revocation is Revocation.UNPROVEN:
+            return lambda: cast("G", WithOwnSlots(open_with, count * self.slot_bytes, self._device))
         regions = list(self.pages) if profile.pages else []
         if slots is not None and slots.count:
             regions.append(Region(slots.address, slots.count * slots.slot_bytes))
-        return regions
+        return partial(open_with, regions)
+
+    def _slots(self, gateway: object, usual: int | None) -> Slots:
+        own = gateway.slots_at if isinstance(gateway, WithOwnSlots) else usual
+        return Slots(own, self.slot_bytes)

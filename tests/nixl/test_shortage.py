@@ -114,10 +114,10 @@ def lose_descriptors_as_ucx_starts():
     with reserve():
         for free in range(7):
 
-            def short_create(backend, agent, free=free):
+            def short_create(backend, *arguments, free=free):
                 with ExitStack() as stack, mock.patch.object(ucx, "require_free_port") as check:
                     check.side_effect = lambda *_: stack.enter_context(only_descriptors(free))
-                    create(backend, agent)
+                    create(backend, *arguments)
 
             with mock.patch.object(ucx.Backend, "create", short_create), suppress(RuntimeError):
                 inlet = paths[0].open_inlet([])

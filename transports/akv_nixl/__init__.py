@@ -1,6 +1,8 @@
-"""akv's NIXL transport, over the UCX back end.
+"""akv's NIXL transport.
 
-Its one option, `engine_config`, adds UCX settings for this runtime's agents alone: `"TLS=tcp"`
+The option `backend` names NIXL's back end, which is UCX unless it is given.
+
+The option `engine_config` adds UCX settings for this runtime's agents alone: `"TLS=tcp"`
 keeps them on TCP. `UCX_*` environment variables override it. Unless `NET_DEVICES` names devices, an
 agent has the RDMA ports that are nearest to its GPU, and TCP where the runtime listens.
 """

@@ -1,4 +1,4 @@
-"""One NIXL agent and its registrations."""
+"""One NIXL agent over UCX, and its registrations."""
 
 import itertools
 import weakref
@@ -10,24 +10,17 @@ from typing import Any
 import msgspec
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from akv.backends import Block, Network, Region, TransportSpec, merged
+from akv.backends import Block, Network, Region, TransportSpec
 from akv_nixl.devices import Reach
-from akv_nixl.library import bindings
+from akv_nixl.library import bare_agent, bindings
 from akv_nixl.listeners import Listeners
+from akv_nixl.ranges import HOST, Place, describe, ranges_of, register
 from akv_nixl.ucx import Backend
-
-SEGMENTS = {"cpu": "DRAM_SEG", "cuda": "VRAM_SEG"}
 
 # A probe is a write of no bytes, from here to here. It still needs an answer, and it harms nobody
 # if another process has taken its target's port: UCX would store any bytes at the address given.
 _PROBE = np.zeros(64, np.uint8)
-
-
-class Place(msgspec.Struct, frozen=True, array_like=True):
-    memory: str
-    device: int
 
 
 class Card(msgspec.Struct, frozen=True, array_like=True):
@@ -40,7 +33,6 @@ class Card(msgspec.Struct, frozen=True, array_like=True):
     reach: Reach
 
 
-_HOST = Place("cpu", 0)
 _STAND_INS = "127.0.0.1", "::1"  # where an agent with no link may listen
 
 
@@ -72,25 +64,17 @@ class Agent:
         self._nixl, spec = bindings(), self._spec
         if spec.memory == "cuda":
             torch.cuda.set_device(spec.device)  # UCX works in the calling thread's CUDA context
-        config = self._nixl.nixlAgentConfig()
-        config.useProgThread = config.useListenThread = False
 
         def start_ucx() -> tuple[bytes, Sequence[str]]:
-            self._agent = self._nixl.nixlAgent(self._name, config)
+            self._agent = bare_agent(self._name)
             self._survivor = weakref.ref(self._agent)
             self.backend.create(self._agent, self._name)
             return bytes(self._agent.getLocalMD()), self.backend.listens_on or _STAND_INS
 
         self._listeners.open(start_ucx)
-        for place, memory in (self._place, regions), (_HOST, [(_PROBE.ctypes.data, len(_PROBE))]):
-            if entries := [(address, length, place.device, "") for address, length in memory]:
-                try:
-                    self._agent.registerMem(self._nixl.nixlRegDList(self._segment(place), entries))
-                except self._nixl.nixlBackendError as error:
-                    raise RuntimeError(
-                        f"NIXL did not register {sum(length for _, length in memory):,} bytes of "
-                        f"{place.memory} memory ({error}), and has logged why{self.backend.hint()}"
-                    ) from error
+        if regions:
+            register(self._agent, self._place, regions)
+        register(self._agent, HOST, [Region(_PROBE.ctypes.data, len(_PROBE))])
         metadata = self._agent.getLocalMD()
         return Card(self._name, metadata, self._place, _PROBE.ctypes.data, self.backend.reach)
 
@@ -115,12 +99,11 @@ class Agent:
         """Return the handle of a write or, with no blocks, a probe. It has touched nothing yet."""
         here, there = self._place, card.place
         if sources:
-            columns = [(*starts, lengths) for starts, lengths in map(merged, sources, destinations)]
-            ours, theirs, lengths = map(np.concatenate, zip(*columns, strict=True))
+            ours, theirs, lengths = ranges_of(sources, destinations)
         else:
-            here = there = _HOST
+            here = there = HOST
             ours, theirs, lengths = np.array([[_PROBE.ctypes.data], [card.probe], [0]])
-        lists = self._describe(here, ours, lengths), self._describe(there, theirs, lengths)
+        lists = describe(here, ours, lengths), describe(there, theirs, lengths)
         handle = int(self._agent.createXferReq(self._nixl.NIXL_WRITE, *lists, card.name))
         self._handles.add(handle)
         return handle
@@ -168,11 +151,3 @@ class Agent:
         """
         if self._place.memory == "cuda":
             torch.cuda.synchronize(self._place.device)
-
-    def _segment(self, place: Place) -> Any:
-        return getattr(self._nixl, SEGMENTS[place.memory])
-
-    def _describe(self, place: Place, starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> Any:
-        table = np.empty((len(starts), 3), np.int64)
-        table[:, 0], table[:, 1], table[:, 2] = starts, lengths, place.device
-        return self._nixl.nixlXferDList(self._segment(place), table.view(np.uint64))

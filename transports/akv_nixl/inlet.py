@@ -46,7 +46,8 @@ class NixlInlet:
         for agent in self._agents:
             agent.destroy()
 
-    def _answer(self, theirs: Reach) -> bytes:
+    def _answer(self, question: bytes) -> bytes:
+        theirs = msgspec.msgpack.decode(question, type=Reach)
         if (backend := self._agent.backend.detour(theirs)) is None:
             return b""
         if backend.way not in self._detours:
@@ -65,14 +66,14 @@ class NixlReader:
         socket: SignalSocket,
         busy: set["NixlReader"],
         pace: Pace,
-        answer: Callable[[Reach], bytes],
+        answer: Callable[[bytes], bytes],
     ) -> None:
         self._socket, self._busy, self._pace, self._answer = socket, busy, pace, answer
 
     def poll(self, locate: Locate) -> list[bytes]:
         frames = self._socket.receive()
         if frames and frames[0].startswith(ASK):
-            self._socket.send(self._answer(msgspec.msgpack.decode(frames.pop(0)[1:], type=Reach)))
+            self._socket.send(self._answer(frames.pop(0)[1:]))
         if frames:
             self._pace.quicken()
             (self._busy.add if frames[-1].startswith(BUSY) else self._busy.discard)(self)

@@ -1,5 +1,6 @@
 """Importing NIXL without disturbing the host's logging or standard output."""
 
+import functools
 import logging
 import logging.config
 import os
@@ -9,6 +10,14 @@ from typing import Any
 _importing = threading.Lock()
 
 
+def bare_agent(name: str) -> Any:
+    """Return an agent with no back end yet, and none of NIXL's threads."""
+    config = bindings().nixlAgentConfig()
+    config.useProgThread = config.useListenThread = False
+    return bindings().nixlAgent(name, config)
+
+
+@functools.cache
 def bindings() -> Any:
     """Return NIXL's C++ bindings. This blocks the first time.
 

@@ -49,3 +49,9 @@ def memlock_limit() -> Obstacle | None:
         "the host memory that it registers",
         "set `ulimit -l unlimited`, or give a container --ulimit memlock=-1 or IPC_LOCK",
     )
+
+
+def memlock_hint() -> str:
+    """Return a sentence to add to an error in opening a device, or in registering memory."""
+    limit = memlock_limit() if rdma_cards_given() else None
+    return f". A likely cause is that {limit}" if limit else ""

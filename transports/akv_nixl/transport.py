@@ -1,12 +1,15 @@
 """The paths that NIXL offers. akv chooses them, and leaves UCX no unsafe one to choose."""
 
 import itertools
+import re
 
 from akv.backends import Path, Region, Revocation, Transport, TransportSpec
-from akv_nixl.agent import SEGMENTS, Agent
+from akv_nixl import unproven
+from akv_nixl.agent import Agent
 from akv_nixl.inlet import NixlInlet
 from akv_nixl.outlet import NixlOutlet
 from akv_nixl.outlets import Outlets
+from akv_nixl.ranges import SEGMENTS
 from akv_nixl.ucs import event_thread
 from akv_nixl.ucx import Backend, Ucx
 
@@ -17,6 +20,9 @@ _NETWORK_ONLY, _CUDA_IPC_TOO = "", "^memory"
 
 def create(spec: TransportSpec) -> Transport:
     _check(spec)
+    if (backend := spec.options.get("backend", "UCX").upper()) != "UCX":
+        _check_for(backend, spec)
+        return unproven.create(spec, backend)
     ucx, numbers = Ucx(spec), itertools.count()
 
     def agent(backend: Backend) -> Agent:
@@ -51,8 +57,21 @@ def _check(spec: TransportSpec) -> None:
     if spec.memory not in SEGMENTS:
         raise ValueError(f"the nixl transport cannot register {spec.memory} memory")
     for name, value in spec.options.items():
-        if name != "engine_config" or not isinstance(value, str):
+        if name not in ("backend", "engine_config") or not isinstance(value, str):
             raise ValueError(
-                f"the nixl transport's options are the strings port and engine_config: "
+                f"the nixl transport's options are the strings port, backend and engine_config: "
                 f"got {name}={value!r}"
             )
+
+
+def _check_for(backend: str, spec: TransportSpec) -> None:
+    if not re.fullmatch(r"\w{1,32}", backend, re.ASCII):
+        given = spec.options["backend"]
+        raise ValueError(f"backend is a NIXL back end such as UCX or LIBFABRIC: got {given!r}")
+    if spec.options.get("engine_config"):
+        raise ValueError(f"engine_config has settings for UCX, and the back end is {backend}")
+    if spec.loopback:
+        raise ValueError(
+            f"this runtime listens on loopback, and the {backend} back end would open its slots to "
+            "the network: listen beyond loopback, or leave backend out"
+        )

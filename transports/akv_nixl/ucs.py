@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from akv.backends.shortages import require_threads, spare_descriptors
-from akv_nixl.library import bindings
+from akv_nixl.library import bare_agent
 
 _THREAD_MODE = 1  # UCS_ASYNC_MODE_THREAD_SPINLOCK
 _TO_START = 16  # descriptors, with room for what other threads take meanwhile
@@ -57,8 +57,5 @@ def printed(write_to: Callable[[ctypes.c_void_p], object]) -> str:
 @functools.cache
 def library() -> ctypes.CDLL:
     """Return NIXL's plug-in, through which names resolve to the very UCX that it uses."""
-    nixl = bindings()
-    config = nixl.nixlAgentConfig()
-    config.useProgThread = config.useListenThread = False
-    nixl.nixlAgent("akv-loader", config).getPluginParams("UCX")
+    bare_agent("akv-loader").getPluginParams("UCX")
     return ctypes.CDLL("libplugin_UCX.so", os.RTLD_NOLOAD)

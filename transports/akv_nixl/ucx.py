@@ -13,7 +13,7 @@ from akv_nixl.devices import Devices, Home, Reach, Way, allowed_by, choose, is_l
 from akv_nixl.lanes import Endpoints, network_of
 from akv_nixl.listeners import require_free_port
 from akv_nixl.network import Port, interfaces_toward, rdma_cards
-from akv_nixl.obstacles import memlock_limit, no_port
+from akv_nixl.obstacles import memlock_hint, no_port
 from akv_nixl.settings import UcxSettings
 
 _FAMILIES = {4: "inet", 6: "inet6"}
@@ -107,13 +107,8 @@ class Backend:
         except Exception as error:
             raise RuntimeError(
                 f"UCX did not open the devices {names!r} with the transports {transports!r} "
-                f"({error}), and has logged why{self.hint()}"
+                f"({error}), and has logged why{memlock_hint()}"
             ) from error
-
-    def hint(self) -> str:
-        """Return a sentence to add to an error in opening a device, or in registering memory."""
-        limit = memlock_limit() if self._devices.ports else None
-        return f". The likely cause is that {limit}" if limit else ""
 
     def connect(self, load: Callable[[], object], theirs: Reach) -> Network:
         """Call `load`, which loads a receiver's metadata, and return how UCX will write to it."""

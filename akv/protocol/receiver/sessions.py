@@ -110,8 +110,8 @@ class ReceiverSession(Session):
         if not self._suits(connection.ours.name):  # we may only now know that its exit is unseen
             self._try_another("the sender's exit cannot be seen")
         else:
-            name, metadata = connection.ours.name, connection.inlet.metadata
-            self.post(Connect(connection.number, name, invitation, metadata))
+            name, inlet = connection.ours.name, connection.inlet
+            self.post(Connect(connection.number, name, invitation, inlet.metadata, inlet.slots_at))
 
     def gateway_failed(self, error: str) -> None:
         self._try_another(f"the receiver's transport cannot receive: {error}")

@@ -139,7 +139,7 @@ class SenderSession(Session):
     def gateway_opened(self) -> None:
         if (connection := self._inbox.connection) is not None:
             host, request = Endpoint.parse(self.peer).host.strip("[]"), connection.request
-            slots = Slots(connection.theirs.address, self.profile.slot_bytes)
+            slots = Slots(request.slots_at or connection.theirs.address, self.profile.slot_bytes)
             self._context.actions.append(
                 Dial(
                     connection.outlet.id,

@@ -1,0 +1,67 @@
+"""Slots for a gateway that cannot prove that its writes have stopped.
+
+They belong to that gateway alone. When it closes, their pages go back to the kernel, which keeps
+any that a device still has pinned. Their addresses stay reserved for the life of the process. So a
+late write, by a card or by a thread, lands where nobody will ever read.
+"""
+
+import ctypes
+import mmap
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from akv.backends import Gateway, Region
+from akv.backends.calls import blocking, last_error
+
+_NO_RESERVE = 0x4000  # MAP_NORESERVE, on x86-64 and Arm
+_FAILED = ctypes.c_void_p(-1).value
+
+
+class WithOwnSlots:
+    """Opens a gateway on `size` new bytes at `slots_at`, and stands in for it. This blocks.
+
+    Args:
+        cache: The device of the cache. The slots are pinned if that is a GPU.
+    """
+
+    def __init__(
+        self, open_with: Callable[[list[Region]], Gateway], size: int, cache: torch.device
+    ) -> None:
+        self.slots_at = address = _reserve(size)
+        with ExitStack() as stack:
+            stack.callback(_advise, address, size, mmap.MADV_DONTNEED)
+            _advise(address, size, mmap.MADV_HUGEPAGE)
+            if cache.type != "cpu":
+                _call_cuda(cache, "cudaHostRegister", address, size, 0)
+                stack.callback(_call_cuda, cache, "cudaHostUnregister", address)
+            self._gateway = open_with([Region(address, size)])
+            self._taken = stack.pop_all()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._gateway, name)
+
+    def close(self) -> None:
+        self._gateway.close()
+        self._taken.close()
+
+
+def _reserve(size: int) -> int:
+    access = mmap.PROT_READ | mmap.PROT_WRITE
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE
+    if (address := blocking.mmap(None, size, access, flags, -1, 0)) == _FAILED:
+        raise last_error()
+    return int(address)
+
+
+def _advise(address: int, size: int, advice: int) -> None:
+    """If the kernel refuses, the slots are slower or stay resident, and are as safe."""
+    blocking.madvise(address, size, advice)
+
+
+def _call_cuda(device: torch.device, name: str, *arguments: int) -> None:
+    with torch.cuda.device(device):  # or it would open a context on device 0
+        status = getattr(torch.cuda.cudart(), name)(*arguments)  # type: ignore[no-untyped-call]
+        torch.cuda.check_error(int(status))

@@ -1,0 +1,140 @@
+"""An agent whose every call runs under a `Guard`."""
+
+import mmap
+import socket
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+import psutil
+
+from akv.backends import Block, Network, Region
+from akv_nixl.library import bare_agent, bindings
+from akv_nixl.network import rdma_cards
+from akv_nixl.obstacles import no_port
+from akv_nixl.ranges import HOST, describe, ranges_of, register
+from akv_nixl.unproven.guard import Guard
+
+T = TypeVar("T")
+
+MOST_CONNECTIONS = 250  # in an agent's life. With libfabric, its 256th peer would wait for ever.
+_COUNT_BYTES = 8
+
+
+class Card(msgspec.Struct, frozen=True, array_like=True):
+    """The transport's metadata. `counts` is the address of the agent's counts."""
+
+    name: str
+    agent: bytes
+    counts: int
+
+
+class GuardedAgent:
+    """It has host memory alone. Its calls into NIXL go through `submit`, to the guard's thread.
+
+    Attributes:
+        counts: One for each connection. A receiver keeps them, and a writer reads its own into it.
+        spoilt: A call has failed. libfabric may then blame the wrong peer, and never return from
+            the next call for the right one, so a writer makes no more.
+    """
+
+    def __init__(self, name: str, backend: str, regions: list[Region]) -> None:
+        self.counts = np.frombuffer(mmap.mmap(-1, MOST_CONNECTIONS * _COUNT_BYTES), np.int64)
+        self.spoilt = False
+        self._agent: Any = None
+        self._loaded: set[str] = set()  # for good: libfabric cannot load a name a second time
+        self.guard = Guard(f"akv-{backend.lower()}")
+        try:
+            self.card = self.guard.submit(lambda: self._create(name, backend, regions)).result()
+            self.network = _network_of(backend, self.card.agent)
+        except BaseException:
+            self.destroy()
+            raise
+
+    def submit(self, step: Callable[[], T]) -> Future[T]:
+        """Run a writer's step, unless an earlier one has failed."""
+
+        def run() -> T:
+            if self.spoilt:
+                raise ConnectionError("NIXL has reported an error, so its agent is being replaced")
+            try:
+                return step()
+            except Exception:
+                self.spoilt = True
+                raise
+
+        return self.guard.submit(run)
+
+    def destroy(self) -> None:
+        """An agent that is stuck is destroyed if its call ever returns."""
+        self.guard.end(lambda: setattr(self, "_agent", None))
+
+    def notifications(self) -> list[bytes]:
+        """Make progress, and return those that have come."""
+        return [message for each in self._agent.getNotifs({}).values() for message in each]
+
+    def greet(self, card: Card, notification: bytes) -> None:
+        """Send a notification. This waits until the receiver makes progress."""
+        if card.name not in self._loaded:
+            self._agent.loadRemoteMD(card.agent)
+            self._loaded.add(card.name)
+        self._agent.genNotif(card.name, notification)
+
+    def write(
+        self, card: Card, sources: Sequence[Block], destinations: Sequence[Block], then: bytes
+    ) -> int:
+        """Start a write, and return its handle. The notification comes after all its bytes."""
+        return self._post(self._nixl.NIXL_WRITE, card, sources, destinations, then)
+
+    def read_count(self, card: Card, theirs: int, ours: int) -> int:
+        """Start to read one of the receiver's counts into one of ours, and return the handle."""
+        here = Block.at(self.card.counts + ours * _COUNT_BYTES, _COUNT_BYTES)
+        there = Block.at(card.counts + theirs * _COUNT_BYTES, _COUNT_BYTES)
+        return self._post(self._nixl.NIXL_READ, card, [here], [there], b"")
+
+    def finish(self, handle: int) -> bool:
+        """Release a handle if it is done. libfabric would go on using one that is not."""
+        if done := bool(self._agent.getXferStatus(handle) == self._nixl.NIXL_SUCCESS):
+            self._agent.releaseXferReq(handle)
+        return done
+
+    def _create(self, name: str, backend: str, regions: list[Region]) -> Card:
+        self._nixl, self._agent = bindings(), bare_agent(name)
+        plugins = {each.lower(): each for each in self._agent.getAvailPlugins()}
+        if backend.lower() not in plugins:
+            raise ValueError(f"NIXL has no back end {backend!r}, only {sorted(plugins.values())}")
+        try:
+            self._agent.createBackend(plugins[backend.lower()], {})
+        except self._nixl.nixlNotFoundError:
+            raise RuntimeError(
+                f"NIXL could not load its {backend} plug-in, which usually lacks a library: "
+                "NIXL_LOG_LEVEL=INFO shows which"
+            ) from None
+        except self._nixl.nixlBackendError:
+            cause = no_port() or "it has logged why"
+            raise RuntimeError(f"NIXL's {backend} back end did not start, and {cause}") from None
+        counts = Region(self.counts.ctypes.data, self.counts.nbytes)
+        register(self._agent, HOST, [*regions, counts])
+        return Card(name, self._agent.getLocalMD(), counts.address)
+
+    def _post(
+        self, what: Any, card: Card, ours: Sequence[Block], theirs: Sequence[Block], then: bytes
+    ) -> int:
+        here, there, lengths = ranges_of(ours, theirs)
+        lists = describe(HOST, here, lengths), describe(HOST, there, lengths)
+        handle = int(self._agent.createXferReq(what, *lists, card.name, then))
+        self._agent.postXferReq(handle)
+        return handle
+
+
+def _network_of(backend: str, metadata: bytes) -> Network:
+    """Without an RDMA provider, libfabric takes TCP in silence. Its listener gives that away."""
+    for each in psutil.Process().net_connections("tcp"):
+        address = socket.inet_pton(each.family, each.laddr.ip)
+        name = each.laddr.port.to_bytes(2) + bytes(4 * (each.family == socket.AF_INET6)) + address
+        if each.status == psutil.CONN_LISTEN and name in metadata:
+            cause = no_port() or f"{backend} has no provider for {', '.join(rdma_cards())}"
+            return Network("tcp", fallback=f"at the sender, {cause}" if rdma_cards() else None)
+    return Network("rdma" if backend.lower() == "libfabric" else "unknown")
