@@ -22,7 +22,7 @@ from akv.runtime.keys import Keys
 from akv.runtime.router import Router
 from akv.ticket import Endpoint, parse_host
 
-_FIRST_ANSWER = 20.0
+_LEAST_SILENCE = 20.0
 _NOT_YET, _NOT_YET_AFTER = b"[]", 1.0
 
 
@@ -78,7 +78,8 @@ class Remote:
 
     async def call(self, method: str, /, **arguments: Any) -> Any:
         deadline = anyio.current_time() + self._patience
-        silence = _FIRST_ANSWER if method == "hello" else self._patience / 3
+        # A host that never answers is most often a wrong address, which should not take as long.
+        silence = max(_LEAST_SILENCE, self._patience / (15 if method == "hello" else 3))
         answer = await self._caller.ask(json.dumps([method, arguments]).encode(), silence)
         while answer == _NOT_YET:
             if anyio.current_time() > deadline:

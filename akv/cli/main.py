@@ -159,6 +159,12 @@ def _add_qualify(command: argparse.ArgumentParser) -> None:
         help="memory that takes longer to come back fails its check (default: --timeout)",
     )
     command.add_argument(
+        "--watch",
+        type=_duration,
+        metavar="DURATION",
+        help="how long to wait for a late byte, at each point (default: a 120th of --timeout)",
+    )
+    command.add_argument(
         "--address",
         metavar="IP",
         help="on one host, where the workers listen (default: beside an RDMA port, or loopback)",
@@ -211,7 +217,9 @@ def _qualify(parser: argparse.ArgumentParser, args: argparse.Namespace) -> Corou
 
     if args.address is not None and (args.listen or args.connect):
         parser.error("--address is for one host: between two, the workers listen where they meet")
-    limits = Limits(args.timeout, args.release_within or args.timeout)
+    limits = Limits(
+        args.timeout, args.release_within or args.timeout, args.watch or args.timeout / 120
+    )
     if args.listen:
         for name in "only", "path", "mib", "json":
             if getattr(args, name):

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 import akv_tcp
-from akv.backends import Path, Revocation, Transport
+from akv.backends import Network, Path, Revocation, Transport
 from akv.copy.sockets import FramedSocket
 from akv_nixl.agent import Agent
 from akv_nixl.inlet import NixlInlet
@@ -112,8 +112,8 @@ class Inlet(TcpInlet):
             super().poll(remembering)
             return list(self.known.keys() - before)
         if self.lie == "a byte comes again":
-            for signal in (landed := super().poll(remembering)):
-                if blocks := self.known.get(signal):
+            for signal in (landed := super().poll(locate)):
+                if blocks := locate(signal):
                     self.last = ctypes.string_at(address := int(blocks[0].starts()[0]), 1), address
             return landed
         return super().poll(remembering if self.lie == "places are kept" else locate)
@@ -132,6 +132,8 @@ class Outlet(TcpOutlet):
     def __init__(self, lie, regions):
         super().__init__()
         self.lie, self.regions, self.kept, self.unreported = lie, regions, None, 0
+        if lie == "none, but it has fallen back":
+            self.network = Network("tcp", ("tcp/eth9",), "its card is unplugged")
 
     def connect(self, signals, metadata):
         if self.lie == "probe writes" and self.regions:

@@ -58,7 +58,7 @@ class _Listener:
     async def _renew(self, site: hosts.Site, mib: object, limits: object) -> None:
         theirs = msgspec.convert(limits, Limits)
         if not all(0 < one <= own for one, own in zip(theirs, self._limits, strict=True)):
-            raise ChildError("give --listen a --timeout and a --release-within at least as long")
+            raise ChildError("give --listen as long a --timeout, --release-within and --watch")
         await self.dismiss()
         self._crew = Crew(self._setup, site, msgspec.convert(mib, int), theirs, None)
         self._keeper = await self._crew.local("keeper")

@@ -63,7 +63,7 @@ def view(region: Region, device: torch.device) -> torch.Tensor:
     if device.type == "cpu":
         buffer = (ctypes.c_uint8 * region.length).from_address(region.address)
         return torch.frombuffer(buffer, dtype=torch.uint8)
-    slots = torch.as_tensor(_OnDevice(region))  # torch asks the driver which GPU has the address
+    slots = torch.as_tensor(_OnDevice(region), device=device)
     if slots.data_ptr() != region.address:
         raise ValueError("torch has copied the slots, so that they cannot be watched")
     return slots

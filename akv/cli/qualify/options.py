@@ -11,20 +11,17 @@ class Limits(NamedTuple):
     Attributes:
         step: For each thing that a worker waits for, such as a connection or a transfer.
         release: For memory to come back.
+        quiet: For a late byte, once its writer has had its chance.
     """
 
     step: float
     release: float
-
-    @property
-    def quiet(self) -> float:
-        """How long a late byte is waited for, once its writer has had its chance."""
-        return max(self.step / 120, 0.1)
+    quiet: float
 
     @property
     def call(self) -> float:
         """For a worker's answer. Only one that has hung takes this long."""
-        return self.step + 2 * max(self.step, self.release)
+        return self.step + 2 * max(self.step, self.release) + self.quiet
 
     @property
     def start(self) -> float:

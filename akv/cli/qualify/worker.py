@@ -27,6 +27,7 @@ _TICK = 0.002
 class Worker(Side):
     async def configure(self, setup: list[Any]) -> Host:
         gc.freeze()  # or a full collection would stall it to walk all of torch's objects
+        torch.set_num_threads(1)  # its threads spin, which would starve the other workers
         return await super().configure(setup)
 
     async def allocate(self, site: list[Any], mib: int, limits: list[float]) -> None:
@@ -91,7 +92,7 @@ class Worker(Side):
             stalled = time.monotonic() > gate.moved_at + self._limits.quiet
             return gate.passed and (stalled or gate.progress.posted >= gate.progress.size)
 
-        await until(spent, self._limits.step)
+        await until(spent, self._limits.step + self._limits.quiet)
         self._transfer.cancel()
         now = gate.progress
         return Progress(now.size, now.staged, now.posted, now.pending, now.held)
