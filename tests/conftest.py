@@ -14,6 +14,7 @@ from akv.runtime import admission, keys
 from tests.support import devices, stores
 from tests.support.caches import SCOPE, Kv
 from tests.support.gate import WITH_WRITER, Gate, install
+from tests.support.sysfs import Sysfs
 from tests.support.workers import PATHS, PATIENT, Worker, name_of, options_for
 
 # These would override the path that a test chooses.
@@ -167,6 +168,11 @@ def key(tmp_path):
         return path, keys.Keys(path, Registry()).public_text
 
     return key
+
+
+@pytest.fixture
+def sysfs(monkeypatch, tmp_path):
+    return Sysfs(tmp_path / "sys", monkeypatch)
 
 
 @pytest.fixture

@@ -26,6 +26,31 @@ def test_an_agent_spins_only_just_after_a_sign_of_life(monkeypatch):
     assert pace.pause(busy=True) == 0
 
 
+def test_a_reader_is_asked_to_poll_for_rdma_only_after_a_stall(monkeypatch):
+    clock = SimpleNamespace(now=100.0)
+    monkeypatch.setattr(polling, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    over_tcp, over_rdma = polling.Help(one_sided=False), polling.Help(one_sided=True)
+
+    def needed_after(idle, waiting):
+        clock.now += idle
+        over_rdma.moved()
+        clock.now += waiting
+        return over_rdma.needed()
+
+    assert over_tcp.needed()
+    assert not any(needed_after(0, 0.04) for _ in range(10))
+    assert [needed_after(0, 0.06), needed_after(0.9, 0), needed_after(0.2, 0)] == [
+        True,
+        True,
+        False,
+    ]
+    assert [needed_after(0, 0.06), needed_after(1.9, 0), needed_after(0.2, 0)] == [
+        True,
+        True,
+        False,
+    ]
+
+
 async def test_the_copy_engines_of_idle_peers_run_no_rounds(pair, path, monkeypatch):
     rounds = []
     for engine in Sender, Receiver:

@@ -2,10 +2,6 @@
 
 import pytest
 
-import akv_nixl
-from akv.backends import TransportSpec
-from akv_nixl import network
-from akv_nixl.library import bindings
 from tests.support.hosts import addresses, dead_end, own_host
 
 LINKS = [
@@ -160,44 +156,11 @@ async def test_only_a_change_to_its_own_link_makes_an_agent_outdated(host):
 
 
 @pytest.fixture
-def rdma(tmp_path, monkeypatch):
-    """Lay RDMA devices out as the kernel does. Return a function that sets a port's state."""
-    for name in "RDMA_DEVICES", "_VERBS", "_VERBS_NODES":
-        monkeypatch.setattr(network, name, tmp_path / name)
-
-    def write(path, text):
-        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / path).write_text(f"{text}\n")
-
-    def port(card, number, state="4: ACTIVE", given=True):
-        write(f"RDMA_DEVICES/mlx5_{card}/ports/{number}/state", state)
-        write(f"RDMA_DEVICES/mlx5_{card}/ports/{number}/lid", "0x1")
-        write(f"_VERBS/uverbs{card}/ibdev", f"mlx5_{card}")
-        write(f"_VERBS_NODES/{f'uverbs{card}' if given else 'rdma_cm'}", "")
-
+def rdma(sysfs):
+    """Return a function that sets a port's state."""
+    port = sysfs.port
     port(0, 1), port(0, 2), port(1, 1, "1: DOWN"), port(1, 2), port(2, 1, given=False)
     return port
-
-
-@pytest.fixture
-def opened(monkeypatch):
-    """Open an inlet that has only loopback for TCP. Return it, and the devices that UCX got."""
-    agent, given, inlets = bindings().nixlAgent, [], []
-    create = agent.createBackend
-
-    def spy(self, name, parameters):
-        given.append(parameters["device_list"].rstrip("\0").split(","))
-        return create(self, name, parameters)
-
-    def opened(config="", loopback=False):
-        spec = TransportSpec("test", "cpu", 0, "127.0.0.1", loopback, {"engine_config": config})
-        inlets.append(akv_nixl.create(spec).paths[0].open_inlet([]))
-        return inlets[-1], given[-1]
-
-    monkeypatch.setattr(agent, "createBackend", spy)
-    yield opened
-    for inlet in inlets:
-        inlet.close()
 
 
 @pytest.mark.parametrize(

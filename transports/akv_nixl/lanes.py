@@ -23,7 +23,8 @@ class Endpoints:
     """The endpoints of one agent's UCX worker. Only the agent's thread may use this.
 
     Args:
-        agent: The agent's name, which NIXL gives to its context from release 1.5 on.
+        agent: The agent's name, which NIXL gives to its context from release 1.5 on. UCX keeps 31
+            characters of it.
         create_backend: Is called here, to see which context it adds.
     """
 
@@ -32,10 +33,10 @@ class Endpoints:
         earlier = set(names.findall(_listing(_CONTEXTS)))
         create_backend()
         added = set(names.findall(_listing(_CONTEXTS))) - earlier
-        self._folder = None  # another library may have made a context at the same moment
+        self._worker = None  # another library may have made a context at the same moment
         if agent in added or len(added) == 1:
             workers = f"{_CONTEXTS}/{agent if agent in added else added.pop()}/worker"
-            self._folder = f"{workers}/{_listing(workers)}/ep"
+            self._worker = f"{workers}/{_listing(workers)}"
 
     def lanes_added_by(self, connect: Callable[[], object]) -> tuple[str, ...]:
         """Call `connect`, and return the lanes for its writes, such as "rc_mlx5/mlx5_0:1".
@@ -50,7 +51,10 @@ class Endpoints:
         return lanes_for_writes(printed(partial(library().ucp_ep_print_info, endpoint)))
 
     def _addresses(self) -> set[str]:
-        return set(_listing(self._folder).split("0x")[1:]) if self._folder else set()
+        if self._worker is None:
+            return set()
+        _listing(self._worker)  # only this makes UCX add the endpoints that are new
+        return set(_listing(f"{self._worker}/ep").split("0x")[1:])
 
 
 def lanes_for_writes(description: str) -> tuple[str, ...]:
