@@ -13,7 +13,6 @@ import pytest
 
 import akv
 from akv.cli.calls import calling
-from akv.cli.doctor import command as doctor
 from akv.cli.main import main
 from tests.support.caches import Kv
 from tests.support.remote import SHAPE, remote
@@ -149,12 +148,9 @@ async def test_watch_repeats_until_ctrl_c(start):
     assert ((await process.communicate())[1], process.returncode) == (b"", 130)
 
 
-async def test_doctor_names_the_path_and_warns_of_tcp_on_a_host_with_rdma(
-    akv_, monkeypatch, tmp_path
-):
-    (port := tmp_path / "absent0/ports/1").mkdir(parents=True)
-    (port / "state").write_text("4: ACTIVE\n")
-    monkeypatch.setattr(doctor, "RDMA_DEVICES", tmp_path)
+async def test_doctor_names_the_path_and_warns_of_tcp_on_a_host_with_rdma(akv_, monkeypatch, sysfs):
+    sysfs.port(0)
+    monkeypatch.setenv("UCX_NET_DEVICES", "lo")  # so also on a host that has real ports
     monkeypatch.setenv("AKV_PEER_TIMOUT", "3")
     status, out, _ = await akv_("doctor", "--json")
     found = {finding["check"]: finding for finding in json.loads(out)["findings"]}

@@ -31,13 +31,12 @@ def server():
         yield server
 
 
-async def test_a_redis_that_is_down_fails_the_doctor(server, tmp_path, monkeypatch, capsys):
+async def test_a_redis_that_is_down_fails_the_doctor(server, sysfs, tmp_path, monkeypatch, capsys):
     async def no_transfers(*_):
         return
         yield
 
     monkeypatch.setattr(doctor, "_self_tests", no_transfers)
-    monkeypatch.setattr(doctor, "RDMA_DEVICES", tmp_path)
     (config := tmp_path / "akv.toml").write_text(
         f'transport = "tcp"\nstores = ["cache", "redis://:hunter2@{HOST}:{server.port}"]'
     )

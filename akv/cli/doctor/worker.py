@@ -1,19 +1,20 @@
 """One of the doctor's processes. Whatever loads NIXL runs here, where a crash is only a finding."""
 
 import asyncio
-import os
+import logging
+import socket
 import time
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, ExitStack, closing
 from typing import Any
 
-import numpy as np
 import torch
 
 import akv
-from akv.cli.bench.baseline import BareNixl
-from akv.cli.bench.workload import Workload
+import akv_nixl
+from akv.backends import Block, Network, Region, TransportSpec
 from akv.cli.children import serve
-from akv_nixl.library import bindings
+from akv.copy.sockets import FramedSocket
+from akv_nixl.library import bare_agent
 
 _PAGES, _PAGE_BYTES = 64, 256 << 10
 _PATIENCE = 30.0
@@ -24,44 +25,62 @@ class Worker:
         self._exits = AsyncExitStack()
 
     async def backends(self) -> list[str]:
-        nixl = bindings()
-        return list(nixl.nixlAgent("akv-doctor", nixl.nixlAgentConfig()).getAvailPlugins())
+        return list(bare_agent("akv-doctor").getAvailPlugins())
 
     async def start(self, device: str, settings: dict[str, Any], **options: Any) -> str:
         self._pages = torch.zeros((_PAGES, 1, _PAGE_BYTES), dtype=torch.uint8, device=device)
         cache = akv.Cache.from_tensors(self._pages, "page token byte")
         scope = akv.Scope(model="doctor", revision="1")
-        runtime = akv.Runtime(cache, scope, settings=akv.Settings(**settings), **options)
-        self._runtime = await self._exits.enter_async_context(runtime)
+        try:
+            runtime = akv.Runtime(cache, scope, settings=akv.Settings(**settings), **options)
+            self._runtime = await self._exits.enter_async_context(runtime)
+        except akv.AkvError as error:
+            raise ValueError(str(error)) from None  # which reaches the command as plain text
         return runtime.endpoint
 
     async def send(self, source: str) -> None:
         self._pages.copy_(_pattern())
         await self._runtime.send(_ticket(source), range(_PAGES), timeout=_PATIENCE)
 
-    async def receive(self, source: str) -> tuple[str, float]:
-        """Return the path that the bytes took, and their rate in GB/s."""
+    async def receive(self, source: str) -> tuple[str, list[str], float]:
+        """Return the path that the bytes took, its lanes, and their rate in GB/s."""
         await self._runtime.connect(source, timeout=_PATIENCE)
         started = time.perf_counter()
         result = await self._runtime.receive(_ticket(source), range(_PAGES), timeout=_PATIENCE)
         elapsed = time.perf_counter() - started
         if not torch.equal(self._pages.cpu(), _pattern()):
             raise ValueError("the bytes that arrived are not those that were sent")
-        (path,) = self._runtime.statistics().paths
-        return path, result.bytes / elapsed / 1e9
+        now = self._runtime.statistics()
+        (path,) = now.paths
+        return path, list(now.lanes), result.bytes / elapsed / 1e9
 
     async def stop(self) -> None:
         await self._exits.aclose()
 
-    async def write_over(self, devices: str, transports: str) -> None:
-        """Write from one agent to another with no shared memory, as if they were on two hosts."""
-        os.environ.update(UCX_NET_DEVICES=devices, UCX_TLS=transports)
-        one, other = (BareNixl(np.zeros(1 << 17, np.uint64), "local") for _ in range(2))
-        one.connect(other.metadata, other.address)
-        serving = asyncio.ensure_future(asyncio.to_thread(other.serve))
-        await asyncio.to_thread(one.write, Workload(1 << 20, *np.zeros((2, 1), np.int64)))
-        one.dismiss()
-        await serving
+    async def write_over(self, device: str, options: dict[str, str]) -> Network:
+        """Write from one agent to another, with the devices of a worker that is beyond loopback."""
+        spec = TransportSpec("doctor", device, 0, "127.0.0.1", loopback=False, options=options)
+        transport = akv_nixl.create(spec)
+        memory = _pattern()[:2].to(transport.memory)
+        source, destination = (Block.at(each.data_ptr(), each.nbytes) for each in memory)
+        path, regions = transport.paths[-1], [Region(memory.data_ptr(), memory.nbytes)]
+        with ExitStack() as stack:
+            ours, theirs = (FramedSocket(stack.enter_context(end)) for end in _socket_pair())
+            inlet = stack.enter_context(closing(path.open_inlet(regions)))
+            outlet = stack.enter_context(closing(path.open_outlet(regions)))
+            reader, writer = inlet.accept(theirs), outlet.connect(ours, inlet.metadata)
+            for sources, destinations in ([], []), ([source], [destination]):  # the probe is first
+                writer.write(sources, destinations, b"")
+                while not writer.poll():  # the command bounds this
+                    reader.poll(lambda _: None)
+                    inlet.progress()
+        if not torch.equal(*memory):
+            raise ValueError("the bytes that arrived are not those that were sent")
+        return writer.network
+
+
+def _socket_pair() -> tuple[socket.socket, socket.socket]:
+    return socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
 
 
 def _ticket(source: str) -> akv.Ticket:
@@ -74,4 +93,6 @@ def _pattern() -> torch.Tensor:
 
 
 if __name__ == "__main__":
+    # The self-tests are on loopback on purpose, so this warning would mislead.
+    logging.getLogger("akv").addFilter(lambda each: "fell_back_to_tcp" not in each.getMessage())
     asyncio.run(serve(Worker()))
