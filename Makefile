@@ -4,7 +4,7 @@ BIN := .venv/bin
 VLLM_NEWEST := 0.36.0
 VLLM_PREVIOUS := 0.35.0
 
-.PHONY: demo test test-gpu test-rdma test-vllm lint bench servers
+.PHONY: demo test test-gpu test-rdma test-libfabric test-vllm lint bench servers
 
 demo: .venv/compiled
 	@$(BIN)/akv demo $(ARGS)
@@ -27,6 +27,18 @@ test-gpu:
 # On this host's RDMA ports if it has any, and otherwise in an emulated guest.
 test-rdma: .venv/compiled
 	OMP_WAIT_POLICY=passive $(BIN)/python -m tests.rdma $(ARGS)
+
+# NIXL's libfabric back end, over libfabric's TCP provider. This needs micromamba and a C compiler.
+test-libfabric: .venv/compiled .libfabric/plug-in
+	OMP_WAIT_POLICY=passive tests/libfabric/isolated $(BIN)/pytest -rfEs tests/libfabric $(ARGS)
+
+# The libraries that NIXL's plug-in needs, less those that the system has.
+.libfabric/plug-in: tests/libfabric/no_gpu.c
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.libfabric" --channel conda-forge libfabric1=2.6 libhwloc
+	@mkdir -p $@ && cd $@ && ln -sf ../lib/*.so.* . && rm -f libstdc++* libgcc_s* libgomp* libz.*
+	@$(CC) -shared -fPIC -Wl,-soname,libcuda.so.1 -o $@/libcuda.so.1 $<
+	@for name in libcudart.so.12 libcudart.so.13; do \
+		$(CC) -shared -fPIC -Wl,-soname,$$name,--default-symver -o $@/$$name $<; done
 
 # Every test on the newest release, and then a part of them on the one before it.
 # `make test-vllm VLLM=0.35.0` runs every test on that release alone.
