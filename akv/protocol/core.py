@@ -235,6 +235,8 @@ class Core:
         if self.idle:
             self._listener.close(_SENDER_CLOSED)
             self._dialler.close(_RECEIVER_CLOSED)
+            self._grants.inlets.stop_serving()
+            self._writes.outlets.stop_serving()
         return self.idle
 
     def repeat_all(self) -> None:

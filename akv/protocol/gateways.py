@@ -92,6 +92,7 @@ class Gateways(Generic[A]):
         self._retiring: dict[Gateway[A], None] = {}
         self._current: dict[str, Gateway[A]] = {}  # of each shared path
         self._patience = self._patient_until = 0.0
+        self._serving = True
 
     def __contains__(self, gateway: int) -> bool:
         return gateway in self._all
@@ -141,9 +142,19 @@ class Gateways(Generic[A]):
         elif gateway is self._current.get(gateway.path.name):
             self._context.rotations += 1
             self._context.log("info", "rotation_started", gateway=self._direction)
-            self._open(gateway.path).predecessor = gateway
-            longest = _LONGEST_OPENING * self._context.settings.rotation_timeout
-            gateway.deadline = self._context.after(longest, lambda: self._retire(gateway))
+            if self._serving:
+                self._open(gateway.path).predecessor = gateway
+                longest = _LONGEST_OPENING * self._context.settings.rotation_timeout
+                gateway.deadline = self._context.after(longest, lambda: self._retire(gateway))
+            else:
+                del self._current[gateway.path.name]
+                self._retire(gateway)
+
+    def stop_serving(self) -> None:
+        """No request is left to serve, so no rotation needs a successor or waits for one."""
+        self._serving = False
+        for gateway in list(self._all.values()):
+            self._succeed(gateway)
 
     def rotate_all(self) -> None:
         """Rotate those that may touch the pages."""
@@ -162,7 +173,7 @@ class Gateways(Generic[A]):
             # Its successor goes first, so that memory in doubt stays registered. But that may be
             # waiting for the very port or memory that closing this one frees.
             successor = self._current.get(gateway.path.name)
-            replaced = successor is None or successor.usable
+            replaced = successor is None or successor.usable or not self._serving
             if gateway.stalled or (replaced and all(each.overdue for each in gateway.accesses)):
                 gateway.machine.move(GatewayState.CLOSING)
                 del self._retiring[gateway]

@@ -72,3 +72,25 @@ async def test_memory_comes_back_even_if_the_successor_never_opens(start, regist
         assert here.gate.revoked["inlet"] == 1
     finally:
         registration.set()
+
+
+@pytest.mark.parametrize("rotates", ["inlet", "outlet"])
+async def test_a_drain_does_not_wait_for_a_successor(start, registration, rotates):
+    try:
+        here, _, held = await stalled_beside_a_healthy_peer(start, registration, rotates)
+        assert await here.runtime.drain(0) == ()
+        assert held.is_released()
+    finally:
+        registration.set()
+
+
+async def test_a_drain_revokes_without_registering_anything(start, registration):
+    options = {"path": "tcp", "stage_below": 0, "fence_timeout": 0.05}
+    sender, receiver = [await start(gate=Gate(), **options) for _ in range(2)]
+    await stall(sender, receiver)
+    registration.clear()
+    try:
+        assert await receiver.runtime.drain(0) == ()
+        assert receiver.gate.revoked["inlet"] == 1
+    finally:
+        registration.set()
