@@ -154,6 +154,11 @@ class Worker(Side):
     async def connect_bare(self, metadata: str, address: int, gpu: int | None) -> None:
         self._bare.connect(bytes.fromhex(metadata), address)
         self._bare.aim_at(gpu)
+        self._bare.dismiss()
+
+    async def accept_bare(self) -> None:
+        """With libfabric, the writer cannot connect unless this side makes progress."""
+        self._bare.serve()
 
     async def write_bare(self, contiguous: bool) -> float:
         """Return the seconds that the drawn fragments take, or one range of their size."""
