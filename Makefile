@@ -22,6 +22,7 @@ test-gpu:
 	@$(MAKE) --no-print-directory .venv/installed-cuda
 	$(BIN)/pytest --device cuda --numprocesses 2 --dist worksteal -rfEs $(ARGS)
 	$(BIN)/python -m tests.chaos --device cuda
+	$(BIN)/akv qualify --device cuda
 	$(BIN)/akv bench --device cuda
 
 # On this host's RDMA ports if it has any, and otherwise in an emulated guest.
