@@ -13,6 +13,7 @@ import akv
 import akv_nixl
 from akv.backends import TransportSpec
 from akv.conformance import TransportSuite
+from akv.protocol.receiver import sessions
 from akv_nixl.unproven import agent, guard, inlet
 from tests.support import unproven
 from tests.support.caches import SCOPE, Kv
@@ -109,7 +110,7 @@ async def test_a_call_that_never_returns_only_delays_the_requests(worker, caplog
 
 
 async def test_an_agent_is_replaced_before_it_has_too_many_peers(worker, monkeypatch):
-    monkeypatch.setattr(inlet, "MOST_CONNECTIONS", 3)
+    monkeypatch.setattr(agent, "MOST_CONNECTIONS", 3)
     prefill, decode = await worker(**QUICK), await worker(**QUICK)
     for number in range(4):
         ticket = prefill.ticket(f"request {number}")
@@ -117,6 +118,55 @@ async def test_an_agent_is_replaced_before_it_has_too_many_peers(worker, monkeyp
         assert decode.holds(ticket)
         decode.gate.cut()
     assert decode.runtime.statistics().rotations >= 1
+
+
+async def test_a_peer_past_the_limit_is_refused_by_name_and_disturbs_no_other(worker, monkeypatch):
+    monkeypatch.setattr(agent, "MOST_CONNECTIONS", 2)
+    prefill, *decodes = [await worker(**QUICK) for _ in range(4)]
+    for decode in decodes[:2]:
+        await decode.runtime.connect(prefill.runtime.endpoint)
+    with pytest.raises(akv.TransportError, match="its limit of"):
+        await decodes[2].runtime.connect(prefill.runtime.endpoint)
+    assert prefill.runtime.statistics().rotations == 0
+
+
+@pytest.mark.parametrize("hangs", [False, True], ids=["error", "hang"])
+async def test_a_receiver_that_cannot_be_reached_fails_no_other_and_costs_two_agents(
+    worker, monkeypatch, hangs
+):
+    prefill, lost, healthy = [await worker(**QUICK) for _ in range(3)]
+    greet, tries, joined, over = agent.GuardedAgent.greet, [], threading.Event(), threading.Event()
+
+    def greet_all_but_one(self, card, notification):
+        if lost.runtime.endpoint.partition("#")[2] not in card.name:
+            return greet(self, card, notification)
+        tries.append(threading.current_thread())
+        joined.wait()
+        if hangs:
+            self.guard._due -= guard._PATIENCE
+            over.wait()
+        raise ConnectionError
+
+    monkeypatch.setattr(agent.GuardedAgent, "greet", greet_all_but_one)
+    monkeypatch.setattr(sessions, "_FIRST_TRIES", 1)  # so that one error would fail the healthy
+    source = prefill.runtime.endpoint
+    try:
+        first = asyncio.ensure_future(lost.runtime.connect(source))
+        await until(lambda: tries)
+        transfers = prefill.send(ticket := prefill.ticket()), healthy.receive(ticket)
+        await asyncio.sleep(0.3)  # its probe is behind the other's
+        joined.set()
+        await asyncio.gather(*transfers)
+        assert healthy.holds(ticket)
+        for attempt in first, lost.runtime.connect(source):
+            with pytest.raises(akv.TransportError):
+                await attempt
+        with pytest.raises(akv.TransportError, match="2 times, and will try again in"):
+            await lost.runtime.connect(source)
+        assert len(tries) == 2
+    finally:
+        joined.set()
+        over.set()
 
 
 @pytest.mark.parametrize("fault", ["freeze", "kill"])

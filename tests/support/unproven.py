@@ -19,8 +19,20 @@ def over_ucx(spec):
     """The code for other back ends, with UCX's TCP behind it, which every machine has."""
     if spec.options:
         raise ValueError("it has no options")
-    os.environ.update(UCX_TLS="tcp", UCX_NET_DEVICES="lo")
-    return unproven.create(spec, "UCX")._replace(shared_slots=False)
+    transport = unproven.create(spec, "UCX")
+    [path] = transport.paths
+    openers = {name: _on_loopback(getattr(path, name)) for name in ("open_inlet", "open_outlet")}
+    return transport._replace(paths=[replace(path, **openers)], shared_slots=False)
+
+
+def _on_loopback(opener):
+    """The factory must leave the environment alone, since collecting the tests calls it."""
+
+    def open_gateway(regions):
+        os.environ.update(UCX_TLS="tcp", UCX_NET_DEVICES="lo")
+        return opener(regions)
+
+    return open_gateway
 
 
 def over_libfabric(spec):

@@ -11,10 +11,11 @@ from akv.backends import Path, Region, Revocation, Transport, TransportSpec
 from akv_nixl.unproven.agent import GuardedAgent
 from akv_nixl.unproven.inlet import CountingInlet
 from akv_nixl.unproven.outlet import CheckingOutlet
+from akv_nixl.unproven.suspects import Suspects
 
 
 def create(spec: TransportSpec, backend: str) -> Transport:
-    numbers = itertools.count()
+    numbers, suspects = itertools.count(), Suspects()
 
     def agent(regions: list[Region]) -> GuardedAgent:
         return GuardedAgent(f"akv-{spec.name}-{next(numbers)}", backend, regions)
@@ -24,6 +25,6 @@ def create(spec: TransportSpec, backend: str) -> Transport:
         shared=True,  # an agent takes 32 MiB for each EFA device
         revocation=Revocation.UNPROVEN,
         open_inlet=lambda regions: CountingInlet(agent(regions)),
-        open_outlet=lambda regions: CheckingOutlet(agent(regions)),
+        open_outlet=lambda regions: CheckingOutlet(agent(regions), suspects),
     )
     return Transport([path], "cpu", shared_slots=True)

@@ -10,9 +10,9 @@ import msgspec
 import numpy as np
 import psutil
 
-from akv.backends import Block, Network, Region
+from akv.backends import Block, Network, Region, SignalSocket
 from akv_nixl.library import bare_agent, bindings
-from akv_nixl.network import rdma_cards
+from akv_nixl.network import rdma_cards, rdma_cards_given
 from akv_nixl.obstacles import no_port
 from akv_nixl.ranges import HOST, describe, ranges_of, register
 from akv_nixl.unproven.guard import Guard
@@ -20,7 +20,10 @@ from akv_nixl.unproven.guard import Guard
 T = TypeVar("T")
 
 MOST_CONNECTIONS = 250  # in an agent's life. With libfabric, its 256th peer would wait for ever.
+NO_ROOM = f"NIXL agent is being replaced, or has its limit of {MOST_CONNECTIONS} peers"
 _COUNT_BYTES = 8
+
+_mapped_for_good: list[mmap.mmap] = []  # a late read may store into any agent's counts
 
 
 class Card(msgspec.Struct, frozen=True, array_like=True):
@@ -29,6 +32,31 @@ class Card(msgspec.Struct, frozen=True, array_like=True):
     name: str
     agent: bytes
     counts: int
+
+    @property
+    def runtime(self) -> str:
+        """The part of the name that all the agents of one runtime share."""
+        return self.name.rpartition("-")[0]
+
+
+class Places:
+    """The connections that an agent has had. Each keeps its place for the agent's life."""
+
+    def __init__(self) -> None:
+        self._sockets: list[SignalSocket] = []
+
+    @property
+    def full(self) -> bool:
+        return len(self._sockets) == MOST_CONNECTIONS
+
+    @property
+    def wasted(self) -> bool:
+        """Whether this agent has no room, and a new one would have some."""
+        return self.full and any(each.error is not None for each in self._sockets)
+
+    def take(self, socket: SignalSocket) -> int:
+        self._sockets.append(socket)
+        return len(self._sockets) - 1
 
 
 class GuardedAgent:
@@ -41,7 +69,9 @@ class GuardedAgent:
     """
 
     def __init__(self, name: str, backend: str, regions: list[Region]) -> None:
-        self.counts = np.frombuffer(mmap.mmap(-1, MOST_CONNECTIONS * _COUNT_BYTES), np.int64)
+        self._page = mmap.mmap(-1, MOST_CONNECTIONS * _COUNT_BYTES, mmap.MAP_PRIVATE)
+        _mapped_for_good.append(self._page)
+        self.counts = np.frombuffer(self._page, np.int64)
         self.spoilt = False
         self._agent: Any = None
         self._loaded: set[str] = set()  # for good: libfabric cannot load a name a second time
@@ -70,6 +100,7 @@ class GuardedAgent:
     def destroy(self) -> None:
         """An agent that is stuck is destroyed if its call ever returns."""
         self.guard.end(lambda: setattr(self, "_agent", None))
+        self._page.madvise(mmap.MADV_DONTNEED)
 
     def notifications(self) -> list[bytes]:
         """Make progress, and return those that have come."""
@@ -137,4 +168,4 @@ def _network_of(backend: str, metadata: bytes) -> Network:
         if each.status == psutil.CONN_LISTEN and name in metadata:
             cause = no_port() or f"{backend} has no provider for {', '.join(rdma_cards())}"
             return Network("tcp", fallback=f"at the sender, {cause}" if rdma_cards() else None)
-    return Network("rdma" if backend.lower() == "libfabric" else "unknown")
+    return Network("rdma" if backend.lower() == "libfabric" and rdma_cards_given() else "unknown")

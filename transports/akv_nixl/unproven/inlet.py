@@ -5,13 +5,14 @@ import struct
 import time
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 
 from akv.backends import SignalSocket
 from akv_nixl.inlet import NixlReader
 from akv_nixl.polling import Pace
-from akv_nixl.unproven.agent import MOST_CONNECTIONS, GuardedAgent
+from akv_nixl.unproven.agent import GuardedAgent, Places
 
 NUMBERED = struct.Struct("<Hq")
 """The place of a connection's count, and a number. The reader answers the writer's first frame with
@@ -25,6 +26,7 @@ class CountingInlet:
 
     def __init__(self, agent: GuardedAgent) -> None:
         self.metadata, self._agent = msgspec.msgpack.encode(agent.card), agent
+        self._places = Places()
         self._early: list[set[int]] = []  # for each connection, numbers that came out of turn
         self._greetings: dict[int, float] = {}  # when to stop waiting for each probe
         self._busy: set[NixlReader] = set()
@@ -32,7 +34,7 @@ class CountingInlet:
         self._step: Future[None] | None = None
 
     def accept(self, socket: SignalSocket) -> NixlReader:
-        return NixlReader(socket, self._busy, self._pace, self._answer)
+        return NixlReader(socket, self._busy, self._pace, partial(self._answer, socket))
 
     def progress(self) -> float:
         if self._busy:
@@ -40,7 +42,7 @@ class CountingInlet:
         return self._pace.pause(busy=bool(self._busy))
 
     def outdated(self) -> bool:
-        return self._agent.guard.stuck or len(self._early) == MOST_CONNECTIONS
+        return self._agent.guard.stuck or self._places.wasted
 
     def close(self) -> None:
         """A writer that is greeting this agent would spin for ever, so it may finish first."""
@@ -56,10 +58,10 @@ class CountingInlet:
             if guard.has_run(self._step):  # a broken connection is its writer's to report
                 self._step = None
 
-    def _answer(self, name: bytes) -> bytes:
-        if self.outdated() or name != self._agent.card.name.encode():
+    def _answer(self, socket: SignalSocket, name: bytes) -> bytes:
+        if self._agent.guard.stuck or self._places.full or name != self._agent.card.name.encode():
             return b""
-        place, first = len(self._early), secrets.randbits(62)  # so that no stranger's count fits
+        place, first = self._places.take(socket), secrets.randbits(62)  # no stranger's count fits
         self._early.append(set())
         self._agent.counts[place], self._greetings[place] = first, time.monotonic() + _LINGER
         return NUMBERED.pack(place, first)

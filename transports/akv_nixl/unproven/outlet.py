@@ -9,31 +9,32 @@ import msgspec
 
 from akv.backends import Block, SignalSocket
 from akv_nixl.polling import ASK, BUSY, IDLE, Pace
-from akv_nixl.unproven.agent import MOST_CONNECTIONS, Card, GuardedAgent
+from akv_nixl.unproven.agent import NO_ROOM, Card, GuardedAgent, Places
 from akv_nixl.unproven.inlet import NUMBERED
+from akv_nixl.unproven.suspects import Suspects
 
 _SILENCE = 10.0  # seconds. A receiver whose agent is stuck cannot say so.
 
 
 class CheckingOutlet:
-    def __init__(self, agent: GuardedAgent) -> None:
-        self.agent, self.pace = agent, Pace()
+    def __init__(self, agent: GuardedAgent, suspects: Suspects) -> None:
+        self.agent, self.suspects, self.pace = agent, suspects, Pace()
         self.busy: set[CheckingWriter] = set()
-        self._connections = 0
+        self._places = Places()
 
     def connect(self, socket: SignalSocket, metadata: bytes) -> "CheckingWriter":
-        if self.outdated():
-            raise ConnectionError("the sender's NIXL agent is being replaced")
         card = msgspec.msgpack.decode(metadata, type=Card)
-        self._connections += 1
-        return CheckingWriter(self, socket, card, self._connections - 1)
+        self.suspects.require_turn(card.runtime)
+        if self.outdated() or self._places.full:
+            raise ConnectionError(f"the sender's {NO_ROOM}")
+        return CheckingWriter(self, socket, card, self._places.take(socket))
 
     def progress(self) -> float:
         """Checking a write drives the agent."""
         return self.pace.pause(busy=bool(self.busy))
 
     def outdated(self) -> bool:
-        return self.agent.spoilt or self.agent.guard.stuck or self._connections == MOST_CONNECTIONS
+        return self.agent.spoilt or self.agent.guard.stuck or self._places.wasted
 
     def close(self) -> None:
         self.agent.destroy()
@@ -50,6 +51,7 @@ class CheckingWriter:
         self._signals: deque[bytes] = deque()  # of the writes that are not done
         self._step: Future[int] | None = None
         self._unflushed, self._due = 0, 0.0
+        self._receiver, self._probed = card.runtime, False
         socket.send(ASK + card.name.encode())
 
     def write(self, sources: Sequence[Block], destinations: Sequence[Block], signal: bytes) -> None:
@@ -65,13 +67,19 @@ class CheckingWriter:
         self._outlet.busy.discard(self)  # for good, if this raises
         if not self._posts.answer and (frames := self._socket.receive()):
             if not frames[0]:
-                raise ConnectionError("the receiver's NIXL agent is being replaced")
+                raise ConnectionError(f"the receiver's {NO_ROOM}")
             self._posts.answer = frames[0]  # which also shows that the receiver is alive
         if self._posts.answer and self._signals:
-            self._step = self._step or self._agent.submit(self._posts.advance)
-            if self._agent.guard.has_run(self._step):
-                step, self._step = self._step, None
-                self._signal(step.result())
+            try:
+                self._advance()
+            except Exception:
+                if self._probed:
+                    raise
+                if self._posts.within:
+                    self._outlet.suspects.failed(self._receiver)
+                    raise
+                # Another peer has spoilt the agent. This one waits for the rotation, because an
+                # error would use up one of its few tries at first contact.
         if self._signals and time.monotonic() > self._due:
             raise TimeoutError(f"the receiver has counted no write for {_SILENCE:g} s")
         done = self._unflushed if self._socket.flush() else 0
@@ -83,7 +91,16 @@ class CheckingWriter:
     def close(self) -> None:
         self._outlet.busy.discard(self)
 
+    def _advance(self) -> None:
+        self._step = self._step or self._agent.submit(self._posts.advance)
+        if self._agent.guard.has_run(self._step):
+            step, self._step = self._step, None
+            self._signal(step.result())
+
     def _signal(self, writes: int) -> None:
+        if writes and not self._probed:
+            self._probed = True
+            self._outlet.suspects.reached(self._receiver)
         for _ in range(writes):
             signal = self._signals.popleft()
             self._socket.send((BUSY if self._signals else IDLE) + signal)
@@ -97,11 +114,12 @@ class _Posts:
     Attributes:
         answer: The reader's, with the place of its count and the probe's number.
         waiting: The sources and destinations of the writes that have not been posted.
+        within: `advance` has begun and has not returned, as when it is stuck or has raised.
     """
 
     def __init__(self, agent: GuardedAgent, card: Card, ours: int) -> None:
         self._agent, self._card, self._ours = agent, card, ours
-        self.answer = b""
+        self.answer, self.within = b"", False
         self.waiting: deque[tuple[Sequence[Block], Sequence[Block]]] = deque()
         self._handles: deque[int] = deque()  # of the last writes, which NIXL has not finished
         self._read: int | None = None
@@ -109,6 +127,7 @@ class _Posts:
 
     def advance(self) -> int:
         """Return how many more writes have been counted, and are finished here too."""
+        self.within = True
         agent, card, (theirs, first) = self._agent, self._card, NUMBERED.unpack(self.answer)
         while self.waiting:
             blocks, number = self.waiting.popleft(), NUMBERED.pack(theirs, first + self._posted)
@@ -127,4 +146,5 @@ class _Posts:
             if not self._done <= counted <= self._posted:
                 raise ConnectionError("the count that was read is not this connection's")
             self._done = min(counted, finished)
+        self.within = False
         return self._done - before

@@ -1,0 +1,32 @@
+"""Keeping one receiver that cannot be reached from spoiling agent after agent."""
+
+import time
+
+_FIRST_PAUSE = 10.0  # seconds
+
+
+class Suspects:
+    """The receivers whose last probes have failed inside NIXL, which costs the sender its agent.
+
+    One failure is forgiven, since libfabric may blame the wrong peer. Then the pause doubles with
+    no limit, because each try may leave a thread and its pinned memory behind.
+    """
+
+    def __init__(self) -> None:
+        self._records: dict[str, tuple[int, float]] = {}  # failures, and the time of the last
+
+    def require_turn(self, receiver: str) -> None:
+        failures, last = self._records.get(receiver, (0, 0.0))
+        wait = last + _FIRST_PAUSE * 2 ** (failures - 2) - time.monotonic()
+        if failures > 1 and wait > 0:
+            raise ConnectionError(
+                f"NIXL has failed to reach this receiver {failures} times, "
+                f"and will try again in {wait:.0f} s"
+            )
+
+    def failed(self, receiver: str) -> None:
+        failures, _ = self._records.get(receiver, (0, 0.0))
+        self._records[receiver] = failures + 1, time.monotonic()
+
+    def reached(self, receiver: str) -> None:
+        self._records.pop(receiver, None)
