@@ -171,8 +171,8 @@ def key(tmp_path):
 
 
 @pytest.fixture
-def sysfs(monkeypatch, tmp_path):
-    return Sysfs(tmp_path / "sys", monkeypatch)
+def sysfs(monkeypatch, tmp_path_factory):
+    return Sysfs(tmp_path_factory.mktemp("sys"), monkeypatch)
 
 
 @pytest.fixture

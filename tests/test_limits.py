@@ -15,6 +15,7 @@ from akv.planning.leg import Piece
 from akv.protocol import messages, wire
 from akv.protocol.receiver import publication
 from akv.protocol.sender import vetting
+from akv_nixl.library import bindings
 from tests.support.caches import SCOPE, Kv
 from tests.support.tap import HEADER, Tap
 from tests.support.workers import fails, fails_and_is_released, round_trip, until
@@ -228,6 +229,7 @@ async def test_peers_on_different_transports_are_refused_and_never_fall_back(sta
 
 async def test_without_nixl_the_default_transport_says_what_to_do(start, monkeypatch):
     monkeypatch.setitem(sys.modules, "nixl", None)
+    bindings.cache_clear()
     with pytest.raises(akv.TransportError, match=r'NIXL cannot be imported.*transport="tcp"'):
         await start()
     assert await is_served(await start(path="plain"), await start(path="plain"))

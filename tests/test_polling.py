@@ -49,6 +49,7 @@ def test_a_reader_is_asked_to_poll_for_rdma_only_after_a_stall(monkeypatch):
         True,
         False,
     ]
+    assert [needed_after(400, 0.06), needed_after(1.1, 0)] == [True, False]
 
 
 async def test_the_copy_engines_of_idle_peers_run_no_rounds(pair, path, monkeypatch):

@@ -206,9 +206,9 @@ class Core:
         )
 
     def renew(self) -> None:
-        """The registered memory has changed. Nothing more goes through the gateways there are.
+        """The registered memory has changed, so replace the gateways that there are.
 
-        Each peer gets the new metadata before any grant that could need it.
+        They serve until their successors open. New pages must not be lent before `renewed`.
         """
         self._grants.inlets.rotate_all()
         self._writes.outlets.rotate_all()

@@ -164,7 +164,7 @@ async def test_nor_is_a_cache_that_torch_may_have_made_of_several_allocations(
 def test_nixl_offers_the_paths_that_ucx_is_allowed(monkeypatch, memory, tls, names, shared_slots):
     if tls:
         monkeypatch.setenv("UCX_TLS", tls)
-    transport = akv_nixl.create(TransportSpec("test", memory, 0, "127.0.0.1", True, {}))
+    transport = akv_nixl.create(TransportSpec("test", memory, 0, "127.0.0.1", False, {}))
     revocations = {"cuda-ipc": Revocation.WITH_WRITER, "nixl": Revocation.BY_CLOSING}
     offered = [(path.name, path.revocation) for path in transport.paths]
     assert offered == [(name, revocations[name]) for name in names]

@@ -141,3 +141,17 @@ def test_a_limit_on_locked_memory_is_seen(sysfs, limit, capabilities, users, lim
     sysfs.port(0)
     sysfs.lock_at_most(limit, capabilities, users)
     assert ("only 8,192 KiB" in obstacles.memlock_hint()) == limited
+
+
+def test_ucx_is_not_given_a_port_whose_buffers_it_could_not_lock(sysfs, opened, created):
+    sysfs.port(0)
+    for limit, pinned in (64 << 10, 0), (1 << 30, 1023 << 20):
+        sysfs.lock_at_most(limit, pinned=pinned)
+        with pytest.raises(
+            RuntimeError, match=f"because this process may lock only {limit >> 10:,}"
+        ):
+            opened()
+    assert not created
+    opened("TLS=tcp")
+    sysfs.lock_at_most(8 << 20)
+    assert opened()[1] == ["lo", "mlx5_0:1"]

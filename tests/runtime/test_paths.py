@@ -32,7 +32,7 @@ async def path_between(prefill, decode, key="req"):
 
 
 def transport(memory="cpu", **options):
-    return akv_nixl.create(TransportSpec("name", memory, 0, "127.0.0.1", True, options))
+    return akv_nixl.create(TransportSpec("name", memory, 0, "127.0.0.1", False, options))
 
 
 async def test_peers_on_one_host_use_shared_slots_and_register_nothing(prefill, decode, gate):

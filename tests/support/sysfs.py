@@ -13,6 +13,7 @@ class Sysfs:
         self.root, self._patch = root, monkeypatch.setattr
         for name, folder in ("RDMA_DEVICES", "cards"), ("_VERBS", "verbs"), ("_VERBS_NODES", "dev"):
             self._patch(network, name, root / folder)
+        self.lock_at_most(resource.RLIM_INFINITY)
 
     def write(self, path, text=""):
         (self.root / path).parent.mkdir(parents=True, exist_ok=True)
@@ -38,9 +39,9 @@ class Sysfs:
         self.port(card, **port)
         (self.root / f"cards/mlx5_{card}/device").symlink_to(self.pci(place, node))
 
-    def lock_at_most(self, limit, capabilities="0", users="0 0 4294967295"):
+    def lock_at_most(self, limit, capabilities="0", users="0 0 4294967295", pinned=0):
         """Show this process that memlock limit, those capabilities and that map of user ids."""
-        self.write("status", f"Name:\tpython\nCapEff:\t{capabilities}")
+        self.write("status", f"Name:\tpython\nVmPin:\t{pinned >> 10:8} kB\nCapEff:\t{capabilities}")
         self.write("uid_map", users)
         self._patch(obstacles, "_STATUS", self.root / "status")
         self._patch(obstacles, "_USER_IDS", self.root / "uid_map")

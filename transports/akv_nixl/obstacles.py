@@ -10,6 +10,7 @@ from akv_nixl.network import rdma_cards, rdma_cards_given, rdma_ports
 _STATUS, _USER_IDS = Path("/proc/self/status"), Path("/proc/self/uid_map")
 _CAP_IPC_LOCK = 1 << 14
 _ALL_USER_IDS = str(2**32 - 1)
+_LOCKED_BY_PORT = 4 << 20  # bytes, with room to spare, for a new agent's queues and first buffers
 
 
 class Obstacle(NamedTuple):
@@ -49,6 +50,15 @@ def memlock_limit() -> Obstacle | None:
         "the host memory that it registers",
         "set `ulimit -l unlimited`, or give a container --ulimit memlock=-1 or IPC_LOCK",
     )
+
+
+def require_lockable(ports: int) -> None:
+    """UCX spins for ever, and floods the log, if it cannot lock a port's first receive buffers."""
+    if ports and (obstacle := memlock_limit()):
+        limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+        pinned = sum(map(int, re.findall(rb"^VmPin:\s*(\d+)", _STATUS.read_bytes(), re.MULTILINE)))
+        if (pinned << 10) + ports * _LOCKED_BY_PORT > limit:
+            raise RuntimeError(f"UCX cannot open the RDMA ports, because {obstacle}")
 
 
 def memlock_hint() -> str:

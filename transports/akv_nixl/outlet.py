@@ -88,6 +88,7 @@ class NixlWriter:
             self._outlet.busy.add(self)
             return
         if not self._writes:
+            self._agent.backend.note_write(self._card.reach)
             self._help.moved()
             self._ask_for_help()
         try:
@@ -109,7 +110,7 @@ class NixlWriter:
             if not self._probed:
                 self._await_probe()
         except Exception:
-            if not self._probed:
+            if not self._probed and self._socket.error is None:  # or the receiver has just left
                 self._agent.backend.missed(self._card.reach)
             raise
         if self._writes:

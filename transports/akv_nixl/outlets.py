@@ -1,7 +1,8 @@
 """Writing to peers that are reached by another interface, IP version or RDMA port than usual."""
 
+import logging
+import time
 from collections.abc import Callable
-from contextlib import suppress
 
 import msgspec
 
@@ -11,33 +12,53 @@ from akv_nixl.devices import Reach
 from akv_nixl.outlet import NixlOutlet, NixlWriter
 from akv_nixl.ucx import Backend
 
+_REMEMBERED = 3600.0  # seconds after the last write, for which a rotation reopens a peer's rail
+
 
 class Outlets:
     """Each such way takes one more agent, since UCX chooses badly among an agent's devices.
 
-    It opens when a peer first needs it. Closing destroys them all.
+    One for TCP opens when a peer first needs it. One for RDMA would hold up every other peer while
+    it registers, so it comes with a rotation. Closing destroys them all.
     """
 
     def __init__(self, backend: Backend, open_outlet: Callable[[Backend], NixlOutlet]) -> None:
         self._backend, self._open = backend, open_outlet
         self._outlets = {(backend.way, backend.rails): open_outlet(backend)}
-        for theirs in tuple(backend.ucx.on_other_rails):  # registering later would stall the rest
-            with suppress(Exception):  # a peer that still needs it hears why
-                self._toward(theirs)
+        self._on_other_rails = backend.ucx.on_other_rails
+        for theirs, used in self._on_other_rails.copy().items():
+            if time.monotonic() > used + _REMEMBERED or not self._open_rail(theirs):
+                self._on_other_rails.pop(theirs, None)
 
     def connect(self, socket: SignalSocket, metadata: bytes) -> NixlWriter:
         theirs = msgspec.msgpack.decode(metadata, type=Card).reach
+        if self._lacks_rail(theirs):
+            raise ConnectionError("the sender has yet to open its ports on the receiver's rail")
         return self._toward(theirs).connect(socket, metadata)
 
     def progress(self) -> float:
         return min(each.progress() for each in self._outlets.values())
 
     def outdated(self) -> bool:
-        return any(each.outdated() for each in self._outlets.values())
+        lacking = any(map(self._lacks_rail, self._on_other_rails.copy()))
+        return lacking or any(each.outdated() for each in self._outlets.values())
 
     def close(self) -> None:
         for each in self._outlets.values():
             each.close()
+
+    def _lacks_rail(self, theirs: Reach) -> bool:
+        if theirs not in self._on_other_rails or not (other := self._backend.detour(theirs)):
+            return False
+        return bool(other.rails) and (other.way, other.rails) not in self._outlets
+
+    def _open_rail(self, theirs: Reach) -> bool:
+        try:
+            self._toward(theirs)
+        except Exception as error:
+            logging.getLogger("akv").warning("no agent could open on %s: %s", theirs.ports, error)
+            return False
+        return True
 
     def _toward(self, theirs: Reach) -> NixlOutlet:
         backend = self._backend.detour(theirs) or self._backend

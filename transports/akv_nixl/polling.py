@@ -56,5 +56,7 @@ class Help:
         """Ask this only while a write is under way."""
         now = time.monotonic()
         if now >= self._until and now - self._since > _STALL:
+            if now - self._until > _LONGEST_HELP:  # the earlier stalls were only congestion
+                self._lasts = _FIRST_HELP
             self._until, self._lasts = now + self._lasts, min(2 * self._lasts, _LONGEST_HELP)
         return now < self._until

@@ -1,5 +1,6 @@
 """Starting an agent's UCX back end, on the devices and with the settings that akv has chosen."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -13,7 +14,7 @@ from akv_nixl.devices import Devices, Home, Reach, Way, allowed_by, choose, is_l
 from akv_nixl.lanes import Endpoints, network_of
 from akv_nixl.listeners import require_free_port
 from akv_nixl.network import Port, interfaces_toward, rdma_cards
-from akv_nixl.obstacles import memlock_hint, no_port
+from akv_nixl.obstacles import memlock_hint, no_port, require_lockable
 from akv_nixl.settings import UcxSettings
 
 _FAMILIES = {4: "inet", 6: "inet6"}
@@ -24,12 +25,13 @@ class Ucx:
     """What the agents of one runtime have in common.
 
     Attributes:
-        on_other_rails: The receivers that this runtime's nearest RDMA ports did not reach.
+        on_other_rails: The receivers that this runtime's nearest RDMA ports did not reach, and when
+            each was last written to.
     """
 
     def __init__(self, spec: TransportSpec) -> None:
         self.loopback, self.settings, self.home = spec.loopback, UcxSettings(spec), Home(spec)
-        self.on_other_rails: set[Reach] = set()
+        self.on_other_rails: dict[Reach, float] = {}
         self._spec, self._consulted = spec, False
 
     @cached_property
@@ -101,6 +103,7 @@ class Backend:
         names = ",".join(devices.names)
         config = ",".join(f"{name}={value}" for name, value in settings.items())
         require_free_port(self.listens_on, self.ucx.settings.get("TCP_PORT_RANGE", "0"))
+        require_lockable(len(ports))
         parameters = {"device_list": f"{names}\0", "engine_config": config}
         try:
             self._endpoints = Endpoints(name, partial(agent.createBackend, "UCX", parameters))
@@ -117,11 +120,15 @@ class Backend:
     def missed(self, theirs: Reach) -> bool:
         """Note that RDMA did not reach a receiver. Return whether other ports are next to try."""
         if self.rails:
-            self.ucx.on_other_rails.discard(theirs)
+            self.ucx.on_other_rails.pop(theirs, None)
         elif self._along_rails(theirs) is not None:
-            self.ucx.on_other_rails.add(theirs)
+            self.ucx.on_other_rails[theirs] = time.monotonic()
             return True
         return False
+
+    def note_write(self, theirs: Reach) -> None:
+        if self.rails:
+            self.ucx.on_other_rails[theirs] = time.monotonic()
 
     def outdated(self) -> bool:
         return self._choose().improve_on(self._devices)
