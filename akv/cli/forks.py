@@ -103,6 +103,8 @@ def _start_server(module: str) -> None:
     os.environ["PYTHONSAFEPATH"] = "1"
     try:
         forkserver.ensure_running()
+    except OSError as error:
+        raise ChildError(f"no socket could be made in TMPDIR for the workers: {error}") from None
     finally:
         del os.environ["PYTHONSAFEPATH"]
         os.environ.update({} if before is None else {"PYTHONSAFEPATH": before})

@@ -14,7 +14,7 @@ from akv.backends import resolve
 from akv.cli import calls
 from akv.cli.children import ChildError
 from akv.cli.terminal import progress
-from akv.errors import AddressError, AkvError, ConfigError, PeerLostError
+from akv.errors import AddressError, AkvError, ConfigError, PeerLostError, UntrustedPeerError
 from akv.registry import Registry
 from akv.runtime.data_sockets import listen_on
 from akv.runtime.keyring import Keyring
@@ -106,7 +106,12 @@ async def connect(
         raise AddressError(f"cannot reach {endpoint.address}: {error}") from None
     with calls.calling(meeting.address, meeting.key) as caller:
         remote = Remote(caller, patience)
-        await remote.call("hello", command=command)
+        try:
+            await remote.call("hello", command=command)
+        except UntrustedPeerError:
+            raise UntrustedPeerError(
+                f"{endpoint.address} refuses the handshake: give both hosts the same --key"
+            ) from None
         assert caller.reached is not None
         ours, theirs = _host_towards(caller.reached), caller.reached.host
         try:

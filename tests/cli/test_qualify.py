@@ -16,8 +16,8 @@ import akv
 from akv.cli import hosts
 from akv.cli.children import ChildError
 from akv.cli.main import main
-from akv.cli.qualify import command
-from akv.cli.qualify.crew import WORKER
+from akv.cli.qualify import command, transfers
+from akv.cli.qualify.crew import WORKER, Local
 from akv.cli.qualify.options import Limits
 from akv.runtime.keys import generate
 from tests.support.forks import forks, preload, run_script, running, start_as_a_copy
@@ -259,10 +259,43 @@ async def test_a_listener_makes_only_the_calls_of_a_qualification_for_one_host(
             with pytest.raises(ChildError, match="transport_options"):
                 await remote.call("keeper", call="open", arguments={"transport_options": {}})
             assert await remote.call("keeper", call="blank", arguments={}) is None
-        assert await listening == 0
+            await remote.call("verdict", status=1)
+        assert await listening == 1
     finally:
         listening.cancel()
         await asyncio.gather(listening, return_exceptions=True)
+
+
+async def test_a_listener_does_not_succeed_if_the_other_host_leaves_early(qualify, monkeypatch):
+    monkeypatch.setenv("AKV_TRANSPORT", "tcp")
+    meeting = hosts.Meeting(free_address(), None, False)
+    listening = asyncio.create_task(command.listen(meeting, None, "cpu", Limits(60, 60, 1)))
+    async with hosts.connect("qualify", meeting, 60):
+        pass
+    with pytest.raises(ChildError, match="has left before the end"):
+        await listening
+
+
+def test_a_rate_that_akv_cannot_finish_is_no_pass(qualify, monkeypatch):
+    async def dies(_):
+        raise ChildError("the keeper process exited")
+
+    monkeypatch.setattr(transfers, "rate", dies)
+    status, report = qualify("--only", "rate", TRANSPORT="tcp")
+    assert (status, {row["status"] for row in report["checks"]}) == (2, {"inconclusive"})
+
+
+def test_the_other_device_is_the_keepers_alone(qualify, monkeypatch):
+    start, devices = Local.start, {}
+
+    async def on_the_host(name, setup, *arguments):
+        devices[name] = setup.device
+        return await start(name, setup._replace(device="cpu"), *arguments)
+
+    monkeypatch.setattr(Local, "start", on_the_host)
+    arguments = "--device", "cuda:0", "--other-device", "cuda:1", "--only", "layouts"
+    assert qualify(*arguments, TRANSPORT="tcp")[0] == 0
+    assert (devices["victim"], devices["keeper"]) == ("cuda:0", "cuda:1")
 
 
 def test_a_frozen_worker_dies_with_the_command():

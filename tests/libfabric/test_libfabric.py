@@ -78,4 +78,5 @@ def test_it_qualifies():
     command = [sys.executable, "-m", "akv", "qualify", "--address", ADDRESS, "--mib", "32"]
     result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "nixl-libfabric" in result.stdout
+    _, rows = result.stdout.split("Path nixl-libfabric, network tcp")
+    assert (rows.count(" passed  "), rows.count("; contiguous ")) == (7, 2)

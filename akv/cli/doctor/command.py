@@ -218,10 +218,15 @@ async def _between_hosts(device: str, transport: str, options: dict[str, str]) -
     if transport != "nixl":
         detail = f"the {transport} transport does not use this host's RDMA"
         return Finding(check, "warning", detail, 'set transport = "nixl" on every worker')
-    remedy = (
-        "see to the warnings above, install rdma-core's provider for the card, and leave rc in "
-        "UCX_TLS and the ports in UCX_NET_DEVICES"
-    )
+    if (backend := options.get("backend", "UCX")).upper() != "UCX":
+        remedy = f"install {backend}'s libraries and its provider for the card, as for bare NIXL"
+    elif rdma_ports({}):
+        remedy = (
+            "see to the warnings above, install rdma-core's provider for the card, and leave rc in "
+            "UCX_TLS and the ports in UCX_NET_DEVICES"
+        )
+    else:
+        remedy = "give this host an RDMA port, or let UCX_TLS and UCX_NET_DEVICES allow TCP"
     try:
         async with asyncio.timeout(_PATIENCE), spawn("doctor", _WORKER, loopback=False) as child:
             network = Network(*await child.call("write_over", device=device, options=options))

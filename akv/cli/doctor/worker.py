@@ -66,8 +66,11 @@ class Worker:
         path, regions = transport.paths[-1], [Region(memory.data_ptr(), memory.nbytes)]
         with ExitStack() as stack:
             ours, theirs = (FramedSocket(stack.enter_context(end)) for end in _socket_pair())
-            inlet = stack.enter_context(closing(path.open_inlet(regions)))
-            outlet = stack.enter_context(closing(path.open_outlet(regions)))
+            try:
+                inlet = stack.enter_context(closing(path.open_inlet(regions)))
+                outlet = stack.enter_context(closing(path.open_outlet(regions)))
+            except RuntimeError as error:
+                raise ValueError(str(error)) from None
             reader, writer = inlet.accept(theirs), outlet.connect(ours, inlet.metadata)
             for sources, destinations in ([], []), ([source], [destination]):  # the probe is first
                 writer.write(sources, destinations, b"")

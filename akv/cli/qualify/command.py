@@ -4,7 +4,7 @@ import ipaddress
 import socket
 import tempfile
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,6 +35,7 @@ class Request(NamedTuple):
         paths: The same for paths.
         address: Where the workers listen, when they are all on this host.
         peer: The host that listens, when they are not.
+        other_device: That of the worker which is never frozen, when they are all on this host.
     """
 
     mib: int
@@ -42,6 +43,7 @@ class Request(NamedTuple):
     paths: list[str]
     address: str | None
     peer: Meeting | None
+    other_device: str | None
 
 
 async def listen(meeting: Meeting, config: str | None, device: str, limits: Limits) -> int:
@@ -65,10 +67,14 @@ async def run(
             report.hosts.append(await _their_host(remote, ours))
         else:
             site = await stack.enter_async_context(_on_this_host(address or ours.address))
+        if request.other_device:
+            other = await survey(setup._replace(device=request.other_device), limits)
+            ours.memory += f" and {other.memory}"
+            ours.paths = [path for path in ours.paths if path in other.paths]
         if site.loopback and ours.ucx.pop("UCX_NET_DEVICES", None) is not None:
             progress("ignoring UCX_NET_DEVICES, which cannot apply on loopback: see --address")
         paths, report.address = _paths(report.hosts, request.paths), site.host
-        crew = Crew(setup, site, request.mib, limits, remote)
+        crew = Crew(setup, site, request.mib, limits, remote, request.other_device)
         await stack.enter_async_context(aclosing(crew))
         try:
             for path in paths:
@@ -78,6 +84,9 @@ async def run(
             if not report.rows:
                 raise
             report.error = str(error)  # what has been found so far still counts
+        if remote is not None and report.error is None:
+            with suppress(ChildError, AkvError):  # the report matters more
+                await remote.call("verdict", status=report.exit_status)
     if as_json:
         print_json(report.as_json())
     else:

@@ -95,13 +95,20 @@ class Crew:
 
     Args:
         remote: The host that listens, if the keeper is there.
+        other_device: The keeper's, if it is on this host and not on the device of `setup`.
     """
 
     def __init__(
-        self, setup: Setup, site: Site, mib: int, limits: Limits, remote: Remote | None
+        self,
+        setup: Setup,
+        site: Site,
+        mib: int,
+        limits: Limits,
+        remote: Remote | None = None,
+        other_device: str | None = None,
     ) -> None:
         self._setup, self._site, self._mib, self.limits = setup, site, mib, limits
-        self._remote = remote
+        self._remote, self._other_device = remote, other_device
         self._locals: dict[str, Local] = {}
         self._far: Member | None = None
         self.seeds = itertools.count()
@@ -116,8 +123,10 @@ class Crew:
 
     async def local(self, name: str) -> Local:
         if name not in self._locals:
-            env = environment_at(self._site)
-            worker = self._locals[name] = await Local.start(name, self._setup, self.limits, env)
+            env, setup = environment_at(self._site), self._setup
+            if name == "keeper" and self._other_device:
+                setup = setup._replace(device=self._other_device)
+            worker = self._locals[name] = await Local.start(name, setup, self.limits, env)
             await worker.call("allocate", site=self._site, mib=self._mib, limits=self.limits)
         return self._locals[name]
 

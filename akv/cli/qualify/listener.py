@@ -4,7 +4,7 @@ The other host chooses among fixed calls. The transport, its options, the settin
 are this host's own, and no process here is ever frozen.
 """
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -13,22 +13,25 @@ from akv.cli.children import ChildError
 from akv.cli.qualify.crew import Crew, Local, survey
 from akv.cli.qualify.options import Limits, Setup
 from akv.cli.qualify.records import Host
+from akv.cli.qualify.report import VERDICTS
 from akv.cli.terminal import progress
 
 _CALLS = {"open", "close", "connect", "route", "blank", "draw", "start", "finish", "verify"}
 _CALLS |= {"halfway", "landed", "write_on", "take_back", "still_held", "reuse_slots", "strays"}
-_CALLS |= {"open_bare", "receive_bare", "close_bare"}
+_CALLS |= {"open_bare", "accept_bare", "receive_bare", "close_bare"}
 
 
 async def listen(meeting: hosts.Meeting, setup: Setup, limits: Limits) -> int:
-    """Serve one run."""
+    """Serve one run, and return the other host's exit status."""
     listener = _Listener(setup, limits, await survey(setup, limits))
     try:
         await hosts.listen("qualify", meeting, listener.answer, 2 * limits.call)
     finally:
         await listener.dismiss()
-    progress("the run is over, and the other host has its report")
-    return 0
+    if listener.status is None:
+        raise ChildError("the other host has left before the end of its run")
+    progress(f"{VERDICTS[listener.status]}. The other host has the report.")
+    return listener.status
 
 
 class _Listener:
@@ -36,12 +39,15 @@ class _Listener:
         self._setup, self._limits, self._host = setup, limits, host
         self._crew: Crew | None = None
         self._keeper: Local | None = None
+        self.status: int | None = None
 
     async def answer(self, site: hosts.Site, method: str, arguments: dict[str, Any]) -> Any:
         if method == "survey":
             return msgspec.to_builtins(self._host)
         if method == "renew":
             await self._renew(site, arguments["mib"], arguments["limits"])
+        elif method == "verdict":
+            self.status = msgspec.convert(arguments["status"], Literal[0, 1, 2])
         elif method == "dismiss":
             await self.dismiss()
         elif method == "keeper" and arguments["call"] in _CALLS and self._keeper is not None:
@@ -60,5 +66,5 @@ class _Listener:
         if not all(0 < one <= own for one, own in zip(theirs, self._limits, strict=True)):
             raise ChildError("give --listen as long a --timeout, --release-within and --watch")
         await self.dismiss()
-        self._crew = Crew(self._setup, site, msgspec.convert(mib, int), theirs, None)
+        self._crew = Crew(self._setup, site, msgspec.convert(mib, int), theirs)
         self._keeper = await self._crew.local("keeper")

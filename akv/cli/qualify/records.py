@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-Status = Literal["passed", "failed", "inconclusive", "measured", "skipped"]
+Status = Literal["passed", "failed", "inconclusive", "measured"]
 
 
 class Host(Struct):

@@ -92,11 +92,11 @@ class Report:
             yield f"The run ended early: {self.error}"
         counts = Counter[str](row.status for row in self.rows)
         tally = ", ".join(f"{count} {status}" for status, count in counts.items())
-        yield f"{_VERDICTS[self.exit_status]}: {tally}."
+        yield f"{VERDICTS[self.exit_status]}: {tally}."
 
 
 _BAD = "failed", "inconclusive"
-_VERDICTS = "No guarantee was broken", "A GUARANTEE DOES NOT HOLD", "NOT QUALIFIED"
+VERDICTS = "No guarantee was broken", "A GUARANTEE DOES NOT HOLD", "NOT QUALIFIED"
 
 
 def _way_of(row: Row) -> str:

@@ -30,8 +30,8 @@ async def rows_of(
     if "rate" in checks:
         for model in models[0], models[-1]:  # with ranges of 4 and of 72 KiB
             row = await _run(crew, transfers.rate, Row("rate", model, path), model)
-            if row.status != "failed":  # which it has only if akv delivered wrong bytes
-                row.status = "measured" if row.status == "passed" else "skipped"
+            if row.status == "passed":
+                row.status = "measured"
             yield row
 
 

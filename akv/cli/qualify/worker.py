@@ -154,10 +154,13 @@ class Worker(Side):
     async def connect_bare(self, metadata: str, address: int, gpu: int | None) -> None:
         self._bare.connect(bytes.fromhex(metadata), address)
         self._bare.aim_at(gpu)
-        self._bare.dismiss()
+        try:
+            self._bare.write(Workload(8, *np.zeros((2, 1), np.int64)))
+        finally:
+            self._bare.dismiss()
 
     async def accept_bare(self) -> None:
-        """With libfabric, the writer cannot connect unless this side makes progress."""
+        """The writer's first contact needs this side to make progress."""
         self._bare.serve()
 
     async def write_bare(self, contiguous: bool) -> float:
