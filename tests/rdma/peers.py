@@ -5,9 +5,11 @@ import os
 import zlib
 from collections.abc import Mapping
 from contextlib import asynccontextmanager
+from pathlib import Path
 
 import pytest
 
+from akv_nixl import topology, ucx
 from tests.support.forks import preload
 from tests.support.remote import SHAPE, Remote, child_serving
 
@@ -26,6 +28,13 @@ class Peer(Remote):
     def __init__(self):
         super().__init__()
         self._transfers = {}
+
+    async def start(self, nearest=None, **options):
+        """With `nearest`, it acts as if it had a GPU, and that port alone were near it."""
+        if nearest:
+            ucx.Ucx.gpu = Path("/nowhere")
+            topology.nearest = lambda _, ports: [each for each in ports if each.name == nearest]
+        return await super().start(**options)
 
     async def setenv(self, variables):
         os.environ.update(variables)

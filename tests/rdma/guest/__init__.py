@@ -1,6 +1,6 @@
 """An emulated machine with two Soft-RoCE devices, for a host that has no RDMA of its own."""
 
-MARK = "AKV_RDMA_GUEST"  # this variable is set inside the guest, and nowhere else
+MARK = "PYTEST_AKV_RDMA_GUEST"  # this variable is set inside the guest, and nowhere else
 
 
 class GuestError(Exception):
