@@ -77,6 +77,15 @@ async def options_file(stage, block):
         assert runtime.address
 
 
+@scene('backend = "LIBFABRIC"')
+async def options_beyond_loopback(stage, block):
+    """Building a runtime checks them, and binds nothing. `make test-libfabric` starts one."""
+    (path := stage.folder / "akv.toml").write_text(block.code)
+    options = akv.load_options(path)
+    akv.Runtime(stage.cache, SCOPE, **options)
+    assert options["transport_options"] == {"backend": "LIBFABRIC"}
+
+
 @scene("asyncio.run(main())")
 async def whole_program(stage, block):
     """It gets no names."""
