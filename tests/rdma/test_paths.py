@@ -68,6 +68,7 @@ async def test_the_log_the_status_and_the_metrics_name_the_ports(worker_here, wi
         metrics = read(worker.runtime.statistics())
         assert (metrics["network_sessions"], metrics["tcp_fallbacks"]) == ({("rdma",): 1}, {(): 0})
         lanes = [lane for (lane,) in metrics["lane_sessions"]]
+        assert all(lane.startswith(("rc_", "dc_")) for lane in lanes)
         assert loaded <= {lane.partition("/")[2] for lane in lanes}
         assert await asyncio.to_thread(main, ["status", worker.runtime.endpoint]) == 0
         assert f"rdma ({lanes[0]}" in capsys.readouterr().out

@@ -93,6 +93,10 @@ class Backend:
         }
         if devices.version:
             settings["TCP_AF_PRIO"] = _FAMILIES[devices.version]
+        if ports:
+            # UCX spreads a write over every lane that it rates at a quarter of the best or more.
+            # A TCP lane among RDMA's would keep a core busy on each side.
+            settings["TCP_MAX_BW"] = "100MBs"
         if len(ports) > topology.NIXL_RAILS and self.ucx.gpu:
             settings["MAX_RMA_RAILS"] = str(topology.rails(self.ucx.gpu, devices.ports))
         settings |= self.ucx.settings.own
