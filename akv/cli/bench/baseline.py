@@ -49,7 +49,7 @@ class BareNixl:
         """Say where the receiver's pool is, if that is not the same device as this one's."""
         self._remote_gpu = gpu
 
-    def write(self, workload: Workload) -> float:
+    def write(self, workload: Workload, notification: str = "") -> float:
         """Return the seconds from descriptor building to DONE."""
         nixl, agent, size = self._nixl, self._agent, workload.fragment_bytes
         started = time.monotonic()
@@ -59,7 +59,7 @@ class BareNixl:
             table = np.empty((len(places), 3), np.uint64)
             table[:, 0], table[:, 1], table[:, 2] = base + places * size, size, gpu or 0
             lists.append(nixl.nixlXferDList(self._segment(gpu), table))
-        handle = agent.createXferReq(nixl.NIXL_WRITE, *lists, self._remote)
+        handle = agent.createXferReq(nixl.NIXL_WRITE, *lists, self._remote, notification)
         status = agent.postXferReq(handle)
         while status != nixl.NIXL_SUCCESS:
             self._check_patience(started)
@@ -69,7 +69,8 @@ class BareNixl:
         return elapsed
 
     def dismiss(self) -> None:
-        self._agent.genNotif(self._remote, "done")
+        """A notification by itself could not be awaited, and NIXL 1.4 may only queue it."""
+        self.write(Workload(0, *np.zeros((2, 1), np.int64)), "done")
 
     def serve(self) -> None:
         """Drive progress until the writer calls `dismiss`."""

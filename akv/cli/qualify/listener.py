@@ -18,7 +18,7 @@ from akv.cli.terminal import progress
 
 _CALLS = {"open", "close", "connect", "route", "blank", "draw", "start", "finish", "verify"}
 _CALLS |= {"halfway", "landed", "write_on", "take_back", "still_held", "reuse_slots", "strays"}
-_CALLS |= {"open_bare", "accept_bare", "receive_bare", "close_bare"}
+_CALLS |= {"open_bare", "receive_bare", "close_bare"}
 
 
 async def listen(meeting: hosts.Meeting, setup: Setup, limits: Limits) -> int:

@@ -40,8 +40,7 @@ async def rate(trial: Trial) -> str:
 async def _bare_rates(trial: Trial, link: Link) -> tuple[float, float]:
     sender, receiver = link.sender, link.receiver
     await sender.call("open_bare")
-    card = await receiver.ask(dict[str, object], "open_bare")
-    await together(sender.call("connect_bare", **card), receiver.call("accept_bare"), finish=True)
+    await sender.call("connect_bare", **await receiver.ask(dict[str, object], "open_bare"))
 
     async def write(contiguous: bool) -> tuple[int, float]:
         await receiver.call("blank")

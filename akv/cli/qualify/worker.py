@@ -152,23 +152,18 @@ class Worker(Side):
         return {"metadata": bare.metadata.hex(), "address": bare.address, "gpu": bare.gpu}
 
     async def connect_bare(self, metadata: str, address: int, gpu: int | None) -> None:
-        self._bare.connect(bytes.fromhex(metadata), address)
+        """The first write connects, since libfabric needs the receiver to make progress for it."""
+        self._unconnected: tuple[bytes, int] | None = bytes.fromhex(metadata), address
         self._bare.aim_at(gpu)
-        try:
-            self._bare.write(Workload(8, *np.zeros((2, 1), np.int64)))
-        finally:
-            self._bare.dismiss()
-
-    async def accept_bare(self) -> None:
-        """The writer's first contact needs this side to make progress."""
-        self._bare.serve()
 
     async def write_bare(self, contiguous: bool) -> float:
         """Return the seconds that the drawn fragments take, or one range of their size."""
-        try:
-            return self._bare.write(self._bare_workload(contiguous))
-        finally:
-            self._bare.dismiss()
+        if self._unconnected:
+            self._bare.connect(*self._unconnected)
+            self._unconnected = None
+        seconds = self._bare.write(self._bare_workload(contiguous))
+        self._bare.dismiss()
+        return seconds
 
     async def receive_bare(self, contiguous: bool, mark: int) -> Comparison:
         self._bare.serve()
