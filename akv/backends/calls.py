@@ -31,9 +31,6 @@ for _libc in brief, blocking:
         _function = getattr(_libc, _name)
         _function.argtypes, _function.restype = _arguments, ctypes.c_ssize_t
     _libc.ppoll.argtypes = _POINTER, ctypes.c_ulong, _POINTER, _POINTER
-    _libc.madvise.argtypes = _POINTER, _SIZE, _INT
-    _libc.mmap.argtypes = _POINTER, _SIZE, _INT, _INT, _INT, ctypes.c_long
-    _libc.mmap.restype = _POINTER
 
 
 def would_block() -> bool:

@@ -3,7 +3,6 @@
 import ctypes
 import math
 import mmap
-import os
 import platform
 import weakref
 from collections.abc import Sequence
@@ -13,18 +12,14 @@ import numpy as np
 import torch
 
 from akv.cache.device_memory import DeviceMemory
+from akv.cache.mappings import MAP_FIXED, MAP_NORESERVE, last_error, libc, map_anonymous
 from akv.errors import ConfigError, LayoutError, PageError
 from akv.ticket import is_count
 
 _NODES = Path("/sys/devices/system/node")
-_MAP_FIXED, _MAP_NORESERVE, _MPOL_BIND = 0x10, 0x4000, 2
+_MPOL_BIND = 2
 _GAP = mmap.PROT_READ  # so that a debugger which prints a stale view shows zeros, and survives
 _MBIND = {"x86_64": 237, "aarch64": 235}  # libc has no wrapper
-
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_ssize_t
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
 class Reservation:
@@ -88,21 +83,21 @@ class _HostMemory:
     granule = mmap.PAGESIZE
 
     def __init__(self, size: int) -> None:
-        address = _map(0, size, _GAP, _MAP_NORESERVE)
+        address = map_anonymous(0, size, _GAP, MAP_NORESERVE)
         addresses = (ctypes.c_uint8 * size).from_address(address)
         # Not at exit, when a write in doubt may still be landing.
-        weakref.finalize(addresses, _libc.munmap, address, size).atexit = False
+        weakref.finalize(addresses, libc.munmap, address, size).atexit = False
         self.bytes = torch.frombuffer(addresses, dtype=torch.uint8)
 
     def commit(self, start: int, size: int, domain: int | None) -> None:
         """This blocks while it faults the memory in, so that no transfer has to."""
-        _map(start, size, mmap.PROT_READ | mmap.PROT_WRITE, _MAP_FIXED)
+        map_anonymous(start, size, mmap.PROT_READ | mmap.PROT_WRITE, MAP_FIXED)
         if domain is not None and len(numa_nodes()) > 1:
             bind(start, size, domain)
         ctypes.memset(start, 0, size)
 
     def decommit(self, start: int, size: int) -> None:
-        _map(start, size, _GAP, _MAP_FIXED | _MAP_NORESERVE)
+        map_anonymous(start, size, _GAP, MAP_FIXED | MAP_NORESERVE)
 
 
 def _memory_for(size: int, device: torch.device) -> _HostMemory | DeviceMemory:
@@ -133,16 +128,5 @@ def bind(start: int, size: int, node: int) -> None:
     call, *arguments, bits, flags = map(
         ctypes.c_long, (_MBIND[platform.machine()], start, size, _MPOL_BIND, node + 2, 0)
     )
-    if _libc.syscall(call, *arguments, mask, bits, flags):
-        raise _last_error()
-
-
-def _map(start: int, size: int, protection: int, flags: int) -> int:
-    flags |= mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-    if (address := int(_libc.mmap(start, size, protection, flags, -1, 0))) == -1:
-        raise _last_error()
-    return address
-
-
-def _last_error() -> OSError:
-    return OSError(number := ctypes.get_errno(), os.strerror(number))
+    if libc.syscall(call, *arguments, mask, bits, flags):
+        raise last_error()

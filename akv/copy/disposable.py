@@ -5,7 +5,6 @@ any that a device still has pinned. Their addresses stay reserved for the life o
 late write, by a card or by a thread, lands where nobody will ever read.
 """
 
-import ctypes
 import mmap
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -14,10 +13,9 @@ from typing import Any
 import torch
 
 from akv.backends import Gateway, Region
-from akv.backends.calls import blocking, last_error
+from akv.cache.mappings import MAP_NORESERVE, libc, map_anonymous
 
-_NO_RESERVE = 0x4000  # MAP_NORESERVE, on x86-64 and Arm
-_FAILED = ctypes.c_void_p(-1).value
+_READ_AND_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 
 
 class WithOwnSlots:
@@ -30,7 +28,7 @@ class WithOwnSlots:
     def __init__(
         self, open_with: Callable[[list[Region]], Gateway], size: int, cache: torch.device
     ) -> None:
-        self.slots_at = address = _reserve(size)
+        self.slots_at = address = map_anonymous(0, size, _READ_AND_WRITE, MAP_NORESERVE)
         with ExitStack() as stack:
             stack.callback(_advise, address, size, mmap.MADV_DONTNEED)
             _advise(address, size, mmap.MADV_HUGEPAGE)
@@ -48,17 +46,9 @@ class WithOwnSlots:
         self._taken.close()
 
 
-def _reserve(size: int) -> int:
-    access = mmap.PROT_READ | mmap.PROT_WRITE
-    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE
-    if (address := blocking.mmap(None, size, access, flags, -1, 0)) == _FAILED:
-        raise last_error()
-    return int(address)
-
-
 def _advise(address: int, size: int, advice: int) -> None:
     """If the kernel refuses, the slots are slower or stay resident, and are as safe."""
-    blocking.madvise(address, size, advice)
+    libc.madvise(address, size, advice)
 
 
 def _call_cuda(device: torch.device, name: str, *arguments: int) -> None:

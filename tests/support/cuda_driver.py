@@ -9,7 +9,7 @@ from enum import Enum
 from types import SimpleNamespace
 
 from akv.cache.device import Mark
-from akv.cache.reservation import _MAP_FIXED, _libc, _map
+from akv.cache.mappings import MAP_FIXED, libc, map_anonymous
 
 GRANULE = 64 << 10
 _NO_ACCESS = 0
@@ -81,13 +81,13 @@ class Driver:
         return self._ok(GRANULE)
 
     def cuMemAddressReserve(self, size, alignment, address, flags):
-        start = _map(0, size + alignment, _NO_ACCESS, 0)
+        start = map_anonymous(0, size + alignment, _NO_ACCESS, 0)
         self.reserved[address := start + -start % alignment] = size
         return self._ok(address)
 
     def cuMemAddressFree(self, address, size):
         assert not any(address <= each < address + size for each in self.mapped)
-        _libc.munmap(address, size)
+        libc.munmap(address, size)
         assert self.reserved.pop(address) == size
         return self._ok()
 
@@ -110,13 +110,13 @@ class Driver:
         assert [each.flags for each in descriptions] == count * [
             "CU_MEM_ACCESS_FLAGS_PROT_READWRITE"
         ]
-        _map(address, size, mmap.PROT_READ | mmap.PROT_WRITE, _MAP_FIXED)
+        map_anonymous(address, size, mmap.PROT_READ | mmap.PROT_WRITE, MAP_FIXED)
         ctypes.memset(address, 0xAB, size)  # what its last owner left
         return self._ok()
 
     def cuMemUnmap(self, address, size):
         assert self.mapped.pop(address)[1] == size, "only a whole mapping can be unmapped"
-        _map(address, size, _NO_ACCESS, _MAP_FIXED)
+        map_anonymous(address, size, _NO_ACCESS, MAP_FIXED)
         return self._ok()
 
     def cuMemRelease(self, handle):
