@@ -14,7 +14,7 @@ import akv_nixl
 from akv.backends import TransportSpec
 from akv.conformance import TransportSuite
 from akv.protocol.receiver import sessions
-from akv_nixl.unproven import agent, guard, inlet
+from akv_nixl.unproven import agent, guard, inlet, suspects
 from tests.support import unproven
 from tests.support.caches import SCOPE, Kv
 from tests.support.remote import SHAPE
@@ -167,6 +167,16 @@ async def test_a_receiver_that_cannot_be_reached_fails_no_other_and_costs_two_ag
     finally:
         joined.set()
         over.set()
+
+
+def test_only_the_receivers_that_have_failed_last_are_remembered(monkeypatch):
+    monkeypatch.setattr(suspects, "_MOST_RECORDS", 2)
+    known = suspects.Suspects()
+    for receiver in "kept", "gone", "gone", "kept", "new":
+        known.failed(receiver)
+    known.require_turn("gone")
+    with pytest.raises(ConnectionError, match="2 times"):
+        known.require_turn("kept")
 
 
 @pytest.mark.parametrize("fault", ["freeze", "kill"])

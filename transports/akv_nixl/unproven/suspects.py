@@ -3,6 +3,7 @@
 import time
 
 _FIRST_PAUSE = 10.0  # seconds
+_MOST_RECORDS = 1024  # a receiver that has gone for good is never reached again
 
 
 class Suspects:
@@ -25,8 +26,10 @@ class Suspects:
             )
 
     def failed(self, receiver: str) -> None:
-        failures, _ = self._records.get(receiver, (0, 0.0))
+        failures, _ = self._records.pop(receiver, (0, 0.0))
         self._records[receiver] = failures + 1, time.monotonic()
+        if len(self._records) > _MOST_RECORDS:
+            del self._records[next(iter(self._records))]  # whose last failure is the oldest
 
     def reached(self, receiver: str) -> None:
         self._records.pop(receiver, None)
