@@ -48,9 +48,10 @@ class Outlets:
             each.close()
 
     def _lacks_rail(self, theirs: Reach) -> bool:
-        if theirs not in self._on_other_rails or not (other := self._backend.detour(theirs)):
-            return False
-        return bool(other.rails) and (other.way, other.rails) not in self._outlets
+        if theirs not in self._on_other_rails or (None, theirs.ports) in self._outlets:
+            return False  # this comes first, since `detour` reads the host's devices
+        other = self._backend.detour(theirs)
+        return other is not None and bool(other.rails)
 
     def _open_rail(self, theirs: Reach) -> bool:
         try:
