@@ -51,15 +51,7 @@ def build_parser() -> argparse.ArgumentParser:
         action="store_true",
         help="fewer sizes and rounds; only transfers, latency and ceiling; no gloo or Mooncake",
     )
-    command.add_argument(
-        "--only",
-        action="append",
-        default=[],
-        choices=PARTS,
-        metavar="PART",
-        help="run this part; it may be repeated. "
-        + "; ".join(f"{name}: {summary}" for name, summary in PARTS.items()),
-    )
+    _add_only(command, "part", PARTS)
     command.add_argument(
         "--device",
         choices=["cpu", "cuda"],
@@ -100,6 +92,18 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _add_only(command: argparse.ArgumentParser, noun: str, summaries: dict[str, str]) -> None:
+    command.add_argument(
+        "--only",
+        action="append",
+        default=[],
+        choices=summaries,
+        metavar=noun.upper(),
+        help=f"run this {noun}; it may be repeated. "
+        + "; ".join(f"{name}: {summary}" for name, summary in summaries.items()),
+    )
+
+
 def _add_hosts(command: argparse.ArgumentParser) -> None:
     sides = command.add_mutually_exclusive_group()
     sides.add_argument("--listen", metavar="ADDRESS", help="serve one run for another host")
@@ -122,15 +126,7 @@ def _add_qualify(command: argparse.ArgumentParser) -> None:
         metavar="DEVICE",
         help="on one host, where the other side's pages are, such as cuda:1 (default: --device)",
     )
-    command.add_argument(
-        "--only",
-        action="append",
-        default=[],
-        choices=CHECKS,
-        metavar="CHECK",
-        help="run this check; it may be repeated. "
-        + "; ".join(f"{name}: {summary}" for name, summary in CHECKS.items()),
-    )
+    _add_only(command, "check", CHECKS)
     command.add_argument(
         "--path",
         action="append",

@@ -12,15 +12,12 @@ from akv_nixl import obstacles
 from akv_nixl.devices import Reach
 from akv_nixl.lanes import is_one_sided, lanes_for_writes, network_of
 from tests.support.caches import SCOPE, Kv
+from tests.support.logs import logged
 from tests.support.workers import round_trip
 
 pytestmark = pytest.mark.host_only
 
 EXPECTED = {"local": ("local", {}), "tcp": ("tcp", {"tcp/lo": 1}), "plain": ("tcp", {})}
-
-
-def logged(caplog, event):
-    return [each.getMessage() for each in caplog.records if f"'{event}'" in each.getMessage()]
 
 
 async def status_of(worker, capsys):

@@ -12,15 +12,12 @@ from akv.integrations.metrics import read
 from akv_nixl import outlet, polling
 from akv_nixl.agent import Agent
 from tests.rdma.peers import TOKEN_BYTES, serve
+from tests.support.logs import logged
 from tests.support.slowdown import EMULATED, SLOWDOWN
 
 TOKENS = 512
 SIZE = TOKENS * TOKEN_BYTES
 NO_SHARED_SLOTS = {"path": "local", "staging_bytes": 0}  # UCX's settings are the defaults
-
-
-def logged(caplog, event):
-    return [each.getMessage() for each in caplog.records if f"'{event}'" in each.getMessage()]
 
 
 async def move(sender, receiver, key="req"):

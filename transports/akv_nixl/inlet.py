@@ -12,9 +12,9 @@ from akv_nixl.agent import Agent
 from akv_nixl.devices import Reach, Way
 from akv_nixl.polling import ASK, BUSY, Pace
 
-_UPKEEP = (
-    0.1  # seconds between the calls with which UCX looks after connections that need no others
-)
+# Even if no write needs it, an agent is called this often while signals come, so that UCX can
+# attend to its connections.
+_UPKEEP = 0.1  # seconds
 
 
 class NixlInlet:

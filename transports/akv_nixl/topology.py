@@ -55,9 +55,8 @@ def rails(gpu: Path, ports: list[Port]) -> int:
 def _nearness(gpu: Path, card: Path) -> tuple[int, bool]:
     shared = Path(os.path.commonpath([gpu.resolve(strict=True), card.resolve()]))
     card_node = card / "numa_node"  # a software device has none
-    return len(shared.parts), card_node.exists() and _number(card_node) == _number(
-        gpu / "numa_node"
-    )
+    same_node = card_node.exists() and _number(card_node) == _number(gpu / "numa_node")
+    return len(shared.parts), same_node
 
 
 def _folder(port: Port) -> Path:
