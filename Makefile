@@ -48,7 +48,7 @@ test-vllm: $(addprefix .venv-vllm/releases/,$(or $(VLLM),$(VLLM_NEWEST) $(VLLM_P
 	$(if $(VLLM),,$(call test-on-vllm,$(VLLM_PREVIOUS)) -m every_release)
 
 test-on-vllm = export PYTHONPATH="$(CURDIR)/.venv-vllm/releases/$1" PYTHONDONTWRITEBYTECODE= && \
-	.venv-vllm/bin/python -m tests.resolve vllm && .venv-vllm/bin/pytest -rfEs tests/vllm_servers $(ARGS)
+	.venv-vllm/bin/python -m tests.resolve vllm && .venv-vllm/bin/pytest -rfEs tests/integrations/vllm $(ARGS)
 
 bench: .venv/compiled
 	@$(BIN)/akv bench $(ARGS)
@@ -85,16 +85,16 @@ servers: .servers/bin/weed
 	@touch $@
 
 VLLM_PIP := .venv-vllm/bin/pip install -q --no-compile --no-warn-conflicts
-VLLM_REQUIREMENTS := .venv-vllm/bin/python -P tests/vllm_servers/requirements.py
+VLLM_REQUIREMENTS := .venv-vllm/bin/python -P tests/integrations/vllm/requirements.py
 
 # vLLM's official wheel, less what only a GPU needs, with the torch of .venv and our CPU platform.
-.venv-vllm/releases/$(VLLM_NEWEST): pyproject.toml constraints.txt tests/vllm_servers/requirements.py
+.venv-vllm/releases/$(VLLM_NEWEST): pyproject.toml constraints.txt tests/integrations/vllm/requirements.py
 	@echo "Installing into .venv-vllm, which takes a few minutes the first time" >&2
 	@$(PYTHON) -m venv .venv-vllm
 	@$(VLLM_PIP) --no-deps vllm==$(VLLM_NEWEST) >&2
 	@$(VLLM_REQUIREMENTS) > .venv-vllm/requirements.txt
 	@$(VLLM_PIP) -r .venv-vllm/requirements.txt $$(grep '^torch==' constraints.txt) triton \
-		vllm-router==0.1.17 tests/vllm_servers/plugin -e . \
+		vllm-router==0.1.17 tests/integrations/vllm/plugin -e . \
 		httpx pytest pytest-asyncio pytest-timeout uv >&2
 	@mkdir -p $@ && touch $@
 
@@ -112,16 +112,16 @@ VLLM_REQUIREMENTS := .venv-vllm/bin/python -P tests/vllm_servers/requirements.py
 # The servers run where only loopback can be reached, so the one real model is fetched first.
 test-sglang: .venv-sglang/installed
 	.venv-sglang/bin/python -m tests.resolve sglang
-	@.venv-sglang/bin/python -m tests.sglang_servers.real_model
-	tests/sglang_servers/isolated .venv-sglang/bin/pytest -rfEs tests/sglang_servers $(ARGS)
+	@.venv-sglang/bin/python -m tests.integrations.sglang.real_model
+	tests/integrations/sglang/isolated .venv-sglang/bin/pytest -rfEs tests/integrations/sglang $(ARGS)
 
 # This is the official wheel, unedited. The file that is emptied describes torchvision's compiled
 # operators, which SGLang does not use, and which do not load beside a CPU build of torch.
-.venv-sglang/installed: pyproject.toml tests/sglang_servers/requirements.txt tests/sglang_servers/cpu/pyproject.toml
+.venv-sglang/installed: pyproject.toml tests/integrations/sglang/requirements.txt tests/integrations/sglang/cpu/pyproject.toml
 	@echo "Installing into .venv-sglang, which takes about five minutes" >&2
 	@$(PYTHON) -m venv .venv-sglang
-	@.venv-sglang/bin/pip install -q --no-warn-conflicts -r tests/sglang_servers/requirements.txt \
-		-e tests/sglang_servers/cpu -e . >&2
+	@.venv-sglang/bin/pip install -q --no-warn-conflicts -r tests/integrations/sglang/requirements.txt \
+		-e tests/integrations/sglang/cpu -e . >&2
 	@.venv-sglang/bin/pip install -q --no-deps sglang==1.0.1 >&2
 	@truncate --size 0 .venv-sglang/lib/python*/site-packages/torchvision/_meta_registrations.py
 	@touch $@

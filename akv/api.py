@@ -37,15 +37,15 @@ from akv.options import load_options
 from akv.prefix.prompt import UNNAMED, Prompt
 from akv.protocol.request import Held
 from akv.runtime.blocking import BlockingRuntime, BlockingTransfer
-from akv.runtime.lookups import PrefixLookup
-from akv.runtime.ranks import Ranks
+from akv.runtime.prefix_lookup import PrefixLookup
+from akv.runtime.ranks.group import Ranks
+from akv.runtime.ranks.verdicts import Verdict
 from akv.runtime.runtime import Runtime
-from akv.runtime.statistics import Statistics, StoreStatistics, Timing
-from akv.runtime.stream import Stream
-from akv.runtime.transfer import Result, Transfer
-from akv.runtime.verdicts import Verdict
 from akv.settings import Settings, StoreSettings
+from akv.telemetry.statistics import Statistics, StoreStatistics, Timing
 from akv.ticket import Ticket
+from akv.transfers.stream import Stream
+from akv.transfers.transfer import Result, Transfer
 
 __all__ = [
     "NO_PAGE",

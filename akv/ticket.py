@@ -75,7 +75,7 @@ class Endpoint(NamedTuple):
         return f"{self.address}#{self.incarnation}" if self.incarnation else self.address
 
 
-class _Limits(msgspec.Struct):
+class _CheckedFields(msgspec.Struct):
     """msgspec checks only what it converts, so a new ticket is converted to this."""
 
     key: Annotated[str, Meta(min_length=1, max_length=MAX_TEXT)]
@@ -112,11 +112,11 @@ class Ticket(_Keyed, frozen=True, kw_only=True):
     attempt: int = 0
 
     def __post_init__(self) -> None:
-        for name in _Limits.__struct_fields__:
+        for name in _CheckedFields.__struct_fields__:
             if type(value := getattr(self, name)) not in (str, int, bool):
                 force_setattr(self, name, _plain(value))
         try:
-            msgspec.convert(self, _Limits, from_attributes=True)
+            msgspec.convert(self, _CheckedFields, from_attributes=True)
             (self.key + self.content).encode()
         except msgspec.ValidationError as error:
             raise TicketError(f"malformed ticket: {error}") from None

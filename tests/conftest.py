@@ -8,9 +8,10 @@ import pytest
 import torch
 
 import akv
-from akv.cache.device import Mark
-from akv.registry import Registry
-from akv.runtime import admission, keys
+from akv.cache.device import StreamMark
+from akv.runtime import admission
+from akv.runtime.control import keys
+from akv.trust import TrustedPeers
 from tests.support import devices, stores
 from tests.support.caches import SCOPE, Kv
 from tests.support.gate import WITH_WRITER, Gate, install
@@ -150,7 +151,7 @@ def marks(monkeypatch):
 
     def mark(_):
         events.append(event := threading.Event())
-        return Mark(stream=event, fired=event.is_set, wait=event.wait)
+        return StreamMark(stream=event, fired=event.is_set, wait=event.wait)
 
     monkeypatch.setattr(admission, "mark", mark)
     yield events
@@ -165,7 +166,7 @@ def key(tmp_path):
     def key(name):
         if not (path := tmp_path / name).exists():
             keys.generate(path)
-        return path, keys.Keys(path, Registry()).public_text
+        return path, keys.Keys(path, TrustedPeers()).public_text
 
     return key
 

@@ -9,13 +9,14 @@ import torch
 from msgspec.structs import replace
 
 from akv.cache.buffers import Buffers, Layers, Shards
-from akv.cache.elastic import Extents
+from akv.cache.elastic import ElasticMemory
 from akv.cache.group import Group
+from akv.cache.internals import CacheInternals
 from akv.cache.layout import MAX_BUFFERS, MAX_GROUPS, MAX_NAME, GroupLayout, Layout
-from akv.cache.lender import Lender
+from akv.cache.leases import LeaseTable
 from akv.cache.overlap import allocations, check_disjoint
 from akv.cache.pages import label
-from akv.cache.space import Space
+from akv.cache.space import PageSpace
 from akv.cache.views import View
 from akv.errors import ConfigError, LayoutError
 from akv.ticket import is_count
@@ -34,6 +35,7 @@ class Cache:
 
     Attributes:
         groups: The groups by name. A lone one is named "".
+        internals: What the rest of akv uses of the cache. It may change in any release.
 
     Raises:
         LayoutError: Buffers overlap, are given twice, or are on different devices.
@@ -45,27 +47,32 @@ class Cache:
         if max_tokens is not None and not is_count(max_tokens):
             raise LayoutError(f"max_tokens must be an integer of at least 0, not {max_tokens!r}")
         self.groups = MappingProxyType(_named(groups))
-        self._max_tokens = max_tokens
-        self._views = [view for group in self.groups.values() for view in group._views]
-        _check_views(self._views)
+        views = [view for group in self.groups.values() for view in group._views]
+        _check_views(views)
         layouts = [_settled(name, group, max_tokens) for name, group in self.groups.items()]
-        borders = tuple(start for start, _ in allocations(self._views))
-        self._layout = Layout(tuple(layouts), borders)
-        self._spaces: dict[str, Space] = {}
+        borders = tuple(start for start, _ in allocations(views))
+        self._spaces: dict[str, PageSpace] = {}
         for layout, group in zip(layouts, self.groups.values(), strict=True):
             self._spaces[layout.name] = self._space_for(layout, group)
         homes = {id(v): name for name, group in self.groups.items() for v in group._views}
-        views: dict[Space, list[View]] = {space: [] for space in self._spaces.values()}
-        for view in self._views:
-            views[self._spaces[homes[id(view)]]].append(view)
+        by_space: dict[PageSpace, list[View]] = {space: [] for space in self._spaces.values()}
+        for view in views:
+            by_space[self._spaces[homes[id(view)]]].append(view)
 
         def take_turns(one: View, other: View) -> bool:
             names = homes[id(one)], homes[id(other)]
             return names[0] != names[1] and self._spaces[names[0]] is self._spaces[names[1]]
 
-        check_disjoint(self._views, take_turns)
-        self._lender = Lender(list(self._spaces.values()))
-        self._extents = Extents(views, self._lender)
+        check_disjoint(views, take_turns)
+        leases = LeaseTable(list(self._spaces.values()))
+        self.internals = CacheInternals(
+            layout=Layout(tuple(layouts), borders),
+            views=views,
+            device=views[0].tensor.device,
+            max_tokens=max_tokens,
+            leases=leases,
+            memory=ElasticMemory(by_space, leases),
+        )
 
     @classmethod
     def from_tensors(
@@ -91,12 +98,12 @@ class Cache:
 
     @property
     def device(self) -> torch.device:
-        return self._views[0].tensor.device
+        return self.internals.device
 
     @property
     def leased_pages(self) -> int:
         """How many pages a transfer may still touch."""
-        return self._lender.count()
+        return self.internals.leases.count()
 
     def domain_of(self, page: int, group: str | None = None) -> int:
         """Return the locality domain that is recorded for a page."""
@@ -119,7 +126,7 @@ class Cache:
             OSError: The kernel or the driver refused the memory. Nothing has changed.
             OverloadedError: No thread could be started. Nothing has changed.
         """
-        await self._extents.grow(self._spaces[self._name(group)], pages, domain)
+        await self.internals.memory.grow(self._spaces[self._name(group)], pages, domain)
 
     async def shrink(self, pages: range, *, group: str | None = None) -> None:
         """Give the memory behind pages back. Other pages keep their numbers.
@@ -133,7 +140,7 @@ class Cache:
             MemoryHeldError: A runtime has closed with memory in doubt, and has it all registered.
             OverloadedError: No thread could be started. Nothing has changed.
         """
-        await self._extents.shrink(self._spaces[self._name(group)], pages)
+        await self.internals.memory.shrink(self._spaces[self._name(group)], pages)
 
     def _name(self, group: str | None) -> str:
         if group is None and len(self.groups) == 1:
@@ -142,10 +149,10 @@ class Cache:
             raise ConfigError(f"name one of the cache's groups, {list(self.groups)}: not {group!r}")
         return group
 
-    def _space_for(self, layout: GroupLayout, group: Group) -> Space:
+    def _space_for(self, layout: GroupLayout, group: Group) -> PageSpace:
         if group._shares is None:
             domains = np.zeros(group.pages, np.uint8) if group._domains is None else group._domains
-            return Space(label(layout), domains.copy(), usable=not group._views[0].reservation)
+            return PageSpace(label(layout), domains.copy(), usable=not group._views[0].reservation)
         owner = self._spaces.get(group._shares)
         if owner is None or owner.size != group.pages:
             raise LayoutError(
@@ -155,7 +162,10 @@ class Cache:
         return owner
 
     def __repr__(self) -> str:
-        sizes = (f"{g.pages} pages{label(g)} of {g.page_bytes} bytes" for g in self._layout.groups)
+        sizes = (
+            f"{g.pages} pages{label(g)} of {g.page_bytes} bytes"
+            for g in self.internals.layout.groups
+        )
         return f"<akv.Cache of {', '.join(sizes)}, on {self.device}>"
 
 

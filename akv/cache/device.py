@@ -25,7 +25,7 @@ _WAITERS = weakref.WeakValueDictionary[Hashable, anyio.CapacityLimiter]()
 _POLL = 0.005
 
 
-class Mark(NamedTuple):
+class StreamMark(NamedTuple):
     """An event behind some work on a stream. If a call raises, that work may not be over."""
 
     stream: Hashable
@@ -33,17 +33,17 @@ class Mark(NamedTuple):
     wait: Callable[[], None]  # blocks
 
 
-def mark(device: torch.device) -> Mark | None:
+def mark(device: torch.device) -> StreamMark | None:
     """Mark the work that the caller has queued on `device`."""
     if device.type == "cpu":
         return None
     stream = torch.cuda.current_stream(device)
     event = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
     event.record(stream)
-    return Mark(stream, event.query, event.synchronize)
+    return StreamMark(stream, event.query, event.synchronize)
 
 
-async def wait_for(marked: Mark | None) -> None:
+async def wait_for(marked: StreamMark | None) -> None:
     """Return once the work before a `mark` is over.
 
     One thread waits for each stream, whose events fire in order. So none waits behind another's.

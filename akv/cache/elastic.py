@@ -11,17 +11,17 @@ import numpy as np
 
 from akv.cache.device import mark, wait_for
 from akv.cache.layout import Span
-from akv.cache.lender import Lender
+from akv.cache.leases import LeaseTable
 from akv.cache.loops import FairLock, Wakeup, complete
 from akv.cache.overlap import allocations
 from akv.cache.registrars import Registrars, persist
 from akv.cache.reservation import Reservation
-from akv.cache.space import Space, check_domain
+from akv.cache.space import PageSpace, check_domain
 from akv.cache.views import View
 from akv.errors import ConfigError, LayoutError, MemoryHeldError, OverloadedError, PageError
 
 
-class Extents:
+class ElasticMemory:
     """The order is: commit, register, use, wait for the leases, deregister, decommit.
 
     Each change runs on a thread of its own, so it does not depend on its caller's loop, and once it
@@ -31,11 +31,11 @@ class Extents:
         views: The views of each space.
     """
 
-    def __init__(self, views: dict[Space, list[View]], lender: Lender) -> None:
+    def __init__(self, views: dict[PageSpace, list[View]], leases: LeaseTable) -> None:
         self.lock = FairLock()  # also held by a runtime while it first registers
         self.registrars = Registrars()
         self._abandoned = False
-        self._lender = lender
+        self._leases = leases
         self._fixed = allocations(v for some in views.values() for v in some if not v.reservation)
         self._reservations = {space: _reservations_of(some) for space, some in views.items()}
         self._wanted = {space: np.zeros_like(space.usable) for space in views}  # to be registered
@@ -57,12 +57,12 @@ class Extents:
 
     def abandon(self) -> None:
         """A runtime has closed without deregistering, so nothing may be unmapped any more."""
-        with self._lender.lock:
+        with self._leases.lock:
             self._abandoned = True
             for shrink in self._shrinks:
                 shrink.set()
 
-    async def grow(self, space: Space, pages: range, domain: int | None) -> None:
+    async def grow(self, space: PageSpace, pages: range, domain: int | None) -> None:
         where = self._checked(space, pages)
         if domain is not None:
             check_domain(domain)
@@ -77,7 +77,7 @@ class Extents:
 
         await self._finish(change, ExitStack())
 
-    async def shrink(self, space: Space, pages: range) -> None:
+    async def shrink(self, space: PageSpace, pages: range) -> None:
         where, reservations = self._checked(space, pages), self._reservations[space]
         fired = mark(reservations[0]._whole.device)
 
@@ -93,7 +93,7 @@ class Extents:
                 raise
 
         with ExitStack() as undo:
-            with self._lender.lock:
+            with self._leases.lock:
                 for wrong, why in (
                     (~space.usable[where], "not mapped, or is going"),
                     (space.allocated[where], "allocated"),
@@ -101,18 +101,18 @@ class Extents:
                     if wrong.any():
                         raise PageError(f"page {pages[wrong.argmax()]}{space.label} is {why}")
                 space.set_usable(pages, False)
-                undo.callback(self._lender.resume_lending, space, pages)
+                undo.callback(self._leases.resume_lending, space, pages)
             await wait_for(fired)
             await self._until_released(space, pages)
             self._check_deregistered(pages)
             await self._finish(change, undo.pop_all())
 
-    def _register_and_lend(self, space: Space, pages: range) -> None:
+    def _register_and_lend(self, space: PageSpace, pages: range) -> None:
         self._wanted[space][pages.start : pages.stop] = True
         self.registrars.renew()
-        persist(partial(self._lender.resume_lending, space, pages))
+        persist(partial(self._leases.resume_lending, space, pages))
 
-    async def _until_released(self, space: Space, pages: range) -> None:
+    async def _until_released(self, space: PageSpace, pages: range) -> None:
         """Return once no page of the range is leased, or a runtime has closed in doubt."""
         over, left = Wakeup(), 0
 
@@ -122,16 +122,16 @@ class Extents:
                 over.set()
 
         try:
-            with self._lender.lock:
+            with self._leases.lock:
                 leased = pages.start + np.flatnonzero(space.readers[pages.start : pages.stop])
                 if not (left := len(leased)) or self._abandoned:
                     return
                 self._shrinks.add(over)
                 space.on_release.add(released, leased)
-                self._lender.press_for(space, leased)
+                self._leases.press_for(space, leased)
             await over.wait()
         finally:
-            with self._lender.lock:
+            with self._leases.lock:
                 self._shrinks.discard(over)
                 space.on_release.discard(released)
 
@@ -164,7 +164,7 @@ class Extents:
         task.add_done_callback(lambda _: undo.close())
         await asyncio.shield(task)
 
-    def _checked(self, space: Space, pages: range) -> slice:
+    def _checked(self, space: PageSpace, pages: range) -> slice:
         if not (reservations := self._reservations[space]):
             raise ConfigError(f"the pages{space.label} are tensors: only a Reservation is elastic")
         total, step = space.size, max(each.alignment for each in reservations)

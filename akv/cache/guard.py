@@ -7,7 +7,7 @@ from collections.abc import Callable
 from akv.log import log
 
 
-class Guard:
+class PageLock:
     """A reentrant lock that also keeps a finalizer from changing what its thread is changing.
 
     The garbage collector runs finalizers in the middle of any code, and so does Python a signal's

@@ -51,7 +51,7 @@ class Axis(_Data, frozen=True):
 
 
 class TokenShard(_Data, frozen=True):
-    """Of every `total` cells of a request, a rank has the `run` from `first` on, end to end."""
+    """Of every `total` units of a request, a rank has the `run` from `first` on, end to end."""
 
     first: Index
     run: Size
@@ -79,7 +79,7 @@ class Subpage(_Data, frozen=True):
 class Buffer(_Data, frozen=True):
     """One role of one layer. An element is at `address` plus each index times its stride.
 
-    A *cell* is the least of it that can move: one row of the token axis, which is usually one
+    A *unit* is the least of it that can move: one row of the token axis, which is usually one
     token, or one page if there is no such axis.
     """
 
@@ -114,12 +114,12 @@ class Buffer(_Data, frozen=True):
         return f"layer {self.layer} {self.role}"
 
     @property
-    def cell_bytes(self) -> int:
+    def unit_bytes(self) -> int:
         return self.itemsize * math.prod(axis.size for axis in self.axes)
 
     @property
     def shape(self) -> dict[str, int]:
-        """The whole model's size of each axis within a cell, whatever their order in memory."""
+        """The whole model's size of each axis within a unit, whatever their order in memory."""
         return dict(sorted((axis.name, axis.total) for axis in self.axes))
 
 
@@ -146,16 +146,16 @@ class GroupLayout(_Data, frozen=True, dict=True):
 
     @cached_property
     def page_bytes(self) -> int:
-        return sum(buffer.cell_bytes * self.rows(buffer) for buffer in self.buffers)
+        return sum(buffer.unit_bytes * self.rows(buffer) for buffer in self.buffers)
 
     def rows(self, buffer: Buffer) -> int:
-        """How many cells of `buffer` this rank has in each page."""
+        """How many units of `buffer` this rank has in each page."""
         if buffer.token_stride is None or self.page_tokens is None:
             return 1
         return self.page_tokens // buffer.tokens_per_row // buffer.shard.total * buffer.shard.run
 
-    def cell_tokens(self, buffer: Buffer) -> int | None:
-        """How many tokens a cell of `buffer` stands for. A cell of state stands for all."""
+    def unit_tokens(self, buffer: Buffer) -> int | None:
+        """How many tokens a unit of `buffer` stands for. A unit of state stands for all."""
         return self.page_tokens if buffer.token_stride is None else buffer.tokens_per_row
 
     def pages_for(self, tokens: int) -> int:
@@ -174,8 +174,8 @@ class GroupLayout(_Data, frozen=True, dict=True):
         parts = [buffer.dtype, str(buffer.shape)]
         if self.page_tokens is None:
             parts.append("of state")
-        elif buffer.token_stride is None or buffer.tokens_per_row > 1:  # a cell cannot be cut
-            parts.append(f"for each {self.cell_tokens(buffer)} tokens")
+        elif buffer.token_stride is None or buffer.tokens_per_row > 1:  # a unit cannot be cut
+            parts.append(f"for each {self.unit_tokens(buffer)} tokens")
         if buffer.format:
             parts.append(f"in format {buffer.format!r}")
         if self.window is not None:
@@ -204,7 +204,7 @@ class Layout(_Data, frozen=True, dict=True):
         return [buffer for group in self.groups for buffer in group.buffers]
 
     @cached_property
-    def homes(self) -> list[int]:
+    def group_numbers(self) -> list[int]:
         """The group of each buffer."""
         return [index for index, group in enumerate(self.groups) for _ in group.buffers]
 

@@ -24,7 +24,7 @@ from akv.cache.layout import (
     stale_tokens,
     without,
 )
-from akv.cache.space import Space
+from akv.cache.space import PageSpace
 from akv.errors import PageError
 from akv.ticket import is_count
 
@@ -128,7 +128,7 @@ def source_tables(pages: Pages, layout: Layout, tokens: int) -> Tables:
 def destination_tables(
     pages: Pages,
     layout: Layout,
-    spaces: Sequence[Space],
+    spaces: Sequence[PageSpace],
     tokens: int,
     have: int | Mapping[str, int],
 ) -> tuple[Tables, tuple[int, ...]]:
@@ -175,7 +175,7 @@ def check_prefix(layout: Layout, haves: Sequence[int], tokens: int, offered: int
             )
 
 
-def check_distinct(tables: Sequence[Ints], spaces: Sequence[Space]) -> None:
+def check_distinct(tables: Sequence[Ints], spaces: Sequence[PageSpace]) -> None:
     for space in dict.fromkeys(spaces) if sum(map(len, tables)) > 1 else ():
         sharing = [present(t) for t, its in zip(tables, spaces, strict=True) if its is space]
         pages = sharing[0] if len(sharing) == 1 else np.concatenate(sharing)

@@ -7,16 +7,16 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from akv.cache.layout import Ints
-from akv.cache.space import Space, check_domain
+from akv.cache.space import PageSpace, check_domain
 
 Placement = int | Literal["pack", "spread"] | None
-Needs = Mapping[Space, int]
+Needs = Mapping[PageSpace, int]
 
 
 class Supply(NamedTuple):
     """The free pages of a space, in one domain or in all."""
 
-    space: Space
+    space: PageSpace
     domain: int | None
 
     @property
@@ -29,7 +29,7 @@ def check(placement: Placement) -> None:
         check_domain(placement, "'pack', 'spread', None or ")
 
 
-def choose(needs: Needs, placement: Placement) -> dict[Space, Ints] | None:
+def choose(needs: Needs, placement: Placement) -> dict[PageSpace, Ints] | None:
     """Return free pages for every need, or nothing if any is short. Nothing is taken."""
     if not any(needs.values()):
         placement = None
@@ -57,7 +57,7 @@ def could_ever(needs: Needs, placement: Placement) -> bool:
     return bool(fits.any() if placement == "pack" else fits[placement])
 
 
-def free_by_domain(space: Space) -> dict[int, int]:
+def free_by_domain(space: PageSpace) -> dict[int, int]:
     domains = space.usable_by_domain.nonzero()[0].tolist()
     return {domain: space.free.count(domain) for domain in domains}
 
@@ -74,7 +74,7 @@ def _short_of(needs: Needs, domain: int | None) -> Supply | None:
     return next((Supply(space, domain) for space in short), None)
 
 
-def _spread(space: Space, count: int) -> Ints:
+def _spread(space: PageSpace, count: int) -> Ints:
     """Take one page from each domain in turn, for as many rounds as it takes."""
     free = free_by_domain(space)
 

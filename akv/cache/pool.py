@@ -18,7 +18,7 @@ from akv.cache.layout import NO_PAGE, GroupLayout, Ints, present
 from akv.cache.loops import FairLock, complete
 from akv.cache.pages import Pages, check_distinct, label, page_numbers, tables_in
 from akv.cache.placement import Placement, Supply
-from akv.cache.space import Space, check_domain
+from akv.cache.space import PageSpace, check_domain
 from akv.cache.waiting import Waiters
 from akv.errors import OverloadedError, PageError
 from akv.ticket import is_count
@@ -42,11 +42,15 @@ class PagePool:
     """
 
     def __init__(self, cache: Cache) -> None:
-        self._cache, self._lender, self._lock = cache, cache._lender, cache._lender.lock
-        self._groups, self._spaces = cache._layout.groups, cache._lender.spaces
+        self._cache, self._leases, self._lock = (
+            cache,
+            cache.internals.leases,
+            cache.internals.leases.lock,
+        )
+        self._groups, self._spaces = cache.internals.layout.groups, cache.internals.leases.spaces
         self._queues = defaultdict[Placement, FairLock](FairLock)
-        self._waiters = Waiters(self._lender)
-        self._lender.serve_pool(self._waiters.wake)
+        self._waiters = Waiters(self._leases)
+        self._leases.serve_pool(self._waiters.wake)
 
     @property
     def free_pages(self) -> int:
@@ -220,7 +224,7 @@ class PagePool:
         with self._waiters.enter(running=running) as waiter:
             if not wait:
                 if (shown := attempt()) is None:
-                    self._lender.press_now()
+                    self._leases.press_now()
                     if (shown := attempt()) is None:
                         raise self._short(counts, domain)
                 return shown
@@ -241,8 +245,8 @@ class PagePool:
             chosen[space] = chosen[space][count:]
         return shares
 
-    def _needs(self, counts: Sequence[int]) -> Counter[Space]:
-        needs: Counter[Space] = Counter()
+    def _needs(self, counts: Sequence[int]) -> Counter[PageSpace]:
+        needs: Counter[PageSpace] = Counter()
         for space, count in zip(self._spaces, counts, strict=True):
             needs[space] += count
         return needs
@@ -253,7 +257,9 @@ class PagePool:
         return OverloadedError(f"too few free pages with domain={domain!r}: it needs {listed}")
 
     def _tables(self, pages: Pages) -> list[Ints]:
-        tables = list(map(page_numbers, tables_in(pages, self._cache._layout), self._groups))
+        tables = list(
+            map(page_numbers, tables_in(pages, self._cache.internals.layout), self._groups)
+        )
         check_distinct(tables, self._spaces)
         return tables
 
@@ -283,19 +289,19 @@ class PagePool:
         """A thread cannot be stopped, so the pages are leased until it is over, come what may."""
         device, copy = self._cache.device, Future[None]()
         stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-        lease = self._lender.lease(tuple(map(np.append, old, new)), writes=True)
+        lease = self._leases.lease(tuple(map(np.append, old, new)), writes=True)
 
         def work() -> None:
             try:
                 self._copy(old, new, stream)
             finally:
-                self._lender.release(lease)
+                self._leases.release(lease)
 
         try:
             asyncio.get_running_loop().run_in_executor(None, complete, copy, work)
         except (RuntimeError, MemoryError) as error:
             if copy.cancel():  # the executor has queued it all the same, and must not run it
-                self._lender.release(lease)
+                self._leases.release(lease)
                 raise OverloadedError(f"no thread could start to copy the pages: {error}") from None
         return copy
 

@@ -24,10 +24,10 @@ def check_domain(domain: object, others: str = "") -> None:
         )
 
 
-class Space:
+class PageSpace:
     """The page numbers of one group, or of several that share them.
 
-    Its callers hold the lender's lock, and list no page twice. Each change allocates what it needs
+    Its callers hold the cache's lock, and list no page twice. Each change allocates what it needs
     before it alters anything, so one that runs out of memory has no effect.
     """
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from akv.cache.layout import Ints, present
-from akv.cache.lender import Lender
+from akv.cache.leases import LeaseTable
 from akv.cache.loops import Wakeup
 from akv.cache.placement import Supply
-from akv.cache.space import Space
+from akv.cache.space import PageSpace
 from akv.cache.watchers import Watchers
 from akv.errors import PageError
 
@@ -30,7 +30,7 @@ class Waiter:
         self.wakeup = Wakeup()
         self.levels: Mapping[Supply, int] = {}
         self.watching = False
-        self.robbed: Space | None = None  # where a page of its request has been freed
+        self.robbed: PageSpace | None = None  # where a page of its request has been freed
 
     def released(self, _count: int) -> None:
         self.wakeup.set()
@@ -45,11 +45,11 @@ class Waiters:
 
     A woken call takes its pages itself, on its own loop, so one that is cancelled has taken none.
     Until it has tried, those pages count as promised, and wake no other. All but `enter` is called
-    under the lender's lock.
+    under the lease table's lock.
     """
 
-    def __init__(self, lender: Lender) -> None:
-        self._lender = lender
+    def __init__(self, leases: LeaseTable) -> None:
+        self._leases = leases
         self._numbers = itertools.count()
         self._parked: dict[int, Waiter] = {}
         # Each line holds levels and numbers. There is one for running requests, and one for new.
@@ -57,7 +57,7 @@ class Waiters:
         self._woken: dict[Waiter, tuple[Supply, int]] = {}
         self._packing: set[Waiter] = set()  # those that any one domain would do for
         self._promised = Counter[Supply]()
-        self._owners = {space: Watchers[Waiter]() for space in lender.spaces}
+        self._owners = {space: Watchers[Waiter]() for space in leases.spaces}
 
     @contextmanager
     def enter(self, *, running: bool) -> Iterator[Waiter]:
@@ -65,7 +65,7 @@ class Waiters:
         try:
             yield waiter
         finally:
-            with self._lender.lock:
+            with self._leases.lock:
                 self._withdraw(waiter)
                 for space, owners in self._owners.items() if waiter.watching else ():
                     owners.discard(waiter)
@@ -79,13 +79,13 @@ class Waiters:
         """
         if not waiter.watching:
             waiter.watching = True
-            for space, table in zip(self._lender.spaces, owned, strict=True):
+            for space, table in zip(self._leases.spaces, owned, strict=True):
                 self._owners[space].add(waiter, present(table))
-            for space, pages in zip(self._lender.spaces, dropped, strict=False):
+            for space, pages in zip(self._leases.spaces, dropped, strict=False):
                 space.on_release.add(waiter.released, pages)
 
-    def note_freed(self, space: Space, pages: Ints) -> None:
-        self._lender.note_freed(space, pages)
+    def note_freed(self, space: PageSpace, pages: Ints) -> None:
+        self._leases.note_freed(space, pages)
         for waiter in self._owners[space].of(pages):
             waiter.robbed = space
             waiter.wakeup.set()
@@ -114,7 +114,7 @@ class Waiters:
                 self._woken[waiter] = supply, level
                 self._promised[supply] += level
         if self._parked:
-            self._lender.press()
+            self._leases.press()
 
     def _first_that_fits(self) -> tuple[Waiter, Supply, int] | None:
         fitting = [

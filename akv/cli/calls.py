@@ -10,11 +10,11 @@ import zmq.asyncio
 
 from akv.errors import ConfigError, PeerLostError, UntrustedPeerError
 from akv.protocol.wire import MAX_PACKET_BYTES
-from akv.registry import Registry
-from akv.runtime.dealer import Dealer
-from akv.runtime.keyring import Keyring
-from akv.runtime.keys import Keys
+from akv.runtime.control.connection import ControlConnection
+from akv.runtime.control.keyring import Keyring
+from akv.runtime.control.keys import Keys
 from akv.ticket import Endpoint
+from akv.trust import TrustedPeers
 
 
 class Caller:
@@ -22,7 +22,7 @@ class Caller:
         self._address, self._suspicions = endpoint.address, list[str]()
         self.reached: Endpoint | None = None  # the numeric address that has answered
         name, keyring = secrets.token_hex(8).encode(), None if keys is None else Keyring(keys)
-        self._dealer = Dealer(zeromq, endpoint, name, keyring, self._suspicions.append)
+        self._dealer = ControlConnection(zeromq, endpoint, name, keyring, self._suspicions.append)
 
     async def ask(self, data: bytes, timeout: float) -> bytes:
         answers, refusal = list[bytes](), None
@@ -53,7 +53,7 @@ def calling(address: str, key: str | None, server_key: str | None = None) -> Ite
     endpoint = endpoint_of(address)
     if server_key is not None and key is None:
         raise ConfigError("--runtime-key needs a --key of your own")
-    registry = Registry({"*": server_key} if server_key else ["*"])
+    registry = TrustedPeers({"*": server_key} if server_key else ["*"])
     keys = None if key is None else Keys(key, registry, place="--runtime-key")
     with context() as zeromq, closing(Caller(zeromq, endpoint, keys)) as caller:
         yield caller

@@ -15,12 +15,12 @@ from akv.cli import calls
 from akv.cli.children import ChildError
 from akv.cli.terminal import progress
 from akv.errors import AddressError, AkvError, ConfigError, PeerLostError, UntrustedPeerError
-from akv.registry import Registry
-from akv.runtime.data_sockets import listen_on
-from akv.runtime.keyring import Keyring
-from akv.runtime.keys import Keys
-from akv.runtime.router import Router
+from akv.runtime.control.keyring import Keyring
+from akv.runtime.control.keys import Keys
+from akv.runtime.control.listener import ControlListener
+from akv.runtime.peers.data_sockets import listen_on
 from akv.ticket import Endpoint, parse_host
+from akv.trust import TrustedPeers
 
 _LEAST_SILENCE = 20.0
 _NOT_YET, _NOT_YET_AFTER = b"[]", 1.0
@@ -36,7 +36,7 @@ class Meeting(NamedTuple):
     def endpoint(self) -> Endpoint:
         """Raises `ConfigError` if the address is malformed, or needs a key that is missing."""
         endpoint = calls.endpoint_of(self.address)
-        if self.key is None and not self.insecure and not Registry([endpoint.host]).loopback:
+        if self.key is None and not self.insecure and not TrustedPeers([endpoint.host]).loopback:
             raise ConfigError(
                 "beyond loopback, give both sides the same --key (see `akv keygen`), or --insecure"
             )
@@ -53,7 +53,7 @@ class Site(NamedTuple):
 
     @property
     def loopback(self) -> bool:
-        return Registry([self.host]).loopback
+        return TrustedPeers([self.host]).loopback
 
     @property
     def options(self) -> dict[str, Any]:
@@ -129,7 +129,7 @@ async def listen(command: str, meeting: Meeting, answer: Answer, patience: float
         ChildError: The caller fell silent for `patience` seconds, or its last call failed.
     """
     endpoint = meeting.endpoint()
-    keyring = None if meeting.key is None else Keyring(Keys(meeting.key, Registry(["*"])))
+    keyring = None if meeting.key is None else Keyring(Keys(meeting.key, TrustedPeers(["*"])))
     try:
         listening = await listen_on(endpoint.bare_host, endpoint.port)
     except (OSError, ValueError) as refusal:
@@ -138,7 +138,7 @@ async def listen(command: str, meeting: Meeting, answer: Answer, patience: float
     with (
         listening,
         calls.context(linger_ms=1000) as zeromq,
-        closing(Router(zeromq, listening, keyring)) as router,
+        closing(ControlListener(zeromq, listening, keyring)) as router,
     ):
         async with anyio.create_task_group() as tasks:
             router.guard(tasks, lambda host, _: progress(f"refused {host}"))
@@ -151,7 +151,9 @@ async def listen(command: str, meeting: Meeting, answer: Answer, patience: float
 
 
 class _Run:
-    def __init__(self, command: str, meeting: Meeting, router: Router, answer: Answer) -> None:
+    def __init__(
+        self, command: str, meeting: Meeting, router: ControlListener, answer: Answer
+    ) -> None:
         self._command, self._meeting, self._router, self._answer = command, meeting, router, answer
         self._caller: bytes | None = None
         self._call: asyncio.Future[Any] | None = None

@@ -5,8 +5,8 @@ from typing import Literal
 
 from akv.cli.terminal import print_json, progress
 from akv.errors import ConfigError
-from akv.registry import Registry
-from akv.runtime.keys import Key, Keys, generate, rewrite
+from akv.runtime.control.keys import Key, Keys, generate, rewrite
+from akv.trust import TrustedPeers
 
 Step = Literal["create", "public", "add", "promote", "retire"]
 
@@ -24,7 +24,7 @@ def run(path: str, step: Step, *, as_json: bool) -> int:
     try:
         if step == "create":
             generate(path)
-        keys = Keys(path, Registry()).own
+        keys = Keys(path, TrustedPeers()).own
         if step == "promote":
             if _PROMOTED.encode() not in Path(path).read_bytes():  # a job may be run twice
                 rewrite(path, keys := _after(step, keys, path), f"{_PROMOTED}\n")

@@ -11,8 +11,8 @@ import msgspec
 from akv.cli.calls import Caller, calling
 from akv.cli.terminal import print_json, printable, progress
 from akv.errors import AkvError, ConfigError, PeerLostError
-from akv.protocol import console
-from akv.protocol.console import Ask, PeerRow, Status
+from akv.protocol import operator
+from akv.protocol.operator import OperatorRequest, PeerRow, RuntimeStatus
 
 _CLEAR = "\x1b[H\x1b[2J"
 _WARNING = """
@@ -33,7 +33,7 @@ async def show(target: Target, *, every: float | None, as_json: bool) -> int:
     while True:
         try:
             with calling(target.address, target.key, target.runtime_key) as caller:
-                status = await _ask(caller, Ask(), target)
+                status = await _ask(caller, OperatorRequest(), target)
         except PeerLostError as error:
             if every is None:
                 raise
@@ -52,11 +52,11 @@ async def show(target: Target, *, every: float | None, as_json: bool) -> int:
 def confirm_dead(target: Target, peer: str, *, confirmed: bool, as_json: bool) -> int:
     """It asks outside any loop, so that Ctrl-C at the question works as it should."""
 
-    async def ask(question: Ask) -> Status:
+    async def ask(question: OperatorRequest) -> RuntimeStatus:
         with calling(target.address, target.key, target.runtime_key) as caller:
             return await _ask(caller, question, target)
 
-    status, name = asyncio.run(ask(Ask())), peer.rpartition("#")[2]
+    status, name = asyncio.run(ask(OperatorRequest())), peer.rpartition("#")[2]
     if not re.fullmatch("[0-9a-f]{16}", name):
         raise ConfigError(
             f"{peer!r} names no incarnation: give a peer as `akv status` shows it, with the part "
@@ -78,7 +78,7 @@ def confirm_dead(target: Target, peer: str, *, confirmed: bool, as_json: bool) -
         if sys.stdin.readline().strip() != "exited":
             progress("Nothing was changed.")
             return 1
-    asyncio.run(ask(Ask(confirm_dead=name)))
+    asyncio.run(ask(OperatorRequest(confirm_dead=name)))
     if as_json:
         print_json({"confirmed_dead": peer, "held_bytes": held})
     else:
@@ -86,14 +86,14 @@ def confirm_dead(target: Target, peer: str, *, confirmed: bool, as_json: bool) -
     return 0
 
 
-async def _ask(caller: Caller, question: Ask, target: Target) -> Status:
-    answer = console.decode_answer(await caller.ask(console.encode(question), target.timeout))
+async def _ask(caller: Caller, question: OperatorRequest, target: Target) -> RuntimeStatus:
+    answer = operator.decode_reply(await caller.ask(operator.encode(question), target.timeout))
     if answer.status is None:
         raise AkvError(f"{target.address} refuses: {answer.refusal}")
     return answer.status
 
 
-def _lines(status: Status) -> Iterator[str]:
+def _lines(status: RuntimeStatus) -> Iterator[str]:
     yield printable(f"{status.endpoint}, with the {status.transport} transport")
     yield (
         f"{status.open_transfers:,} open transfers, {status.leased_bytes:,} bytes leased, "

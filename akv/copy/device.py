@@ -13,7 +13,7 @@ import torch
 from akv.backends import Block
 from akv.cache.device import SideStreams, bytes_at, upload
 from akv.copy.indices import divided, pieces, rebased, steps, sums
-from akv.copy.runs import Run, runs_of
+from akv.copy.runs import BlockRun, runs_of
 
 # Integers only: with deterministic algorithms on, torch scatters by arithmetic, which alters NaNs.
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -52,7 +52,7 @@ class DeviceCopier:
                 slot.copy_(near, non_blocking=True)
 
 
-def _copy_run(run: Run, address: int, device: torch.device, *, gather: bool) -> None:
+def _copy_run(run: BlockRun, address: int, device: torch.device, *, gather: bool) -> None:
     """Queue at most two kernels, however many parts the run has. It is packed at `address`."""
     block, parts, _, pitch = run
     near = _rows_at(address, (parts - 1) * pitch + block.size // parts, 0, 1, device)

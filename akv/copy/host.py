@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from akv.backends import Block
 from akv.cache.layout import Ints
 from akv.copy.indices import KEEPS_GIL, bits_of, divided, in_step, rebased, steps, sums
-from akv.copy.runs import Run, runs_of
+from akv.copy.runs import BlockRun, runs_of
 
 SHORT_COPY = 1 << 20
 """A copy of up to this size takes about 0.1 ms, which is less than handing it to a thread."""
@@ -46,7 +46,7 @@ class HostCopier:
         for side in _by_side(packing):
             for block, address in side:
                 if block.size <= SHORT_COPY or not _take(block, address):
-                    _index(Run(block, 1, address, block.size), gather=True)
+                    _index(BlockRun(block, 1, address, block.size), gather=True)
 
     def scatter(self, packing: Sequence[tuple[Block, int]]) -> None:
         for side in _by_side(packing):
@@ -108,7 +108,7 @@ def _take(block: Block, address: int) -> bool:
     return True
 
 
-def _index(run: Run, *, gather: bool) -> None:
+def _index(run: BlockRun, *, gather: bool) -> None:
     """Copy a run as rows of one size, and then what is left of each fragment."""
     size, width = run.block.size, run.block.width
     row = min(width, _WIDEST_ROW)
@@ -120,7 +120,7 @@ def _index(run: Run, *, gather: bool) -> None:
         _copy_rows(run, width - rest, 1, rest, gather=gather)
 
 
-def _copy_rows(run: Run, skip: int, count: int, row: int, *, gather: bool) -> None:
+def _copy_rows(run: BlockRun, skip: int, count: int, row: int, *, gather: bool) -> None:
     """Copy `count` rows of each fragment, from `skip` bytes into it."""
     (bases, offsets, width), parts, address, pitch = run
     each = len(bases) // parts * len(offsets)

@@ -53,7 +53,7 @@ class Detach:
 
 
 @dataclass(slots=True)
-class Write:
+class StartWrite:
     """Write a grant from the position `start` on.
 
     Attributes:
@@ -77,7 +77,7 @@ class Write:
 
 
 @dataclass(slots=True)
-class Read:
+class StartRead:
     """Place a grant's chunks from the position `start` on. With no `loan`, they come in place."""
 
     connection: int
@@ -89,27 +89,27 @@ class Read:
 
 
 @dataclass(slots=True)
-class Stop:
+class StopJob:
     """Start no more of a job's chunks. It may have ended already."""
 
     job: int
 
 
 @dataclass(slots=True)
-class Follow:
-    """Report each layer of a `Read` as it is completed."""
+class ReportLayers:
+    """Report each layer of a `StartRead` as it is completed."""
 
     job: int
 
 
 @dataclass(slots=True)
-class Look:
+class ReadSignals:
     """Signals may be waiting on a connection whose thread does not listen for them."""
 
     connection: int
 
 
-Order = Attach | Detach | Write | Read | Stop | Follow | Look
+Order = Attach | Detach | StartWrite | StartRead | StopJob | ReportLayers | ReadSignals
 
 
 @dataclass(slots=True)
@@ -160,7 +160,7 @@ class Broken:
 
 
 @dataclass(slots=True)
-class Ended:
+class JobEnded:
     """The engine starts no more of this job's chunks, and all that it started have ended.
 
     Attributes:
@@ -175,20 +175,22 @@ class Ended:
 
 @dataclass(slots=True)
 class Gathered:
-    """A stopped `Write` reads its pages no more, though slots of it are still being written."""
+    """A stopped write reads its pages no more, though its slots are still being written."""
 
     job: int
 
 
 @dataclass(slots=True)
-class Placed:
-    """A followed `Read` has completed all its layers below `layer`."""
+class LayersPlaced:
+    """A followed `StartRead` has completed all its layers below `layer`."""
 
     job: int
     layer: int
 
 
-Event = Opened | NotOpened | Outdated | Closed | Probed | Broken | Ended | Gathered | Placed
+Event = (
+    Opened | NotOpened | Outdated | Closed | Probed | Broken | JobEnded | Gathered | LayersPlaced
+)
 Emit = Callable[[Event], None]
 
 

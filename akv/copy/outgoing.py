@@ -7,17 +7,17 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from akv.backends import SignalSocket, Writer
-from akv.copy.orders import Loan, Slots, Write
+from akv.copy.orders import Loan, Slots, StartWrite
 from akv.planning.description import Copy
 
 
 @dataclass(eq=False)
-class Job:
+class WriteJob:
     """The engine's work on one grant."""
 
-    order: Write
-    connection: "Outgoing"
-    lane: "Lane"
+    order: StartWrite
+    connection: "OutgoingConnection"
+    queue: "JobQueue"
     small: bool
     started: int  # bytes before this position have been given to the writer
     written: int
@@ -28,15 +28,15 @@ class Job:
     error: str | None = None
 
 
-class Posted(NamedTuple):
+class PostedWrite(NamedTuple):
     """A write that the transport has been given."""
 
-    chunks: list[tuple[Job, int]]  # with the position at which each stops
+    chunks: list[tuple[WriteJob, int]]  # with the position at which each stops
     own_slot: int | None
     since: float
 
 
-class Borrowed:
+class BorrowedSlots:
     """The slots of a connection's latest loan, and which of them are free."""
 
     def __init__(self) -> None:
@@ -55,27 +55,27 @@ class Borrowed:
         return len(self.free) > (not urgent and len(self.slots) > 2)
 
 
-Lane = OrderedDict[int, deque[Job]]  # by claim
+JobQueue = OrderedDict[int, deque[WriteJob]]  # by claim
 
 
-def _lanes() -> dict[tuple[bool, bool], Lane]:
+def _queues() -> dict[tuple[bool, bool], JobQueue]:
     """One for each of (large, staged), since each waits for something else. Small ones go first."""
     return {(large, staged): OrderedDict() for large in (False, True) for staged in (False, True)}
 
 
 @dataclass(eq=False)
-class Outgoing:
+class OutgoingConnection:
     """One connection."""
 
     number: int
     socket: SignalSocket
     writer: Writer
     slots: Slots  # the receiver's
-    theirs: Borrowed = field(default_factory=Borrowed)
-    ours: Borrowed = field(default_factory=Borrowed)
-    lanes: dict[tuple[bool, bool], Lane] = field(default_factory=_lanes)
-    writes: deque[Posted] = field(default_factory=deque)  # under way
-    jobs: dict[Job, None] = field(default_factory=dict)
+    theirs: BorrowedSlots = field(default_factory=BorrowedSlots)
+    ours: BorrowedSlots = field(default_factory=BorrowedSlots)
+    queues: dict[tuple[bool, bool], JobQueue] = field(default_factory=_queues)
+    writes: deque[PostedWrite] = field(default_factory=deque)  # under way
+    jobs: dict[WriteJob, None] = field(default_factory=dict)
     overtaken: int = 0  # slots that small jobs have taken since a large one had one
     limit: float = math.inf  # of a chunk
     probed: bool = False  # until then, only the writer reads the socket
@@ -87,14 +87,14 @@ class Outgoing:
         return self.raised and any(write.chunks for write in self.writes)
 
 
-def in_turn(lane: Lane) -> Iterator[Job]:
+def in_turn(queue: JobQueue) -> Iterator[WriteJob]:
     """Yield the job whose turn it is, for as long as there is one."""
-    while lane:
-        claim, jobs = next(iter(lane.items()))
+    while queue:
+        claim, jobs = next(iter(queue.items()))
         job = jobs[0]
         if job.stopped or job.started == job.order.size:
             jobs.popleft()
             if not jobs:
-                del lane[claim]
+                del queue[claim]
         else:
             yield job

@@ -19,15 +19,15 @@ from akv.copy.orders import (
     Broken,
     Detach,
     Emit,
-    Ended,
-    Follow,
+    JobEnded,
+    LayersPlaced,
     Loan,
-    Look,
     Order,
-    Placed,
-    Read,
+    ReadSignals,
+    ReportLayers,
     Slots,
-    Stop,
+    StartRead,
+    StopJob,
     describe,
     is_small,
 )
@@ -46,9 +46,9 @@ class _ViolationError(Exception):
 
 
 @dataclass(eq=False)
-class _Job:
-    order: Read
-    connection: "_Connection"
+class _ReadJob:
+    order: StartRead
+    connection: "_IncomingConnection"
     small: bool
     placed: int
     layer: int | None = None  # the lowest that was last reported as lacking, if it is followed
@@ -61,20 +61,20 @@ class _Job:
 
 
 @dataclass(eq=False)
-class _Connection:
+class _IncomingConnection:
     number: int
     socket: SignalSocket
     reader: Reader
     loan: Loan | None = None  # the latest
-    jobs: dict[int, _Job] = field(default_factory=dict)
+    jobs: dict[int, _ReadJob] = field(default_factory=dict)
     broken: bool = False
 
 
-class Receiver:
+class ReceiveEngine:
     """Serves the connections of one inlet.
 
     With mapped slots, the thread listens for signals only while a job is large. Small ones are
-    placed on a `Look`, by whichever thread runs the round.
+    placed on a `ReadSignals`, by whichever thread runs the round.
     """
 
     def __init__(self, inlet: Inlet, copier: Copier, slots: Slots, emit: Emit) -> None:
@@ -84,17 +84,17 @@ class Receiver:
         if self._mapped:
             self._address = cast("MappingInlet", inlet).address
         self._orders: deque[Order] = deque()
-        self._arrivals: deque[Attach | Read] = deque()
-        self._connections: dict[int, _Connection] = {}
-        self._by_socket: dict[SignalSocket, _Connection] = {}  # those that are not broken
+        self._arrivals: deque[Attach | StartRead] = deque()
+        self._connections: dict[int, _IncomingConnection] = {}
+        self._by_socket: dict[SignalSocket, _IncomingConnection] = {}  # those that are not broken
         self._awaited: dict[bool, tuple[tuple[SignalSocket, bool], ...]] = {}
         self._looks: set[SignalSocket] = set()
-        self._jobs: dict[int, _Job] = {}
+        self._jobs: dict[int, _ReadJob] = {}
         self._large = 0  # jobs
 
     def post(self, order: Order) -> bool:
         """Queue an order, from any thread. Return whether it needs a round."""
-        if not isinstance(order, Attach | Read):
+        if not isinstance(order, Attach | StartRead):
             self._orders.append(order)
             return True
         self._arrivals.append(order)
@@ -120,11 +120,11 @@ class Receiver:
         self._admit()
         for _ in range(orders):
             match order := self._orders.popleft():
-                case Look() if order.connection in self._connections:
+                case ReadSignals() if order.connection in self._connections:
                     self._looks.add(self._connections[order.connection].socket)
-                case Stop() if order.job in self._jobs:
+                case StopJob() if order.job in self._jobs:
                     self._end(self._jobs[order.job])
-                case Follow() if order.job in self._jobs:
+                case ReportLayers() if order.job in self._jobs:
                     self._jobs[order.job].layer = -1
                     self._place(self._jobs[order.job], 0, None)
                 case Detach() if order.connection in self._connections:
@@ -162,7 +162,7 @@ class Receiver:
             order.socket.close()
             self._emit(Broken(order.connection, describe(error)))
             return
-        connection = _Connection(order.connection, order.socket, reader)
+        connection = _IncomingConnection(order.connection, order.socket, reader)
         self._connections[order.connection] = self._by_socket[order.socket] = connection
         self._awaited.clear()
 
@@ -173,16 +173,16 @@ class Receiver:
                 self._attach(order)
             elif (connection := self._connections.get(order.connection)) and not connection.broken:
                 small = is_small(order.size - order.start, self._slot_bytes)
-                job = _Job(order, connection, small, order.start)
+                job = _ReadJob(order, connection, small, order.start)
                 self._jobs[order.job] = connection.jobs[order.job] = job
                 self._large += not small
                 connection.loan = order.loan or connection.loan
             else:
                 self._emit(Broken(order.connection, "its socket is not open"))
-                self._emit(Ended(order.job, order.start))
+                self._emit(JobEnded(order.job, order.start))
             self._arrivals.popleft()  # last, so that a `MemoryError` loses no job
 
-    def _turn(self, connection: _Connection) -> None:
+    def _turn(self, connection: _IncomingConnection) -> None:
         frames = connection.reader.poll(partial(self._locate, connection))
         self._admit()
         landed = [signals.decode_filled(frame) for frame in frames]
@@ -200,7 +200,7 @@ class Receiver:
         elif not connection.socket.flush():
             raise _ViolationError("the sender fills slots, and does not hear that they are free")
 
-    def _locate(self, connection: _Connection, frame: bytes) -> Sequence[Block] | None:
+    def _locate(self, connection: _IncomingConnection, frame: bytes) -> Sequence[Block] | None:
         filled = signals.decode_filled(frame)
         self._admit()
         jobs = [self._job_of(connection, filled, chunk) for chunk in filled.chunks]
@@ -209,7 +209,7 @@ class Receiver:
         first, last = filled.chunks[0], filled.chunks[-1]
         if (slot := self._slot_of(filled)) is not None:
             return [Block.at(slot + first.offset, last.offset + last.size - first.offset)]
-        return cast("_Job", jobs[0]).destination.between(first.start, first.start + first.size)
+        return cast("_ReadJob", jobs[0]).destination.between(first.start, first.start + first.size)
 
     def _slot_of(self, filled: Filled) -> int | None:
         """Return the address of a signal's slot, if its chunks lie in order there."""
@@ -223,7 +223,9 @@ class Receiver:
                 raise _ViolationError(f"a chunk of grant {chunk.grant} does not fit its slot")
         return self._address + filled.slot * self._slot_bytes
 
-    def _job_of(self, connection: _Connection, filled: Filled, chunk: Chunk) -> _Job | None:
+    def _job_of(
+        self, connection: _IncomingConnection, filled: Filled, chunk: Chunk
+    ) -> _ReadJob | None:
         """Return nothing for a job that has ended. Its slots may be somebody else's by now."""
         if (job := connection.jobs.get(chunk.grant)) is None:
             return None
@@ -238,12 +240,12 @@ class Receiver:
             raise _ViolationError(f"a chunk of grant {chunk.grant} is not where it was granted")
         return job
 
-    def _is_whole(self, connection: _Connection, filled: Filled) -> bool:
+    def _is_whole(self, connection: _IncomingConnection, filled: Filled) -> bool:
         """Whether it has whole jobs, which may overtake the chunks of larger ones."""
         job = connection.jobs.get(filled.chunks[0].grant) if filled.chunks else None
         return job is not None and filled.chunks[0].size == job.order.size - job.order.start
 
-    def _place(self, job: _Job, size: int, address: int | None) -> None:
+    def _place(self, job: _ReadJob, size: int, address: int | None) -> None:
         """Count the job's next bytes, after scattering them if they are at `address` in a slot."""
         try:
             if address is not None:
@@ -259,20 +261,22 @@ class Receiver:
             self._end(job)
         elif lacking is not None and lacking != job.layer:
             job.layer = lacking
-            self._emit(Placed(job.order.job, lacking))
+            self._emit(LayersPlaced(job.order.job, lacking))
 
-    def _break(self, connection: _Connection, cause: str, *, violation: bool = False) -> None:
+    def _break(
+        self, connection: _IncomingConnection, cause: str, *, violation: bool = False
+    ) -> None:
         self._deafen(connection)
         self._emit(Broken(connection.number, cause, violation=violation))
         for job in list(connection.jobs.values()):
             self._end(job)
 
-    def _deafen(self, connection: _Connection) -> None:
+    def _deafen(self, connection: _IncomingConnection) -> None:
         connection.broken = True
         self._by_socket.pop(connection.socket, None)
         self._awaited.clear()
 
-    def _end(self, job: _Job, error: str | None = None) -> None:
-        self._emit(Ended(job.order.job, job.placed, error))
+    def _end(self, job: _ReadJob, error: str | None = None) -> None:
+        self._emit(JobEnded(job.order.job, job.placed, error))
         del self._jobs[job.order.job], job.connection.jobs[job.order.job]
         self._large -= not job.small

@@ -8,7 +8,7 @@ import numpy as np
 from akv.backends import Block
 
 
-class Run(NamedTuple):
+class BlockRun(NamedTuple):
     """A block in equal `parts`, which start `pitch` bytes apart in a slot, from `address` on."""
 
     block: Block
@@ -17,7 +17,7 @@ class Run(NamedTuple):
     pitch: int
 
 
-def runs_of(packing: Sequence[tuple[Block, int]]) -> Iterator[Run]:
+def runs_of(packing: Sequence[tuple[Block, int]]) -> Iterator[BlockRun]:
     """Join blocks that differ only in their bases, as the entries of a store's batch do."""
     if len(packing) == 1:
         yield _joined(packing)
@@ -32,9 +32,9 @@ def runs_of(packing: Sequence[tuple[Block, int]]) -> Iterator[Run]:
     yield from map(_joined, alike.values())
 
 
-def _joined(some: Sequence[tuple[Block, int]]) -> Run:
+def _joined(some: Sequence[tuple[Block, int]]) -> BlockRun:
     first, address = some[0]
     if len(some) == 1:
-        return Run(first, 1, address, first.size)
+        return BlockRun(first, 1, address, first.size)
     bases = np.concatenate([block.bases for block, _ in some])
-    return Run(first._replace(bases=bases), len(some), address, some[1][1] - address)
+    return BlockRun(first._replace(bases=bases), len(some), address, some[1][1] - address)

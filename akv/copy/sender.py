@@ -19,18 +19,18 @@ from akv.copy.orders import (
     Broken,
     Detach,
     Emit,
-    Ended,
     Gathered,
+    JobEnded,
     Loan,
     Order,
     Probed,
     Slots,
-    Stop,
-    Write,
+    StartWrite,
+    StopJob,
     describe,
     is_small,
 )
-from akv.copy.outgoing import Job, Lane, Outgoing, Posted, in_turn
+from akv.copy.outgoing import JobQueue, OutgoingConnection, PostedWrite, WriteJob, in_turn
 from akv.copy.signals import MOST_CHUNKS, Chunk, Filled
 from akv.copy.slots import ALIGNMENT
 from akv.planning.description import range_sizes
@@ -59,7 +59,7 @@ class MappingWriter(Writer, Protocol):
         """How many bytes it has mapped."""
 
 
-class Sender:
+class SendEngine:
     """Serves the connections of one outlet. Each round gives every connection one turn.
 
     Args:
@@ -69,9 +69,9 @@ class Sender:
     def __init__(self, outlet: Outlet, gatherer: Gatherer, own: Slots, emit: Emit) -> None:
         self._outlet, self._gatherer, self._own, self._emit = outlet, gatherer, own, emit
         self._orders: deque[Order] = deque()
-        self._connections: dict[int, Outgoing] = {}
-        self._busy: dict[Outgoing, None] = {}
-        self._jobs: dict[int, Job] = {}
+        self._connections: dict[int, OutgoingConnection] = {}
+        self._busy: dict[OutgoingConnection, None] = {}
+        self._jobs: dict[int, WriteJob] = {}
         self._large = 0  # jobs
         self._now = 0.0
         self._overtaken_at = -math.inf  # when a small job last came beside a large one
@@ -94,9 +94,9 @@ class Sender:
     def obey(self) -> None:
         while self._orders:
             match order := self._orders.popleft():
-                case Write():
+                case StartWrite():
                     self._admit(order)
-                case Stop() if order.job in self._jobs:
+                case StopJob() if order.job in self._jobs:
                     self._stop(self._jobs[order.job])
                 case Attach():
                     self._attach(order)
@@ -136,23 +136,25 @@ class Sender:
             order.socket.close()
             self._emit(Broken(order.connection, describe(error)))
             return
-        connection = Outgoing(order.connection, order.socket, writer, order.slots)
+        connection = OutgoingConnection(order.connection, order.socket, writer, order.slots)
         self._connections[order.connection] = connection
         try:
-            self._write(connection, [], [], Filled([]), Posted([], None, self._now))
+            self._write(connection, [], [], Filled([]), PostedWrite([], None, self._now))
             self._busy[connection] = None
         except Exception as error:
             self._break(connection, describe(error))
 
-    def _admit(self, order: Write) -> None:
+    def _admit(self, order: StartWrite) -> None:
         connection = self._connections[order.connection]
         if connection.broken or order.start == order.size:
-            self._emit(Ended(order.job, order.start))
+            self._emit(JobEnded(order.job, order.start))
             return
         small = is_small(order.size - order.start, self._slot_room(connection, order))
-        lane = connection.lanes[not small, isinstance(order.destination, Loan)]
-        job = self._jobs[order.job] = Job(order, connection, lane, small, order.start, order.start)
-        lane.setdefault(order.claim, deque()).append(job)
+        queue = connection.queues[not small, isinstance(order.destination, Loan)]
+        job = self._jobs[order.job] = WriteJob(
+            order, connection, queue, small, order.start, order.start
+        )
+        queue.setdefault(order.claim, deque()).append(job)
         if small and self._large:
             self._overtaken_at = self._now
         self._large += not small
@@ -162,7 +164,7 @@ class Sender:
         if order.own is not None:
             connection.ours.join(order.own)
 
-    def _turn(self, connection: Outgoing, *, readable: bool) -> bool:
+    def _turn(self, connection: OutgoingConnection, *, readable: bool) -> bool:
         """Return whether it wrote, and so may be able to write again at once."""
         wrote = False
         if connection.writes:
@@ -170,15 +172,15 @@ class Sender:
         listens = connection.probed and not connection.broken
         if listens and (readable or connection.theirs.slots):  # an ended loan's signals too
             self._hear(connection)
-        for (_, staged), lane in connection.lanes.items():
-            if lane and (self._fill_slot if staged else self._write_in_place)(connection, lane):
+        for (_, staged), queue in connection.queues.items():
+            if queue and (self._fill_slot if staged else self._write_in_place)(connection, queue):
                 wrote = True
                 self._reap(connection)
         if connection.socket.error is not None:
             self._break(connection, connection.socket.error)
         return wrote
 
-    def _hear(self, connection: Outgoing) -> None:
+    def _hear(self, connection: OutgoingConnection) -> None:
         theirs = connection.theirs
         for frame in connection.socket.receive():
             try:
@@ -192,7 +194,7 @@ class Sender:
                     return
                 theirs.free.append(free.slot)
 
-    def _reap(self, connection: Outgoing) -> None:
+    def _reap(self, connection: OutgoingConnection) -> None:
         for _ in range(connection.writer.poll()):
             chunks, own_slot, since = connection.writes.popleft()
             if not chunks:
@@ -209,9 +211,9 @@ class Sender:
                 job.written = stop
                 self._end_if_over(job)
 
-    def _write_in_place(self, connection: Outgoing, lane: Lane) -> bool:
+    def _write_in_place(self, connection: OutgoingConnection, queue: JobQueue) -> bool:
         wrote = False
-        for job in in_turn(lane):
+        for job in in_turn(queue):
             alike = sum(write.chunks[0][0].small == job.small for write in connection.writes)
             if alike >= (_SMALL_WRITES if job.small else connection.writer.depth):
                 break
@@ -223,20 +225,20 @@ class Sender:
                     job.source.between(start, stop),
                     job.destination.between(start, stop),
                     Filled([Chunk(job.order.grant, start, stop - start, 0)]),
-                    Posted([(job, stop)], None, self._now),
+                    PostedWrite([(job, stop)], None, self._now),
                 )
                 wrote = True
                 if not job.small:
                     break
         return wrote
 
-    def _fill_slot(self, connection: Outgoing, lane: Lane) -> bool:
+    def _fill_slot(self, connection: OutgoingConnection, queue: JobQueue) -> bool:
         """Write one chunk of a large job into a slot, or as many small jobs as fit."""
         theirs, ours = connection.theirs, connection.ours
-        if (first := next(in_turn(lane), None)) is None:
+        if (first := next(in_turn(queue), None)) is None:
             return False
         small, own = first.small, first.order.own is not None
-        waits = next(in_turn(connection.lanes[True, True]), None) is not None
+        waits = next(in_turn(connection.queues[True, True]), None) is not None
         urgent = small != (waits and connection.overtaken >= _OVERTAKES)
         if (
             (small and not urgent)
@@ -246,8 +248,12 @@ class Sender:
             return False
         connection.overtaken = connection.overtaken + waits if small else 0
         room, used = self._slot_room(connection, first.order), 0
-        chunks, jobs, blocks = list[Chunk](), list[tuple[Job, int]](), list[tuple[Block, int]]()
-        for job in in_turn(lane):
+        chunks, jobs, blocks = (
+            list[Chunk](),
+            list[tuple[WriteJob, int]](),
+            list[tuple[Block, int]](),
+        )
+        for job in in_turn(queue):
             # Some CPUs copy four times slower between addresses that are not aligned alike.
             offset = used + (job.order.address + job.started - used) % ALIGNMENT
             end = offset + job.order.size - job.started
@@ -266,15 +272,15 @@ class Sender:
         if chunks:
             own_slot = ours.free.pop() if own else None
             filled = Filled(chunks, theirs.number, theirs.free.pop())
-            self._write_slot(connection, blocks, filled, Posted(jobs, own_slot, self._now))
+            self._write_slot(connection, blocks, filled, PostedWrite(jobs, own_slot, self._now))
         return True
 
     def _write_slot(
         self,
-        connection: Outgoing,
+        connection: OutgoingConnection,
         blocks: list[tuple[Block, int]],
         filled: Filled,
-        write: Posted,
+        write: PostedWrite,
     ) -> None:
         """`blocks` come with their offsets in the slot."""
         assert filled.slot is not None
@@ -314,16 +320,16 @@ class Sender:
 
     def _write(
         self,
-        connection: Outgoing,
+        connection: OutgoingConnection,
         sources: list[Block],
         destinations: list[Block],
         filled: Filled,
-        write: Posted,
+        write: PostedWrite,
     ) -> None:
         connection.writes.append(write)  # first: if the call raises, some of it may be under way
         connection.writer.write(sources, destinations, signals.encode(filled))
 
-    def _described(self, job: Job) -> bool:
+    def _described(self, job: WriteJob) -> bool:
         if job.source is not None:
             return True
         order = job.order
@@ -340,7 +346,7 @@ class Sender:
         job.source = source
         return True
 
-    def _cut(self, job: Job, room: int) -> tuple[int, int]:
+    def _cut(self, job: WriteJob, room: int) -> tuple[int, int]:
         """Take the job's next chunk, and return its positions."""
         assert job.source is not None
         start = job.started
@@ -349,10 +355,10 @@ class Sender:
         if job.range_sizes:
             room = min(room, job.source.reach(start, _MOST_RANGES, job.range_sizes))
         job.started = job.source.cut(start, room)
-        job.lane.move_to_end(job.order.claim)
+        job.queue.move_to_end(job.order.claim)
         return start, job.started
 
-    def _chunk_bytes(self, job: Job) -> int:
+    def _chunk_bytes(self, job: WriteJob) -> int:
         """A small job waits for the chunks before it, so they are shorter while such jobs come."""
         usual = self._gatherer.chunk_bytes
         if self._now < self._overtaken_at + _CONSIDERATE:
@@ -361,33 +367,35 @@ class Sender:
             return max(usual, min(4 * usual, self._own.slot_bytes))
         return usual
 
-    def _slot_room(self, connection: Outgoing, order: Write) -> int:
+    def _slot_room(self, connection: OutgoingConnection, order: StartWrite) -> int:
         theirs = connection.slots.slot_bytes
         return theirs if order.own is None else min(theirs, self._own.slot_bytes)
 
-    def _break(self, connection: Outgoing, cause: str, *, violation: bool = False) -> None:
+    def _break(
+        self, connection: OutgoingConnection, cause: str, *, violation: bool = False
+    ) -> None:
         if connection.in_doubt or not connection.broken:
             connection.broken = True
             self._emit(Broken(connection.number, cause, connection.in_doubt, violation))
             for job in list(connection.jobs):
                 self._stop(job)
 
-    def _fail(self, job: Job, error: Exception) -> None:
+    def _fail(self, job: WriteJob, error: Exception) -> None:
         job.error = describe(error)
         self._stop(job)
 
-    def _stop(self, job: Job) -> None:
+    def _stop(self, job: WriteJob) -> None:
         if not job.stopped:
             job.stopped = True
             if job.written < job.started and job.order.own is not None:
                 self._emit(Gathered(job.order.job))
             self._end_if_over(job)
 
-    def _end_if_over(self, job: Job) -> None:
+    def _end_if_over(self, job: WriteJob) -> None:
         if job.written == (job.started if job.stopped else job.order.size):
             del self._jobs[job.order.job], job.connection.jobs[job]
             self._large -= not job.small
             if not job.connection.jobs:
-                for lane in job.connection.lanes.values():
-                    lane.clear()
-            self._emit(Ended(job.order.job, job.written, job.error))
+                for queue in job.connection.queues.values():
+                    queue.clear()
+            self._emit(JobEnded(job.order.job, job.written, job.error))

@@ -69,7 +69,7 @@ class FramedSocket:
         self._socket.close()
 
 
-class Bell:
+class EventFd:
     """Wakes a thread, or the loop."""
 
     def __init__(self) -> None:
@@ -91,15 +91,15 @@ class Bell:
         os.close(descriptor)
 
 
-class _Watched(ctypes.Structure):
+class _PollEntry(ctypes.Structure):
     _fields_ = ("fd", ctypes.c_int), ("events", ctypes.c_short), ("revents", ctypes.c_short)
 
 
 class Poller:
     """Unlike `select.poll`, it can wait for less than a millisecond, and look with the GIL held."""
 
-    def __init__(self, bell: Bell) -> None:
-        self._bell = bell
+    def __init__(self, wakeup: EventFd) -> None:
+        self._wakeup = wakeup
         self._timeout = (ctypes.c_long * 2)()
         self._watch(())
 
@@ -117,7 +117,7 @@ class Poller:
         if not ready and timeout:
             ready = blocking.ppoll(table, len(table), limit, None)
         if ready > 0 and table[len(awaited)].revents:
-            self._bell.silence()
+            self._wakeup.silence()
             ready -= 1
         if ready <= 0:
             return []
@@ -125,8 +125,8 @@ class Poller:
 
     def _watch(self, awaited: Sequence[tuple[SignalSocket, bool]]) -> None:
         entries = [
-            _Watched(each.fileno(), select.POLLRDHUP | select.POLLIN * listens)
+            _PollEntry(each.fileno(), select.POLLRDHUP | select.POLLIN * listens)
             for each, listens in awaited
         ]
-        entries.append(_Watched(self._bell.descriptor, select.POLLIN))
-        self._awaited, self._table = awaited, (_Watched * len(entries))(*entries)
+        entries.append(_PollEntry(self._wakeup.descriptor, select.POLLIN))
+        self._awaited, self._table = awaited, (_PollEntry * len(entries))(*entries)

@@ -11,8 +11,18 @@ from typing import Generic, Protocol, TypeVar
 from akv.backends import Gateway, SignalSocket, defer_to_loop
 from akv.backends.calls import blocking
 from akv.copy.copier import Copier, Packing
-from akv.copy.orders import Closed, Emit, NotOpened, Opened, Order, Outdated, Read, Write, describe
-from akv.copy.sockets import Bell, Poller
+from akv.copy.orders import (
+    Closed,
+    Emit,
+    NotOpened,
+    Opened,
+    Order,
+    Outdated,
+    StartRead,
+    StartWrite,
+    describe,
+)
+from akv.copy.sockets import EventFd, Poller
 from akv.log import log
 from akv.pauses import pauses
 
@@ -22,7 +32,7 @@ _LOOP_IS_BUSY = 0.02  # seconds after a job has come beside a large one, and mor
 _CALM_GATHERS = 3  # in a row, before chunks are small again
 
 
-class Engine(Protocol):
+class CopyEngine(Protocol):
     """A `Sender` or a `Receiver`."""
 
     @property
@@ -61,7 +71,7 @@ class CopyThread(Generic[G]):
         self,
         name: str,
         open_gateway: Callable[[], G],
-        engine_for: Callable[[G], Engine],
+        engine_for: Callable[[G], CopyEngine],
         emit: Emit,
         crashed: Callable[[Exception], None],
         *,
@@ -69,21 +79,21 @@ class CopyThread(Generic[G]):
     ) -> None:
         self._emit, self._crashed, self._inline = emit, crashed, inline
         self._gateway: G | None = None
-        self._engine: Engine | None = None
+        self._engine: CopyEngine | None = None
         self._turn = threading.Lock()  # held by whichever thread runs a round
         self._awaited: tuple[tuple[SignalSocket, bool], ...] = ()  # by the thread
         self.gone = False  # the gateway has closed, or never opened
         self._wanted = self._examining = self._closing = self._abandoned = self._failed = False
         self._posted_at = 0.0
         self._last_try = threading.Event()
-        self._bell = Bell()
+        self._wakeup = EventFd()
         self._thread = threading.Thread(
             target=self._run, args=(open_gateway, engine_for), name=name, daemon=True
         )
         try:
             self._thread.start()
         except (RuntimeError, MemoryError):
-            self._bell.close()
+            self._wakeup.close()
             raise
 
     @property
@@ -94,7 +104,7 @@ class CopyThread(Generic[G]):
         """Queue an order for a gateway that has opened. It waits for a `kick` or a `wake`."""
         assert self._engine is not None
         self._wanted |= self._engine.post(order)
-        if isinstance(order, Read | Write) and not self._engine.light:
+        if isinstance(order, StartRead | StartWrite) and not self._engine.light:
             self._posted_at = time.monotonic()
 
     def kick(self) -> None:
@@ -113,19 +123,19 @@ class CopyThread(Generic[G]):
                 self._failed = True
             finally:
                 self._turn.release()
-        self._bell.ring()
+        self._wakeup.ring()
 
     def wake(self) -> None:
-        self._bell.ring()
+        self._wakeup.ring()
 
     def examine(self) -> None:
         self._examining = True
-        self._bell.ring()
+        self._wakeup.ring()
 
     def close(self) -> None:
         """Have the thread end its jobs and close the gateway, however many tries that takes."""
         self._closing = True
-        self._bell.ring()
+        self._wakeup.ring()
 
     def finish(self) -> None:
         """The same, with one more try."""
@@ -137,11 +147,11 @@ class CopyThread(Generic[G]):
         self._abandoned = True
         self.finish()
 
-    def _run(self, open_gateway: Callable[[], G], engine_for: Callable[[G], Engine]) -> None:
+    def _run(self, open_gateway: Callable[[], G], engine_for: Callable[[G], CopyEngine]) -> None:
         defer_to_loop()
         try:
             try:
-                poller = Poller(self._bell)
+                poller = Poller(self._wakeup)
                 self._gateway = gateway = open_gateway()
                 self._engine = engine = engine_for(gateway)
                 slots_at = getattr(gateway, "slots_at", None)
@@ -161,9 +171,9 @@ class CopyThread(Generic[G]):
         except Exception as error:
             self._crashed(error)
         finally:
-            self._bell.close()
+            self._wakeup.close()
 
-    def _serve(self, gateway: G, engine: Engine, poller: Poller) -> None:
+    def _serve(self, gateway: G, engine: CopyEngine, poller: Poller) -> None:
         readable = list[SignalSocket]()
         while True:
             with self._turn:
@@ -181,7 +191,7 @@ class CopyThread(Generic[G]):
                 blocking.sched_yield()  # or on a full machine the loop waits out our time slice
             readable = poller.wait(awaited, patience)
 
-    def _end_jobs(self, engine: Engine, poller: Poller) -> None:
+    def _end_jobs(self, engine: CopyEngine, poller: Poller) -> None:
         """Return once it has been told to close, and has ended every job that it was given."""
         for pause in pauses():
             try:
@@ -214,7 +224,7 @@ class CopyThread(Generic[G]):
                 return
 
 
-class PacedCopier:
+class AdaptiveCopier:
     """A copier that knows what size of chunk suits it.
 
     Small chunks stay in a CPU's cache between the gather and the scatter. But each costs a wait for

@@ -6,7 +6,7 @@ from concurrent.futures import CancelledError
 from typing import Any, Literal, NamedTuple, Protocol
 
 from akv.errors import ClosedError
-from akv.runtime.statistics import Statistics, StoreStatistics
+from akv.telemetry.statistics import Statistics, StoreStatistics
 
 Labels = tuple[str, ...]
 Type = Literal["counter", "gauge", "histogram"]

@@ -1,4 +1,4 @@
-"""How a run of cells within one page breaks into ranges that are contiguous on both sides."""
+"""How a run of units within one page breaks into ranges that are contiguous on both sides."""
 
 import math
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ import numpy as np
 from akv.cache.layout import Buffer, Ints, Span
 
 Box = tuple[Span, ...]
-"""A part of a cell: a range of the model's indices on each axis, in order of the axes' names."""
+"""A part of a unit: a range of the model's indices on each axis, in order of the axes' names."""
 
 
 def overlap(source: Buffer, destination: Buffer) -> Box | None:
@@ -33,9 +33,9 @@ class Geometry(NamedTuple):
     """
 
     itemsize: int
-    origins: tuple[int, int]  # where the part that they have in common starts in a cell
+    origins: tuple[int, int]  # where the part that they have in common starts in a unit
     page_strides: tuple[int, int]
-    cell_strides: tuple[int, int]
+    unit_strides: tuple[int, int]
     inner: tuple[Dimension, ...]
 
     @classmethod
@@ -54,13 +54,13 @@ class Geometry(NamedTuple):
         )
 
     @property
-    def cell_bytes(self) -> int:
+    def unit_bytes(self) -> int:
         return self.itemsize * math.prod(dimension.size for dimension in self.inner)
 
-    def fold(self, cells: int) -> tuple[int, list[Dimension]]:
-        """Return the width of the ranges in `cells` cells, and the dimensions left over."""
+    def fold(self, units: int) -> tuple[int, list[Dimension]]:
+        """Return the width of the ranges in `units` units, and the dimensions left over."""
         width, outer = self.itemsize, []
-        dimensions = [Dimension(cells, *self.cell_strides), *self.inner]
+        dimensions = [Dimension(units, *self.unit_strides), *self.inner]
         for dimension in sorted(dimensions, key=lambda dimension: dimension.source_stride):
             if dimension.source_stride == dimension.destination_stride == width:
                 width *= dimension.size
@@ -70,9 +70,9 @@ class Geometry(NamedTuple):
 
 
 @lru_cache(maxsize=128)
-def pattern_of(geometry: Geometry, cells: int, side: int) -> tuple[int, Ints]:
-    """Return the width of the ranges in `cells` cells, and their offsets on one side."""
-    width, outer = geometry.fold(cells)
+def pattern_of(geometry: Geometry, units: int, side: int) -> tuple[int, Ints]:
+    """Return the width of the ranges in `units` units, and their offsets on one side."""
+    width, outer = geometry.fold(units)
     offsets = np.array([geometry.origins[side]], np.int64)
     for size, *strides in outer:
         offsets = (np.arange(size)[:, None] * strides[side] + offsets).ravel()
@@ -80,7 +80,7 @@ def pattern_of(geometry: Geometry, cells: int, side: int) -> tuple[int, Ints]:
     return width, offsets
 
 
-class Member(NamedTuple):
+class FamilyMember(NamedTuple):
     """A buffer that both sides have: its address on each, and the allocation that holds it."""
 
     addresses: tuple[int, int]
@@ -88,7 +88,7 @@ class Member(NamedTuple):
     layer: int
 
 
-class Family(NamedTuple):
+class BufferFamily(NamedTuple):
     """Buffers whose fragments lie at the same offsets, in order of layer."""
 
     geometry: Geometry
@@ -96,10 +96,12 @@ class Family(NamedTuple):
     layers: list[int]
 
 
-def families_of(geometry: Geometry, members: list[Member], cells: int) -> Iterator[Family]:
+def families_of(
+    geometry: Geometry, members: list[FamilyMember], units: int
+) -> Iterator[BufferFamily]:
     """Take buffers as one where their fragments are adjacent on both sides, as K and V may be."""
-    width, _ = geometry.fold(cells)
-    runs: list[list[Member]] = []
+    width, _ = geometry.fold(units)
+    runs: list[list[FamilyMember]] = []
     for member in sorted(members):
         last = runs[-1][-1] if runs else None
         follows = last and member.addresses == tuple(each + width for each in last.addresses)
@@ -107,14 +109,14 @@ def families_of(geometry: Geometry, members: list[Member], cells: int) -> Iterat
             runs[-1].append(member)
         else:
             runs.append([member])
-    heads: dict[int, list[Member]] = {}
+    heads: dict[int, list[FamilyMember]] = {}
     for run in runs:
         heads.setdefault(len(run), []).append(run[0]._replace(layer=min(m.layer for m in run)))
     for count, some in sorted(heads.items()):
         if count > 1:
             inner = (*geometry.inner, Dimension(count, width, width))
-            yield from families_of(geometry._replace(inner=inner), some, cells)
+            yield from families_of(geometry._replace(inner=inner), some, units)
         else:
             some.sort(key=lambda member: member.layer)
             sources, destinations = np.array([member.addresses for member in some]).T.copy()
-            yield Family(geometry, (sources, destinations), [member.layer for member in some])
+            yield BufferFamily(geometry, (sources, destinations), [member.layer for member in some])

@@ -18,7 +18,7 @@ _MOST_ENTRIES = 256  # in a batch, which is one turn of the loop
 _BEFORE_PAYLOAD = HEADROOM + HEADER_BYTES
 
 
-class Entry(NamedTuple):
+class StoreEntry(NamedTuple):
     name: str
     start: int  # the first token that would be lost with it
     page: int
@@ -26,10 +26,10 @@ class Entry(NamedTuple):
     payload: Payload
 
 
-class Placed(NamedTuple):
+class SlotEntry(NamedTuple):
     """An entry and its room in a slot, which starts with the headroom that checking it needs."""
 
-    entry: Entry
+    entry: StoreEntry
     address: int
     room: memoryview
 
@@ -59,8 +59,8 @@ class Batches:
         wanted = min(most or BATCH_BYTES, BATCH_BYTES)
         self.slot_bytes = _aligned(max(wanted, self._lead + _pitch(largest)))
 
-    def cut(self, wanted: Iterable[Entry]) -> Iterator[list[Entry]]:
-        batch, used = list[Entry](), self._lead
+    def cut(self, wanted: Iterable[StoreEntry]) -> Iterator[list[StoreEntry]]:
+        batch, used = list[StoreEntry](), self._lead
         for entry in wanted:
             if used + _pitch(entry.size) > self.slot_bytes or len(batch) == _MOST_ENTRIES:
                 yield batch
@@ -70,7 +70,9 @@ class Batches:
         if batch:
             yield batch
 
-    def place(self, batch: Iterable[Entry], slot: int, *, tight: bool = False) -> list[Placed]:
+    def place(
+        self, batch: Iterable[StoreEntry], slot: int, *, tight: bool = False
+    ) -> list[SlotEntry]:
         """Lay a batch out in the slot at the address `slot`.
 
         With `tight` the payloads lie end to end, which copies faster. Each header then overlaps
@@ -78,18 +80,18 @@ class Batches:
         """
         memory, placed, start = host_bytes(slot, self.slot_bytes).data, [], self._lead
         for entry in batch:
-            placed.append(Placed(entry, slot + start, memory[start:][: HEADROOM + entry.size]))
+            placed.append(SlotEntry(entry, slot + start, memory[start:][: HEADROOM + entry.size]))
             start += entry.size - HEADER_BYTES if tight else _pitch(entry.size)
         return placed
 
-    def gather(self, batch: Sequence[Placed]) -> None:
+    def gather(self, batch: Sequence[SlotEntry]) -> None:
         """Fill the entries from their pages, and seal them. This blocks."""
         self._copier.gather(_blocks(batch))
         for each in batch:
             each.entry.payload.order_for_store(each.payload)
             entries.seal(each.value, each.entry.name)
 
-    def scatter(self, batch: Sequence[Placed]) -> None:
+    def scatter(self, batch: Sequence[SlotEntry]) -> None:
         """Copy entries that have been checked into their pages. This blocks."""
         for each in batch:
             each.entry.payload.order_for_copier(each.payload)
@@ -97,18 +99,18 @@ class Batches:
             self._copier.scatter(_blocks(batch))
 
 
-def duplicate(scattered: Sequence[Placed], copies: Sequence[Placed]) -> None:
+def duplicate(scattered: Sequence[SlotEntry], copies: Sequence[SlotEntry]) -> None:
     """Copy entries that have been scattered into another slot, as a store keeps them."""
     for source, copy in zip(scattered, copies, strict=True):
         copy.room[:] = source.room
         copy.entry.payload.order_for_store(copy.payload)
 
 
-def payload_bytes(batch: Iterable[Placed]) -> int:
+def payload_bytes(batch: Iterable[SlotEntry]) -> int:
     return sum(each.entry.size - HEADER_BYTES for each in batch)
 
 
-def _blocks(batch: Sequence[Placed]) -> list[tuple[Block, int]]:
+def _blocks(batch: Sequence[SlotEntry]) -> list[tuple[Block, int]]:
     return [
         pair
         for entry, address, _ in batch

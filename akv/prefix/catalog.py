@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from akv.cache.layout import Span, stale_tokens, without
 from akv.prefix.entries import VERSION
-from akv.prefix.pace import Pace
+from akv.prefix.loop_budget import LoopBudget
 from akv.prefix.prompt import Prompt
 
 _STATE_STEP = 16  # the boundaries of a model that has only state
@@ -17,7 +17,7 @@ _STOPS_AT_ONCE, _TOKENS_AT_ONCE = 256, 32768  # that are hashed
 _DIGEST = 64  # bytes
 
 
-class Family(Struct, frozen=True, array_like=True):
+class EntryFamily(Struct, frozen=True, array_like=True):
     """Buffers that are stored together. Each of their pages has one entry for each slice.
 
     An entry is found by its *stop*: how many tokens there are up to the end of its page.
@@ -49,7 +49,7 @@ class Catalog(Struct, frozen=True):
     """All that it takes to name an engine's entries."""
 
     digest: str  # of the meaning
-    families: Sequence[Family]
+    families: Sequence[EntryFamily]
 
     @property
     def step(self) -> int:
@@ -75,7 +75,7 @@ class Catalog(Struct, frozen=True):
         return have
 
 
-def _reach(family: Family, have: int, target: int, tokens: int) -> int:
+def _reach(family: EntryFamily, have: int, target: int, tokens: int) -> int:
     """`tokens` if a prefix of that length needs nothing that `target` left out, and else less."""
     start, stop = family.stale(target) or (0, 0)
     start, stop = max(start, have), min(stop, tokens)
@@ -83,7 +83,7 @@ def _reach(family: Family, have: int, target: int, tokens: int) -> int:
     return start if skipped else tokens
 
 
-class Names:
+class EntryNames:
     """The names of the entries of one prompt's pages that end after `start` tokens."""
 
     def __init__(self, catalog: Catalog, start: int) -> None:
@@ -100,22 +100,22 @@ class Names:
 
     @classmethod
     async def of(
-        cls, catalog: Catalog, prompt: Prompt, start: int, tokens: int, pace: Pace
-    ) -> "Names":
+        cls, catalog: Catalog, prompt: Prompt, start: int, tokens: int, budget: LoopBudget
+    ) -> "EntryNames":
         """Hash on the loop, a little at a time: a thread would keep the GIL for longer."""
         names = cls(catalog, start)
         skipped = range(_TOKENS_AT_ONCE, names._first, _TOKENS_AT_ONCE)
         stops = range(names._first, tokens + 1, names._unit)
         digests = prompt.digests(chain(skipped, stops))
         for _ in skipped:
-            await pace.turn()
+            await budget.turn()
             next(digests)
         for _ in stops[:: names._count]:
-            await pace.turn()
+            await budget.turn()
             names._digests.append(b"".join(islice(digests, names._count)))
         return names
 
-    def of_page(self, family: Family, stop: int, slices: range) -> list[str]:
+    def of_page(self, family: EntryFamily, stop: int, slices: range) -> list[str]:
         some, at = divmod((stop - self._first) // self._unit, self._count)
         digest = self._digests[some][at * _DIGEST : (at + 1) * _DIGEST]
         if some < 0 or not digest:  # or the page would get another's name

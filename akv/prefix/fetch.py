@@ -13,13 +13,13 @@ from akv.backends import Store
 from akv.cache.layout import Tables
 from akv.copy.host import SHORT_COPY
 from akv.prefix import entries
-from akv.prefix.batches import Batches, Entry, Placed, duplicate, payload_bytes
-from akv.prefix.job import Ends, Job, Stock, Success
-from akv.prefix.place import Place
+from akv.prefix.batches import Batches, SlotEntry, StoreEntry, duplicate, payload_bytes
+from akv.prefix.job import Ends, StoreContext, StoreJob, Success
+from akv.prefix.position import QueuePosition
 from akv.prefix.prompt import Prompt
 from akv.prefix.publish import write
 from akv.prefix.shortfall import Shortfall
-from akv.prefix.tier import Slot, Tier
+from akv.prefix.tier import StoreSlot, Tier
 from akv.ticket import Ticket
 
 THREADS = 2
@@ -30,12 +30,12 @@ _FEW_ENTRIES = 8
 _MOST_READS = 32  # of one fetch at once
 
 
-class Fetch(Job):
+class FetchJob(StoreJob):
     writes = True
 
     def __init__(
         self,
-        stock: Stock,
+        context: StoreContext,
         prompt: Prompt,
         ticket: Ticket,
         tables: Tables,
@@ -44,7 +44,7 @@ class Fetch(Job):
         have: int,
         target: int,
     ) -> None:
-        super().__init__(stock, prompt, ticket, tables, ends)
+        super().__init__(context, prompt, ticket, tables, ends)
         self._tiers, self._have, self._target = tiers, have, target
         self._wanted = self._stops(lambda family: family.stops(have, target, target))
         self._hole = target  # the first token that is known to be lost
@@ -52,52 +52,52 @@ class Fetch(Job):
         self._next = have  # the first of those that have not been asked for
         self._asked_all = False
         self._pending: list[int] = []  # the first token of each batch under way
-        self._left: list[list[Entry]] = []  # batches that were not all in the store's memory
+        self._left: list[list[StoreEntry]] = []  # batches that were not all in the store's memory
         self._lock = threading.Lock()  # for the threads that take batches by themselves
         self._used: set[Tier] = set()
-        self._place = Place([tier.fetching for tier in tiers])
+        self._place = QueuePosition([tier.fetching for tier in tiers])
 
     async def run(self) -> None:
         with self._place:
             await self._place.reach(0)
             names = await self._names(self._have, self._target)
-            batches = self._in_turn(self._stock.batches.cut(self._entries(names, self._wanted)))
+            batches = self._in_turn(self._context.batches.cut(self._entries(names, self._wanted)))
             serving = (tier for tier in self._tiers if tier.serves("fetch"))
             await self._read_cached(next(serving, self._tiers[0]), batches)
             if self._left or not self._asked_all:
                 self._left.sort(key=lambda batch: batch[0].start)
                 batches = chain(self._left, batches)
-                await self._stock.pace.turn()
+                await self._context.budget.turn()
                 async with anyio.create_task_group() as workers:
                     for _ in range(min(_MOST_READS, max(tier.slots for tier in self._tiers))):
                         workers.start_soon(self._work, batches)
-        reach = self._hole - self._hole % self._stock.catalog.step
+        reach = self._hole - self._hole % self._context.catalog.step
         used = self._stops(lambda family: family.stops(self._have, reach, self._target))
         for tier in self._used:
             self._touch_later(tier, used)
 
     def _done(self, cause: Shortfall | None) -> Success:
         arrived = min(self._hole, self._next, *self._pending)
-        tokens = self._stock.catalog.usable(self._have, self._target, arrived)
+        tokens = self._context.catalog.usable(self._have, self._target, arrived)
         if tokens == self._target:
             return Success(tokens, None)
         return Success(tokens, cause if cause and arrived < self._hole else self._hole_cause)
 
-    def _in_turn(self, batches: Iterator[list[Entry]]) -> Iterator[list[Entry]]:
+    def _in_turn(self, batches: Iterator[list[StoreEntry]]) -> Iterator[list[StoreEntry]]:
         """Hand batches out, knowing of each where the later ones begin."""
         batch = next(batches, None)
         while batch is not None and batch[0].start < self._hole:
             following = next(batches, None)
             self._pending.append(min(entry.start for entry in batch))
             # Groups with larger pages come later in the order, and begin up to a step earlier.
-            step = self._stock.catalog.step
+            step = self._context.catalog.step
             self._next = following[0].start // step * step if following else self._target
             yield batch
             batch = following
         if batch is None:
             self._next, self._asked_all = self._target, True
 
-    async def _read_cached(self, tier: Tier, batches: Iterator[list[Entry]]) -> None:
+    async def _read_cached(self, tier: Tier, batches: Iterator[list[StoreEntry]]) -> None:
         """Take batches for as long as the store has them in memory, with no turn of the loop.
 
         Beside a thread that runs Python, each turn and each hand-over would wait 5 ms for the GIL.
@@ -108,10 +108,10 @@ class Fetch(Job):
                 self._count(tier, *copy.result())
 
         count, size = self._extent()
-        short = self._stock.on_host and size <= SHORT_COPY and count <= _FEW_ENTRIES
-        threads = THREADS if size > self._stock.batches.slot_bytes else 1
+        short = self._context.on_host and size <= SHORT_COPY and count <= _FEW_ENTRIES
+        threads = THREADS if size > self._context.batches.slot_bytes else 1
         while tier.reads_cached and tier.serves("fetch") and not (self._left or self._asked_all):
-            await self._stock.pace.turn()
+            await self._context.budget.turn()
             if not await tier.wait_for_slot("fetch"):
                 return
             with ExitStack() as stack:
@@ -122,7 +122,9 @@ class Fetch(Job):
                 while len(slots) < threads and tier.take_spare_slot("fetch"):
                     slots.append(stack.enter_context(tier.slot("fetch", self._ticket)))
                 takes = [partial(self._take_cached, tier, slot, batches) for slot in slots]
-                copies = list(map(partial(self._start_copy, self._stock.scattering), slots, takes))
+                copies = list(
+                    map(partial(self._start_copy, self._context.scattering), slots, takes)
+                )
             for copy in copies:
                 copy.add_done_callback(count_arrivals)  # even if the fetch has been halted by then
             await asyncio.wait(copies)
@@ -131,13 +133,13 @@ class Fetch(Job):
 
     def _extent(self) -> tuple[int, int]:
         """Return how many entries are wanted, and their size."""
-        parts = self._stock.parts
+        parts = self._context.parts
         pairs = zip(parts, self._wanted, strict=True)
         counts = [len(part.slices) * sum(map(len, stops)) for part, stops in pairs]
         return sum(counts), sum(n * part.entry_bytes for n, part in zip(counts, parts, strict=True))
 
     def _take_cached(
-        self, tier: Tier, slot: Slot, batches: Iterator[list[Entry]]
+        self, tier: Tier, slot: StoreSlot, batches: Iterator[list[StoreEntry]]
     ) -> tuple[int, int]:
         """Return how many entries arrived, and their size. Ordinary reads deal with every flaw."""
         count = size = 0
@@ -145,11 +147,11 @@ class Fetch(Job):
             with self._lock:
                 if not self._copying or self._left or not (batch := next(batches, None)):
                     break
-            placed = self._stock.batches.place(batch, slot.address, tight=True)
+            placed = self._context.batches.place(batch, slot.address, tight=True)
             if not all(_is_cached(tier, each) for each in reversed(placed)):
                 self._left.append(batch)
                 break
-            self._stock.batches.scatter(placed)
+            self._context.batches.scatter(placed)
             count += len(batch)
             size += (moved := payload_bytes(placed))
             with self._lock:
@@ -162,8 +164,8 @@ class Fetch(Job):
             self._used.add(tier)
         tier.counts.update(hits=count, fetched_bytes=size)
 
-    async def _work(self, batches: Iterator[list[Entry]]) -> None:
-        await self._stock.pace.turn()
+    async def _work(self, batches: Iterator[list[StoreEntry]]) -> None:
+        await self._context.budget.turn()
         for batch in batches:
             lacking, cause = batch, None
             for number, tier in enumerate(self._tiers):
@@ -174,21 +176,21 @@ class Fetch(Job):
             if lacking and (lost := min(entry.start for entry in lacking)) < self._hole:
                 self._hole, self._hole_cause = lost, cause
             self._pending.remove(min(entry.start for entry in batch))
-            await self._stock.pace.turn()
+            await self._context.budget.turn()
 
     async def _read(
-        self, tier: Tier, batch: list[Entry], above: Sequence[Tier]
-    ) -> tuple[list[Entry], Shortfall | None]:
+        self, tier: Tier, batch: list[StoreEntry], above: Sequence[Tier]
+    ) -> tuple[list[StoreEntry], Shortfall | None]:
         """Return what this tier did not bring, and why not, unless it only lacks them."""
         if not await tier.wait_for_slot("fetch"):
             return batch, "store_failed"
         with tier.slot("fetch", self._ticket) as slot:
-            await self._stock.pace.turn()
-            placed = self._stock.batches.place(batch, slot.address)
+            await self._context.budget.turn()
+            placed = self._context.batches.place(batch, slot.address)
             if (sizes := await tier.call("fetch", partial(_read, placed), slot)) is None:
                 return batch, tier.trouble("fetch")
-            unpack = partial(_unpack, self._stock.batches, placed, sizes)
-            found, flaws = await self._copy(self._stock.scattering, slot, unpack)
+            unpack = partial(_unpack, self._context.batches, placed, sizes)
+            found, flaws = await self._copy(self._context.scattering, slot, unpack)
             self._account(tier, batch, found, flaws)
             for higher in above if found else ():
                 await self._promote(higher, found)
@@ -196,7 +198,11 @@ class Fetch(Job):
         return [entry for entry in batch if entry.name not in arrived], "damaged" if flaws else None
 
     def _account(
-        self, tier: Tier, batch: list[Entry], found: list[Placed], flaws: dict[str, Exception]
+        self,
+        tier: Tier,
+        batch: list[StoreEntry],
+        found: list[SlotEntry],
+        flaws: dict[str, Exception],
     ) -> None:
         self.moved += (size := payload_bytes(found))
         self._count(tier, len(found), size)
@@ -206,18 +212,18 @@ class Fetch(Job):
         if flaws and tier.settings.publish:  # or no publish would ever replace them
             tier.call("publish", lambda store: store.delete(list(flaws)))
 
-    async def _promote(self, tier: Tier, found: list[Placed]) -> None:
+    async def _promote(self, tier: Tier, found: list[SlotEntry]) -> None:
         """Give a higher tier what it lacked, if it has a slot to spare."""
         if not tier.serves("publish") or not tier.take_spare_slot("publish"):
             return
         with tier.slot("publish", self._ticket) as slot:
-            copies = self._stock.batches.place((each.entry for each in found), slot.address)
-            await self._copy(self._stock.scattering, slot, partial(duplicate, found, copies))
+            copies = self._context.batches.place((each.entry for each in found), slot.address)
+            await self._copy(self._context.scattering, slot, partial(duplicate, found, copies))
             write(tier, slot, copies)
             self._used.add(tier)
 
 
-def _is_cached(tier: Tier, placed: Placed) -> bool:
+def _is_cached(tier: Tier, placed: SlotEntry) -> bool:
     """Read an entry, and check it at once, while it is in the CPU's nearest cache."""
     if not tier.read_cached(placed.entry.name, placed.value):
         return False
@@ -228,7 +234,7 @@ def _is_cached(tier: Tier, placed: Placed) -> bool:
     return True
 
 
-async def _read(batch: list[Placed], store: Store) -> list[int | None]:
+async def _read(batch: list[SlotEntry], store: Store) -> list[int | None]:
     sizes = await store.read([each.entry.name for each in batch], [each.value for each in batch])
     if len(sizes) != len(batch):
         raise RuntimeError(f"it answered for {len(sizes)} of {len(batch)} names")
@@ -236,8 +242,8 @@ async def _read(batch: list[Placed], store: Store) -> list[int | None]:
 
 
 def _unpack(
-    batches: Batches, batch: list[Placed], sizes: list[int | None]
-) -> tuple[list[Placed], dict[str, Exception]]:
+    batches: Batches, batch: list[SlotEntry], sizes: list[int | None]
+) -> tuple[list[SlotEntry], dict[str, Exception]]:
     found, flaws = [], dict[str, Exception]()
     for each, size in zip(batch, sizes, strict=True):
         if size is not None:

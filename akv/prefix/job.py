@@ -12,13 +12,13 @@ from typing import NamedTuple, Protocol, TypeVar
 from akv.backends import Store
 from akv.cache.layout import NO_PAGE, Tables
 from akv.errors import AkvError
-from akv.prefix.batches import Batches, Entry
-from akv.prefix.catalog import Catalog, Family, Names
-from akv.prefix.pace import Pace
+from akv.prefix.batches import Batches, StoreEntry
+from akv.prefix.catalog import Catalog, EntryFamily, EntryNames
+from akv.prefix.loop_budget import LoopBudget
 from akv.prefix.payloads import Payload
 from akv.prefix.prompt import Prompt
 from akv.prefix.shortfall import Shortfall
-from akv.prefix.tier import Slot, Tier
+from akv.prefix.tier import StoreSlot, Tier
 from akv.ticket import Ticket
 
 ENTRIES_AT_ONCE = 256
@@ -35,7 +35,7 @@ Stops = tuple[tuple[range, ...], ...]
 class Part:
     """A holding, ready to be copied."""
 
-    family: Family
+    family: EntryFamily
     group: int
     slices: range
     entry_bytes: int
@@ -44,7 +44,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Stock:
+class StoreContext:
     """What one runtime has to fetch and publish with."""
 
     catalog: Catalog
@@ -53,7 +53,7 @@ class Stock:
     on_host: bool  # whether the cache is, so that a short copy waits for nothing
     scattering: Executor
     gathering: Executor
-    pace: Pace
+    budget: LoopBudget
 
 
 class Success(NamedTuple):
@@ -69,17 +69,17 @@ class Ends(Protocol):
     def release(self) -> None: ...
 
 
-class Job:
+class StoreJob:
     """Only its copies touch the pages. They are released once it makes no more and none runs."""
 
     writes = False
 
     def __init__(
-        self, stock: Stock, prompt: Prompt, ticket: Ticket, tables: Tables, ends: Ends
+        self, context: StoreContext, prompt: Prompt, ticket: Ticket, tables: Tables, ends: Ends
     ) -> None:
         self.moved = 0
         self.task: asyncio.Task[None] | None = None
-        self._stock, self._prompt, self._ticket = stock, prompt, ticket
+        self._context, self._prompt, self._ticket = context, prompt, ticket
         self._tables, self._ends = tables, ends
         self._copies = 0
         self._copying = True
@@ -100,7 +100,7 @@ class Job:
         self._success = self._success or self._done(cause)
         self._stop_copying()
         if self.task is not None and self.task is not asyncio.current_task():
-            self._stock.pace.soon(self.task.cancel)
+            self._context.budget.soon(self.task.cancel)
         self.task = None
 
     def _done(self, cause: Shortfall | None) -> Success:
@@ -111,11 +111,11 @@ class Job:
         self._copying = False
         self._review()
 
-    async def _copy(self, threads: Executor, slot: Slot, work: Callable[[], _T]) -> _T:
+    async def _copy(self, threads: Executor, slot: StoreSlot, work: Callable[[], _T]) -> _T:
         return await asyncio.shield(self._start_copy(threads, slot, work))
 
     def _start_copy(
-        self, threads: Executor, slot: Slot, work: Callable[[], _T]
+        self, threads: Executor, slot: StoreSlot, work: Callable[[], _T]
     ) -> asyncio.Future[_T]:
         """A thread cannot be stopped, so the answer must never be cancelled."""
         if not self._copying:
@@ -149,11 +149,13 @@ class Job:
             self._ended = True
             self._ends.end(outcome, self.moved)
 
-    async def _names(self, start: int, tokens: int) -> Names:
-        return await Names.of(self._stock.catalog, self._prompt, start, tokens, self._stock.pace)
+    async def _names(self, start: int, tokens: int) -> EntryNames:
+        return await EntryNames.of(
+            self._context.catalog, self._prompt, start, tokens, self._context.budget
+        )
 
-    def _stops(self, of: Callable[[Family], list[range]]) -> Stops:
-        return tuple(tuple(of(part.family)) for part in self._stock.parts)
+    def _stops(self, of: Callable[[EntryFamily], list[range]]) -> Stops:
+        return tuple(tuple(of(part.family)) for part in self._context.parts)
 
     def _touch_later(self, tier: Tier, stops: Stops) -> None:
         if tier.settings.publish and any(stops):
@@ -167,7 +169,7 @@ class Job:
         names = await self._names(min(r[0] for r in ranges) - 1, max(r[-1] for r in ranges))
         entries, some = self._entries(names, stops, backwards=True), list[str]()
         while tier.serves("publish"):
-            await self._stock.pace.turn()
+            await self._context.budget.turn()
             some += (more := [entry.name for entry in islice(entries, ENTRIES_AT_ONCE)])
             last = len(more) < ENTRIES_AT_ONCE
             if some and (last or len(some) >= _TOUCHED_AT_ONCE):
@@ -176,9 +178,11 @@ class Job:
             if last:
                 return
 
-    def _entries(self, names: Names, stops: Stops, *, backwards: bool = False) -> Iterator[Entry]:
+    def _entries(
+        self, names: EntryNames, stops: Stops, *, backwards: bool = False
+    ) -> Iterator[StoreEntry]:
         """In the order of their tokens. In a publish, replicas take pages in turn."""
-        parts, way = self._stock.parts, -1 if backwards else 1
+        parts, way = self._context.parts, -1 if backwards else 1
         each = (
             zip(chain(*(some[::way] for some in ranges[::way])), repeat(number))
             for number, ranges in enumerate(stops)
@@ -194,7 +198,7 @@ class Job:
                 named[::way], part.payloads[::way], part.replicas[::way], strict=True
             ):
                 if self.writes or position % count == place:
-                    yield Entry(name, start, int(page), part.entry_bytes, payload)
+                    yield StoreEntry(name, start, int(page), part.entry_bytes, payload)
 
 
 async def _touch(names: list[str], store: Store) -> None:

@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from akv.backends import Store
-from akv.prefix.catalog import Catalog, Family, Names
-from akv.prefix.pace import Pace
-from akv.prefix.place import Place
+from akv.prefix.catalog import Catalog, EntryFamily, EntryNames
+from akv.prefix.loop_budget import LoopBudget
+from akv.prefix.position import QueuePosition
 from akv.prefix.prompt import Prompt
 from akv.prefix.tier import Direction, Tier
 
@@ -24,11 +24,11 @@ _LEAST_PROBES = 16  # boundaries in one round
 _PARTIAL_ROUNDS = 6
 _NAMED_AT_ONCE, _ASKED_AT_ONCE = 256, 16384
 
-_Page = tuple[Family, int]
+_Page = tuple[EntryFamily, int]
 
 
 @dataclass
-class _Question:
+class _SharedLookup:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     answer: int | None = None
 
@@ -40,10 +40,10 @@ class Lookups:
     """
 
     def __init__(
-        self, catalog: Catalog, tiers: Sequence[Tier], pace: Pace, counts: Counter[str]
+        self, catalog: Catalog, tiers: Sequence[Tier], budget: LoopBudget, counts: Counter[str]
     ) -> None:
-        self._catalog, self._tiers, self._pace, self._counts = catalog, tiers, pace, counts
-        self._waiting = WeakValueDictionary[str, _Question]()
+        self._catalog, self._tiers, self._budget, self._counts = catalog, tiers, budget, counts
+        self._waiting = WeakValueDictionary[str, _SharedLookup]()
 
     async def lookup(self, prompt: Prompt, tokens: int) -> int:
         found = 0
@@ -54,22 +54,22 @@ class Lookups:
         return found
 
     async def _answer(self, prompt: Prompt, tokens: int) -> int:
-        await self._pace.turn()
-        question = self._waiting.setdefault(key := prompt._fingerprint(tokens), _Question())
+        await self._budget.turn()
+        question = self._waiting.setdefault(key := prompt._fingerprint(tokens), _SharedLookup())
         async with question.lock:  # if one caller is cancelled, the next searches
             if question.answer is None:
-                with Place([tier.searching for tier in self._tiers]) as place:
+                with QueuePosition([tier.searching for tier in self._tiers]) as place:
                     await place.reach(0)
                     self._waiting.pop(key, None)
                     question.answer = await self._search(prompt, tokens, place)
             return question.answer
 
-    async def _search(self, prompt: Prompt, tokens: int, place: Place) -> int:
+    async def _search(self, prompt: Prompt, tokens: int, place: QueuePosition) -> int:
         if not (tiers := {n: tier for n, tier in enumerate(self._tiers) if tier.serves("fetch")}):
-            await self._pace.turn()
+            await self._budget.turn()
             return 0
-        names = await Names.of(self._catalog, prompt, 0, tokens, self._pace)
-        search = _Search(self._catalog, tiers, names, self._pace, place)
+        names = await EntryNames.of(self._catalog, prompt, 0, tokens, self._budget)
+        search = _Search(self._catalog, tiers, names, self._budget, place)
         return await search.restorable(await search.leading(tokens))
 
 
@@ -89,13 +89,18 @@ async def _has(names: list[str], store: Store) -> NDArray[np.bool_]:
 
 class _Search:
     def __init__(
-        self, catalog: Catalog, tiers: dict[int, Tier], names: Names, pace: Pace, place: Place
+        self,
+        catalog: Catalog,
+        tiers: dict[int, Tier],
+        names: EntryNames,
+        budget: LoopBudget,
+        place: QueuePosition,
     ) -> None:
         self._place = place
-        self._step, self._tiers, self._names, self._pace = catalog.step, tiers, names, pace
+        self._step, self._tiers, self._names, self._budget = catalog.step, tiers, names, budget
         self._whole = [family for family in catalog.families if family.whole]
         self._partial = [family for family in catalog.families if not family.whole]
-        self._budget = min(tier.store.batch for tier in tiers.values())
+        self._most_names = min(tier.store.batch for tier in tiers.values())
 
     async def leading(self, tokens: int) -> int:
         """Find where full attention ends. Where a round cannot ask for every page, it samples."""
@@ -104,7 +109,7 @@ class _Search:
         width = sum(family.slices * step // size for family, size in sizes)
         while low < high and sizes:
             count = (high - low) // step
-            stride = step * -(-count // max(_LEAST_PROBES, self._budget // width))
+            stride = step * -(-count // max(_LEAST_PROBES, self._most_names // width))
             probes = range(high, low, -stride)[::-1]
             missing = await self._first_missing(
                 (family, stop)
@@ -123,14 +128,14 @@ class _Search:
         if not self._partial:
             return tokens
         boundaries, rounds = range(tokens, 0, -self._step), _PARTIAL_ROUNDS
-        size = max(_LEAST_PROBES, min(self._budget, 4096) // (2 * len(self._partial)))
+        size = max(_LEAST_PROBES, min(self._most_names, 4096) // (2 * len(self._partial)))
         holes: set[_Page] = set()
         while boundaries and rounds > 1:
             some, boundaries, rounds = boundaries[:size], boundaries[size:], rounds - 1
             ends = (page for boundary in some for page in self._ends(boundary))
             unlikely = set(await self._lacking(*await self._name(ends, every_slice=False)))
             for boundary in some:
-                await self._pace.turn()
+                await self._budget.turn()
                 if rounds <= 0 or not unlikely.isdisjoint(self._ends(boundary)):
                     continue
                 needs = self._needs(boundary)
@@ -145,7 +150,7 @@ class _Search:
                 holes.add(missing)
         return 0
 
-    def _needs(self, boundary: int) -> list[tuple[Family, range]]:
+    def _needs(self, boundary: int) -> list[tuple[EntryFamily, range]]:
         return [(f, stops) for f in self._partial for stops in f.stops(0, boundary, boundary)]
 
     def _ends(self, boundary: int) -> set[_Page]:
@@ -166,7 +171,7 @@ class _Search:
         for page in pages:
             slices = range(page[0].slices if every_slice else 1)
             if len(names) % _NAMED_AT_ONCE < len(slices):
-                await self._pace.turn()
+                await self._budget.turn()
             names += self._names.of_page(*page, slices)
             owners += [page] * len(slices)
             if len(names) >= most:
@@ -179,7 +184,7 @@ class _Search:
                 break
             await self._place.reach(number)
             if (found := await present(tier, "fetch", names)) is not None:
-                await self._pace.turn()
+                await self._budget.turn()
                 lacks = (~found).tolist()
                 names, owners = list(compress(names, lacks)), list(compress(owners, lacks))
         return owners

@@ -10,24 +10,24 @@ import anyio
 
 from akv.backends import Store
 from akv.cache.layout import Tables
-from akv.prefix.batches import Placed, payload_bytes
-from akv.prefix.catalog import Family
-from akv.prefix.job import ENTRIES_AT_ONCE, Ends, Job, Stock, Stops, Success
+from akv.prefix.batches import SlotEntry, payload_bytes
+from akv.prefix.catalog import EntryFamily
+from akv.prefix.job import ENTRIES_AT_ONCE, Ends, Stops, StoreContext, StoreJob, Success
 from akv.prefix.lookup import present
 from akv.prefix.prompt import Prompt
 from akv.prefix.shortfall import Shortfall
-from akv.prefix.tier import Slot, Tier
+from akv.prefix.tier import StoreSlot, Tier
 from akv.ticket import Ticket
 
 _Writes = set[asyncio.Future[int | None]]
 
 
-class Publish(Job):
+class PublishJob(StoreJob):
     """Each tier has a copy of its own, so that a slow one holds up no other."""
 
     def __init__(
         self,
-        stock: Stock,
+        context: StoreContext,
         prompt: Prompt,
         ticket: Ticket,
         tables: Tables,
@@ -36,13 +36,13 @@ class Publish(Job):
         have: int,
         history: int,
     ) -> None:
-        super().__init__(stock, prompt, ticket, tables, ends)
+        super().__init__(context, prompt, ticket, tables, ends)
         self._tiers, self._have, self._history = tiers, have, history
         self._uncopied, self._unfinished = set(tiers), set(tiers)
         self._troubles: dict[Tier, Shortfall] = {}
         self._stored = have  # the most tokens that one tier has
         # After the last chunk, the prompt's head must outlast it.
-        self._used_from = 0 if len(prompt) - ticket.tokens < stock.catalog.step else have
+        self._used_from = 0 if len(prompt) - ticket.tokens < context.catalog.step else have
 
     async def run(self) -> None:
         async with anyio.create_task_group() as tasks:
@@ -63,12 +63,12 @@ class Publish(Job):
         return Success(self._stored, cause or next(iter(self._troubles.values()), None))
 
     def _whole(self, tokens: int) -> int:
-        return tokens - tokens % self._stock.catalog.step
+        return tokens - tokens % self._context.catalog.step
 
     def _up_to(self, tokens: int, start: int) -> Stops:
         """This publish's pages within `tokens`, after those of earlier chunks from `start` on."""
 
-        def stops(family: Family) -> list[range]:
+        def stops(family: EntryFamily) -> list[range]:
             if family.page_tokens is None:  # no lookup would ask for a state off a boundary
                 exact = tokens == self._ticket.tokens == self._whole(tokens)
                 return family.stops(self._have, tokens, tokens) if exact else []
@@ -79,12 +79,12 @@ class Publish(Job):
 
     def _room(self, tier: Tier) -> int:
         """How many of the tokens fit into a store at once. More would only evict the first."""
-        tokens, step = self._ticket.tokens, self._stock.catalog.step
+        tokens, step = self._ticket.tokens, self._context.catalog.step
         if (capacity := tier.capacity) is None:
             return tokens
         share = sum(
             part.family.slices * step / part.family.page_tokens / max(1, capacity(part.entry_bytes))
-            for part in self._stock.parts
+            for part in self._context.parts
             if part.family.page_tokens and part.family.whole
         )
         steps = math.floor(1 / share + 1e-9) if share else tokens
@@ -116,8 +116,8 @@ class Publish(Job):
             else:
                 self.moved += size
 
-        pace, batches, first = self._stock.pace, self._stock.batches, True
-        await pace.turn()
+        budget, batches, first = self._context.budget, self._context.batches, True
+        await budget.turn()
         if not tier.serves("publish"):
             return False
         names = await self._names(self._have, tokens)
@@ -132,12 +132,12 @@ class Publish(Job):
                 if tier in self._troubles or not await tier.wait_for_slot("publish"):
                     return False
                 with tier.slot("publish", self._ticket) as slot:
-                    await pace.turn()
+                    await budget.turn()
                     placed = batches.place(batch, slot.address)
-                    await self._copy(self._stock.gathering, slot, partial(batches.gather, placed))
+                    await self._copy(self._context.gathering, slot, partial(batches.gather, placed))
                     writes.add(writing := write(tier, slot, placed))
                     writing.add_done_callback(written)
-            await pace.turn()
+            await budget.turn()
         return True
 
     async def _protect_head(self, tier: Tier, tokens: int) -> None:
@@ -146,7 +146,7 @@ class Publish(Job):
             await self._touch(tier, head)
 
 
-def write(tier: Tier, slot: Slot, batch: list[Placed]) -> asyncio.Future[int | None]:
+def write(tier: Tier, slot: StoreSlot, batch: list[SlotEntry]) -> asyncio.Future[int | None]:
     """Start to write sealed entries. The answer is how many bytes of cache they hold."""
 
     async def call(store: Store) -> int:

@@ -9,13 +9,13 @@ import numpy as np
 from msgspec.structs import replace
 
 from akv.backends import Block
-from akv.cache.cache import Cache
+from akv.cache.internals import CacheInternals
 from akv.cache.layout import UNSHARDED, Axis, Buffer, GroupLayout, Subpage
 from akv.cache.views import View
 from akv.errors import ConfigError
-from akv.planning.leg import DESTINATION, SOURCE
+from akv.planning.group_plan import DESTINATION, SOURCE
 from akv.planning.pattern import Geometry, overlap, pattern_of
-from akv.prefix.catalog import Family
+from akv.prefix.catalog import EntryFamily
 from akv.prefix.entries import HEADER_BYTES
 from akv.prefix.payloads import Payload
 
@@ -23,34 +23,34 @@ _FEW = 32  # an axis up to this long has a slice for each index
 _MOST = 96  # a longer one has the greatest divisor of this that fits
 
 
-class Holding(NamedTuple):
+class RankSlices(NamedTuple):
     """The slices of one family that a rank has."""
 
-    family: Family
+    family: EntryFamily
     group: int
     slices: range
     entry_bytes: int
     payloads: list[Payload]  # for each slice
 
 
-class _Member(NamedTuple):
+class _StoredBuffer(NamedTuple):
     buffer: Buffer
     order: tuple[str, ...]  # of its axes in an entry
     cut: Axis | None
 
 
-def holdings_of(cache: Cache) -> list[Holding]:
+def slices_of(cache: CacheInternals) -> list[RankSlices]:
     """Raises `ConfigError` if the rank's shards do not consist of whole slices."""
-    layout, kinds = cache._layout, dict[tuple[int, int], list[_Member]]()
-    for number, (view, buffer) in enumerate(zip(cache._views, layout.buffers, strict=True)):
+    layout, kinds = cache.layout, dict[tuple[int, int], list[_StoredBuffer]]()
+    for number, (view, buffer) in enumerate(zip(cache.views, layout.buffers, strict=True)):
         member = _member(view, buffer)
-        kinds.setdefault((layout.homes[number], _count(member.cut)), []).append(member)
+        kinds.setdefault((layout.group_numbers[number], _count(member.cut)), []).append(member)
     return [
         _holding(home, layout.groups[home], count, some) for (home, count), some in kinds.items()
     ]
 
 
-def _member(view: View, buffer: Buffer) -> _Member:
+def _member(view: View, buffer: Buffer) -> _StoredBuffer:
     """Heads are cut even on a rank that has them all, since another engine may shard them."""
     if buffer.shard != UNSHARDED:
         raise ConfigError(
@@ -63,14 +63,14 @@ def _member(view: View, buffer: Buffer) -> _Member:
         raise ConfigError(f"stores can cut a buffer along one axis, and {buffer.name} has {names}")
     present = {axis.name for axis in buffer.axes} | {"token"}
     order = dict.fromkeys([*(axis.name for axis in cuts), *(a for a in view.axes if a in present)])
-    return _Member(buffer, tuple(order), cuts[0] if cuts else None)
+    return _StoredBuffer(buffer, tuple(order), cuts[0] if cuts else None)
 
 
 def _count(cut: Axis | None) -> int:
     return 1 if cut is None else cut.total if cut.total <= _FEW else math.gcd(cut.total, _MOST)
 
 
-def _own_slices(member: _Member, count: int) -> range:
+def _own_slices(member: _StoredBuffer, count: int) -> range:
     if (cut := member.cut) is None:
         return range(1)
     if cut.first % (width := cut.total // count) or cut.size % width:
@@ -81,7 +81,7 @@ def _own_slices(member: _Member, count: int) -> range:
     return range(cut.first // width, cut.stop // width)
 
 
-def _holding(home: int, group: GroupLayout, count: int, members: list[_Member]) -> Holding:
+def _holding(home: int, group: GroupLayout, count: int, members: list[_StoredBuffer]) -> RankSlices:
     slices, *others = {_own_slices(member, count) for member in members}
     if others:
         raise ConfigError(
@@ -92,11 +92,11 @@ def _holding(home: int, group: GroupLayout, count: int, members: list[_Member]) 
         for b, order, _ in members
     ]
     shape = [count, group.page_tokens, group.window, group.sinks]
-    family = Family(msgspec.json.encode([*shape, described]).decode(), *shape)  # type: ignore[arg-type]
+    family = EntryFamily(msgspec.json.encode([*shape, described]).decode(), *shape)  # type: ignore[arg-type]
     payloads = [
         _payload(members, _stored(members, group, count, number), group) for number in slices
     ]
-    return Holding(family, home, slices, HEADER_BYTES + payloads[0].size, payloads)
+    return RankSlices(family, home, slices, HEADER_BYTES + payloads[0].size, payloads)
 
 
 def _size(group: GroupLayout, buffer: Buffer, axis: str) -> int | None:
@@ -107,7 +107,7 @@ def _size(group: GroupLayout, buffer: Buffer, axis: str) -> int | None:
 
 
 def _stored(
-    members: list[_Member], group: GroupLayout, slices: int, number: int
+    members: list[_StoredBuffer], group: GroupLayout, slices: int, number: int
 ) -> Iterator[Buffer]:
     """Describe one slice's entry as buffers that are packed end to end."""
     address = HEADER_BYTES
@@ -126,7 +126,7 @@ def _stored(
         address += stride
 
 
-def _payload(members: list[_Member], stored: Iterator[Buffer], group: GroupLayout) -> Payload:
+def _payload(members: list[_StoredBuffer], stored: Iterator[Buffer], group: GroupLayout) -> Payload:
     buffers = []
     for (buffer, _, _), packed in zip(members, stored, strict=True):
         box = overlap(packed, buffer)

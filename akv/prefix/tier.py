@@ -17,12 +17,12 @@ import torch
 from akv.backends import CachedReads, Region, Store
 from akv.backends.store import Limited
 from akv.cache.device import HOST
-from akv.cache.holds import Hold
+from akv.cache.keepalive import KeepAlive
 from akv.copy.slots import HostSlots
 from akv.log import log
 from akv.pauses import pauses
-from akv.prefix.lane import Lane
 from akv.prefix.shortfall import Shortfall, is_shortage
+from akv.prefix.store_queue import StoreQueue
 from akv.protocol.request import Held
 from akv.settings import StoreSettings
 from akv.ticket import Ticket
@@ -38,7 +38,7 @@ _T = TypeVar("_T")
 
 
 @dataclass(eq=False)
-class Slot:
+class StoreSlot:
     """Staging for one batch. It is free again when its user, its call and its copy have let go."""
 
     address: int
@@ -72,19 +72,19 @@ class Tier:
     ) -> None:
         self.store, self.settings, self.name = store, settings, name
         self.counts = Counter[str]()
-        self.lanes = {direction: Lane() for direction in DIRECTIONS}
+        self.queues = {direction: StoreQueue() for direction in DIRECTIONS}
         self.slots = 0  # in each direction
         self.searching = anyio.Semaphore(_SEARCHING, fast_acquire=True)
         self.fetching = anyio.Semaphore(_FETCHING, fast_acquire=True)
         self.publishing = anyio.Semaphore(_PUBLISHING, fast_acquire=True)
         self.stopped = self.reads_cached = False
         self._build = build
-        self._hold: Hold | None = None
+        self._hold: KeepAlive | None = None
         self._calls: set[asyncio.Task[None]] = set()
         self._in_store: set[asyncio.Task[Any]] = set()  # those that have got as far as the store
         self._chores = OrderedDict[Hashable, Callable[[], Awaitable[object]]]()
         self._doing_chores = False
-        self._in_doubt: dict[Slot, str] = {}  # with the proof that each lacks
+        self._in_doubt: dict[StoreSlot, str] = {}  # with the proof that each lacks
         self._reopened: asyncio.Event | None = None
         self._closing: asyncio.Task[None] | None = None
         self._warned = -math.inf
@@ -95,10 +95,10 @@ class Tier:
         count = max(1, self.settings.staging_bytes // (len(directions) * slot_bytes))
         total = len(directions) * count
         memory = await anyio.to_thread.run_sync(HostSlots, total, slot_bytes, device)
-        self._memory, self._hold = memory, Hold(f"the store {self.name}", self.store, memory)
+        self._memory, self._hold = memory, KeepAlive(f"the store {self.name}", self.store, memory)
         for number, direction in enumerate(directions):
             free = [memory.address_of(number * count + slot) for slot in range(count)]
-            self.lanes[direction] = Lane(free)
+            self.queues[direction] = StoreQueue(free)
         self.slots, self._region = count, Region(memory.address, total * slot_bytes)
         await self._start_store()
 
@@ -119,7 +119,7 @@ class Tier:
             return False
 
     def serves(self, direction: Direction) -> bool:
-        return not self.stopped and self.lanes[direction].healthy
+        return not self.stopped and self.queues[direction].healthy
 
     def trouble(self, direction: Direction) -> Shortfall:
         """Why a call or a wait has just failed. Only a shortage leaves the store in service."""
@@ -129,30 +129,30 @@ class Tier:
         """After true, use `slot` at once."""
         if not self.serves(direction):
             return False
-        lane = self.lanes[direction]
+        queue = self.queues[direction]
         with anyio.CancelScope() as scope:
-            lane.waits.add(scope)
+            queue.waits.add(scope)
             try:
-                await lane.slots.acquire()
+                await queue.slots.acquire()
             finally:
-                lane.waits.discard(scope)
+                queue.waits.discard(scope)
         return not scope.cancelled_caught
 
     def take_spare_slot(self, direction: Direction) -> bool:
         """Like `wait_for_slot`, but only if one is free now."""
-        if spare := bool((slots := self.lanes[direction].slots).value):
+        if spare := bool((slots := self.queues[direction].slots).value):
             slots.acquire_nowait()
         return spare
 
     @contextmanager
-    def slot(self, direction: Direction, ticket: Ticket) -> Iterator[Slot]:
-        lane = self.lanes[direction]
+    def slot(self, direction: Direction, ticket: Ticket) -> Iterator[StoreSlot]:
+        queue = self.queues[direction]
 
         def returned(address: int) -> None:
-            lane.free.append(address)
-            lane.slots.release()
+            queue.free.append(address)
+            queue.slots.release()
 
-        slot = Slot(lane.free.pop(), self._memory.slot_bytes, ticket, returned)
+        slot = StoreSlot(queue.free.pop(), self._memory.slot_bytes, ticket, returned)
         slot.keep()
         try:
             yield slot
@@ -160,7 +160,10 @@ class Tier:
             slot.let_go()
 
     def call(
-        self, direction: Direction, work: Callable[[Store], Awaitable[_T]], slot: Slot | None = None
+        self,
+        direction: Direction,
+        work: Callable[[Store], Awaitable[_T]],
+        slot: StoreSlot | None = None,
     ) -> "asyncio.Future[_T | None]":
         """Start a call. Cancelling the answer leaves the call running, with its slot."""
         answer: asyncio.Future[_T | None] = asyncio.get_running_loop().create_future()
@@ -175,7 +178,7 @@ class Tier:
 
     async def ask(self, direction: Direction, work: Callable[[Store], Awaitable[_T]]) -> _T | None:
         """Wait for a turn, and then make a call that needs no slot."""
-        await (asking := self.lanes[direction].asking).acquire()
+        await (asking := self.queues[direction].asking).acquire()
         try:
             answer = self.call(direction, work)
         except MemoryError:
@@ -244,8 +247,8 @@ class Tier:
 
     def _stop(self) -> asyncio.Task[None]:
         self.stopped = True
-        for lane in self.lanes.values():
-            lane.turn_away()
+        for queue in self.queues.values():
+            queue.turn_away()
         self._closing = self._closing or asyncio.create_task(self._close(), context=Context())
         return self._closing
 
@@ -267,29 +270,29 @@ class Tier:
         direction: Direction,
         work: Callable[[], Awaitable[Any]],
         answer: asyncio.Future[Any],
-        slot: Slot | None,
+        slot: StoreSlot | None,
     ) -> None:
-        lane, timeout, late, result = self.lanes[direction], self.settings.timeout, False, None
+        queue, timeout, late, result = self.queues[direction], self.settings.timeout, False, None
         loop = asyncio.get_running_loop()
         timer: asyncio.Handle
 
         def check() -> None:
             nonlocal late, timer
-            if (left := lane.advanced + timeout - time.monotonic()) > 0:  # it waited behind others
+            if (left := queue.advanced + timeout - time.monotonic()) > 0:  # it waited behind others
                 timer = loop.call_later(left, check)
                 return
-            late, lane.overdue = True, lane.overdue + 1
+            late, queue.overdue = True, queue.overdue + 1
             self._failed(direction, slot, f"no answer within {timeout:g} s")
             if slot is not None:
                 self._in_doubt[slot] = "the end of the store's call"
             _resolve(answer, None)
 
         timer = loop.call_later(timeout, check)
-        lane.called(answer)
+        queue.called(answer)
         try:
             result = await work()
             if not late:
-                lane.succeeded(answer, moved=slot is not None)
+                queue.succeeded(answer, moved=slot is not None)
         except Exception as error:
             cause = f"{type(error).__name__}: {error}"
             if is_shortage(error):
@@ -307,16 +310,16 @@ class Tier:
                 return
         finally:
             timer.cancel()
-            lane.ended(answer)
-            lane.overdue -= late
+            queue.ended(answer)
+            queue.overdue -= late
             _resolve(answer, result)
         if slot is not None:
             self._in_doubt.pop(slot, None)
             slot.let_go()
 
-    def _failed(self, direction: Direction, slot: Slot | None, cause: str) -> None:
+    def _failed(self, direction: Direction, slot: StoreSlot | None, cause: str) -> None:
         self.counts["errors"] += 1
-        if rest := self.lanes[direction].failed(moving=slot is not None):
+        if rest := self.queues[direction].failed(moving=slot is not None):
             fields = {"store": self.name, "direction": direction, "rest": rest}
             log("warning", "store_failed", **fields, cause=cause)
 

@@ -7,7 +7,7 @@ from typing import Literal
 from akv.copy.orders import Order, Slots
 from akv.errors import AkvError
 from akv.planning.description import Copy
-from akv.protocol.messages import Process
+from akv.protocol.messages import ProcessId
 
 Direction = Literal["inlet", "outlet"]
 Origin = str | bytes
@@ -33,7 +33,7 @@ class Watch:
     """
 
     incarnation: str
-    process: Process
+    process: ProcessId
 
 
 @dataclass(slots=True)
@@ -93,7 +93,7 @@ class CloseConnection:
 
 
 @dataclass(slots=True)
-class Tell:
+class GiveOrder:
     """Give an order to a gateway's copy engine."""
 
     gateway: int
@@ -101,7 +101,7 @@ class Tell:
 
 
 @dataclass(slots=True)
-class Hash:
+class TakeChecksum:
     """Take the checksum of some pages, and then call `Core.hashed`."""
 
     job: int
@@ -109,7 +109,7 @@ class Hash:
 
 
 @dataclass(slots=True)
-class Progress:
+class LayersArrived:
     """More of a receive has arrived since `Core.has_layer` last said no."""
 
     transfer: int
@@ -155,9 +155,9 @@ Action = (
     | Invite
     | Dial
     | CloseConnection
-    | Tell
-    | Hash
-    | Progress
+    | GiveOrder
+    | TakeChecksum
+    | LayersArrived
     | End
     | Release
     | Log

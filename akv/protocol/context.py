@@ -12,21 +12,21 @@ from akv.protocol import wire
 from akv.protocol.actions import Action, Log, Origin, Transmit
 from akv.protocol.messages import Packet, Profile
 from akv.protocol.timers import Timers
-from akv.registry import Registry
 from akv.settings import Settings
+from akv.trust import TrustedPeers
 
 _WARN_EVERY = 1.0
 
 _T = TypeVar("_T")
 
 
-class Context:
+class CoreContext:
     def __init__(
-        self, profile: Profile, settings: Settings, registry: Registry, paths: Sequence[Path]
+        self, profile: Profile, settings: Settings, trusted: TrustedPeers, paths: Sequence[Path]
     ) -> None:
         self.profile = profile
         self.settings = settings
-        self.registry = registry
+        self.trusted = trusted
         self.paths = {path.name: path for path in paths}  # for what they are, never to open
         self.versions = wire.VERSIONS
         self.now = 0.0

@@ -14,21 +14,21 @@ from akv.errors import (
 )
 from akv.protocol import wire
 from akv.protocol.actions import Action, Origin
-from akv.protocol.console import PeerRow
-from akv.protocol.context import Context
+from akv.protocol.context import CoreContext
 from akv.protocol.gateways import Gateways
 from akv.protocol.messages import Failure, Intent, Profile
+from akv.protocol.operator import PeerRow
 from akv.protocol.peers import Peers
-from akv.protocol.receiver.dialler import Dialler
+from akv.protocol.receiver.contact import ReceiverSessions
 from akv.protocol.receiver.receives import Receives
-from akv.protocol.receiver.records import Grant, Receive
+from akv.protocol.receiver.records import Grant, ReceiveRequest
 from akv.protocol.request import Held, Request, Requests
-from akv.protocol.sender.records import Send, Write
+from akv.protocol.sender.records import SendRequest, Write
 from akv.protocol.sender.sends import Sends
-from akv.protocol.sender.sessions import Listener
-from akv.registry import Registry
+from akv.protocol.sender.sessions import SenderSessions
 from akv.settings import Settings
 from akv.ticket import Ticket
+from akv.trust import TrustedPeers
 
 _PER_TURN = 64  # requests that end in one call, so that thousands at once do not stall the loop
 _SENDER_CLOSED = Failure.of(ClosedError, "the sender's runtime closed")
@@ -53,19 +53,19 @@ class Core:
         self,
         profile: Profile,
         settings: Settings,
-        registry: Registry,
+        trusted: TrustedPeers,
         paths: Sequence[Path],
         send_slots: int,
     ) -> None:
-        self._context = context = Context(profile, settings, registry, paths)
+        self._context = context = CoreContext(profile, settings, trusted, paths)
         self._requests = Requests()
         self._peers = Peers(context)
         self._sends = Sends(context, send_slots)
         self._writes = self._sends.writes
-        self._listener = Listener(context, self._peers, self._sends, self._writes)
+        self._sender_sessions = SenderSessions(context, self._peers, self._sends, self._writes)
         self._receives = Receives(context)
         self._grants = self._receives.grants
-        self._dialler = Dialler(context, self._peers, self._receives)
+        self._receiver_sessions = ReceiverSessions(context, self._peers, self._receives)
         self._draining = False
 
     def at(self, now: float) -> "Core":
@@ -122,7 +122,7 @@ class Core:
         """Start a send with nothing ready and return its id, or raise having changed nothing."""
         self._check_admitting(ticket)
         self._sends.check(ticket)
-        send = Send(self._context, self._requests, ticket, receivers, claim_timeout)
+        send = SendRequest(self._context, self._requests, ticket, receivers, claim_timeout)
         self._sends.start(send, timeout)
         return send.id
 
@@ -139,7 +139,7 @@ class Core:
 
         `tables` has the pages of all that is ready, and never changes those of an earlier offer.
         """
-        if isinstance(send := self._requests.by_id.get(transfer), Send) and send.open:
+        if isinstance(send := self._requests.by_id.get(transfer), SendRequest) and send.open:
             send.trace = trace
             self._sends.offer(send, tables, layers, tokens, aux)
 
@@ -158,43 +158,49 @@ class Core:
     ) -> int:
         """Start a receive and return its id, or raise having changed nothing.
 
-        The ranks of a team give the same `turn` for the same try at a ticket. With `tokens`, it
+        The ranks of a replica give the same `turn` for the same try at a ticket. With `tokens`, it
         takes only so many of the ticket's.
         """
         self._check_admitting(ticket)
-        self._dialler.check(ticket)
+        self._receiver_sessions.check(ticket)
         self._receives.check(ticket, intent)
-        receive = Receive(self._context, self._requests, ticket, tables, have, intent)
+        receive = ReceiveRequest(self._context, self._requests, ticket, tables, have, intent)
         receive.ready, receive.checked = ready, checked
         if tokens is not None:
             receive.tokens = tokens
-        if self._context.profile.team.size > 1:
+        if self._context.profile.replica.size > 1:
             receive.turn = turn
         self._receives.start(receive, timeout)
         for claim in list(receive.claims):
-            self._dialler.dial(claim)
+            self._receiver_sessions.dial(claim)
         self._receives.supersede(receive)
         return receive.id
 
     def ready(self, transfer: int) -> None:
         """The work that was queued on the device before a receive that is not `ready` is over."""
-        if isinstance(receive := self._requests.by_id.get(transfer), Receive) and receive.open:
+        if (
+            isinstance(receive := self._requests.by_id.get(transfer), ReceiveRequest)
+            and receive.open
+        ):
             self._receives.ready(receive)
 
     def is_claimed(self, transfer: int) -> bool:
         """Whether a receive has asked for an open send. It only reads, so any thread may ask."""
         send = self._requests.by_id.get(transfer)
-        return isinstance(send, Send) and send.open and send.claimed
+        return isinstance(send, SendRequest) and send.open and send.claimed
 
     def refusal(self, transfer: int) -> AkvError | None:
         """Why a receiver has not taken a send that is still open. Any thread may ask."""
         send = self._requests.by_id.get(transfer)
-        failure = send.failure if isinstance(send, Send) and send.open else None
+        failure = send.failure if isinstance(send, SendRequest) and send.open else None
         return failure.error(str(send.ticket)) if send and failure else None
 
     def has_layer(self, transfer: int, layer: int) -> bool:
         """Whether all that an open receive wants of `layer` is in its pages."""
-        if isinstance(receive := self._requests.by_id.get(transfer), Receive) and receive.open:
+        if (
+            isinstance(receive := self._requests.by_id.get(transfer), ReceiveRequest)
+            and receive.open
+        ):
             return self._receives.has_layer(receive, layer)
         return False
 
@@ -233,15 +239,15 @@ class Core:
         for request in list(islice(still_open, _PER_TURN)):
             self._end(request, _SENDER_CLOSED, _RECEIVER_CLOSED)
         if self.idle:
-            self._listener.close(_SENDER_CLOSED)
-            self._dialler.close(_RECEIVER_CLOSED)
+            self._sender_sessions.close(_SENDER_CLOSED)
+            self._receiver_sessions.close(_RECEIVER_CLOSED)
             self._grants.inlets.stop_serving()
             self._writes.outlets.stop_serving()
         return self.idle
 
     def repeat_all(self) -> None:
         """Say once more all that peers have not acknowledged. It needs no `transmit`."""
-        for session in *self._listener.sessions.values(), *self._dialler.sessions:
+        for session in *self._sender_sessions.sessions.values(), *self._receiver_sessions.sessions:
             session.repeat_all()
 
     @property
@@ -252,7 +258,9 @@ class Core:
     @property
     def quiet(self) -> bool:
         """Whether everything is released, and no peer is owed a message."""
-        return not (self._requests.by_id or self._listener.sessions or len(self._dialler))
+        return not (
+            self._requests.by_id or self._sender_sessions.sessions or len(self._receiver_sessions)
+        )
 
     @property
     def profile(self) -> Profile:
@@ -263,7 +271,10 @@ class Core:
         return self._context.rotations
 
     def peers(self) -> list[PeerRow]:
-        sides = ("receiver", self._listener.sessions.values()), ("sender", self._dialler.sessions)
+        sides = (
+            ("receiver", self._sender_sessions.sessions.values()),
+            ("sender", self._receiver_sessions.sessions),
+        )
         return [session.row(role) for role, sessions in sides for session in sessions]
 
     def held(self) -> tuple[Held, ...]:
@@ -285,16 +296,16 @@ class Core:
             return
         if isinstance(origin, bytes):
             if packet is None:
-                self._listener.on_other_version(origin, version)
+                self._sender_sessions.on_other_version(origin, version)
             else:
-                self._listener.on_packet(origin, packet, version)
+                self._sender_sessions.on_packet(origin, packet, version)
         elif packet is None:
-            self._dialler.on_versions(origin, theirs or wire.Versions(version, version))
+            self._receiver_sessions.on_versions(origin, theirs or wire.Versions(version, version))
         else:
-            self._dialler.on_packet(origin, packet, version)
+            self._receiver_sessions.on_packet(origin, packet, version)
 
     def cannot_dial(self, address: str, failure: Failure) -> None:
-        self._dialler.refuse_greeting(address, failure)
+        self._receiver_sessions.refuse_greeting(address, failure)
 
     def warn_of(self, peer: str, cause: str) -> None:
         self._context.warn_rarely("peer_refused", peer=peer, cause=cause)
@@ -302,7 +313,7 @@ class Core:
     def exited(self, incarnation: str, cause: str) -> None:
         """There is proof that the process of `incarnation` has exited."""
         self._peers.died(incarnation, cause)
-        self._dialler.confirm_dead(incarnation)
+        self._receiver_sessions.confirm_dead(incarnation)
 
     def unseen(self, incarnation: str) -> None:
         self._peers.unseen(incarnation)
@@ -313,7 +324,7 @@ class Core:
     # From the gateways and their copy engines.
 
     def invited(self, connection: int, invitation: bytes) -> None:
-        if session := self._dialler.connections.get(connection):
+        if session := self._receiver_sessions.connections.get(connection):
             session.invited(invitation)
 
     def hear(self, gateway: int, event: orders.Event) -> None:
@@ -321,23 +332,23 @@ class Core:
         gateways: Gateways[Grant] | Gateways[Write]
         gateways = self._grants.inlets if receives else self._writes.outlets
         match event:
-            case orders.Ended() if receives:
+            case orders.JobEnded() if receives:
                 self._receives.on_ended(event)
-            case orders.Ended():
+            case orders.JobEnded():
                 self._writes.on_ended(event)
             case orders.Gathered():
                 self._writes.on_gathered(event.job)
-            case orders.Placed():
+            case orders.LayersPlaced():
                 self._grants.on_placed(event)
             case orders.Probed():
-                if sender := self._listener.connections.get(event.connection):
+                if sender := self._sender_sessions.connections.get(event.connection):
                     sender.probed(event)
             case orders.Broken() if receives:
-                if receiver := self._dialler.connections.get(event.connection):
+                if receiver := self._receiver_sessions.connections.get(event.connection):
                     receiver.broken(event)
             case orders.Broken():
                 self._writes.on_broken(event)
-                if sender := self._listener.connections.get(event.connection):
+                if sender := self._sender_sessions.connections.get(event.connection):
                     sender.broken(event)
             case orders.Opened():
                 gateways.opened(gateway, event)
@@ -360,16 +371,16 @@ class Core:
 
     def _end(self, request: Request | None, as_send: Failure, as_receive: Failure) -> None:
         match request:
-            case Send():
+            case SendRequest():
                 self._sends.end(request, as_send)
-            case Receive():
+            case ReceiveRequest():
                 self._receives.end(request, as_receive)
 
     def _unreadable(self, origin: Origin, error: ProtocolError) -> None:
         peer = origin.hex() if isinstance(origin, bytes) else origin
         self._context.warn_rarely("packet_dropped", peer=peer, cause=str(error))
         if isinstance(origin, str):
-            self._dialler.refuse_greeting(origin, Failure.of(ProtocolError, str(error)))
-            self._dialler.drop(origin, error)
+            self._receiver_sessions.refuse_greeting(origin, Failure.of(ProtocolError, str(error)))
+            self._receiver_sessions.drop(origin, error)
         else:
-            self._listener.drop(origin, error)
+            self._sender_sessions.drop(origin, error)

@@ -11,10 +11,10 @@ from akv.protocol.actions import (
     CloseGateway,
     Direction,
     ExamineGateway,
+    GiveOrder,
     OpenGateway,
-    Tell,
 )
-from akv.protocol.context import Context
+from akv.protocol.context import CoreContext
 from akv.protocol.states import GATEWAY, GatewayState, Machine
 
 _MOST_PATIENCE = 8  # times `rotation_timeout`
@@ -22,7 +22,7 @@ _CALM = 4  # times the present patience, after which it is `rotation_timeout` ag
 _LONGEST_OPENING = 15  # times `rotation_timeout`, for a successor to register its memory
 
 
-class User(Protocol):
+class GatewayUser(Protocol):
     """A session that has a connection through a gateway, or waits for one."""
 
     def gateway_opened(self) -> None: ...
@@ -32,7 +32,7 @@ class User(Protocol):
     def gateway_retired(self) -> None: ...
 
 
-class Access(Protocol):
+class GatewayAccess(Protocol):
     """An unsettled grant, or a write that a copy engine has been given."""
 
     @property
@@ -44,11 +44,11 @@ class Access(Protocol):
         """Whether its claim has ended, so that it will not be granted again."""
 
 
-A = TypeVar("A", bound=Access)
+A = TypeVar("A", bound=GatewayAccess)
 
 
 @dataclass(eq=False)
-class Gateway(Generic[A]):
+class GatewayRecord(Generic[A]):
     """An inlet or an outlet: the least that the transport can revoke."""
 
     id: int
@@ -56,10 +56,10 @@ class Gateway(Generic[A]):
     machine: Machine[GatewayState] = field(default_factory=lambda: Machine(GATEWAY))
     metadata: bytes = b""
     slots_at: int | None = None
-    users: dict[User, None] = field(default_factory=dict)
+    users: dict[GatewayUser, None] = field(default_factory=dict)
     accesses: dict[A, None] = field(default_factory=dict)
     deadline: int | None = None  # while it is being replaced, or retires
-    predecessor: "Gateway[A] | None" = None  # which serves until this one has opened
+    predecessor: "GatewayRecord[A] | None" = None  # which serves until this one has opened
     stalled: bool = False
     obsolete: bool = False  # it is to retire as soon as it has opened
 
@@ -83,14 +83,14 @@ class Gateways(Generic[A]):
     """
 
     def __init__(
-        self, context: Context, direction: Direction, on_gone: Callable[[A], None]
+        self, context: CoreContext, direction: Direction, on_gone: Callable[[A], None]
     ) -> None:
         self._context = context
         self._direction = direction
         self._on_gone = on_gone
-        self._all: dict[int, Gateway[A]] = {}
-        self._retiring: dict[Gateway[A], None] = {}
-        self._current: dict[str, Gateway[A]] = {}  # of each shared path
+        self._all: dict[int, GatewayRecord[A]] = {}
+        self._retiring: dict[GatewayRecord[A], None] = {}
+        self._current: dict[str, GatewayRecord[A]] = {}  # of each shared path
         self._patience = self._patient_until = 0.0
         self._serving = True
 
@@ -111,29 +111,29 @@ class Gateways(Generic[A]):
         recent = self._context.now < self._patient_until
         return self._patience if recent else self._context.settings.rotation_timeout
 
-    def join(self, user: User, path: Path) -> Gateway[A]:
+    def join(self, user: GatewayUser, path: Path) -> GatewayRecord[A]:
         """Return the gateway for a new connection. If it is not `usable` yet, `user` is told."""
         gateway = self._current.get(path.name) or self._open(path)
         gateway.users[user] = None
         return gateway
 
-    def leave(self, user: User, gateway: Gateway[A], *, connected: bool) -> None:
+    def leave(self, user: GatewayUser, gateway: GatewayRecord[A], *, connected: bool) -> None:
         gateway.users.pop(user, None)
         if not gateway.path.shared:
             self.rotate(gateway)
         elif not connected and gateway.machine.state is GatewayState.OPEN:
             self._context.actions.append(ExamineGateway(gateway.id))  # the fault may be ours
 
-    def tell(self, gateway: Gateway[A], order: Order) -> None:
+    def tell(self, gateway: GatewayRecord[A], order: Order) -> None:
         """A gateway that is closing needs no orders, since it ends every job."""
         if gateway.usable:
-            self._context.actions.append(Tell(gateway.id, order))
+            self._context.actions.append(GiveOrder(gateway.id, order))
 
-    def disconnect(self, gateway: Gateway[A], connection: int) -> None:
+    def disconnect(self, gateway: GatewayRecord[A], connection: int) -> None:
         if gateway.usable:
             self._context.actions.append(CloseConnection(gateway.id, connection))
 
-    def rotate(self, gateway: Gateway[A]) -> None:
+    def rotate(self, gateway: GatewayRecord[A]) -> None:
         """Start to rotate `gateway` out, unless that has begun."""
         if gateway.machine.state is not GatewayState.OPEN:
             return
@@ -163,7 +163,7 @@ class Gateways(Generic[A]):
                 gateway.obsolete = True
                 self.rotate(gateway)
 
-    def finished(self, gateway: Gateway[A], access: A) -> None:
+    def finished(self, gateway: GatewayRecord[A], access: A) -> None:
         del gateway.accesses[access]
         if gateway in self._retiring and not access.overdue:
             self._extend(gateway)  # a slow link is not a dead one, and only so much is on it
@@ -216,20 +216,20 @@ class Gateways(Generic[A]):
             if access in gateway.accesses:  # settling one can settle another
                 self._on_gone(access)
 
-    def _open(self, path: Path) -> Gateway[A]:
-        gateway = Gateway[A](next(self._context.ids), path)
+    def _open(self, path: Path) -> GatewayRecord[A]:
+        gateway = GatewayRecord[A](next(self._context.ids), path)
         self._all[gateway.id] = gateway
         if path.shared:
             self._current[path.name] = gateway
         self._context.actions.append(OpenGateway(gateway.id, self._direction, path.name))
         return gateway
 
-    def _succeed(self, gateway: Gateway[A]) -> None:
+    def _succeed(self, gateway: GatewayRecord[A]) -> None:
         predecessor, gateway.predecessor = gateway.predecessor, None
         if predecessor is not None:
             self._retire(predecessor)
 
-    def _retire(self, gateway: Gateway[A]) -> None:
+    def _retire(self, gateway: GatewayRecord[A]) -> None:
         if gateway.machine.state is GatewayState.OPEN:
             gateway.machine.move(GatewayState.RETIRING)
             self._retiring[gateway] = None
@@ -242,7 +242,7 @@ class Gateways(Generic[A]):
         self._patience = min(2 * self.patience, most)
         self._patient_until = self._context.now + _CALM * self._patience
 
-    def _extend(self, gateway: Gateway[A]) -> None:
+    def _extend(self, gateway: GatewayRecord[A]) -> None:
         def stall() -> None:
             gateway.stalled = True
 

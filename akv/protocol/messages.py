@@ -17,7 +17,7 @@ from akv.cache.layout import MAX_BUFFERS, MAX_GROUPS, Layout, Name, Offset
 from akv.cache.scope import Meaning
 from akv.copy.orders import MOST_SLOTS
 from akv.errors import AkvError, Retry
-from akv.planning.leg import Piece
+from akv.planning.group_plan import Tile
 from akv.settings import MAX_SLOT_BYTES, MAX_SLOTS, MIN_SLOT_BYTES
 from akv.ticket import MAX_TEXT, Endpoint
 
@@ -27,7 +27,7 @@ Text = Annotated[str, Meta(max_length=MAX_TEXT)]
 MAX_AUX_BYTES = 1 << 20
 MAX_OPEN_GRANTS = 256
 """How many unreported grants one session may have. As many again may go with their claims."""
-MAX_GRANT_PIECES = 256
+MAX_GRANT_TILES = 256
 MAX_BATCH_MESSAGES = 32
 """Handling one batch is one step of the peer's loop."""
 _MAX_CAUSE = 8192
@@ -35,11 +35,11 @@ _MAX_LANES, _MAX_WORD = 64, 128
 _Word = Annotated[str, Meta(max_length=_MAX_WORD)]
 
 
-class _Record(Struct, frozen=True, array_like=True):
+class _WireRecord(Struct, frozen=True, array_like=True):
     pass
 
 
-class Failure(_Record, frozen=True):
+class Failure(_WireRecord, frozen=True):
     """Why something ended: the name of an error class, and a cause that holds on both sides.
 
     It carries the error's advice, since a later release may have errors that this one lacks.
@@ -62,7 +62,7 @@ class Failure(_Record, frozen=True):
         return AkvError.from_dict({"error": self.kind, "message": message, "retry": self.retry})
 
 
-class PathProfile(_Record, frozen=True):
+class PathProfile(_WireRecord, frozen=True):
     """What a runtime has on one path. If it has receive slots there, it can gather too."""
 
     name: Text
@@ -71,7 +71,7 @@ class PathProfile(_Record, frozen=True):
     address: Offset | None  # of the first slot, unless each connection maps its own
 
 
-class Process(_Record, frozen=True):
+class ProcessId(_WireRecord, frozen=True):
     """A process id, with what it takes to know that it means the same process to someone else."""
 
     boot: Text
@@ -80,7 +80,7 @@ class Process(_Record, frozen=True):
     started: Count
 
 
-class Team(_Record, frozen=True):
+class Replica(_WireRecord, frozen=True):
     """The ranks that serve the same requests, which of them a runtime is, and all their buffers."""
 
     name: Text
@@ -93,7 +93,7 @@ class Team(_Record, frozen=True):
             raise ValueError(f"a team of {self.size} has no rank {self.rank}")
 
 
-class Profile(_Record, frozen=True):
+class Profile(_WireRecord, frozen=True):
     """What a runtime says of itself at first contact."""
 
     incarnation: Text
@@ -104,8 +104,8 @@ class Profile(_Record, frozen=True):
     paths: Annotated[list[PathProfile], Meta(max_length=16)]  # the best first
     slot_bytes: Annotated[int, Meta(ge=MIN_SLOT_BYTES, le=MAX_SLOT_BYTES)]
     peer_timeout: Annotated[float, Meta(ge=0.1)]
-    process: Process | None
-    team: Team
+    process: ProcessId | None
+    replica: Replica
 
     def __post_init__(self) -> None:
         if Endpoint.parse(self.endpoint).incarnation != self.incarnation:
@@ -124,7 +124,7 @@ class Intent(IntEnum):
     CONTACT = 3
 
 
-class Fate(IntEnum):
+class WriteResult(IntEnum):
     """What became of a write."""
 
     DONE = 0
@@ -134,11 +134,11 @@ class Fate(IntEnum):
     """The writer has stopped, but bytes may still be in the network. This settles nothing."""
 
 
-class _Tagged(_Record, frozen=True, tag=True):
+class _Tagged(_WireRecord, frozen=True, tag=lambda name: name.removesuffix("Message")):
     pass
 
 
-class Connect(_Tagged, frozen=True):
+class ConnectMessage(_Tagged, frozen=True):
     """Receiver: here is the way into my memory. Sent only to a sender of equal meaning.
 
     It replaces the session's earlier connection, which no later grant names.
@@ -151,7 +151,7 @@ class Connect(_Tagged, frozen=True):
     slots_at: Count | None = None  # on a path whose every inlet has slots of its own
 
 
-class Connected(_Tagged, frozen=True):
+class ConnectedMessage(_Tagged, frozen=True):
     """Sender: my probe has landed, or has failed with `error`. The last fields are a `Network`."""
 
     connection: Count
@@ -162,46 +162,46 @@ class Connected(_Tagged, frozen=True):
     fallback: Annotated[str, Meta(max_length=_MAX_CAUSE)] | None = None
 
     @classmethod
-    def landed(cls, connection: int, stage_below: int, network: Network) -> "Connected":
+    def landed(cls, connection: int, stage_below: int, network: Network) -> "ConnectedMessage":
         """A transport's words are cut to what a message may hold."""
         kind, *lanes = (word[:_MAX_WORD] for word in (network.kind, *network.lanes[:_MAX_LANES]))
         fallback = network.fallback and network.fallback[:_MAX_CAUSE]
         return cls(connection, None, stage_below, kind, tuple(lanes), fallback)
 
 
-class Reconnect(_Tagged, frozen=True):
+class ReconnectMessage(_Tagged, frozen=True):
     """Sender: I will start no more chunks on this connection. Give me another."""
 
     connection: Count
 
 
-class Loan(_Record, frozen=True):
+class Loan(_WireRecord, frozen=True):
     """Receive slots. A connection has one loan at a time, which its grants share. It may grow."""
 
     number: Count
     slots: Annotated[tuple[Count, ...], Meta(min_length=1, max_length=MOST_SLOTS)]
 
 
-class Grant(_Tagged, frozen=True):
-    """Receiver: write these pieces from the byte `start` on, once, over the connection `via`.
+class GrantMessage(_Tagged, frozen=True):
+    """Receiver: write these tiles from the byte `start` on, once, over the connection `via`.
 
-    They go through these slots, or into these pages (little-endian uint32, piece by piece). Grant
+    They go through these slots, or into these pages (little-endian uint32, tile by tile). Grant
     numbers rise.
     """
 
     grant: Count
     claim: Count
     via: Count
-    pieces: Annotated[list[Piece], Meta(min_length=1, max_length=MAX_GRANT_PIECES)]
+    tiles: Annotated[list[Tile], Meta(min_length=1, max_length=MAX_GRANT_TILES)]
     start: Count
     target: Loan | bytes
-    checked: bool = False  # report the checksum of all the pieces too
+    checked: bool = False  # report the checksum of all the tiles too
 
 
-class Claim(_Tagged, frozen=True):
+class ClaimMessage(_Tagged, frozen=True):
     """Receiver: I want this send, will want it, or decline it for `failure`.
 
-    The claims of a team's ranks that have the same `turn` are one receiver. An `early` grant saves
+    The claims of a replica's ranks with the same `turn` are one receiver. An `early` grant saves
     a round trip: it holds if the claim's first offer is complete, and is otherwise stopped.
     """
 
@@ -214,16 +214,16 @@ class Claim(_Tagged, frozen=True):
     incarnation: Text | None
     turn: Count
     failure: Failure | None = None
-    early: Grant | None = None
+    early: GrantMessage | None = None
 
 
-class Noted(_Tagged, frozen=True):
+class NotedMessage(_Tagged, frozen=True):
     """Sender: your claim, which takes no pages, has had its effect."""
 
     claim: Count
 
 
-class Offer(_Tagged, frozen=True):
+class OfferMessage(_Tagged, frozen=True):
     """Sender: so many tokens of each of my layers are ready. More follow until one has `aux`.
 
     `runs` counts the runs of consecutive page numbers in each of its groups.
@@ -236,36 +236,36 @@ class Offer(_Tagged, frozen=True):
     trace: Text = ""  # a W3C `traceparent`
 
 
-class Refuse(_Tagged, frozen=True):
+class RefuseMessage(_Tagged, frozen=True):
     """Sender: this claim has failed. Its grants are still reported one by one."""
 
     claim: Count
     failure: Failure
 
 
-class Report(_Tagged, frozen=True):
+class ReportMessage(_Tagged, frozen=True):
     """Sender: this is my last word on the grant."""
 
     grant: Count
-    fate: Fate
+    result: WriteResult
     checksum: Annotated[bytes, Meta(max_length=16)] = b""
 
 
-class Finish(_Tagged, frozen=True):
+class FinishMessage(_Tagged, frozen=True):
     """Receiver: I have all that I wanted from this claim, which is so many bytes."""
 
     claim: Count
     moved: Count = 0
 
 
-class Fence(_Tagged, frozen=True):
+class FenceMessage(_Tagged, frozen=True):
     """Receiver: this claim has failed. Start no more chunks of its grants, and report each."""
 
     claim: Count
     failure: Failure
 
 
-class Bye(_Tagged, frozen=True):
+class ByeMessage(_Tagged, frozen=True):
     """Either: every claim of this session has failed, and there will be no more.
 
     From a sender, it also settles the grants numbered `admitted` and up as stopped.
@@ -276,18 +276,18 @@ class Bye(_Tagged, frozen=True):
 
 
 Message = (
-    Connect
-    | Connected
-    | Reconnect
-    | Claim
-    | Noted
-    | Offer
-    | Refuse
-    | Grant
-    | Report
-    | Finish
-    | Fence
-    | Bye
+    ConnectMessage
+    | ConnectedMessage
+    | ReconnectMessage
+    | ClaimMessage
+    | NotedMessage
+    | OfferMessage
+    | RefuseMessage
+    | GrantMessage
+    | ReportMessage
+    | FinishMessage
+    | FenceMessage
+    | ByeMessage
 )
 
 

@@ -6,13 +6,13 @@ from typing import Protocol
 
 from akv.errors import PeerLostError
 from akv.protocol.actions import Unwatch, Watch
-from akv.protocol.context import Context
+from akv.protocol.context import CoreContext
 from akv.protocol.messages import Failure, Profile
 
 _REMEMBERED_DEAD = 4096  # forgetting one turns a prompt failure into a timeout, no more
 
 
-class Mourner(Protocol):
+class PeerSession(Protocol):
     """A session."""
 
     def peer_died(self, failure: Failure) -> None: ...
@@ -27,11 +27,11 @@ class Peer:
     watched: bool = False  # its exit would be seen
     dead: bool = False
     exposed: int = 0  # bytes of ours that it could leave in quarantine
-    sessions: dict[Mourner, None] = field(default_factory=dict)
+    sessions: dict[PeerSession, None] = field(default_factory=dict)
 
 
 class Peers:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: CoreContext) -> None:
         self._context = context
         self._peers: dict[str, Peer] = {}
         self._dead: OrderedDict[str, None] = OrderedDict()
@@ -39,7 +39,7 @@ class Peers:
     def is_dead(self, incarnation: str | None) -> bool:
         return incarnation in self._dead
 
-    def join(self, session: Mourner, profile: Profile) -> Peer:
+    def join(self, session: PeerSession, profile: Profile) -> Peer:
         name, ours, theirs = profile.incarnation, self._context.profile.process, profile.process
         if name not in self._peers:
             elsewhere = ours is not None and theirs is not None and ours.boot != theirs.boot
@@ -51,7 +51,7 @@ class Peers:
         self._peers[name].sessions[session] = None
         return self._peers[name]
 
-    def leave(self, session: Mourner, peer: Peer) -> None:
+    def leave(self, session: PeerSession, peer: Peer) -> None:
         del peer.sessions[session]
         if not peer.sessions:
             del self._peers[peer.incarnation]

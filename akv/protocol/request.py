@@ -5,7 +5,7 @@ from typing import Literal, Protocol
 
 from akv.cache.layout import Tables
 from akv.protocol.actions import End, Release
-from akv.protocol.context import Context
+from akv.protocol.context import CoreContext
 from akv.protocol.messages import Failure
 from akv.protocol.states import TRANSFER, Machine, TransferState
 from akv.ticket import Ticket
@@ -69,7 +69,7 @@ class Request:
 
     def __init__(
         self,
-        context: Context,
+        context: CoreContext,
         registry: Requests,
         ticket: Ticket,
         tables: Tables,

@@ -6,14 +6,14 @@ from abc import ABC, abstractmethod
 from akv.backends.transport import Network
 from akv.cache.scope import differences
 from akv.errors import IncompatiblePeerError, PeerLostError, ProtocolError
-from akv.planning.route import obstacles, summarise
+from akv.planning.peer_plan import obstacles, summarise
 from akv.protocol.actions import Origin
-from akv.protocol.console import PeerRow
-from akv.protocol.context import Context
+from akv.protocol.context import CoreContext
 from akv.protocol.messages import Batch, Failure, Message, Profile
+from akv.protocol.operator import PeerRow
 from akv.protocol.peers import Peers
+from akv.protocol.reliable import ReliableChannel
 from akv.protocol.states import SESSION, Machine, SessionState
-from akv.protocol.stream import Stream
 from akv.protocol.timers import worth_moving
 
 _BEATS_PER_TIMEOUT = 4
@@ -22,8 +22,10 @@ _BEATS_PER_TIMEOUT = 4
 def refusal(sender: Profile, receiver: Profile) -> Failure | None:
     """Say why these two cannot exchange pages. Each side works this out for itself."""
     ours, theirs = (side.meaning | {"transport": side.transport} for side in (sender, receiver))
-    wanted = set(receiver.team.buffers)
-    if wanted != set(sender.team.buffers):  # one may have a drafter: compare each buffer by itself
+    wanted = set(receiver.replica.buffers)
+    if wanted != set(
+        sender.replica.buffers
+    ):  # one may have a drafter: compare each buffer by itself
         ours["geometry"] = theirs["geometry"] = ""
     reasons = differences(ours, theirs)
     unwanted = (b for b in sender.layout.buffers if b.key not in wanted and not b.optional)
@@ -66,7 +68,7 @@ class Session(ABC):
 
     def __init__(
         self,
-        context: Context,
+        context: CoreContext,
         peers: Peers,
         name: str,
         origin: Origin,
@@ -83,7 +85,7 @@ class Session(ABC):
         self._context = context
         self._peers = peers
         self._machine = Machine(SESSION)
-        self._stream = Stream()
+        self._stream = ReliableChannel()
         self._heard = self._spoke = context.now
         self._has_listener = True  # whether anyone is there to deliver a goodbye to
         self._timer: int | None = None

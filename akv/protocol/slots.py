@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from akv.copy.orders import MOST_SLOTS, Loan
-from akv.protocol.context import Context
+from akv.protocol.context import CoreContext
 from akv.protocol.peers import Peer
 from akv.protocol.request import Accessor, Held
 from akv.ticket import Ticket
 
 
-class Holder(Accessor, Protocol):
+class SlotHolder(Accessor, Protocol):
     """A grant or a write."""
 
     @property
@@ -23,11 +23,11 @@ class Holder(Accessor, Protocol):
 
 
 @dataclass(eq=False)
-class _Lent:
+class _OpenLoan:
     loan: Loan
     peer: Peer
     since: float
-    holders: dict[Holder, None] = field(default_factory=dict)
+    holders: dict[SlotHolder, None] = field(default_factory=dict)
 
     @property
     def orphaned(self) -> bool:
@@ -42,10 +42,10 @@ class SlotLender:
     connection waits for slots no loan takes a new grant, so that busy connections take turns.
     """
 
-    def __init__(self, context: Context, count: int) -> None:
+    def __init__(self, context: CoreContext, count: int) -> None:
         self._context = context
         self._free = list(reversed(range(count)))  # the warmest is reused first
-        self._lent: dict[Hashable, _Lent] = {}  # by connection
+        self._lent: dict[Hashable, _OpenLoan] = {}  # by connection
         self._wanted = self._waking = False
 
     def new_round(self) -> None:
@@ -67,7 +67,7 @@ class SlotLender:
             lent.loan = Loan(lent.loan.number, slots)
         elif slots:
             loan = Loan(next(self._context.ids), slots)
-            lent = self._lent[connection] = _Lent(loan, peer, self._context.now)
+            lent = self._lent[connection] = _OpenLoan(loan, peer, self._context.now)
         else:
             self._wanted |= wanted > 0
             if not self._waking:  # nothing else need happen for the slots to become lost
@@ -75,10 +75,10 @@ class SlotLender:
                 self._context.after(self._context.settings.fence_timeout, self._wake)
         return lent.loan if lent else None
 
-    def hold(self, connection: Hashable, holder: Holder) -> None:
+    def hold(self, connection: Hashable, holder: SlotHolder) -> None:
         self._lent[connection].holders[holder] = None
 
-    def release(self, connection: Hashable, holder: Holder) -> None:
+    def release(self, connection: Hashable, holder: SlotHolder) -> None:
         lent = self._lent[connection]
         del lent.holders[holder]
         if not lent.holders:

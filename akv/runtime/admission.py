@@ -7,21 +7,21 @@ from contextlib import suppress
 from functools import partial
 from numbers import Real
 
-from akv.cache.cache import Cache
-from akv.cache.device import Mark, mark
+from akv.cache.device import StreamMark, mark
+from akv.cache.internals import CacheInternals
 from akv.cache.layout import Tables
-from akv.cache.lender import Lease
+from akv.cache.leases import Lease
 from akv.cache.loops import call_soon
 from akv.cache.pages import Pages, check_prefix, destination_tables, source_tables
 from akv.errors import ClosedError, ConfigError, PageError, TicketError, TransferCancelledError
 from akv.protocol.core import Core
 from akv.protocol.messages import Failure, Intent
-from akv.runtime import payload
-from akv.runtime.driver import Driver
-from akv.runtime.ledger import Ledger
-from akv.runtime.stream import Portion, Stream
-from akv.runtime.transfer import Transfer
+from akv.runtime.peers.driver import Driver
 from akv.ticket import Ticket, is_count
+from akv.transfers import payload
+from akv.transfers.stream import ReadyPages, Stream
+from akv.transfers.table import TransferTable
+from akv.transfers.transfer import Transfer
 
 _DROPPED = Failure.of(TransferCancelledError, "its stream was dropped without finish or cancel")
 
@@ -33,8 +33,10 @@ class Admission:
         driver: Returns the driver, or raises if the runtime cannot be called from here and now.
     """
 
-    def __init__(self, cache: Cache, ledger: Ledger, driver: Callable[[], Driver]) -> None:
-        self._cache, self._ledger, self._driver = cache, ledger, driver
+    def __init__(
+        self, cache: CacheInternals, transfers: TransferTable, driver: Callable[[], Driver]
+    ) -> None:
+        self._cache, self._transfers, self._driver = cache, transfers, driver
 
     def send(
         self,
@@ -46,9 +48,9 @@ class Admission:
         timeout: float | None,
     ) -> Transfer:
         driver, admit = self._driver(), self._sending(ticket, receivers, claim_timeout, timeout)
-        layout = self._cache._layout
+        layout = self._cache.layout
         tables = source_tables(pages, layout, ticket.tokens)
-        whole = Portion(tables, tables, layout.layers, ticket.tokens, payload.encode(aux))
+        whole = ReadyPages(tables, tables, layout.layers, ticket.tokens, payload.encode(aux))
         marked = self._mark(tables)
         make = partial(self._send, ticket)
         with driver.step():  # one step, so that the offer leaves with it
@@ -66,7 +68,7 @@ class Admission:
         on_dropped = partial(call_soon, asyncio.get_running_loop(), cancel)
         feed, claimed = partial(self._feed, number), partial(driver.core.is_claimed, number)
         refusal = partial(driver.core.refusal, number)
-        return Stream(send, self._cache._layout, feed, claimed, refusal, on_dropped)
+        return Stream(send, self._cache.layout, feed, claimed, refusal, on_dropped)
 
     def receive(
         self,
@@ -81,8 +83,8 @@ class Admission:
             cancel, arrived = partial(self._cancel, number), partial(self._has_layer, number)
             return Transfer(ticket, "receive", cancel, layout.layers, arrived, turn)
 
-        turn = self._ledger.turn("receive", _ticket(ticket))
-        driver, layout, spaces = self._driver(), self._cache._layout, self._cache._lender.spaces
+        turn = self._transfers.turn("receive", _ticket(ticket))
+        driver, layout, spaces = self._driver(), self._cache.layout, self._cache.leases.spaces
         if tokens is not None and (not is_count(tokens) or tokens > ticket.tokens):
             raise PageError(f"tokens must be an integer from 0 to {ticket.tokens}, not {tokens!r}")
         tokens = self._checked(ticket).tokens if tokens is None else self._fitting(int(tokens))
@@ -113,7 +115,7 @@ class Admission:
         def make(number: int) -> Transfer:
             return Transfer(ticket, intent.name.lower(), partial(self._cancel, number))
 
-        turn = self._ledger.turn("receive", _ticket(ticket)) if intent is Intent.DECLINE else 0
+        turn = self._transfers.turn("receive", _ticket(ticket)) if intent is Intent.DECLINE else 0
         driver = self._driver()
         admit = partial(
             Core.receive,
@@ -153,35 +155,37 @@ class Admission:
             try:
                 number = admit(core)
             except Exception:
-                self._cache._lender.release(lease)  # nothing started, so nothing has touched them
+                self._cache.leases.release(lease)  # nothing started, so nothing has touched them
                 raise
-            self._ledger.open(number, transfer := make(number), lease)
+            self._transfers.open(number, transfer := make(number), lease)
         return transfer, number
 
-    def _feed(self, number: int, portion: Portion) -> None:
+    def _feed(self, number: int, portion: ReadyPages) -> None:
         marked = self._mark(portion.tables)
         if any(map(len, portion.added)):
-            self._ledger.add(number, self._lease(portion.added))
+            self._transfers.add(number, self._lease(portion.added))
         self._offer(self._driver(), number, portion, marked)
 
-    def _offer(self, driver: Driver, number: int, portion: Portion, marked: Mark | None) -> None:
-        (tables, _, layers, tokens, aux), trace = portion, self._ledger.trace_of(number)
+    def _offer(
+        self, driver: Driver, number: int, portion: ReadyPages, marked: StreamMark | None
+    ) -> None:
+        (tables, _, layers, tokens, aux), trace = portion, self._transfers.trace_of(number)
         driver.after_device(
             number, marked, lambda core: core.offer(number, tables, layers, tokens, aux, trace)
         )
 
-    def _mark(self, tables: Tables) -> Mark | None:
+    def _mark(self, tables: Tables) -> StreamMark | None:
         return mark(self._cache.device) if any(map(len, tables)) else None
 
     def _lease(self, tables: Tables, *, writes: bool = False) -> Lease:
-        return self._cache._lender.lease(tables, writes=writes)
+        return self._cache.leases.lease(tables, writes=writes)
 
     def _cancel(self, number: int, failure: Failure | None = None) -> None:
         with suppress(ClosedError), self._driver().step() as core:  # closing ends every transfer
             core.cancel(number, failure)
 
     def _cancel_dropped(self, number: int) -> None:
-        if (entry := self._ledger.entries.get(number)) and not entry.transfer.done():
+        if (entry := self._transfers.entries.get(number)) and not entry.transfer.done():
             entry.log("warning", "stream_dropped", leased_bytes=entry.size)
             self._cancel(number, _DROPPED)
 
@@ -191,13 +195,13 @@ class Admission:
         return False
 
     def _checked(self, ticket: Ticket) -> Ticket:
-        limit = self._cache._max_tokens
+        limit = self._cache.max_tokens
         if _ticket(ticket).tokens > (math.inf if limit is None else limit):
             raise TicketError(f"{ticket} has {ticket.tokens} tokens, and max_tokens is {limit}")
         return ticket
 
     def _fitting(self, tokens: int) -> int:
-        if (limit := self._cache._max_tokens) is not None and tokens > limit:
+        if (limit := self._cache.max_tokens) is not None and tokens > limit:
             raise PageError(f"tokens is {tokens}, and max_tokens is {limit}")
         return tokens
 

@@ -4,47 +4,52 @@ import anyio
 from anyio.abc import TaskGroup
 
 from akv.backends import Region
-from akv.cache.holds import Hold
+from akv.cache.keepalive import KeepAlive
 from akv.cache.scope import Meaning, digest_of, geometry_of, meaning_of
 from akv.errors import ClosedError, TransportError
 from akv.log import log
+from akv.prefix.stores import Stores
 from akv.protocol.core import Core
 from akv.protocol.messages import Profile
-from akv.runtime.channel import Channel, Console
 from akv.runtime.configuration import Configuration
-from akv.runtime.driver import Driver
-from akv.runtime.gateways import Gateways
-from akv.runtime.ledger import Ledger
-from akv.runtime.paths import Paths, reaches_pages
-from akv.runtime.prefixes import Prefixes
-from akv.runtime.processes import this_process
-from akv.runtime.ranks import Card, Ranks, Roster
+from akv.runtime.control.sockets import ControlSockets, OperatorHandler
+from akv.runtime.peers.copy_threads import CopyThreads
+from akv.runtime.peers.driver import Driver
+from akv.runtime.peers.paths import Paths, reaches_pages
+from akv.runtime.peers.processes import this_process
+from akv.runtime.ranks.group import RankInfo, Ranks, ReplicaRanks
 from akv.ticket import Endpoint
+from akv.transfers.table import TransferTable
 
 
 class Assembly:
     """The order is: hold the memory, register, use, prove that access has ended, deregister."""
 
     def __init__(
-        self, config: Configuration, ranks: Ranks | None, ledger: Ledger, console: Console
+        self,
+        config: Configuration,
+        ranks: Ranks | None,
+        transfers: TransferTable,
+        console: OperatorHandler,
     ) -> None:
-        self._config, self._ranks, self._extents = config, ranks, config.cache._extents
-        self.prefixes, self.routes = Prefixes(config, ledger), config.routes
-        self._ledger, self._console = ledger, console
-        self._hold: Hold | None = None
-        self._channel: Channel | None = None
-        self._gateways: Gateways | None = None
+        self._config, self._ranks, self._extents = config, ranks, config.cache.memory
+        self.prefixes, self.routes = Stores(config, transfers), config.routes
+        self._transfers, self._console = transfers, console
+        self._hold: KeepAlive | None = None
+        self._channel: ControlSockets | None = None
+        self._gateways: CopyThreads | None = None
         self._driver: Driver | None = None
         self._waiting: anyio.CancelScope | None = None
         self._closed = anyio.Event()
-        self._geometry = geometry_of(config.cache._layout)
-        self.roster: Roster | None = None  # once it has started
+        self._geometry = geometry_of(config.cache.layout)
+        self.replica_ranks: ReplicaRanks | None = None  # once it has started
         self.endpoint: Endpoint | None = None
 
     @property
     def meaning(self) -> Meaning:
         return meaning_of(
-            self._config.scope, self.roster.geometry if self.roster else self._geometry
+            self._config.scope,
+            self.replica_ranks.geometry if self.replica_ranks else self._geometry,
         )
 
     async def start(self, tasks: TaskGroup) -> Driver:
@@ -60,21 +65,25 @@ class Assembly:
                 raise
             assert self._channel is not None and self._gateways is not None  # noqa: PT018
             transport, paths = config.transport_name, self._gateways.paths
-            card = Card.of(endpoint, config)
-            roster = await self._meet(self._ranks, card) if self._ranks else Roster.of({0: card}, 0)
-            self.endpoint, self.roster = endpoint, roster
-            self.prefixes.open(roster, digest_of(self.meaning))
+            info = RankInfo.of(endpoint, config)
+            replica_ranks = (
+                await self._meet(self._ranks, info)
+                if self._ranks
+                else ReplicaRanks.of({0: info}, 0)
+            )
+            self.endpoint, self.replica_ranks = endpoint, replica_ranks
+            self.prefixes.open(replica_ranks, digest_of(self.meaning))
             profile = Profile(
                 incarnation=config.incarnation,
                 endpoint=str(endpoint),
                 transport=transport,
                 meaning=self.meaning,
-                layout=config.cache._layout,
+                layout=config.cache.layout,
                 paths=paths.profiles,
                 slot_bytes=paths.slot_bytes,
                 peer_timeout=float(config.settings.peer_timeout),
                 process=self._process,
-                team=roster.team,
+                replica=replica_ranks.replica,
             )
             fields = {
                 "endpoint": profile.endpoint,
@@ -82,9 +91,14 @@ class Assembly:
                 "keys": bool(config.keys),
             }
             log("info", "runtime_started", **fields, digest=digest_of(profile.meaning))
-            self.core = Core(profile, config.settings, config.registry, paths.all, paths.send_slots)
+            self.core = Core(profile, config.settings, config.trusted, paths.all, paths.send_slots)
             self._driver = Driver(
-                self.core, self._ledger, self._channel, self._gateways, config.cache.device, tasks
+                self.core,
+                self._transfers,
+                self._channel,
+                self._gateways,
+                config.cache.device,
+                tasks,
             )
             return self._driver
 
@@ -121,14 +135,14 @@ class Assembly:
 
     async def _acquire(self) -> Endpoint:
         config, self._process = self._config, this_process()
-        self._channel = Channel(config.settings, config.keys, self._console)
+        self._channel = ControlSockets(config.settings, config.keys, self._console)
         bound = await self._channel.bind(config.listen, config.advertise)
         try:
             paths = await anyio.to_thread.run_sync(
                 Paths, config.transport, config.cache, config.settings
             )
-            paths.pages, self._gateways = self._regions(), Gateways(paths)
-            self._hold = Hold(f"the {config.transport_name} transport", None, self)
+            paths.pages, self._gateways = self._regions(), CopyThreads(paths)
+            self._hold = KeepAlive(f"the {config.transport_name} transport", None, self)
             await self._gateways.listen(bound.host.strip("[]"), config.data_port)
             await anyio.to_thread.run_sync(paths.check)
         except Exception as error:
@@ -138,7 +152,7 @@ class Assembly:
         await self.prefixes.start()
         return Endpoint(config.advertise or bound.host, bound.port, config.incarnation)
 
-    async def _meet(self, ranks: Ranks, own: Card | Exception) -> Roster:
+    async def _meet(self, ranks: Ranks, own: RankInfo | Exception) -> ReplicaRanks:
         self._waiting = self._waiting or anyio.CancelScope()
         with self._waiting:
             return await ranks._join(own)

@@ -17,9 +17,9 @@ from akv.cache.scope import Scope
 from akv.errors import ClosedError
 from akv.prefix.prompt import Prompt
 from akv.runtime.runtime import Runtime
-from akv.runtime.statistics import Statistics
-from akv.runtime.transfer import Result, Transfer
+from akv.telemetry.statistics import Statistics
 from akv.ticket import Ticket
+from akv.transfers.transfer import Result, Transfer
 
 _T = TypeVar("_T")
 

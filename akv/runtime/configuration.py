@@ -12,14 +12,14 @@ from akv.cache.cache import Cache
 from akv.cache.device import DEVICE_TYPES
 from akv.cache.scope import Scope
 from akv.errors import AddressError, ConfigError
-from akv.prefix.slices import Holding, holdings_of
+from akv.prefix.slices import RankSlices, slices_of
 from akv.prefix.tier import Tier
-from akv.registry import LOOPBACK, Peers, Registry
-from akv.runtime.keys import Keys
-from akv.runtime.paths import reaches_pages
-from akv.runtime.routes import factory_of, routes_of, tier_of
+from akv.runtime.backends import factory_of, routes_of, tier_of
+from akv.runtime.control.keys import Keys
+from akv.runtime.peers.paths import reaches_pages
 from akv.settings import Settings, problems_with
 from akv.ticket import Endpoint, parse_host
+from akv.trust import LOOPBACK, PeerList, TrustedPeers
 
 
 class Configuration:
@@ -33,7 +33,7 @@ class Configuration:
         listen: str,
         advertise: str | None,
         key: str | os.PathLike[str] | None,
-        peers: Peers | None,
+        peers: PeerList | None,
         operators: Sequence[str],
         insecure: bool,
         settings: Settings,
@@ -41,12 +41,14 @@ class Configuration:
         options: Mapping[str, str],
         stores: Sequence[object],
     ) -> None:
-        self.cache, self.scope, self.settings = cache, scope, settings
+        self.scope, self.settings = scope, settings
+        if isinstance(cache, Cache):
+            self.cache = cache.internals
         self.transport_name = transport
         self.incarnation = secrets.token_hex(8)
         self.listen = Endpoint("127.0.0.1", 0)
         self.advertise: str | None = None
-        self.registry, self.keys = Registry(), None
+        self.trusted, self.keys = TrustedPeers(), None
         self.data_port, memory = 0, "cpu"
         self._problems = [
             ConfigError(f"{name} must be a {kind.__name__}, not a {type(value).__name__}")
@@ -66,11 +68,11 @@ class Configuration:
         with self._collecting():
             self.listen, self.advertise = _addresses(listen, advertise)
         with self._collecting():
-            self.registry = Registry(LOOPBACK if peers is None else peers)
+            self.trusted = TrustedPeers(LOOPBACK if peers is None else peers)
         with self._collecting():
             if not isinstance(operators, list | tuple) or (operators and key is None):
                 raise ConfigError("operators= is a list of public keys, and needs a key= too")
-            self.keys = None if key is None else Keys(key, self.registry, operators)
+            self.keys = None if key is None else Keys(key, self.trusted, operators)
         with self._collecting():
             self._check_exposure(keyed=key is not None, insecure=insecure)
         with self._collecting():
@@ -79,14 +81,14 @@ class Configuration:
                 memory = self.transport.memory
                 self._check_slots()
         self.tiers: list[Tier] = []
-        self.holdings: list[Holding] = []
+        self.slices: list[RankSlices] = []
         for store in stores if isinstance(stores, list | tuple) else [stores]:
             with self._collecting():
                 self.tiers.append(tier_of(store))
         with self._collecting():
             if isinstance(cache, Cache):
                 self.routes = routes_of(transport, memory, self.tiers)
-                self.holdings = holdings_of(cache) if self.tiers else []
+                self.slices = slices_of(self.cache) if self.tiers else []
         if self._problems:
             of_address = any(type(problem) is AddressError for problem in self._problems)
             raise (AddressError if of_address else ConfigError)("; ".join(map(str, self._problems)))
@@ -109,13 +111,13 @@ class Configuration:
     def _check_exposure(self, *, keyed: bool, insecure: bool) -> None:
         if keyed and insecure:
             raise ConfigError("key= and insecure=True contradict each other: pass one")
-        if not keyed and any(key is not None for key in self.registry.keys):
+        if not keyed and any(key is not None for key in self.trusted.keys):
             raise ConfigError("peers= has public keys, so this runtime needs a key= of its own")
         remedy = "needs key= (see `akv keygen`), or insecure=True on a network that you trust"
         if not keyed and not insecure:
             if not _is_loopback(self.listen.host):
                 raise ConfigError(f"listening on {self.listen.address} {remedy}")
-            if not self.registry.loopback:
+            if not self.trusted.loopback:
                 raise ConfigError(f"a peer beyond loopback {remedy}")
 
     def _build_transport(self, options: dict[str, str]) -> Transport:

@@ -10,9 +10,9 @@ from akv.errors import MemoryHeldError
 from akv.log import log
 from akv.protocol.request import Held, held_fields
 from akv.runtime.assembly import Assembly
-from akv.runtime.driver import Driver
-from akv.runtime.ledger import Ledger
+from akv.runtime.peers.driver import Driver
 from akv.settings import Settings
+from akv.transfers.table import TransferTable
 
 
 class Lifetime:
@@ -22,14 +22,14 @@ class Lifetime:
     runtime along with the caller, just when fences have to be sent and answered.
     """
 
-    def __init__(self, assembly: Assembly, ledger: Ledger, settings: Settings) -> None:
+    def __init__(self, assembly: Assembly, transfers: TransferTable, settings: Settings) -> None:
         self.driver: Driver | None = None  # while it serves
         self.held: tuple[Held, ...] = ()  # once it has closed
         self.error: BaseException | None = None
         self.clean = False  # every backend has shut down, and returned all that it was lent
         self.loop = asyncio.get_running_loop()
         self._assembly = assembly
-        self._ledger = ledger
+        self._transfers = transfers
         self._settings = settings
         self._started = anyio.Event()
         self._stop = anyio.Event()
@@ -140,7 +140,7 @@ class Lifetime:
                 self.held = driver.core.held()
 
     async def _close(self) -> None:
-        self.held += self._ledger.strand(reported=self.held)
+        self.held += self._transfers.strand(reported=self.held)
         for held in self.held:
             log("warning", "memory_held", **held_fields(held))
         await self._assembly.close(in_doubt=bool(self.held))

@@ -14,25 +14,25 @@ from akv.cache.scope import Scope, digest_of
 from akv.errors import ClosedError, ConfigError, MemoryHeldError
 from akv.log import log
 from akv.prefix.prompt import Prompt
+from akv.prefix.stores import Stores
 from akv.protocol.messages import Intent
 from akv.protocol.request import Held
-from akv.registry import Peers
 from akv.runtime.admission import Admission, deadline, seconds
 from akv.runtime.assembly import Assembly
+from akv.runtime.backends import Routes
 from akv.runtime.configuration import Configuration
-from akv.runtime.driver import Driver
-from akv.runtime.ledger import Ledger
 from akv.runtime.lifetime import Lifetime
-from akv.runtime.prefixes import Prefixes
-from akv.runtime.ranks import Ranks, Roster
-from akv.runtime.reporting import Reporter
-from akv.runtime.routes import Routes
-from akv.runtime.statistics import Statistics, Tally
-from akv.runtime.stream import Stream
-from akv.runtime.transfer import Transfer
-from akv.runtime.verdicts import Account, Hearing, Verdict
+from akv.runtime.peers.driver import Driver
+from akv.runtime.ranks.group import Ranks, ReplicaRanks
+from akv.runtime.ranks.verdicts import Agreement, RankReport, Verdict
+from akv.runtime.status import StatusReporter
 from akv.settings import Settings, StoreSettings
+from akv.telemetry.statistics import Counters, Statistics
 from akv.ticket import Endpoint, Ticket
+from akv.transfers.stream import Stream
+from akv.transfers.table import TransferTable
+from akv.transfers.transfer import Transfer
+from akv.trust import PeerList
 
 _HELD_SHOWN = 5
 _STALLED_AFTER = 3.0
@@ -82,7 +82,7 @@ class Runtime:
         listen: str = "tcp://127.0.0.1:0",
         advertise: str | None = None,
         key: str | os.PathLike[str] | None = None,
-        peers: Peers | None = None,
+        peers: PeerList | None = None,
         operators: Sequence[str] = (),
         insecure: bool = False,
         ranks: Ranks | None = None,
@@ -97,9 +97,7 @@ class Runtime:
         self._lifetime: Lifetime | None = None
         self._mistake: ConfigError | None = None
         self._entered = False
-        self._tally = Tally()
-        self._ledger = Ledger(cache, self._tally, alone=ranks is None)
-        self._admission = Admission(cache, self._ledger, self._driver)
+        self._counters = Counters()
         try:
             config = Configuration(
                 cache,
@@ -120,8 +118,10 @@ class Runtime:
                 raise
             self._mistake = error  # the others must hear of it, or they would wait for this rank
         else:
+            self._transfers = TransferTable(config.cache, self._counters, alone=ranks is None)
+            self._admission = Admission(config.cache, self._transfers, self._driver)
             self._assembly = Assembly(
-                config, ranks, self._ledger, lambda *ask: self._reporter.answer(*ask)
+                config, ranks, self._transfers, lambda *ask: self._reporter.answer(*ask)
             )
 
     async def __aenter__(self) -> Self:
@@ -130,7 +130,7 @@ class Runtime:
         self._entered = True
         if self._ranks is not None and self._mistake is not None:
             await self._ranks._join(self._mistake)
-        self._lifetime = Lifetime(self._assembly, self._ledger, self._settings)
+        self._lifetime = Lifetime(self._assembly, self._transfers, self._settings)
         await self._lifetime.started()
         return self
 
@@ -167,13 +167,13 @@ class Runtime:
     def digest(self) -> str:
         """A hash of the scope, dtypes, head geometry and windows. With ranks, it needs a start."""
         if self._ranks is not None:
-            self._roster()
+            self._replica_ranks()
         return digest_of(self._assembly.meaning)
 
     @property
     def sources(self) -> tuple[str, ...]:
         """The endpoints of all the ranks that serve this one's requests: a ticket's `source`."""
-        return self._roster().endpoints
+        return self._replica_ranks().endpoints
 
     @property
     def catalog(self) -> bytes:
@@ -395,12 +395,14 @@ class Runtime:
         Raises:
             PeerLostError: A rank has died, or did not call in time. Nothing is known of its pages.
         """
-        roster = self._roster()
-        rank = roster.members[roster.team.rank]
-        hearing = Hearing(transfers, self._ledger.unreleased() if self._ranks else (), rank)
-        own = hearing.account
-        accounts = await self._ranks._gather(own, Account) if self._ranks else [own]
-        return await hearing.verdicts({member: accounts[member] for member in roster.members})
+        replica_ranks = self._replica_ranks()
+        rank = replica_ranks.members[replica_ranks.replica.rank]
+        agreement = Agreement(transfers, self._transfers.unreleased() if self._ranks else (), rank)
+        own = agreement.account
+        accounts = await self._ranks._gather(own, RankReport) if self._ranks else [own]
+        return await agreement.verdicts(
+            {member: accounts[member] for member in replica_ranks.members}
+        )
 
     def held(self) -> tuple[Held, ...]:
         """List the memory that ended requests have not released, with the proof that each lacks."""
@@ -446,19 +448,21 @@ class Runtime:
         return self.held()
 
     @cached_property
-    def _reporter(self) -> Reporter:
+    def _reporter(self) -> StatusReporter:
         core, tiers = self._assembly.core, self._assembly.prefixes.tiers
-        return Reporter(core, self._tally, self._ledger, tiers, self.held, self.confirm_dead)
+        return StatusReporter(
+            core, self._counters, self._transfers, tiers, self.held, self.confirm_dead
+        )
 
     def _started(self) -> Endpoint:
         if self._lifetime is None or self._assembly.endpoint is None:
             raise ClosedError("the runtime has not started: enter it with `async with`")
         return self._assembly.endpoint
 
-    def _roster(self) -> Roster:
+    def _replica_ranks(self) -> ReplicaRanks:
         self._started()
-        assert self._assembly.roster is not None
-        return self._assembly.roster
+        assert self._assembly.replica_ranks is not None
+        return self._assembly.replica_ranks
 
     def _driver(self) -> Driver:
         self._started()
@@ -468,7 +472,7 @@ class Runtime:
         self._check_loop()
         return self._lifetime.driver
 
-    def _prefixes(self) -> Prefixes:
+    def _prefixes(self) -> Stores:
         self._started()
         self._check_loop()
         return self._assembly.prefixes

@@ -47,11 +47,11 @@ async def test_no_call_looks_at_the_whole_of_a_large_pool(nearly_full):
             pages = await pool.allocate(5, domain=domain)
             pages = await pool.resize(pages, 9, history=5, domain=domain)
             pages = await pool.migrate(pages, 3)
-            lease = cache._lender.lease((np.array(pages),), writes=False)
+            lease = cache.internals.leases.lease((np.array(pages),), writes=False)
             before = pool.free_pages
             pool.free(pages)
             assert cache.leased_pages == 9
-            cache._lender.release(lease)
+            cache.internals.leases.release(lease)
             assert sum(pool.free_by_domain().values()) == before + 9
         _, peak = tracemalloc.get_traced_memory()
     finally:
@@ -62,10 +62,10 @@ async def test_no_call_looks_at_the_whole_of_a_large_pool(nearly_full):
 async def calls_for_releases(count, waiting):
     """Release two of `count` optional leases, beside that many calls that wait."""
     cache = cache_of(2 * count)
-    pool, lender = akv.PagePool(cache), cache._lender
+    pool, table = akv.PagePool(cache), cache.internals.leases
     await pool.allocate(2 * count)
     leases = [
-        lender.lease((np.array([page]),), writes=False, give_way=lambda: None)
+        table.lease((np.array([page]),), writes=False, give_way=lambda: None)
         for page in range(count)
     ]
     tasks = [asyncio.create_task(waiting(pool, count + n, n)) for n in range(count)]
@@ -73,7 +73,7 @@ async def calls_for_releases(count, waiting):
     with counted_calls() as calls:
         for page in 0, 1:
             pool.free([page])
-            lender.release(leases[page])
+            table.release(leases[page])
             for _ in range(4):
                 await asyncio.sleep(0)
     served = sum(task.done() for task in tasks)
@@ -102,10 +102,10 @@ async def test_a_release_costs_the_same_beside_many_leases_and_waiters(waiting, 
 
 async def test_a_crowd_of_waiters_or_of_publishes_is_spread_over_turns_of_the_loop():
     cache, asked = cache_of(400), []
-    pool, lender = akv.PagePool(cache), cache._lender
+    pool, table = akv.PagePool(cache), cache.internals.leases
     await pool.allocate(400)
     leases = [
-        lender.lease((np.array([n]),), writes=False, give_way=lambda: asked.append(True))
+        table.lease((np.array([n]),), writes=False, give_way=lambda: asked.append(True))
         for n in range(200)
     ]
     tasks = [asyncio.create_task(pool.resize([n], 2, history=1)) for n in range(200, 400)]
@@ -122,7 +122,7 @@ async def test_a_crowd_of_waiters_or_of_publishes_is_spread_over_turns_of_the_lo
     pool.free(range(200))
     assert await most_in_a_turn(asked.__len__) <= 32
     for lease in leases:
-        lender.release(lease)
+        table.release(lease)
     assert await most_in_a_turn(lambda: sum(task.done() for task in tasks)) <= 32
 
 
@@ -148,7 +148,7 @@ def test_watchers_are_found_by_their_pages_and_a_huge_table_is_not_walked():
 @pytest.mark.parametrize("first", [[], [akv.NO_PAGE] * 2, [np.int32(4999)]])
 def test_a_long_table_is_read_as_it_was_given(kind, first):
     table = kind([*first, *range(3000)])
-    numbers = page_numbers(table, cache_of(5000)._layout.groups[0])
+    numbers = page_numbers(table, cache_of(5000).internals.layout.groups[0])
     assert (numbers.tolist(), numbers.dtype) == (list(table), np.int64)
 
 
@@ -169,7 +169,8 @@ def test_a_long_table_is_checked_as_a_short_one_is(size, last, cause):
     cache = cache_of(size)
     with pytest.raises(akv.PageError, match=cause):
         check_distinct(
-            [page_numbers([*range(3000), last], cache._layout.groups[0])], cache._lender.spaces
+            [page_numbers([*range(3000), last], cache.internals.layout.groups[0])],
+            cache.internals.leases.spaces,
         )
 
 

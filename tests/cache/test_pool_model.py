@@ -72,11 +72,11 @@ async def test_the_lowest_free_pages_are_chosen_and_counted(size):
             requests.append([page for page in pages if page not in freed])
         elif call == "lease":
             pages = draw.choices(range(size), k=count)
-            leases.append((cache._lender.lease((np.array(pages),), writes=False), pages))
+            leases.append((cache.internals.leases.lease((np.array(pages),), writes=False), pages))
             model.leases.update(pages)
         elif leases:
             lease, pages = leases.pop(draw.randrange(len(leases)))
-            cache._lender.release(lease)
+            cache.internals.leases.release(lease)
             model.leases.subtract(pages)
         assert pool.free_by_domain() == {domain: len(model.free(domain)) for domain in range(3)}
         assert (pool.free_pages, cache.leased_pages) == (len(model.free()), len(+model.leases))
@@ -104,9 +104,11 @@ async def test_no_call_waits_while_it_could_go_on(seed):
         elif action == "free" and requests:
             pool.free(requests.pop(0))
         elif action == "lease":
-            leases.append(cache._lender.lease((np.array([draw.randrange(30)]),), writes=False))
+            leases.append(
+                cache.internals.leases.lease((np.array([draw.randrange(30)]),), writes=False)
+            )
         elif action == "release" and leases:
-            cache._lender.release(leases.pop(0))
+            cache.internals.leases.release(leases.pop(0))
         elif calls:  # just when it may have been woken
             if requests:
                 pool.free(requests.pop(0))
@@ -118,7 +120,7 @@ async def test_no_call_waits_while_it_could_go_on(seed):
             requests.append(old if task.cancelled() else task.result())
         assert not any(fits(*call) for call in calls.values())
         owned = [*itertools.chain(*requests, *(old for old, *_ in calls.values()))]
-        assert sorted(owned) == cache._lender.spaces[0].allocated.nonzero()[0].tolist()
+        assert sorted(owned) == cache.internals.leases.spaces[0].allocated.nonzero()[0].tolist()
     for task in calls:
         task.cancel()
 
@@ -140,11 +142,11 @@ async def test_a_resize_takes_the_page_that_it_drops_once_that_is_released():
     cache = akv.Cache(akv.Group(buffers, window=2))
     pool = akv.PagePool(cache)
     pages = await pool.allocate(2, history=0)
-    lease = cache._lender.lease((np.array(pages[:1]),), writes=False)
+    lease = cache.internals.leases.lease((np.array(pages[:1]),), writes=False)
     moving = asyncio.create_task(pool.resize(pages, 3, history=2))
     await asyncio.sleep(0)
     assert not moving.done()
-    cache._lender.release(lease)
+    cache.internals.leases.release(lease)
     assert await moving == [akv.NO_PAGE, 1, 0]
 
 

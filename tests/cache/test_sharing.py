@@ -61,9 +61,9 @@ def test_threads_that_lease_the_same_pages_keep_exact_counts(together):
 
     def churn():
         for _ in range(300):
-            lease = cache._lender.lease((pages,), writes=False)
+            lease = cache.internals.leases.lease((pages,), writes=False)
             assert cache.leased_pages == 4096
-            cache._lender.release(lease)
+            cache.internals.leases.release(lease)
 
     together(churn, churn, churn)
     assert cache.leased_pages == 0
@@ -108,10 +108,12 @@ async def test_optional_work_is_asked_to_give_way_on_its_own_loop(runtime, wait)
 
     def give_way():
         asked.append(threading.get_ident())
-        cache._lender.release(lease)
+        cache.internals.leases.release(lease)
 
     tables = (np.array(pages := await pool.allocate(2)),)
-    lease = holder.call(lambda _: cache._lender.lease(tables, writes=False, give_way=give_way))
+    lease = holder.call(
+        lambda _: cache.internals.leases.lease(tables, writes=False, give_way=give_way)
+    )
     pool.free(pages)
     await asyncio.gather(pool.allocate(2, wait=wait), return_exceptions=not wait)
     await until(lambda: not cache.leased_pages)
@@ -119,7 +121,7 @@ async def test_optional_work_is_asked_to_give_way_on_its_own_loop(runtime, wait)
 
 
 def test_changes_from_any_loop_reach_every_runtime(runtime, together, monkeypatch):
-    monkeypatch.setattr("akv.runtime.driver._BETWEEN_CHANGES", 0)
+    monkeypatch.setattr("akv.runtime.peers.driver._BETWEEN_CHANGES", 0)
     (memory, cache), settings = elastic(), akv.Settings(staging_bytes=0)
     one, other = (runtime(cache, settings=settings) for _ in range(2))
 
@@ -161,7 +163,7 @@ def test_a_change_that_has_begun_outlives_its_callers_loop(runtime):
 
     async def begin():
         growing = asyncio.create_task(cache.grow(range(4)))
-        await until(cache._extents.regions)
+        await until(cache.internals.memory.regions)
         assert not growing.done()
 
     with ThreadPoolExecutor() as threads:
@@ -188,7 +190,7 @@ async def test_a_lock_passes_over_a_waiter_that_was_cancelled_as_its_turn_came()
 @pytest.mark.parametrize("during", ["lease", "release"])
 async def test_a_finalizer_may_free_pages_in_the_middle_of_a_change(monkeypatch, during):
     pool = akv.PagePool(cache := fixed(8))
-    pages, lender, mark = await pool.allocate(4), cache._lender, FreePages.mark
+    pages, leases, mark = await pool.allocate(4), cache.internals.leases, FreePages.mark
     pool.free(pages[:1])
 
     def interrupted(*arguments, **named):
@@ -199,9 +201,9 @@ async def test_a_finalizer_may_free_pages_in_the_middle_of_a_change(monkeypatch,
 
     if during == "lease":
         monkeypatch.setattr(FreePages, "mark", interrupted)
-    lease = lender.lease((np.array(pages),), writes=False)
+    lease = leases.lease((np.array(pages),), writes=False)
     assert pool.free_pages == 4
     if during == "release":
         monkeypatch.setattr(FreePages, "mark", interrupted)
-    lender.release(lease)
+    leases.release(lease)
     assert pool.free_pages == 8

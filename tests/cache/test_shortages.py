@@ -63,10 +63,10 @@ def two_groups():
 )
 async def test_a_change_with_no_thread_changes_nothing(method, pages, left):
     memory, cache, pool = await elastic()
-    regions = cache._extents.regions()
+    regions = cache.internals.memory.regions()
     with no_thread():
         await fails(akv.OverloadedError, getattr(cache, method)(pages), "no thread")
-    assert (pool.free_pages, cache._extents.regions()) == (4, regions)
+    assert (pool.free_pages, cache.internals.memory.regions()) == (4, regions)
     assert (memory[0].tensor(range(4)) == 7).all()
     await getattr(cache, method)(pages)
     assert pool.free_pages == left
@@ -79,10 +79,10 @@ async def test_a_change_with_no_thread_changes_nothing(method, pages, left):
 )
 async def test_a_change_with_no_memory_is_undone(method, step, pages, left, after):
     memory, cache, pool = await elastic()
-    regions = cache._extents.regions()
+    regions = cache.internals.memory.regions()
     with failing(Reservation, step, MemoryError(), after=after):
         await fails(MemoryError, getattr(cache, method)(pages))
-    assert (pool.free_pages, cache._extents.regions()) == (4, regions)
+    assert (pool.free_pages, cache.internals.memory.regions()) == (4, regions)
     assert [each._mapped.sum() for each in memory] == [4, 4]
     await getattr(cache, method)(pages)
     assert pool.free_pages == left
@@ -91,7 +91,7 @@ async def test_a_change_with_no_memory_is_undone(method, step, pages, left, afte
 async def test_a_registration_that_finds_no_memory_is_made_again():
     _, cache, pool = await elastic()
     async with akv.Runtime(cache, SCOPE, transport="tcp"):
-        with failing(cache._extents, "regions", MemoryError()) as failures:
+        with failing(cache.internals.memory, "regions", MemoryError()) as failures:
             await cache.grow(range(4, 8))
     assert (len(failures), pool.free_pages) == (1, 8)
 
@@ -125,7 +125,7 @@ async def test_a_call_that_runs_out_of_memory_at_any_step_takes_and_frees_nothin
                     case "migrate":
                         await pool.migrate(pages, 1)
                     case "lease":
-                        cache._lender.lease(tables, writes=False, give_way=lambda: None)
+                        cache.internals.leases.lease(tables, writes=False, give_way=lambda: None)
         except MemoryError:
             assert (pool.free_pages, cache.leased_pages) == (12, 0)
             pool.free(pages)
@@ -137,7 +137,10 @@ async def test_a_call_that_runs_out_of_memory_at_any_step_takes_and_frees_nothin
 
 def test_a_blocking_runtime_that_lacks_memory_as_it_starts_leaves_the_cache_usable():
     _, cache, pool = asyncio.run(elastic())
-    with failing(cache._extents, "regions", MemoryError()), pytest.raises(akv.TransportError):
+    with (
+        failing(cache.internals.memory, "regions", MemoryError()),
+        pytest.raises(akv.TransportError),
+    ):
         akv.BlockingRuntime(cache, SCOPE, transport="tcp").__enter__()
     with akv.BlockingRuntime(cache, SCOPE, transport="tcp") as runtime:
         runtime.run(lambda _: cache.shrink(range(2)))

@@ -82,7 +82,7 @@ class Network:
             self._insides.append(inside)
         self.namespaces = [inside.pid for inside in self._insides]
         with tempfile.TemporaryDirectory() as directory:
-            run_once("akv.runtime.keys:generate", f"{directory}/key")
+            run_once("akv.runtime.control.keys:generate", f"{directory}/key")
             key = os.open(f"{directory}/key", os.O_RDONLY)
         stack.callback(os.close, key)
         self.options = {"key": shared_path(key), "peers": [f"{_SUBNET}.0/24"]}

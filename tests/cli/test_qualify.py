@@ -19,7 +19,7 @@ from akv.cli.main import main
 from akv.cli.qualify import command, transfers
 from akv.cli.qualify.crew import WORKER, Local
 from akv.cli.qualify.options import Limits
-from akv.runtime.keys import generate
+from akv.runtime.control.keys import generate
 from tests.support.forks import forks, preload, run_script, running, start_as_a_copy
 from tests.support.workers import free_address
 

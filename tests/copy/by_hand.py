@@ -8,8 +8,8 @@ from akv.backends import Block
 from akv.conformance.ends import is_readable
 from akv.copy import signals
 from akv.copy.host import HostCopier, host_bytes
-from akv.copy.orders import Attach, Broken, Ended, Read, Slots
-from akv.copy.receiver import Receiver
+from akv.copy.orders import Attach, Broken, JobEnded, Slots, StartRead
+from akv.copy.receiver import ReceiveEngine
 from akv.copy.shared_slots import SharedInlet
 from akv.copy.sockets import FramedSocket
 from akv.planning.description import Copy
@@ -30,7 +30,7 @@ class ByHand:
         else:
             self.inlet, slots = SharedInlet(SLOTS * SLOT), Slots(None, SLOT)
             self.slots = host_bytes(self.inlet.address, SLOTS * SLOT)
-        self.engine = Receiver(self.inlet, HostCopier(), slots, self.events.append)
+        self.engine = ReceiveEngine(self.inlet, HostCopier(), slots, self.events.append)
         self._sockets = {}
         self.connect(0)
 
@@ -47,7 +47,7 @@ class ByHand:
 
     def grant(self, number, at, size, loan=None, start=0, connection=0):
         copy = Copy([(Block.at(self.pages.ctypes.data + at, size), [0])])
-        self.order(Read(connection, number, start, size, lambda: copy, loan))
+        self.order(StartRead(connection, number, start, size, lambda: copy, loan))
 
     def packet(self, chunks, loan=0, slot=None, size=None):
         """Return what a sender puts on the socket. On shared slots, it fills them all first."""
@@ -83,7 +83,7 @@ class ByHand:
 
     @property
     def ended(self):
-        return {event.job: event.position for event in self.events if isinstance(event, Ended)}
+        return {event.job: event.position for event in self.events if isinstance(event, JobEnded)}
 
     @property
     def stored(self):

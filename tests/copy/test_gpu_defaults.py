@@ -14,7 +14,8 @@ from akv.backends import Revocation, TransportSpec
 from akv.cache.device import HOST, may_span_allocations
 from akv.copy.device import DeviceCopier
 from akv.copy.slots import DeviceSlots, HostSlots
-from akv.runtime import assembly, paths
+from akv.runtime import assembly
+from akv.runtime.peers import paths
 from akv_nixl.agent import Agent
 from akv_nixl.outlet import NixlOutlet
 from tests.support.caches import Kv
@@ -31,7 +32,7 @@ def allocated(gates, monkeypatch):
     allocated = []
 
     def build(transport, cache, settings, inner=assembly.Paths):
-        on_gpu = SimpleNamespace(device=GPU, _views=cache._views)
+        on_gpu = SimpleNamespace(device=GPU, views=cache.views)
         return inner(transport._replace(memory="cuda"), on_gpu, settings)
 
     def allocate(count, size, cache):

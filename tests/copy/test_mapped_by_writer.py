@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from akv.runtime.processes import Watcher
+from akv.runtime.peers.processes import ExitWatcher
 from tests.support.caches import Kv
 from tests.support.gate import WITH_WRITER, Gate
 from tests.support.remote import SHAPE, remote
@@ -44,7 +44,7 @@ async def test_pages_are_never_registered_or_exposed(worker, isolation):
 @pytest.mark.parametrize("proof", ["report", "exit", "confirm_dead"])
 async def test_the_pages_return_at_once_and_the_slots_wait_for_a_proof(worker, monkeypatch, proof):
     if proof == "confirm_dead":  # the exit goes unnoticed
-        monkeypatch.setattr(Watcher, "watch", lambda *_: True)
+        monkeypatch.setattr(ExitWatcher, "watch", lambda *_: True)
     decode = await worker(**HASTY)
     async with remote("tcp", with_writer=True) as child:
         receive = await child.stall_a_write(decode)
@@ -70,7 +70,7 @@ async def test_the_pages_return_at_once_and_the_slots_wait_for_a_proof(worker, m
 
 
 async def test_a_peer_whose_exit_cannot_be_seen_takes_the_network(worker, monkeypatch):
-    monkeypatch.setattr(Watcher, "watch", lambda *_: False)
+    monkeypatch.setattr(ExitWatcher, "watch", lambda *_: False)
     prefill, decode = [await worker(uses=["nixl"]) for _ in range(2)]
     assert await moves(prefill, decode)
     decode.assert_uses("tcp")

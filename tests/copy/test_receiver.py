@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from akv.copy.orders import Ended, Loan, Read, Stop
+from akv.copy.orders import JobEnded, Loan, StartRead, StopJob
 from akv.copy.signals import MOST_CHUNKS
 from tests.copy.by_hand import SLOT, SLOTS, ByHand
 
@@ -30,7 +30,7 @@ def test_chunks_in_place_land_where_their_grant_says(tcp):
     tcp.write((1, 10, 15, 0))
     assert (tcp.stored, tcp.ended) == (list(range(110, 125)), {})
     tcp.write((1, 25, 25, 0))
-    assert (tcp.stored, tcp.events) == (list(range(110, 150)), [Ended(1, 50)])
+    assert (tcp.stored, tcp.events) == (list(range(110, 150)), [JobEnded(1, 50)])
 
 
 def test_a_slot_is_scattered_for_several_grants_and_then_freed(hand):
@@ -38,7 +38,7 @@ def test_a_slot_is_scattered_for_several_grants_and_then_freed(hand):
     hand.grant(2, 300, 10, LOAN)
     hand.write((1, 0, 50, 3), (2, 0, 10, SLOT - 10), **IN_SLOT)
     assert hand.pages.nonzero()[0].tolist() == [*range(100, 150), *range(300, 310)]
-    assert (hand.events, hand.freed()) == ([Ended(1, 50), Ended(2, 10)], [(7, 1)])
+    assert (hand.events, hand.freed()) == ([JobEnded(1, 50), JobEnded(2, 10)], [(7, 1)])
 
 
 def assert_refused(hand, reason, position=0):
@@ -127,7 +127,7 @@ def test_only_a_live_grant_is_written_and_the_connection_goes_on(hand, state):
         hand.write((1, 0, 50, 0), **IN_SLOT)
         hand.pages[:] = hand.slots[:] = 0
     if state == "stopped":
-        hand.order(Stop(1))
+        hand.order(StopJob(1))
     hand.write((1, 0, 50, 0), **IN_SLOT)
     assert (hand.stored, hand.broken) == ([], None)
     hand.grant(2, 0, 3, LOAN)
@@ -148,7 +148,7 @@ def test_a_grant_that_is_stopped_takes_no_more_of_a_write(tcp, sent):
     tcp.grant(1, 100, 50)
     packet = tcp.packet([(1, 0, 50, 0)])
     tcp.send(packet[: sent - 50])
-    tcp.order(Stop(1))
+    tcp.order(StopJob(1))
     assert tcp.ended == {1: 0}
     tcp.grant(2, 0, 1)
     tcp.send(packet[sent - 50 :] + tcp.packet([(2, 0, 1, 0)]))
@@ -163,10 +163,10 @@ def test_a_violation_spares_what_was_placed_before_it(tcp):
 
 
 def test_a_grant_that_cannot_be_described_ends_alone_and_says_why(hand):
-    hand.order(Read(0, 1, 0, 50, lambda: 1 / 0, LOAN))
+    hand.order(StartRead(0, 1, 0, 50, lambda: 1 / 0, LOAN))
     hand.grant(2, 0, 1, LOAN)
     hand.write((1, 0, 50, 0), (2, 0, 1, 64), **IN_SLOT)
-    assert hand.events == [Ended(1, 0, "ZeroDivisionError: division by zero"), Ended(2, 1)]
+    assert hand.events == [JobEnded(1, 0, "ZeroDivisionError: division by zero"), JobEnded(2, 1)]
     assert hand.pages.nonzero()[0].tolist() == [0]
 
 

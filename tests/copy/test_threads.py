@@ -11,8 +11,8 @@ import pytest
 from akv.backends import Block
 from akv.copy import signals
 from akv.copy.host import HostCopier
-from akv.copy.orders import Attach, Closed, Ended, Opened, Read, Slots
-from akv.copy.receiver import Receiver
+from akv.copy.orders import Attach, Closed, JobEnded, Opened, Slots, StartRead
+from akv.copy.receiver import ReceiveEngine
 from akv.copy.sockets import FramedSocket
 from akv.copy.threads import CopyThread
 from akv.planning.description import Copy
@@ -34,13 +34,13 @@ class Stalled:
             return Copy([(Block.at(self.pages.ctypes.data, 100), [0])])
 
         def engine_for(inlet):
-            return Receiver(inlet, HostCopier(), Slots(1, 0), emit)
+            return ReceiveEngine(inlet, HostCopier(), Slots(1, 0), emit)
 
         self.thread = CopyThread("akv-test", TcpInlet, engine_for, emit, emit, inline=False)
         assert self.events.get() == Opened(b"")
         self.sender, theirs = socket.socketpair()
         self.thread.post(Attach(0, FramedSocket(theirs)))
-        self.thread.post(Read(0, 1, 0, 100, describe, None))
+        self.thread.post(StartRead(0, 1, 0, 100, describe, None))
         self.thread.kick()
         signal = signals.encode(signals.Filled([signals.Chunk(1, 0, 100, 0)]))
         self.sender.sendall(HEADER.pack(len(signal), 100) + signal + b"\1" * 40)
@@ -54,7 +54,7 @@ def test_an_inlet_closes_once_its_thread_has_stopped_storing_and_its_writer_need
     early = not stalled.events.empty()
     stalled.go.set()
     assert not early
-    assert [stalled.events.get() for _ in range(2)] == [Ended(1, 0), Closed()]
+    assert [stalled.events.get() for _ in range(2)] == [JobEnded(1, 0), Closed()]
     with stalled.sender, pytest.raises(ConnectionError):
         stalled.sender.sendall(b"\1" * 60)
     assert stalled.pages.sum() == 40

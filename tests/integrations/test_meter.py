@@ -18,7 +18,7 @@ from akv.integrations.common import meter
 from akv.integrations.common.exporter import Exporter
 from akv.integrations.common.meter import Changes, Meter
 from akv.integrations.prometheus import RuntimeCollector
-from akv.runtime.statistics import BOUNDS, Tally
+from akv.telemetry.statistics import BOUNDS, Counters
 from tests.prefix.prompts import OURS, PROMPT
 from tests.support.caches import SCOPE, Kv
 from tests.support.workers import fails, until
@@ -71,7 +71,7 @@ class Counted:
     """A source that counts its readings, and that a test can stall."""
 
     def __init__(self):
-        self.tally, self.readings, self.answering = Tally(), 0, threading.Event()
+        self.tally, self.readings, self.answering = Counters(), 0, threading.Event()
         self.answering.set()
 
     def statistics(self):

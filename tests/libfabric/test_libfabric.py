@@ -10,7 +10,10 @@ import pytest
 
 import akv
 from tests.libfabric import ADDRESS, OPTIONS
-from tests.nixl.test_other_backends import (  # noqa: F401 - they run here with this file's fixtures
+from tests.support import unproven
+from tests.support.unproven import unproven_remote
+from tests.support.workers import until
+from tests.transports.nixl.test_other_backends import (  # noqa: F401 - they run here with this file's fixtures
     QUICK,
     installed,
     test_a_call_that_never_returns_only_delays_the_requests,
@@ -20,9 +23,6 @@ from tests.nixl.test_other_backends import (  # noqa: F401 - they run here with 
     test_only_slots_are_registered_and_written,
     worker,
 )
-from tests.support import unproven
-from tests.support.unproven import unproven_remote
-from tests.support.workers import until
 
 PLACE = {"listen": f"tcp://{ADDRESS}:0", "peers": [ADDRESS], "insecure": True}
 

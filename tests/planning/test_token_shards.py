@@ -77,7 +77,7 @@ async def test_stores_refuse_a_token_shard_by_name(tmp_path):
     ids=str,
 )
 def test_a_peers_layout_whose_pages_do_not_add_up_is_not_decoded(change):
-    layout = shard(0, 2)._layout
+    layout = shard(0, 2).internals.layout
     data, fields = msgspec.to_builtins(layout), layout.buffers[0].__struct_fields__
     data = msgspec.json.decode(msgspec.json.encode(data))
     assert msgspec.convert(data, Layout) == layout

@@ -9,9 +9,11 @@ import pytest
 import torch
 
 import akv
-from akv.prefix import lane, lookup, pace
-from akv.prefix.catalog import Names
-from akv.runtime.ledger import Ledger
+from akv.prefix import lookup
+from akv.prefix import loop_budget as pace
+from akv.prefix import store_queue as lane
+from akv.prefix.catalog import EntryNames
+from akv.transfers.table import TransferTable
 from tests.prefix.prompts import OURS, PROMPT, THEIRS, counts, other, settled, tier_of
 from tests.support.caches import SCOPE, Kv
 from tests.support.workers import until
@@ -162,7 +164,7 @@ async def test_a_store_that_is_only_asked_gets_short_rests_again_once_it_answers
         store.errors["has"] = ConnectionResetError()
         await worker.runtime.lookup(PROMPT)
         store.errors.clear()
-        rests.append((fetching := tier_of(worker).lanes["fetch"])._rest)
+        rests.append((fetching := tier_of(worker).queues["fetch"])._rest)
         fetching.resting_until = 0
         assert await worker.runtime.lookup(PROMPT) == 40
     assert rests == [1, 1]
@@ -196,9 +198,9 @@ async def most_in_a_turn(monkeypatch):
     turn, most, handle = Counter(), Counter(), None
     monkeypatch.setattr(pace, "_SECONDS", 0)
     monkeypatch.setattr(akv.Prompt, "digests", digests)
-    counted(Names, "of_page", "names", lambda names, family, stop, slices: len(slices))
+    counted(EntryNames, "of_page", "names", lambda names, family, stop, slices: len(slices))
     counted(lookup, "_has", "asked", lambda names, store: len(names))
-    counted(Ledger, "conclude", "outcomes", lambda *_: 1)
+    counted(TransferTable, "conclude", "outcomes", lambda *_: 1)
     tick()
     try:
         yield most

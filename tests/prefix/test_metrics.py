@@ -11,7 +11,7 @@ import akv
 from akv.cli import status
 from akv.integrations import prometheus
 from akv.integrations.prometheus import RuntimeCollector
-from akv.protocol import console
+from akv.protocol import operator
 from akv.protocol.request import Request
 from tests.prefix.prompts import OURS, PROMPT, other
 from tests.support.caches import SCOPE, Kv
@@ -47,7 +47,9 @@ async def test_lookups_are_counted_whether_they_hit_or_miss(start, tmp_path, reg
         assert scrape(registry, "akv_lookup_asked_tokens_total") == {None: 89, "1": 20}
         assert scrape(registry, "akv_lookup_found_tokens_total") == {None: 24, "1": 16}
     assert scrape(registry, "akv_up") == {None: 1, "1": 0}
-    shown = console.decode_answer(runtime._reporter.answer(console.encode(console.Ask()), None))
+    shown = operator.decode_reply(
+        runtime._reporter.answer(operator.encode(operator.OperatorRequest()), None)
+    )
     assert "Lookups: 3, which found 24 of 89 tokens" in status._lines(shown.status)
 
 
@@ -82,6 +84,6 @@ async def test_looking_at_a_runtime_does_not_walk_its_open_transfers(start, monk
         worker.runtime.send(worker.ticket(str(number), 8), [0])
     with monkeypatch.context() as patch:
         patch.setattr(Request, "held", walked.append)
-        answer = worker.runtime._reporter.answer(console.encode(console.Ask()), None)
+        answer = worker.runtime._reporter.answer(operator.encode(operator.OperatorRequest()), None)
         assert worker.runtime.statistics().open_transfers == 300
-    assert (len(console.decode_answer(answer).status.transfers), walked) == (200, [])
+    assert (len(operator.decode_reply(answer).status.transfers), walked) == (200, [])

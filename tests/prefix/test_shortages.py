@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from akv.prefix.batches import Batches
-from akv.prefix.catalog import Names
+from akv.prefix.catalog import EntryNames
 from akv_stores.directory.store import DirectoryStore
 from tests.prefix.prompts import OURS, PROMPT, THEIRS, counts, other, settled, tier_of
 from tests.support.workers import until
@@ -34,7 +34,7 @@ async def assert_all_is_well(worker):
     await settled(worker)
     assert (worker.leased, worker.runtime.held(), counts(worker).stopped) == (0, (), False)
     tier = tier_of(worker)
-    assert [len(lane.free) for lane in tier.lanes.values()] == [tier.slots] * 2
+    assert [len(lane.free) for lane in tier.queues.values()] == [tier.slots] * 2
 
 
 @pytest.mark.parametrize("error", SHORTAGES, ids=["memory", "thread", "descriptor"])
@@ -79,14 +79,16 @@ async def test_a_copy_thread_that_cannot_start_shortens_only_its_request(start, 
     await assert_all_is_well(worker)
 
 
-@pytest.mark.parametrize("place", [(Names, "of_page"), (Batches, "place"), (Batches, "scatter")])
+@pytest.mark.parametrize(
+    "place", [(EntryNames, "of_page"), (Batches, "place"), (Batches, "scatter")]
+)
 async def test_a_lack_of_memory_in_akv_shortens_only_its_request(stocked, monkeypatch, place):
     worker = await stocked()
     with monkeypatch.context() as patch:
         patch.setattr(*place, raising(MemoryError()))
         result = await worker.runtime.fetch(PROMPT, THEIRS)
         assert (result.tokens, result.shortfall) == (0, "shortage")
-        assert await worker.runtime.lookup(PROMPT) == (0 if place[0] is Names else 40)
+        assert await worker.runtime.lookup(PROMPT) == (0 if place[0] is EntryNames else 40)
     await assert_all_is_well(worker)
 
 

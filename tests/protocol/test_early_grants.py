@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 import akv
-from akv.protocol.messages import Grant, Offer, Report
-from akv.protocol.receiver import publication
+from akv.protocol.messages import GrantMessage, OfferMessage, ReportMessage
+from akv.protocol.receiver import scheduler
 from akv.protocol.sender import writes
 from tests.support.gate import Gate
 from tests.support.tap import Tap
@@ -32,7 +32,7 @@ async def test_only_shared_slots_are_granted_before_the_offer(pair, gate, path):
     await asyncio.gather(prefill.send(ticket), receive)
 
     assert decode.holds(ticket)
-    assert (tap.let_pass(Grant), len(gate.allowed)) == (path != "local", 1)
+    assert (tap.let_pass(GrantMessage), len(gate.allowed)) == (path != "local", 1)
     decode.assert_uses(path)
 
 
@@ -79,7 +79,7 @@ async def test_a_refused_claim_moves_nothing_and_its_grant_is_reported(
 
     await round_trip(decode, prefill)
     assert (len(gate.allowed), gate.writes, decode.runtime.held()) == (1, [], ())
-    assert tap.let_pass(Report)
+    assert tap.let_pass(ReportMessage)
     decode.assert_uses("local")
 
 
@@ -87,7 +87,7 @@ async def test_one_that_is_cancelled_while_the_sender_serves_it_stores_nothing(
     prefill, decode, gate
 ):
     await round_trip(decode, prefill)
-    (tap := Tap(prefill)).hold(Offer)
+    (tap := Tap(prefill)).hold(OfferMessage)
     send, receive = prefill.send(ticket := prefill.ticket()), decode.receive(ticket)
     await until(lambda: gate.writes and tap.held)
 
@@ -138,7 +138,7 @@ async def test_a_claim_that_is_dialled_again_gets_only_the_new_sources_bytes(sta
 async def test_claims_that_wait_for_their_sends_keep_no_other_request_from_a_grant(
     prefill, decode, monkeypatch
 ):
-    for module in publication, writes:
+    for module in scheduler, writes:
         monkeypatch.setattr(module, "MAX_OPEN_GRANTS", 8)
     await round_trip(decode, prefill)
     waiting = [decode.receive(prefill.ticket(str(n), 1), [n]) for n in range(60)]

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 import akv
-from akv.protocol.messages import Batch, Claim, Grant
+from akv.protocol.messages import Batch, ClaimMessage, GrantMessage
 from akv.protocol.wire import decode as decode_packet
 from tests.support.caches import SCOPE, Kv
 from tests.support.gate import Gate
@@ -34,8 +34,8 @@ def grants_of(tap):
     """The grants that have passed, whether alone or with their claims."""
     packets = [decode_packet(data) for _, data in tap.passed]
     messages = [each for batch in packets if isinstance(batch, Batch) for each in batch.messages]
-    grants = (each.early if isinstance(each, Claim) else each for each in messages)
-    return list({each.grant: each for each in grants if isinstance(each, Grant)}.values())
+    grants = (each.early if isinstance(each, ClaimMessage) else each for each in messages)
+    return list({each.grant: each for each in grants if isinstance(each, GrantMessage)}.values())
 
 
 async def halfway(prefill, decode):
@@ -113,7 +113,7 @@ async def test_after_a_fault_the_rest_is_granted_again_from_where_it_stopped(chu
     assert decode.holds(send.ticket)
     assert sent.bytes == received.bytes == decode.kv.written() == LAYERS * LAYER
     first, *later = grants_of(tap)
-    assert (first.start, later[0].pieces) == (0, first.pieces)
+    assert (first.start, later[0].tiles) == (0, first.tiles)
     assert all(LAYER <= each.start < LAYERS * LAYER and each.via != first.via for each in later)
     chunks = [c for write in gate.writes for c in write.chunks if c.grant == later[-1].grant]
     assert sum(chunk.size for chunk in chunks) == LAYERS * LAYER - later[-1].start
@@ -195,7 +195,7 @@ async def test_a_cancellation_while_the_senders_loop_is_stalled_fails_no_other_r
     try:
         tickets = [akv.Ticket(str(n), source=prefill.sources, tokens=8) for n in range(8)]
         await decode.runtime.connect(prefill.sources)
-        (tap := Tap(decode)).hold(Grant)
+        (tap := Tap(decode)).hold(GrantMessage)
         gate.shut()
         for n, ticket in enumerate(tickets):
             kv.fill([n], 8, salt=n)

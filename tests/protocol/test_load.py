@@ -9,9 +9,9 @@ import pytest
 
 import akv
 from akv.protocol import wire
-from akv.protocol.messages import Batch, Claim, Offer
+from akv.protocol.messages import Batch, ClaimMessage, OfferMessage
 from akv.protocol.sender import sessions
-from akv.runtime import driver
+from akv.runtime.peers import driver
 from tests.support.caches import Kv
 from tests.support.tap import Tap
 from tests.support.workers import free_address, round_trip, until
@@ -93,7 +93,9 @@ async def test_streams_to_a_receiver_that_pauses_wait_for_it_and_succeed(start, 
     pause.lift()
     assert (await receive).aux == "last"
     assert decode.kv.holds(pages, ticket.tokens)
-    assert len(sent(offers.passed, Offer)) < 1100  # one window, and one that covers all the rest
+    assert (
+        len(sent(offers.passed, OfferMessage)) < 1100
+    )  # one window, and one that covers all the rest
 
 
 async def test_only_a_few_payloads_are_on_their_way_to_a_receiver_that_pauses(prefill, decode):
@@ -103,10 +105,10 @@ async def test_only_a_few_payloads_are_on_their_way_to_a_receiver_that_pauses(pr
     offers, pause = Tap(prefill), Tap(decode)
     pause.hold()
     sends = [prefill.send(ticket, [0], aux=aux) for ticket in tickets]
-    await until(lambda: len(sent(offers.passed, Offer)) >= 2)
+    await until(lambda: len(sent(offers.passed, OfferMessage)) >= 2)
     for _ in range(50):
         await asyncio.sleep(0)
-    assert len(sent(offers.passed, Offer)) <= 3
+    assert len(sent(offers.passed, OfferMessage)) <= 3
     pause.lift()
     assert all(result.aux == aux for result in await asyncio.gather(*receives))
     await asyncio.gather(*sends)
@@ -119,10 +121,10 @@ async def test_large_payloads_that_arrive_together_are_decoded_a_few_in_a_turn(
     tickets = [prefill.ticket(str(number), 0) for number in range(56)]
     sends = [prefill.send(ticket, [], aux=bytes(33_000)) for ticket in tickets]
     await round_trip(decode, prefill)
-    (tap := Tap(prefill)).hold(Offer)
+    (tap := Tap(prefill)).hold(OfferMessage)
     receives = [decode.receive(ticket, []) for ticket in tickets]
-    await until(lambda: len(sent(tap.held, Offer)) == 56)
-    turns = counting(monkeypatch, decode.runtime._ledger, "end")
+    await until(lambda: len(sent(tap.held, OfferMessage)) == 56)
+    turns = counting(monkeypatch, decode.runtime._transfers, "end")
     tap.lift()
     tap.replay(tap.held)
     await asyncio.gather(*receives)
@@ -141,7 +143,7 @@ async def test_the_requests_of_a_peer_that_fails_end_a_few_in_a_turn(
     here, peer, transfers = prefill, decode, streams
     if survivor == "receiver":
         here, peer, transfers = decode, prefill, receives
-    turns = counting(monkeypatch, here.runtime._ledger, "end")
+    turns = counting(monkeypatch, here.runtime._transfers, "end")
     here.runtime.confirm_dead(peer.runtime.endpoint)
     assert await errors_of(transfers) == {akv.PeerLostError}
     assert turns.most() <= 40
@@ -151,7 +153,7 @@ async def test_the_requests_of_a_peer_that_fails_end_a_few_in_a_turn(
 async def test_so_do_those_that_wait_for_a_first_contact(start, why, slow_clock, monkeypatch):
     prefill, decode = await start(peers=["127.0.0.2"]), await start(Kv(pages=MANY, dim=1))
     receives = receive_many(decode, prefill.runtime.endpoint)
-    turns = counting(monkeypatch, decode.runtime._ledger, "end")
+    turns = counting(monkeypatch, decode.runtime._transfers, "end")
     if why == "confirmed dead":
         decode.runtime.confirm_dead(prefill.runtime.endpoint)
     expected = akv.UntrustedPeerError if why == "refused" else akv.SourceRestartedError
@@ -179,5 +181,5 @@ async def test_claims_that_waited_for_their_source_are_made_in_order_and_a_few_i
     await until(lambda: turns.counts)
     await decode.runtime.expect(late := prefill.ticket("late"))
     assert turns.most() <= 40
-    keys = [claim.key for claim in sent(tap.passed, Claim)]
+    keys = [claim.key for claim in sent(tap.passed, ClaimMessage)]
     assert keys == [*(receive.ticket.key for receive in receives), late.key]

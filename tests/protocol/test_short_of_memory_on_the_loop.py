@@ -34,7 +34,7 @@ async def move(prefill, decode, key):
 
 @pytest.mark.parametrize(
     "name",
-    ["akv.protocol.wire.encode", "akv.protocol.wire.decode", "akv.cache.space.Space.release"],
+    ["akv.protocol.wire.encode", "akv.protocol.wire.decode", "akv.cache.space.PageSpace.release"],
 )
 async def test_a_packet_or_a_release_is_tried_again(pair, monkeypatch, name):
     prefill, decode = await pair("plain")
@@ -47,9 +47,9 @@ async def test_a_packet_or_a_release_is_tried_again(pair, monkeypatch, name):
 @pytest.mark.parametrize(
     "name",
     [
-        "akv.protocol.receiver.publication._listed",
+        "akv.protocol.receiver.scheduler._listed",
         "akv.protocol.sender.writes.target_of",
-        "akv.runtime.ledger.payload.decode",
+        "akv.transfers.table.payload.decode",
     ],
 )
 async def test_only_the_request_that_needed_the_memory_fails(pair, monkeypatch, name):
@@ -71,7 +71,9 @@ async def test_a_release_that_is_tried_again_does_not_end_another_sends_lease(st
         prefill.runtime.send(prefill.ticket(key, 8), {"a": [0], "b": [0]}) for key in "12"
     )
     failed = fail_once(
-        monkeypatch, "akv.cache.space.Space.release", lambda *_: calls.append(0) or len(calls) == 2
+        monkeypatch,
+        "akv.cache.space.PageSpace.release",
+        lambda *_: calls.append(0) or len(calls) == 2,
     )
     first.cancel()
     await first.released()

@@ -10,7 +10,7 @@ import zmq.asyncio
 
 import akv
 from akv.copy import signals
-from akv.protocol import console, wire
+from akv.protocol import operator, wire
 from akv.protocol.messages import Batch, Failure, Message, Packet
 from akv.protocol.wire import Versions
 from tests.support.tap import Tap
@@ -127,8 +127,8 @@ async def test_fields_that_a_later_release_has_added_are_ignored(pair, path, mon
     assert await is_served(prefill, decode)
     await decode.runtime.decline(prefill.ticket("declined"))
     await fails(akv.DeclinedError, prefill.send(prefill.ticket("declined")))
-    ask = console.HEADER + msgspec.msgpack.encode({"confirm_dead": None, "new": 1})
-    assert console.decode_ask(ask) == console.Ask()
+    ask = operator.HEADER + msgspec.msgpack.encode({"confirm_dead": None, "new": 1})
+    assert operator.decode_request(ask) == operator.OperatorRequest()
 
 
 def test_an_error_that_a_later_release_has_added_keeps_its_advice():

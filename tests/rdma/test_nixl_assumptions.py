@@ -9,7 +9,6 @@ import time
 
 import pytest
 
-from tests import test_nixl_assumptions as over_tcp
 from tests.support.bare_nixl import (
     DONE,
     PENDING,
@@ -24,6 +23,7 @@ from tests.support.bare_nixl import (
     write,
 )
 from tests.support.slowdown import EMULATED
+from tests.transports.nixl import test_assumptions as over_tcp
 
 host, new_port = over_tcp.host, over_tcp.new_port
 

@@ -6,9 +6,9 @@ import akv
 from akv.copy import receiver, sender, signals
 from akv.protocol import messages
 from akv.protocol.gateways import Gateways
-from akv.protocol.messages import Fate
+from akv.protocol.messages import WriteResult
 from akv.protocol.receiver import records
-from akv.protocol.receiver.budget import Budget
+from akv.protocol.receiver.budget import QuarantineBudget
 from akv.protocol.receiver.grants import Grants
 from akv.protocol.receiver.receives import Receives
 from akv.protocol.receiver.sessions import ReceiverSession
@@ -54,7 +54,7 @@ def ignore_engines_on_settled_grants(patch):
 
     @around(patch, Grants, "_review")
     def once(usual, self, grant):
-        if grant.id in grant.feed.grants:
+        if grant.id in grant.sender.grants:
             usual(self, grant)
 
     @around(patch, Grants, "on_placed")
@@ -74,7 +74,7 @@ def free_on_timeout(patch):
 
 @bug("after its release", NETWORK)
 def trust_an_error_status(patch):
-    @around(patch, sender.Sender, "_break")
+    @around(patch, sender.SendEngine, "_break")
     def over(usual, self, connection, *args, **named):
         while connection.raised and connection.writes:
             for job, _ in connection.writes.pop().chunks:
@@ -89,8 +89,14 @@ def trust_an_error_status(patch):
 @bug("after its release|given again", NETWORK)
 def trust_the_writers_revocation(patch):
     @around(patch, Receives, "on_report")
-    def credulous(usual, self, feed, number, fate, *rest):
-        usual(self, feed, number, Fate.STOPPED if fate is Fate.REVOKED else fate, *rest)
+    def credulous(usual, self, sender, number, result, *rest):
+        usual(
+            self,
+            sender,
+            number,
+            WriteResult.STOPPED if result is WriteResult.REVOKED else result,
+            *rest,
+        )
 
 
 @bug("after its release", EXPORTED)
@@ -112,7 +118,7 @@ def take_silence_for_death(patch):
     @around(patch, ReceiverSession, "_closing")
     def presume(usual, self, failure, *, recoverable):
         usual(self, failure, recoverable=recoverable)
-        self._report_from(0, Fate.REVOKED)
+        self._report_from(0, WriteResult.REVOKED)
 
 
 @bug("after its release", NETWORK)
@@ -129,7 +135,7 @@ def settle_a_grant_before_its_engine_has_ended_it(patch):
     def presume(usual, self, grant):
         usual(self, grant)
         if grant.claim.closed and grant.placed is None:
-            grant.placed = grant.part.start
+            grant.placed = grant.portion.start
 
     ignore_engines_on_settled_grants(patch)
 
@@ -150,7 +156,7 @@ def settle_a_write_before_its_engine_has_ended_it(patch):
 
 @bug("a source was read after its release", NETWORK)
 def free_the_source_of_a_write_in_place_when_it_is_stopped(patch):
-    @around(patch, sender.Sender, "_stop")
+    @around(patch, sender.SendEngine, "_stop")
     def gathered(usual, self, job):
         if not job.stopped and job.written < job.started and job.order.own is None:
             self._emit(sender.Gathered(job.order.job))
@@ -173,7 +179,7 @@ def grant_again_before_the_old_grant_is_settled(patch):
 
 @bug("wrong bytes")
 def free_a_slot_before_its_scatter(patch):
-    @around(patch, receiver.Receiver, "_job_of")
+    @around(patch, receiver.ReceiveEngine, "_job_of")
     def early(usual, self, connection, filled, chunk):
         if filled.slot is not None and connection.socket.on_send:
             connection.socket.on_send(signals.encode(signals.Free(filled.loan, filled.slot)))
@@ -182,7 +188,7 @@ def free_a_slot_before_its_scatter(patch):
 
 @bug("not filled|wrong bytes")
 def accept_a_signal_of_an_old_loan(patch):
-    @around(patch, sender.Sender, "_hear")
+    @around(patch, sender.SendEngine, "_hear")
     def credulous(usual, self, connection):
         frees = map(signals.decode_free, connection.socket.arrived)
         renamed = [signals.encode(signals.Free(connection.theirs.number, f.slot)) for f in frees]
@@ -193,7 +199,7 @@ def accept_a_signal_of_an_old_loan(patch):
 
 @bug("after its release", STREAM)
 def store_the_chunk_of_a_settled_grant(patch):
-    @around(patch, receiver.Receiver, "_locate")
+    @around(patch, receiver.ReceiveEngine, "_locate")
     def anyway(usual, self, connection, frame):
         filled = signals.decode_filled(frame)
         if (blocks := usual(self, connection, frame)) is None and filled.slot is not None:
@@ -214,7 +220,7 @@ def take_back_a_loan_with_its_first_grant(patch):
 
 @bug("a source was read after its release", NETWORK)
 def reuse_a_send_slot_before_its_write_is_done(patch):
-    @around(patch, sender.Sender, "_write")
+    @around(patch, sender.SendEngine, "_write")
     def early(usual, self, connection, sources, destinations, filled, write):
         if write.own_slot is not None:
             connection.ours.free.append(write.own_slot)
@@ -227,25 +233,25 @@ def reuse_a_send_slot_before_its_write_is_done(patch):
 @bug("wrong (bytes|payload)")
 def ignore_the_attempt(patch):
     patch(sends, "id_of", lambda ticket: (ticket.key, 0))
-    patch(sender_records.Claim, "ticket_id", property(lambda claim: (claim.wish.key, 0)))
+    patch(sender_records.IncomingClaim, "ticket_id", property(lambda claim: (claim.message.key, 0)))
 
 
 @bug("without its writer's report")
 def succeed_without_the_report(patch):
     @around(patch, Grants, "on_ended")
     def presume(usual, self, grant, placed):
-        if placed == grant.part.size > grant.part.start and not grant.claim.receive.checked:
-            grant.fate = Fate.DONE
+        if placed == grant.portion.size > grant.portion.start and not grant.claim.receive.checked:
+            grant.result = WriteResult.DONE
         usual(self, grant, placed)
 
 
 @bug("wrong bytes", NETWORK)
 def succeed_before_the_last_chunk(patch):
     @around(patch, Grants, "on_report")
-    def presume(usual, self, grant, fate, checksum):
-        if fate is Fate.DONE and not grant.claim.receive.checked:
-            grant.placed = grant.part.size
-        usual(self, grant, fate, checksum)
+    def presume(usual, self, grant, result, checksum):
+        if result is WriteResult.DONE and not grant.claim.receive.checked:
+            grant.placed = grant.portion.size
+        usual(self, grant, result, checksum)
 
     ignore_engines_on_settled_grants(patch)
 
@@ -254,7 +260,7 @@ def succeed_before_the_last_chunk(patch):
 def grant_again_from_too_far_on(patch):
     @around(patch, Grants, "settle")
     def generous(usual, self, grant):
-        if grant.placed < grant.part.size:
+        if grant.placed < grant.portion.size:
             grant.placed += 1
         usual(self, grant)
 
@@ -270,7 +276,7 @@ def ignore_a_checksum(patch):
 def announce_a_layer_at_its_first_chunk(patch):
     @around(patch, Grants, "on_placed")
     def next_one(usual, self, event):
-        usual(self, receiver.Placed(event.job, event.layer + 1))
+        usual(self, receiver.LayersPlaced(event.job, event.layer + 1))
 
 
 @bug("wrong bytes in a layer")
@@ -286,9 +292,9 @@ def announce_a_layer_before_its_checksum(patch):
 @bug("before the device had finished", SHARED)
 def grant_early_before_the_device_has_finished(patch):
     @around(patch, Receives, "announce")
-    def hasty(usual, self, claim, feed):
+    def hasty(usual, self, claim, sender):
         ready, claim.receive.ready = claim.receive.ready, True
-        usual(self, claim, feed)
+        usual(self, claim, sender)
         claim.receive.ready = ready
 
 
@@ -297,13 +303,13 @@ def grant_early_before_the_device_has_finished(patch):
 
 @bug("over budget")
 def forget_the_budget(patch):
-    patch(Budget, "fits_pages", lambda *_: True)
-    patch(Budget, "could_fit", lambda *_: True)
+    patch(QuarantineBudget, "fits_pages", lambda *_: True)
+    patch(QuarantineBudget, "could_fit", lambda *_: True)
 
 
 @bug("over budget")
 def lend_slots_past_the_budget(patch):
-    patch(Budget, "room_for_slots", lambda *_: 4)
+    patch(QuarantineBudget, "room_for_slots", lambda *_: 4)
 
 
 @bug("still held")
@@ -320,22 +326,24 @@ def never_stop_waiting_for_a_report(patch):
 def drop_a_report(patch):
     @around(patch, sender_records.Session, "post")
     def forgetful(usual, self, message):
-        if not (isinstance(message, messages.Report) and message.fate is Fate.REVOKED):
+        if not (
+            isinstance(message, messages.ReportMessage) and message.result is WriteResult.REVOKED
+        ):
             usual(self, message)
 
 
 @bug("no fault touched", SHARED)
 def never_look_for_a_small_job(patch):
-    @around(patch, receiver.Receiver, "post")
+    @around(patch, receiver.ReceiveEngine, "post")
     def blind(usual, self, order):
-        return not isinstance(order, receiver.Look) and usual(self, order)
+        return not isinstance(order, receiver.ReadSignals) and usual(self, order)
 
 
 @bug("no fault touched")
 def fail_what_was_revoked(patch):
     @around(patch, Receives, "_on_settled")
     def give_up(usual, self, grant):
-        if grant.placed < grant.part.size and grant.part in grant.claim.parts:
+        if grant.placed < grant.portion.size and grant.portion in grant.claim.portions:
             self._fail(grant, messages.Failure.of(akv.TransportError, "it was revoked"))
         usual(self, grant)
 

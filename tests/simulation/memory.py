@@ -123,7 +123,7 @@ class Memory:
 
     def told(self, order, slots):
         """A copy engine has been given a `Read` or a `Write`. Return whose pages it may touch."""
-        reads = isinstance(order, orders.Read)
+        reads = isinstance(order, orders.StartRead)
         block = (order.destination if reads else order.source)().blocks[0]
         first = int(block.bases[0] + block.offsets[0])
         [job] = self.owners([(first, block.width)])

@@ -10,9 +10,9 @@ import akv
 from akv.cache.scope import geometry_of, meaning_of
 from akv.protocol import actions
 from akv.protocol.core import Core
-from akv.protocol.messages import Intent, PathProfile, Process, Profile, Team
-from akv.registry import Registry
+from akv.protocol.messages import Intent, PathProfile, ProcessId, Profile, Replica
 from akv.settings import staging_of
+from akv.trust import TrustedPeers
 from tests.simulation.checks import require
 from tests.simulation.memory import SLOT_BYTES, Job, Memory, Slots, ranges
 from tests.simulation.threads import Threads
@@ -20,7 +20,7 @@ from tests.simulation.transport import PATHS
 from tests.simulation.world import SIMULATED
 from tests.support.caches import SCOPE
 
-_ANYONE = Registry(["*"])
+_ANYONE = TrustedPeers(["*"])
 
 
 class Place(NamedTuple):
@@ -34,7 +34,7 @@ class Place(NamedTuple):
 class Node:
     """With `pages` false, its transport reaches only slots."""
 
-    def __init__(self, world, address, kv, settings, paths, place, team=None, *, pages=True):
+    def __init__(self, world, address, kv, settings, paths, place, replica=None, *, pages=True):
         self.world, self.address, self.kv, self.settings = world, address, kv, settings
         world.nodes.append(self)
         world.listening[address] = self
@@ -44,7 +44,7 @@ class Node:
         self.chunk_bytes = world.rng.choice([900, 2000, SLOT_BYTES])
         self._checks = world.rng.choice([0, 0.2, 0.8])  # the share of receives with a checksum
         profiles = self._make_slots(paths, pages)
-        layout = kv.cache._layout
+        layout = kv.cache.internals.layout
         profile = Profile(
             incarnation=self.incarnation,
             endpoint=self.endpoint,
@@ -54,8 +54,9 @@ class Node:
             paths=profiles,
             slot_bytes=SLOT_BYTES,
             peer_timeout=settings.peer_timeout,
-            process=Process(place.host, place.pids, len(world.nodes), 0),
-            team=team or Team(self.incarnation, 0, 1, [buffer.key for buffer in layout.buffers]),
+            process=ProcessId(place.host, place.pids, len(world.nodes), 0),
+            replica=replica
+            or Replica(self.incarnation, 0, 1, [buffer.key for buffer in layout.buffers]),
         )
         ours = [PATHS[each.name] for each in profiles]
         self.core = Core(profile, settings, _ANYONE, ours, self.send_slots.count)
@@ -230,14 +231,14 @@ class Node:
                 self.world.transmit(self, action.to, action.data)
             case actions.End():
                 self._end(self.jobs[action.transfer], action)
-            case actions.Progress():
+            case actions.LayersArrived():
                 self._ask_for_layers(action.transfer)
             case actions.Release():
                 job = self.jobs.pop(action.transfer)
                 require(job.end is not None, "a release came before its outcome")
                 self.world.note(self, "released", action.transfer)
                 self.memory.release(job)
-            case actions.Hash():
+            case actions.TakeChecksum():
                 copy = action.describe()
                 [job] = self.memory.owners(ranges(copy.blocks))
                 self.soon(lambda _: self._hash(action.job, copy, job))

@@ -8,8 +8,8 @@ from unittest.mock import patch
 
 import akv
 from akv.copy.orders import Outdated
-from akv.planning.route import Route
-from akv.protocol.messages import Intent, Team
+from akv.planning.peer_plan import PeerPlan
+from akv.protocol.messages import Intent, Replica
 from tests.simulation.checks import Violation, require
 from tests.simulation.memory import SLOT_BYTES
 from tests.simulation.node import Node, Place
@@ -35,19 +35,21 @@ _BEARABLE = 4.0  # seconds of freezes and cuts in all, which two peers must sit 
 _TROUBLES = ["cancel"] * 4 + ["freeze"] * 4 + ["cut", "cut", "crash", "stall", "stall"]
 _TROUBLES += ["remap", "rotate", "sever", "sever"]
 _SCALED = {  # so that a few kilobytes are a large request, of many ranges and several grants
-    "receiver.publication.SMALL_JOB": SLOT_BYTES // 2,
-    "receiver.publication._FEW_RANGES": 4,
-    "receiver.publication.MAX_OPEN_GRANTS": 4,
-    "receiver.publication._LARGE_GRANTS": 3,
-    "receiver.publication._PER_FLUSH": 2,
+    "receiver.scheduler.SMALL_JOB": SLOT_BYTES // 2,
+    "receiver.scheduler._FEW_RANGES": 4,
+    "receiver.scheduler.MAX_OPEN_GRANTS": 4,
+    "receiver.scheduler._LARGE_GRANTS": 3,
+    "receiver.scheduler._PER_FLUSH": 2,
     "receiver.receives._LARGE_AUX": 4,  # some attempts have two digits
     "sender.offers._PER_FLUSH": 2,
-    "stream._WINDOW": 8,
-    "stream._MOST_OWED": 2,
+    "reliable._WINDOW": 8,
+    "reliable._MOST_OWED": 2,
     "sender.writes.SMALL_JOB": SLOT_BYTES // 2,
     "sender.writes.MAX_OPEN_GRANTS": 4,
-    # Seeds draw from a few layouts, and compiling their routes would take much of a run.
-    **dict.fromkeys(["receiver.sessions.Route", "sender.sessions.Route"], functools.cache(Route)),
+    # Seeds draw from a few layouts, and compiling their plans would take much of a run.
+    **dict.fromkeys(
+        ["receiver.sessions.PeerPlan", "sender.sessions.PeerPlan"], functools.cache(PeerPlan)
+    ),
 }
 
 
@@ -112,10 +114,12 @@ class Storm:
             quarantine_bytes=choice([3, 6, 256]) * SLOT_BYTES,
             peer_timeout=_PEER_TIMEOUT,
         )
-        buffers = [buffer.key for buffer in _memory(_WHOLE[0]).cache._layout.buffers]
-        team = Team("stages", _STAGES.index(address), 2, buffers) if address in _STAGES else None
+        buffers = [buffer.key for buffer in _memory(_WHOLE[0]).cache.internals.layout.buffers]
+        replica = (
+            Replica("stages", _STAGES.index(address), 2, buffers) if address in _STAGES else None
+        )
         memory, place, pages = _memory(address), self._places[address], lacking != "pages"
-        Node(self.world, address, memory, settings, self.paths, place, team, pages=pages)
+        Node(self.world, address, memory, settings, self.paths, place, replica, pages=pages)
 
     def at(self, delay, address, call):
         """Have whichever incarnation then listens at `address` run `call(node)`."""

@@ -4,8 +4,8 @@ import math
 from collections import deque
 
 from akv.copy import orders
-from akv.copy.receiver import Receiver
-from akv.copy.sender import Sender
+from akv.copy.receiver import ReceiveEngine
+from akv.copy.sender import SendEngine
 from akv.protocol import actions
 from tests.simulation.checks import require
 from tests.simulation.memory import SLOT_BYTES, Copier
@@ -36,7 +36,7 @@ class Thread:
 
     def post(self, order):
         require(self.serves, "a gateway that is not open was given an order")
-        if isinstance(order, orders.Read | orders.Write):
+        if isinstance(order, orders.StartRead | orders.StartWrite):
             self._jobs[order.job] = self.node.memory.told(order, self.gateway.slots)
         elif isinstance(order, orders.Attach):
             order.socket.thread = self
@@ -83,7 +83,7 @@ class Thread:
         return owners
 
     def emit(self, event):
-        if isinstance(event, orders.Ended | orders.Gathered):
+        if isinstance(event, orders.JobEnded | orders.Gathered):
             self._jobs.pop(event.job, None)
             if self.receives:
                 self.node.memory.placed(event.job)
@@ -118,10 +118,10 @@ class Thread:
         copier = Copier(self, node.chunk_bytes)
         if self.receives:
             slots = orders.Slots(self.gateway.profile.address, SLOT_BYTES)
-            self.engine = Receiver(self.gateway, copier, slots, self.emit)
+            self.engine = ReceiveEngine(self.gateway, copier, slots, self.emit)
         else:
             slots = orders.Slots(node.send_slots.address, SLOT_BYTES)
-            self.engine = Sender(self.gateway, copier, slots, self.emit)
+            self.engine = SendEngine(self.gateway, copier, slots, self.emit)
         self._serving = True
         self.emit(orders.Opened(self.gateway.metadata))
 
@@ -191,7 +191,7 @@ class Threads:
 
     def perform(self, action):
         match action:
-            case actions.Tell():
+            case actions.GiveOrder():
                 self._world.note(self._node, action.gateway, _summary(action.order))
                 self.all[action.gateway].post(action.order)
             case actions.OpenGateway():

@@ -2,7 +2,7 @@
 
 - "shared" is like shared slots. A writer keeps its mapping for as long as it likes.
 - "stream" is like plain TCP. A write is done when the socket has taken it, and a reader that does
-  not read holds it up. The reader stores each piece where its engine says at that moment.
+  not read holds it up. The reader stores each tile where its engine says at that moment.
 - "network" is like NIXL. Writes go on by themselves, in any order, and an error does not stop them.
   Bytes in the network outlive their writer and its outlet: only closing the inlet stops them.
   Metadata names a port, and a probe reaches whoever has that port now.
@@ -22,7 +22,7 @@ from tests.simulation.checks import require
 from tests.simulation.memory import Slots, cut, ranges, read
 from tests.simulation.world import SIMULATED
 
-_SOCKET_BUFFER = 3  # pieces of writes
+_SOCKET_BUFFER = 3  # tiles of writes
 
 
 class _Gateway:

@@ -3,7 +3,14 @@
 from collections import defaultdict
 
 from akv.protocol import wire
-from akv.protocol.messages import Batch, Claim, Fate, Finish, Grant, Report
+from akv.protocol.messages import (
+    Batch,
+    ClaimMessage,
+    FinishMessage,
+    GrantMessage,
+    ReportMessage,
+    WriteResult,
+)
 from tests.simulation.checks import require
 
 
@@ -12,21 +19,21 @@ class Wiretap:
 
     def __init__(self):
         self._early = {}  # the last grant that came with each claim
-        self._latest = defaultdict(dict)  # for each claim, the last grant of each list of pieces
+        self._latest = defaultdict(dict)  # for each claim, the last grant of each list of tiles
         self._done = set()
 
     def hear(self, speaker, to, data):
         packet = wire.decode(data)
         for message in packet.messages if isinstance(packet, Batch) else ():
             match message:
-                case Claim():
+                case ClaimMessage():
                     self._early[packet.session, message.claim] = message.early
-                case Grant():
-                    latest, pieces = self._latest[speaker, message.claim], tuple(message.pieces)
-                    latest[pieces] = max(latest.get(pieces, 0), message.grant)
-                case Report(fate=Fate.DONE):
+                case GrantMessage():
+                    latest, tiles = self._latest[speaker, message.claim], tuple(message.tiles)
+                    latest[tiles] = max(latest.get(tiles, 0), message.grant)
+                case ReportMessage(result=WriteResult.DONE):
                     self._done.add((to.decode(), message.grant))
-                case Finish():
+                case FinishMessage():
                     grants = list(self._latest[speaker, message.claim].values())
                     if not grants and (early := self._early[packet.session, message.claim]):
                         grants = [early.grant]

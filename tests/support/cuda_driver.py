@@ -8,7 +8,7 @@ import threading
 from enum import Enum
 from types import SimpleNamespace
 
-from akv.cache.device import Mark
+from akv.cache.device import StreamMark
 from akv.cache.mappings import MAP_FIXED, libc, map_anonymous
 
 GRANULE = 64 << 10
@@ -19,7 +19,7 @@ class Work:
     """Work on a stream, which is over when the test says so, and the `mark` behind it."""
 
     def __init__(self, stream=None):
-        self.mark, self.queries, self.waiter = Mark(stream, self._query, self._wait), 0, None
+        self.mark, self.queries, self.waiter = StreamMark(stream, self._query, self._wait), 0, None
         self._over, self._failing = threading.Event(), None
 
     def end(self, failing=None):

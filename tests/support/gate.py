@@ -20,8 +20,9 @@ import akv_nixl
 import akv_tcp
 from akv.backends import Revocation, merged
 from akv.copy import signals
-from akv.copy.orders import Read
-from akv.runtime import assembly, configuration, paths
+from akv.copy.orders import StartRead
+from akv.runtime import assembly, configuration
+from akv.runtime.peers import paths
 
 WITH_WRITER = "with-writer"  # the name of the path that `Gate(with_writer=True)` adds
 _GLANCE = 0.002  # seconds between two looks at a gate that is shut
@@ -183,19 +184,19 @@ def install(gate_for, patch=setattr):
         gate = getattr(transport.paths, "gate", None)
         return inner(transport, cache) and not (gate and gate.slots_only)
 
-    class Receiver(paths.Receiver):
+    class ReceiveEngine(paths.ReceiveEngine):
         def __init__(self, inlet, *arguments):
             super().__init__(inlet, *arguments)
             self.allowed = inlet.gate.allowed if isinstance(inlet, _Inlet) else []
 
         def post(self, order):
-            if isinstance(order, Read):
+            if isinstance(order, StartRead):
                 self.allowed.append(order.job)
             return super().post(order)
 
     patch(assembly, "Paths", build)
     patch(paths, "shared_slots", shared_slots)
-    patch(paths, "Receiver", Receiver)
+    patch(paths, "ReceiveEngine", ReceiveEngine)
     for module in assembly, configuration, paths:
         patch(module, "reaches_pages", reaches_pages)
 

@@ -56,13 +56,13 @@ class _Served:
     async def attached(self):
         """Whether NIXL has an agent here, and whether the cache knows of a runtime."""
         agents = any(type(each) is Agent and each._agent for each in gc.get_objects())
-        return agents, bool(self._rank.cache._extents.registrars)
+        return agents, bool(self._rank.cache.internals.memory.registrars)
 
     async def feed(self, ticket, layers):
         self._tables = self._rank.draw_tables(ticket.tokens)
         self._rank.store(logical(MODEL, ticket.tokens), self._tables)
         self._transfers = [self._runtime.stream(ticket)]
-        own = set(layers) & set(self._rank.cache._layout.layers)
+        own = set(layers) & set(self._rank.cache.internals.layout.layers)
         self._transfers[0].feed(self._tables, layers=own)
 
     async def finish(self, aux=None):

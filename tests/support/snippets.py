@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 
 import akv
-from akv.runtime import keys
+from akv.runtime.control import keys
 from tests.support.caches import AXES, SCOPE
 
 ROOT = Path(__file__).parents[2]

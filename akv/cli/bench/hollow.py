@@ -14,7 +14,7 @@ import akv
 from akv.cli.bench.small import SmallSide
 from akv.cli.children import serve
 from akv.copy.copier import Packing
-from akv.runtime import paths
+from akv.runtime.peers import paths
 from akv.settings import staging_of
 from akv_nixl.agent import Agent
 

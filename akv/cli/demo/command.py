@@ -14,7 +14,7 @@ _WORKER = "akv.cli.demo.worker"
 
 
 async def run(model: str, prompt: str, *, stream: bool, stores: list[str], as_json: bool) -> int:
-    from akv.runtime.routes import tier_of  # it imports torch, which other commands do without
+    from akv.runtime.backends import tier_of  # it imports torch, which other commands do without
 
     try:
         for store in stores:  # before the model takes its time to load

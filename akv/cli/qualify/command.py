@@ -22,9 +22,9 @@ from akv.cli.qualify.report import Report
 from akv.cli.qualify.schedule import rows_of
 from akv.cli.terminal import print_json, progress
 from akv.errors import AddressError, AkvError, ConfigError
-from akv.registry import Registry
-from akv.runtime.keys import generate
+from akv.runtime.control.keys import generate
 from akv.ticket import parse_host
+from akv.trust import TrustedPeers
 
 
 class Request(NamedTuple):
@@ -119,7 +119,7 @@ def _own_address(text: str) -> str:
 async def _on_this_host(address: str | None) -> AsyncIterator[Site]:
     """Beyond loopback, the workers share a key that lasts for this run."""
     host = address or "127.0.0.1"
-    if Registry([host]).loopback:
+    if TrustedPeers([host]).loopback:
         yield Site(host, host, None, False)
         return
     with tempfile.TemporaryDirectory(prefix="akv-qualify-") as folder:

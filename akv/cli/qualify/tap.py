@@ -36,8 +36,8 @@ from akv.backends import (
 from akv.cli.qualify.records import Progress
 from akv.copy import shared_slots
 from akv.copy.signals import decode_filled
-from akv.runtime import paths
-from akv.runtime.routes import factory_of
+from akv.runtime.backends import factory_of
+from akv.runtime.peers import paths
 
 _TICK = 0.001
 

@@ -7,7 +7,7 @@ from prometheus_client import Counter, Gauge, Histogram
 
 from akv.integrations.common.meter import Changes
 from akv.integrations.metrics import METRICS
-from akv.runtime.statistics import BOUNDS
+from akv.telemetry.statistics import BOUNDS
 
 
 class Exporter:

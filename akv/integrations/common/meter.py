@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from akv.integrations.metrics import METRICS, Labels, Source, read, statistics_of
-from akv.runtime.statistics import Timing
+from akv.telemetry.statistics import Timing
 
 Series = tuple[str, ...]  # a metric's name, and then its labels
 CurrentSource = Callable[[], Source | None]

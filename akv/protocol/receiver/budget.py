@@ -1,19 +1,19 @@
 """Keeping quarantine within its budgets, by counting memory from the moment it is granted."""
 
 from akv.copy.orders import MOST_SLOTS
-from akv.protocol.context import Context
+from akv.protocol.context import CoreContext
 from akv.protocol.peers import Peer
-from akv.protocol.receiver.records import Claim
+from akv.protocol.receiver.records import OutgoingClaim
 
 
-class Budget:
+class QuarantineBudget:
     """Any grant may end in quarantine, and by then it is too late to refuse it.
 
     A grant in place exposes all the pages of its receive, since they are released together. Pages
     leave room for some slots, so that healthy peers can still be served through those.
     """
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: CoreContext) -> None:
         self._settings, self._slot_bytes = context.settings, context.profile.slot_bytes
         slots = min(max(path.slots for path in context.profile.paths), MOST_SLOTS)
         self._for_pages = context.settings.quarantine_bytes - slots * self._slot_bytes
@@ -23,7 +23,7 @@ class Budget:
         """Whether that many bytes of pages fit when nothing else is exposed."""
         return pages <= min(self._settings.peer_quarantine_bytes, self._for_pages)
 
-    def fits_pages(self, claim: Claim, peer: Peer) -> bool:
+    def fits_pages(self, claim: OutgoingClaim, peer: Peer) -> bool:
         for_peer, overall = _cost(claim)
         return bool(claim.in_place) or (
             peer.exposed + for_peer <= self._settings.peer_quarantine_bytes
@@ -39,23 +39,23 @@ class Budget:
         peer.exposed += change * self._slot_bytes
         self._exposed += change * self._slot_bytes
 
-    def charge_pages(self, claim: Claim, peer: Peer) -> None:
+    def charge_pages(self, claim: OutgoingClaim, peer: Peer) -> None:
         self._add(claim, peer, +1)
         claim.receive.in_place += not claim.in_place
         claim.in_place += 1
 
-    def refund_pages(self, claim: Claim, peer: Peer) -> None:
+    def refund_pages(self, claim: OutgoingClaim, peer: Peer) -> None:
         claim.in_place -= 1
         claim.receive.in_place -= not claim.in_place
         self._add(claim, peer, -1)
 
-    def _add(self, claim: Claim, peer: Peer, sign: int) -> None:
+    def _add(self, claim: OutgoingClaim, peer: Peer, sign: int) -> None:
         for_peer, overall = _cost(claim)
         peer.exposed += sign * for_peer
         self._exposed += sign * overall
 
 
-def _cost(claim: Claim) -> tuple[int, int]:
+def _cost(claim: OutgoingClaim) -> tuple[int, int]:
     """What one more grant in place exposes to its writer, and to all writers together."""
     receive = claim.receive
     return 0 if claim.in_place else receive.size, 0 if receive.in_place else receive.size

@@ -4,16 +4,31 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from akv.backends.transport import Revocation
-from akv.copy.orders import MOST_SLOTS, Follow, Loan, Look, Placed, Read, Stop
-from akv.planning.leg import DESTINATION
+from akv.copy.orders import (
+    MOST_SLOTS,
+    LayersPlaced,
+    Loan,
+    ReadSignals,
+    ReportLayers,
+    StartRead,
+    StopJob,
+)
+from akv.planning.group_plan import DESTINATION
 from akv.protocol import messages
-from akv.protocol.actions import Hash, Progress
-from akv.protocol.context import Context
+from akv.protocol.actions import LayersArrived, TakeChecksum
+from akv.protocol.context import CoreContext
 from akv.protocol.gateways import Gateways
-from akv.protocol.messages import Fate
+from akv.protocol.messages import WriteResult
 from akv.protocol.peers import Peer
-from akv.protocol.receiver.budget import Budget
-from akv.protocol.receiver.records import Claim, Connection, Feed, Grant, Part, Receive
+from akv.protocol.receiver.budget import QuarantineBudget
+from akv.protocol.receiver.records import (
+    Grant,
+    InletConnection,
+    OutgoingClaim,
+    Portion,
+    ReceiveRequest,
+    RemoteSender,
+)
 from akv.protocol.request import Held
 from akv.protocol.slots import SlotLender
 from akv.protocol.states import GrantState
@@ -22,17 +37,17 @@ from akv.protocol.states import GrantState
 class Grants:
     """`on_settled` hears of each grant, whether or not all of it has arrived."""
 
-    def __init__(self, context: Context, on_settled: Callable[[Grant], None]) -> None:
+    def __init__(self, context: CoreContext, on_settled: Callable[[Grant], None]) -> None:
         self._context = context
         self._on_settled = on_settled
         self._grants: dict[int, Grant] = {}
-        self._looks: dict[Connection, None] = {}
+        self._looks: dict[InletConnection, None] = {}
         self.slots = {
             path.name: SlotLender(context, path.slots)
             for path in context.profile.paths
             if path.address is not None
         }
-        self.budget = Budget(context)
+        self.budget = QuarantineBudget(context)
         self.inlets = Gateways(context, "inlet", on_gone=self._revoke)
 
     def __getitem__(self, grant: int) -> Grant:
@@ -42,7 +57,7 @@ class Grants:
         for slots in self.slots.values():
             yield from slots.held()
 
-    def borrow(self, connection: Connection, peer: Peer, *, small: bool) -> Loan | None:
+    def borrow(self, connection: InletConnection, peer: Peer, *, small: bool) -> Loan | None:
         """Return slots for one more grant, which must then be published."""
         if connection.mapped:
             return Loan(0, tuple(range(connection.ours.slots)))
@@ -54,62 +69,80 @@ class Grants:
         return loan
 
     def publish(
-        self, claim: Claim, feed: Feed, connection: Connection, part: Part, into: Loan | bytes
-    ) -> messages.Grant:
+        self,
+        claim: OutgoingClaim,
+        sender: RemoteSender,
+        connection: InletConnection,
+        portion: Portion,
+        into: Loan | bytes,
+    ) -> messages.GrantMessage:
         """Record a grant of slots or of listed pages, and only then return its message."""
         loan = into if isinstance(into, Loan) else None
-        receive, route, number = claim.receive, feed.route, next(self._context.ids)
-        pages = route.pages(DESTINATION, part.pieces, receive.tables)
-        describe = partial(route.describe, DESTINATION, part.pieces, pages)
-        part.grant = grant = Grant(number, claim, feed, connection, part, describe, bool(loan))
-        self._grants[number] = feed.grants[number] = connection.grants[number] = grant
-        feed.unreported.add(number)
+        receive, plan, number = claim.receive, sender.plan, next(self._context.ids)
+        pages = plan.pages(DESTINATION, portion.tiles, receive.tables)
+        describe = partial(plan.describe, DESTINATION, portion.tiles, pages)
+        portion.grant = grant = Grant(
+            number, claim, sender, connection, portion, describe, bool(loan)
+        )
+        self._grants[number] = sender.grants[number] = connection.grants[number] = grant
+        sender.unreported.add(number)
         connection.inlet.accesses[grant] = None
         receive.add_accessor(grant)
         target: messages.Loan | bytes
         if isinstance(into, bytes):
-            self.budget.charge_pages(claim, feed.session.counterpart)
+            self.budget.charge_pages(claim, sender.session.counterpart)
             target = into
         else:
             if not connection.mapped:
                 self.slots[connection.ours.name].hold(connection, grant)
             target = messages.Loan(*into)
-        if part.start < part.size:
-            order = Read(connection.number, number, part.start, part.size, describe, loan)
+        if portion.start < portion.size:
+            order = StartRead(
+                connection.number, number, portion.start, portion.size, describe, loan
+            )
             self.inlets.tell(connection.inlet, order)
         else:  # only the writer's report was missing
-            self.on_ended(grant, part.size)
+            self.on_ended(grant, portion.size)
         if receive.watched:
             self.follow(grant)
-        return messages.Grant(
-            number, claim.id, connection.number, part.pieces, part.start, target, receive.checked
+        return messages.GrantMessage(
+            number,
+            claim.id,
+            connection.number,
+            portion.tiles,
+            portion.start,
+            target,
+            receive.checked,
         )
 
-    def look(self, connection: Connection) -> None:
+    def look(self, connection: InletConnection) -> None:
         """Have its copy engine read its signals, once for all the reports of a turn."""
         self._looks[connection] = None
 
     def flush(self) -> None:
         while self._looks:
             connection, _ = self._looks.popitem()
-            self.inlets.tell(connection.inlet, Look(connection.number))
+            self.inlets.tell(connection.inlet, ReadSignals(connection.number))
         self.inlets.close_retired()
 
     def follow(self, grant: Grant) -> None:
         """Learn of its layers as they arrive, unless they have yet to be checked or offered."""
-        if not (grant.followed or grant.claim.receive.checked) and grant.part in grant.claim.parts:
+        if (
+            not (grant.followed or grant.claim.receive.checked)
+            and grant.portion in grant.claim.portions
+        ):
             grant.followed = True
-            self.inlets.tell(grant.inlet, Follow(grant.id))
+            self.inlets.tell(grant.inlet, ReportLayers(grant.id))
 
-    def on_placed(self, event: Placed) -> None:
+    def on_placed(self, event: LayersPlaced) -> None:
         grant = self._grants[event.job]
-        grant.part.layers = event.layer, grant.part.layers[1]
+        grant.portion.layers = event.layer, grant.portion.layers[1]
         self.progress(grant.claim.receive)
 
-    def progress(self, receive: Receive) -> None:
+    def progress(self, receive: ReceiveRequest) -> None:
         if receive.watched and receive.open:
             receive.watched = False
-            self._context.actions.append(Progress(receive.id))
+            self._context.actions.append(LayersArrived(receive.id))
 
     def abandon(self, grant: Grant) -> None:
         """Nothing more of a grant is wanted. What it has exposed stays held until it is settled."""
@@ -124,7 +157,7 @@ class Grants:
             grant.timer = self._context.after(patience, lambda: self._pursue(grant))
         self._review(grant)
 
-    def drop(self, connection: Connection) -> None:
+    def drop(self, connection: InletConnection) -> None:
         """No more grants will name `connection`. Its writer hears so, and stops those that do."""
         connection.dropped = True
         if not connection.grants:
@@ -133,9 +166,9 @@ class Grants:
             for grant in list(connection.grants.values()):
                 self.abandon(grant)
 
-    def on_report(self, grant: Grant, fate: Fate, checksum: bytes) -> None:
-        grant.fate, grant.checksum = fate, checksum
-        if fate is not Fate.DONE:  # otherwise its last signals are on their way
+    def on_report(self, grant: Grant, result: WriteResult, checksum: bytes) -> None:
+        grant.result, grant.checksum = result, checksum
+        if result is not WriteResult.DONE:  # otherwise its last signals are on their way
             self._stop(grant)
         if grant.sealed:
             self._context.timers.cancel(grant.timer)
@@ -151,14 +184,14 @@ class Grants:
     def settle(self, grant: Grant) -> None:
         grant.machine.move(GrantState.SETTLED)
         del self._grants[grant.id]
-        grant.part.grant = None
+        grant.portion.grant = None
         self._on_settled(grant)
         if grant.holds_pages:
             grant.claim.receive.drop_accessor(grant)
 
     def _stop(self, grant: Grant) -> None:
         if grant.placed is None:
-            self.inlets.tell(grant.inlet, Stop(grant.id))
+            self.inlets.tell(grant.inlet, StopJob(grant.id))
 
     def _pursue(self, grant: Grant) -> None:
         """Stop waiting for a report, and revoke the grant if that would prove anything."""
@@ -178,28 +211,28 @@ class Grants:
         """Give back what a grant has exposed, if both proofs are in."""
         if grant.placed is None:
             return
-        feed, claim, connection = grant.feed, grant.claim, grant.connection
+        sender, claim, connection = grant.sender, grant.claim, grant.connection
         if not grant.sealed:
             if grant.staged and grant.holds_pages and claim.closed:
                 grant.holds_pages = False
                 claim.receive.drop_accessor(grant)
             return
-        del feed.grants[grant.id], connection.grants[grant.id]
-        feed.session.touch()
+        del sender.grants[grant.id], connection.grants[grant.id]
+        sender.session.touch()
         self._context.timers.cancel(grant.timer)
         self.inlets.finished(grant.inlet, grant)
         if connection.dropped and not connection.grants:
             self.inlets.disconnect(grant.inlet, connection.number)
         if not grant.staged:
-            self.budget.refund_pages(claim, feed.session.counterpart)
+            self.budget.refund_pages(claim, sender.session.counterpart)
         elif not connection.mapped:
             slots = self.slots[connection.ours.name]
             before = slots.count(connection)
             slots.release(connection, grant)
-            self.budget.count_slots(feed.session.counterpart, slots.count(connection) - before)
-        whole = grant.fate is Fate.DONE and grant.placed == grant.part.size
-        if whole and claim.receive.checked and not claim.closed and grant.part in claim.parts:
+            self.budget.count_slots(sender.session.counterpart, slots.count(connection) - before)
+        whole = grant.result is WriteResult.DONE and grant.placed == grant.portion.size
+        if whole and claim.receive.checked and not claim.closed and grant.portion in claim.portions:
             grant.machine.move(GrantState.CHECKING)
-            self._context.actions.append(Hash(grant.id, grant.describe))
+            self._context.actions.append(TakeChecksum(grant.id, grant.describe))
         else:
             self.settle(grant)

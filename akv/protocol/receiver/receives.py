@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from akv.copy.orders import Ended
+from akv.copy.orders import JobEnded
 from akv.errors import (
     ChecksumError,
     OverloadedError,
@@ -11,12 +11,25 @@ from akv.errors import (
     TransportError,
 )
 from akv.protocol import messages
-from akv.protocol.context import Context
-from akv.protocol.messages import Failure, Fate, Fence, Finish, Intent, Offer
-from akv.protocol.receiver import filling
+from akv.protocol.context import CoreContext
+from akv.protocol.messages import (
+    Failure,
+    FenceMessage,
+    FinishMessage,
+    Intent,
+    OfferMessage,
+    WriteResult,
+)
+from akv.protocol.receiver import wanted
 from akv.protocol.receiver.grants import Grants
-from akv.protocol.receiver.publication import Publisher
-from akv.protocol.receiver.records import Claim, Feed, Grant, Part, Receive
+from akv.protocol.receiver.records import (
+    Grant,
+    OutgoingClaim,
+    Portion,
+    ReceiveRequest,
+    RemoteSender,
+)
+from akv.protocol.receiver.scheduler import GrantScheduler
 from akv.protocol.states import ClaimState, GrantState
 from akv.ticket import Ticket, TicketId, endpoints_of, id_of
 
@@ -25,29 +38,31 @@ _LARGE_AUX = 32 << 10
 
 
 class Receives:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: CoreContext) -> None:
         self._context = context
         self.grants = Grants(context, self._on_settled)
-        self._publisher = Publisher(context, self.grants, self._fail_claim)
-        self._open: dict[Receive, None] = {}
-        self._expecting: dict[TicketId, Receive] = {}
-        self._claims: dict[str, dict[int, Claim]] = {}  # the open ones, by their source's address
+        self._scheduler = GrantScheduler(context, self.grants, self._fail_claim)
+        self._open: dict[ReceiveRequest, None] = {}
+        self._expecting: dict[TicketId, ReceiveRequest] = {}
+        self._claims: dict[
+            str, dict[int, OutgoingClaim]
+        ] = {}  # the open ones, by their source's address
 
     def __len__(self) -> int:
         return len(self._open)
 
     @property
     def busy(self) -> bool:
-        return self._publisher.busy
+        return self._scheduler.busy
 
-    def claim(self, address: str, claim: int) -> Claim | None:
+    def claim(self, address: str, claim: int) -> OutgoingClaim | None:
         return self._claims.get(address, {}).get(claim)
 
-    def claims_on(self, address: str) -> list[Claim]:
+    def claims_on(self, address: str) -> list[OutgoingClaim]:
         return list(self._claims.get(address, {}).values())
 
     def flush(self) -> None:
-        self._publisher.publish()
+        self._scheduler.publish()
         self.grants.flush()
 
     def check(self, ticket: Ticket, intent: Intent) -> None:
@@ -67,17 +82,17 @@ class Receives:
                     "are open already (max_peer_claims)"
                 )
 
-    def start(self, receive: Receive, timeout: float | None) -> None:
+    def start(self, receive: ReceiveRequest, timeout: float | None) -> None:
         """Queue a claim on each source. The dialler announces them."""
         self._open[receive] = None
         for source in endpoints_of(receive.ticket):
-            claim = Claim(next(self._context.ids), receive, source, source.address)
+            claim = OutgoingClaim(next(self._context.ids), receive, source, source.address)
             self._claims.setdefault(claim.address, {})[claim.id] = claim
             receive.claims.append(claim)
         if timeout is not None:
             receive.deadline = self._context.after(timeout, lambda: self._expire(receive, timeout))
 
-    def supersede(self, receive: Receive) -> None:
+    def supersede(self, receive: ReceiveRequest) -> None:
         """End the expectation that `receive` replaces, once its own claims have been announced."""
         if receive.intent is Intent.CONTACT:
             return
@@ -86,26 +101,30 @@ class Receives:
         if receive.intent is Intent.EXPECT and receive in self._open:
             self._expecting[id_of(receive.ticket)] = receive
 
-    def announce(self, claim: Claim, feed: Feed) -> None:
+    def announce(self, claim: OutgoingClaim, sender: RemoteSender) -> None:
         claim.machine.move(ClaimState.WAITING)
-        claim.feed = feed
+        claim.sender = sender
         receive = claim.receive
-        if self._context.profile.team.size == 1:  # with nobody to keep in step, each is a new one
+        if (
+            self._context.profile.replica.size == 1
+        ):  # with nobody to keep in step, each is a new one
             receive.turn = next(self._context.ids)
-        feeds, failure = [each.feed for each in receive.claims if each.feed is not None], None
+        senders, failure = [each.sender for each in receive.claims if each.sender is not None], None
         # A lone source of a first contact may be one rank of several.
         whole = receive.intent is Intent.CONTACT and isinstance(receive.ticket.source, tuple)
-        if known := len(feeds) == len(receive.claims) and (whole or receive.intent is Intent.TAKE):
-            failure = filling.share_out(receive, feeds, self._context.profile)
-        hurries = known and failure is None and receive.intent is Intent.TAKE and len(feeds) == 1
-        early = self._publisher.grant_early(claim, feed) if hurries and receive.ready else None
-        feed.session.post(wish_of(claim, receive.intent, early=early))
+        if known := len(senders) == len(receive.claims) and (
+            whole or receive.intent is Intent.TAKE
+        ):
+            failure = wanted.assign_sources(receive, senders, self._context.profile)
+        hurries = known and failure is None and receive.intent is Intent.TAKE and len(senders) == 1
+        early = self._scheduler.grant_early(claim, sender) if hurries and receive.ready else None
+        sender.session.post(claim_message(claim, receive.intent, early=early))
         if failure is not None:
             self.end(receive, failure, claim)
         elif known:
             self._advance(receive)
 
-    def on_noted(self, claim: Claim) -> None:
+    def on_noted(self, claim: OutgoingClaim) -> None:
         receive = claim.receive
         if receive.intent is Intent.TAKE:
             raise ProtocolError(f"claim {claim.id} wanted pages, and was only noted")
@@ -117,8 +136,8 @@ class Receives:
         elif receive.open:  # its claims stay, and keep the offer from expiring
             receive.fix_outcome(None, claim.peer)
 
-    def on_offer(self, claim: Claim, feed: Feed, offer: Offer) -> None:
-        last, receive, source = claim.offer, claim.receive, feed.route.source
+    def on_offer(self, claim: OutgoingClaim, sender: RemoteSender, offer: OfferMessage) -> None:
+        last, receive, source = claim.offer, claim.receive, sender.plan.source
         if receive.intent is not Intent.TAKE or (last and last.aux is not None):
             raise ProtocolError(f"claim {claim.id} did not ask for an offer")
         tokens, least = receive.ticket.tokens, last.ready if last else [0] * len(source.layers)
@@ -136,35 +155,39 @@ class Receives:
             self._judge_early(claim, claim.early, offer)
         self._advance(receive, claim)
 
-    def ready(self, receive: Receive) -> None:
+    def ready(self, receive: ReceiveRequest) -> None:
         receive.ready = True
         self._advance(receive)
 
-    def has_layer(self, receive: Receive, layer: int) -> bool:
+    def has_layer(self, receive: ReceiveRequest, layer: int) -> bool:
         """If it has not, a `Progress` follows when that may have changed."""
-        if receive.begun and not any(filling.lacks(claim, layer) for claim in receive.claims):
+        if receive.begun and not any(wanted.lacks(claim, layer) for claim in receive.claims):
             return True
         receive.watched = True
         for claim in receive.claims:
-            for part in claim.parts:
-                if part.grant is not None:
-                    self.grants.follow(part.grant)
+            for portion in claim.portions:
+                if portion.grant is not None:
+                    self.grants.follow(portion.grant)
         return False
 
-    def on_report(self, feed: Feed, number: int, fate: Fate, checksum: bytes = b"") -> None:
-        feed.unreported.remove(number)
-        feed.early.discard(number)
-        feed.large.discard(number)
-        if feed.connection is not None and feed.connection.mapped:  # even if it has been settled
-            self.grants.look(feed.connection)
-        if (grant := feed.grants.get(number)) is None:
+    def on_report(
+        self, sender: RemoteSender, number: int, result: WriteResult, checksum: bytes = b""
+    ) -> None:
+        sender.unreported.remove(number)
+        sender.early.discard(number)
+        sender.large.discard(number)
+        if (
+            sender.connection is not None and sender.connection.mapped
+        ):  # even if it has been settled
+            self.grants.look(sender.connection)
+        if (grant := sender.grants.get(number)) is None:
             return  # we revoked it first
-        if fate is not Fate.DONE and not grant.connection.dropped and not grant.revoked:
+        if result is not WriteResult.DONE and not grant.connection.dropped and not grant.revoked:
             self._fail(grant, _NOT_WRITTEN)  # granting it again would change nothing
-        if number in feed.grants:
-            self.grants.on_report(grant, fate, checksum)
+        if number in sender.grants:
+            self.grants.on_report(grant, result, checksum)
 
-    def on_ended(self, event: Ended) -> None:
+    def on_ended(self, event: JobEnded) -> None:
         grant = self.grants[event.job]
         if event.error is not None:
             cause = f"the receiver could not scatter a slot: {event.error}"
@@ -177,13 +200,15 @@ class Receives:
             cause = f"the receiver could not take a checksum: {error}"
             self._fail(grant, Failure.of(TransportError, cause))
         elif checksum != grant.checksum:
-            part, how = grant.part, "staged" if grant.staged else "in place"
-            first, last = part.layers
-            cause = f"{part.size} bytes of layers {first} to {last}, written {how}, differ"
+            portion, how = grant.portion, "staged" if grant.staged else "in place"
+            first, last = portion.layers
+            cause = f"{portion.size} bytes of layers {first} to {last}, written {how}, differ"
             self._fail(grant, Failure.of(ChecksumError, f"{cause} from the sender's"))
         self.grants.settle(grant)
 
-    def end(self, receive: Receive, failure: Failure | None, cause: Claim | None = None) -> None:
+    def end(
+        self, receive: ReceiveRequest, failure: Failure | None, cause: OutgoingClaim | None = None
+    ) -> None:
         """Fix the outcome and tell each source. After a failure, that is the fence."""
         if receive not in self._open:
             return
@@ -203,68 +228,70 @@ class Receives:
         idle = [each for each in self._open if each.intent in (Intent.EXPECT, Intent.CONTACT)]
         self._context.defer(lambda receive: self.end(receive, failure), idle)
 
-    def fail_all(self, claims: list[Claim], failure: Failure) -> None:
+    def fail_all(self, claims: list[OutgoingClaim], failure: Failure) -> None:
         self._context.defer(partial(self._fail_claim, failure=failure), claims)
 
     def _fail(self, grant: Grant, failure: Failure) -> None:
         self._fail_claim(grant.claim, failure)
 
-    def _fail_claim(self, claim: Claim, failure: Failure) -> None:
+    def _fail_claim(self, claim: OutgoingClaim, failure: Failure) -> None:
         self.end(claim.receive, failure, claim)
 
-    def _judge_early(self, claim: Claim, part: Part, offer: Offer) -> None:
+    def _judge_early(self, claim: OutgoingClaim, portion: Portion, offer: OfferMessage) -> None:
         """Count the grant that went with a claim, if the sender is serving it."""
-        grant = part.grant
+        grant = portion.grant
         assert grant is not None
         if offer.aux is None or grant.machine.state is not GrantState.PUBLISHED:
             self.grants.abandon(grant)
             return
-        claim.early, claim.asked, claim.parts[part] = None, offer.ready, None
+        claim.early, claim.asked, claim.portions[portion] = None, offer.ready, None
         claim.receive.granted()
         if claim.receive.watched:
             self.grants.follow(grant)
 
     def _on_settled(self, grant: Grant) -> None:
         """Count what a grant has placed, and grant the rest again."""
-        claim, part, receive = grant.claim, grant.part, grant.claim.receive
+        claim, portion, receive = grant.claim, grant.portion, grant.claim.receive
         if claim.closed:
             return
-        if claim.early is part:  # nothing says that its bytes are of the send that we will get
+        if claim.early is portion:  # nothing says that its bytes are of the send that we will get
             claim.early = None
             self._advance(receive, claim)
-        elif grant.fate is Fate.DONE and grant.placed == part.size:
-            del claim.parts[part]
-            claim.moved += part.size
-            receive.moved += part.size
+        elif grant.result is WriteResult.DONE and grant.placed == portion.size:
+            del claim.portions[portion]
+            claim.moved += portion.size
+            receive.moved += portion.size
             self.grants.progress(receive)
             self._complete_if_whole(claim)
         else:
-            part.start = grant.placed or 0
-            self._publisher.queue(claim, grant.feed, part, again=True)
+            portion.start = grant.placed or 0
+            self._scheduler.queue(claim, grant.sender, portion, again=True)
 
-    def _advance(self, receive: Receive, offered: Claim | None = None) -> None:
+    def _advance(self, receive: ReceiveRequest, offered: OutgoingClaim | None = None) -> None:
         """Queue what has been offered, once every source is known and the pages may be written."""
         claims = [offered] if offered and receive.begun else list(receive.claims)
         if not receive.begun:
-            if not (receive.ready and all(c.feed for c in claims) and any(c.offer for c in claims)):
+            if not (
+                receive.ready and all(c.sender for c in claims) and any(c.offer for c in claims)
+            ):
                 return
             receive.begun = True
             self.grants.progress(receive)  # `have` may cover a layer
         for claim in claims:
-            feed, offer = claim.feed, claim.offer
-            if feed is None or offer is None or claim.early is not None:
+            sender, offer = claim.sender, claim.offer
+            if sender is None or offer is None or claim.early is not None:
                 continue
             if claim.asked is not offer.ready:
                 before, claim.asked = claim.asked or [0] * len(offer.ready), offer.ready
-                pieces = filling.pieces_of(claim, feed.route.source.layers, before, offer.ready)
-                if failure := self._publisher.schedule(claim, feed, pieces, offer.runs):
+                tiles = wanted.tiles_of(claim, sender.plan.source.layers, before, offer.ready)
+                if failure := self._scheduler.schedule(claim, sender, tiles, offer.runs):
                     self.end(receive, failure, claim)
                     return
             self._complete_if_whole(claim)
 
-    def _complete_if_whole(self, claim: Claim) -> None:
+    def _complete_if_whole(self, claim: OutgoingClaim) -> None:
         """A source with no share is waited for too: it may have the payload."""
-        if not claim.closed and not claim.parts and claim.offer and claim.offer.aux is not None:
+        if not claim.closed and not claim.portions and claim.offer and claim.offer.aux is not None:
             claim.complete = True
             if not all(claim.complete for claim in claim.receive.claims):
                 return
@@ -273,26 +300,30 @@ class Receives:
             else:  # the outcome decodes it, and one packet can complete many receives
                 self._context.defer(lambda last: self.end(last.receive, None, last), [claim])
 
-    def _close(self, claim: Claim, failure: Failure | None) -> None:
+    def _close(self, claim: OutgoingClaim, failure: Failure | None) -> None:
         claim.machine.move(ClaimState.CLOSED)
         del self._claims[claim.address][claim.id]
         if not self._claims[claim.address]:
             del self._claims[claim.address]
-        for part in *claim.parts, claim.early:
-            if part is not None and part.grant is not None:
-                self.grants.abandon(part.grant)
-        if (feed := claim.feed) is None:
+        for portion in *claim.portions, claim.early:
+            if portion is not None and portion.grant is not None:
+                self.grants.abandon(portion.grant)
+        if (sender := claim.sender) is None:
             return
         if failure is not None:
-            self._publisher.withdraw(claim, feed)
-        if feed.session.live and claim.receive.intent in (Intent.TAKE, Intent.EXPECT):
-            last = Finish(claim.id, claim.moved) if failure is None else Fence(claim.id, failure)
-            feed.session.post(last)
+            self._scheduler.withdraw(claim, sender)
+        if sender.session.live and claim.receive.intent in (Intent.TAKE, Intent.EXPECT):
+            last = (
+                FinishMessage(claim.id, claim.moved)
+                if failure is None
+                else FenceMessage(claim.id, failure)
+            )
+            sender.session.post(last)
 
-    def _expire(self, receive: Receive, timeout: float) -> None:
+    def _expire(self, receive: ReceiveRequest, timeout: float) -> None:
         # The claim that has come least far is the one that the others wait for.
         claim = min(receive.claims, key=lambda claim: (claim.complete, claim.machine.state.value))
-        lacking = sum(part.size - part.start for part in claim.parts)
+        lacking = sum(portion.size - portion.start for portion in claim.portions)
         awaited = {
             ClaimState.QUEUED: "first contact: is the source running there, and do the keys match?",
             ClaimState.WAITING: "the source to send it",
@@ -302,14 +333,14 @@ class Receives:
         self.end(receive, Failure.of(TransferTimeoutError, cause), claim)
 
 
-def wish_of(
-    claim: Claim,
+def claim_message(
+    claim: OutgoingClaim,
     intent: Intent,
     failure: Failure | None = None,
-    early: messages.Grant | None = None,
-) -> messages.Claim:
+    early: messages.GrantMessage | None = None,
+) -> messages.ClaimMessage:
     ticket = claim.receive.ticket
-    return messages.Claim(
+    return messages.ClaimMessage(
         claim.id,
         intent,
         ticket.key,
@@ -323,7 +354,7 @@ def wish_of(
     )
 
 
-def _aux_of(receive: Receive) -> bytes | None:
+def _aux_of(receive: ReceiveRequest) -> bytes | None:
     """The payload of the first source that gave one."""
     return next(
         (claim.offer.aux for claim in receive.claims if claim.offer and claim.offer.aux), None

@@ -5,25 +5,25 @@ from dataclasses import dataclass, field
 
 from akv.backends.transport import Revocation
 from akv.cache.layout import Tables
+from akv.planning.assignment import Assignment, Share
 from akv.planning.description import Copy
-from akv.planning.leg import Piece
-from akv.planning.route import Route
-from akv.planning.shares import Deal, Share
-from akv.protocol.context import Context
-from akv.protocol.gateways import Gateway
-from akv.protocol.messages import Fate, Intent, Offer, PathProfile
+from akv.planning.group_plan import Tile
+from akv.planning.peer_plan import PeerPlan
+from akv.protocol.context import CoreContext
+from akv.protocol.gateways import GatewayRecord
+from akv.protocol.messages import Intent, OfferMessage, PathProfile, WriteResult
 from akv.protocol.request import Request, Requests
 from akv.protocol.session import Session
 from akv.protocol.states import CLAIM, GRANT, ClaimState, GrantState, Machine
 from akv.ticket import Endpoint, Ticket
 
 
-class Receive(Request):
+class ReceiveRequest(Request):
     """Also the record of an expect, a decline or a first contact, which have no pages."""
 
     def __init__(
         self,
-        context: Context,
+        context: CoreContext,
         registry: Requests,
         ticket: Ticket,
         tables: Tables,
@@ -40,14 +40,14 @@ class Receive(Request):
         self.begun = False  # its shares are fixed, and some may have been granted
         self.watched = False  # someone awaits a layer
         self.in_place = 0  # claims that have unsettled grants of its pages
-        self.claims: list[Claim] = []
+        self.claims: list[OutgoingClaim] = []
 
 
-Inlet = Gateway["Grant"]
+Inlet = GatewayRecord["Grant"]
 
 
 @dataclass(eq=False)
-class Connection:
+class InletConnection:
     number: int
     inlet: Inlet
     ours: PathProfile
@@ -63,26 +63,28 @@ class Connection:
 
 
 @dataclass(eq=False)
-class Feed:
+class RemoteSender:
     """What one session has open on this side."""
 
     session: Session
-    route: Route
+    plan: PeerPlan
     reconnect: Callable[[], None]
-    connection: Connection | None = None  # the one that grants name, once its probe has landed
+    connection: InletConnection | None = None  # the one that grants name, once its probe has landed
     stage_below: int = 0
     grants: dict[int, "Grant"] = field(default_factory=dict)  # those whose bytes may arrive
     unreported: set[int] = field(default_factory=set)  # a revoked grant may still be reported
     early: set[int] = field(default_factory=set)  # of those, the ones that went with their claims
     large: set[int] = field(default_factory=set)  # and of the others, the ones that are not small
-    deals: dict[tuple[Route, ...], Deal] = field(default_factory=dict)  # where it is listed first
-    # What a receive from this source alone wants, if that is one part. The key is the ticket's
+    assignments: dict[tuple[PeerPlan, ...], Assignment] = field(
+        default_factory=dict
+    )  # where it is listed first
+    # What a receive from this source alone wants, if that is one portion. The key is the ticket's
     # tokens, the receive's and its `have`.
-    wholes: dict[tuple[int, int, tuple[int, ...]], "Part | None"] = field(default_factory=dict)
+    wholes: dict[tuple[int, int, tuple[int, ...]], "Portion | None"] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
-class Part:
+class Portion:
     """What one grant covers, which is usually a whole offer. If that is revoked, so does the next.
 
     Attributes:
@@ -91,7 +93,7 @@ class Part:
         start: How many of its bytes are in the pages from earlier grants.
     """
 
-    pieces: list[Piece]
+    tiles: list[Tile]
     size: int
     layers: tuple[int, int]
     staged: bool
@@ -100,20 +102,22 @@ class Part:
 
 
 @dataclass(eq=False)
-class Claim:
+class OutgoingClaim:
     id: int
-    receive: Receive
+    receive: ReceiveRequest
     source: Endpoint
     address: str  # the source's
     machine: Machine[ClaimState] = field(default_factory=lambda: Machine(CLAIM))
-    feed: Feed | None = None  # none while it is queued
+    sender: RemoteSender | None = None  # none while it is queued
     shares: list[Share] = field(default_factory=list)
-    offer: Offer | None = None  # the latest
+    offer: OfferMessage | None = None  # the latest
     asked: list[int] | None = None  # how much of each layer has been queued
     complete: bool = False
     in_place: int = 0  # unsettled grants of its pages
-    parts: dict[Part, None] = field(default_factory=dict)  # queued or granted, and not complete
-    early: Part | None = None  # granted with the claim, until the first offer or its settling
+    portions: dict[Portion, None] = field(
+        default_factory=dict
+    )  # queued or granted, and not complete
+    early: Portion | None = None  # granted with the claim, until the first offer or its settling
     moved: int = 0
 
     @property
@@ -122,21 +126,21 @@ class Claim:
 
     @property
     def peer(self) -> str:
-        return self.feed.session.peer if self.feed else str(self.source)
+        return self.sender.session.peer if self.sender else str(self.source)
 
 
 @dataclass(eq=False)
 class Grant:
     id: int
-    claim: Claim
-    feed: Feed
-    connection: Connection
-    part: Part
+    claim: OutgoingClaim
+    sender: RemoteSender
+    connection: InletConnection
+    portion: Portion
     describe: Callable[[], Copy]
     staged: bool
     machine: Machine[GrantState] = field(default_factory=lambda: Machine(GRANT))
-    placed: int | None = None  # bytes of its part, once the copy engine has ended its job
-    fate: Fate | None = None  # once the writer has reported it
+    placed: int | None = None  # bytes of its portion, once the copy engine has ended its job
+    result: WriteResult | None = None  # once the writer has reported it
     revoked: bool = False
     holds_pages: bool = True  # a staged one lets go of them once its receive and its job have ended
     checksum: bytes = b""  # the writer's
@@ -151,16 +155,16 @@ class Grant:
     @property
     def sealed(self) -> bool:
         """Whether there is proof that no writer can store any more of its bytes."""
-        return self.revoked or self.fate in (Fate.DONE, Fate.STOPPED)
+        return self.revoked or self.result in (WriteResult.DONE, WriteResult.STOPPED)
 
     @property
     def revocable(self) -> bool:
         """Whether the end of its inlet seals it."""
-        return self.fate is not None or self.inlet.path.revocation is not Revocation.WITH_WRITER
+        return self.result is not None or self.inlet.path.revocation is not Revocation.WITH_WRITER
 
     @property
     def peer(self) -> str:
-        return self.feed.session.peer
+        return self.sender.session.peer
 
     @property
     def ticket(self) -> Ticket:
@@ -174,7 +178,7 @@ class Grant:
     def missing(self) -> str:
         if self.sealed or (self.staged and self.placed is None):  # no writer has the pages
             return "the end of a local copy"
-        if self.fate is Fate.REVOKED:
+        if self.result is WriteResult.REVOKED:
             return f"the closing of the connection that carried grant {self.id}"
         other = "the closing of its connection" if self.revocable else "its exit (confirm_dead)"
         return f"the writer's report on grant {self.id}, or {other}"

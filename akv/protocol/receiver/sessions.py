@@ -5,28 +5,28 @@ from typing import Protocol
 from akv.backends.transport import Network, Revocation
 from akv.copy.orders import Broken
 from akv.errors import PeerLostError, ProtocolError, SourceRestartedError, TransportError
-from akv.planning.route import Route
+from akv.planning.peer_plan import PeerPlan
 from akv.protocol.actions import Invite
-from akv.protocol.context import Context
+from akv.protocol.context import CoreContext
 from akv.protocol.messages import (
-    Bye,
-    Connect,
-    Connected,
+    ByeMessage,
+    ConnectedMessage,
+    ConnectMessage,
     Failure,
-    Fate,
     Intent,
     Message,
-    Noted,
-    Offer,
-    Reconnect,
-    Refuse,
-    Report,
+    NotedMessage,
+    OfferMessage,
+    ReconnectMessage,
+    RefuseMessage,
+    ReportMessage,
     Reset,
     Welcome,
+    WriteResult,
 )
 from akv.protocol.peers import Peers
-from akv.protocol.receiver.receives import Receives, wish_of
-from akv.protocol.receiver.records import Claim, Connection, Feed
+from akv.protocol.receiver.receives import Receives, claim_message
+from akv.protocol.receiver.records import InletConnection, OutgoingClaim, RemoteSender
 from akv.protocol.session import Session, common_paths, refusal
 from akv.protocol.states import ClaimState, SessionState
 
@@ -35,12 +35,12 @@ _PAUSE = 0.25  # between two such tries
 _MOST_TOLD = 1024  # tickets that are declined in the turn in which a sender is refused
 
 
-class Owner(Protocol):
+class SessionOwner(Protocol):
     """The dialler."""
 
     connections: dict[int, "ReceiverSession"]
 
-    def dial(self, claim: Claim) -> None: ...
+    def dial(self, claim: OutgoingClaim) -> None: ...
 
     def forget(self, address: str, session: str) -> None: ...
 
@@ -48,10 +48,10 @@ class Owner(Protocol):
 class ReceiverSession(Session):
     def __init__(
         self,
-        context: Context,
+        context: CoreContext,
         peers: Peers,
         receives: Receives,
-        owner: Owner,
+        owner: SessionOwner,
         address: str,
         welcome: Welcome,
         version: int,
@@ -62,22 +62,24 @@ class ReceiverSession(Session):
         self._grants = receives.grants
         self._owner = owner
         self._address = address
-        self._feed: Feed | None = None
-        self._connection: Connection | None = None  # the last that we asked for
+        self._sender: RemoteSender | None = None
+        self._connection: InletConnection | None = None  # the last that we asked for
         self._tried: set[str] = set()  # paths, since a probe last landed or the last pause
         self._tries = 0
         self._unannounced = 0  # claims whose announcement is deferred
         if refused := refusal(peer, context.profile):
             self._refuse(refused)
         else:
-            self._feed = Feed(self, Route(peer.layout, context.profile.layout), self._connect)
+            self._sender = RemoteSender(
+                self, PeerPlan(peer.layout, context.profile.layout), self._connect
+            )
             self._connect()
 
     @property
     def settled(self) -> bool:
-        return self._feed is None or not self._feed.grants
+        return self._sender is None or not self._sender.grants
 
-    def announce(self, claim: Claim) -> None:
+    def announce(self, claim: OutgoingClaim) -> None:
         """Claims keep their order, since a sender tells a rank's tries at a ticket by it."""
         if self._unannounced:
             self._announce_later([claim])
@@ -88,7 +90,7 @@ class ReceiverSession(Session):
         if incarnation == self.profile.incarnation:
             self.disown(Failure.of(PeerLostError, "the sender has given up on this receiver"))
             # It forgets a session only when every write is over, but some may have been revoked.
-            self._report_from(0, Fate.REVOKED)
+            self._report_from(0, WriteResult.REVOKED)
         else:
             self.on_restart()
 
@@ -98,7 +100,7 @@ class ReceiverSession(Session):
 
     def peer_died(self, failure: Failure) -> None:
         super().peer_died(failure)
-        self._report_from(0, Fate.REVOKED)
+        self._report_from(0, WriteResult.REVOKED)
 
     def gateway_opened(self) -> None:
         if (connection := self._connection) is not None:
@@ -111,7 +113,9 @@ class ReceiverSession(Session):
             self._try_another("the sender's exit cannot be seen")
         else:
             name, inlet = connection.ours.name, connection.inlet
-            self.post(Connect(connection.number, name, invitation, inlet.metadata, inlet.slots_at))
+            self.post(
+                ConnectMessage(connection.number, name, invitation, inlet.metadata, inlet.slots_at)
+            )
 
     def gateway_failed(self, error: str) -> None:
         self._try_another(f"the receiver's transport cannot receive: {error}")
@@ -122,18 +126,18 @@ class ReceiverSession(Session):
     def broken(self, event: Broken) -> None:
         if event.violation:
             self.fail(Failure.of(ProtocolError, event.cause))
-        elif self._feed is not None and self._feed.connection is not None:
+        elif self._sender is not None and self._sender.connection is not None:
             self._connect()
         elif self._connection is not None:
             self._connection.broke = True  # the sender's word on its probe says more, and will come
 
-    def _announce(self, claim: Claim) -> None:
+    def _announce(self, claim: OutgoingClaim) -> None:
         queued = claim.machine.state is ClaimState.QUEUED
-        if queued and self._feed is not None and self.state is SessionState.OPEN:
-            self._receives.announce(claim, self._feed)
+        if queued and self._sender is not None and self.state is SessionState.OPEN:
+            self._receives.announce(claim, self._sender)
 
-    def _announce_later(self, claims: list[Claim]) -> None:
-        def announce(claim: Claim) -> None:
+    def _announce_later(self, claims: list[OutgoingClaim]) -> None:
+        def announce(claim: OutgoingClaim) -> None:
             self._unannounced -= 1
             self._announce(claim)
 
@@ -154,7 +158,7 @@ class ReceiverSession(Session):
         ours, theirs = context.profile.path(name), self.profile.path(name)
         assert ours is not None and theirs is not None  # noqa: PT018
         inlet = self._grants.inlets.join(self, context.paths[name])
-        self._connection = Connection(next(context.ids), inlet, ours, theirs)
+        self._connection = InletConnection(next(context.ids), inlet, ours, theirs)
         self._owner.connections[self._connection.number] = self
         if inlet.usable:
             self.gateway_opened()
@@ -184,14 +188,16 @@ class ReceiverSession(Session):
 
     def _disconnect(self) -> None:
         connection, self._connection = self._connection, None
-        if connection is not None and self._feed is not None:
-            connected, self._feed.connection = self._feed.connection is not None, None
+        if connection is not None and self._sender is not None:
+            connected, self._sender.connection = self._sender.connection is not None, None
             del self._owner.connections[connection.number]
             self._grants.drop(connection)
             self._grants.inlets.leave(self, connection.inlet, connected=connected)
 
-    def _on_connected(self, feed: Feed, connection: Connection, message: Connected) -> None:
-        if feed.connection is not None or not connection.inlet.usable:
+    def _on_connected(
+        self, sender: RemoteSender, connection: InletConnection, message: ConnectedMessage
+    ) -> None:
+        if sender.connection is not None or not connection.inlet.usable:
             raise ProtocolError("the sender sent Connected out of turn")
         if message.error is not None:
             self._try_another(f"the sender's transport cannot reach the receiver: {message.error}")
@@ -200,8 +206,8 @@ class ReceiverSession(Session):
             self._try_another("the connection could not be kept")
             return
         chosen, first = self._context.settings.stage_below, self.state is SessionState.PROBING
-        feed.connection = connection
-        feed.stage_below = message.stage_below if chosen is None else chosen
+        sender.connection = connection
+        sender.stage_below = message.stage_below if chosen is None else chosen
         self._tried, self._tries = set(), 0
         network = Network(message.network, message.lanes, message.fallback)
         self._probe_landed(connection.ours.name, network, role="sender")
@@ -213,54 +219,63 @@ class ReceiverSession(Session):
         # This uses no place. It lets other ranks stop, and tells a send why nobody has taken it.
         for claim in self._receives.claims_on(self._address)[:_MOST_TOLD]:
             if claim.receive.intent in (Intent.TAKE, Intent.DECLINE):
-                self.post(wish_of(claim, Intent.DECLINE, failure))
+                self.post(claim_message(claim, Intent.DECLINE, failure))
         self.close(failure)
 
     def _handle(self, message: Message) -> None:
-        feed, connection = self._feed, self._connection
+        sender, connection = self._sender, self._connection
         match message:
-            case Report():
-                if feed is None or message.grant not in feed.unreported:
+            case ReportMessage():
+                if sender is None or message.grant not in sender.unreported:
                     raise ProtocolError(f"the sender reported grant {message.grant}, not its own")
-                self._receives.on_report(feed, message.grant, message.fate, message.checksum)
-            case Bye():
+                self._receives.on_report(sender, message.grant, message.result, message.checksum)
+            case ByeMessage():
                 # Giving up on our silence is a verdict on the past: we are evidently here.
                 gave_up = message.failure.kind == PeerLostError.__name__
                 self.close(message.failure, recoverable=gave_up and self.state is SessionState.OPEN)
-                self._report_from(message.admitted, Fate.STOPPED)
-            case _ if feed is None or not self.live:
+                self._report_from(message.admitted, WriteResult.STOPPED)
+            case _ if sender is None or not self.live:
                 pass  # our goodbye has answered whatever this is
-            case Connected() | Reconnect():
+            case ConnectedMessage() | ReconnectMessage():
                 if connection is None or message.connection != connection.number:
                     pass  # we have moved on
-                elif isinstance(message, Connected):
-                    self._on_connected(feed, connection, message)
+                elif isinstance(message, ConnectedMessage):
+                    self._on_connected(sender, connection, message)
                 else:
                     self._connect()
-            case Noted() | Offer() | Refuse() if self.state is SessionState.OPEN:
+            case NotedMessage() | OfferMessage() | RefuseMessage() if (
+                self.state is SessionState.OPEN
+            ):
                 claim = self._receives.claim(self._address, message.claim)
-                if claim and claim.feed is feed:  # or it has ended here, as the sender will hear
-                    self._answer(claim, feed, message)
+                if (
+                    claim and claim.sender is sender
+                ):  # or it has ended here, as the sender will hear
+                    self._answer(claim, sender, message)
             case _:
-                raise ProtocolError(f"the sender sent {type(message).__name__} out of turn")
+                raise ProtocolError(f"the sender sent {message.__struct_config__.tag} out of turn")
 
-    def _answer(self, claim: Claim, feed: Feed, message: Noted | Offer | Refuse) -> None:
+    def _answer(
+        self,
+        claim: OutgoingClaim,
+        sender: RemoteSender,
+        message: NotedMessage | OfferMessage | RefuseMessage,
+    ) -> None:
         match message:
-            case Noted():
+            case NotedMessage():
                 self._receives.on_noted(claim)
-            case Offer():
-                self._receives.on_offer(claim, feed, message)
-            case Refuse():
+            case OfferMessage():
+                self._receives.on_offer(claim, sender, message)
+            case RefuseMessage():
                 self._receives.end(claim.receive, message.failure, claim)
 
-    def _report_from(self, first: int, fate: Fate) -> None:
-        if (feed := self._feed) is not None:
-            for grant in sorted(grant for grant in feed.unreported if grant >= first):
-                self._receives.on_report(feed, grant, fate)
+    def _report_from(self, first: int, result: WriteResult) -> None:
+        if (sender := self._sender) is not None:
+            for grant in sorted(grant for grant in sender.unreported if grant >= first):
+                self._receives.on_report(sender, grant, result)
 
     def _closing(self, failure: Failure, *, recoverable: bool) -> None:
-        def end_or_move(claim: Claim) -> None:
-            if claim.closed or claim.feed not in (None, self._feed):
+        def end_or_move(claim: OutgoingClaim) -> None:
+            if claim.closed or claim.sender not in (None, self._sender):
                 return
             orphaned = (
                 self.counterpart.dead and claim.source.incarnation == self.profile.incarnation
@@ -270,15 +285,17 @@ class ReceiverSession(Session):
                 return
             if claim.machine.state is ClaimState.WAITING:
                 claim.machine.move(ClaimState.QUEUED)
-                claim.feed = None
+                claim.sender = None
             self._owner.dial(claim)
 
-        self.post(Bye(failure))
+        self.post(ByeMessage(failure))
         self._disconnect()
         self._context.defer(end_or_move, self._receives.claims_on(self._address))
 
     def _forgotten(self) -> None:
-        if self._feed is not None and self._feed.unreported:  # or the sender would repeat reports
+        if (
+            self._sender is not None and self._sender.unreported
+        ):  # or the sender would repeat reports
             reset = Reset(self.name, self._context.profile.incarnation)
             self._context.transmit(self._address, reset, self.version)
         self._owner.forget(self._address, self.name)

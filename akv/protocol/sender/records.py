@@ -6,38 +6,38 @@ from dataclasses import dataclass, field
 
 from akv.cache.layout import Ints
 from akv.copy.orders import Loan
-from akv.planning.leg import Piece
-from akv.planning.route import Route
+from akv.planning.group_plan import Tile
+from akv.planning.peer_plan import PeerPlan
 from akv.protocol import messages
-from akv.protocol.context import Context
-from akv.protocol.gateways import Gateway
+from akv.protocol.context import CoreContext
+from akv.protocol.gateways import GatewayRecord
 from akv.protocol.messages import Failure, PathProfile
 from akv.protocol.request import Request, Requests
-from akv.protocol.sender.parties import Party, Seats
+from akv.protocol.sender.receivers import ReceiverGroup, ReceiverQuota
 from akv.protocol.session import Session
 from akv.protocol.states import CLAIM, WRITE, ClaimState, Machine, WriteState
 from akv.ticket import Ticket, TicketId
 
 
-class Send(Request):
+class SendRequest(Request):
     """It starts with no pages. They come with its offers."""
 
     def __init__(
         self,
-        context: Context,
+        context: CoreContext,
         registry: Requests,
         ticket: Ticket,
-        seats: int,
+        quota: int,
         claim_timeout: float,
     ) -> None:
         super().__init__(context, registry, ticket, tables=())
         self.ready: dict[int, int] = {}  # how many tokens of each layer, from the first offer on
         self.runs: list[int] | None = None  # counted when an offer first needs them
         self.aux: bytes | None = None  # until it is finished
-        self.seats = Seats(seats)
+        self.quota = ReceiverQuota(quota)
         self.claimed = False  # whether a receive has been seated
         self.claim_timeout = claim_timeout
-        self.claims: dict[Claim, None] = {}
+        self.claims: dict[IncomingClaim, None] = {}
         self.expiry: int | None = None
         self.fed_at = 0.0
         self.idle_timer: int | None = None
@@ -46,24 +46,26 @@ class Send(Request):
 
 
 @dataclass(eq=False)
-class Inbox:
+class RemoteReceiver:
     """What one session has open on this side."""
 
     session: Session
-    route: Route | None  # none if the peer is refused
-    claims: dict[int, "Claim"] = field(default_factory=dict)
-    unoffered: OrderedDict["Claim", None] = field(default_factory=OrderedDict)  # owed an offer
+    plan: PeerPlan | None  # none if the peer is refused
+    claims: dict[int, "IncomingClaim"] = field(default_factory=dict)
+    unoffered: OrderedDict["IncomingClaim", None] = field(
+        default_factory=OrderedDict
+    )  # owed an offer
     writes: int = 0  # unsettled
     early: int = 0  # of those, the ones that came with their claims
-    connection: "Connection | None" = None  # the last that the receiver asked for
+    connection: "OutletConnection | None" = None  # the last that the receiver asked for
     admitted: int = 0  # every grant numbered below this has been
 
 
 @dataclass(eq=False)
-class Connection:
+class OutletConnection:
     id: int
-    request: messages.Connect
-    outlet: Gateway["Write"]
+    request: messages.ConnectMessage
+    outlet: GatewayRecord["Write"]
     ours: PathProfile
     theirs: PathProfile
     landed: bool = False
@@ -77,28 +79,28 @@ class Connection:
 
 
 @dataclass(eq=False)
-class Claim:
-    inbox: Inbox
-    wish: messages.Claim
+class IncomingClaim:
+    receiver: RemoteReceiver
+    message: messages.ClaimMessage
     machine: Machine[ClaimState] = field(default_factory=lambda: Machine(CLAIM))
-    send: Send | None = None
-    party: Party | None = None
+    send: SendRequest | None = None
+    group: ReceiverGroup | None = None
     writes: dict["Write", None] = field(default_factory=dict)
-    early: messages.Grant | None = None  # until the first offer
+    early: messages.GrantMessage | None = None  # until the first offer
     breaks: int = 0  # of its connection, since any of its bytes were written
-    placed: dict[Piece, int] = field(default_factory=dict)  # of broken grants, by their first piece
+    placed: dict[Tile, int] = field(default_factory=dict)  # of broken grants, by their first tile
 
     @property
     def ticket_id(self) -> TicketId:
-        return self.wish.key, self.wish.attempt
+        return self.message.key, self.message.attempt
 
     @property
-    def team(self) -> messages.Team:
-        return self.inbox.session.profile.team
+    def replica(self) -> messages.Replica:
+        return self.receiver.session.profile.replica
 
     @property
     def takes(self) -> bool:
-        return self.wish.intent is messages.Intent.TAKE
+        return self.message.intent is messages.Intent.TAKE
 
     @property
     def closed(self) -> bool:
@@ -109,14 +111,14 @@ class Claim:
 class Write:
     id: int
     grant: int
-    claim: Claim
-    connection: Connection
-    send: Send
-    route: Route
-    pieces: list[Piece]
+    claim: IncomingClaim
+    connection: OutletConnection
+    send: SendRequest
+    plan: PeerPlan
+    tiles: list[Tile]
     start: int
     size: int
-    target: list[Ints] | Loan  # the receiver's pages for each piece, or its slots
+    target: list[Ints] | Loan  # the receiver's pages for each tile, or its slots
     early: bool
     checksum: bytes = b""
     borrows: bool = False  # the connection's loan of send slots
@@ -128,7 +130,7 @@ class Write:
 
     @property
     def peer(self) -> str:
-        return self.claim.inbox.session.peer
+        return self.claim.receiver.session.peer
 
     @property
     def ticket(self) -> Ticket:

@@ -2,33 +2,33 @@
 
 from akv.copy.orders import Broken, Probed, Slots
 from akv.errors import OverloadedError, PeerLostError, ProtocolError, UntrustedPeerError
-from akv.planning.route import Route
+from akv.planning.peer_plan import PeerPlan
 from akv.protocol import wire
 from akv.protocol.actions import Dial, Transmit
-from akv.protocol.context import Context
+from akv.protocol.context import CoreContext
 from akv.protocol.messages import (
     Batch,
-    Bye,
-    Claim,
-    Connect,
-    Connected,
+    ByeMessage,
+    ClaimMessage,
+    ConnectedMessage,
+    ConnectMessage,
     Failure,
-    Fence,
-    Finish,
-    Grant,
+    FenceMessage,
+    FinishMessage,
+    GrantMessage,
     Hello,
     Intent,
     Message,
     Packet,
     Profile,
-    Reconnect,
+    ReconnectMessage,
     Reject,
     Reset,
     Welcome,
 )
 from akv.protocol.peers import Peers
 from akv.protocol.sender import records
-from akv.protocol.sender.records import Connection, Inbox
+from akv.protocol.sender.records import OutletConnection, RemoteReceiver
 from akv.protocol.sender.sends import Sends
 from akv.protocol.sender.writes import Writes
 from akv.protocol.session import Session, common_paths, refusal
@@ -38,10 +38,10 @@ from akv.ticket import Endpoint
 _MAX_BACKLOG = 65536  # unacknowledged messages, beside those about open claims
 
 
-class Listener:
+class SenderSessions:
     """All sessions in which this runtime is the sender."""
 
-    def __init__(self, context: Context, peers: Peers, sends: Sends, writes: Writes) -> None:
+    def __init__(self, context: CoreContext, peers: Peers, sends: Sends, writes: Writes) -> None:
         self.context = context
         self.peers = peers
         self.sends = sends
@@ -99,7 +99,7 @@ class Listener:
 
     def _vet(self, peer: Profile) -> Failure | None:
         endpoint, limit = Endpoint.parse(peer.endpoint), self.context.settings.max_peers
-        if not self.context.registry.trusts(endpoint):
+        if not self.context.trusted.trusts(endpoint):
             cause = f"the receiver, {endpoint.address}, is not among the sender's peers="
             cause += ": list it in that form, or have it advertise= a name that is listed"
             return Failure.of(UntrustedPeerError, cause)
@@ -111,7 +111,7 @@ class Listener:
 
 
 class SenderSession(Session):
-    def __init__(self, listener: Listener, origin: bytes, hello: Hello, version: int) -> None:
+    def __init__(self, listener: SenderSessions, origin: bytes, hello: Hello, version: int) -> None:
         context, peer = listener.context, hello.profile
         super().__init__(context, listener.peers, context.fresh_name(), origin, peer, version)
         self._listener = listener
@@ -122,22 +122,24 @@ class SenderSession(Session):
         refused = refusal(context.profile, peer)
         if refused:
             context.log("warning", "peer_refused", peer=self.peer, cause=refused.cause)
-        self._inbox = Inbox(self, None if refused else Route(context.profile.layout, peer.layout))
+        self._receiver = RemoteReceiver(
+            self, None if refused else PeerPlan(context.profile.layout, peer.layout)
+        )
         listener.sessions[self.name] = listener.greeted[self._greeting] = self
 
     @property
     def settled(self) -> bool:
-        return not (self._inbox.writes or self._inbox.claims)
+        return not (self._receiver.writes or self._receiver.claims)
 
     def on_batch(self, batch: Batch) -> None:
         super().on_batch(batch)
-        self._listener.sends.offers.resume(self._inbox)
+        self._listener.sends.offers.resume(self._receiver)
         if self._stream.backlog > _MAX_BACKLOG + 2 * self._context.settings.max_peer_claims:
             cause = "the peer keeps asking, and acknowledges no answer"
             self.fail(Failure.of(ProtocolError, cause))
 
     def gateway_opened(self) -> None:
-        if (connection := self._inbox.connection) is not None:
+        if (connection := self._receiver.connection) is not None:
             host, request = Endpoint.parse(self.peer).host.strip("[]"), connection.request
             slots = Slots(request.slots_at or connection.theirs.address, self.profile.slot_bytes)
             self._context.actions.append(
@@ -156,81 +158,87 @@ class SenderSession(Session):
 
     def gateway_retired(self) -> None:
         # Only the receiver knows whether its metadata is still current, so it is asked for again.
-        if (connection := self._inbox.connection) is not None:
-            self.post(Reconnect(connection.number))
+        if (connection := self._receiver.connection) is not None:
+            self.post(ReconnectMessage(connection.number))
             self._disconnect()
 
     def probed(self, event: Probed) -> None:
-        if (connection := self._inbox.connection) is not None:
+        if (connection := self._receiver.connection) is not None:
             connection.landed = True
-            self.post(Connected.landed(connection.number, event.stage_below, event.network))
+            self.post(ConnectedMessage.landed(connection.number, event.stage_below, event.network))
             self._probe_landed(connection.ours.name, event.network, role="receiver")
 
     def broken(self, event: Broken) -> None:
         if event.violation:
             self.fail(Failure.of(ProtocolError, event.cause))
-        elif (connection := self._inbox.connection) is not None and connection.landed:
+        elif (connection := self._receiver.connection) is not None and connection.landed:
             self.gateway_retired()
         else:
             self._give_up(event.cause)
 
     def _give_up(self, error: str) -> None:
         """The probe has failed. It is for the receiver to try again, or to try another path."""
-        if (connection := self._inbox.connection) is not None:
+        if (connection := self._receiver.connection) is not None:
             self._probe_error = error[:1024]
-            self.post(Connected(connection.number, self._probe_error))
+            self.post(ConnectedMessage(connection.number, self._probe_error))
             self._disconnect()
 
     def _handle(self, message: Message) -> None:
         if not self.live:
             return  # our goodbye has answered whatever this is
-        inbox, sends, is_open = self._inbox, self._listener.sends, self.state is SessionState.OPEN
+        receiver, sends, is_open = (
+            self._receiver,
+            self._listener.sends,
+            self.state is SessionState.OPEN,
+        )
         match message:
-            case Connect() if inbox.route is not None:
+            case ConnectMessage() if receiver.plan is not None:
                 self._connect(message)
-            case Claim() if is_open or message.intent is Intent.DECLINE:
-                sends.on_claim(inbox, message)
-            case Grant():
-                self._writes.admit(inbox, message)
-            case Finish():
-                if claim := inbox.claims.get(message.claim):
+            case ClaimMessage() if is_open or message.intent is Intent.DECLINE:
+                sends.on_claim(receiver, message)
+            case GrantMessage():
+                self._writes.admit(receiver, message)
+            case FinishMessage():
+                if claim := receiver.claims.get(message.claim):
                     if claim.send is not None:
                         claim.send.moved += message.moved
                     sends.close_claim(claim, None)
-            case Fence():
-                if claim := inbox.claims.get(message.claim):
+            case FenceMessage():
+                if claim := receiver.claims.get(message.claim):
                     sends.close_claim(claim, message.failure)
-            case Bye():
+            case ByeMessage():
                 self.close(message.failure)
             case _:
-                raise ProtocolError(f"the receiver sent {type(message).__name__} out of turn")
+                raise ProtocolError(
+                    f"the receiver sent {message.__struct_config__.tag} out of turn"
+                )
 
-    def _connect(self, request: Connect) -> None:
+    def _connect(self, request: ConnectMessage) -> None:
         context, name = self._context, request.path
         ours, theirs = context.profile.path(name), self.profile.path(name)
         if not (ours and theirs and name in common_paths(context.profile, self.profile)):
             raise ProtocolError(f"the receiver asked for the path {name!r}, which we cannot use")
         self._disconnect()
         outlet = self._writes.outlets.join(self, context.paths[name])
-        connection = Connection(next(context.ids), request, outlet, ours, theirs)
-        self._inbox.connection, self._listener.connections[connection.id] = connection, self
+        connection = OutletConnection(next(context.ids), request, outlet, ours, theirs)
+        self._receiver.connection, self._listener.connections[connection.id] = connection, self
         if outlet.usable:
             self.gateway_opened()
 
     def _disconnect(self) -> None:
-        connection, self._inbox.connection = self._inbox.connection, None
+        connection, self._receiver.connection = self._receiver.connection, None
         if connection is not None:
             del self._listener.connections[connection.id]
             self._writes.retire(connection)
             self._writes.outlets.leave(self, connection.outlet, connected=connection.landed)
 
     def _closing(self, failure: Failure, *, recoverable: bool) -> None:
-        def end(claim: records.Claim) -> None:
+        def end(claim: records.IncomingClaim) -> None:
             if not claim.closed:
                 self._listener.sends.close_claim(claim, failure)
 
-        self.post(Bye(failure, self._inbox.admitted))
-        self._context.defer(end, list(self._inbox.claims.values()))
+        self.post(ByeMessage(failure, self._receiver.admitted))
+        self._context.defer(end, list(self._receiver.claims.values()))
         self._disconnect()
 
     def _forgotten(self) -> None:

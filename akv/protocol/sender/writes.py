@@ -5,24 +5,24 @@ from collections.abc import Callable
 from functools import partial
 
 from akv.copy import orders
-from akv.copy.orders import MOST_SLOTS, SMALL_JOB, Broken, Ended, Loan, Stop
+from akv.copy.orders import MOST_SLOTS, SMALL_JOB, Broken, JobEnded, Loan, StopJob
 from akv.errors import ProtocolError, TransportError
 from akv.planning.description import Copy
-from akv.planning.leg import DESTINATION, SOURCE
-from akv.protocol.actions import Hash
-from akv.protocol.context import Context
+from akv.planning.group_plan import DESTINATION, SOURCE
+from akv.protocol.actions import TakeChecksum
+from akv.protocol.context import CoreContext
 from akv.protocol.gateways import Gateways
-from akv.protocol.messages import MAX_OPEN_GRANTS, Failure, Fate, Grant, Report
-from akv.protocol.sender.records import Claim, Connection, Inbox, Write
-from akv.protocol.sender.vetting import size_of, target_of
+from akv.protocol.messages import MAX_OPEN_GRANTS, Failure, GrantMessage, ReportMessage, WriteResult
+from akv.protocol.sender.records import IncomingClaim, OutletConnection, RemoteReceiver, Write
+from akv.protocol.sender.validation import size_of, target_of
 from akv.protocol.slots import SlotLender
 from akv.protocol.states import ClaimState, WriteState
 
 _MOST_BREAKS = 5  # in a row, under one claim's writes: a fault that is not the link's must end it
-_FATES = {
-    WriteState.DONE: Fate.DONE,
-    WriteState.STOPPED: Fate.STOPPED,
-    WriteState.REVOKED: Fate.REVOKED,
+_RESULTS = {
+    WriteState.DONE: WriteResult.DONE,
+    WriteState.STOPPED: WriteResult.STOPPED,
+    WriteState.REVOKED: WriteResult.REVOKED,
 }
 
 
@@ -30,40 +30,40 @@ class Writes:
     """`on_failure` must close an open claim whose write has failed."""
 
     def __init__(
-        self, context: Context, slots: int, on_failure: Callable[[Claim, Failure], None]
+        self, context: CoreContext, slots: int, on_failure: Callable[[IncomingClaim, Failure], None]
     ) -> None:
         self._context = context
         self._on_failure = on_failure
         self._writes: dict[int, Write] = {}
-        self._waiting: dict[Connection, OrderedDict[Write, None]] = {}  # for send slots
-        self._connections: dict[int, Connection] = {}  # those that have writes
+        self._waiting: dict[OutletConnection, OrderedDict[Write, None]] = {}  # for send slots
+        self._connections: dict[int, OutletConnection] = {}  # those that have writes
         self.slots = SlotLender(context, slots)
         self.outlets = Gateways(context, "outlet", on_gone=self._revoke)
 
     def __contains__(self, write: int) -> bool:
         return write in self._writes
 
-    def admit(self, inbox: Inbox, grant: Grant) -> None:
-        if grant.grant < inbox.admitted or inbox.writes - inbox.early >= MAX_OPEN_GRANTS:
+    def admit(self, receiver: RemoteReceiver, grant: GrantMessage) -> None:
+        if grant.grant < receiver.admitted or receiver.writes - receiver.early >= MAX_OPEN_GRANTS:
             raise ProtocolError(f"grant {grant.grant} is out of turn")
-        self._serve(inbox, inbox.claims.get(grant.claim), grant, early=False)
-        inbox.admitted = grant.grant + 1
+        self._serve(receiver, receiver.claims.get(grant.claim), grant, early=False)
+        receiver.admitted = grant.grant + 1
 
-    def park(self, claim: Claim, grant: Grant) -> None:
+    def park(self, claim: IncomingClaim, grant: GrantMessage) -> None:
         """Keep a grant that came with its claim until the first offer."""
-        inbox = claim.inbox
-        if grant.grant < inbox.admitted or grant.claim != claim.wish.claim or not claim.takes:
+        receiver = claim.receiver
+        if grant.grant < receiver.admitted or grant.claim != claim.message.claim or not claim.takes:
             raise ProtocolError(f"grant {grant.grant} is out of turn")
-        inbox.admitted, claim.early = grant.grant + 1, grant
+        receiver.admitted, claim.early = grant.grant + 1, grant
 
-    def unpark(self, claim: Claim, *, complete: bool) -> None:
+    def unpark(self, claim: IncomingClaim, *, complete: bool) -> None:
         grant, claim.early = claim.early, None
         if grant is not None:
             try:
-                self._serve(claim.inbox, claim if complete else None, grant, early=True)
+                self._serve(claim.receiver, claim if complete else None, grant, early=True)
             except ProtocolError as error:
                 self._on_failure(claim, Failure.of(ProtocolError, str(error)))  # the cause first
-                claim.inbox.session.post(Report(grant.grant, Fate.STOPPED))
+                claim.receiver.session.post(ReportMessage(grant.grant, WriteResult.STOPPED))
 
     def flush(self) -> None:
         """Start the writes that there are now slots for."""
@@ -78,13 +78,13 @@ class Writes:
                 if queue:  # to the back, so that peers take turns at the slots
                     self._waiting[connection] = queue
 
-    def withdraw(self, claim: Claim) -> None:
+    def withdraw(self, claim: IncomingClaim) -> None:
         """Stop the writes of a closed claim. Their chunks get a while to finish."""
         self.unpark(claim, complete=False)
         for write in list(claim.writes):
             self._stop(write, self._context.settings.fence_timeout)
 
-    def retire(self, connection: Connection) -> None:
+    def retire(self, connection: OutletConnection) -> None:
         """Start no more chunks on `connection`. The receiver grants the rest again."""
         connection.retired = True
         if not connection.writes:
@@ -108,7 +108,7 @@ class Writes:
         write.reads_pages = False
         write.send.drop_accessor(write)
 
-    def on_ended(self, event: Ended) -> None:
+    def on_ended(self, event: JobEnded) -> None:
         write = self._writes[event.job]
         if event.position > write.start:
             write.claim.breaks = 0
@@ -130,37 +130,46 @@ class Writes:
         for write in writes if event.in_doubt else ():
             self._pursue(write)
 
-    def _serve(self, inbox: Inbox, claim: Claim | None, grant: Grant, *, early: bool) -> None:
-        connection = inbox.connection
+    def _serve(
+        self,
+        receiver: RemoteReceiver,
+        claim: IncomingClaim | None,
+        grant: GrantMessage,
+        *,
+        early: bool,
+    ) -> None:
+        connection = receiver.connection
         if claim is None or connection is None or connection.number != grant.via:
-            inbox.session.post(Report(grant.grant, Fate.STOPPED))  # it crossed our word of that
+            receiver.session.post(
+                ReportMessage(grant.grant, WriteResult.STOPPED)
+            )  # it crossed our word of that
             return
-        send, route = claim.send, inbox.route
-        if send is None or route is None or claim.machine.state is not ClaimState.OFFERED:
+        send, plan = claim.send, receiver.plan
+        if send is None or plan is None or claim.machine.state is not ClaimState.OFFERED:
             raise ProtocolError(f"grant {grant.grant} answers no offer")
         if not connection.landed:
             raise ProtocolError(f"grant {grant.grant} names a connection that is not open yet")
         try:
-            size, target = size_of(grant, send, route), target_of(grant, connection, route)
+            size, target = size_of(grant, send, plan), target_of(grant, connection, plan)
         except MemoryError:
             self._fail(claim, "the sender had no memory for the receiver's page numbers")
-            inbox.session.post(Report(grant.grant, Fate.STOPPED))
+            receiver.session.post(ReportMessage(grant.grant, WriteResult.STOPPED))
             return
         write = Write(
-            *(next(self._context.ids), grant.grant, claim, connection, send, route),
-            *(grant.pieces, grant.start, size, target, early),
+            *(next(self._context.ids), grant.grant, claim, connection, send, plan),
+            *(grant.tiles, grant.start, size, target, early),
         )
-        if grant.start > claim.placed.get(grant.pieces[0], 0):  # a write in doubt says nothing
-            claim.placed[grant.pieces[0]], claim.breaks = grant.start, 0
+        if grant.start > claim.placed.get(grant.tiles[0], 0):  # a write in doubt says nothing
+            claim.placed[grant.tiles[0]], claim.breaks = grant.start, 0
         send.granted()
         send.add_accessor(write)
         self._writes[write.id], self._connections[connection.id] = write, connection
         claim.writes[write] = connection.writes[write] = None
-        inbox.writes += 1
-        inbox.early += early
+        receiver.writes += 1
+        receiver.early += early
         if grant.checked:
             write.machine.move(WriteState.HASHING)
-            self._context.actions.append(Hash(write.id, _source_of(write)))
+            self._context.actions.append(TakeChecksum(write.id, _source_of(write)))
         else:
             self._queue(write)
 
@@ -173,7 +182,7 @@ class Writes:
             self._start(write, None)
 
     def _start_staged(self, write: Write) -> bool:
-        connection, peer = write.connection, write.claim.inbox.session.counterpart
+        connection, peer = write.connection, write.claim.receiver.session.counterpart
         wanted = 1 if write.size - write.start <= SMALL_JOB else MOST_SLOTS
         if loan := self.slots.lend(connection, peer, wanted):
             self.slots.hold(connection, write)
@@ -185,28 +194,28 @@ class Writes:
 
     def _start(self, write: Write, own: Loan | None) -> None:
         write.machine.move(WriteState.STARTED)
-        connection, route, target, first = (
+        connection, plan, target, first = (
             write.connection,
-            write.route,
+            write.plan,
             write.target,
-            write.pieces[0],
+            write.tiles[0],
         )
         connection.outlet.accesses[write] = None
-        order = orders.Write(
+        order = orders.StartWrite(
             connection=connection.id,
             job=write.id,
             grant=write.grant,
-            claim=write.claim.wish.claim,
+            claim=write.claim.message.claim,
             start=write.start,
             size=write.size,
             source=_source_of(write),
             destination=(
                 target
                 if isinstance(target, Loan)
-                else partial(route.describe, DESTINATION, write.pieces, target)
+                else partial(plan.describe, DESTINATION, write.tiles, target)
             ),
             own=own,
-            address=route.legs[first.leg].address(DESTINATION, first),
+            address=plan.groups[first.group].address(DESTINATION, first),
         )
         self.outlets.tell(connection.outlet, order)
 
@@ -217,7 +226,7 @@ class Writes:
             self._settle(write, WriteState.STOPPED)
         elif write.machine.state is WriteState.STARTED:
             write.machine.move(WriteState.STOPPING)
-            self.outlets.tell(write.connection.outlet, Stop(write.id))
+            self.outlets.tell(write.connection.outlet, StopJob(write.id))
         if write.machine.state is WriteState.STOPPING and self._context.now + patience < write.due:
             self._context.timers.cancel(write.timer)
             write.due = self._context.now + patience
@@ -231,18 +240,18 @@ class Writes:
         """The write's outlet has gone."""
         self._settle(write, WriteState.REVOKED)
 
-    def _fail(self, claim: Claim, cause: str) -> None:
+    def _fail(self, claim: IncomingClaim, cause: str) -> None:
         if not claim.closed:
             self._on_failure(claim, Failure.of(TransportError, cause))
 
     def _settle(self, write: Write, state: WriteState) -> None:
         write.machine.move(state)
-        inbox, connection = write.claim.inbox, write.connection
+        receiver, connection = write.claim.receiver, write.connection
         del self._writes[write.id], write.claim.writes[write], connection.writes[write]
         self._context.timers.cancel(write.timer)
-        inbox.writes -= 1
-        inbox.early -= write.early
-        inbox.session.post(Report(write.grant, _FATES[state], write.checksum))
+        receiver.writes -= 1
+        receiver.early -= write.early
+        receiver.session.post(ReportMessage(write.grant, _RESULTS[state], write.checksum))
         if write in connection.outlet.accesses:
             self.outlets.finished(connection.outlet, write)
         if not connection.writes:
@@ -256,5 +265,5 @@ class Writes:
 
 
 def _source_of(write: Write) -> Callable[[], Copy]:
-    pages = write.route.pages(SOURCE, write.pieces, write.send.tables)
-    return partial(write.route.describe, SOURCE, write.pieces, pages)
+    pages = write.plan.pages(SOURCE, write.tiles, write.send.tables)
+    return partial(write.plan.describe, SOURCE, write.tiles, pages)

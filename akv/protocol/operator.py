@@ -1,0 +1,93 @@
+"""What an operator asks a runtime, and what it answers. They use its control address."""
+
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from akv.errors import ProtocolError
+
+HEADER = b"ops\x01"
+MOST_ROWS = 200  # of transfers, and of held memory: the oldest
+
+
+class OperatorRequest(Struct):
+    """Show your status, after taking this incarnation for dead if one is named."""
+
+    confirm_dead: Annotated[str, Meta(max_length=512)] | None = None
+
+
+class PeerRow(Struct):
+    endpoint: str
+    role: str  # what it is to this runtime
+    state: str
+    pid: int | None  # as the peer itself sees it
+    where: str
+    silent_seconds: float
+    path: str | None = None  # of the last connection whose probe landed
+    network: str | None = None  # these three are that connection's `Network`
+    lanes: tuple[str, ...] = ()
+    fallback: str | None = None
+
+
+class TransferRow(Struct):
+    kind: str
+    request: str
+    attempt: int
+    tokens: int
+    peer: str | None
+    state: str
+    leased_bytes: int
+    seconds: float
+
+
+class HeldRow(Struct):
+    request: str
+    attempt: int
+    peer: str
+    memory: str
+    bytes: int
+    missing: str
+    seconds: float
+
+
+class RuntimeStatus(Struct):
+    endpoint: str
+    transport: str
+    open_transfers: int
+    leased_bytes: int
+    quarantined_bytes: int
+    rotations: int
+    outcomes: dict[str, int]
+    held_by_peer: dict[str, int]
+    peers: list[PeerRow]
+    transfers: list[TransferRow]
+    held: list[HeldRow]
+    lookups: int = 0
+    lookup_asked_tokens: int = 0
+    lookup_found_tokens: int = 0
+
+
+class OperatorReply(Struct):
+    status: RuntimeStatus | None = None
+    refusal: str | None = None
+
+
+def encode(message: OperatorRequest | OperatorReply) -> bytes:
+    return HEADER + msgspec.msgpack.encode(message)
+
+
+def decode_request(data: bytes) -> OperatorRequest:
+    try:
+        return msgspec.msgpack.decode(data[len(HEADER) :], type=OperatorRequest)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ProtocolError(f"malformed request: {error}") from None
+
+
+def decode_reply(data: bytes) -> OperatorReply:
+    if not data.startswith(HEADER):
+        raise ProtocolError("it does not answer as an akv runtime of this version does")
+    try:
+        return msgspec.msgpack.decode(data[len(HEADER) :], type=OperatorReply)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ProtocolError(f"malformed answer: {error}") from None

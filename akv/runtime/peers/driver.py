@@ -1,0 +1,376 @@
+"""Feeding the core with events, and carrying out its actions."""
+
+import asyncio
+import math
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Coroutine
+from contextlib import AbstractContextManager
+from contextvars import Context
+from typing import Any
+
+import anyio
+import anyio.lowlevel
+import torch
+from anyio.abc import TaskGroup
+
+from akv.backends import Region
+from akv.cache.device import StreamMark, wait_for
+from akv.copy.checksums import checksum
+from akv.copy.orders import describe
+from akv.errors import TransportError, UntrustedPeerError
+from akv.log import log
+from akv.protocol import actions
+from akv.protocol.actions import Action, Origin
+from akv.protocol.core import Core
+from akv.protocol.messages import Failure
+from akv.protocol.timers import worth_moving
+from akv.runtime.control.sockets import ControlSockets, Handlers
+from akv.runtime.peers.copy_threads import CopyThreads
+from akv.runtime.peers.processes import ExitWatcher
+from akv.settings import Settings
+from akv.transfers.table import TransferTable
+
+_BETWEEN_CHANGES = 0.5
+_ON_TIME = 0.01  # after a later alarm, the loop may have been stalled
+_HASHERS = 2
+_ROUNDS = 4  # in one flush: busy copy threads could otherwise keep it from ending
+_SHARE = 0.003  # seconds of one turn of the loop, for each kind of work that can wait for the next
+
+_Marked = tuple[StreamMark | None, Callable[[Core], None]]
+
+
+def _own_context() -> Context:
+    """A context without the caller's variables, in which anyio works outside a task too.
+
+    Where sniffio is installed anyio asks it for the library, and in a callback it cannot tell.
+    """
+    context = Context()
+    if (sniffio := sys.modules.get("sniffio")) is not None:
+        context.run(sniffio.current_async_library_cvar.set, "asyncio")
+    return context
+
+
+class Driver:
+    """Makes no decisions. All of its tasks run in the runtime's task group, none in a caller's."""
+
+    def __init__(
+        self,
+        core: Core,
+        transfers: TransferTable,
+        channel: ControlSockets,
+        gateways: CopyThreads,
+        device: torch.device,
+        tasks: TaskGroup,
+    ) -> None:
+        self.core = core
+        self._device = device
+        self._tasks = tasks
+        self._transfers = transfers
+        self._channel = channel
+        self._gateways = gateways
+        self._hashers = anyio.CapacityLimiter(_HASHERS)
+        self._watcher = ExitWatcher(tasks, self._exited, self._seen)
+        self._loop = asyncio.get_running_loop()
+        self._context = _own_context()
+        self._flush_soon: asyncio.Handle | None = None
+        self._work_soon: asyncio.Handle | None = None
+        self._flushed: anyio.Event | None = None
+        self._alarm: asyncio.Handle | None = None
+        self._alarm_at = math.inf
+        self._late = asyncio.Event()  # wakes `_keep_time`
+        self._error: Exception | None = None
+        self._marks: dict[int, deque[_Marked]] = {}
+        self._settled_at = 0.0
+        self._steps = 0  # that are open, one inside the other
+        self._unflushed = self._performing = False
+        self.stopped = False
+        channel.serve(tasks, Handlers(self._deliver, self._flush, self._refused, self._warn))
+        gateways.serve(tasks, self._flush)
+        tasks.start_soon(self._keep_time)
+
+    def step(self) -> AbstractContextManager[Core]:
+        """Give the core an event. Outcomes and releases take effect before the block is left."""
+        return self
+
+    def __enter__(self) -> Core:
+        self._steps += 1
+        return self.core.at(self._loop.time())
+
+    def __exit__(self, raised: type[BaseException] | None, *_: object) -> None:
+        """A turn's first event is flushed at once, and its others together in the next turn.
+
+        A lone request then waits for no turn, which beside a thread that runs Python takes 5 ms.
+        """
+        self._steps -= 1
+        if raised is not None or self._steps or self._performing:
+            return
+        if self._flush_soon is None:
+            self._flush_soon = self._loop.call_soon(self._flush_rest)
+            self._flush()
+        else:
+            self._unflushed = True
+            self._perform_now()
+
+    def spawn(self, function: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        self._context.copy().run(self._tasks.start_soon, function)
+
+    def repeat_all(self) -> None:
+        """The task group has ended, so nothing can add to what peers are owed. Send all of it."""
+        self.core.at(self._loop.time()).repeat_all()
+        while action := self.core.next_action():
+            if isinstance(action, actions.Transmit) and self._channel.reaches(action.to):
+                self._channel.send(action.to, action.data)
+
+    def stop(self) -> None:
+        """The task group has ended."""
+        for handle in filter(None, [self._flush_soon, self._work_soon, self._alarm]):
+            handle.cancel()
+        self._gateways.stop()
+        self.stopped = True
+        self._wake()
+
+    def after_device(
+        self, transfer: int, marked: StreamMark | None, event: Callable[[Core], None]
+    ) -> None:
+        """Give the core `event` once `marked` has fired, and after earlier events of `transfer`."""
+        if transfer in self._marks:
+            self._marks[transfer].append((marked, event))
+        elif marked is not None:
+            self._marks[transfer] = deque([(marked, event)])
+            self.spawn(lambda: self._await_device(transfer))
+        else:
+            with self.step() as core:
+                event(core)
+
+    async def register(self, regions: list[Region]) -> None:
+        """Serve `regions` from now on. Return once no gateway has the old ones, or on `stop`."""
+        # Otherwise one change after another would retire each connection before its first write.
+        await self._until(
+            lambda: self.stopped or self.core.idle, self._settled_at - self._loop.time()
+        )
+        if self.stopped:
+            return
+        self._gateways.paths.pages = regions
+        with self.step() as core:
+            core.renew()
+        await self._until(lambda: self.stopped or core.renewed, math.inf)
+        self._settled_at = self._loop.time() + _BETWEEN_CHANGES
+
+    async def drain(self, timeout: float, settings: Settings) -> None:
+        """Let open transfers finish, fence the rest, and revoke what peers do not answer for."""
+        await self._until(lambda: self.core.idle, timeout)
+        closed = False
+        while not closed:
+            with self.step() as core:
+                closed = core.close()
+            await anyio.lowlevel.checkpoint()  # lets the flush run
+        await self._until(lambda: self.core.quiet, settings.fence_timeout)
+        if self.core.held():  # by now their rotations are starting
+            with anyio.move_on_after(settings.rotation_timeout):
+                await self._until(lambda: not self.core.held(), math.inf)
+                await self._until(lambda: self.core.quiet, settings.fence_timeout)
+        await self._channel.catch_up()  # a proof may have come while the loop was stalled
+
+    async def _until(self, condition: Callable[[], bool], timeout: float) -> None:
+        with anyio.move_on_after(timeout):
+            while not condition():
+                self._flushed = self._flushed or anyio.Event()
+                await self._flushed.wait()
+
+    async def _await_device(self, transfer: int) -> None:
+        marks = self._marks[transfer]
+        while marks:
+            marked, event = marks.popleft()
+            try:
+                await wait_for(marked)
+            except Exception as error:
+                cause = f"the device's work on its pages could not be awaited: {describe(error)}"
+                with self.step() as core:
+                    core.cancel(transfer, Failure.of(TransportError, cause))
+                break
+            with self.step() as core:
+                event(core)
+        del self._marks[transfer]
+
+    async def _hash(self, job: actions.TakeChecksum) -> None:
+        digest, failure = b"", None
+        try:
+            digest = await anyio.to_thread.run_sync(
+                lambda: checksum(job.describe(), self._device),
+                abandon_on_cancel=True,  # the core still counts it as an accessor
+                limiter=self._hashers,
+            )
+        except Exception as error:
+            failure = describe(error)
+        with self.step() as core:
+            core.hashed(job.job, digest, failure)
+
+    def _deliver(self, origin: Origin, data: bytes) -> None:
+        """The channel asks for a flush after a turn's last packet."""
+        self.core.at(self._loop.time()).packet(origin, data)
+        self._perform_now()
+
+    def _refused(self, address: str, cause: str) -> None:
+        with self.step() as core:
+            core.cannot_dial(address, Failure.of(UntrustedPeerError, cause))
+
+    def _warn(self, peer: str, cause: str) -> None:
+        with self.step() as core:
+            core.warn_of(peer, cause)
+
+    async def _exited(self, incarnation: str) -> None:
+        await self._channel.catch_up()  # its last reports may spare a rotation, or a request
+        with self.step() as core:
+            core.exited(incarnation, "the peer's process has exited")
+
+    def _seen(self, incarnation: str) -> None:
+        with self.step() as core:
+            core.seen(incarnation)
+
+    def _ring(self, deadline: float) -> None:
+        """Fire timers at once, unless packets that would call them off may be waiting unread."""
+        self._alarm, self._alarm_at, now = None, math.inf, self._loop.time()
+        if now > deadline + _ON_TIME or self._channel.behind:
+            self._late.set()
+            return
+        self._for_a_while(self.core.at(max(now, deadline)).fire_timer)
+
+    async def _keep_time(self) -> None:
+        """Fire late timers, once the sockets have been read. It also raises what callbacks met."""
+        while self._error is None:
+            await self._late.wait()
+            due = self._loop.time()
+            await self._channel.catch_up()  # once for them all: on a busy socket it is slow
+            while self._error is None and self.core.deadline <= due:
+                self._for_a_while(self.core.at(due).fire_timer)
+                await anyio.lowlevel.checkpoint()
+            self._late.clear()
+            self._flush()
+        raise self._error
+
+    def _work(self) -> None:
+        self._work_soon = None
+        self._for_a_while(self.core.at(self._loop.time()).work)
+
+    def _for_a_while(self, step: Callable[[], bool]) -> None:
+        """Repeat a step of the core until it has nothing to do, or has had its share of a turn."""
+        end = time.perf_counter() + _SHARE
+        try:
+            while self._error is None and step():
+                self._perform_now()
+                if time.perf_counter() > end:
+                    break
+        except Exception as error:
+            self._crash(error)
+        self._flush()
+
+    def _crash(self, error: Exception) -> None:
+        self._error = self._error or error
+        self._late.set()
+
+    def _flush_rest(self) -> None:
+        self._flush_soon = None
+        if self._unflushed:
+            self._flush()
+
+    def _perform_now(self) -> None:
+        if self.core.has_actions:  # a caller's variables must not reach others' logs
+            self._context.copy().run(self._perform_all)
+
+    def _flush(self) -> None:
+        self._context.copy().run(self._advance)
+
+    def _advance(self) -> None:
+        """Start all that can start, and hear the copy engines, before any message is batched."""
+        if self._error is not None or self.stopped:
+            return
+        core, self._unflushed = self.core.at(self._loop.time()), False
+        try:
+            unheard = not self._exchange(core)
+            core.transmit()
+            self._perform_all()
+            if (unheard or core.busy) and self._work_soon is None:
+                self._work_soon = self._loop.call_soon(self._work)
+        except Exception as error:
+            self._crash(error)
+        if worth_moving(self._alarm_at, deadline := core.deadline) and not self._late.is_set():
+            if self._alarm is not None:
+                self._alarm.cancel()
+            self._alarm, self._alarm_at = None, deadline
+            if deadline < math.inf:
+                self._alarm = self._loop.call_at(deadline, self._ring, deadline)
+        self._wake()
+
+    def _exchange(self, core: Core) -> bool:
+        """Give the copy engines their orders and hear them. Return whether they fell silent."""
+        end = time.perf_counter() + _SHARE
+        for _ in range(_ROUNDS):
+            core.advance()
+            self._perform_all()
+            heard = False
+            for gateway, event in self._gateways.take():
+                core.hear(gateway, event)
+                self._perform_all()
+                heard = True
+                if time.perf_counter() > end:
+                    return False
+            if not heard:
+                return True
+        return False
+
+    def _wake(self) -> None:
+        if self._flushed is not None:
+            self._flushed.set()
+            self._flushed = None
+
+    def _perform_all(self) -> None:
+        if self._performing:  # an action has taken a step, and its caller will do the rest
+            return
+        self._performing = True
+        try:
+            while action := self.core.next_action():
+                self._perform(action)
+        finally:
+            self._performing = False
+
+    def _perform(self, action: Action) -> None:
+        match action:
+            case actions.Transmit():
+                try:
+                    self._channel.send(action.to, action.data)
+                except OSError as error:
+                    cause = f"no socket could be opened to it: {error}"
+                    self.core.cannot_dial(str(action.to), Failure.of(TransportError, cause))
+            case actions.End():
+                self._transfers.end(action)
+            case actions.Release():
+                self._transfers.release(action.transfer)
+            case actions.GiveOrder():
+                self._gateways.tell(action.gateway, action.order)
+            case actions.LayersArrived():
+                self._transfers.progress(action.transfer)
+            case actions.TakeChecksum():
+                self._tasks.start_soon(self._hash, action)
+            case actions.OpenGateway():
+                self._gateways.open(action)
+            case actions.CloseGateway():
+                self._gateways.retire(action.gateway)
+            case actions.ExamineGateway():
+                self._gateways.examine(action.gateway)
+            case actions.Invite():
+                self.core.invited(action.connection, self._gateways.invite(action))
+            case actions.Dial():
+                self._gateways.dial(action)
+            case actions.CloseConnection():
+                self._gateways.disconnect(action.gateway, action.connection)
+            case actions.Watch():
+                if not self._watcher.watch(action.incarnation, action.process):
+                    self.core.unseen(action.incarnation)
+            case actions.Unwatch():
+                self._watcher.unwatch(action.incarnation)
+            case actions.HangUp():
+                self._channel.hang_up(action.address)
+            case actions.Log():
+                log(action.level, action.event, **action.fields)

@@ -1,5 +1,0 @@
-"""A platform plug-in on which vLLM's official wheel, whose kernels are for GPUs, runs on a CPU."""
-
-
-def platform_name():
-    return "tests.vllm_servers.plugin.platform.TorchPlatform"
