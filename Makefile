@@ -4,7 +4,7 @@ BIN := .venv/bin
 VLLM_NEWEST := 0.36.0
 VLLM_PREVIOUS := 0.35.0
 
-.PHONY: demo test test-gpu test-rdma test-libfabric test-vllm lint bench servers
+.PHONY: demo test test-gpu test-rdma test-libfabric test-vllm lint docs bench servers
 
 demo: .venv/compiled
 	@$(BIN)/akv demo $(ARGS)
@@ -58,6 +58,10 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Writes the state diagrams in docs/ from the tables in the source.
+docs: .venv/installed
+	$(BIN)/python -m tests.docs.diagrams
 
 # For the stores' tests, which skip without them. This needs apt, as root, and micromamba.
 servers: .servers/bin/weed

@@ -34,8 +34,8 @@ from akv.errors import (
     UntrustedPeerError,
 )
 from akv.options import load_options
+from akv.outcomes import Held, Result
 from akv.prefix.prompt import UNNAMED, Prompt
-from akv.protocol.request import Held
 from akv.runtime.blocking import BlockingRuntime, BlockingTransfer
 from akv.runtime.prefix_lookup import PrefixLookup
 from akv.runtime.ranks.group import Ranks
@@ -45,7 +45,7 @@ from akv.settings import Settings, StoreSettings
 from akv.telemetry.statistics import Statistics, StoreStatistics, Timing
 from akv.ticket import Ticket
 from akv.transfers.stream import Stream
-from akv.transfers.transfer import Result, Transfer
+from akv.transfers.transfer import Transfer
 
 __all__ = [
     "NO_PAGE",

@@ -9,8 +9,8 @@ import torch
 
 import akv
 from akv.cache.device import StreamMark
-from akv.runtime import admission
 from akv.runtime.control import keys
+from akv.runtime.peers import admission
 from akv.trust import TrustedPeers
 from tests.support import devices, stores
 from tests.support.caches import SCOPE, Kv

@@ -45,10 +45,6 @@ class Store(Protocol):
         """The kinds of memory that it can read and write, as torch device types."""
 
     @property
-    def exclusive(self) -> bool:
-        """Whether a process can have only one of its class at a time."""
-
-    @property
     def batch(self) -> int:
         """How many names `has` can answer for in about one round trip."""
 

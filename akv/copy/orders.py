@@ -5,7 +5,9 @@ A *job* is an engine's work on one grant. It has a number that no other job of t
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta, Struct
 
 from akv.backends.transport import Network, SignalSocket
 from akv.planning.description import Copy
@@ -28,11 +30,17 @@ class Slots(NamedTuple):
     slot_bytes: int
 
 
-class Loan(NamedTuple):
-    """Slots that one connection's jobs share. It may grow, and ends with the last of those jobs."""
+_Count = Annotated[int, Meta(ge=0, le=2**62)]
 
-    number: int
-    slots: tuple[int, ...]
+
+class Loan(Struct, frozen=True, array_like=True):
+    """Slots that one connection's jobs share. It may grow, and ends with the last of those jobs.
+
+    A grant carries this to the sender, so its fields are part of the wire protocol.
+    """
+
+    number: _Count
+    slots: Annotated[tuple[_Count, ...], Meta(min_length=1, max_length=MOST_SLOTS)]
 
 
 @dataclass(slots=True)

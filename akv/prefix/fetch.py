@@ -12,14 +12,15 @@ import anyio
 from akv.backends import Store
 from akv.cache.layout import Tables
 from akv.copy.host import SHORT_COPY
+from akv.outcomes import Shortfall
 from akv.prefix import entries
 from akv.prefix.batches import Batches, SlotEntry, StoreEntry, duplicate, payload_bytes
-from akv.prefix.job import Ends, StoreContext, StoreJob, Success
+from akv.prefix.job import StoreContext, StoreJob
 from akv.prefix.position import QueuePosition
 from akv.prefix.prompt import Prompt
 from akv.prefix.publish import write
-from akv.prefix.shortfall import Shortfall
-from akv.prefix.tier import StoreSlot, Tier
+from akv.prefix.slots import StoreSlot
+from akv.prefix.tier import Tier
 from akv.ticket import Ticket
 
 THREADS = 2
@@ -31,7 +32,7 @@ _MOST_READS = 32  # of one fetch at once
 
 
 class FetchJob(StoreJob):
-    writes = True
+    direction = "fetch"
 
     def __init__(
         self,
@@ -39,14 +40,13 @@ class FetchJob(StoreJob):
         prompt: Prompt,
         ticket: Ticket,
         tables: Tables,
-        ends: Ends,
         tiers: Sequence[Tier],
         have: int,
         target: int,
     ) -> None:
-        super().__init__(context, prompt, ticket, tables, ends)
-        self._tiers, self._have, self._target = tiers, have, target
-        self._wanted = self._stops(lambda family: family.stops(have, target, target))
+        super().__init__(context, prompt, ticket, tables, tiers, have)
+        self._target = target
+        self._wanted = self._lister.stops(lambda family: family.stops(have, target, target))
         self._hole = target  # the first token that is known to be lost
         self._hole_cause: Shortfall | None = None  # none if no store has it
         self._next = have  # the first of those that have not been asked for
@@ -57,11 +57,13 @@ class FetchJob(StoreJob):
         self._used: set[Tier] = set()
         self._place = QueuePosition([tier.fetching for tier in tiers])
 
-    async def run(self) -> None:
+    async def _run(self) -> None:
         with self._place:
             await self._place.reach(0)
-            names = await self._names(self._have, self._target)
-            batches = self._in_turn(self._context.batches.cut(self._entries(names, self._wanted)))
+            names = await self._lister.names(self._have, self._target)
+            batches = self._in_turn(
+                self._context.batches.cut(self._lister.entries(names, self._wanted))
+            )
             serving = (tier for tier in self._tiers if tier.serves("fetch"))
             await self._read_cached(next(serving, self._tiers[0]), batches)
             if self._left or not self._asked_all:
@@ -69,19 +71,19 @@ class FetchJob(StoreJob):
                 batches = chain(self._left, batches)
                 await self._context.budget.turn()
                 async with anyio.create_task_group() as workers:
-                    for _ in range(min(_MOST_READS, max(tier.slots for tier in self._tiers))):
+                    for _ in range(min(_MOST_READS, max(tier.slot_count for tier in self._tiers))):
                         workers.start_soon(self._work, batches)
         reach = self._hole - self._hole % self._context.catalog.step
-        used = self._stops(lambda family: family.stops(self._have, reach, self._target))
+        used = self._lister.stops(lambda family: family.stops(self._have, reach, self._target))
         for tier in self._used:
-            self._touch_later(tier, used)
+            self._lister.touch_later(tier, used)
 
-    def _done(self, cause: Shortfall | None) -> Success:
+    def _achieved(self, cause: Shortfall | None) -> tuple[int, Shortfall | None]:
         arrived = min(self._hole, self._next, *self._pending)
         tokens = self._context.catalog.usable(self._have, self._target, arrived)
         if tokens == self._target:
-            return Success(tokens, None)
-        return Success(tokens, cause if cause and arrived < self._hole else self._hole_cause)
+            return tokens, None
+        return tokens, cause if cause and arrived < self._hole else self._hole_cause
 
     def _in_turn(self, batches: Iterator[list[StoreEntry]]) -> Iterator[list[StoreEntry]]:
         """Hand batches out, knowing of each where the later ones begin."""
@@ -108,23 +110,22 @@ class FetchJob(StoreJob):
                 self._count(tier, *copy.result())
 
         count, size = self._extent()
-        short = self._context.on_host and size <= SHORT_COPY and count <= _FEW_ENTRIES
+        on_host = self._context.transfers.cache.device.type == "cpu"
+        short = on_host and size <= SHORT_COPY and count <= _FEW_ENTRIES
         threads = THREADS if size > self._context.batches.slot_bytes else 1
         while tier.reads_cached and tier.serves("fetch") and not (self._left or self._asked_all):
             await self._context.budget.turn()
-            if not await tier.wait_for_slot("fetch"):
+            if not await tier.reserve_slot("fetch"):
                 return
             with ExitStack() as stack:
-                slots = [stack.enter_context(tier.slot("fetch", self._ticket))]
-                if short and self._copying:
+                slots = [stack.enter_context(tier.slots["fetch"].use(self._ticket))]
+                if short and self._copies.open:
                     self._count(tier, *self._take_cached(tier, slots[0], batches))
                     continue
-                while len(slots) < threads and tier.take_spare_slot("fetch"):
-                    slots.append(stack.enter_context(tier.slot("fetch", self._ticket)))
+                while len(slots) < threads and tier.slots["fetch"].reserve_if_free():
+                    slots.append(stack.enter_context(tier.slots["fetch"].use(self._ticket)))
                 takes = [partial(self._take_cached, tier, slot, batches) for slot in slots]
-                copies = list(
-                    map(partial(self._start_copy, self._context.scattering), slots, takes)
-                )
+                copies = list(map(self._start_copy, slots, takes))
             for copy in copies:
                 copy.add_done_callback(count_arrivals)  # even if the fetch has been halted by then
             await asyncio.wait(copies)
@@ -133,7 +134,7 @@ class FetchJob(StoreJob):
 
     def _extent(self) -> tuple[int, int]:
         """Return how many entries are wanted, and their size."""
-        parts = self._context.parts
+        parts = self._context.slices
         pairs = zip(parts, self._wanted, strict=True)
         counts = [len(part.slices) * sum(map(len, stops)) for part, stops in pairs]
         return sum(counts), sum(n * part.entry_bytes for n, part in zip(counts, parts, strict=True))
@@ -145,7 +146,7 @@ class FetchJob(StoreJob):
         count = size = 0
         for _ in range(_BATCHES_PER_TURN):
             with self._lock:
-                if not self._copying or self._left or not (batch := next(batches, None)):
+                if not self._copies.open or self._left or not (batch := next(batches, None)):
                     break
             placed = self._context.batches.place(batch, slot.address, tight=True)
             if not all(_is_cached(tier, each) for each in reversed(placed)):
@@ -155,7 +156,7 @@ class FetchJob(StoreJob):
             count += len(batch)
             size += (moved := payload_bytes(placed))
             with self._lock:
-                self.moved += moved
+                self._moved += moved
                 self._pending.remove(min(entry.start for entry in batch))
         return count, size
 
@@ -182,15 +183,15 @@ class FetchJob(StoreJob):
         self, tier: Tier, batch: list[StoreEntry], above: Sequence[Tier]
     ) -> tuple[list[StoreEntry], Shortfall | None]:
         """Return what this tier did not bring, and why not, unless it only lacks them."""
-        if not await tier.wait_for_slot("fetch"):
+        if not await tier.reserve_slot("fetch"):
             return batch, "store_failed"
-        with tier.slot("fetch", self._ticket) as slot:
+        with tier.slots["fetch"].use(self._ticket) as slot:
             await self._context.budget.turn()
             placed = self._context.batches.place(batch, slot.address)
             if (sizes := await tier.call("fetch", partial(_read, placed), slot)) is None:
                 return batch, tier.trouble("fetch")
             unpack = partial(_unpack, self._context.batches, placed, sizes)
-            found, flaws = await self._copy(self._context.scattering, slot, unpack)
+            found, flaws = await self._copy(slot, unpack)
             self._account(tier, batch, found, flaws)
             for higher in above if found else ():
                 await self._promote(higher, found)
@@ -204,7 +205,7 @@ class FetchJob(StoreJob):
         found: list[SlotEntry],
         flaws: dict[str, Exception],
     ) -> None:
-        self.moved += (size := payload_bytes(found))
+        self._moved += (size := payload_bytes(found))
         self._count(tier, len(found), size)
         tier.counts.update(misses=len(batch) - len(found) - len(flaws), damaged=len(flaws))
         for name, flaw in flaws.items():
@@ -214,11 +215,11 @@ class FetchJob(StoreJob):
 
     async def _promote(self, tier: Tier, found: list[SlotEntry]) -> None:
         """Give a higher tier what it lacked, if it has a slot to spare."""
-        if not tier.serves("publish") or not tier.take_spare_slot("publish"):
+        if not tier.serves("publish") or not tier.slots["publish"].reserve_if_free():
             return
-        with tier.slot("publish", self._ticket) as slot:
+        with tier.slots["publish"].use(self._ticket) as slot:
             copies = self._context.batches.place((each.entry for each in found), slot.address)
-            await self._copy(self._context.scattering, slot, partial(duplicate, found, copies))
+            await self._copy(slot, partial(duplicate, found, copies))
             write(tier, slot, copies)
             self._used.add(tier)
 

@@ -1,205 +1,214 @@
-"""What a fetch and a publish share: their entries, their copies, and their two ends."""
+"""The life that a fetch and a publish share: leasing pages, copying them, and releasing them."""
 
 import asyncio
-import heapq
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from contextvars import Context
+from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain, islice, repeat
-from typing import NamedTuple, Protocol, TypeVar
+from typing import ClassVar, TypeVar
 
-from akv.backends import Store
-from akv.cache.layout import NO_PAGE, Tables
-from akv.errors import AkvError
-from akv.prefix.batches import Batches, StoreEntry
-from akv.prefix.catalog import Catalog, EntryFamily, EntryNames
+from akv.cache.device import StreamMark, mark, wait_for
+from akv.cache.layout import Tables
+from akv.errors import AkvError, TransferCancelledError, TransportError
+from akv.outcomes import Result, Shortfall
+from akv.prefix.batches import Batches
+from akv.prefix.catalog import Catalog
+from akv.prefix.listing import EntryLister
 from akv.prefix.loop_budget import LoopBudget
-from akv.prefix.payloads import Payload
 from akv.prefix.prompt import Prompt
-from akv.prefix.shortfall import Shortfall
-from akv.prefix.tier import StoreSlot, Tier
+from akv.prefix.shortages import is_shortage
+from akv.prefix.slices import RankSlices
+from akv.prefix.slots import StoreSlot
+from akv.prefix.tier import DIRECTIONS, Direction, Tier
+from akv.protocol.accessors import Accessors
+from akv.protocol.messages import Failure
 from akv.ticket import Ticket
+from akv.transfers.table import TransferTable
+from akv.transfers.transfer import Transfer
 
-ENTRIES_AT_ONCE = 256
-"""Naming this many is one piece of work for the loop."""
-
-_TOUCHED_AT_ONCE = 4096
+_CANCELLED = Failure.of(TransferCancelledError, "it was cancelled")
 _T = TypeVar("_T")
 
-Stops = tuple[tuple[range, ...], ...]
-"""Some pages of each part, by their stops, in rising order."""
 
-
-@dataclass(frozen=True)
-class Part:
-    """A holding, ready to be copied."""
-
-    family: EntryFamily
-    group: int
-    slices: range
-    entry_bytes: int
-    payloads: list[Payload]
-    replicas: list[tuple[int, int]]  # for each slice, this rank's place among how many that have it
-
-
-@dataclass(frozen=True)
+@dataclass
 class StoreContext:
-    """What one runtime has to fetch and publish with."""
+    """What all the fetches and publishes of one runtime share.
 
-    catalog: Catalog
-    parts: Sequence[Part]
+    Attributes:
+        threads: They run the copies of each direction.
+        jobs: Those of each direction that still lack an outcome or a release.
+    """
+
+    transfers: TransferTable
     batches: Batches
-    on_host: bool  # whether the cache is, so that a short copy waits for nothing
-    scattering: Executor
-    gathering: Executor
-    budget: LoopBudget
-
-
-class Success(NamedTuple):
-    tokens: int
-    shortfall: Shortfall | None
-
-
-class Ends(Protocol):
-    """Each is called once. Only a publish is released before its outcome."""
-
-    def end(self, outcome: Success | AkvError, moved: int) -> None: ...
-
-    def release(self) -> None: ...
+    threads: dict[Direction, Executor]
+    catalog: Catalog = field(init=False)  # these two are known once the ranks have met
+    slices: Sequence[RankSlices] = ()
+    budget: LoopBudget = field(default_factory=LoopBudget)
+    tasks: set[asyncio.Task[None]] = field(default_factory=set)
+    jobs: dict[Direction, dict["StoreJob", None]] = field(
+        default_factory=lambda: {direction: {} for direction in DIRECTIONS}
+    )
 
 
 class StoreJob:
-    """Only its copies touch the pages. They are released once it makes no more and none runs."""
+    """One fetch or one publish. Only its own copies, between pages and slots, touch the pages.
 
-    writes = False
+    So its pages are released once it will start no more copies and none is running, whatever the
+    store is doing. A subclass supplies `_run` and `_achieved`.
+    """
+
+    direction: ClassVar[Direction]
 
     def __init__(
-        self, context: StoreContext, prompt: Prompt, ticket: Ticket, tables: Tables, ends: Ends
+        self,
+        context: StoreContext,
+        prompt: Prompt,
+        ticket: Ticket,
+        tables: Tables,
+        tiers: Sequence[Tier],
+        have: int,
     ) -> None:
-        self.moved = 0
-        self.task: asyncio.Task[None] | None = None
-        self._context, self._prompt, self._ticket = context, prompt, ticket
-        self._tables, self._ends = tables, ends
-        self._copies = 0
-        self._copying = True
-        self._ended = self._released = False
-        self._success: Success | None = None  # it waits for the copies
+        self._context, self._ticket, self._tiers, self._have = context, ticket, tiers, have
+        self._tables = tables if tiers else ()
+        self._size = context.transfers.cache.layout.size(self._tables)
+        self._lister = EntryLister(
+            *(context.catalog, context.slices, context.budget, prompt, tables),
+            every_page=self.direction == "fetch",
+        )
+        self._copies: Accessors[object] = Accessors()
+        self._moved = 0
+        self._task: asyncio.Task[None] | None = None
+        self._timer: asyncio.Handle | None = None
+        self._result: tuple[int, Shortfall | None] | None = None  # fixed when the job is halted
+        self._ended = False
 
-    @property
-    def halted(self) -> bool:
-        return self._success is not None
+    def start(
+        self,
+        call_number: int,
+        refusal: Shortfall | None,
+        timeout: float | None = None,
+        give_way: Callable[[], None] | None = None,
+    ) -> Transfer:
+        """Lease the pages and begin. With no tier it leases none, and ends with `refusal`."""
+        context, transfers = self._context, self._context.transfers
+        marked = mark(transfers.cache.device) if self._tables else None
+        self._record = record = transfers.start(
+            self.direction, self._ticket, self._tables, call_number, give_way=give_way
+        )
+        record.cancel = self._cancel
+        if not self._tiers:
+            self.halt(refusal)
+            return Transfer(record)
+        for tier in self._tiers:
+            tier.leased[self.direction] += self._size
+        context.jobs[self.direction][self] = None
+        context.budget.soon(partial(self._spawn, marked))
+        if timeout is not None and self._result is None:
+            loop, halt = asyncio.get_running_loop(), partial(self.halt, "timeout")
+            self._timer = loop.call_later(timeout, context.budget.soon, halt, context=Context())
+        return Transfer(record)
 
-    def fail(self, error: AkvError) -> None:
-        self._success = self._success or self._done(None)
+    def halt(self, cause: Shortfall | None = None) -> None:
+        """Stop now, and succeed with what has been done once the running copies have ended."""
+        self._result = self._result or self._achieved(cause)
+        self._stop_copying()
+        if self._copies.released:
+            self._succeed()
+        if self._task is not None and self._task is not asyncio.current_task():
+            self._context.budget.soon(self._task.cancel)
+        self._task = None
+
+    async def _run(self) -> None:
+        raise NotImplementedError
+
+    def _achieved(self, cause: Shortfall | None) -> tuple[int, Shortfall | None]:
+        """Return how many tokens are done, and why not more. `cause` is why it was halted."""
+        raise NotImplementedError
+
+    def _spawn(self, marked: StreamMark | None) -> None:
+        async def run() -> None:
+            try:
+                await wait_for(marked)
+                await self._run()
+            except Exception as error:
+                if not is_shortage(error):
+                    self._fail(TransportError(f"{self._ticket}: a copy failed: {error!r}"))
+                self.halt("shortage")
+            else:
+                self.halt()
+
+        if self._result is None:
+            try:
+                task = asyncio.create_task(run(), name=f"akv-{self.direction}", context=Context())
+            except MemoryError:
+                self.halt("shortage")
+            else:
+                self._task = task
+                self._context.tasks.add(task)
+                task.add_done_callback(self._context.tasks.discard)
+
+    async def _copy(self, slot: StoreSlot, work: Callable[[], _T]) -> _T:
+        return await asyncio.shield(self._start_copy(slot, work))
+
+    def _start_copy(self, slot: StoreSlot, work: Callable[[], _T]) -> asyncio.Future[_T]:
+        """Run `work` on a thread. Never cancel the future, because the thread would not stop."""
+        if not self._copies.open:
+            raise asyncio.CancelledError  # the job has been halted, and its task has not heard yet
+
+        def ended(copy: asyncio.Future[_T]) -> None:
+            copy.exception()  # this marks it as seen, since a halted job no longer awaits it
+            slot.let_go()
+            if self._copies.drop(work):
+                self._release()
+
+        self._copies.add(work)
+        try:
+            threads = self._context.threads[self.direction]
+            copy = asyncio.get_running_loop().run_in_executor(threads, work)
+        except BaseException:
+            self._copies.drop(work)  # no thread has taken it
+            raise
+        slot.keep()
+        copy.add_done_callback(ended)
+        return copy
+
+    def _stop_copying(self) -> None:
+        if self._copies.open and self._copies.close():
+            self._release()
+
+    def _release(self) -> None:
+        """No copy is running, and none will start. A publish may still be writing its slots."""
+        if self.direction == "fetch":
+            self._succeed()  # the record shows this together with the release
+        for tier in self._tiers:
+            tier.leased[self.direction] -= self._size
+        self._leave_if_over()
+        self._record.release()
+        self._succeed()
+
+    def _cancel(self, failure: Failure | None) -> None:
+        self._fail((failure or _CANCELLED).error(str(self._ticket)))
+
+    def _fail(self, error: AkvError) -> None:
+        self._result = self._result or self._achieved(None)
         self._end(error)
         self.halt()
 
-    def halt(self, cause: Shortfall | None = None) -> None:
-        """Stop now, and succeed with what is done."""
-        self._success = self._success or self._done(cause)
-        self._stop_copying()
-        if self.task is not None and self.task is not asyncio.current_task():
-            self._context.budget.soon(self.task.cancel)
-        self.task = None
+    def _succeed(self) -> None:
+        if self._result is not None:
+            self._end(Result(self._ticket, self._moved, None, 0, *self._result))
 
-    def _done(self, cause: Shortfall | None) -> Success:
-        """Say what is done. `cause` explains the rest, unless something else already does."""
-        raise NotImplementedError
-
-    def _stop_copying(self) -> None:
-        self._copying = False
-        self._review()
-
-    async def _copy(self, threads: Executor, slot: StoreSlot, work: Callable[[], _T]) -> _T:
-        return await asyncio.shield(self._start_copy(threads, slot, work))
-
-    def _start_copy(
-        self, threads: Executor, slot: StoreSlot, work: Callable[[], _T]
-    ) -> asyncio.Future[_T]:
-        """A thread cannot be stopped, so the answer must never be cancelled."""
-        if not self._copying:
-            raise asyncio.CancelledError  # it has been halted, and its task has not heard yet
-
-        def over(copy: asyncio.Future[_T]) -> None:
-            copy.exception()  # a job that has been halted no longer cares
-            slot.let_go()
-            self._copies -= 1
-            self._review()
-
-        copy = asyncio.get_running_loop().run_in_executor(threads, work)
-        slot.keep()
-        self._copies += 1
-        copy.add_done_callback(over)
-        return copy
-
-    def _review(self) -> None:
-        if self._copying or self._copies:
-            return
-        if self._success is not None and self.writes:
-            self._end(self._success)
-        if not self._released:
-            self._released = True
-            self._ends.release()
-        if self._success is not None:
-            self._end(self._success)
-
-    def _end(self, outcome: Success | AkvError) -> None:
+    def _end(self, outcome: Result | AkvError) -> None:
         if not self._ended:
             self._ended = True
-            self._ends.end(outcome, self.moved)
+            self._leave_if_over()
+            self._record.end(outcome, self._record.observer.seconds)
 
-    async def _names(self, start: int, tokens: int) -> EntryNames:
-        return await EntryNames.of(
-            self._context.catalog, self._prompt, start, tokens, self._context.budget
-        )
-
-    def _stops(self, of: Callable[[EntryFamily], list[range]]) -> Stops:
-        return tuple(tuple(of(part.family)) for part in self._context.parts)
-
-    def _touch_later(self, tier: Tier, stops: Stops) -> None:
-        if tier.settings.publish and any(stops):
-            last = max(each[-1] for each in chain(*stops))
-            key = self._prompt._fingerprint(last), stops, self.writes
-            tier.later(key, partial(self._touch, tier, stops))
-
-    async def _touch(self, tier: Tier, stops: Stops) -> None:
-        """A prefix is no use without its head, so that is what a store should evict last."""
-        ranges = list(chain(*stops))
-        names = await self._names(min(r[0] for r in ranges) - 1, max(r[-1] for r in ranges))
-        entries, some = self._entries(names, stops, backwards=True), list[str]()
-        while tier.serves("publish"):
-            await self._context.budget.turn()
-            some += (more := [entry.name for entry in islice(entries, ENTRIES_AT_ONCE)])
-            last = len(more) < ENTRIES_AT_ONCE
-            if some and (last or len(some) >= _TOUCHED_AT_ONCE):
-                await tier.ask("publish", partial(_touch, some))
-                some = []
-            if last:
-                return
-
-    def _entries(
-        self, names: EntryNames, stops: Stops, *, backwards: bool = False
-    ) -> Iterator[StoreEntry]:
-        """In the order of their tokens. In a publish, replicas take pages in turn."""
-        parts, way = self._context.parts, -1 if backwards else 1
-        each = (
-            zip(chain(*(some[::way] for some in ranges[::way])), repeat(number))
-            for number, ranges in enumerate(stops)
-        )
-        for stop, number in heapq.merge(*each, reverse=backwards):
-            part = parts[number]
-            size = part.family.page_tokens
-            position = stop // size - 1 if size else 0
-            start, table = position * size if size else stop - 1, self._tables[part.group]
-            page = table[position] if len(table) else NO_PAGE  # then only its name is wanted
-            named = names.of_page(part.family, stop, part.slices)
-            for name, payload, (place, count) in zip(
-                named[::way], part.payloads[::way], part.replicas[::way], strict=True
-            ):
-                if self.writes or position % count == place:
-                    yield StoreEntry(name, start, int(page), part.entry_bytes, payload)
-
-
-async def _touch(names: list[str], store: Store) -> None:
-    await store.touch(names)
+    def _leave_if_over(self) -> None:
+        """Give back the job's place under the limits, before its caller can see that it is over."""
+        if self._timer is not None:
+            self._timer.cancel()
+        if self._ended and self._copies.released:
+            self._context.jobs[self.direction].pop(self, None)

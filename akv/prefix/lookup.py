@@ -47,7 +47,7 @@ class Lookups:
 
     async def lookup(self, prompt: Prompt, tokens: int) -> int:
         found = 0
-        if self._tiers and prompt._named:
+        if self._tiers and prompt.named:
             with suppress(MemoryError):
                 found = await self._answer(prompt, tokens - tokens % self._catalog.step)
         self._counts.update(lookups=1, hits=int(found > 0), asked=tokens, found=found)
@@ -55,7 +55,7 @@ class Lookups:
 
     async def _answer(self, prompt: Prompt, tokens: int) -> int:
         await self._budget.turn()
-        question = self._waiting.setdefault(key := prompt._fingerprint(tokens), _SharedLookup())
+        question = self._waiting.setdefault(key := prompt.fingerprint(tokens), _SharedLookup())
         async with question.lock:  # if one caller is cancelled, the next searches
             if question.answer is None:
                 with QueuePosition([tier.searching for tier in self._tiers]) as place:

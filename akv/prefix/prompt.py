@@ -68,7 +68,7 @@ class Prompt:
         _check_text("salt", salt, 0)
         _check_text("key", key, 1)
         self.key = str(key)
-        self._named = all(name is not UNNAMED for _, name in names)
+        self.named = all(name is not UNNAMED for _, name in names)
         self._owner = str(salt), None if adapter is None else str(adapter)
         self._media = sorted((int(position), str(name)) for position, name in media.items())
 
@@ -78,7 +78,7 @@ class Prompt:
     def __repr__(self) -> str:
         return f"<akv.Prompt {self.key!r} of {len(self)} tokens>"
 
-    def _fingerprint(self, tokens: int) -> str:
+    def fingerprint(self, tokens: int) -> str:
         """Tell apart the first `tokens` of two prompts, quickly. It is not for naming entries."""
         media = [each for each in self._media if each[0] < tokens]
         rest = hashlib.sha256(msgspec.msgpack.encode((self._owner, media)))

@@ -10,13 +10,15 @@ import anyio
 
 from akv.backends import Store
 from akv.cache.layout import Tables
+from akv.outcomes import Shortfall
 from akv.prefix.batches import SlotEntry, payload_bytes
 from akv.prefix.catalog import EntryFamily
-from akv.prefix.job import ENTRIES_AT_ONCE, Ends, Stops, StoreContext, StoreJob, Success
+from akv.prefix.job import StoreContext, StoreJob
+from akv.prefix.listing import ENTRIES_AT_ONCE, Stops
 from akv.prefix.lookup import present
 from akv.prefix.prompt import Prompt
-from akv.prefix.shortfall import Shortfall
-from akv.prefix.tier import StoreSlot, Tier
+from akv.prefix.slots import StoreSlot
+from akv.prefix.tier import Tier
 from akv.ticket import Ticket
 
 _Writes = set[asyncio.Future[int | None]]
@@ -25,26 +27,27 @@ _Writes = set[asyncio.Future[int | None]]
 class PublishJob(StoreJob):
     """Each tier has a copy of its own, so that a slow one holds up no other."""
 
+    direction = "publish"
+
     def __init__(
         self,
         context: StoreContext,
         prompt: Prompt,
         ticket: Ticket,
         tables: Tables,
-        ends: Ends,
         tiers: Sequence[Tier],
         have: int,
         history: int,
     ) -> None:
-        super().__init__(context, prompt, ticket, tables, ends)
-        self._tiers, self._have, self._history = tiers, have, history
+        super().__init__(context, prompt, ticket, tables, tiers, have)
+        self._history = history
         self._uncopied, self._unfinished = set(tiers), set(tiers)
         self._troubles: dict[Tier, Shortfall] = {}
         self._stored = have  # the most tokens that one tier has
         # After the last chunk, the prompt's head must outlast it.
         self._used_from = 0 if len(prompt) - ticket.tokens < context.catalog.step else have
 
-    async def run(self) -> None:
+    async def _run(self) -> None:
         async with anyio.create_task_group() as tasks:
             for tier in self._tiers[1:]:
                 tasks.start_soon(self._save, tier)
@@ -55,12 +58,12 @@ class PublishJob(StoreJob):
         if self._uncopied:
             self.halt("pages_needed")
 
-    def _done(self, cause: Shortfall | None) -> Success:
+    def _achieved(self, cause: Shortfall | None) -> tuple[int, Shortfall | None]:
         for tier in self._unfinished:
             tier.counts["dropped"] += 1
         if self._stored >= self._whole(self._ticket.tokens):
-            return Success(self._stored, None)
-        return Success(self._stored, cause or next(iter(self._troubles.values()), None))
+            return self._stored, None
+        return self._stored, cause or next(iter(self._troubles.values()), None)
 
     def _whole(self, tokens: int) -> int:
         return tokens - tokens % self._context.catalog.step
@@ -75,7 +78,7 @@ class PublishJob(StoreJob):
             earlier = family.stops(start, min(self._have, tokens), self._ticket.tokens)
             return earlier + family.stops(self._have, tokens, self._history)
 
-        return self._stops(stops)
+        return self._lister.stops(stops)
 
     def _room(self, tier: Tier) -> int:
         """How many of the tokens fit into a store at once. More would only evict the first."""
@@ -84,7 +87,7 @@ class PublishJob(StoreJob):
             return tokens
         share = sum(
             part.family.slices * step / part.family.page_tokens / max(1, capacity(part.entry_bytes))
-            for part in self._context.parts
+            for part in self._context.slices
             if part.family.page_tokens and part.family.whole
         )
         steps = math.floor(1 / share + 1e-9) if share else tokens
@@ -102,7 +105,7 @@ class PublishJob(StoreJob):
             await asyncio.wait(writes)
         if tier not in self._troubles:
             self._stored = max(self._stored, self._whole(tokens))
-            self._touch_later(tier, self._up_to(tokens, self._used_from))
+            self._lister.touch_later(tier, self._up_to(tokens, self._used_from))
             if tokens == self._ticket.tokens:
                 self._unfinished.remove(tier)
             else:
@@ -114,14 +117,14 @@ class PublishJob(StoreJob):
             if (size := write.result()) is None:
                 self._troubles.setdefault(tier, tier.trouble("publish"))
             else:
-                self.moved += size
+                self._moved += size
 
         budget, batches, first = self._context.budget, self._context.batches, True
         await budget.turn()
         if not tier.serves("publish"):
             return False
-        names = await self._names(self._have, tokens)
-        wanted = self._entries(names, self._up_to(tokens, self._have))
+        names = await self._lister.names(self._have, tokens)
+        wanted = self._lister.entries(names, self._up_to(tokens, self._have))
         while some := list(islice(wanted, ENTRIES_AT_ONCE)):
             if (found := await present(tier, "publish", [entry.name for entry in some])) is None:
                 return False
@@ -129,12 +132,12 @@ class PublishJob(StoreJob):
                 if first:
                     await self._protect_head(tier, batch[0].start)
                     first = False
-                if tier in self._troubles or not await tier.wait_for_slot("publish"):
+                if tier in self._troubles or not await tier.reserve_slot("publish"):
                     return False
-                with tier.slot("publish", self._ticket) as slot:
+                with tier.slots["publish"].use(self._ticket) as slot:
                     await budget.turn()
                     placed = batches.place(batch, slot.address)
-                    await self._copy(self._context.gathering, slot, partial(batches.gather, placed))
+                    await self._copy(slot, partial(batches.gather, placed))
                     writes.add(writing := write(tier, slot, placed))
                     writing.add_done_callback(written)
             await budget.turn()
@@ -143,7 +146,7 @@ class PublishJob(StoreJob):
     async def _protect_head(self, tier: Tier, tokens: int) -> None:
         """A full store must not evict a prompt's first `tokens` to make room for the rest."""
         if tier.capacity and any(head := self._up_to(tokens, self._used_from)):
-            await self._touch(tier, head)
+            await self._lister.touch(tier, head)
 
 
 def write(tier: Tier, slot: StoreSlot, batch: list[SlotEntry]) -> asyncio.Future[int | None]:

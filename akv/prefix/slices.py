@@ -1,7 +1,7 @@
 """Cutting a rank's pages into entries that are the same at every tensor-parallel size."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -31,6 +31,8 @@ class RankSlices(NamedTuple):
     slices: range
     entry_bytes: int
     payloads: list[Payload]  # for each slice
+    # For each slice, this rank's index among the ranks that have it, and how many those are.
+    replicas: Sequence[tuple[int, int]] = ()
 
 
 class _StoredBuffer(NamedTuple):

@@ -4,10 +4,9 @@ import asyncio
 import math
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Sequence
+from contextlib import suppress
 from contextvars import Context
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, TypeVar, cast
 
@@ -20,41 +19,23 @@ from akv.cache.device import HOST
 from akv.cache.keepalive import KeepAlive
 from akv.copy.slots import HostSlots
 from akv.log import log
+from akv.outcomes import Held, Shortfall
 from akv.pauses import pauses
-from akv.prefix.shortfall import Shortfall, is_shortage
-from akv.prefix.store_queue import StoreQueue
-from akv.protocol.request import Held
+from akv.prefix.breaker import CircuitBreaker
+from akv.prefix.shortages import is_shortage
+from akv.prefix.slots import SlotPool, StoreSlot
 from akv.settings import StoreSettings
-from akv.ticket import Ticket
+from akv.telemetry.statistics import StoreStatistics
 
 Direction = Literal["fetch", "publish"]
 DIRECTIONS: tuple[Direction, ...] = "fetch", "publish"
 
 _WARN_EVERY = 1.0
 _SEARCHING, _FETCHING, _PUBLISHING = 16, 64, 4  # at once
+_ASKING = 16  # calls at once that need no slot, in each direction
 _MOST_CHORES = 1024
 _UNPROVEN = "the closing of the store"
 _T = TypeVar("_T")
-
-
-@dataclass(eq=False)
-class StoreSlot:
-    """Staging for one batch. It is free again when its user, its call and its copy have let go."""
-
-    address: int
-    size: int
-    ticket: Ticket
-    returned: Callable[[int], None]
-    holders: int = 0
-    lent: float = field(default_factory=time.monotonic)
-
-    def keep(self) -> None:
-        self.holders += 1
-
-    def let_go(self) -> None:
-        self.holders -= 1
-        if not self.holders:
-            self.returned(self.address)
 
 
 class Tier:
@@ -72,14 +53,17 @@ class Tier:
     ) -> None:
         self.store, self.settings, self.name = store, settings, name
         self.counts = Counter[str]()
-        self.queues = {direction: StoreQueue() for direction in DIRECTIONS}
-        self.slots = 0  # in each direction
+        self.breakers = {direction: CircuitBreaker() for direction in DIRECTIONS}
+        self.slots = {direction: SlotPool() for direction in DIRECTIONS}
+        self.slot_count = 0  # in each direction
+        self.leased = Counter[Direction]()  # bytes of the engine's pages
+        self._asking = {each: anyio.Semaphore(_ASKING, fast_acquire=True) for each in DIRECTIONS}
         self.searching = anyio.Semaphore(_SEARCHING, fast_acquire=True)
         self.fetching = anyio.Semaphore(_FETCHING, fast_acquire=True)
         self.publishing = anyio.Semaphore(_PUBLISHING, fast_acquire=True)
         self.stopped = self.reads_cached = False
         self._build = build
-        self._hold: KeepAlive | None = None
+        self._keepalive: KeepAlive | None = None
         self._calls: set[asyncio.Task[None]] = set()
         self._in_store: set[asyncio.Task[Any]] = set()  # those that have got as far as the store
         self._chores = OrderedDict[Hashable, Callable[[], Awaitable[object]]]()
@@ -95,11 +79,11 @@ class Tier:
         count = max(1, self.settings.staging_bytes // (len(directions) * slot_bytes))
         total = len(directions) * count
         memory = await anyio.to_thread.run_sync(HostSlots, total, slot_bytes, device)
-        self._memory, self._hold = memory, KeepAlive(f"the store {self.name}", self.store, memory)
+        self._memory, self._keepalive = memory, KeepAlive(self.store, memory)
         for number, direction in enumerate(directions):
             free = [memory.address_of(number * count + slot) for slot in range(count)]
-            self.queues[direction] = StoreQueue(free)
-        self.slots, self._region = count, Region(memory.address, total * slot_bytes)
+            self.slots[direction] = SlotPool(free)
+        self.slot_count, self._region = count, Region(memory.address, total * slot_bytes)
         await self._start_store()
 
     @property
@@ -119,45 +103,14 @@ class Tier:
             return False
 
     def serves(self, direction: Direction) -> bool:
-        return not self.stopped and self.queues[direction].healthy
+        return not self.stopped and self.breakers[direction].healthy
 
     def trouble(self, direction: Direction) -> Shortfall:
         """Why a call or a wait has just failed. Only a shortage leaves the store in service."""
         return "shortage" if self.serves(direction) else "store_failed"
 
-    async def wait_for_slot(self, direction: Direction) -> bool:
-        """After true, use `slot` at once."""
-        if not self.serves(direction):
-            return False
-        queue = self.queues[direction]
-        with anyio.CancelScope() as scope:
-            queue.waits.add(scope)
-            try:
-                await queue.slots.acquire()
-            finally:
-                queue.waits.discard(scope)
-        return not scope.cancelled_caught
-
-    def take_spare_slot(self, direction: Direction) -> bool:
-        """Like `wait_for_slot`, but only if one is free now."""
-        if spare := bool((slots := self.queues[direction].slots).value):
-            slots.acquire_nowait()
-        return spare
-
-    @contextmanager
-    def slot(self, direction: Direction, ticket: Ticket) -> Iterator[StoreSlot]:
-        queue = self.queues[direction]
-
-        def returned(address: int) -> None:
-            queue.free.append(address)
-            queue.slots.release()
-
-        slot = StoreSlot(queue.free.pop(), self._memory.slot_bytes, ticket, returned)
-        slot.keep()
-        try:
-            yield slot
-        finally:
-            slot.let_go()
+    async def reserve_slot(self, direction: Direction) -> bool:
+        return self.serves(direction) and await self.slots[direction].reserve()
 
     def call(
         self,
@@ -178,7 +131,7 @@ class Tier:
 
     async def ask(self, direction: Direction, work: Callable[[Store], Awaitable[_T]]) -> _T | None:
         """Wait for a turn, and then make a call that needs no slot."""
-        await (asking := self.queues[direction].asking).acquire()
+        await (asking := self._asking[direction]).acquire()
         try:
             answer = self.call(direction, work)
         except MemoryError:
@@ -203,17 +156,15 @@ class Tier:
             log("warning", event, store=self.name, **fields)
 
     def held(self) -> list[Held]:
+        now = time.monotonic()
         return [
-            Held(
-                slot.ticket,
-                self.name,
-                "slot",
-                slot.size,
-                missing,
-                time.monotonic() - slot.lent,
-            )
+            Held(slot.ticket, self.name, "slot", self._memory.slot_bytes, missing, now - slot.lent)
             for slot, missing in self._in_doubt.items()
         ]
+
+    def statistics(self) -> StoreStatistics:
+        leased = sum(self.leased[direction] for direction in DIRECTIONS)
+        return StoreStatistics(**self.counts, leased_bytes=leased, stopped=self.stopped)
 
     async def settle(self) -> None:
         """Give the calls that are running their time."""
@@ -222,11 +173,11 @@ class Tier:
 
     async def close(self) -> bool:
         """Say whether it has shut down clean. If not, its memory is held for good."""
-        if self._hold is not None:
+        if self._keepalive is not None:
             await asyncio.wait([self._stop()], timeout=self.settings.timeout)
-        if self._hold is not None:
-            self._hold.keep()
-        return self._hold is None
+        if self._keepalive is not None:
+            self._keepalive.keep_for_good()
+        return self._keepalive is None
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         self._calls.add(task := asyncio.create_task(work, context=Context()))
@@ -247,8 +198,8 @@ class Tier:
 
     def _stop(self) -> asyncio.Task[None]:
         self.stopped = True
-        for queue in self.queues.values():
-            queue.turn_away()
+        for slots in self.slots.values():
+            slots.turn_away()
         self._closing = self._closing or asyncio.create_task(self._close(), context=Context())
         return self._closing
 
@@ -260,9 +211,9 @@ class Tier:
         except Exception as error:
             log("error", "store_not_closed", store=self.name, cause=repr(error))
         else:
-            assert self._hold is not None
-            self._hold.release()
-            self._hold = None
+            assert self._keepalive is not None
+            self._keepalive.release()
+            self._keepalive = None
             self._in_doubt.clear()
 
     async def _run(
@@ -272,27 +223,34 @@ class Tier:
         answer: asyncio.Future[Any],
         slot: StoreSlot | None,
     ) -> None:
-        queue, timeout, late, result = self.queues[direction], self.settings.timeout, False, None
+        breaker, timeout, late, result = (
+            self.breakers[direction],
+            self.settings.timeout,
+            False,
+            None,
+        )
         loop = asyncio.get_running_loop()
         timer: asyncio.Handle
 
         def check() -> None:
             nonlocal late, timer
-            if (left := queue.advanced + timeout - time.monotonic()) > 0:  # it waited behind others
+            if (
+                left := breaker.advanced + timeout - time.monotonic()
+            ) > 0:  # it waited behind others
                 timer = loop.call_later(left, check)
                 return
-            late, queue.overdue = True, queue.overdue + 1
+            late, breaker.overdue = True, breaker.overdue + 1
             self._failed(direction, slot, f"no answer within {timeout:g} s")
             if slot is not None:
                 self._in_doubt[slot] = "the end of the store's call"
             _resolve(answer, None)
 
         timer = loop.call_later(timeout, check)
-        queue.called(answer)
+        breaker.called(answer)
         try:
             result = await work()
             if not late:
-                queue.succeeded(answer, moved=slot is not None)
+                breaker.succeeded(answer, moved=slot is not None)
         except Exception as error:
             cause = f"{type(error).__name__}: {error}"
             if is_shortage(error):
@@ -310,8 +268,8 @@ class Tier:
                 return
         finally:
             timer.cancel()
-            queue.ended(answer)
-            queue.overdue -= late
+            breaker.ended(answer)
+            breaker.overdue -= late
             _resolve(answer, result)
         if slot is not None:
             self._in_doubt.pop(slot, None)
@@ -319,7 +277,8 @@ class Tier:
 
     def _failed(self, direction: Direction, slot: StoreSlot | None, cause: str) -> None:
         self.counts["errors"] += 1
-        if rest := self.queues[direction].failed(moving=slot is not None):
+        self.slots[direction].turn_away()
+        if rest := self.breakers[direction].failed(moving=slot is not None):
             fields = {"store": self.name, "direction": direction, "rest": rest}
             log("warning", "store_failed", **fields, cause=cause)
 

@@ -27,10 +27,7 @@ class HangUp:
 
 @dataclass(slots=True)
 class Watch:
-    """Call `Core.exited` when this process exits, or `Core.unseen` if it cannot be watched.
-
-    If it can be watched later, call `Core.seen` then.
-    """
+    """Call `Core.exited` when this process exits, and `Core.set_watched` if that cannot be seen."""
 
     incarnation: str
     process: ProcessId
@@ -102,7 +99,7 @@ class GiveOrder:
 
 @dataclass(slots=True)
 class TakeChecksum:
-    """Take the checksum of some pages, and then call `Core.hashed`."""
+    """Take the checksum of some pages, and then call `Core.checksum_taken`."""
 
     job: int
     describe: Callable[[], Copy]

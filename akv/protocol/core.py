@@ -12,6 +12,7 @@ from akv.errors import (
     ProtocolError,
     TransferCancelledError,
 )
+from akv.outcomes import Held
 from akv.protocol import wire
 from akv.protocol.actions import Action, Origin
 from akv.protocol.context import CoreContext
@@ -22,7 +23,7 @@ from akv.protocol.peers import Peers
 from akv.protocol.receiver.contact import ReceiverSessions
 from akv.protocol.receiver.receives import Receives
 from akv.protocol.receiver.records import Grant, ReceiveRequest
-from akv.protocol.request import Held, Request, Requests
+from akv.protocol.request import Request, Requests
 from akv.protocol.sender.records import SendRequest, Write
 from akv.protocol.sender.sends import Sends
 from akv.protocol.sender.sessions import SenderSessions
@@ -152,14 +153,14 @@ class Core:
         intent: Intent,
         timeout: float | None,
         ready: bool = True,
-        turn: int = 0,
+        call_number: int = 0,
         checked: bool = False,
         tokens: int | None = None,
     ) -> int:
         """Start a receive and return its id, or raise having changed nothing.
 
-        The ranks of a replica give the same `turn` for the same try at a ticket. With `tokens`, it
-        takes only so many of the ticket's.
+        The ranks of a replica give the same `call_number` for the same try at a ticket. With
+        `tokens`, it takes only so many of the ticket's.
         """
         self._check_admitting(ticket)
         self._receiver_sessions.check(ticket)
@@ -169,7 +170,7 @@ class Core:
         if tokens is not None:
             receive.tokens = tokens
         if self._context.profile.replica.size > 1:
-            receive.turn = turn
+            receive.call_number = call_number
         self._receives.start(receive, timeout)
         for claim in list(receive.claims):
             self._receiver_sessions.dial(claim)
@@ -315,11 +316,9 @@ class Core:
         self._peers.died(incarnation, cause)
         self._receiver_sessions.confirm_dead(incarnation)
 
-    def unseen(self, incarnation: str) -> None:
-        self._peers.unseen(incarnation)
-
-    def seen(self, incarnation: str) -> None:
-        self._peers.seen(incarnation)
+    def set_watched(self, incarnation: str, watched: bool) -> None:
+        """Say whether the runtime would see the process of `incarnation` exit."""
+        self._peers.set_watched(incarnation, watched)
 
     # From the gateways and their copy engines.
 
@@ -333,9 +332,9 @@ class Core:
         gateways = self._grants.inlets if receives else self._writes.outlets
         match event:
             case orders.JobEnded() if receives:
-                self._receives.on_ended(event)
+                self._grants.on_job_ended(event)
             case orders.JobEnded():
-                self._writes.on_ended(event)
+                self._writes.on_job_ended(event)
             case orders.Gathered():
                 self._writes.on_gathered(event.job)
             case orders.LayersPlaced():
@@ -359,11 +358,11 @@ class Core:
             case orders.Closed():
                 gateways.closed(gateway)
 
-    def hashed(self, job: int, checksum: bytes, error: str | None = None) -> None:
+    def checksum_taken(self, job: int, checksum: bytes, error: str | None = None) -> None:
         if job in self._writes:
-            self._writes.on_hashed(job, checksum, error)
+            self._writes.on_checksum(job, checksum, error)
         else:
-            self._receives.on_hashed(job, checksum, error)
+            self._grants.on_checksum(job, checksum, error)
 
     def _check_admitting(self, ticket: Ticket) -> None:
         if self._draining:

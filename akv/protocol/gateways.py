@@ -15,7 +15,7 @@ from akv.protocol.actions import (
     OpenGateway,
 )
 from akv.protocol.context import CoreContext
-from akv.protocol.states import GATEWAY, GatewayState, Machine
+from akv.protocol.states import GATEWAY, GatewayEvent, GatewayState, Machine
 
 _MOST_PATIENCE = 8  # times `rotation_timeout`
 _CALM = 4  # times the present patience, after which it is `rotation_timeout` again
@@ -53,7 +53,7 @@ class GatewayRecord(Generic[A]):
 
     id: int
     path: Path
-    machine: Machine[GatewayState] = field(default_factory=lambda: Machine(GATEWAY))
+    machine: Machine[GatewayState, GatewayEvent] = field(default_factory=lambda: Machine(GATEWAY))
     metadata: bytes = b""
     slots_at: int | None = None
     users: dict[GatewayUser, None] = field(default_factory=dict)
@@ -175,7 +175,9 @@ class Gateways(Generic[A]):
             successor = self._current.get(gateway.path.name)
             replaced = successor is None or successor.usable or not self._serving
             if gateway.stalled or (replaced and all(each.overdue for each in gateway.accesses)):
-                gateway.machine.move(GatewayState.CLOSING)
+                gateway.machine.fire(
+                    GatewayEvent.STALLED if gateway.stalled else GatewayEvent.DRAINED
+                )
                 del self._retiring[gateway]
                 self._context.timers.cancel(gateway.deadline)
                 self._context.actions.append(CloseGateway(gateway.id))
@@ -184,7 +186,7 @@ class Gateways(Generic[A]):
 
     def opened(self, number: int, event: Opened) -> None:
         gateway = self._all[number]
-        gateway.machine.move(GatewayState.OPEN)
+        gateway.machine.fire(GatewayEvent.OPENED)
         gateway.metadata, gateway.slots_at = event.metadata, event.slots_at
         if gateway.obsolete or not (gateway.path.shared or gateway.users):
             self.rotate(gateway)
@@ -197,7 +199,7 @@ class Gateways(Generic[A]):
     def failed(self, number: int, error: str) -> None:
         """It did not open. The next connection tries again."""
         gateway = self._all.pop(number)
-        gateway.machine.move(GatewayState.GONE)
+        gateway.machine.fire(GatewayEvent.NOT_OPENED)
         self._current.pop(gateway.path.name, None)
         for user in list(gateway.users):
             user.gateway_failed(error)
@@ -211,7 +213,7 @@ class Gateways(Generic[A]):
 
     def closed(self, number: int) -> None:
         gateway = self._all.pop(number)
-        gateway.machine.move(GatewayState.GONE)
+        gateway.machine.fire(GatewayEvent.CLOSED)
         for access in list(gateway.accesses):
             if access in gateway.accesses:  # settling one can settle another
                 self._on_gone(access)
@@ -231,7 +233,7 @@ class Gateways(Generic[A]):
 
     def _retire(self, gateway: GatewayRecord[A]) -> None:
         if gateway.machine.state is GatewayState.OPEN:
-            gateway.machine.move(GatewayState.RETIRING)
+            gateway.machine.fire(GatewayEvent.RETIRED)
             self._retiring[gateway] = None
             self._extend(gateway)
             for user in list(gateway.users):

@@ -15,7 +15,7 @@ from msgspec import Meta, Struct
 from akv.backends.transport import Network
 from akv.cache.layout import MAX_BUFFERS, MAX_GROUPS, Layout, Name, Offset
 from akv.cache.scope import Meaning
-from akv.copy.orders import MOST_SLOTS
+from akv.copy.orders import Loan
 from akv.errors import AkvError, Retry
 from akv.planning.group_plan import Tile
 from akv.settings import MAX_SLOT_BYTES, MAX_SLOTS, MIN_SLOT_BYTES
@@ -175,13 +175,6 @@ class ReconnectMessage(_Tagged, frozen=True):
     connection: Count
 
 
-class Loan(_WireRecord, frozen=True):
-    """Receive slots. A connection has one loan at a time, which its grants share. It may grow."""
-
-    number: Count
-    slots: Annotated[tuple[Count, ...], Meta(min_length=1, max_length=MOST_SLOTS)]
-
-
 class GrantMessage(_Tagged, frozen=True):
     """Receiver: write these tiles from the byte `start` on, once, over the connection `via`.
 
@@ -201,8 +194,9 @@ class GrantMessage(_Tagged, frozen=True):
 class ClaimMessage(_Tagged, frozen=True):
     """Receiver: I want this send, will want it, or decline it for `failure`.
 
-    The claims of a replica's ranks with the same `turn` are one receiver. An `early` grant saves
-    a round trip: it holds if the claim's first offer is complete, and is otherwise stopped.
+    The claims of a replica's ranks with the same `call_number` are one receiver.
+    An `early` grant saves a round trip. It holds if the claim's first offer is complete, and is
+    otherwise stopped.
     """
 
     claim: Count
@@ -212,7 +206,7 @@ class ClaimMessage(_Tagged, frozen=True):
     tokens: Count
     content: Text
     incarnation: Text | None
-    turn: Count
+    call_number: Count
     failure: Failure | None = None
     early: GrantMessage | None = None
 

@@ -57,13 +57,9 @@ class Peers:
             del self._peers[peer.incarnation]
             self._context.actions.append(Unwatch(peer.incarnation))
 
-    def seen(self, incarnation: str) -> None:
+    def set_watched(self, incarnation: str, watched: bool) -> None:
         if peer := self._peers.get(incarnation):
-            peer.watched = True
-
-    def unseen(self, incarnation: str) -> None:
-        if peer := self._peers.get(incarnation):
-            peer.watched = False
+            peer.watched = watched
 
     def died(self, incarnation: str, cause: str) -> None:
         self._dead[incarnation] = None

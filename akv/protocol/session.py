@@ -13,7 +13,7 @@ from akv.protocol.messages import Batch, Failure, Message, Profile
 from akv.protocol.operator import PeerRow
 from akv.protocol.peers import Peers
 from akv.protocol.reliable import ReliableChannel
-from akv.protocol.states import SESSION, Machine, SessionState
+from akv.protocol.states import SESSION, Machine, SessionEvent, SessionState
 from akv.protocol.timers import worth_moving
 
 _BEATS_PER_TIMEOUT = 4
@@ -171,7 +171,7 @@ class Session(ABC):
     def close(self, failure: Failure, *, recoverable: bool = False) -> None:
         """With `recoverable`, the peer may well be there, and a new session is worth a try."""
         if self.live:
-            self._machine.move(SessionState.CLOSING)
+            self._machine.fire(SessionEvent.ENDED)
             self._closing(failure, recoverable=recoverable)
 
     def disown(self, failure: Failure) -> None:
@@ -199,7 +199,7 @@ class Session(ABC):
     def _probe_landed(self, path: str, network: Network, role: str) -> None:
         self._probe_due, self._probe_error = math.inf, None
         if self.state is SessionState.PROBING:
-            self._machine.move(SessionState.OPEN)
+            self._machine.fire(SessionEvent.PROBE_LANDED)
         if (path, network) == (self.path, self._network):
             return
         self.path, self._network = path, network
@@ -220,7 +220,7 @@ class Session(ABC):
             self._stream.rewind()
         self._transmit(insist=insist)
         if over:
-            self._machine.move(SessionState.CLOSED)
+            self._machine.fire(SessionEvent.SETTLED)
             self._context.timers.cancel(self._timer)
             self._peers.leave(self, self.counterpart)
             self._forgotten()

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from akv.copy.orders import MOST_SLOTS, Loan
+from akv.outcomes import Held
 from akv.protocol.context import CoreContext
 from akv.protocol.peers import Peer
-from akv.protocol.request import Accessor, Held
+from akv.protocol.request import Accessor
 from akv.ticket import Ticket
 
 

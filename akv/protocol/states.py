@@ -1,141 +1,262 @@
-"""The state tables. A row lists where a state may go, and an empty row is final."""
+"""The state tables. Each maps a state and an event to the next state.
+
+A record starts in its table's first state, and an event that its state does not list raises. Read
+`PAGES`, `GRANT` and `WRITE` to see why memory is released: in none of them does a timeout or an
+error lead out of a state in which something may still touch that memory.
+
+The text of each state and event appears in the docs. Run `make docs` after changing this file.
+"""
 
 from collections.abc import Mapping
-from enum import Enum, auto
+from enum import Enum
 from typing import Generic, TypeVar
 
 
-class _State(Enum):
-    __hash__ = object.__hash__  # an enum's own runs Python code, twice for each move
+class _Label(Enum):
+    __hash__ = object.__hash__  # an enum's own hash runs Python code, which slows every event
 
 
-class TransferState(_State):
-    """A send or a receive. The outcome is fixed on leaving `OPEN`."""
-
-    OPEN = auto()
-    ENDED = auto()
-    RELEASED = auto()
+State = TypeVar("State", bound=_Label)
+Event = TypeVar("Event", bound=_Label)
+Table = Mapping[State, Mapping[Event, State]]
 
 
-TRANSFER: Mapping[TransferState, set[TransferState]] = {
-    TransferState.OPEN: {TransferState.ENDED},
-    TransferState.ENDED: {TransferState.RELEASED},
-    TransferState.RELEASED: set(),
+class PagesState(_Label):
+    """One transfer's pages. An *accessor* is a grant, a write or a copy that may touch them."""
+
+    IDLE = "The pages are leased, and have no accessor."
+    IN_USE = "The pages have at least one accessor."
+    QUARANTINED = "No new accessor is allowed, but an earlier one may still touch the pages."
+    RELEASED = "Nothing can touch the pages, so their lease ends."
+
+
+class PagesEvent(_Label):
+    ACCESSOR_ADDED = "an accessor is added"
+    LAST_ACCESSOR_ENDED = "the last accessor ends"
+    CLOSED = "the transfer succeeds, fails, times out or is cancelled"
+
+
+PAGES: Table[PagesState, PagesEvent] = {
+    PagesState.IDLE: {
+        PagesEvent.ACCESSOR_ADDED: PagesState.IN_USE,
+        PagesEvent.CLOSED: PagesState.RELEASED,
+    },
+    PagesState.IN_USE: {
+        PagesEvent.ACCESSOR_ADDED: PagesState.IN_USE,
+        PagesEvent.LAST_ACCESSOR_ENDED: PagesState.IDLE,
+        PagesEvent.CLOSED: PagesState.QUARANTINED,
+    },
+    PagesState.QUARANTINED: {PagesEvent.LAST_ACCESSOR_ENDED: PagesState.RELEASED},
+    PagesState.RELEASED: {},
 }
 
 
-class SessionState(_State):
-    """One receiver's conversation with one sender, from the moment they have greeted."""
+class GrantState(_Label):
+    """The receiver's record of memory that a sender may write.
 
-    PROBING = auto()
-    OPEN = auto()
-    CLOSING = auto()
-    CLOSED = auto()
-
-
-SESSION: Mapping[SessionState, set[SessionState]] = {
-    SessionState.PROBING: {SessionState.OPEN, SessionState.CLOSING},
-    SessionState.OPEN: {SessionState.CLOSING},
-    SessionState.CLOSING: {SessionState.CLOSED},
-    SessionState.CLOSED: set(),
-}
-
-
-class ClaimState(_State):
-    """What one receive asks of one sender. A claim that was never offered outlives its session."""
-
-    QUEUED = auto()
-    WAITING = auto()
-    OFFERED = auto()
-    CLOSED = auto()
-
-
-CLAIM: Mapping[ClaimState, set[ClaimState]] = {
-    ClaimState.QUEUED: {ClaimState.WAITING, ClaimState.CLOSED},
-    ClaimState.WAITING: {ClaimState.QUEUED, ClaimState.OFFERED, ClaimState.CLOSED},
-    ClaimState.OFFERED: {ClaimState.CLOSED},
-    ClaimState.CLOSED: set(),
-}
-
-
-class GatewayState(_State):
-    """An inlet or an outlet of the transport. Only `GONE` proves anything."""
-
-    OPENING = auto()
-    OPEN = auto()
-    RETIRING = auto()
-    CLOSING = auto()
-    GONE = auto()
-
-
-GATEWAY: Mapping[GatewayState, set[GatewayState]] = {
-    GatewayState.OPENING: {GatewayState.OPEN, GatewayState.GONE},
-    GatewayState.OPEN: {GatewayState.RETIRING},
-    GatewayState.RETIRING: {GatewayState.CLOSING},
-    GatewayState.CLOSING: {GatewayState.GONE},
-    GatewayState.GONE: set(),
-}
-
-
-class GrantState(_State):
-    """The receiver's record of memory that a writer may write.
-
-    It is `SETTLED` only on two proofs: no more of its bytes can arrive, and the copy engine has
-    ended its job.
+    It takes two proofs to get that memory back, in either order. The remote writer must be unable
+    to write any more, and the receiver's own copy engine must have ended its job.
     """
 
-    PUBLISHED = auto()
-    QUARANTINED = auto()
-    CHECKING = auto()
-    SETTLED = auto()
+    OPEN = "The writer and the local copy may both touch the memory. It holds pages and slots."
+    AWAITING_COPY = "The writer can write no more. It holds pages and slots for the local copy."
+    AWAITING_WRITER = "The local copy has ended. It holds pages and slots for the writer."
+    SLOTS_ONLY = "It holds only slots, because the writer was never given the pages."
+    QUIET = "Both proofs are in, so its slots go back."
+    CHECKING = "It holds the pages while their checksum is taken."
+    SETTLED = "It holds nothing."
 
 
-GRANT: Mapping[GrantState, set[GrantState]] = {
-    GrantState.PUBLISHED: {GrantState.QUARANTINED, GrantState.CHECKING, GrantState.SETTLED},
-    GrantState.QUARANTINED: {GrantState.CHECKING, GrantState.SETTLED},
-    GrantState.CHECKING: {GrantState.SETTLED},
-    GrantState.SETTLED: set(),
+class GrantEvent(_Label):
+    WRITER_REPORTED = "the writer reports that none of its chunks is under way"
+    INLET_CLOSED = "the inlet closes, where that stops the writer"
+    CUT_OFF = "it is given up, where only the receiver stores to its pages"
+    COPY_ENDED = "the copy engine ends its job"
+    STAGED_RECEIVE_ENDED = "its receive has ended, and it is staged"
+    CHECKSUM_STARTED = "a checksum starts"
+    CHECKSUM_ENDED = "the checksum ends"
+    NO_CHECKSUM = "no checksum is needed"
+
+
+GRANT: Table[GrantState, GrantEvent] = {
+    GrantState.OPEN: {
+        GrantEvent.WRITER_REPORTED: GrantState.AWAITING_COPY,
+        GrantEvent.CUT_OFF: GrantState.AWAITING_COPY,
+        GrantEvent.COPY_ENDED: GrantState.AWAITING_WRITER,
+    },
+    GrantState.AWAITING_COPY: {GrantEvent.COPY_ENDED: GrantState.QUIET},
+    GrantState.AWAITING_WRITER: {
+        GrantEvent.WRITER_REPORTED: GrantState.QUIET,
+        GrantEvent.CUT_OFF: GrantState.QUIET,
+        GrantEvent.INLET_CLOSED: GrantState.QUIET,  # an inlet ends its jobs before it closes
+        GrantEvent.STAGED_RECEIVE_ENDED: GrantState.SLOTS_ONLY,
+    },
+    GrantState.SLOTS_ONLY: {
+        GrantEvent.WRITER_REPORTED: GrantState.QUIET,
+        GrantEvent.INLET_CLOSED: GrantState.QUIET,
+    },
+    GrantState.QUIET: {
+        GrantEvent.CHECKSUM_STARTED: GrantState.CHECKING,
+        GrantEvent.NO_CHECKSUM: GrantState.SETTLED,
+    },
+    GrantState.CHECKING: {GrantEvent.CHECKSUM_ENDED: GrantState.SETTLED},
+    GrantState.SETTLED: {},
 }
 
 
-class WriteState(_State):
-    """The writer's work on one grant. Only the final states free its source."""
+class WriteState(_Label):
+    """The sender's work on one grant. It holds the pages that it reads, and its send slots."""
 
-    QUEUED = auto()
-    HASHING = auto()
-    STARTED = auto()
-    STOPPING = auto()
-    DONE = auto()
-    STOPPED = auto()
-    REVOKED = auto()
+    QUEUED = "It holds the pages, and has not been given to the copy engine."
+    CHECKING = "It holds the pages while their checksum is taken."
+    STARTED = "It holds pages and slots, and its chunks are under way."
+    STOPPING = "It starts no more chunks, and holds pages and slots for those under way."
+    SLOTS_ONLY = "It holds only slots, because it reads the pages no more."
+    DONE = "Every chunk was written. It holds nothing."
+    STOPPED = "Some chunks or none were written, and none is under way. It holds nothing."
+    REVOKED = "The transport reads its memory no more. It holds nothing."
 
 
-WRITE: Mapping[WriteState, set[WriteState]] = {
-    WriteState.QUEUED: {WriteState.HASHING, WriteState.STARTED, WriteState.STOPPED},
-    WriteState.HASHING: {WriteState.QUEUED},
-    WriteState.STARTED: {WriteState.DONE, WriteState.STOPPING},
-    WriteState.STOPPING: {WriteState.DONE, WriteState.STOPPED, WriteState.REVOKED},
-    WriteState.DONE: set(),
-    WriteState.STOPPED: set(),
-    WriteState.REVOKED: set(),
+class WriteEvent(_Label):
+    CHECKSUM_STARTED = "a checksum starts"
+    CHECKSUM_ENDED = "the checksum ends"
+    STARTED = "it is given to the copy engine"
+    UNWANTED = "its claim ends, or its connection is retired"
+    GATHERS_ENDED = "the copy engine ends its last gather"
+    ALL_WRITTEN = "the copy engine has written every chunk"
+    COPY_STOPPED = "the copy engine has no chunk under way"
+    OUTLET_CLOSED = "the outlet closes"
+
+
+_WRITE_ENDS = {
+    WriteEvent.ALL_WRITTEN: WriteState.DONE,
+    WriteEvent.COPY_STOPPED: WriteState.STOPPED,
+    WriteEvent.OUTLET_CLOSED: WriteState.REVOKED,
+}
+
+WRITE: Table[WriteState, WriteEvent] = {
+    WriteState.QUEUED: {
+        WriteEvent.CHECKSUM_STARTED: WriteState.CHECKING,
+        WriteEvent.STARTED: WriteState.STARTED,
+        WriteEvent.UNWANTED: WriteState.STOPPED,
+    },
+    WriteState.CHECKING: {WriteEvent.CHECKSUM_ENDED: WriteState.QUEUED},
+    WriteState.STARTED: {
+        WriteEvent.ALL_WRITTEN: WriteState.DONE,
+        WriteEvent.UNWANTED: WriteState.STOPPING,
+        WriteEvent.GATHERS_ENDED: WriteState.SLOTS_ONLY,
+    },
+    WriteState.STOPPING: {**_WRITE_ENDS, WriteEvent.GATHERS_ENDED: WriteState.SLOTS_ONLY},
+    WriteState.SLOTS_ONLY: _WRITE_ENDS,
+    WriteState.DONE: {},
+    WriteState.STOPPED: {},
+    WriteState.REVOKED: {},
 }
 
 
-class IllegalMoveError(RuntimeError):
-    """A bug in akv: something tried a move that its table does not have."""
+class GatewayState(_Label):
+    """An inlet or an outlet of the transport. Only `GONE` proves anything about memory."""
+
+    OPENING = "The transport is registering its memory."
+    OPEN = "It serves connections."
+    RETIRING = "It takes no new work, and the chunks that are still wanted may finish."
+    CLOSING = "Its thread is ending its jobs, and then closing it in the transport."
+    GONE = "The transport has closed it, which revokes the writes that used it."
 
 
-State = TypeVar("State", bound=Enum)
+class GatewayEvent(_Label):
+    OPENED = "the transport opens it"
+    NOT_OPENED = "the transport fails to open it"
+    RETIRED = "a rotation replaces it, or its one connection ends"
+    DRAINED = "none of its chunks is still wanted"
+    STALLED = "its chunks make no progress in time"
+    CLOSED = "the transport closes it"
 
 
-class Machine(Generic[State]):
-    """A state that starts in its table's first row, and moves only as the table allows."""
+GATEWAY: Table[GatewayState, GatewayEvent] = {
+    GatewayState.OPENING: {
+        GatewayEvent.OPENED: GatewayState.OPEN,
+        GatewayEvent.NOT_OPENED: GatewayState.GONE,
+    },
+    GatewayState.OPEN: {GatewayEvent.RETIRED: GatewayState.RETIRING},
+    GatewayState.RETIRING: {
+        GatewayEvent.DRAINED: GatewayState.CLOSING,
+        GatewayEvent.STALLED: GatewayState.CLOSING,
+    },
+    GatewayState.CLOSING: {GatewayEvent.CLOSED: GatewayState.GONE},
+    GatewayState.GONE: {},
+}
 
-    def __init__(self, table: Mapping[State, set[State]]) -> None:
+
+class SessionState(_Label):
+    """One receiver's conversation with one sender, from the moment that they have greeted."""
+
+    PROBING = "The two are looking for a path that works."
+    OPEN = "It carries claims and grants."
+    CLOSING = "Its claims have failed, and it waits for its grants to be settled."
+    CLOSED = "It has been forgotten."
+
+
+class SessionEvent(_Label):
+    PROBE_LANDED = "a probe lands"
+    ENDED = "either side leaves, fails or falls silent"
+    SETTLED = "every grant is settled, and the peer has been told or is gone"
+
+
+SESSION: Table[SessionState, SessionEvent] = {
+    SessionState.PROBING: {
+        SessionEvent.PROBE_LANDED: SessionState.OPEN,
+        SessionEvent.ENDED: SessionState.CLOSING,
+    },
+    SessionState.OPEN: {SessionEvent.ENDED: SessionState.CLOSING},
+    SessionState.CLOSING: {SessionEvent.SETTLED: SessionState.CLOSED},
+    SessionState.CLOSED: {},
+}
+
+
+class ClaimState(_Label):
+    """What one receive asks of one sender. Both sides keep a record of it."""
+
+    QUEUED = "It has not been announced in any session."
+    WAITING = "The sender knows of it, and has offered nothing yet."
+    OFFERED = "The sender has offered pages, so the receiver may grant memory for them."
+    CLOSED = "It gets no more grants."
+
+
+class ClaimEvent(_Label):
+    ANNOUNCED = "it is announced"
+    OFFERED = "the first offer is made"
+    SESSION_LOST = "its session ends, and another is worth a try"
+    ENDED = "it succeeds or fails"
+
+
+CLAIM: Table[ClaimState, ClaimEvent] = {
+    ClaimState.QUEUED: {
+        ClaimEvent.ANNOUNCED: ClaimState.WAITING,
+        ClaimEvent.ENDED: ClaimState.CLOSED,
+    },
+    ClaimState.WAITING: {
+        ClaimEvent.OFFERED: ClaimState.OFFERED,
+        ClaimEvent.SESSION_LOST: ClaimState.QUEUED,
+        ClaimEvent.ENDED: ClaimState.CLOSED,
+    },
+    ClaimState.OFFERED: {ClaimEvent.ENDED: ClaimState.CLOSED},
+    ClaimState.CLOSED: {},
+}
+
+
+class IllegalEventError(RuntimeError):
+    """An event came in a state whose table does not list it. That is a bug in akv."""
+
+
+class Machine(Generic[State, Event]):
+    """A state that starts in its table's first row, and changes only as the table says."""
+
+    def __init__(self, table: Table[State, Event]) -> None:
         self._table = table
         self.state = next(iter(table))
 
-    def move(self, state: State) -> None:
-        if state not in self._table[self.state]:
-            raise IllegalMoveError(f"{self.state} cannot become {state}")
+    def fire(self, event: Event) -> None:
+        if (state := self._table[self.state].get(event)) is None:
+            raise IllegalEventError(f"{event} cannot happen in {self.state}")
         self.state = state

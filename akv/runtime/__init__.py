@@ -1,1 +1,1 @@
-"""Assembly, the ZeroMQ channel, and the tasks that carry out what the protocol core decides."""
+"""`Runtime` itself: its configuration, its lifetime, and the I/O around the protocol core."""

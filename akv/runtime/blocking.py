@@ -15,11 +15,12 @@ from akv.cache.device import mark, wait_for
 from akv.cache.pages import Pages
 from akv.cache.scope import Scope
 from akv.errors import ClosedError
+from akv.outcomes import Result
 from akv.prefix.prompt import Prompt
 from akv.runtime.runtime import Runtime
 from akv.telemetry.statistics import Statistics
 from akv.ticket import Ticket
-from akv.transfers.transfer import Result, Transfer
+from akv.transfers.transfer import Transfer
 
 _T = TypeVar("_T")
 
@@ -56,7 +57,7 @@ class BlockingTransfer:
 
         async def both(_: Runtime) -> None:
             with anyio.move_on_after(timeout):
-                await self._transfer._ended.wait()
+                await self._transfer.internals.when_ended.wait()
                 await self._transfer.released()
 
         if not (self.done() and self.is_released()):

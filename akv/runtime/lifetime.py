@@ -1,39 +1,82 @@
-"""The one task that a runtime starts on the host's loop, and under which all its others run."""
+"""A runtime's life on the host's loop: starting, serving, draining and closing."""
 
 import asyncio
 import contextvars
+from contextlib import suppress
 from functools import partial
 
 import anyio
+from anyio.abc import TaskGroup
 
-from akv.errors import MemoryHeldError
+from akv.cache.scope import digest_of, meaning_of
+from akv.errors import ClosedError, MemoryHeldError
 from akv.log import log
-from akv.protocol.request import Held, held_fields
-from akv.runtime.assembly import Assembly
+from akv.outcomes import Held, held_fields
+from akv.prefix.catalog import Catalog
+from akv.prefix.stores import Stores
+from akv.protocol.core import Core
+from akv.runtime.configuration import Configuration
+from akv.runtime.control.sockets import OperatorHandler
+from akv.runtime.peers.admission import Admission
 from akv.runtime.peers.driver import Driver
-from akv.settings import Settings
+from akv.runtime.peers.service import PeerService
+from akv.runtime.ranks.group import Ranks
+from akv.runtime.ranks.startup import RankInfo, ReplicaRanks, start_together
 from akv.transfers.table import TransferTable
 
 
 class Lifetime:
-    """Starts, serves, drains and closes.
+    """Runs a runtime's two halves, the peers and the stores, under one task that it owns.
 
-    This is a task of its own and not a task group in the caller's: a group there would cancel the
-    runtime along with the caller, just when fences have to be sent and answered.
+    A task group in the caller's task would be cancelled along with the caller, just when fences
+    have to be sent and answered. If the peers' half fails, the stores serve on until `close`.
+
+    Attributes:
+        core: The protocol core, once the runtime has started.
+        driver: The core's driver, for as long as the runtime serves peers.
+        error: Why it failed to start, stopped serving peers, or did not close.
+        clean: It has closed, and every backend has shut down and returned all that it was lent.
     """
 
-    def __init__(self, assembly: Assembly, transfers: TransferTable, settings: Settings) -> None:
-        self.driver: Driver | None = None  # while it serves
-        self.held: tuple[Held, ...] = ()  # once it has closed
-        self.error: BaseException | None = None
-        self.clean = False  # every backend has shut down, and returned all that it was lent
+    def __init__(
+        self, config: Configuration, ranks: Ranks | None, on_operator: OperatorHandler
+    ) -> None:
+        self.config, self._ranks = config, ranks
         self.loop = asyncio.get_running_loop()
-        self._assembly = assembly
-        self._transfers = transfers
-        self._settings = settings
-        self._started = anyio.Event()
-        self._stop = anyio.Event()
+        self.transfers = TransferTable(config.cache, alone=ranks is None)
+        self.admission = Admission(self.transfers, self.serving_driver)
+        self.peers = PeerService(config, self.transfers, on_operator)
+        self.stores = Stores(config.tiers, config.slices, config.settings, self.transfers)
+        self.core: Core | None = None
+        self.driver: Driver | None = None
+        self.clean = False
+        self.error: BaseException | None = None
+        self._held_by_peers: tuple[Held, ...] = ()  # what was left when the peers' half stopped
+        self._waiting_for_ranks = anyio.CancelScope()
+        self._started, self._stop = anyio.Event(), anyio.Event()
         self._task = self.loop.create_task(self._run(), name="akv", context=contextvars.Context())
+
+    @property
+    def on_loop(self) -> bool:
+        """Whether the caller is running on the runtime's loop."""
+        with suppress(RuntimeError):
+            return asyncio.get_running_loop() is self.loop
+        return False
+
+    def check_loop(self) -> None:
+        if not self.on_loop:
+            raise RuntimeError("call a runtime only on the loop that entered it")
+
+    def serving_driver(self) -> Driver:
+        if self.driver is None:
+            raise ClosedError("the runtime has drained and closed") from self.error
+        self.check_loop()
+        return self.driver
+
+    def held(self) -> tuple[Held, ...]:
+        if self.driver is not None:
+            return self.driver.core.at(self.loop.time()).held() + self.stores.held()
+        return self._held_by_peers + self.stores.held()
 
     async def started(self) -> None:
         try:
@@ -46,11 +89,11 @@ class Lifetime:
 
     async def drain(self, timeout: float) -> None:
         await self._start_drain(timeout, then_stop=False).wait()
-        await self._assembly.prefixes.drained()
+        await self.stores.drained()
 
     async def close(self, timeout: float) -> None:
-        """Drain and close. A cancellation cuts the draining short, and waits for the rest."""
-        self._assembly.give_up_waiting()
+        """Drain and close. A cancellation cuts the drain short, but still waits for the close."""
+        self._waiting_for_ranks.cancel()
         self._start_drain(timeout, then_stop=True)
         try:
             await asyncio.wait([self._task])  # unlike awaiting the task, this never cancels it
@@ -62,7 +105,7 @@ class Lifetime:
 
     def _start_drain(self, timeout: float, *, then_stop: bool) -> anyio.Event:
         drained = anyio.Event()
-        self._assembly.prefixes.drain(timeout)
+        self.stores.drain(timeout)
 
         def finish() -> None:
             drained.set()
@@ -71,49 +114,37 @@ class Lifetime:
 
         async def drain(driver: Driver) -> None:
             try:
-                await driver.drain(timeout, self._settings)
+                await self.peers.drain(driver, timeout)
             finally:
                 finish()
 
-        if self.driver is None:
-            finish()
-        else:
+        if self.driver is not None:
             with self.driver.step() as core:
                 core.drain()
             self.driver.spawn(partial(drain, self.driver))
+        else:
+            finish()
         return drained
 
     async def _run(self) -> None:
         try:
             await self._run_peers()
             if self._started.is_set():
-                await self._stop.wait()  # if the peers' side has failed, the stores serve on
+                await self._stop.wait()
         finally:
             try:
                 await self._close_stores()
             finally:
                 self._started.set()
 
-    async def _close_stores(self) -> None:
-        prefixes = self._assembly.prefixes
-        if not self._stop.is_set():
-            prefixes.drain(0)
-        await prefixes.close()
-        for held in prefixes.held():
-            log("warning", "memory_held", **held_fields(held))
-        if prefixes.unclosed and not prefixes.held():
-            self.error = self.error or MemoryHeldError(
-                f"the stores {prefixes.unclosed} did not close"
-            )
-        self.clean = not (self.error or self.held or prefixes.unclosed)
-        log("info", "runtime_closed", clean=self.clean)
-
     async def _run_peers(self) -> None:
         try:
             try:
                 await self._serve()
             finally:
-                await self._close()
+                self._held_by_peers += self.transfers.fail_peer_transfers(self._held_by_peers)
+                _log_held(self._held_by_peers)
+                await self.peers.close(in_doubt=bool(self._held_by_peers))
         except Exception as error:
             while isinstance(error, ExceptionGroup) and len(error.exceptions) == 1:
                 error = error.exceptions[0]
@@ -125,7 +156,8 @@ class Lifetime:
         driver = None
         try:
             async with anyio.create_task_group() as tasks:
-                self.driver = driver = await self._assembly.start(tasks)
+                self.driver = driver = await self._start(tasks)
+                self.core = driver.core
                 self._started.set()
                 try:
                     await self._stop.wait()
@@ -137,10 +169,45 @@ class Lifetime:
         finally:
             if driver is not None:
                 driver.stop()
-                self.held = driver.core.held()
+                self._held_by_peers = driver.core.held()
 
-    async def _close(self) -> None:
-        self.held += self._transfers.strand(reported=self.held)
-        for held in self.held:
-            log("warning", "memory_held", **held_fields(held))
-        await self._assembly.close(in_doubt=bool(self.held))
+    async def _start(self, tasks: TaskGroup) -> Driver:
+        config = self.config
+        async with config.cache.memory.lock:  # the cache must not grow or shrink meanwhile
+            try:
+                self.endpoint = await self.peers.open()
+                await self.stores.start()
+            except Exception as error:
+                if self._ranks is not None:
+                    await self._meet(self._ranks, error)
+                raise
+            info = RankInfo.of(self.endpoint, config)
+            ranks = (
+                await self._meet(self._ranks, info)
+                if self._ranks
+                else ReplicaRanks.of({0: info}, 0)
+            )
+            meaning = meaning_of(config.scope, ranks.geometry)
+            self.replica_ranks, self.digest = ranks, digest_of(meaning)
+            self.stores.serve(Catalog(self.digest, ranks.families), ranks.endpoints, ranks.replicas)
+            return self.peers.serve(tasks, self.endpoint, meaning, ranks.replica)
+
+    async def _meet(self, ranks: Ranks, own: RankInfo | Exception) -> ReplicaRanks:
+        with self._waiting_for_ranks:
+            return await start_together(ranks.internals, own)
+        raise ClosedError("the runtime was closed before the other ranks had started")
+
+    async def _close_stores(self) -> None:
+        if not self._stop.is_set():
+            self.stores.drain(0)
+        unclosed = await self.stores.close()
+        _log_held(held := self.stores.held())
+        if unclosed and not held:
+            self.error = self.error or MemoryHeldError(f"the stores {unclosed} did not close")
+        self.clean = not (self.error or self._held_by_peers or unclosed)
+        log("info", "runtime_closed", clean=self.clean)
+
+
+def _log_held(held: tuple[Held, ...]) -> None:
+    for each in held:
+        log("warning", "memory_held", **held_fields(each))

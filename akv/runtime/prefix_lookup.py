@@ -73,7 +73,7 @@ class PrefixLookup:
 
     def statistics(self) -> Statistics:
         """Return the counts of its lookups and its stores. Any thread may call it."""
-        return self._counters.statistics(self._tiers)
+        return self._counters.statistics({tier.name: tier.statistics() for tier in self._tiers})
 
     @asynccontextmanager
     async def _open(self) -> AsyncIterator[None]:

@@ -4,33 +4,30 @@ import asyncio
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
 from types import TracebackType
 from typing import Any, Self
 
 from akv.cache.cache import Cache
 from akv.cache.pages import Pages
-from akv.cache.scope import Scope, digest_of
+from akv.cache.scope import Scope, digest_of, geometry_of, meaning_of
 from akv.errors import ClosedError, ConfigError, MemoryHeldError
 from akv.log import log
+from akv.outcomes import Held
 from akv.prefix.prompt import Prompt
 from akv.prefix.stores import Stores
 from akv.protocol.messages import Intent
-from akv.protocol.request import Held
-from akv.runtime.admission import Admission, deadline, seconds
-from akv.runtime.assembly import Assembly
 from akv.runtime.backends import Routes
 from akv.runtime.configuration import Configuration
 from akv.runtime.lifetime import Lifetime
-from akv.runtime.peers.driver import Driver
-from akv.runtime.ranks.group import Ranks, ReplicaRanks
+from akv.runtime.peers.admission import deadline, seconds
+from akv.runtime.ranks.group import Ranks
+from akv.runtime.ranks.startup import start_together
 from akv.runtime.ranks.verdicts import Agreement, RankReport, Verdict
-from akv.runtime.status import StatusReporter
+from akv.runtime.status import answer_operator, statistics_of
 from akv.settings import Settings, StoreSettings
-from akv.telemetry.statistics import Counters, Statistics
-from akv.ticket import Endpoint, Ticket
+from akv.telemetry.statistics import Statistics
+from akv.ticket import Ticket
 from akv.transfers.stream import Stream
-from akv.transfers.table import TransferTable
 from akv.transfers.transfer import Transfer
 from akv.trust import PeerList
 
@@ -95,11 +92,10 @@ class Runtime:
             raise ConfigError(f"ranks must be an akv.Ranks, not a {type(ranks).__name__}")
         self._ranks, self._settings = ranks, settings
         self._lifetime: Lifetime | None = None
-        self._mistake: ConfigError | None = None
+        self._config: Configuration | ConfigError
         self._entered = False
-        self._counters = Counters()
         try:
-            config = Configuration(
+            self._config = Configuration(
                 cache,
                 scope,
                 listen=listen,
@@ -116,22 +112,18 @@ class Runtime:
         except ConfigError as error:
             if ranks is None:
                 raise
-            self._mistake = error  # the others must hear of it, or they would wait for this rank
-        else:
-            self._transfers = TransferTable(config.cache, self._counters, alone=ranks is None)
-            self._admission = Admission(config.cache, self._transfers, self._driver)
-            self._assembly = Assembly(
-                config, ranks, self._transfers, lambda *ask: self._reporter.answer(*ask)
-            )
+            self._config = error  # the others must hear of it, or they would wait for this rank
 
     async def __aenter__(self) -> Self:
         if self._entered:
             raise ClosedError("a runtime is entered once: build a new one")
         self._entered = True
-        if self._ranks is not None and self._mistake is not None:
-            await self._ranks._join(self._mistake)
-        self._lifetime = Lifetime(self._assembly, self._transfers, self._settings)
-        await self._lifetime.started()
+        if isinstance(self._config, ConfigError):
+            assert self._ranks is not None
+            await start_together(self._ranks.internals, self._config)  # it raises on every rank
+        else:
+            self._lifetime = Lifetime(self._config, self._ranks, self._answer_operator)
+            await self._lifetime.started()
         return self
 
     async def __aexit__(
@@ -156,36 +148,34 @@ class Runtime:
     @property
     def endpoint(self) -> str:
         """`address#incarnation`, for tickets. It lets receivers notice a restarted source."""
-        return str(self._started())
+        return str(self._started().endpoint)
 
     @property
     def address(self) -> str:
         """Where peers reach this runtime, as `tcp://host:port`."""
-        return self._started().address
+        return self._started().endpoint.address
 
     @property
     def digest(self) -> str:
         """A hash of the scope, dtypes, head geometry and windows. With ranks, it needs a start."""
-        if self._ranks is not None:
-            self._replica_ranks()
-        return digest_of(self._assembly.meaning)
+        if self._ranks is None and isinstance(config := self._config, Configuration):
+            return digest_of(meaning_of(config.scope, geometry_of(config.cache.layout)))
+        return self._started().digest
 
     @property
     def sources(self) -> tuple[str, ...]:
         """The endpoints of all the ranks that serve this one's requests: a ticket's `source`."""
-        return self._replica_ranks().endpoints
+        return self._started().replica_ranks.endpoints
 
     @property
     def catalog(self) -> bytes:
         """Plain data from which a `PrefixLookup` names the entries of all this engine's ranks."""
-        self._started()
-        return self._assembly.prefixes.catalog
+        return self._started().stores.catalog
 
     @property
     def routes(self) -> Routes:
         """For each direction and kind of memory, the backends that carry it, in order."""
-        self._started()
-        return dict(self._assembly.routes)
+        return dict(self._started().config.routes)
 
     @property
     def closed_clean(self) -> bool:
@@ -229,7 +219,7 @@ class Runtime:
         Raises:
             PageError, TicketError, PayloadError, OverloadedError, ClosedError: Nothing was started.
         """
-        return self._admission.send(ticket, pages, aux, receivers, claim_timeout, timeout)
+        return self._started().admission.send(ticket, pages, aux, receivers, claim_timeout, timeout)
 
     def stream(
         self,
@@ -243,7 +233,7 @@ class Runtime:
 
         The arguments are those of `send`.
         """
-        return self._admission.stream(ticket, receivers, claim_timeout, timeout)
+        return self._started().admission.stream(ticket, receivers, claim_timeout, timeout)
 
     def receive(
         self,
@@ -276,7 +266,7 @@ class Runtime:
             PageError, TicketError, UntrustedPeerError, OverloadedError, ClosedError: Nothing was
                 started.
         """
-        return self._admission.receive(
+        return self._started().admission.receive(
             ticket, pages, have, timeout, bool(checksum) or self._settings.checksum, tokens
         )
 
@@ -287,14 +277,14 @@ class Runtime:
         until this runtime goes silent. Awaiting is optional: it returns once the source has taken
         note, and raises if the send is already over.
         """
-        return self._admission.ask(ticket, Intent.EXPECT, timeout)
+        return self._started().admission.ask(ticket, Intent.EXPECT, timeout)
 
     def decline(self, ticket: Ticket, *, timeout: float | None = 60.0) -> Transfer:
         """Give up one receiver's place, so that the sender need not wait for its claim timeout.
 
         Awaiting is optional: it returns once the source has taken note.
         """
-        return self._admission.ask(ticket, Intent.DECLINE, timeout)
+        return self._started().admission.ask(ticket, Intent.DECLINE, timeout)
 
     def connect(self, source: str | Sequence[str], *, timeout: float | None = 60.0) -> Transfer:
         """Make first contact with a source now, so that the first receive need not.
@@ -303,7 +293,7 @@ class Runtime:
         Given all of an engine's `sources`, it also raises if they cannot fill this rank's cache.
         """
         ticket = Ticket("first contact", source=source, tokens=0)  # type: ignore[arg-type]
-        return self._admission.ask(ticket, Intent.CONTACT, timeout)
+        return self._started().admission.ask(ticket, Intent.CONTACT, timeout)
 
     async def lookup(self, prompt: Prompt, *, tokens: int | None = None) -> int:
         """Return how many leading tokens the stores can serve, for every group and every rank.
@@ -315,7 +305,7 @@ class Runtime:
             tokens: The most to offer. An engine that needs the last token's logits passes one less
                 than the prompt has.
         """
-        return await self._prefixes().lookup(prompt, tokens)
+        return await self._stores().lookup(prompt, tokens)
 
     def fetch(
         self,
@@ -340,7 +330,7 @@ class Runtime:
         Raises:
             PageError, ConfigError, ClosedError: Nothing was started.
         """
-        return self._prefixes().fetch(prompt, pages, tokens, have, deadline(timeout))
+        return self._stores().fetch(prompt, pages, tokens, have, deadline(timeout))
 
     def publish(
         self,
@@ -367,7 +357,7 @@ class Runtime:
         Raises:
             PageError, ConfigError, ClosedError: Nothing was started.
         """
-        return self._prefixes().publish(prompt, pages, tokens, have, history)
+        return self._stores().publish(prompt, pages, tokens, have, history)
 
     def statistics(self) -> Statistics:
         """Return the counts since the start, and the state now. Any thread may call it.
@@ -375,15 +365,14 @@ class Runtime:
         Raises:
             TimeoutError: It was called from another thread, and the runtime's loop is stalled.
         """
-        self._started()
-        assert self._lifetime is not None
-        if asyncio._get_running_loop() is (loop := self._lifetime.loop) or not loop.is_running():
-            return self._reporter.statistics()
+        lifetime = self._started()
+        if lifetime.on_loop or not lifetime.loop.is_running():
+            return statistics_of(lifetime)
 
         async def on_loop() -> Statistics:
-            return self._reporter.statistics()
+            return statistics_of(lifetime)
 
-        return asyncio.run_coroutine_threadsafe(on_loop(), loop).result(_STALLED_AFTER)
+        return asyncio.run_coroutine_threadsafe(on_loop(), lifetime.loop).result(_STALLED_AFTER)
 
     async def agree(self, transfers: Iterable[Transfer]) -> list[Verdict]:
         """Say where each of these transfers stands on all ranks, the same on every one.
@@ -395,22 +384,17 @@ class Runtime:
         Raises:
             PeerLostError: A rank has died, or did not call in time. Nothing is known of its pages.
         """
-        replica_ranks = self._replica_ranks()
-        rank = replica_ranks.members[replica_ranks.replica.rank]
-        agreement = Agreement(transfers, self._transfers.unreleased() if self._ranks else (), rank)
-        own = agreement.account
-        accounts = await self._ranks._gather(own, RankReport) if self._ranks else [own]
-        return await agreement.verdicts(
-            {member: accounts[member] for member in replica_ranks.members}
-        )
+        lifetime = self._started()
+        members, rank = lifetime.replica_ranks.members, lifetime.replica_ranks.replica.rank
+        unreleased = lifetime.transfers.unreleased() if self._ranks else ()
+        agreement = Agreement(transfers, unreleased, members[rank])
+        own = agreement.report
+        reports = await self._ranks.internals.gather(own, RankReport) if self._ranks else [own]
+        return await agreement.verdicts({member: reports[member] for member in members})
 
     def held(self) -> tuple[Held, ...]:
         """List the memory that ended requests have not released, with the proof that each lacks."""
-        if self._lifetime is None:
-            return ()
-        driver = self._lifetime.driver
-        peers = driver.core.at(self._lifetime.loop.time()).held() if driver else self._lifetime.held
-        return peers + self._assembly.prefixes.held()
+        return () if self._lifetime is None else self._lifetime.held()
 
     def confirm_dead(self, incarnation: str) -> None:
         """Vouch that a peer's process has exited, so that the memory held for it can come back.
@@ -422,13 +406,14 @@ class Runtime:
         Args:
             incarnation: The peer's `endpoint`, as in `Held.peer`, or just the part after its `#`.
         """
-        driver, name = self._driver(), str(incarnation).rpartition("#")[2]
+        lifetime = self._started()
+        driver, name = lifetime.serving_driver(), str(incarnation).rpartition("#")[2]
         if not re.fullmatch("[0-9a-f]{16}", name):
             raise ConfigError(
                 f"{incarnation!r} names no incarnation: pass Held.peer or the peer's endpoint. "
                 "An address or a process id may be a live runtime's by now"
             )
-        if name == self._started().incarnation:
+        if name == lifetime.endpoint.incarnation:
             raise ConfigError(f"{incarnation!r} is this runtime, which is not dead")
         log("warning", "peer_confirmed_dead", incarnation=name)
         with driver.step() as core:
@@ -447,40 +432,17 @@ class Runtime:
             await self._lifetime.drain(allowed)
         return self.held()
 
-    @cached_property
-    def _reporter(self) -> StatusReporter:
-        core, tiers = self._assembly.core, self._assembly.prefixes.tiers
-        return StatusReporter(
-            core, self._counters, self._transfers, tiers, self.held, self.confirm_dead
-        )
-
-    def _started(self) -> Endpoint:
-        if self._lifetime is None or self._assembly.endpoint is None:
+    def _started(self) -> Lifetime:
+        if self._lifetime is None or self._lifetime.core is None:
             raise ClosedError("the runtime has not started: enter it with `async with`")
-        return self._assembly.endpoint
+        return self._lifetime
 
-    def _replica_ranks(self) -> ReplicaRanks:
-        self._started()
-        assert self._assembly.replica_ranks is not None
-        return self._assembly.replica_ranks
+    def _stores(self) -> Stores:
+        (lifetime := self._started()).check_loop()
+        return lifetime.stores
 
-    def _driver(self) -> Driver:
-        self._started()
-        assert self._lifetime is not None
-        if self._lifetime.driver is None:
-            raise ClosedError("the runtime has drained and closed") from self._lifetime.error
-        self._check_loop()
-        return self._lifetime.driver
-
-    def _prefixes(self) -> Stores:
-        self._started()
-        self._check_loop()
-        return self._assembly.prefixes
-
-    def _check_loop(self) -> None:
-        assert self._lifetime is not None
-        if asyncio._get_running_loop() is not self._lifetime.loop:
-            raise RuntimeError("call a runtime only on the loop that entered it")
+    def _answer_operator(self, request: bytes) -> bytes:
+        return answer_operator(self._started(), request, self.confirm_dead)
 
 
 def _still_held(held: tuple[Held, ...]) -> MemoryHeldError | None:

@@ -1,106 +1,91 @@
-"""What a runtime says of itself: to its host, and to an operator."""
+"""Describing a running runtime, for `Runtime.statistics` and for `akv status`."""
 
 import heapq
 import itertools
-import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 from akv.errors import AkvError
-from akv.prefix.tier import Tier
+from akv.outcomes import Held
 from akv.protocol import operator
-from akv.protocol.core import Core
 from akv.protocol.operator import MOST_ROWS, HeldRow, OperatorReply, RuntimeStatus, TransferRow
-from akv.protocol.request import Held
-from akv.telemetry.statistics import Counters, Statistics
-from akv.transfers.table import Entry, TransferTable
+from akv.runtime.lifetime import Lifetime
+from akv.telemetry.statistics import Statistics
+from akv.transfers.table import TransferRecord
 
 
-class StatusReporter:
-    def __init__(
-        self,
-        core: Core,
-        counters: Counters,
-        transfers: TransferTable,
-        tiers: Sequence[Tier],
-        held: Callable[[], tuple[Held, ...]],
-        confirm_dead: Callable[[str], None],
-    ) -> None:
-        self._core, self._counters, self._transfers, self._tiers = core, counters, transfers, tiers
-        self._held, self._confirm_dead = held, confirm_dead
-
-    def statistics(self) -> Statistics:
-        held, peers = self._held(), self._core.peers()
-        return replace(
-            self._counters.statistics(self._tiers),
-            open_transfers=self._open,
-            oldest_open_seconds=self._transfers.oldest_seconds(),
-            quarantined_bytes=sum(each.bytes for each in held),
-            oldest_quarantine_seconds=max((each.seconds for each in held), default=0.0),
-            rotations=self._core.rotations,
-            peers=len({row.endpoint for row in peers}),
-            paths=dict(Counter(row.path for row in peers if row.path)),
-            networks=dict(Counter(row.network for row in peers if row.network)),
-            lanes=dict(Counter(lane for row in peers for lane in row.lanes)),
-            tcp_fallbacks=sum(row.fallback is not None for row in peers),
-        )
-
-    def answer(self, data: bytes, refusal: str | None) -> bytes:
-        """Answer an operator, or with `refusal` someone who is not one."""
-        try:
-            if refusal is None:
-                if (dead := operator.decode_request(data).confirm_dead) is not None:
-                    self._confirm_dead(dead)
-                return self._encoded_status()
-        except AkvError as error:
-            refusal = str(error)
-        return operator.encode(OperatorReply(refusal=refusal))
-
-    @property
-    def _open(self) -> int:
-        return len(self._transfers.entries)
-
-    def _encoded_status(self) -> bytes:
-        try:
-            return operator.encode(OperatorReply(self._status()))
-        except Exception as error:  # looking must never stop a worker
-            raise AkvError(f"its status cannot be shown: {error!a}") from error
-
-    def _status(self) -> RuntimeStatus:
-        held, by_peer = self._held(), Counter[str]()
-        for each in held:
-            by_peer[each.peer] += each.bytes
-        oldest = itertools.islice(self._transfers.entries.values(), MOST_ROWS)
-        return RuntimeStatus(
-            endpoint=self._core.profile.endpoint,
-            transport=self._core.profile.transport,
-            open_transfers=self._open,
-            leased_bytes=self._counters.leased_bytes,
-            quarantined_bytes=by_peer.total(),
-            rotations=self._core.rotations,
-            outcomes={
-                f"{kind} {outcome}": count
-                for kind, counts in sorted(self._counters.transfers.items())
-                for outcome, count in sorted(counts.items())
-            },
-            held_by_peer=dict(by_peer),
-            lookups=self._counters.lookups["lookups"],
-            lookup_asked_tokens=self._counters.lookups["asked"],
-            lookup_found_tokens=self._counters.lookups["found"],
-            peers=self._core.peers(),
-            transfers=list(map(_transfer_row, oldest)),
-            held=list(map(_held_row, heapq.nlargest(MOST_ROWS, held, lambda each: each.seconds))),
-        )
+def statistics_of(lifetime: Lifetime) -> Statistics:
+    """Add the state of now to the counts since the start. Call it on the runtime's loop."""
+    assert lifetime.core is not None
+    core, records = lifetime.core, lifetime.transfers.records
+    held, peers, oldest = lifetime.held(), core.peers(), next(iter(records.values()), None)
+    stores = {tier.name: tier.statistics() for tier in lifetime.stores.tiers}
+    return replace(
+        lifetime.transfers.counters.statistics(stores),
+        open_transfers=len(records),
+        oldest_open_seconds=oldest.observer.seconds if oldest else 0.0,
+        quarantined_bytes=sum(each.bytes for each in held),
+        oldest_quarantine_seconds=max((each.seconds for each in held), default=0.0),
+        rotations=core.rotations,
+        peers=len({row.endpoint for row in peers}),
+        paths=dict(Counter(row.path for row in peers if row.path)),
+        networks=dict(Counter(row.network for row in peers if row.network)),
+        lanes=dict(Counter(lane for row in peers for lane in row.lanes)),
+        tcp_fallbacks=sum(row.fallback is not None for row in peers),
+    )
 
 
-def _transfer_row(entry: Entry) -> TransferRow:
-    transfer, ticket = entry.transfer, entry.transfer.ticket
+def answer_operator(
+    lifetime: Lifetime, request: bytes, confirm_dead: Callable[[str], None]
+) -> bytes:
+    """Answer `akv status` or `akv confirm-dead`, whose caller has been authorised."""
+    try:
+        if (dead := operator.decode_request(request).confirm_dead) is not None:
+            confirm_dead(dead)
+    except AkvError as error:
+        return operator.encode(OperatorReply(refusal=str(error)))
+    try:
+        return operator.encode(OperatorReply(_status_of(lifetime)))
+    except Exception as error:  # looking at a worker must never stop it
+        return operator.encode(OperatorReply(refusal=f"its status cannot be shown: {error!a}"))
+
+
+def _status_of(lifetime: Lifetime) -> RuntimeStatus:
+    assert lifetime.core is not None
+    core, records = lifetime.core, lifetime.transfers.records
+    counters, held, by_peer = lifetime.transfers.counters, lifetime.held(), Counter[str]()
+    for each in held:
+        by_peer[each.peer] += each.bytes
+    return RuntimeStatus(
+        endpoint=core.profile.endpoint,
+        transport=core.profile.transport,
+        open_transfers=len(records),
+        leased_bytes=counters.leased_bytes,
+        quarantined_bytes=by_peer.total(),
+        rotations=core.rotations,
+        outcomes={
+            f"{kind} {outcome}": count
+            for kind, counts in sorted(counters.transfers.items())
+            for outcome, count in sorted(counts.items())
+        },
+        held_by_peer=dict(by_peer),
+        lookups=counters.lookups["lookups"],
+        lookup_asked_tokens=counters.lookups["asked"],
+        lookup_found_tokens=counters.lookups["found"],
+        peers=core.peers(),
+        transfers=list(map(_transfer_row, itertools.islice(records.values(), MOST_ROWS))),
+        held=list(map(_held_row, heapq.nlargest(MOST_ROWS, held, lambda each: each.seconds))),
+    )
+
+
+def _transfer_row(record: TransferRecord) -> TransferRow:
+    ticket = record.ticket
     return TransferRow(
-        *(transfer._kind, ticket.key, ticket.attempt, ticket.tokens, entry.peer),
-        state="ended" if transfer.done() else "open",
-        leased_bytes=0 if transfer.is_released() else entry.size,
-        seconds=time.monotonic() - entry.started,
+        *(record.kind, ticket.key, ticket.attempt, ticket.tokens, record.observer.peer),
+        state="open" if record.outcome is None else "ended",
+        leased_bytes=0 if record.released else record.leased_bytes,
+        seconds=record.observer.seconds,
     )
 
 

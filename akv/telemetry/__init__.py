@@ -1,0 +1,1 @@
+"""What a runtime reports about its transfers: statistics, log events and trace spans."""

@@ -3,11 +3,9 @@
 import math
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import accumulate
-
-from akv.prefix.tier import Tier
 
 BOUNDS = 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, math.inf
 
@@ -128,7 +126,7 @@ class Counters:
         self._seconds[kind, phase] += seconds
         self._counts[kind, phase][bisect_left(BOUNDS, seconds)] += 1
 
-    def statistics(self, tiers: Sequence[Tier]) -> Statistics:
+    def statistics(self, stores: Mapping[str, StoreStatistics]) -> Statistics:
         """Return the counts, with nothing of peers or of open transfers."""
         return Statistics(
             transfers={kind: dict(counts) for kind, counts in self.transfers.items()},
@@ -136,7 +134,7 @@ class Counters:
             bytes=dict(self.bytes),
             phases=self._phases(),
             leased_bytes=self.leased_bytes,
-            stores={tier.name: _counts_of(tier) for tier in tiers},
+            stores=stores,
             lookups=self.lookups["lookups"],
             lookup_hits=self.lookups["hits"],
             lookup_asked_tokens=self.lookups["asked"],
@@ -153,8 +151,3 @@ class Counters:
                 buckets=dict(zip(BOUNDS, accumulate(counts), strict=True)),
             )
         return phases
-
-
-def _counts_of(tier: Tier) -> StoreStatistics:
-    leased = sum(queue.leased for queue in tier.queues.values())
-    return StoreStatistics(**tier.counts, leased_bytes=leased, stopped=tier.stopped)

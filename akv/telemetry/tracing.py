@@ -8,8 +8,8 @@ from typing import Any
 
 from akv.errors import AkvError
 from akv.log import log
+from akv.outcomes import Result
 from akv.ticket import Ticket
-from akv.transfers.transfer import Result
 
 _KINDS = {"send": "PRODUCER", "receive": "CONSUMER", "fetch": "CLIENT", "publish": "CLIENT"}
 _HEADER = "traceparent"
@@ -44,9 +44,9 @@ class Trace:
                 return cls(kind, ticket)
         return None
 
-    def conclude(self, outcome: Result | AkvError, peer: str | None, follows: str) -> None:
+    def conclude(self, outcome: Result | AkvError, peer: str | None, sender_trace: str) -> None:
         with _guarded():
-            span = self._span or self._open(follows)
+            span = self._span or self._open(sender_trace)
             span.add_event("outcome")
             span.set_attributes({"akv.peer": peer} if peer else {})
             if isinstance(outcome, AkvError):
@@ -62,9 +62,9 @@ class Trace:
             with _guarded():
                 self._span.end()
 
-    def _open(self, follows: str) -> Any:
+    def _open(self, sender_trace: str) -> Any:
         api, parent, ticket, links = self._api, self._caller, self._ticket, []
-        sender = api.get_current_span(remote := self._codec.extract({_HEADER: follows}))
+        sender = api.get_current_span(remote := self._codec.extract({_HEADER: sender_trace}))
         if not api.get_current_span(parent).get_span_context().is_valid:
             parent = remote
         elif sender.get_span_context().is_valid:

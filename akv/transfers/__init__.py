@@ -1,0 +1,1 @@
+"""What every kind of transfer shares: the caller's handle, its leases, and its outcome."""

@@ -12,6 +12,7 @@ from akv.cache.pages import Pages, Table, label, page_table, tables_in
 from akv.errors import AkvError, ConfigError, PageError
 from akv.ticket import is_count
 from akv.transfers import payload
+from akv.transfers.table import TransferRecord
 from akv.transfers.transfer import Transfer
 
 
@@ -36,15 +37,14 @@ class Stream(Transfer):
 
     def __init__(
         self,
-        send: Transfer,
+        record: TransferRecord,
         layout: Layout,
         offer: Callable[[ReadyPages], None],
         claimed: Callable[[], bool],
         refusal: Callable[[], AkvError | None],
         on_dropped: Callable[[], object],
     ) -> None:
-        # The two share their state. The runtime keeps only `send`, so it does not keep this alive.
-        self.__dict__ = send.__dict__
+        super().__init__(record)  # the runtime keeps the record, and never this object
         self._when_dropped = weakref.finalize(self, on_dropped)
         self._when_dropped.atexit = False
         self._layout, self._offer, self._claimed = layout, offer, claimed
@@ -106,7 +106,7 @@ class Stream(Transfer):
     def on_release(self, callback: Callable[[Transfer], object]) -> None:
         """Have the loop call `callback(stream)` after the release, even if it has been dropped."""
         stream = weakref.ref(self)
-        super().on_release(lambda send: callback(stream() or send))
+        Transfer(self.internals).on_release(lambda send: callback(stream() or send))
 
     def _take(self, pages: Pages | None, layers: list[int], tokens: int, aux: bytes | None) -> None:
         if self._finished:

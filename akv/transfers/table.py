@@ -1,203 +1,200 @@
-"""The transfers that lack an outcome or a release, with their leases, and the record of each."""
+"""The runtime's record of each transfer. Every lease of a transfer starts and ends in this file.
+
+This file does not decide when a release is safe. `akv.protocol.accessors` does, for sends and
+receives as well as for fetches and publishes.
+"""
 
 import asyncio
 import itertools
-import logging
-import time
 from collections import OrderedDict
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Callable
 
 from akv.cache.internals import CacheInternals
+from akv.cache.layout import Tables
 from akv.cache.leases import Lease
-from akv.errors import AkvError, ClosedError, TransportError
-from akv.log import log, wanted
-from akv.protocol.actions import End
-from akv.protocol.request import Held
+from akv.errors import AkvError, ClosedError
+from akv.outcomes import Held, Result
+from akv.protocol.messages import Failure
+from akv.telemetry.observer import TransferObserver
 from akv.telemetry.statistics import Counters
-from akv.telemetry.tracing import Trace
 from akv.ticket import Ticket
-from akv.transfers import payload
-from akv.transfers.transfer import Result, Transfer
 
-_REMEMBERED_TURNS = 16384
+_REMEMBERED_CALLS = 16384
 _RETRY_AFTER = 0.05
-_Level = Literal["debug", "info", "warning"]
-
-
-@dataclass
-class Entry:
-    transfer: Transfer
-    peer: str | None
-    trace: Trace | None
-    leases: list[Lease] = field(default_factory=list)
-    size: int = 0  # of those
-    started: float = field(default_factory=time.monotonic)
-    ended: float | None = None
-    success: tuple[Result, float | None, str] | None = None  # it is shown with the release
-
-    def log(self, level: _Level, event: str, **fields: object) -> None:
-        if level != "debug" or wanted(logging.DEBUG):
-            ticket = self.transfer.ticket
-            bound = {"request": ticket.key, "attempt": ticket.attempt, "peer": self.peer}
-            log(level, event, kind=self.transfer._kind, **bound, **fields)
+_WRITING_KINDS = "receive", "fetch"
 
 
 class TransferTable:
-    """The protocol core numbers its transfers from 0 up. Fetches and publishes go from -1 down."""
+    """Lists the transfers that still lack an outcome or a release.
 
-    def __init__(self, cache: CacheInternals, counters: Counters, *, alone: bool) -> None:
-        self.entries: dict[int, Entry] = {}  # the oldest first
-        self._cache, self._counters = cache, counters
-        self._store_numbers = itertools.count(-1, -1)
-        self._calls = itertools.count() if alone else None
-        self._turns: OrderedDict[tuple[str, str, int], int] = OrderedDict()
+    Args:
+        alone: The engine has only this rank, so call numbers need not match any other's.
+    """
 
-    def turn(self, kind: str, ticket: Ticket) -> int:
-        """Count a call, even one that is going to raise. Ranks that make the same calls agree."""
-        if self._calls is not None:
-            return next(self._calls)
+    def __init__(self, cache: CacheInternals, *, alone: bool) -> None:
+        self.cache, self.counters = cache, Counters()
+        self.records: dict[int, TransferRecord] = {}  # by number, the oldest first
+        self._store_numbers = itertools.count(-1, -1)  # the protocol core counts up from 0
+        self._all_calls = itertools.count() if alone else None
+        self._calls: OrderedDict[tuple[str, str, int], int] = OrderedDict()
+
+    def count_call(self, kind: str, ticket: Ticket) -> int:
+        """Return how many calls of this kind have named `ticket` before, even ones that raised.
+
+        Ranks that make the same calls get the same numbers, which tells a retry from the first try.
+        """
+        if self._all_calls is not None:
+            return next(self._all_calls)
         name = kind, ticket.key, ticket.attempt
-        self._turns[name] = turn = self._turns.pop(name, -1) + 1
-        if len(self._turns) > _REMEMBERED_TURNS:
-            self._turns.popitem(last=False)
-        return turn
+        self._calls[name] = number = self._calls.pop(name, -1) + 1
+        if len(self._calls) > _REMEMBERED_CALLS:
+            self._calls.popitem(last=False)
+        return number
 
-    def number_for_store(self) -> int:
-        """Return the number of a new fetch or publish."""
-        return next(self._store_numbers)
+    def start(
+        self,
+        kind: str,
+        ticket: Ticket,
+        tables: Tables,
+        call_number: int = 0,
+        *,
+        admit: Callable[[], int] | None = None,
+        give_way: Callable[[], None] | None = None,
+    ) -> "TransferRecord":
+        """Lease the pages and record a transfer, or raise with nothing leased.
 
-    def open(self, number: int, transfer: Transfer, lease: Lease) -> None:
-        kind, ticket = transfer._kind, transfer.ticket
-        peer = None if kind in ("send", "fetch", "publish") else str(ticket.source)
-        self.entries[number] = entry = Entry(transfer, peer, Trace.start(kind, ticket))
-        self.add(number, lease)
-        entry.log("debug", "transfer_started", tokens=ticket.tokens)
-
-    def add(self, number: int, lease: Lease) -> None:
-        """Keep more pages for a transfer that is open."""
-        entry = self.entries[number]
-        size = 0
-        for group, pages in zip(self._cache.layout.groups, lease.tables, strict=False):
-            size += group.page_bytes * len(pages)
-        entry.leases.append(lease)
-        entry.size += size
-        self._counters.leased_bytes += size
-
-    def trace_of(self, number: int) -> str:
-        """What lets a receiver's span follow this send's."""
-        trace = self.entries[number].trace if number in self.entries else None
-        return trace.header if trace else ""
-
-    def unreleased(self, *, stores_only: bool = False) -> list[Transfer]:
-        return [
-            entry.transfer
-            for number, entry in self.entries.items()
-            if not entry.transfer.is_released() and (number < 0 or not stores_only)
-        ]
-
-    def oldest_seconds(self) -> float:
-        """The age of the oldest entry, or 0."""
-        oldest = next(iter(self.entries.values()), None)
-        return 0.0 if oldest is None else time.monotonic() - oldest.started
-
-    def progress(self, number: int) -> None:
-        self.entries[number].transfer._progress()
-
-    def end(self, end: End) -> None:
-        entry = self.entries[end.transfer]
-        entry.peer = end.peer
+        Args:
+            admit: Starts the transfer in the protocol core, and returns its number there.
+            give_way: Asks the transfer to stop, because somebody is waiting for its pages.
+        """
+        lease = self.cache.leases.lease(tables, writes=kind in _WRITING_KINDS, give_way=give_way)
         try:
-            ticket, aux = entry.transfer.ticket, payload.decode(end.aux)
-            outcome = end.error or Result(ticket, end.moved, aux, end.receivers, end.tokens)
-        except AkvError as error:
-            outcome = error
-        except MemoryError:
-            outcome = TransportError(f"{entry.transfer.ticket}: there was no memory for its aux")
-        self.conclude(end.transfer, outcome, end.moving, end.trace)
+            number = next(self._store_numbers) if admit is None else admit()
+        except Exception:
+            self.cache.leases.release(lease)  # the transfer never started, so it touched nothing
+            raise
+        self.records[number] = record = TransferRecord(self, number, kind, ticket, call_number)
+        record.keep(lease)
+        return record
 
-    def conclude(
-        self, number: int, outcome: Result | AkvError, moving: float | None, follows: str = ""
-    ) -> None:
-        """`moving` is how long ago its first grant was made, if it had one."""
-        entry = self.entries[number]
-        if isinstance(outcome, Result) and entry.transfer._kind in ("receive", "fetch"):
-            entry.success = outcome, moving, follows
-        else:
-            self._record(entry, outcome, moving, follows)
-            self._show(number, outcome, entry.transfer.is_released())
+    def unreleased(self) -> list["TransferRecord"]:
+        return [record for record in self.records.values() if not record.released]
 
-    def release(self, number: int) -> None:
-        """The one place where a transfer's leases end. Only a publish's do before its outcome."""
-        entry = self.entries[number]
-        try:
-            while entry.leases:
-                self._cache.leases.release(entry.leases[-1])
-                entry.leases.pop()
-        except MemoryError:
-            asyncio.get_running_loop().call_later(_RETRY_AFTER, self.release, number)
-            return
-        outcome = entry.transfer._outcome
-        if outcome is None and entry.success is not None:
-            outcome = entry.success[0]
-            self._record(entry, *entry.success)
-        self._counters.leased_bytes -= entry.size
-        if entry.ended is not None and entry.size:
-            self._counters.time(entry.transfer._kind, "release", time.monotonic() - entry.ended)
-        entry.log("debug", "transfer_released")
-        self._show(number, outcome, True)
+    def fail_peer_transfers(self, reported: tuple[Held, ...]) -> tuple[Held, ...]:
+        """Fail the sends and receives that are open after the core has stopped, and release none.
 
-    def strand(self, reported: tuple[Held, ...]) -> tuple[Held, ...]:
-        """After a stop, fail what is open, release nothing, and describe what is not `reported`.
-
-        That is nothing after a drain. After an internal error, the core is not to be trusted.
-        Fetches and publishes do not depend on the core, so they carry on.
+        A drain leaves none open, so this matters only after an internal error. It returns the
+        pages that stay held and that the core has not `reported` itself.
         """
         known, stranded = {held.ticket for held in reported if held.memory == "pages"}, []
-        for number, entry in list(self.entries.items()):
-            if number < 0:
-                continue
-            ticket = entry.transfer.ticket
-            if not entry.transfer.done():
-                error = ClosedError(f"{ticket}: the runtime stopped without draining")
-                self.conclude(number, error, None)
+        for record in [record for record in self.records.values() if not record.uses_stores]:
+            ticket, peer = record.ticket, record.observer.peer or "no peer"
+            if record.outcome is None:
+                record.end(ClosedError(f"{ticket}: the runtime stopped without draining"), None)
             if ticket not in known:
                 missing = "a drain, which this runtime can no longer do"
-                stranded.append(Held(ticket, entry.peer or "no peer", "pages", entry.size, missing))
+                stranded.append(Held(ticket, peer, "pages", record.leased_bytes, missing))
         return tuple(stranded)
 
-    def _record(
-        self, entry: Entry, outcome: Result | AkvError, moving: float | None, follows: str
-    ) -> None:
-        entry.ended, kind, counters = time.monotonic(), entry.transfer._kind, self._counters
-        if kind in ("send", "receive"):
-            counters.time(kind, "wait", max(0.0, entry.ended - entry.started - (moving or 0)))
-        if moving is not None:
-            counters.time(kind, "move", moving)
-        if isinstance(outcome, AkvError):
-            counters.transfers[kind][name := type(outcome).__name__] += 1
-            fields = {"error": name, "cause": str(outcome), "retry": outcome.retry}
-            entry.log("info", "transfer_failed", **fields)
-        else:
-            counters.bytes[kind] += outcome.bytes
-            if (cause := outcome.shortfall) is None:
-                counters.transfers[kind]["ok"] += 1
-                entry.log("debug", "transfer_succeeded", bytes=outcome.bytes)
-            else:
-                counters.transfers[kind][
-                    name := "dropped" if kind == "publish" else "cut_short"
-                ] += 1
-                counters.shortfalls[kind][cause] += 1
-                level: _Level = "warning" if counters.shortfalls[kind][cause] == 1 else "info"
-                entry.log(level, f"{kind}_{name}", cause=cause, tokens=outcome.tokens)
-        if entry.trace is not None:
-            entry.trace.conclude(outcome, entry.peer, follows)
 
-    def _show(self, number: int, outcome: Result | AkvError | None, released: bool) -> None:
-        """This comes last, so that whoever sees an end finds leases, counts and spans agreeing."""
-        entry = self.entries[number]
+class TransferRecord:
+    """One transfer's leases, outcome and release. The caller sees it through a `Transfer`.
+
+    Attributes:
+        cancel: Ends the transfer early. It is `None` once there is an outcome.
+        agreed_failure: The failure that the ranks have agreed on, if they have.
+    """
+
+    def __init__(
+        self, table: TransferTable, number: int, kind: str, ticket: Ticket, call_number: int
+    ) -> None:
+        self.number, self.kind, self.ticket, self.call_number = number, kind, ticket, call_number
+        self.observer = TransferObserver(table.counters, kind, ticket)
+        self.cancel: Callable[[Failure | None], None] | None = None
+        self.agreed_failure: Failure | None = None
+        self.leased_bytes = 0
+        self.when_ended, self.when_released = asyncio.Event(), asyncio.Event()
+        self.release_callbacks: list[Callable[[], object]] = []
+        self._table = table
+        self._leases: list[Lease] = []
+        self._state: tuple[Result | AkvError | None, bool] = None, False
+        self._success: tuple[Result, float | None, str] | None = None
+        self._progress: asyncio.Event | None = None
+
+    @property
+    def outcome(self) -> Result | AkvError | None:
+        return self._state[0]
+
+    @property
+    def released(self) -> bool:
+        return self._state[1]
+
+    @property
+    def uses_stores(self) -> bool:
+        return self.kind in ("fetch", "publish")
+
+    def extend(self, tables: Tables) -> None:
+        """Lease more pages for a stream that is still open."""
+        self.keep(self._table.cache.leases.lease(tables, writes=False))
+
+    def keep(self, lease: Lease) -> None:
+        groups = zip(self._table.cache.layout.groups, lease.tables, strict=False)
+        size = sum(group.page_bytes * len(pages) for group, pages in groups)
+        self._leases.append(lease)
+        self.leased_bytes += size
+        self._table.counters.leased_bytes += size
+
+    def end(self, outcome: Result | AkvError, moving: float | None, sender_trace: str = "") -> None:
+        """Fix the outcome. This releases nothing.
+
+        The success of a receive or a fetch is kept back until the release, so that a caller who
+        sees it can use the pages at once.
+        """
+        if isinstance(outcome, Result) and self.kind in _WRITING_KINDS:
+            self._success = outcome, moving, sender_trace
+        else:
+            self.observer.ended(outcome, moving, sender_trace)
+            self._show(outcome, self.released)
+
+    def release(self) -> None:
+        """Give the pages back. This is the only place that ends a started transfer's leases."""
+        try:
+            while self._leases:
+                self._table.cache.leases.release(self._leases[-1])
+                self._leases.pop()
+        except MemoryError:
+            asyncio.get_running_loop().call_later(_RETRY_AFTER, self.release)
+            return
+        outcome = self.outcome
+        if outcome is None and self._success is not None:
+            outcome = self._success[0]
+            self.observer.ended(*self._success)
+        self._table.counters.leased_bytes -= self.leased_bytes
+        self.observer.released(self.leased_bytes)
+        self._show(outcome, True)
+
+    async def next_progress(self) -> None:
+        """Wait until more layers may have arrived, or until there is an outcome."""
+        self._progress = self._progress or asyncio.Event()
+        await self._progress.wait()
+
+    def note_progress(self) -> None:
+        if self._progress is not None:
+            self._progress.set()
+            self._progress = None
+
+    def _show(self, outcome: Result | AkvError | None, released: bool) -> None:
+        """Tell the caller last, so that it finds the leases, counts and spans up to date."""
         if outcome is not None and released:
-            del self.entries[number]
-            if entry.trace is not None:
-                entry.trace.end()
-        entry.transfer._show(outcome, released)
+            del self._table.records[self.number]
+            if self.observer.trace is not None:
+                self.observer.trace.end()
+        self._state = outcome, released  # one assignment, because other threads poll both
+        if outcome is not None:
+            self.cancel = None
+            self.when_ended.set()
+            self.note_progress()
+        if released:
+            self.when_released.set()
+            while self.release_callbacks:
+                asyncio.get_running_loop().call_soon(self.release_callbacks.pop(0))

@@ -1,41 +1,15 @@
-"""The caller's view of a send or a receive."""
+"""The caller's handle on a send, a receive, a fetch or a publish."""
 
 import asyncio
 import copy
 import reprlib
 from collections.abc import Awaitable, Callable, Generator, Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import anyio
-
 from akv.errors import AkvError, ConfigError
-from akv.prefix.shortfall import Shortfall
-from akv.protocol.messages import Failure
-from akv.ticket import Ticket
-
-
-@dataclass(frozen=True)
-class Result:
-    """A successful outcome.
-
-    Attributes:
-        ticket: The transfer's ticket.
-        bytes: How many bytes of cache moved. For a send, that is the sum over its receivers.
-        aux: For a receive, the sender's auxiliary payload as plain data, or `None`.
-        receivers: For a send, how many receivers got all that they asked for.
-        tokens: How many leading tokens are now in the pages, or after a publish in a store. Only
-            for a fetch, a publish or a receive of a prefix can that be fewer than the ticket's.
-        shortfall: Why a publish was dropped or a fetch was cut short, such as "store_failed". It is
-            `None` for one that did all that it could: an entry that no store has is only a miss.
-    """
-
-    ticket: Ticket
-    bytes: int
-    aux: Any
-    receivers: int
-    tokens: int
-    shortfall: Shortfall | None = None
+from akv.outcomes import Result
+from akv.transfers.table import TransferRecord
 
 
 class Transfer:
@@ -52,29 +26,20 @@ class Transfer:
 
     def __init__(
         self,
-        ticket: Ticket,
-        kind: str,
-        cancel: Callable[[Failure | None], None],
+        record: TransferRecord,
         layers: Sequence[int] = (),
         has_layer: Callable[[int], bool] = lambda _: False,
-        turn: int = 0,
     ) -> None:
-        self.ticket = ticket
-        self._kind, self._turn, self._cancel = kind, turn, cancel
+        self.ticket = record.ticket
+        self.internals = record  # for akv's own use, and not part of the public API
         self._layers, self._has_layer = layers, has_layer
-        self._agreed: Failure | None = None
-        self._progressed: anyio.Event | None = None
-        self._ends: tuple[Result | AkvError | None, bool] = None, False  # the outcome, the release
-        self._ended = asyncio.Event()
-        self._released = asyncio.Event()
-        self._callbacks: list[Callable[[Transfer], object]] = []
 
     def __await__(self) -> Generator[Any, None, Result]:
         return self._wait().__await__()
 
     async def _wait(self) -> Result:
         try:
-            await _passing(self._ended)
+            await _passing(self.internals.when_ended)
         except asyncio.CancelledError:
             self.cancel()
             raise
@@ -88,22 +53,22 @@ class Transfer:
         """
         if layer not in self._layers:
             raise ConfigError(
-                f"this {self._kind} fills the layers {reprlib.repr(self._layers)}, not {layer!r}"
+                f"this {self.internals.kind} fills the layers {reprlib.repr(self._layers)}, "
+                f"not {layer!r}"
             )
         while not self.done():
             if self._has_layer(layer):
                 return
-            self._progressed = self._progressed or anyio.Event()
-            await self._progressed.wait()
+            await self.internals.next_progress()
         self.result()
 
     def done(self) -> bool:
         """Whether the outcome is fixed. That says nothing about the pages: see `is_released`."""
-        return self._ends[0] is not None
+        return self.internals.outcome is not None
 
     def result(self) -> Result:
         """Return or raise the outcome, or raise `RuntimeError` if there is none yet."""
-        if (outcome := self._outcome) is None:
+        if (outcome := self.internals.outcome) is None:
             raise RuntimeError(f"{self.ticket} has no outcome yet: await it, or check done()")
         if isinstance(outcome, AkvError):
             raise copy.copy(outcome)  # a stored error would collect every caller's frames
@@ -114,49 +79,23 @@ class Transfer:
 
         A send that some receiver has already received in full succeeds instead.
         """
-        if not self.done():
-            self._cancel(None)
+        if self.internals.cancel is not None:
+            self.internals.cancel(None)
 
     async def released(self) -> None:
         """Return once the pages may be reused. Cancelling this wait leaves the transfer alone."""
-        await _passing(self._released)
+        await _passing(self.internals.when_released)
 
     def is_released(self) -> bool:
         """Whether the pages may be reused."""
-        return self._ends[1]
+        return self.internals.released
 
     def on_release(self, callback: Callable[["Transfer"], object]) -> None:
         """Have the loop call `callback(transfer)` once, soon after the release or now if past."""
         if self.is_released():
             asyncio.get_running_loop().call_soon(callback, self)
         else:
-            self._callbacks.append(callback)
-
-    @property
-    def _outcome(self) -> Result | AkvError | None:
-        return self._ends[0]
-
-    def _show(self, outcome: Result | AkvError | None, released: bool) -> None:
-        """Set both ends in one assignment, since other threads poll them."""
-        self._ends = outcome, released
-        if outcome is not None:
-            self._ended.set()
-            self._progress()
-        if released:
-            self._released.set()
-            while self._callbacks:
-                self.on_release(self._callbacks.pop(0))
-
-    def _progress(self) -> None:
-        if self._progressed is not None:
-            self._progressed.set()
-            self._progressed = None
-
-    def _overrule(self, failure: Failure) -> None:
-        """The ranks have agreed that the request failed."""
-        self._agreed = failure
-        if not self.done():
-            self._cancel(failure)
+            self.internals.release_callbacks.append(partial(callback, self))
 
     def __repr__(self) -> str:
         state = "released" if self.is_released() else "ended" if self.done() else "open"

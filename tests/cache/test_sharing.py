@@ -121,7 +121,7 @@ async def test_optional_work_is_asked_to_give_way_on_its_own_loop(runtime, wait)
 
 
 def test_changes_from_any_loop_reach_every_runtime(runtime, together, monkeypatch):
-    monkeypatch.setattr("akv.runtime.peers.driver._BETWEEN_CHANGES", 0)
+    monkeypatch.setattr("akv.runtime.peers.service._BETWEEN_CHANGES", 0)
     (memory, cache), settings = elastic(), akv.Settings(staging_bytes=0)
     one, other = (runtime(cache, settings=settings) for _ in range(2))
 

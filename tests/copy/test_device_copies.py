@@ -18,9 +18,8 @@ from akv.cache.device import wait_for
 from akv.copy.device import DeviceCopier, copy_block
 from akv.planning.group_plan import SOURCE
 from akv.planning.peer_plan import PeerPlan
-from akv.prefix import stores as prefixes
-from akv.runtime import admission
-from akv.runtime.peers import paths
+from akv.prefix import job
+from akv.runtime.peers import admission, paths
 from tests.support import devices
 from tests.support.caches import Kv
 from tests.support.cuda_driver import Work
@@ -176,7 +175,7 @@ def work(monkeypatch):
         queued.append(made[-1].mark)
         return made[-1]
 
-    for module in admission, prefixes:
+    for module in admission, job:
         monkeypatch.setattr(module, "mark", lambda _: queued.pop() if queued else None)
     yield work
     for each in made:

@@ -14,8 +14,7 @@ from akv.backends import Revocation, TransportSpec
 from akv.cache.device import HOST, may_span_allocations
 from akv.copy.device import DeviceCopier
 from akv.copy.slots import DeviceSlots, HostSlots
-from akv.runtime import assembly
-from akv.runtime.peers import paths
+from akv.runtime.peers import paths, service
 from akv_nixl.agent import Agent
 from akv_nixl.outlet import NixlOutlet
 from tests.support.caches import Kv
@@ -31,7 +30,7 @@ def allocated(gates, monkeypatch):
     """Has runtimes take their cache for a GPU's. Lists each allocation of slots on it."""
     allocated = []
 
-    def build(transport, cache, settings, inner=assembly.Paths):
+    def build(transport, cache, settings, inner=service.Paths):
         on_gpu = SimpleNamespace(device=GPU, views=cache.views)
         return inner(transport._replace(memory="cuda"), on_gpu, settings)
 
@@ -41,7 +40,7 @@ def allocated(gates, monkeypatch):
         return HostSlots(count, size, HOST)
 
     monkeypatch.setattr(paths, "DeviceSlots", allocate)
-    monkeypatch.setattr(assembly, "Paths", build)
+    monkeypatch.setattr(service, "Paths", build)
     monkeypatch.setattr(paths, "copier_for", lambda *_: DeviceCopier(HOST, HOST))
     monkeypatch.setattr(
         "akv_nixl.transport.NixlOutlet", lambda *given, on_host: NixlOutlet(*given, on_host=False)

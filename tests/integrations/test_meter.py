@@ -77,7 +77,7 @@ class Counted:
     def statistics(self):
         self.readings += 1
         self.answering.wait()
-        return self.tally.statistics(())
+        return self.tally.statistics({})
 
 
 async def test_an_idle_engine_shows_what_a_collector_does(engine, start, tmp_path):

@@ -17,7 +17,7 @@ def counts(worker):
 
 
 def tier_of(worker):
-    return worker.runtime._assembly.prefixes.tiers[0]
+    return worker.runtime._lifetime.stores.tiers[0]
 
 
 async def settled(worker):

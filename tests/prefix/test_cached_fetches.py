@@ -22,7 +22,7 @@ OURS, THEIRS = list(range(0, 400, 2)), list(range(399, 0, -2))
 async def worker(start, tmp_path):
     """Its prompt has more batches than its threads take in one turn."""
     worker = await start(Kv(pages=400), path="plain", stores=[tmp_path], slot_bytes=4096)
-    (tier,) = worker.runtime._assembly.prefixes.tiers
+    (tier,) = worker.runtime._lifetime.stores.tiers
     if not tier.reads_cached:
         pytest.skip("this kernel or file system cannot read without waiting")
     worker.kv.fill(OURS, TOKENS)
@@ -104,7 +104,7 @@ async def test_a_cancelled_fetch_stops_after_the_batches_in_hand(worker, monkeyp
 @pytest.mark.parametrize("slot_bytes", [8 << 20, 32 << 20])
 async def test_large_slots_for_peers_leave_a_stores_batches_alone(start, tmp_path, slot_bytes):
     worker = await start(path="plain", stores=[tmp_path], slot_bytes=slot_bytes)
-    assert worker.runtime._assembly.prefixes.tiers[0]._memory.slot_bytes == BATCH_BYTES
+    assert worker.runtime._lifetime.stores.tiers[0]._memory.slot_bytes == BATCH_BYTES
 
 
 async def test_buffers_whose_shapes_alternate_survive_a_promotion(tmp_path):

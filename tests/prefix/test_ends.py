@@ -113,7 +113,7 @@ async def test_a_miss_is_no_shortfall_unless_a_resting_store_may_have_had_it(
     worker = await start(path="plain", stores=[store.url, tmp_path / "second"])
     assert (await worker.runtime.fetch(PROMPT, THEIRS)).shortfall is None
     assert worker.runtime.statistics().transfers == {"fetch": {"ok": 1}}
-    tier_of(worker).queues["fetch"].resting_until = float("inf")
+    tier_of(worker).breakers["fetch"].resting_until = float("inf")
     assert (await worker.runtime.fetch(PROMPT, THEIRS)).shortfall == "store_failed"
 
 

@@ -9,11 +9,9 @@ import pytest
 import torch
 
 import akv
-from akv.prefix import lookup
-from akv.prefix import loop_budget as pace
-from akv.prefix import store_queue as lane
+from akv.prefix import breaker, lookup, loop_budget
 from akv.prefix.catalog import EntryNames
-from akv.transfers.table import TransferTable
+from akv.transfers.table import TransferRecord
 from tests.prefix.prompts import OURS, PROMPT, THEIRS, counts, other, settled, tier_of
 from tests.support.caches import SCOPE, Kv
 from tests.support.workers import until
@@ -23,7 +21,7 @@ class Clock:
     """Stands in for the loop's, so that a store can take its time and a test need not."""
 
     def __init__(self, monkeypatch):
-        self.ahead, now = 0.0, lane.time.monotonic
+        self.ahead, now = 0.0, breaker.time.monotonic
         monkeypatch.setattr("time.monotonic", lambda: now() + self.ahead)
 
 
@@ -164,7 +162,7 @@ async def test_a_store_that_is_only_asked_gets_short_rests_again_once_it_answers
         store.errors["has"] = ConnectionResetError()
         await worker.runtime.lookup(PROMPT)
         store.errors.clear()
-        rests.append((fetching := tier_of(worker).queues["fetch"])._rest)
+        rests.append((fetching := tier_of(worker).breakers["fetch"])._rest)
         fetching.resting_until = 0
         assert await worker.runtime.lookup(PROMPT) == 40
     assert rests == [1, 1]
@@ -196,11 +194,11 @@ async def most_in_a_turn(monkeypatch):
         handle = asyncio.get_running_loop().call_soon(tick)
 
     turn, most, handle = Counter(), Counter(), None
-    monkeypatch.setattr(pace, "_SECONDS", 0)
+    monkeypatch.setattr(loop_budget, "_SECONDS", 0)
     monkeypatch.setattr(akv.Prompt, "digests", digests)
     counted(EntryNames, "of_page", "names", lambda names, family, stop, slices: len(slices))
     counted(lookup, "_has", "asked", lambda names, store: len(names))
-    counted(TransferTable, "conclude", "outcomes", lambda *_: 1)
+    counted(TransferRecord, "end", "outcomes", lambda *_: 1)
     tick()
     try:
         yield most

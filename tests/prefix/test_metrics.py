@@ -48,7 +48,7 @@ async def test_lookups_are_counted_whether_they_hit_or_miss(start, tmp_path, reg
         assert scrape(registry, "akv_lookup_found_tokens_total") == {None: 24, "1": 16}
     assert scrape(registry, "akv_up") == {None: 1, "1": 0}
     shown = operator.decode_reply(
-        runtime._reporter.answer(operator.encode(operator.OperatorRequest()), None)
+        runtime._answer_operator(operator.encode(operator.OperatorRequest()))
     )
     assert "Lookups: 3, which found 24 of 89 tokens" in status._lines(shown.status)
 
@@ -84,6 +84,6 @@ async def test_looking_at_a_runtime_does_not_walk_its_open_transfers(start, monk
         worker.runtime.send(worker.ticket(str(number), 8), [0])
     with monkeypatch.context() as patch:
         patch.setattr(Request, "held", walked.append)
-        answer = worker.runtime._reporter.answer(operator.encode(operator.OperatorRequest()), None)
+        answer = worker.runtime._answer_operator(operator.encode(operator.OperatorRequest()))
         assert worker.runtime.statistics().open_transfers == 300
     assert (len(operator.decode_reply(answer).status.transfers), walked) == (200, [])

@@ -9,7 +9,7 @@ import torch
 import akv
 from akv.copy.copier import copier_for
 from akv.copy.device import DeviceCopier
-from akv.prefix import stores as prefixes
+from akv.prefix import stores
 from tests.support.caches import Kv
 from tests.support.engines import agree, engine
 from tests.support.models import Family, Part, Rank, Topology, attention, draw_model, logical
@@ -193,7 +193,7 @@ async def publish_all(folder, ranks, prompt, tensors):
 async def test_any_model_is_published_at_one_parallel_size_and_fetched_at_another(
     tmp_path, monkeypatch, copier
 ):
-    monkeypatch.setattr(prefixes, "copier_for", copier)
+    monkeypatch.setattr(stores, "copier_for", copier)
     for seed in range(12):
         rng, folder = random.Random(f"{copier.__name__}/{seed}"), tmp_path / str(seed)
         model, tokens = draw_model(rng), rng.choice([16, 32, 48])

@@ -34,7 +34,7 @@ async def assert_all_is_well(worker):
     await settled(worker)
     assert (worker.leased, worker.runtime.held(), counts(worker).stopped) == (0, (), False)
     tier = tier_of(worker)
-    assert [len(lane.free) for lane in tier.queues.values()] == [tier.slots] * 2
+    assert [len(slots.free) for slots in tier.slots.values()] == [tier.slot_count] * 2
 
 
 @pytest.mark.parametrize("error", SHORTAGES, ids=["memory", "thread", "descriptor"])

@@ -11,8 +11,7 @@ import torch
 
 import akv
 from akv.copy.host import HostCopier
-from akv.prefix import fetch
-from akv.prefix import store_queue as lane
+from akv.prefix import breaker, fetch
 from tests.support.caches import SCOPE, Kv
 from tests.support.engines import LocalRanks
 from tests.support.stores import files_of
@@ -30,7 +29,7 @@ def stocked(start, store):
         worker = await start(path="plain", stores=stores, **SMALL)
         worker.kv.fill(OURS, 40)
         await worker.runtime.publish(PROMPT, OURS)
-        await until(lambda: not worker.runtime._assembly.prefixes.tiers[0]._calls)
+        await until(lambda: not worker.runtime._lifetime.stores.tiers[0]._calls)
         return worker
 
     return stocked
@@ -71,7 +70,7 @@ async def test_a_damaged_entry_shortens_the_prefix_and_is_replaced(stocked, stor
 
 async def test_a_read_that_lands_after_its_timeout_reaches_no_page(stocked, store, caplog):
     worker = await stocked()
-    worker.runtime._assembly.prefixes.tiers[0].settings = akv.StoreSettings(store.url, timeout=0.05)
+    worker.runtime._lifetime.stores.tiers[0].settings = akv.StoreSettings(store.url, timeout=0.05)
     store.stall("read")
     late = worker.runtime.fetch(PROMPT, THEIRS)
     assert ((await late).tokens, late.is_released(), worker.leased) == (0, True, 0)
@@ -126,7 +125,7 @@ async def test_a_cancelled_fetch_keeps_its_pages_until_its_copy_is_over(stocked,
 async def test_a_store_that_is_down_is_a_miss_is_left_to_rest_and_is_then_used_again(
     stocked, store, caplog, monkeypatch
 ):
-    monkeypatch.setattr(lane, "_FIRST_REST", 30.0)
+    monkeypatch.setattr(breaker, "_FIRST_REST", 30.0)
     worker = await stocked()
     store.errors["has"] = ConnectionRefusedError("nobody is there")
     before = store.calls["has"]
@@ -134,7 +133,7 @@ async def test_a_store_that_is_down_is_a_miss_is_left_to_rest_and_is_then_used_a
     assert (await worker.runtime.fetch(PROMPT, THEIRS)).tokens == 0
     assert (store.calls["has"] - before, caplog.text.count("nobody is there")) == (1, 1)
     store.errors.clear()
-    worker.runtime._assembly.prefixes.tiers[0].queues["fetch"].resting_until = 0
+    worker.runtime._lifetime.stores.tiers[0].breakers["fetch"].resting_until = 0
     assert await worker.runtime.lookup(PROMPT) == 40
 
 
@@ -163,7 +162,7 @@ async def test_stores_serve_on_when_the_peers_side_has_stopped(tmp_path, monkeyp
     kv = Kv()
     with pytest.raises(KeyError, match="a bug"):  # noqa: PT012
         async with akv.Runtime(kv.cache, SCOPE, transport="tcp", stores=[tmp_path]) as runtime:
-            monkeypatch.setattr(runtime._driver().core, "advance", lambda: {}["a bug"])
+            monkeypatch.setattr(runtime._lifetime.driver.core, "advance", lambda: {}["a bug"])
             await fails(akv.ClosedError, runtime.connect(runtime.endpoint))
             await runtime.publish(PROMPT, OURS)
             served = await runtime.lookup(PROMPT)
@@ -178,7 +177,7 @@ async def test_a_fetch_under_way_outlives_the_peers_side(store, monkeypatch):
             await runtime.publish(PROMPT, OURS)
             store.stall("read")
             fetching = runtime.fetch(PROMPT, THEIRS)
-            monkeypatch.setattr(runtime._driver().core, "advance", lambda: {}["a bug"])
+            monkeypatch.setattr(runtime._lifetime.driver.core, "advance", lambda: {}["a bug"])
             await fails(akv.ClosedError, runtime.connect(runtime.endpoint))
             held = {each.ticket for each in runtime.held()}
             store.resume()
@@ -286,14 +285,13 @@ async def test_a_store_is_built_once_from_data_and_is_lent_only_its_own_slots(st
 
 
 async def test_a_runtime_that_sized_memory_closes_clean_and_lets_go_of_it(store):
-    store.exclusive, kv = True, Kv()
+    kv = Kv()
     async with build(store.url, cache=kv.cache) as sizing:
         await sizing.publish(PROMPT, OURS)
-        await fails(akv.ConfigError, build(store.url).__aenter__(), "one instance in a process")
         assert not sizing.closed_clean
         await sizing.drain(600)
     assert sizing.closed_clean
-    memory = weakref.ref(kv.cache)
+    memory = weakref.ref(kv.cache.internals)
     del kv, sizing
     gc.collect()
     assert memory() is None
@@ -302,15 +300,14 @@ async def test_a_runtime_that_sized_memory_closes_clean_and_lets_go_of_it(store)
 
 
 async def test_closing_with_a_call_that_has_not_ended_is_not_clean_and_keeps_its_slot(store):
-    store.exclusive = True
     store.stall("read")
     with pytest.raises(akv.MemoryHeldError, match="the end of the store's call"):
         async with build(akv.StoreSettings(store.url, timeout=0.05)) as runtime:
             await runtime.fetch(PROMPT, THEIRS)
     assert (runtime.closed_clean, store.calls["close"]) == (False, 0)
-    await fails(akv.ConfigError, build(store.url).__aenter__(), "has not shut down clean")
+    assert runtime._lifetime.stores.tiers[0]._keepalive in akv.cache.keepalive._ALIVE
     store.resume()
-    await until(lambda: not runtime.held() and not runtime._assembly.prefixes.tiers[0]._hold)
+    await until(lambda: not runtime.held() and not runtime._lifetime.stores.tiers[0]._keepalive)
 
 
 async def test_a_store_that_fails_to_start_on_one_rank_unwinds_every_backend_of_all(faulty):

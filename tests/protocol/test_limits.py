@@ -65,7 +65,7 @@ async def test_a_flood_of_garbage_is_logged_rarely(prefill, caplog):
 
 
 async def test_timers_that_fall_due_together_wait_for_a_busy_socket_once(prefill, monkeypatch):
-    channel = prefill.runtime._lifetime.driver._channel
+    channel = prefill.runtime._lifetime.driver._sockets
     monkeypatch.setattr(channel, "catch_up", catch_up := mock.AsyncMock())
     sends = [prefill.runtime.send(prefill.ticket(str(n), 0), [], timeout=0.1) for n in range(640)]
     time.sleep(0.1)  # noqa: ASYNC251 (all are due before the first fires)

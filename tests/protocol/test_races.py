@@ -21,8 +21,7 @@ from akv.protocol.messages import (
     WriteResult,
 )
 from akv.protocol.wire import decode as decode_packet
-from akv.runtime import assembly
-from akv.runtime.peers import processes
+from akv.runtime.peers import processes, service
 from tests.support.caches import Kv
 from tests.support.gate import Gate
 from tests.support.ports import free_ports, reset_on_close
@@ -304,7 +303,7 @@ async def test_a_peers_process_id_belongs_to_another_pid_namespace(
             differs
         ]
         process = msgspec.structs.replace(processes.this_process(), **fields)
-        monkeypatch.setattr(assembly, "this_process", lambda: process)
+        monkeypatch.setattr(service, "this_process", lambda: process)
         prefill = await start(**HASTY)  # it gets no goodbye from a peer that thinks it dead
         _, receive = await stall(prefill, decode)
     if differs is None:

@@ -49,7 +49,7 @@ async def test_a_packet_or_a_release_is_tried_again(pair, monkeypatch, name):
     [
         "akv.protocol.receiver.scheduler._listed",
         "akv.protocol.sender.writes.target_of",
-        "akv.transfers.table.payload.decode",
+        "akv.runtime.peers.driver.payload.decode",
     ],
 )
 async def test_only_the_request_that_needed_the_memory_fails(pair, monkeypatch, name):

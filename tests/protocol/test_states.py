@@ -1,58 +1,94 @@
+"""What the state tables promise, checked on the tables alone."""
+
 import itertools
-import re
-from pathlib import Path
 
 import pytest
 
 from akv.protocol import states
+from akv.protocol.states import (
+    GATEWAY,
+    GRANT,
+    PAGES,
+    WRITE,
+    GatewayEvent,
+    GatewayState,
+    GrantEvent,
+    GrantState,
+    PagesEvent,
+    PagesState,
+    WriteEvent,
+    WriteState,
+)
+from tests.docs import diagrams
 
-# Written out a second time on purpose: a move that is added to a table must be added here.
-MOVES = {
-    "TRANSFER": "OPEN>ENDED ENDED>RELEASED",
-    "SESSION": "PROBING>OPEN PROBING>CLOSING OPEN>CLOSING CLOSING>CLOSED",
-    "CLAIM": "QUEUED>WAITING QUEUED>CLOSED WAITING>QUEUED WAITING>OFFERED WAITING>CLOSED "
-    "OFFERED>CLOSED",
-    "GATEWAY": "OPENING>OPEN OPENING>GONE OPEN>RETIRING RETIRING>CLOSING CLOSING>GONE",
-    "GRANT": "PUBLISHED>QUARANTINED PUBLISHED>CHECKING PUBLISHED>SETTLED QUARANTINED>CHECKING "
-    "QUARANTINED>SETTLED CHECKING>SETTLED",
-    "WRITE": "QUEUED>HASHING QUEUED>STARTED QUEUED>STOPPED HASHING>QUEUED STARTED>DONE "
-    "STARTED>STOPPING STOPPING>DONE STOPPING>STOPPED STOPPING>REVOKED",
-}
-TABLES = {name: table for name, table in vars(states).items() if name.isupper()}
-
-
-def machine_in(table, state):
-    """Reach `state` by legal moves."""
-    paths = {next(iter(table)): []}
-    for _, here in itertools.product(table, table):
-        for there in table[here] if here in paths else ():
-            paths.setdefault(there, [*paths[here], there])
-    machine = states.Machine(table)
-    for step in paths[state]:
-        machine.move(step)
-    return machine
+WRITER_PROOFS = GrantEvent.WRITER_REPORTED, GrantEvent.INLET_CLOSED, GrantEvent.CUT_OFF
 
 
-@pytest.mark.parametrize("name", TABLES)
-def test_each_listed_move_happens_and_every_other_raises_and_changes_nothing(name):
-    table = TABLES[name]
-    for here, there in itertools.product(type(next(iter(table))), repeat=2):
-        machine = machine_in(table, here)
-        if f"{here.name}>{there.name}" in MOVES[name].split():
-            machine.move(there)
-            assert machine.state is there
-        else:
-            with pytest.raises(states.IllegalMoveError):
-                machine.move(there)
-            assert machine.state is here
+def reachable(table, start, without=()):
+    found, fresh = set(), {start}
+    while fresh:
+        found |= fresh
+        rows = (table[state].items() for state in fresh)
+        fresh = {after for row in rows for event, after in row if event not in without} - found
+    return found
 
 
-def test_the_docs_show_the_same_tables():
-    text = (Path(__file__).parents[2] / "docs/protocol.md").read_text()
-    rows = re.findall(r"^\| ([a-z]+) \| ([a-z ]+) \| ([a-z ,]+) \|$", text, re.MULTILINE)
-    shown = {(n, f"{here}>{there}") for n, here, theres in rows for there in theres.split(", ")}
-    assert shown == {
-        (name.lower(), move.lower().replace("_", " "))
-        for name, moves in MOVES.items()
-        for move in moves.split()
+def test_pages_that_have_an_accessor_are_released_only_after_the_last_one_has_ended():
+    assert PagesState.RELEASED in reachable(PAGES, PagesState.IN_USE)
+    without = [PagesEvent.LAST_ACCESSOR_ENDED]
+    assert PagesState.RELEASED not in reachable(PAGES, PagesState.IN_USE, without)
+
+
+def test_pages_get_no_new_accessor_once_their_transfer_is_over():
+    after = {row[PagesEvent.CLOSED] for row in PAGES.values() if PagesEvent.CLOSED in row}
+    later = set().union(*(reachable(PAGES, state) for state in after))
+    assert later == {PagesState.QUARANTINED, PagesState.RELEASED}
+    assert not any(PagesEvent.ACCESSOR_ADDED in PAGES[state] for state in later)
+
+
+def test_a_grant_gives_its_slots_back_only_after_both_proofs():
+    assert reachable(GRANT, GrantState.OPEN, WRITER_PROOFS) == {
+        GrantState.OPEN,
+        GrantState.AWAITING_WRITER,
+        GrantState.SLOTS_ONLY,
     }
+    assert reachable(GRANT, GrantState.OPEN, [GrantEvent.COPY_ENDED]) == {
+        GrantState.OPEN,
+        GrantState.AWAITING_COPY,
+    }
+
+
+def test_a_started_write_ends_only_on_the_word_of_the_copy_engine_or_the_transport():
+    evidence = WriteEvent.ALL_WRITTEN, WriteEvent.COPY_STOPPED, WriteEvent.OUTLET_CLOSED
+    assert reachable(WRITE, WriteState.STARTED, [*evidence, WriteEvent.GATHERS_ENDED]) == {
+        WriteState.STARTED,
+        WriteState.STOPPING,
+    }
+    assert reachable(WRITE, WriteState.SLOTS_ONLY, evidence) == {WriteState.SLOTS_ONLY}
+
+
+def test_a_gateway_that_has_opened_is_gone_only_when_the_transport_has_closed_it():
+    assert GatewayState.GONE not in reachable(GATEWAY, GatewayState.OPEN, [GatewayEvent.CLOSED])
+
+
+@pytest.mark.parametrize("name", diagrams.TABLES)
+def test_each_listed_event_moves_a_machine_and_every_other_raises_and_changes_nothing(name):
+    table = diagrams.TABLES[name]
+    first = states.Machine(table).state
+    assert reachable(table, first) == set(type(first))
+    for state, event in itertools.product(table, type(next(iter(table[first])))):
+        machine = states.Machine(table)
+        machine.state = state
+        if event in table[state]:
+            machine.fire(event)
+        else:
+            with pytest.raises(states.IllegalEventError):
+                machine.fire(event)
+        assert machine.state is table[state].get(event, state)
+
+
+def test_the_docs_show_every_table_as_it_is_now():
+    texts = [page.read_text() for page in diagrams.PAGES]
+    assert texts == list(map(diagrams.updated, texts)), "run `make docs`"
+    shown = [name for text in texts for _, name, _ in diagrams.MARKED.findall(text)]
+    assert sorted(shown) == sorted(diagrams.TABLES)

@@ -44,7 +44,7 @@ async def left_behind(start, gate):
     """
     gate.with_writer = True
     yield (sender := await start(path="plain"))
-    for peer in sender.runtime._driver().core.peers():
+    for peer in sender.runtime._lifetime.driver.core.peers():
         sender.runtime.confirm_dead(peer.endpoint)
 
 
@@ -129,7 +129,7 @@ async def test_closing_with_memory_in_doubt_raises_and_keeps_it_leased_and_alive
 async def test_closing_keeps_the_slots_that_a_writer_may_have_mapped(left_behind):
     with pytest.raises(akv.MemoryHeldError, match=r"'req' attempt 0 holds .* report"):  # noqa: PT012
         async with worker(path="plain", **HASTY) as decode:
-            slots = weakref.ref(decode.runtime._assembly._gateways.paths)
+            slots = weakref.ref(decode.runtime._lifetime.peers._copy_threads.paths)
             await stall(left_behind, decode)
 
     assert [held.memory for held in decode.runtime.held()] == ["slot"]

@@ -158,7 +158,7 @@ async def test_a_retry_by_the_same_ranks_takes_the_second_place(two_by_two):
     first[0].cancel()
     await takers[0].connect(handoff.ticket.source)
     sends = handoff.send(receivers=2, claim_timeout=600)
-    await asyncio.gather(*(receive._ended.wait() for receive in first[1:]))
+    await asyncio.gather(*(receive.internals.when_ended.wait() for receive in first[1:]))
     for rank in theirs:
         rank._take()
     await asyncio.gather(*(handoff.receive(*each) for each in zip(takers, theirs, strict=True)))

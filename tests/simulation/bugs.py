@@ -17,7 +17,7 @@ from akv.protocol.sender import records as sender_records
 from akv.protocol.sender import sends
 from akv.protocol.sender.writes import Writes
 from akv.protocol.slots import SlotLender
-from akv.protocol.states import WriteState
+from akv.protocol.states import GrantEvent, WriteState
 from tests.simulation import transport
 
 SHARED, STREAM, NETWORK = ("shared", "network"), ("stream",), ("network",)
@@ -47,15 +47,15 @@ def around(patch, owner, name):
 
 
 def ignore_engines_on_settled_grants(patch):
-    @around(patch, Receives, "on_ended")
+    @around(patch, Grants, "on_job_ended")
     def unless_settled(usual, self, event):
-        if event.job in self.grants._grants and self.grants[event.job].placed is None:
+        if event.job in self._grants:
             usual(self, event)
 
-    @around(patch, Grants, "_review")
-    def once(usual, self, grant):
-        if grant.id in grant.sender.grants:
-            usual(self, grant)
+    @around(patch, Grants, "_copy_ended")
+    def once(usual, self, grant, placed):
+        if grant.placed is None:
+            usual(self, grant, placed)
 
     @around(patch, Grants, "on_placed")
     def unless_gone(usual, self, event):
@@ -88,7 +88,7 @@ def trust_an_error_status(patch):
 
 @bug("after its release|given again", NETWORK)
 def trust_the_writers_revocation(patch):
-    @around(patch, Receives, "on_report")
+    @around(patch, Grants, "on_report")
     def credulous(usual, self, sender, number, result, *rest):
         usual(
             self,
@@ -106,11 +106,11 @@ def trust_a_rotation_on_any_path(patch):
 
 @bug("after its release|given again", NETWORK)
 def trust_a_rotation_before_it_is_over(patch):
-    @around(patch, Grants, "_pursue")
+    @around(patch, Grants, "_revoke")
     def hasty(usual, self, grant):
         usual(self, grant)
-        if not grant.sealed:
-            self._revoke(grant)
+        if grant.placed is not None:
+            self._inlet_closed(grant)
 
 
 @bug("after its release", EXPORTED)
@@ -125,17 +125,18 @@ def take_silence_for_death(patch):
 def revoke_alone_on_any_path(patch):
     @around(patch, Grants, "abandon")
     def at_once(usual, self, grant):
-        grant.revoked = True
         usual(self, grant)
+        grant.revoked = True
+        self._writer_stopped(grant, GrantEvent.WRITER_REPORTED)
 
 
 @bug("after its release")
 def settle_a_grant_before_its_engine_has_ended_it(patch):
-    @around(patch, Grants, "_stop")
+    @around(patch, Grants, "abandon")
     def presume(usual, self, grant):
         usual(self, grant)
         if grant.claim.closed and grant.placed is None:
-            grant.placed = grant.portion.start
+            self._copy_ended(grant, grant.portion.start)
 
     ignore_engines_on_settled_grants(patch)
 
@@ -145,12 +146,12 @@ def settle_a_write_before_its_engine_has_ended_it(patch):
     @around(patch, Writes, "_stop")
     def presume(usual, self, write, patience):
         usual(self, write, patience)
-        if write.machine.state is WriteState.STOPPING and write.reads_pages:
+        if write.machine.state is WriteState.STOPPING:
             self.on_gathered(write.id)
 
     @around(patch, Writes, "on_gathered")
     def once(usual, self, job):
-        if self._writes[job].reads_pages:
+        if self._writes[job].machine.state is not WriteState.SLOTS_ONLY:
             usual(self, job)
 
 
@@ -171,6 +172,7 @@ def grant_again_before_the_old_grant_is_settled(patch):
             if not (grant.staged or grant.claim.closed):
                 grant.revoked = True
                 self.abandon(grant)
+                self._writer_stopped(grant, GrantEvent.WRITER_REPORTED)
         usual(self, connection)
 
 
@@ -238,38 +240,40 @@ def ignore_the_attempt(patch):
 
 @bug("without its writer's report")
 def succeed_without_the_report(patch):
-    @around(patch, Grants, "on_ended")
+    @around(patch, Grants, "_copy_ended")
     def presume(usual, self, grant, placed):
         if placed == grant.portion.size > grant.portion.start and not grant.claim.receive.checked:
             grant.result = WriteResult.DONE
+            self._writer_stopped(grant, GrantEvent.WRITER_REPORTED)
         usual(self, grant, placed)
 
 
 @bug("wrong bytes", NETWORK)
 def succeed_before_the_last_chunk(patch):
     @around(patch, Grants, "on_report")
-    def presume(usual, self, grant, result, checksum):
-        if result is WriteResult.DONE and not grant.claim.receive.checked:
-            grant.placed = grant.portion.size
-        usual(self, grant, result, checksum)
+    def presume(usual, self, sender, number, result, *rest):
+        usual(self, sender, number, result, *rest)
+        grant = sender.grants.get(number)
+        if grant and result is WriteResult.DONE and not grant.claim.receive.checked:
+            self._copy_ended(grant, grant.portion.size)
 
     ignore_engines_on_settled_grants(patch)
 
 
 @bug("wrong bytes")
 def grant_again_from_too_far_on(patch):
-    @around(patch, Grants, "settle")
-    def generous(usual, self, grant):
+    @around(patch, Grants, "_settle")
+    def generous(usual, self, grant, event):
         if grant.placed < grant.portion.size:
             grant.placed += 1
-        usual(self, grant)
+        usual(self, grant, event)
 
 
 @bug("wrong bytes")
 def ignore_a_checksum(patch):
-    @around(patch, Receives, "on_hashed")
+    @around(patch, Grants, "on_checksum")
     def equal(usual, self, job, checksum, error):
-        usual(self, job, self.grants[job].checksum, error)
+        usual(self, job, self._grants[job].checksum, error)
 
 
 @bug("wrong bytes in a layer")
@@ -319,7 +323,7 @@ def never_rotate(patch):
 
 @bug("still held", NETWORK)
 def never_stop_waiting_for_a_report(patch):
-    patch(Grants, "_pursue", lambda *_: None)
+    patch(Grants, "_revoke", lambda *_: None)
 
 
 @bug("still held|no fault touched", EXPORTED)
@@ -344,7 +348,7 @@ def fail_what_was_revoked(patch):
     @around(patch, Receives, "_on_settled")
     def give_up(usual, self, grant):
         if grant.placed < grant.portion.size and grant.portion in grant.claim.portions:
-            self._fail(grant, messages.Failure.of(akv.TransportError, "it was revoked"))
+            self._fail_claim(grant.claim, messages.Failure.of(akv.TransportError, "it was revoked"))
         usual(self, grant)
 
 
@@ -352,5 +356,5 @@ def fail_what_was_revoked(patch):
 def wake_nobody_for_a_layer(patch):
     @around(patch, Grants, "on_placed")
     def quietly(usual, self, event):
-        self[event.job].claim.receive.watched = False
+        self._grants[event.job].claim.receive.watched = False
         usual(self, event)

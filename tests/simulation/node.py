@@ -247,7 +247,7 @@ class Node:
                 if any(n.dead for n in self.world.nodes if n.incarnation == action.incarnation):
                     self.soon(lambda core: core.exited(action.incarnation, "it exited"))
             case actions.Watch():
-                self.core.unseen(action.incarnation)
+                self.core.set_watched(action.incarnation, False)
             case actions.Unwatch():
                 self.watched.discard(action.incarnation)
             case actions.Log():
@@ -259,7 +259,7 @@ class Node:
     def _hash(self, number, copy, job):
         checksum = self.memory.checksum(copy, job)
         error = f"{SIMULATED} failure to hash" if self.memory.fails([job]) else None
-        self.core.hashed(number, checksum, error)
+        self.core.checksum_taken(number, checksum, error)
 
     def _end(self, job, end):
         require(job.end is None, "an outcome changed")

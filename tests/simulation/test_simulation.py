@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from akv.protocol import gateways, states
-from tests.protocol.test_states import TABLES
+from tests.docs.diagrams import TABLES
 from tests.simulation.bugs import BUGS
 from tests.simulation.checks import Violation
 from tests.simulation.storm import MENUS, Storm, run, scaled_down
@@ -15,6 +15,7 @@ from tests.simulation.world import Faults
 pytestmark = pytest.mark.host_only
 
 SEEDS = 600
+RARE_SEEDS = [1806]  # a gather fails while an earlier chunk of its write is under way
 MUST_HAPPEN = {
     *((path, step) for path in ("stream", "network") for step in ("in place", "from the pages")),
     *((path, "staged") for path in ("stream", "network", "exported")),
@@ -40,15 +41,17 @@ def small():
 
 @pytest.mark.timeout(480)  # it computes for most of a minute, and longer on a busy machine
 def test_no_released_memory_is_touched_everything_returns_and_every_move_is_used(monkeypatch):
-    moves, move = set(), states.Machine.move
+    moves, fire = set(), states.Machine.fire
 
-    def record(machine, state):
-        moves.add((machine.state, state))
-        move(machine, state)
+    def record(machine, event):
+        moves.add((machine.state, event))
+        fire(machine, event)
 
-    monkeypatch.setattr(states.Machine, "move", record)
-    seen = sum((run(seed).seen for seed in range(SEEDS)), Counter())
-    assert moves == {(a, b) for table in TABLES.values() for a in table for b in table[a]}
+    monkeypatch.setattr(states.Machine, "fire", record)
+    seen = sum((run(seed).seen for seed in [*range(SEEDS), *RARE_SEEDS]), Counter())
+    assert moves == {
+        (state, e) for table in TABLES.values() for state in table for e in table[state]
+    }
     assert set(seen) >= MUST_HAPPEN
     assert seen["untouched request"] > SEEDS
 

@@ -15,12 +15,13 @@ class LocalRanks(akv.Ranks):
     """A process has one rank of a real process group, and these tests want many."""
 
     def __init__(self, rounds, rank, size, replica=0):
-        self._rounds, self._rank, self._size, self._replica = rounds, rank, size, replica
+        self.internals = self
+        self._rounds, self.rank, self._size, self.replica = rounds, rank, size, replica
         self._calls = itertools.count()
 
-    async def _gather(self, own, kind, binding=False):
+    async def gather(self, own, kind, binding=False):
         said, whole = self._rounds.setdefault(next(self._calls), ({}, asyncio.Event()))
-        said[self._rank] = msgspec.msgpack.encode(own)
+        said[self.rank] = msgspec.msgpack.encode(own)
         if len(said) == self._size:
             whole.set()
         await whole.wait()

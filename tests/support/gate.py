@@ -21,8 +21,8 @@ import akv_tcp
 from akv.backends import Revocation, merged
 from akv.copy import signals
 from akv.copy.orders import StartRead
-from akv.runtime import assembly, configuration
-from akv.runtime.peers import paths
+from akv.runtime import configuration
+from akv.runtime.peers import paths, service
 
 WITH_WRITER = "with-writer"  # the name of the path that `Gate(with_writer=True)` adds
 _GLANCE = 0.002  # seconds between two looks at a gate that is shut
@@ -172,7 +172,7 @@ def install(gate_for, patch=setattr):
 
     building = contextvars.ContextVar("gate", default=None)
 
-    def build(transport, *arguments, inner=assembly.Paths):
+    def build(transport, *arguments, inner=service.Paths):
         building.set(getattr(transport.paths, "gate", None))
         return inner(transport, *arguments)
 
@@ -194,10 +194,10 @@ def install(gate_for, patch=setattr):
                 self.allowed.append(order.job)
             return super().post(order)
 
-    patch(assembly, "Paths", build)
+    patch(service, "Paths", build)
     patch(paths, "shared_slots", shared_slots)
     patch(paths, "ReceiveEngine", ReceiveEngine)
-    for module in assembly, configuration, paths:
+    for module in service, configuration, paths:
         patch(module, "reaches_pages", reaches_pages)
 
 

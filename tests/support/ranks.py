@@ -87,7 +87,7 @@ class _Served:
     async def outcome(self):
         """Wait for the release, and return the error or the result."""
         await self._transfers[0].released()
-        return self._transfers[0]._outcome
+        return self._transfers[0].internals.outcome
 
     async def check(self, tokens):
         return self._rank.check(logical(MODEL, tokens), self._tables, tokens)

@@ -17,7 +17,7 @@ def files_of(folder):
 
 
 class Faulty:
-    memory, exclusive, batch = ("cpu",), False, 65536
+    memory, batch = ("cpu",), 65536
     reads_cached = False  # so that every read can be stalled
 
     def __init__(self, folder):

@@ -14,7 +14,7 @@ def kinds_in(data):
 
 class Tap:
     def __init__(self, worker):
-        channel = worker.runtime._assembly._channel
+        channel = worker.runtime._lifetime.peers._sockets
         self.send, channel.send = channel.send, self._intercept
         self.passed, self.held = [], []
         self.holds = lambda to, data: False

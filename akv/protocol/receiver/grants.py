@@ -6,6 +6,7 @@ from functools import partial
 from akv.backends.transport import Revocation
 from akv.copy.orders import (
     MOST_SLOTS,
+    JobEnded,
     LayersPlaced,
     Loan,
     ReadSignals,
@@ -13,12 +14,14 @@ from akv.copy.orders import (
     StartRead,
     StopJob,
 )
+from akv.errors import ChecksumError, TransportError
+from akv.outcomes import Held
 from akv.planning.group_plan import DESTINATION
 from akv.protocol import messages
 from akv.protocol.actions import LayersArrived, TakeChecksum
 from akv.protocol.context import CoreContext
 from akv.protocol.gateways import Gateways
-from akv.protocol.messages import WriteResult
+from akv.protocol.messages import Failure, WriteResult
 from akv.protocol.peers import Peer
 from akv.protocol.receiver.budget import QuarantineBudget
 from akv.protocol.receiver.records import (
@@ -29,29 +32,37 @@ from akv.protocol.receiver.records import (
     ReceiveRequest,
     RemoteSender,
 )
-from akv.protocol.request import Held
 from akv.protocol.slots import SlotLender
-from akv.protocol.states import GrantState
+from akv.protocol.states import GrantEvent, GrantState
+
+_NOT_WRITTEN = Failure.of(TransportError, "the sender did not write what it was granted")
 
 
 class Grants:
-    """`on_settled` hears of each grant, whether or not all of it has arrived."""
+    """Issues grants, and collects the evidence that settles each. `states.GRANT` is its table.
 
-    def __init__(self, context: CoreContext, on_settled: Callable[[Grant], None]) -> None:
+    Args:
+        on_settled: Is called with each grant that is settled, whether or not all of it arrived.
+        on_failure: Must end the receive of a claim whose grant has failed.
+    """
+
+    def __init__(
+        self,
+        context: CoreContext,
+        on_settled: Callable[[Grant], None],
+        on_failure: Callable[[OutgoingClaim, Failure], None],
+    ) -> None:
         self._context = context
-        self._on_settled = on_settled
+        self._on_settled, self._on_failure = on_settled, on_failure
         self._grants: dict[int, Grant] = {}
-        self._looks: dict[InletConnection, None] = {}
+        self._unread: dict[InletConnection, None] = {}  # their signals are read at the next flush
         self.slots = {
             path.name: SlotLender(context, path.slots)
             for path in context.profile.paths
             if path.address is not None
         }
         self.budget = QuarantineBudget(context)
-        self.inlets = Gateways(context, "inlet", on_gone=self._revoke)
-
-    def __getitem__(self, grant: int) -> Grant:
-        return self._grants[grant]
+        self.inlets = Gateways(context, "inlet", on_gone=self._inlet_closed)
 
     def held_slots(self) -> Iterator[Held]:
         for slots in self.slots.values():
@@ -68,7 +79,7 @@ class Grants:
             self.budget.count_slots(peer, len(loan.slots) - before)
         return loan
 
-    def publish(
+    def issue(
         self,
         claim: OutgoingClaim,
         sender: RemoteSender,
@@ -88,21 +99,17 @@ class Grants:
         sender.unreported.add(number)
         connection.inlet.accesses[grant] = None
         receive.add_accessor(grant)
-        target: messages.Loan | bytes
-        if isinstance(into, bytes):
+        if loan is None:
             self.budget.charge_pages(claim, sender.session.counterpart)
-            target = into
-        else:
-            if not connection.mapped:
-                self.slots[connection.ours.name].hold(connection, grant)
-            target = messages.Loan(*into)
+        elif not connection.mapped:
+            self.slots[connection.ours.name].hold(connection, grant)
         if portion.start < portion.size:
             order = StartRead(
                 connection.number, number, portion.start, portion.size, describe, loan
             )
             self.inlets.tell(connection.inlet, order)
         else:  # only the writer's report was missing
-            self.on_ended(grant, portion.size)
+            self._copy_ended(grant, portion.size)
         if receive.watched:
             self.follow(grant)
         return messages.GrantMessage(
@@ -111,17 +118,13 @@ class Grants:
             connection.number,
             portion.tiles,
             portion.start,
-            target,
+            into,
             receive.checked,
         )
 
-    def look(self, connection: InletConnection) -> None:
-        """Have its copy engine read its signals, once for all the reports of a turn."""
-        self._looks[connection] = None
-
     def flush(self) -> None:
-        while self._looks:
-            connection, _ = self._looks.popitem()
+        while self._unread:
+            connection, _ = self._unread.popitem()
             self.inlets.tell(connection.inlet, ReadSignals(connection.number))
         self.inlets.close_retired()
 
@@ -145,17 +148,19 @@ class Grants:
             self._context.actions.append(LayersArrived(receive.id))
 
     def abandon(self, grant: Grant) -> None:
-        """Nothing more of a grant is wanted. What it has exposed stays held until it is settled."""
-        if grant.machine.state is not GrantState.PUBLISHED:
+        """Stop a grant that is no longer wanted. Its memory stays held until the proofs are in."""
+        if grant.abandoned:
             return
-        grant.machine.move(GrantState.QUARANTINED)
-        self._stop(grant)
+        grant.abandoned = True
+        self._stop_copy(grant)
         if grant.inlet.path.revocation is Revocation.AT_ONCE:
             grant.revoked = True
-        elif not grant.sealed and not grant.overdue:  # its writer gets a while to report it
+            self._writer_stopped(grant, GrantEvent.CUT_OFF)
+            return
+        if grant.writable and not grant.overdue:
             patience = self._context.settings.fence_timeout
-            grant.timer = self._context.after(patience, lambda: self._pursue(grant))
-        self._review(grant)
+            grant.timer = self._context.after(patience, lambda: self._revoke(grant))
+        self._release_what_is_safe(grant)
 
     def drop(self, connection: InletConnection) -> None:
         """No more grants will name `connection`. Its writer hears so, and stops those that do."""
@@ -166,57 +171,93 @@ class Grants:
             for grant in list(connection.grants.values()):
                 self.abandon(grant)
 
-    def on_report(self, grant: Grant, result: WriteResult, checksum: bytes) -> None:
+    def on_report(
+        self, sender: RemoteSender, number: int, result: WriteResult, checksum: bytes = b""
+    ) -> None:
+        """Take the sender's last word on a grant. `REVOKED` is no proof, as bytes may follow it."""
+        sender.unreported.remove(number)
+        sender.early.discard(number)
+        sender.large.discard(number)
+        if sender.connection is not None and sender.connection.mapped:
+            self._unread[sender.connection] = None  # even if this grant has been settled
+        if (grant := sender.grants.get(number)) is None:
+            return  # we revoked it first
+        if result is not WriteResult.DONE and not grant.connection.dropped and not grant.revoked:
+            self._on_failure(grant.claim, _NOT_WRITTEN)  # granting it again would change nothing
+        if number not in sender.grants:
+            return
         grant.result, grant.checksum = result, checksum
-        if result is not WriteResult.DONE:  # otherwise its last signals are on their way
-            self._stop(grant)
-        if grant.sealed:
-            self._context.timers.cancel(grant.timer)
-            self._review(grant)
+        if result is not WriteResult.DONE:  # after `DONE`, its last signals are still on their way
+            self._stop_copy(grant)
+        if result is WriteResult.REVOKED and grant.writable:
+            self._revoke(grant)
         else:
-            self._pursue(grant)
+            self._context.timers.cancel(grant.timer)
+            self._writer_stopped(grant, GrantEvent.WRITER_REPORTED)
 
-    def on_ended(self, grant: Grant, placed: int) -> None:
+    def on_job_ended(self, event: JobEnded) -> None:
         """The copy engine touches neither the grant's slots nor its pages any more."""
-        grant.placed = placed
-        self._review(grant)
+        grant = self._grants[event.job]
+        if event.error is not None:
+            cause = f"the receiver could not scatter a slot: {event.error}"
+            self._on_failure(grant.claim, Failure.of(TransportError, cause))
+        self._copy_ended(grant, event.position)
 
-    def settle(self, grant: Grant) -> None:
-        grant.machine.move(GrantState.SETTLED)
-        del self._grants[grant.id]
-        grant.portion.grant = None
-        self._on_settled(grant)
-        if grant.holds_pages:
-            grant.claim.receive.drop_accessor(grant)
+    def on_checksum(self, job: int, checksum: bytes, error: str | None) -> None:
+        grant = self._grants[job]
+        if error is not None:
+            cause = f"the receiver could not take a checksum: {error}"
+            self._on_failure(grant.claim, Failure.of(TransportError, cause))
+        elif checksum != grant.checksum:
+            (first, last), how = grant.portion.layers, "staged" if grant.staged else "in place"
+            cause = f"{grant.portion.size} bytes of layers {first} to {last}, written {how}, differ"
+            self._on_failure(grant.claim, Failure.of(ChecksumError, f"{cause} from the sender's"))
+        self._settle(grant, GrantEvent.CHECKSUM_ENDED)
 
-    def _stop(self, grant: Grant) -> None:
+    def _stop_copy(self, grant: Grant) -> None:
         if grant.placed is None:
             self.inlets.tell(grant.inlet, StopJob(grant.id))
 
-    def _pursue(self, grant: Grant) -> None:
-        """Stop waiting for a report, and revoke the grant if that would prove anything."""
+    def _revoke(self, grant: Grant) -> None:
+        """Stop waiting for a report, and close the inlet if that would stop the writer."""
         grant.overdue = True
         self._context.timers.cancel(grant.timer)
         if grant.inlet.gone:
-            self._revoke(grant)
+            self._inlet_closed(grant)
         elif grant.revocable:
             self.inlets.rotate(grant.inlet)
 
-    def _revoke(self, grant: Grant) -> None:
-        """The grant's inlet has gone."""
-        grant.revoked |= grant.revocable
-        self._review(grant)
+    def _inlet_closed(self, grant: Grant) -> None:
+        if grant.revocable:
+            grant.revoked = True
+            self._writer_stopped(grant, GrantEvent.INLET_CLOSED)
 
-    def _review(self, grant: Grant) -> None:
-        """Give back what a grant has exposed, if both proofs are in."""
-        if grant.placed is None:
-            return
-        sender, claim, connection = grant.sender, grant.claim, grant.connection
-        if not grant.sealed:
-            if grant.staged and grant.holds_pages and claim.closed:
-                grant.holds_pages = False
-                claim.receive.drop_accessor(grant)
-            return
+    def _writer_stopped(self, grant: Grant, proof: GrantEvent) -> None:
+        if grant.writable:  # a second proof adds nothing
+            grant.machine.fire(proof)
+            self._release_what_is_safe(grant)
+
+    def _copy_ended(self, grant: Grant, placed: int) -> None:
+        grant.placed = placed
+        grant.machine.fire(GrantEvent.COPY_ENDED)
+        self._release_what_is_safe(grant)
+
+    def _release_what_is_safe(self, grant: Grant) -> None:
+        claim, state = grant.claim, grant.machine.state
+        if state is GrantState.AWAITING_WRITER and grant.staged and claim.closed:
+            grant.machine.fire(GrantEvent.STAGED_RECEIVE_ENDED)
+            self._release_pages(grant)
+        elif state is GrantState.QUIET:
+            self._release_slots_and_budget(grant)
+            wanted = not claim.closed and grant.portion in claim.portions
+            if claim.receive.checked and grant.complete and wanted:
+                grant.machine.fire(GrantEvent.CHECKSUM_STARTED)
+                self._context.actions.append(TakeChecksum(grant.id, grant.describe))
+            else:
+                self._settle(grant, GrantEvent.NO_CHECKSUM)
+
+    def _release_slots_and_budget(self, grant: Grant) -> None:
+        sender, connection, peer = grant.sender, grant.connection, grant.sender.session.counterpart
         del sender.grants[grant.id], connection.grants[grant.id]
         sender.session.touch()
         self._context.timers.cancel(grant.timer)
@@ -224,15 +265,21 @@ class Grants:
         if connection.dropped and not connection.grants:
             self.inlets.disconnect(grant.inlet, connection.number)
         if not grant.staged:
-            self.budget.refund_pages(claim, sender.session.counterpart)
+            self.budget.refund_pages(grant.claim, peer)
         elif not connection.mapped:
             slots = self.slots[connection.ours.name]
             before = slots.count(connection)
             slots.release(connection, grant)
-            self.budget.count_slots(sender.session.counterpart, slots.count(connection) - before)
-        whole = grant.result is WriteResult.DONE and grant.placed == grant.portion.size
-        if whole and claim.receive.checked and not claim.closed and grant.portion in claim.portions:
-            grant.machine.move(GrantState.CHECKING)
-            self._context.actions.append(TakeChecksum(grant.id, grant.describe))
-        else:
-            self.settle(grant)
+            self.budget.count_slots(peer, slots.count(connection) - before)
+
+    def _settle(self, grant: Grant, event: GrantEvent) -> None:
+        grant.machine.fire(event)
+        del self._grants[grant.id]
+        grant.portion.grant = None
+        self._on_settled(grant)
+        self._release_pages(grant)
+
+    def _release_pages(self, grant: Grant) -> None:
+        if grant.holds_pages:
+            grant.holds_pages = False
+            grant.claim.receive.drop_accessor(grant)

@@ -2,13 +2,10 @@
 
 from functools import partial
 
-from akv.copy.orders import JobEnded
 from akv.errors import (
-    ChecksumError,
     OverloadedError,
     ProtocolError,
     TransferTimeoutError,
-    TransportError,
 )
 from akv.protocol import messages
 from akv.protocol.context import CoreContext
@@ -18,7 +15,6 @@ from akv.protocol.messages import (
     FinishMessage,
     Intent,
     OfferMessage,
-    WriteResult,
 )
 from akv.protocol.receiver import wanted
 from akv.protocol.receiver.grants import Grants
@@ -30,17 +26,16 @@ from akv.protocol.receiver.records import (
     RemoteSender,
 )
 from akv.protocol.receiver.scheduler import GrantScheduler
-from akv.protocol.states import ClaimState, GrantState
+from akv.protocol.states import ClaimEvent, ClaimState
 from akv.ticket import Ticket, TicketId, endpoints_of, id_of
 
-_NOT_WRITTEN = Failure.of(TransportError, "the sender did not write what it was granted")
 _LARGE_AUX = 32 << 10
 
 
 class Receives:
     def __init__(self, context: CoreContext) -> None:
         self._context = context
-        self.grants = Grants(context, self._on_settled)
+        self.grants = Grants(context, self._on_settled, self._fail_claim)
         self._scheduler = GrantScheduler(context, self.grants, self._fail_claim)
         self._open: dict[ReceiveRequest, None] = {}
         self._expecting: dict[TicketId, ReceiveRequest] = {}
@@ -62,7 +57,7 @@ class Receives:
         return list(self._claims.get(address, {}).values())
 
     def flush(self) -> None:
-        self._scheduler.publish()
+        self._scheduler.issue()
         self.grants.flush()
 
     def check(self, ticket: Ticket, intent: Intent) -> None:
@@ -102,13 +97,13 @@ class Receives:
             self._expecting[id_of(receive.ticket)] = receive
 
     def announce(self, claim: OutgoingClaim, sender: RemoteSender) -> None:
-        claim.machine.move(ClaimState.WAITING)
+        claim.machine.fire(ClaimEvent.ANNOUNCED)
         claim.sender = sender
         receive = claim.receive
         if (
             self._context.profile.replica.size == 1
         ):  # with nobody to keep in step, each is a new one
-            receive.turn = next(self._context.ids)
+            receive.call_number = next(self._context.ids)
         senders, failure = [each.sender for each in receive.claims if each.sender is not None], None
         # A lone source of a first contact may be one rank of several.
         whole = receive.intent is Intent.CONTACT and isinstance(receive.ticket.source, tuple)
@@ -149,7 +144,7 @@ class Receives:
         ):
             raise ProtocolError(f"the offer for claim {claim.id} does not fit its ticket")
         if last is None:
-            claim.machine.move(ClaimState.OFFERED)
+            claim.machine.fire(ClaimEvent.OFFERED)
         claim.offer, receive.trace = offer, receive.trace or offer.trace
         if last is None and claim.early is not None:
             self._judge_early(claim, claim.early, offer)
@@ -169,42 +164,6 @@ class Receives:
                 if portion.grant is not None:
                     self.grants.follow(portion.grant)
         return False
-
-    def on_report(
-        self, sender: RemoteSender, number: int, result: WriteResult, checksum: bytes = b""
-    ) -> None:
-        sender.unreported.remove(number)
-        sender.early.discard(number)
-        sender.large.discard(number)
-        if (
-            sender.connection is not None and sender.connection.mapped
-        ):  # even if it has been settled
-            self.grants.look(sender.connection)
-        if (grant := sender.grants.get(number)) is None:
-            return  # we revoked it first
-        if result is not WriteResult.DONE and not grant.connection.dropped and not grant.revoked:
-            self._fail(grant, _NOT_WRITTEN)  # granting it again would change nothing
-        if number in sender.grants:
-            self.grants.on_report(grant, result, checksum)
-
-    def on_ended(self, event: JobEnded) -> None:
-        grant = self.grants[event.job]
-        if event.error is not None:
-            cause = f"the receiver could not scatter a slot: {event.error}"
-            self._fail(grant, Failure.of(TransportError, cause))
-        self.grants.on_ended(grant, event.position)
-
-    def on_hashed(self, job: int, checksum: bytes, error: str | None) -> None:
-        grant = self.grants[job]
-        if error is not None:
-            cause = f"the receiver could not take a checksum: {error}"
-            self._fail(grant, Failure.of(TransportError, cause))
-        elif checksum != grant.checksum:
-            portion, how = grant.portion, "staged" if grant.staged else "in place"
-            first, last = portion.layers
-            cause = f"{portion.size} bytes of layers {first} to {last}, written {how}, differ"
-            self._fail(grant, Failure.of(ChecksumError, f"{cause} from the sender's"))
-        self.grants.settle(grant)
 
     def end(
         self, receive: ReceiveRequest, failure: Failure | None, cause: OutgoingClaim | None = None
@@ -231,9 +190,6 @@ class Receives:
     def fail_all(self, claims: list[OutgoingClaim], failure: Failure) -> None:
         self._context.defer(partial(self._fail_claim, failure=failure), claims)
 
-    def _fail(self, grant: Grant, failure: Failure) -> None:
-        self._fail_claim(grant.claim, failure)
-
     def _fail_claim(self, claim: OutgoingClaim, failure: Failure) -> None:
         self.end(claim.receive, failure, claim)
 
@@ -241,7 +197,7 @@ class Receives:
         """Count the grant that went with a claim, if the sender is serving it."""
         grant = portion.grant
         assert grant is not None
-        if offer.aux is None or grant.machine.state is not GrantState.PUBLISHED:
+        if offer.aux is None or grant.abandoned:
             self.grants.abandon(grant)
             return
         claim.early, claim.asked, claim.portions[portion] = None, offer.ready, None
@@ -257,7 +213,7 @@ class Receives:
         if claim.early is portion:  # nothing says that its bytes are of the send that we will get
             claim.early = None
             self._advance(receive, claim)
-        elif grant.result is WriteResult.DONE and grant.placed == portion.size:
+        elif grant.complete:
             del claim.portions[portion]
             claim.moved += portion.size
             receive.moved += portion.size
@@ -301,7 +257,7 @@ class Receives:
                 self._context.defer(lambda last: self.end(last.receive, None, last), [claim])
 
     def _close(self, claim: OutgoingClaim, failure: Failure | None) -> None:
-        claim.machine.move(ClaimState.CLOSED)
+        claim.machine.fire(ClaimEvent.ENDED)
         del self._claims[claim.address][claim.id]
         if not self._claims[claim.address]:
             del self._claims[claim.address]
@@ -348,7 +304,7 @@ def claim_message(
         ticket.tokens,
         ticket.content,
         claim.source.incarnation,
-        claim.receive.turn,
+        claim.receive.call_number,
         failure,
         early,
     )

@@ -14,8 +14,18 @@ from akv.protocol.gateways import GatewayRecord
 from akv.protocol.messages import Intent, OfferMessage, PathProfile, WriteResult
 from akv.protocol.request import Request, Requests
 from akv.protocol.session import Session
-from akv.protocol.states import CLAIM, GRANT, ClaimState, GrantState, Machine
+from akv.protocol.states import (
+    CLAIM,
+    GRANT,
+    ClaimEvent,
+    ClaimState,
+    GrantEvent,
+    GrantState,
+    Machine,
+)
 from akv.ticket import Endpoint, Ticket
+
+_WRITABLE = GrantState.OPEN, GrantState.AWAITING_WRITER, GrantState.SLOTS_ONLY
 
 
 class ReceiveRequest(Request):
@@ -24,17 +34,17 @@ class ReceiveRequest(Request):
     def __init__(
         self,
         context: CoreContext,
-        registry: Requests,
+        requests: Requests,
         ticket: Ticket,
         tables: Tables,
         have: tuple[int, ...],
         intent: Intent,
     ) -> None:
         self.size = context.profile.layout.size(tables)  # first, since it may run out of memory
-        super().__init__(context, registry, ticket, tables)
+        super().__init__(context, requests, ticket, tables)
         self.have = have  # tokens, in each group
         self.intent = intent
-        self.turn = self.id
+        self.call_number = self.id
         self.ready = True  # the device has finished with its pages
         self.checked = False
         self.begun = False  # its shares are fixed, and some may have been granted
@@ -107,7 +117,7 @@ class OutgoingClaim:
     receive: ReceiveRequest
     source: Endpoint
     address: str  # the source's
-    machine: Machine[ClaimState] = field(default_factory=lambda: Machine(CLAIM))
+    machine: Machine[ClaimState, ClaimEvent] = field(default_factory=lambda: Machine(CLAIM))
     sender: RemoteSender | None = None  # none while it is queued
     shares: list[Share] = field(default_factory=list)
     offer: OfferMessage | None = None  # the latest
@@ -138,11 +148,12 @@ class Grant:
     portion: Portion
     describe: Callable[[], Copy]
     staged: bool
-    machine: Machine[GrantState] = field(default_factory=lambda: Machine(GRANT))
+    machine: Machine[GrantState, GrantEvent] = field(default_factory=lambda: Machine(GRANT))
     placed: int | None = None  # bytes of its portion, once the copy engine has ended its job
     result: WriteResult | None = None  # once the writer has reported it
-    revoked: bool = False
-    holds_pages: bool = True  # a staged one lets go of them once its receive and its job have ended
+    abandoned: bool = False  # nothing more of it is wanted
+    revoked: bool = False  # the receiver has stopped the writer, and needs no report
+    holds_pages: bool = True  # whether it is still an accessor of its receive
     checksum: bytes = b""  # the writer's
     followed: bool = False  # the copy engine reports its layers
     timer: int | None = None
@@ -153,13 +164,18 @@ class Grant:
         return self.connection.inlet
 
     @property
-    def sealed(self) -> bool:
-        """Whether there is proof that no writer can store any more of its bytes."""
-        return self.revoked or self.result in (WriteResult.DONE, WriteResult.STOPPED)
+    def writable(self) -> bool:
+        """Whether there is no proof yet that its writer can store no more of its bytes."""
+        return self.machine.state in _WRITABLE
+
+    @property
+    def complete(self) -> bool:
+        """Whether every byte has been placed, and the writer has reported that it is done."""
+        return self.result is WriteResult.DONE and self.placed == self.portion.size
 
     @property
     def revocable(self) -> bool:
-        """Whether the end of its inlet seals it."""
+        """Whether closing its inlet proves that its writer can store no more."""
         return self.result is not None or self.inlet.path.revocation is not Revocation.WITH_WRITER
 
     @property
@@ -176,7 +192,7 @@ class Grant:
 
     @property
     def missing(self) -> str:
-        if self.sealed or (self.staged and self.placed is None):  # no writer has the pages
+        if not self.writable or (self.staged and self.placed is None):  # no writer has the pages
             return "the end of a local copy"
         if self.result is WriteResult.REVOKED:
             return f"the closing of the connection that carried grant {self.id}"

@@ -90,7 +90,7 @@ class GrantScheduler:
         claim.early = Portion(whole.tiles, whole.size, whole.layers, staged=False)
         loan = self._grants.borrow(connection, sender.session.counterpart, small=False)
         assert loan is not None  # a connection with slots of its own always has them
-        message = self._grants.publish(claim, sender, connection, claim.early, loan)
+        message = self._grants.issue(claim, sender, connection, claim.early, loan)
         sender.early.add(message.grant)
         return message
 
@@ -101,14 +101,14 @@ class GrantScheduler:
         portions = self._queues.setdefault(queue, OrderedDict()).setdefault(claim, deque())
         (portions.appendleft if again else portions.append)(portion)
 
-    def publish(self) -> None:
+    def issue(self) -> None:
         """Grant some of what windows, slots and budgets allow, peers and claims taking turns."""
         allowance = _PER_FLUSH
         if self._queues:
             for slots in self._grants.slots.values():
                 slots.new_round()
         while self._queues and allowance:
-            granted = filter(self._publish_one, list(self._queues))
+            granted = filter(self._issue_one, list(self._queues))
             if not (count := len(list(islice(granted, allowance)))):
                 break
             allowance -= count
@@ -122,7 +122,7 @@ class GrantScheduler:
             if (waiting := self._queues.get(queue)) and waiting.pop(claim, None) and not waiting:
                 del self._queues[queue]
 
-    def _publish_one(self, queue: _QueueKey) -> bool:
+    def _issue_one(self, queue: _QueueKey) -> bool:
         sender, connection = queue.sender, queue.sender.connection
         if connection is None or len(sender.unreported) - len(sender.early) >= MAX_OPEN_GRANTS:
             return False
@@ -145,7 +145,7 @@ class GrantScheduler:
             waiting[claim] = portions
         if waiting:
             self._queues[queue] = waiting
-        message = self._grants.publish(claim, sender, connection, portion, into)
+        message = self._grants.issue(claim, sender, connection, portion, into)
         if not queue.small:
             sender.large.add(message.grant)
         sender.session.post(message)

@@ -28,7 +28,7 @@ from akv.protocol.peers import Peers
 from akv.protocol.receiver.receives import Receives, claim_message
 from akv.protocol.receiver.records import InletConnection, OutgoingClaim, RemoteSender
 from akv.protocol.session import Session, common_paths, refusal
-from akv.protocol.states import ClaimState, SessionState
+from akv.protocol.states import ClaimEvent, ClaimState, SessionState
 
 _FIRST_TRIES = 3  # of every path, before first contact fails
 _PAUSE = 0.25  # between two such tries
@@ -228,7 +228,7 @@ class ReceiverSession(Session):
             case ReportMessage():
                 if sender is None or message.grant not in sender.unreported:
                     raise ProtocolError(f"the sender reported grant {message.grant}, not its own")
-                self._receives.on_report(sender, message.grant, message.result, message.checksum)
+                self._grants.on_report(sender, message.grant, message.result, message.checksum)
             case ByeMessage():
                 # Giving up on our silence is a verdict on the past: we are evidently here.
                 gave_up = message.failure.kind == PeerLostError.__name__
@@ -271,7 +271,7 @@ class ReceiverSession(Session):
     def _report_from(self, first: int, result: WriteResult) -> None:
         if (sender := self._sender) is not None:
             for grant in sorted(grant for grant in sender.unreported if grant >= first):
-                self._receives.on_report(sender, grant, result)
+                self._grants.on_report(sender, grant, result)
 
     def _closing(self, failure: Failure, *, recoverable: bool) -> None:
         def end_or_move(claim: OutgoingClaim) -> None:
@@ -284,7 +284,7 @@ class ReceiverSession(Session):
                 self._receives.end(claim.receive, failure, claim)
                 return
             if claim.machine.state is ClaimState.WAITING:
-                claim.machine.move(ClaimState.QUEUED)
+                claim.machine.fire(ClaimEvent.SESSION_LOST)
                 claim.sender = None
             self._owner.dial(claim)
 

@@ -7,7 +7,7 @@ from akv.protocol.messages import OfferMessage
 from akv.protocol.reliable import weight
 from akv.protocol.sender.records import IncomingClaim, RemoteReceiver, SendRequest
 from akv.protocol.sender.writes import Writes
-from akv.protocol.states import ClaimState
+from akv.protocol.states import ClaimEvent, ClaimState
 
 _PER_FLUSH = 128  # by weight
 
@@ -50,7 +50,7 @@ class OfferScheduler:
         send = claim.send
         assert send is not None
         if claim.machine.state is ClaimState.WAITING:
-            claim.machine.move(ClaimState.OFFERED)
+            claim.machine.fire(ClaimEvent.OFFERED)
         ready, runs = list(send.ready.values()), _runs_for(send, claim)
         offer = OfferMessage(claim.message.claim, ready, runs, send.aux, send.trace)
         claim.receiver.session.post(offer)

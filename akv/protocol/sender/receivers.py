@@ -35,11 +35,11 @@ class ReceiverQuota:
     def busy(self) -> bool:
         return not all(group.over for group in self._groups.values())
 
-    def take(self, replica: Replica, turn: int) -> ReceiverGroup | None:
+    def take(self, replica: Replica, call_number: int) -> ReceiverGroup | None:
         """Seat one rank with the others of its group, or return nothing if there is no room."""
-        if (group := self._groups.get((replica.name, turn))) is None and self.free:
+        if (group := self._groups.get((replica.name, call_number))) is None and self.free:
             self.free -= 1
-            group = self._groups[replica.name, turn] = ReceiverGroup(replica.size)
+            group = self._groups[replica.name, call_number] = ReceiverGroup(replica.size)
         if group is None or (replica.rank in group.arrived and group.failure is None):
             return None
         group.arrived.add(replica.rank)
@@ -50,12 +50,12 @@ class ReceiverQuota:
         ours = (group for (name, _), group in self._groups.items() if name == replica.name)
         return next((p for p in ours if not p.over and replica.rank not in p.arrived), None)
 
-    def skipped(self, replica: Replica, turn: int) -> list[ReceiverGroup]:
+    def skipped(self, replica: Replica, call_number: int) -> list[ReceiverGroup]:
         """Return the groups that a rank will never join, now that it has come with a later one."""
         return [
             group
             for (name, own), group in self._groups.items()
-            if name == replica.name and own < turn and replica.rank not in group.arrived
+            if name == replica.name and own < call_number and replica.rank not in group.arrived
         ]
 
     def absentees(self) -> str | None:

@@ -15,7 +15,15 @@ from akv.protocol.messages import Failure, PathProfile
 from akv.protocol.request import Request, Requests
 from akv.protocol.sender.receivers import ReceiverGroup, ReceiverQuota
 from akv.protocol.session import Session
-from akv.protocol.states import CLAIM, WRITE, ClaimState, Machine, WriteState
+from akv.protocol.states import (
+    CLAIM,
+    WRITE,
+    ClaimEvent,
+    ClaimState,
+    Machine,
+    WriteEvent,
+    WriteState,
+)
 from akv.ticket import Ticket, TicketId
 
 
@@ -25,12 +33,12 @@ class SendRequest(Request):
     def __init__(
         self,
         context: CoreContext,
-        registry: Requests,
+        requests: Requests,
         ticket: Ticket,
         quota: int,
         claim_timeout: float,
     ) -> None:
-        super().__init__(context, registry, ticket, tables=())
+        super().__init__(context, requests, ticket, tables=())
         self.ready: dict[int, int] = {}  # how many tokens of each layer, from the first offer on
         self.runs: list[int] | None = None  # counted when an offer first needs them
         self.aux: bytes | None = None  # until it is finished
@@ -82,7 +90,7 @@ class OutletConnection:
 class IncomingClaim:
     receiver: RemoteReceiver
     message: messages.ClaimMessage
-    machine: Machine[ClaimState] = field(default_factory=lambda: Machine(CLAIM))
+    machine: Machine[ClaimState, ClaimEvent] = field(default_factory=lambda: Machine(CLAIM))
     send: SendRequest | None = None
     group: ReceiverGroup | None = None
     writes: dict["Write", None] = field(default_factory=dict)
@@ -122,11 +130,10 @@ class Write:
     early: bool
     checksum: bytes = b""
     borrows: bool = False  # the connection's loan of send slots
-    reads_pages: bool = True
     timer: int | None = None
     due: float = math.inf  # when it is revoked, once it has been stopped
     overdue: bool = False
-    machine: Machine[WriteState] = field(default_factory=lambda: Machine(WRITE))
+    machine: Machine[WriteState, WriteEvent] = field(default_factory=lambda: Machine(WRITE))
 
     @property
     def peer(self) -> str:
@@ -142,6 +149,6 @@ class Write:
 
     @property
     def missing(self) -> str:
-        if self.machine.state is WriteState.HASHING:
+        if self.machine.state is WriteState.CHECKING:
             return "the end of a local copy"
         return f"the end of the write for grant {self.grant}, or of its connection"

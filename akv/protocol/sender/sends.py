@@ -25,7 +25,7 @@ from akv.protocol.sender.offers import OfferScheduler
 from akv.protocol.sender.receivers import ReceiverGroup
 from akv.protocol.sender.records import IncomingClaim, RemoteReceiver, SendRequest
 from akv.protocol.sender.writes import Writes
-from akv.protocol.states import ClaimState
+from akv.protocol.states import ClaimEvent
 from akv.ticket import Ticket, TicketId, endpoints_of, id_of
 
 _KEPT_DECLINES = 64  # for one send that has not started
@@ -39,7 +39,7 @@ _SKIPPED = Failure.of(TransferCancelledError, "a rank of the receiver gave it up
 _USED_UP = Failure.of(TicketExpiredError, "the ticket has expired: its send is over")
 
 
-class _Decline(NamedTuple):
+class _DeclinedClaim(NamedTuple):
     """A decline. It may come before its send, and outlive its session."""
 
     message: messages.ClaimMessage
@@ -57,7 +57,7 @@ class Sends:
         self._unmatched = 0  # claims in `_early`
         # Both are bounded. Forgetting an entry turns a prompt failure into a timeout, no more.
         self._ended: OrderedDict[TicketId, Failure] = OrderedDict()
-        self._declined: OrderedDict[TicketId, list[_Decline]] = OrderedDict()
+        self._declined: OrderedDict[TicketId, list[_DeclinedClaim]] = OrderedDict()
         self._draining = False
 
     def __len__(self) -> int:
@@ -125,7 +125,7 @@ class Sends:
             return
         send = self._open.get(claim.ticket_id)
         if message.intent in (Intent.TAKE, Intent.EXPECT):
-            claim.machine.move(ClaimState.WAITING)
+            claim.machine.fire(ClaimEvent.ANNOUNCED)
             receiver.claims[message.claim] = claim
             if send is None:
                 self._early.setdefault(claim.ticket_id, {})[claim] = None
@@ -223,9 +223,9 @@ class Sends:
     def _seat(self, send: SendRequest, claim: IncomingClaim) -> None:
         quota = send.quota
         if claim.takes:
-            for group in quota.skipped(claim.replica, claim.message.turn):
+            for group in quota.skipped(claim.replica, claim.message.call_number):
                 self._fail(send, group, _SKIPPED)
-            claim.group = quota.take(claim.replica, claim.message.turn)
+            claim.group = quota.take(claim.replica, claim.message.call_number)
         if not (claim.group if claim.takes else quota.free or quota.awaiting(claim.replica)):
             self._close(claim, _QUOTA_USED, refuse=True)
             return
@@ -243,22 +243,22 @@ class Sends:
                 self.offers.owe(claim)
 
     def _on_decline(self, claim: IncomingClaim, send: SendRequest | None) -> None:
-        refusal = _Decline(claim.message, claim.replica, claim.receiver.session.peer)
+        refusal = _DeclinedClaim(claim.message, claim.replica, claim.receiver.session.peer)
         if send is not None:
             self._decline(send, refusal)
         elif claim.ticket_id not in self._ended:
             earlier = self._declined.setdefault(claim.ticket_id, [])
-            groups = {(each.replica.name, each.message.turn) for each in earlier}
-            if (claim.replica.name, claim.message.turn) not in groups and len(
+            groups = {(each.replica.name, each.message.call_number) for each in earlier}
+            if (claim.replica.name, claim.message.call_number) not in groups and len(
                 earlier
             ) < _KEPT_DECLINES:
                 earlier.append(refusal)
             if len(self._declined) > self._context.settings.remembered_tickets:
                 self._declined.popitem(last=False)
 
-    def _decline(self, send: SendRequest, refusal: _Decline) -> None:
+    def _decline(self, send: SendRequest, refusal: _DeclinedClaim) -> None:
         message, replica, peer = refusal
-        group = send.quota.take(replica, message.turn) or send.quota.awaiting(replica)
+        group = send.quota.take(replica, message.call_number) or send.quota.awaiting(replica)
         if group is not None and not group.over:
             send.peer = peer
             self._fail(send, group, message.failure or _mismatch(send.ticket, message) or _DECLINED)
@@ -273,7 +273,7 @@ class Sends:
                 self._close(claim, failure, refuse=True)
 
     def _close(self, claim: IncomingClaim, failure: Failure | None, *, refuse: bool) -> None:
-        claim.machine.move(ClaimState.CLOSED)
+        claim.machine.fire(ClaimEvent.ENDED)
         del claim.receiver.claims[claim.message.claim]
         claim.receiver.unoffered.pop(claim, None)
         claim.receiver.session.touch()  # one that is closing waits for its last claim

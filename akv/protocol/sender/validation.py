@@ -33,7 +33,7 @@ def target_of(
         slots = grant.target.slots
         if max(slots) >= connection.theirs.slots or len(set(slots)) < len(slots):
             raise ProtocolError(f"grant {grant.grant} lends a slot twice, or one that it lacks")
-        return Loan(grant.target.number, slots)
+        return grant.target
     if not (connection.ours.pages and connection.theirs.pages):
         raise ProtocolError(f"grant {grant.grant} lists pages, on a path that reaches only slots")
     group_plans = [plan.groups[tile.group] for tile in grant.tiles]

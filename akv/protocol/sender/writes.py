@@ -16,7 +16,7 @@ from akv.protocol.messages import MAX_OPEN_GRANTS, Failure, GrantMessage, Report
 from akv.protocol.sender.records import IncomingClaim, OutletConnection, RemoteReceiver, Write
 from akv.protocol.sender.validation import size_of, target_of
 from akv.protocol.slots import SlotLender
-from akv.protocol.states import ClaimState, WriteState
+from akv.protocol.states import ClaimState, WriteEvent, WriteState
 
 _MOST_BREAKS = 5  # in a row, under one claim's writes: a fault that is not the link's must end it
 _RESULTS = {
@@ -38,7 +38,7 @@ class Writes:
         self._waiting: dict[OutletConnection, OrderedDict[Write, None]] = {}  # for send slots
         self._connections: dict[int, OutletConnection] = {}  # those that have writes
         self.slots = SlotLender(context, slots)
-        self.outlets = Gateways(context, "outlet", on_gone=self._revoke)
+        self.outlets = Gateways(context, "outlet", on_gone=self._outlet_closed)
 
     def __contains__(self, write: int) -> bool:
         return write in self._writes
@@ -92,12 +92,12 @@ class Writes:
         for write in list(connection.writes):
             self._stop(write, self.outlets.patience)
 
-    def on_hashed(self, job: int, checksum: bytes, error: str | None) -> None:
+    def on_checksum(self, job: int, checksum: bytes, error: str | None) -> None:
         write = self._writes[job]
-        write.machine.move(WriteState.QUEUED)
+        write.machine.fire(WriteEvent.CHECKSUM_ENDED)
         write.checksum = checksum
         if write.claim.closed or write.connection.retired:
-            self._settle(write, WriteState.STOPPED)
+            self._settle(write, WriteEvent.UNWANTED)
         elif error is not None:
             self._fail(write.claim, f"the sender could not take a checksum: {error}")
         else:
@@ -105,16 +105,17 @@ class Writes:
 
     def on_gathered(self, job: int) -> None:
         write = self._writes[job]
-        write.reads_pages = False
+        write.machine.fire(WriteEvent.GATHERS_ENDED)
         write.send.drop_accessor(write)
 
-    def on_ended(self, event: JobEnded) -> None:
+    def on_job_ended(self, event: JobEnded) -> None:
         write = self._writes[event.job]
         if event.position > write.start:
             write.claim.breaks = 0
         if event.error is not None:
             self._fail(write.claim, f"the sender could not prepare a write: {event.error}")
-        self._settle(write, WriteState.DONE if event.position == write.size else WriteState.STOPPED)
+        whole = event.position == write.size
+        self._settle(write, WriteEvent.ALL_WRITTEN if whole else WriteEvent.COPY_STOPPED)
 
     def on_broken(self, event: Broken) -> None:
         """An error frees nothing. Writes in doubt start a rotation, and are then granted again."""
@@ -128,7 +129,7 @@ class Writes:
                 if claim.breaks >= _MOST_BREAKS:
                     self._fail(claim, f"a write failed {claim.breaks} times: {event.cause}")
         for write in writes if event.in_doubt else ():
-            self._pursue(write)
+            self._revoke(write)
 
     def _serve(
         self,
@@ -168,7 +169,7 @@ class Writes:
         receiver.writes += 1
         receiver.early += early
         if grant.checked:
-            write.machine.move(WriteState.HASHING)
+            write.machine.fire(WriteEvent.CHECKSUM_STARTED)
             self._context.actions.append(TakeChecksum(write.id, _source_of(write)))
         else:
             self._queue(write)
@@ -193,7 +194,7 @@ class Writes:
         return True
 
     def _start(self, write: Write, own: Loan | None) -> None:
-        write.machine.move(WriteState.STARTED)
+        write.machine.fire(WriteEvent.STARTED)
         connection, plan, target, first = (
             write.connection,
             write.plan,
@@ -220,38 +221,42 @@ class Writes:
         self.outlets.tell(connection.outlet, order)
 
     def _stop(self, write: Write, patience: float) -> None:
-        """One that is being hashed stops when that is over."""
+        """Stop a write. One whose checksum is being taken stops when that is over."""
         if write.machine.state is WriteState.QUEUED:
             self._waiting.get(write.connection, OrderedDict()).pop(write, None)
-            self._settle(write, WriteState.STOPPED)
+            self._settle(write, WriteEvent.UNWANTED)
         elif write.machine.state is WriteState.STARTED:
-            write.machine.move(WriteState.STOPPING)
+            write.machine.fire(WriteEvent.UNWANTED)
             self.outlets.tell(write.connection.outlet, StopJob(write.id))
-        if write.machine.state is WriteState.STOPPING and self._context.now + patience < write.due:
+        stopping = write.machine.state in (WriteState.STOPPING, WriteState.SLOTS_ONLY)
+        if stopping and self._context.now + patience < write.due:
             self._context.timers.cancel(write.timer)
             write.due = self._context.now + patience
-            write.timer = self._context.after(patience, lambda: self._pursue(write))
+            write.timer = self._context.after(patience, lambda: self._revoke(write))
 
-    def _pursue(self, write: Write) -> None:
+    def _revoke(self, write: Write) -> None:
         write.overdue = True
         self.outlets.rotate(write.connection.outlet)
 
-    def _revoke(self, write: Write) -> None:
-        """The write's outlet has gone."""
-        self._settle(write, WriteState.REVOKED)
+    def _outlet_closed(self, write: Write) -> None:
+        self._settle(write, WriteEvent.OUTLET_CLOSED)
 
     def _fail(self, claim: IncomingClaim, cause: str) -> None:
         if not claim.closed:
             self._on_failure(claim, Failure.of(TransportError, cause))
 
-    def _settle(self, write: Write, state: WriteState) -> None:
-        write.machine.move(state)
+    def _settle(self, write: Write, evidence: WriteEvent) -> None:
+        """Report a write that is over, and give back the slots and pages that it holds."""
+        holds_pages = write.machine.state is not WriteState.SLOTS_ONLY
+        write.machine.fire(evidence)
         receiver, connection = write.claim.receiver, write.connection
         del self._writes[write.id], write.claim.writes[write], connection.writes[write]
         self._context.timers.cancel(write.timer)
         receiver.writes -= 1
         receiver.early -= write.early
-        receiver.session.post(ReportMessage(write.grant, _RESULTS[state], write.checksum))
+        receiver.session.post(
+            ReportMessage(write.grant, _RESULTS[write.machine.state], write.checksum)
+        )
         if write in connection.outlet.accesses:
             self.outlets.finished(connection.outlet, write)
         if not connection.writes:
@@ -260,7 +265,7 @@ class Writes:
                 self.outlets.disconnect(connection.outlet, connection.id)
         if write.borrows:
             self.slots.release(connection, write)
-        if write.reads_pages:
+        if holds_pages:
             write.send.drop_accessor(write)
 
 

@@ -18,21 +18,22 @@ from akv.backends import resolve
 from akv.errors import AddressError, TransportError
 from akv.protocol import operator
 from akv.protocol.actions import Origin
+from akv.runtime.addresses import listen_on
 from akv.runtime.control.connection import ControlConnection
 from akv.runtime.control.context import end_context, start_context
 from akv.runtime.control.keyring import Keyring
 from akv.runtime.control.keys import Keys
 from akv.runtime.control.listener import OPERATOR, PEER, ControlListener
-from akv.runtime.peers.data_sockets import listen_on
 from akv.settings import Settings
 from akv.ticket import Endpoint
 
 _OWN_NAME_TIMEOUT = 2.0
 _CATCH_UP = 0.25  # seconds at most, or a flood of packets would put deadlines off for ever
 _NO_OPERATOR = "this needs an operator's key: one whose public half is in the runtime's operators="
+_REFUSED = operator.encode(operator.OperatorReply(refusal=_NO_OPERATOR))
 
-OperatorHandler = Callable[[bytes, str | None], bytes]
-"""Answers an operator's request. With a refusal, it answers only that."""
+OperatorHandler = Callable[[bytes], bytes]
+"""Answers the request of an operator who has been authorised."""
 
 
 @dataclass
@@ -157,8 +158,7 @@ class ControlSockets:
             roles = PEER + OPERATOR * (self._keyring is None)
         origin, data = frames[0], frames[1] if len(frames) == 2 else b""
         if data.startswith(operator.HEADER):
-            refusal = None if OPERATOR in roles else _NO_OPERATOR
-            self._port.send(self._on_operator(data, refusal), origin)
+            self._port.send(self._on_operator(data) if OPERATOR in roles else _REFUSED, origin)
         elif PEER in roles:
             self._handlers.packet(origin, data)
 

@@ -1,0 +1,1 @@
+"""Sends and receives: admitting them, and carrying out what the protocol core decides."""

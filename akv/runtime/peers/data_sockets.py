@@ -4,7 +4,6 @@ A sender dials the receiver: over TCP or, for shared slots, over an abstract Uni
 """
 
 import asyncio
-import errno
 import secrets
 import socket
 from collections.abc import Callable
@@ -16,7 +15,7 @@ import msgspec
 from msgspec import Meta
 
 from akv.backends import resolve
-from akv.runtime.addresses import race
+from akv.runtime.addresses import listen_on, race
 
 MAGIC = b"akv-data"
 SECRET_BYTES = 16
@@ -131,26 +130,6 @@ class DataListener:
     def _drop(self, sock: socket.socket) -> None:
         self._forget(sock)
         sock.close()
-
-
-async def listen_on(host: str, port: int) -> socket.socket:
-    """Listen on the first of the host's addresses that is this machine's. `::` is both families."""
-    *others, last = await resolve(host, port)
-    for entry in others:
-        try:
-            return _server(*entry)
-        except OSError as error:
-            if error.errno != errno.EADDRNOTAVAIL:
-                raise
-    return _server(*last)
-
-
-def _server(family: int, address: Any) -> socket.socket:
-    listening = socket.create_server(
-        address, family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=address[0] == "::"
-    )
-    listening.setblocking(False)
-    return listening
 
 
 async def dial(host: str, encoded: bytes) -> socket.socket:

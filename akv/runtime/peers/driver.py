@@ -4,7 +4,6 @@ import asyncio
 import math
 import sys
 import time
-from collections import deque
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager
 from contextvars import Context
@@ -12,15 +11,13 @@ from typing import Any
 
 import anyio
 import anyio.lowlevel
-import torch
 from anyio.abc import TaskGroup
 
-from akv.backends import Region
-from akv.cache.device import StreamMark, wait_for
 from akv.copy.checksums import checksum
 from akv.copy.orders import describe
-from akv.errors import TransportError, UntrustedPeerError
+from akv.errors import AkvError, TransportError, UntrustedPeerError
 from akv.log import log
+from akv.outcomes import Result
 from akv.protocol import actions
 from akv.protocol.actions import Action, Origin
 from akv.protocol.core import Core
@@ -29,16 +26,13 @@ from akv.protocol.timers import worth_moving
 from akv.runtime.control.sockets import ControlSockets, Handlers
 from akv.runtime.peers.copy_threads import CopyThreads
 from akv.runtime.peers.processes import ExitWatcher
-from akv.settings import Settings
+from akv.transfers import payload
 from akv.transfers.table import TransferTable
 
-_BETWEEN_CHANGES = 0.5
 _ON_TIME = 0.01  # after a later alarm, the loop may have been stalled
 _HASHERS = 2
 _ROUNDS = 4  # in one flush: busy copy threads could otherwise keep it from ending
 _SHARE = 0.003  # seconds of one turn of the loop, for each kind of work that can wait for the next
-
-_Marked = tuple[StreamMark | None, Callable[[Core], None]]
 
 
 def _own_context() -> Context:
@@ -59,17 +53,16 @@ class Driver:
         self,
         core: Core,
         transfers: TransferTable,
-        channel: ControlSockets,
-        gateways: CopyThreads,
-        device: torch.device,
+        sockets: ControlSockets,
+        copy_threads: CopyThreads,
         tasks: TaskGroup,
     ) -> None:
         self.core = core
-        self._device = device
+        self._device = transfers.cache.device
         self._tasks = tasks
         self._transfers = transfers
-        self._channel = channel
-        self._gateways = gateways
+        self._sockets = sockets
+        self._copy_threads = copy_threads
         self._hashers = anyio.CapacityLimiter(_HASHERS)
         self._watcher = ExitWatcher(tasks, self._exited, self._seen)
         self._loop = asyncio.get_running_loop()
@@ -81,13 +74,11 @@ class Driver:
         self._alarm_at = math.inf
         self._late = asyncio.Event()  # wakes `_keep_time`
         self._error: Exception | None = None
-        self._marks: dict[int, deque[_Marked]] = {}
-        self._settled_at = 0.0
         self._steps = 0  # that are open, one inside the other
         self._unflushed = self._performing = False
         self.stopped = False
-        channel.serve(tasks, Handlers(self._deliver, self._flush, self._refused, self._warn))
-        gateways.serve(tasks, self._flush)
+        sockets.serve(tasks, Handlers(self._deliver, self._flush, self._refused, self._warn))
+        copy_threads.serve(tasks, self._flush)
         tasks.start_soon(self._keep_time)
 
     def step(self) -> AbstractContextManager[Core]:
@@ -120,79 +111,23 @@ class Driver:
         """The task group has ended, so nothing can add to what peers are owed. Send all of it."""
         self.core.at(self._loop.time()).repeat_all()
         while action := self.core.next_action():
-            if isinstance(action, actions.Transmit) and self._channel.reaches(action.to):
-                self._channel.send(action.to, action.data)
+            if isinstance(action, actions.Transmit) and self._sockets.reaches(action.to):
+                self._sockets.send(action.to, action.data)
 
     def stop(self) -> None:
         """The task group has ended."""
         for handle in filter(None, [self._flush_soon, self._work_soon, self._alarm]):
             handle.cancel()
-        self._gateways.stop()
+        self._copy_threads.stop()
         self.stopped = True
         self._wake()
 
-    def after_device(
-        self, transfer: int, marked: StreamMark | None, event: Callable[[Core], None]
-    ) -> None:
-        """Give the core `event` once `marked` has fired, and after earlier events of `transfer`."""
-        if transfer in self._marks:
-            self._marks[transfer].append((marked, event))
-        elif marked is not None:
-            self._marks[transfer] = deque([(marked, event)])
-            self.spawn(lambda: self._await_device(transfer))
-        else:
-            with self.step() as core:
-                event(core)
-
-    async def register(self, regions: list[Region]) -> None:
-        """Serve `regions` from now on. Return once no gateway has the old ones, or on `stop`."""
-        # Otherwise one change after another would retire each connection before its first write.
-        await self._until(
-            lambda: self.stopped or self.core.idle, self._settled_at - self._loop.time()
-        )
-        if self.stopped:
-            return
-        self._gateways.paths.pages = regions
-        with self.step() as core:
-            core.renew()
-        await self._until(lambda: self.stopped or core.renewed, math.inf)
-        self._settled_at = self._loop.time() + _BETWEEN_CHANGES
-
-    async def drain(self, timeout: float, settings: Settings) -> None:
-        """Let open transfers finish, fence the rest, and revoke what peers do not answer for."""
-        await self._until(lambda: self.core.idle, timeout)
-        closed = False
-        while not closed:
-            with self.step() as core:
-                closed = core.close()
-            await anyio.lowlevel.checkpoint()  # lets the flush run
-        await self._until(lambda: self.core.quiet, settings.fence_timeout)
-        if self.core.held():  # by now their rotations are starting
-            with anyio.move_on_after(settings.rotation_timeout):
-                await self._until(lambda: not self.core.held(), math.inf)
-                await self._until(lambda: self.core.quiet, settings.fence_timeout)
-        await self._channel.catch_up()  # a proof may have come while the loop was stalled
-
-    async def _until(self, condition: Callable[[], bool], timeout: float) -> None:
+    async def until(self, condition: Callable[[], bool], timeout: float = math.inf) -> None:
+        """Wait until `condition` holds, or until `timeout`. It is checked after each flush."""
         with anyio.move_on_after(timeout):
             while not condition():
                 self._flushed = self._flushed or anyio.Event()
                 await self._flushed.wait()
-
-    async def _await_device(self, transfer: int) -> None:
-        marks = self._marks[transfer]
-        while marks:
-            marked, event = marks.popleft()
-            try:
-                await wait_for(marked)
-            except Exception as error:
-                cause = f"the device's work on its pages could not be awaited: {describe(error)}"
-                with self.step() as core:
-                    core.cancel(transfer, Failure.of(TransportError, cause))
-                break
-            with self.step() as core:
-                event(core)
-        del self._marks[transfer]
 
     async def _hash(self, job: actions.TakeChecksum) -> None:
         digest, failure = b"", None
@@ -205,7 +140,7 @@ class Driver:
         except Exception as error:
             failure = describe(error)
         with self.step() as core:
-            core.hashed(job.job, digest, failure)
+            core.checksum_taken(job.job, digest, failure)
 
     def _deliver(self, origin: Origin, data: bytes) -> None:
         """The channel asks for a flush after a turn's last packet."""
@@ -221,18 +156,18 @@ class Driver:
             core.warn_of(peer, cause)
 
     async def _exited(self, incarnation: str) -> None:
-        await self._channel.catch_up()  # its last reports may spare a rotation, or a request
+        await self._sockets.catch_up()  # its last reports may spare a rotation, or a request
         with self.step() as core:
             core.exited(incarnation, "the peer's process has exited")
 
     def _seen(self, incarnation: str) -> None:
         with self.step() as core:
-            core.seen(incarnation)
+            core.set_watched(incarnation, True)
 
     def _ring(self, deadline: float) -> None:
         """Fire timers at once, unless packets that would call them off may be waiting unread."""
         self._alarm, self._alarm_at, now = None, math.inf, self._loop.time()
-        if now > deadline + _ON_TIME or self._channel.behind:
+        if now > deadline + _ON_TIME or self._sockets.behind:
             self._late.set()
             return
         self._for_a_while(self.core.at(max(now, deadline)).fire_timer)
@@ -242,7 +177,7 @@ class Driver:
         while self._error is None:
             await self._late.wait()
             due = self._loop.time()
-            await self._channel.catch_up()  # once for them all: on a busy socket it is slow
+            await self._sockets.catch_up()  # once for them all: on a busy socket it is slow
             while self._error is None and self.core.deadline <= due:
                 self._for_a_while(self.core.at(due).fire_timer)
                 await anyio.lowlevel.checkpoint()
@@ -310,7 +245,7 @@ class Driver:
             core.advance()
             self._perform_all()
             heard = False
-            for gateway, event in self._gateways.take():
+            for gateway, event in self._copy_threads.take():
                 core.hear(gateway, event)
                 self._perform_all()
                 heard = True
@@ -335,42 +270,54 @@ class Driver:
         finally:
             self._performing = False
 
+    def _end(self, end: actions.End) -> None:
+        record = self._transfers.records[end.transfer]
+        record.observer.peer = end.peer
+        try:
+            aux = payload.decode(end.aux)
+            outcome = end.error or Result(record.ticket, end.moved, aux, end.receivers, end.tokens)
+        except AkvError as error:
+            outcome = error
+        except MemoryError:
+            outcome = TransportError(f"{record.ticket}: there was no memory for its aux")
+        record.end(outcome, end.moving, end.trace)
+
     def _perform(self, action: Action) -> None:
         match action:
             case actions.Transmit():
                 try:
-                    self._channel.send(action.to, action.data)
+                    self._sockets.send(action.to, action.data)
                 except OSError as error:
                     cause = f"no socket could be opened to it: {error}"
                     self.core.cannot_dial(str(action.to), Failure.of(TransportError, cause))
             case actions.End():
-                self._transfers.end(action)
+                self._end(action)
             case actions.Release():
-                self._transfers.release(action.transfer)
+                self._transfers.records[action.transfer].release()
             case actions.GiveOrder():
-                self._gateways.tell(action.gateway, action.order)
+                self._copy_threads.tell(action.gateway, action.order)
             case actions.LayersArrived():
-                self._transfers.progress(action.transfer)
+                self._transfers.records[action.transfer].note_progress()
             case actions.TakeChecksum():
                 self._tasks.start_soon(self._hash, action)
             case actions.OpenGateway():
-                self._gateways.open(action)
+                self._copy_threads.open(action)
             case actions.CloseGateway():
-                self._gateways.retire(action.gateway)
+                self._copy_threads.retire(action.gateway)
             case actions.ExamineGateway():
-                self._gateways.examine(action.gateway)
+                self._copy_threads.examine(action.gateway)
             case actions.Invite():
-                self.core.invited(action.connection, self._gateways.invite(action))
+                self.core.invited(action.connection, self._copy_threads.invite(action))
             case actions.Dial():
-                self._gateways.dial(action)
+                self._copy_threads.dial(action)
             case actions.CloseConnection():
-                self._gateways.disconnect(action.gateway, action.connection)
+                self._copy_threads.disconnect(action.gateway, action.connection)
             case actions.Watch():
                 if not self._watcher.watch(action.incarnation, action.process):
-                    self.core.unseen(action.incarnation)
+                    self.core.set_watched(action.incarnation, False)
             case actions.Unwatch():
                 self._watcher.unwatch(action.incarnation)
             case actions.HangUp():
-                self._channel.hang_up(action.address)
+                self._sockets.hang_up(action.address)
             case actions.Log():
                 log(action.level, action.event, **action.fields)

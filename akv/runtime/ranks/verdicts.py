@@ -7,15 +7,17 @@ import anyio.lowlevel
 import msgspec
 
 from akv.errors import AkvError, ConfigError, TransferCancelledError
+from akv.outcomes import Result
 from akv.protocol.messages import Failure
 from akv.ticket import Ticket
+from akv.transfers.table import TransferRecord
 from akv.transfers.transfer import Transfer
 
 _KINDS = "send", "receive", "fetch", "publish"
 _PER_TURN = 128
 
 _Key = tuple[str, Ticket, int]
-"""A transfer's kind, its ticket, and its turn: a retry is another."""
+"""A transfer's kind, its ticket, and its call number, which tells a retry from the first try."""
 
 
 @dataclass(frozen=True)
@@ -58,32 +60,34 @@ class Agreement:
     """One call of `Runtime.agree`, on one rank."""
 
     def __init__(
-        self, transfers: Iterable[Transfer], unreleased: Iterable[Transfer], rank: int
+        self, transfers: Iterable[Transfer], unreleased: Iterable[TransferRecord], rank: int
     ) -> None:
         self._own: dict[_Key, Transfer] = {}
         for transfer in transfers:
-            if not isinstance(transfer, Transfer) or transfer._kind not in _KINDS:
+            if not isinstance(transfer, Transfer) or transfer.internals.kind not in _KINDS:
                 raise ConfigError(f"ranks agree on transfers of pages, not on {transfer!r}")
-            self._own[_key(transfer)] = transfer
-        self.account = RankReport(
-            [(key, _state_of(transfer, rank)) for key, transfer in self._own.items()],
+            self._own[_key(transfer.internals)] = transfer
+        self.report = RankReport(
+            [(key, _state_of(transfer.internals, rank)) for key, transfer in self._own.items()],
             set(map(_key, unreleased)) - self._own.keys(),
         )
 
-    async def verdicts(self, accounts: Mapping[int, RankReport]) -> list[Verdict]:
+    async def verdicts(self, reports: Mapping[int, RankReport]) -> list[Verdict]:
         """Judge each request, and end this rank's part in those that have failed."""
-        states = {rank: dict(account.states) for rank, account in accounts.items()}
+        states = {rank: dict(report.states) for rank, report in reports.items()}
         verdicts: list[Verdict] = []
         for key in dict.fromkeys(key for listed in states.values() for key in listed):
             _, ticket, _ = key
             parts = [
-                listed.get(key) or _missing(key, rank, accounts[rank])
+                listed.get(key) or _missing(key, rank, reports[rank])
                 for rank, listed in states.items()
             ]
             failure = max(parts, key=lambda part: (part.agreed, part.failure is not None)).failure
             ended = failure is not None or all(part.done for part in parts)
             if (own := self._own.get(key)) is not None and failure is not None:
-                own._overrule(failure)
+                own.internals.agreed_failure = failure
+                if own.internals.cancel is not None:
+                    own.internals.cancel(failure)
             error = failure.error(str(ticket)) if failure else None
             released = ended and all(part.released for part in parts)
             tokens = 0 if failure else min(part.tokens for part in parts)
@@ -93,22 +97,22 @@ class Agreement:
         return verdicts
 
 
-def _key(transfer: Transfer) -> _Key:
-    return transfer._kind, transfer.ticket, transfer._turn
+def _key(record: TransferRecord) -> _Key:
+    return record.kind, record.ticket, record.call_number
 
 
-def _state_of(transfer: Transfer, rank: int) -> _RankState:
-    state = _RankState(transfer.done(), transfer.is_released())
-    if transfer._agreed is not None:
-        state.failure, state.agreed = transfer._agreed, True
-    elif isinstance(error := transfer._outcome, AkvError):
-        cause = str(error).removeprefix(str(transfer.ticket))
+def _state_of(record: TransferRecord, rank: int) -> _RankState:
+    state = _RankState(record.outcome is not None, record.released)
+    if record.agreed_failure is not None:
+        state.failure, state.agreed = record.agreed_failure, True
+    elif isinstance(error := record.outcome, AkvError):
+        cause = str(error).removeprefix(str(record.ticket))
         state.failure = Failure.of(type(error), f"it failed on rank {rank}{cause}", error.retry)
-    elif transfer._outcome is not None:
-        state.tokens = transfer.result().tokens
+    elif isinstance(record.outcome, Result):
+        state.tokens = record.outcome.tokens
     return state
 
 
-def _missing(key: _Key, rank: int, account: RankReport) -> _RankState:
+def _missing(key: _Key, rank: int, report: RankReport) -> _RankState:
     failure = Failure.of(TransferCancelledError, f"rank {rank} has listed no such {key[0]}")
-    return _RankState(True, key not in account.unlisted, failure)
+    return _RankState(True, key not in report.unlisted, failure)

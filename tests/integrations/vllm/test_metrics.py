@@ -46,7 +46,7 @@ class Process:
         self.relay = StatsRelay(SimpleNamespace(parallel_config=parallel), role, lambda: self)
 
     def statistics(self):
-        return self.tally.statistics(())
+        return self.tally.statistics({})
 
 
 class Engine:

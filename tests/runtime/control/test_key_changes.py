@@ -70,7 +70,7 @@ async def start(monkeypatch):
 
 
 def keyring_of(worker):
-    return worker.runtime._assembly._channel._keyring
+    return worker.runtime._lifetime.peers._sockets._keyring
 
 
 async def swap(worker, file, text):

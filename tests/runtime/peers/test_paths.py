@@ -195,7 +195,7 @@ def test_the_default_slots_of_a_gpu_stay_within_their_stated_total(monkeypatch, 
 
 async def test_a_runtime_that_has_closed_keeps_no_slots():
     async with akv.Runtime(Kv().cache, SCOPE) as runtime:
-        own = runtime._assembly._gateways.paths
+        own = runtime._lifetime.peers._copy_threads.paths
         slots = [weakref.ref(each._memory) for each in (own._sending, *own._receiving.values())]
     assert [each() for each in slots] == [None, None]
 

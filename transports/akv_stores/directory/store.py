@@ -27,7 +27,6 @@ _TICK = 1000  # nanoseconds between stamps, as some file systems keep only micro
 
 class DirectoryStore:
     memory = ("cpu",)
-    exclusive = False
     batch = 65_536
 
     def __init__(self, path: str, limit: int, timeout: float) -> None:

@@ -34,7 +34,6 @@ _Command = Sequence[Any]
 
 class RedisStore:
     memory = ("cpu",)
-    exclusive = False
     batch = 65_536
 
     def __init__(self, pool: Pool, namespace: str, ttl: int | None) -> None:

@@ -15,7 +15,6 @@ _DELETES = 1000  # in one request, which is S3's limit
 
 class S3Store:
     memory = ("cpu",)
-    exclusive = False
     batch = 128
 
     def __init__(self, client: Client) -> None:

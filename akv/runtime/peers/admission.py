@@ -1,42 +1,52 @@
-"""Starting transfers: checking a caller's input, leasing the pages, and telling the core."""
+"""Starting sends and receives: checking the input, leasing the pages, and telling the core."""
 
 import asyncio
 import math
+from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from numbers import Real
 
-from akv.cache.device import StreamMark, mark
-from akv.cache.internals import CacheInternals
+from akv.cache.device import StreamMark, mark, wait_for
 from akv.cache.layout import Tables
-from akv.cache.leases import Lease
 from akv.cache.loops import call_soon
 from akv.cache.pages import Pages, check_prefix, destination_tables, source_tables
-from akv.errors import ClosedError, ConfigError, PageError, TicketError, TransferCancelledError
+from akv.copy.orders import describe
+from akv.errors import (
+    ClosedError,
+    ConfigError,
+    PageError,
+    TicketError,
+    TransferCancelledError,
+    TransportError,
+)
 from akv.protocol.core import Core
 from akv.protocol.messages import Failure, Intent
 from akv.runtime.peers.driver import Driver
 from akv.ticket import Ticket, is_count
 from akv.transfers import payload
 from akv.transfers.stream import ReadyPages, Stream
-from akv.transfers.table import TransferTable
+from akv.transfers.table import TransferRecord, TransferTable
 from akv.transfers.transfer import Transfer
 
 _DROPPED = Failure.of(TransferCancelledError, "its stream was dropped without finish or cancel")
+
+
+_Event = Callable[[Core], None]
 
 
 class Admission:
     """Each call starts its transfer, or raises with nothing leased.
 
     Args:
-        driver: Returns the driver, or raises if the runtime cannot be called from here and now.
+        driver: Returns the driver, or raises if the runtime is closed or this is not its loop.
     """
 
-    def __init__(
-        self, cache: CacheInternals, transfers: TransferTable, driver: Callable[[], Driver]
-    ) -> None:
-        self._cache, self._transfers, self._driver = cache, transfers, driver
+    def __init__(self, transfers: TransferTable, driver: Callable[[], Driver]) -> None:
+        self._cache, self._transfers, self._driver = transfers.cache, transfers, driver
+        # For each transfer, the events that are waiting for work on the device, in order.
+        self._waiting: dict[int, deque[tuple[StreamMark | None, _Event]]] = {}
 
     def send(
         self,
@@ -52,23 +62,26 @@ class Admission:
         tables = source_tables(pages, layout, ticket.tokens)
         whole = ReadyPages(tables, tables, layout.layers, ticket.tokens, payload.encode(aux))
         marked = self._mark(tables)
-        make = partial(self._send, ticket)
-        with driver.step():  # one step, so that the offer leaves with it
-            transfer, number = self._start(driver, admit, self._lease(tables), make)
-            self._offer(driver, number, whole, marked)
-        return transfer
+        with driver.step():  # one step, so that the offer leaves together with the send
+            record = self._start(driver, "send", ticket, tables, admit)
+            self._offer(driver, record, whole, marked)
+        return Transfer(record)
 
     def stream(
         self, ticket: Ticket, receivers: int, claim_timeout: float, timeout: float | None
     ) -> Stream:
         driver, admit = self._driver(), self._sending(ticket, receivers, claim_timeout, timeout)
-        send, number = self._start(driver, admit, self._lease(()), partial(self._send, ticket))
+        record = self._start(driver, "send", ticket, (), admit)
         # The stream may be collected on any thread, or in the middle of the core's work.
-        cancel = partial(self._cancel_dropped, number)
-        on_dropped = partial(call_soon, asyncio.get_running_loop(), cancel)
-        feed, claimed = partial(self._feed, number), partial(driver.core.is_claimed, number)
-        refusal = partial(driver.core.refusal, number)
-        return Stream(send, self._cache.layout, feed, claimed, refusal, on_dropped)
+        cancel = partial(self._cancel_dropped, record)
+        return Stream(
+            record,
+            self._cache.layout,
+            offer=partial(self._feed, record),
+            claimed=partial(driver.core.is_claimed, record.number),
+            refusal=partial(driver.core.refusal, record.number),
+            on_dropped=partial(call_soon, asyncio.get_running_loop(), cancel),
+        )
 
     def receive(
         self,
@@ -79,11 +92,7 @@ class Admission:
         checked: bool,
         tokens: int | None,
     ) -> Transfer:
-        def make(number: int) -> Transfer:
-            cancel, arrived = partial(self._cancel, number), partial(self._has_layer, number)
-            return Transfer(ticket, "receive", cancel, layout.layers, arrived, turn)
-
-        turn = self._transfers.turn("receive", _ticket(ticket))
+        call_number = self._transfers.count_call("receive", _ticket(ticket))
         driver, layout, spaces = self._driver(), self._cache.layout, self._cache.leases.spaces
         if tokens is not None and (not is_count(tokens) or tokens > ticket.tokens):
             raise PageError(f"tokens must be an integer from 0 to {ticket.tokens}, not {tokens!r}")
@@ -102,20 +111,18 @@ class Admission:
             ready=marked is None,
             checked=checked,
             tokens=tokens,
-            turn=turn,
+            call_number=call_number,
         )
-        transfer, number = self._start(driver, admit, self._lease(tables, writes=True), make)
+        record = self._start(driver, "receive", ticket, tables, admit, call_number)
         if marked is not None:
-            driver.after_device(number, marked, partial(Core.ready, transfer=number))
-        return transfer
+            ready = partial(Core.ready, transfer=record.number)
+            self._after_device(driver, record.number, marked, ready)
+        return Transfer(record, layout.layers, partial(self._has_layer, record.number))
 
     def ask(self, ticket: Ticket, intent: Intent, timeout: float | None) -> Transfer:
         """Start an expect, a decline or a first contact. None of them has pages."""
-
-        def make(number: int) -> Transfer:
-            return Transfer(ticket, intent.name.lower(), partial(self._cancel, number))
-
-        turn = self._transfers.turn("receive", _ticket(ticket)) if intent is Intent.DECLINE else 0
+        declines = intent is Intent.DECLINE
+        call_number = self._transfers.count_call("receive", _ticket(ticket)) if declines else 0
         driver = self._driver()
         admit = partial(
             Core.receive,
@@ -123,10 +130,10 @@ class Admission:
             tables=(),
             have=(),
             intent=intent,
-            turn=turn,
+            call_number=call_number,
             timeout=deadline(timeout),
         )
-        return self._start(driver, admit, self._lease(()), make)[0]
+        return Transfer(self._start(driver, intent.name.lower(), ticket, (), admit))
 
     def _sending(
         self, ticket: Ticket, receivers: int, claim_timeout: float, timeout: float | None
@@ -141,53 +148,78 @@ class Admission:
             timeout=deadline(timeout),
         )
 
-    def _send(self, ticket: Ticket, number: int) -> Transfer:
-        return Transfer(ticket, "send", partial(self._cancel, number))
-
     def _start(
         self,
         driver: Driver,
+        kind: str,
+        ticket: Ticket,
+        tables: Tables,
         admit: Callable[[Core], int],
-        lease: Lease,
-        make: Callable[[int], Transfer],
-    ) -> tuple[Transfer, int]:
+        call_number: int = 0,
+    ) -> TransferRecord:
         with driver.step() as core:
-            try:
-                number = admit(core)
-            except Exception:
-                self._cache.leases.release(lease)  # nothing started, so nothing has touched them
-                raise
-            self._transfers.open(number, transfer := make(number), lease)
-        return transfer, number
+            start = partial(admit, core)
+            record = self._transfers.start(kind, ticket, tables, call_number, admit=start)
+            record.cancel = partial(self._cancel, record.number)
+        return record
 
-    def _feed(self, number: int, portion: ReadyPages) -> None:
-        marked = self._mark(portion.tables)
-        if any(map(len, portion.added)):
-            self._transfers.add(number, self._lease(portion.added))
-        self._offer(self._driver(), number, portion, marked)
+    def _feed(self, record: TransferRecord, ready: ReadyPages) -> None:
+        marked = self._mark(ready.tables)
+        if any(map(len, ready.added)):
+            record.extend(ready.added)
+        self._offer(self._driver(), record, ready, marked)
 
     def _offer(
-        self, driver: Driver, number: int, portion: ReadyPages, marked: StreamMark | None
+        self, driver: Driver, record: TransferRecord, ready: ReadyPages, marked: StreamMark | None
     ) -> None:
-        (tables, _, layers, tokens, aux), trace = portion, self._transfers.trace_of(number)
-        driver.after_device(
-            number, marked, lambda core: core.offer(number, tables, layers, tokens, aux, trace)
+        (tables, _, layers, tokens, aux), number = ready, record.number
+        trace = record.observer.trace.header if record.observer.trace else ""
+        self._after_device(
+            driver,
+            number,
+            marked,
+            lambda core: core.offer(number, tables, layers, tokens, aux, trace),
         )
 
     def _mark(self, tables: Tables) -> StreamMark | None:
         return mark(self._cache.device) if any(map(len, tables)) else None
 
-    def _lease(self, tables: Tables, *, writes: bool = False) -> Lease:
-        return self._cache.leases.lease(tables, writes=writes)
+    def _after_device(
+        self, driver: Driver, number: int, marked: StreamMark | None, event: _Event
+    ) -> None:
+        """Give the core `event` once the device has passed `marked`, and after earlier events."""
+        if number in self._waiting:
+            self._waiting[number].append((marked, event))
+        elif marked is not None:
+            self._waiting[number] = deque([(marked, event)])
+            driver.spawn(partial(self._await_device, driver, number))
+        else:
+            with driver.step() as core:
+                event(core)
+
+    async def _await_device(self, driver: Driver, number: int) -> None:
+        waiting = self._waiting[number]
+        while waiting:
+            marked, event = waiting.popleft()
+            try:
+                await wait_for(marked)
+            except Exception as error:
+                cause = f"the device's work on its pages could not be awaited: {describe(error)}"
+                with driver.step() as core:
+                    core.cancel(number, Failure.of(TransportError, cause))
+                break
+            with driver.step() as core:
+                event(core)
+        del self._waiting[number]
 
     def _cancel(self, number: int, failure: Failure | None = None) -> None:
         with suppress(ClosedError), self._driver().step() as core:  # closing ends every transfer
             core.cancel(number, failure)
 
-    def _cancel_dropped(self, number: int) -> None:
-        if (entry := self._transfers.entries.get(number)) and not entry.transfer.done():
-            entry.log("warning", "stream_dropped", leased_bytes=entry.size)
-            self._cancel(number, _DROPPED)
+    def _cancel_dropped(self, record: TransferRecord) -> None:
+        if record.cancel is not None:
+            record.observer.log("warning", "stream_dropped", leased_bytes=record.leased_bytes)
+            record.cancel(_DROPPED)
 
     def _has_layer(self, number: int, layer: int) -> bool:
         with suppress(ClosedError):

@@ -1,25 +1,16 @@
-"""One direction of a store: its queues, and whether it answers."""
+"""Resting a store that fails, so that it does not cost every request its timeout."""
 
 import math
 import time
 from collections import OrderedDict
-from collections.abc import Sequence
-
-import anyio
 
 _FIRST_REST, _LONGEST_REST = 1.0, 30.0
-_ASKING = 16  # calls at once that have no slot
 
 
-class StoreQueue:
-    """Each direction has its own, because a full disk must not stop a store's reads."""
+class CircuitBreaker:
+    """A store has one for fetches and one for publishes, so that a full disk stops no reads."""
 
-    def __init__(self, slots: Sequence[int] = ()) -> None:
-        self.free = list(slots)  # their addresses
-        self.slots = anyio.Semaphore(len(slots), fast_acquire=True)
-        self.asking = anyio.Semaphore(_ASKING, fast_acquire=True)
-        self.waits: set[anyio.CancelScope] = set()  # for slots
-        self.leased = 0  # bytes of the engine's pages
+    def __init__(self) -> None:
         self.overdue = 0  # calls
         self.resting_until = -math.inf
         self.advanced = -math.inf  # when the oldest open call last succeeded
@@ -49,15 +40,9 @@ class StoreQueue:
 
         Return for how long, or 0 if it rests already: calls that fail together count as one.
         """
-        self.turn_away()
         self._failed_to_move |= moving
         if (now := time.monotonic()) < self.resting_until:
             return 0.0
         self._rest = min(max(2 * self._rest, _FIRST_REST), _LONGEST_REST)
         self.resting_until = now + self._rest
         return self._rest
-
-    def turn_away(self) -> None:
-        """End every wait for a slot."""
-        while self.waits:
-            self.waits.pop().cancel()

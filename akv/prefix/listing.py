@@ -1,0 +1,97 @@
+"""Listing the entries that hold a prompt's pages on this rank, and marking them as used."""
+
+import heapq
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import chain, islice, repeat
+
+from akv.backends import Store
+from akv.cache.layout import NO_PAGE, Tables
+from akv.prefix.batches import StoreEntry
+from akv.prefix.catalog import Catalog, EntryFamily, EntryNames
+from akv.prefix.loop_budget import LoopBudget
+from akv.prefix.prompt import Prompt
+from akv.prefix.slices import RankSlices
+from akv.prefix.tier import Tier
+
+ENTRIES_AT_ONCE = 256
+"""Naming this many is one piece of work for the loop."""
+
+_TOUCHED_AT_ONCE = 4096
+
+Stops = tuple[tuple[range, ...], ...]
+"""Some pages of each family, in rising order. A page is given by the token at which it stops."""
+
+
+class EntryLister:
+    """Lists the entries of one fetch or one publish.
+
+    Args:
+        every_page: A fetch needs every page. In a publish, ranks with the same bytes take turns.
+    """
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        slices: Sequence[RankSlices],
+        budget: LoopBudget,
+        prompt: Prompt,
+        tables: Tables,
+        *,
+        every_page: bool,
+    ) -> None:
+        self._catalog, self._slices, self._budget = catalog, slices, budget
+        self._prompt, self._tables, self._every_page = prompt, tables, every_page
+
+    async def names(self, start: int, tokens: int) -> EntryNames:
+        return await EntryNames.of(self._catalog, self._prompt, start, tokens, self._budget)
+
+    def stops(self, of: Callable[[EntryFamily], list[range]]) -> Stops:
+        return tuple(tuple(of(own.family)) for own in self._slices)
+
+    def touch_later(self, tier: Tier, stops: Stops) -> None:
+        if tier.settings.publish and any(stops):
+            last = max(each[-1] for each in chain(*stops))
+            key = self._prompt.fingerprint(last), stops, self._every_page
+            tier.later(key, partial(self.touch, tier, stops))
+
+    async def touch(self, tier: Tier, stops: Stops) -> None:
+        """A prefix is no use without its head, so that is what a store should evict last."""
+        ranges = list(chain(*stops))
+        names = await self.names(min(r[0] for r in ranges) - 1, max(r[-1] for r in ranges))
+        entries, some = self.entries(names, stops, backwards=True), list[str]()
+        while tier.serves("publish"):
+            await self._budget.turn()
+            some += (more := [entry.name for entry in islice(entries, ENTRIES_AT_ONCE)])
+            last = len(more) < ENTRIES_AT_ONCE
+            if some and (last or len(some) >= _TOUCHED_AT_ONCE):
+                await tier.ask("publish", partial(_touch, some))
+                some = []
+            if last:
+                return
+
+    def entries(
+        self, names: EntryNames, stops: Stops, *, backwards: bool = False
+    ) -> Iterator[StoreEntry]:
+        """In the order of their tokens. In a publish, replicas take pages in turn."""
+        way = -1 if backwards else 1
+        each = (
+            zip(chain(*(some[::way] for some in ranges[::way])), repeat(number))
+            for number, ranges in enumerate(stops)
+        )
+        for stop, number in heapq.merge(*each, reverse=backwards):
+            own = self._slices[number]
+            size = own.family.page_tokens
+            position = stop // size - 1 if size else 0
+            start, table = position * size if size else stop - 1, self._tables[own.group]
+            page = table[position] if len(table) else NO_PAGE  # then only its name is wanted
+            named = names.of_page(own.family, stop, own.slices)
+            for name, payload, (place, count) in zip(
+                named[::way], own.payloads[::way], own.replicas[::way], strict=True
+            ):
+                if self._every_page or position % count == place:
+                    yield StoreEntry(name, start, int(page), own.entry_bytes, payload)
+
+
+async def _touch(names: list[str], store: Store) -> None:
+    await store.touch(names)

@@ -1,0 +1,148 @@
+"""Opening, draining and closing the half of a runtime that talks to peers."""
+
+import anyio
+import anyio.lowlevel
+from anyio.abc import TaskGroup
+
+from akv.backends import Region
+from akv.cache.keepalive import KeepAlive
+from akv.cache.scope import Meaning, digest_of
+from akv.errors import TransportError
+from akv.log import log
+from akv.protocol.core import Core
+from akv.protocol.messages import Profile, Replica
+from akv.runtime.configuration import Configuration
+from akv.runtime.control.sockets import ControlSockets, OperatorHandler
+from akv.runtime.peers.copy_threads import CopyThreads
+from akv.runtime.peers.driver import Driver
+from akv.runtime.peers.paths import Paths, reaches_pages
+from akv.runtime.peers.processes import this_process
+from akv.ticket import Endpoint
+from akv.transfers.table import TransferTable
+
+_BETWEEN_CHANGES = 0.5  # seconds between two registrations, while transfers are open
+
+
+class PeerService:
+    """Owns the control sockets, the copy threads, the staging slots and the protocol core.
+
+    The cache and the slots are kept alive before a transport registers them. They are let go only
+    after every inlet and outlet has closed, and never if a peer may still write to them.
+    """
+
+    def __init__(
+        self, config: Configuration, transfers: TransferTable, on_operator: OperatorHandler
+    ) -> None:
+        self._config, self._transfers, self._memory = config, transfers, config.cache.memory
+        self._sockets = ControlSockets(config.settings, config.keys, on_operator)
+        self._keepalive: KeepAlive | None = None
+        self._copy_threads: CopyThreads | None = None
+        self._driver: Driver | None = None
+        self._closed = anyio.Event()
+        self._next_change_at = 0.0
+
+    async def open(self) -> Endpoint:
+        """Listen and allocate the slots. The caller must hold the lock on the cache's memory."""
+        config = self._config
+        if reaches_pages(config.transport, config.cache):
+            self._memory.registrars.append(self._register)
+        self._process = this_process()
+        bound = await self._sockets.bind(config.listen, config.advertise)
+        try:
+            paths = await anyio.to_thread.run_sync(
+                Paths, config.transport, config.cache, config.settings
+            )
+            paths.pages, self._copy_threads = self._regions(), CopyThreads(paths)
+            self._keepalive = KeepAlive(self)
+            await self._copy_threads.listen(bound.host.strip("[]"), config.data_port)
+            await anyio.to_thread.run_sync(paths.check)
+        except Exception as error:
+            name = config.transport_name
+            cause = str(error) or repr(error)  # a `MemoryError` has no text
+            raise TransportError(f"the {name} transport did not start: {cause}") from error
+        return Endpoint(config.advertise or bound.host, bound.port, config.incarnation)
+
+    def serve(
+        self, tasks: TaskGroup, endpoint: Endpoint, meaning: Meaning, replica: Replica
+    ) -> Driver:
+        """Start the protocol core, now that the ranks have agreed on what they serve."""
+        assert self._copy_threads is not None
+        config, paths = self._config, self._copy_threads.paths
+        profile = Profile(
+            incarnation=config.incarnation,
+            endpoint=str(endpoint),
+            transport=config.transport_name,
+            meaning=meaning,
+            layout=config.cache.layout,
+            paths=paths.profiles,
+            slot_bytes=paths.slot_bytes,
+            peer_timeout=float(config.settings.peer_timeout),
+            process=self._process,
+            replica=replica,
+        )
+        fields = {"endpoint": profile.endpoint, "transport": profile.transport}
+        log("info", "runtime_started", **fields, keys=bool(config.keys), digest=digest_of(meaning))
+        core = Core(profile, config.settings, config.trusted, paths.all, paths.send_slots)
+        self._driver = Driver(core, self._transfers, self._sockets, self._copy_threads, tasks)
+        return self._driver
+
+    async def drain(self, driver: Driver, timeout: float) -> None:
+        """Let open transfers finish, fence the rest, and revoke what peers do not answer for."""
+        core, settings = driver.core, self._config.settings
+        await driver.until(lambda: core.idle, timeout)
+        closed = False
+        while not closed:
+            with driver.step():
+                closed = core.close()
+            await anyio.lowlevel.checkpoint()  # this lets the flush run
+        await driver.until(lambda: core.quiet, settings.fence_timeout)
+        if core.held():  # the rotations that will revoke it have started by now
+            with anyio.move_on_after(settings.rotation_timeout):
+                await driver.until(lambda: not core.held())
+                await driver.until(lambda: core.quiet, settings.fence_timeout)
+        await self._sockets.catch_up()  # a report may have come while the loop was stalled
+
+    async def close(self, *, in_doubt: bool) -> None:
+        """Close the transport and free the slots. With memory `in_doubt`, keep both for good."""
+        try:
+            if self._keepalive is not None and self._copy_threads is not None:
+                if await self._copy_threads.close(in_doubt=in_doubt):
+                    try:
+                        await anyio.to_thread.run_sync(self._copy_threads.paths.free)
+                    except (RuntimeError, MemoryError):  # no thread could be started
+                        self._copy_threads.paths.free()
+                    self._keepalive.release()
+                    self._keepalive = self._copy_threads = None
+                elif not in_doubt:
+                    name = self._config.transport_name
+                    raise TransportError(f"the {name} transport did not close")
+        finally:
+            if self._keepalive is not None:
+                self._keepalive.keep_for_good()
+                self._memory.abandon()
+            if self._register in self._memory.registrars:
+                self._memory.registrars.remove(self._register)
+            self._driver = None
+            self._closed.set()
+            await self._sockets.close()
+
+    def _regions(self) -> list[Region]:
+        return [Region(start, stop - start) for start, stop in self._memory.regions()]
+
+    async def _register(self) -> None:
+        """Follow a cache that has grown or shrunk. Return once the old regions are deregistered."""
+        if (driver := self._driver) is not None and not driver.stopped:
+            await self._replace_gateways(driver, self._regions())
+        if driver is None or driver.stopped:
+            await self._closed.wait()
+
+    async def _replace_gateways(self, driver: Driver, regions: list[Region]) -> None:
+        # Without a pause, a series of changes would retire each connection before its first write.
+        pause = self._next_change_at - anyio.current_time()
+        await driver.until(lambda: driver.stopped or driver.core.idle, pause)
+        if not driver.stopped and self._copy_threads is not None:
+            self._copy_threads.paths.pages = regions
+            with driver.step() as core:
+                core.renew()
+            await driver.until(lambda: driver.stopped or core.renewed)
+            self._next_change_at = anyio.current_time() + _BETWEEN_CHANGES
