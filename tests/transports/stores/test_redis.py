@@ -3,6 +3,7 @@
 import asyncio
 import os
 import subprocess
+from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import replace
 from urllib.parse import quote
 
@@ -12,7 +13,9 @@ import redis
 from akv.backends import StoreSpec
 from akv.conformance.leaks import held
 from akv.conformance.lending import LARGE, lend, new_names
+from akv_stores.redis.connection import RedisConnection
 from tests.support.servers import HOST, PATIENT, Redis, program
+from tests.support.workers import until
 
 
 @pytest.fixture
@@ -77,19 +80,19 @@ async def test_an_oversized_value_is_not_read_whole(server, client):
     assert client.info("stats")["total_net_output_bytes"] < LARGE
 
 
-async def test_a_lookup_is_sent_whole_before_any_answer_is_awaited(server, monkeypatch):
-    events, connection = [], redis.asyncio.Connection
-
-    def noting(method):
-        return lambda *arguments: events.append(method.__name__) or method(*arguments)
-
+async def test_a_lookup_is_sent_whole_before_any_answer_is_awaited(server, client):
     async with lend(server.spec()) as lent:
         names = new_names(16_000)
         await lent.write(names[-1:], [b"value"])
-        for method in connection.send_packed_command, connection.read_response:
-            monkeypatch.setattr(connection, method.__name__, noting(method))
-        assert await lent.has(names) == [False] * 15_999 + [True]
-    assert "send_packed_command" not in events[events.index("read_response") :]
+        [connection] = lent.store._pool._idle
+        connection.transport.pause_reading()
+        client.config_resetstat()
+        lookup = asyncio.create_task(lent.has(names))
+        await until(
+            lambda: client.info("commandstats").get("cmdstat_type", {}).get("calls") == 16_000
+        )
+        connection.transport.resume_reading()
+        assert await lookup == [False] * 15_999 + [True]
 
 
 async def test_a_full_server_fails_writes_and_serves_the_rest(server, client):
@@ -141,15 +144,16 @@ async def test_a_frozen_server_times_out_and_its_late_answers_go_nowhere(server,
 
 
 async def test_has_and_read_do_not_wait_for_writes(server, monkeypatch):
-    resume, send = asyncio.Event(), redis.asyncio.Connection.send_packed_command
+    resume, exchange = asyncio.Event(), RedisConnection.exchange
 
-    async def slow_to_set(connection, pieces, **options):
-        if b"\r\nSET\r\n" in pieces[0]:
+    async def slow_to_set(connection, commands, *buffers):
+        commands = list(commands)
+        if any(command[0] == "SET" for command in commands):
             await resume.wait()
-        await send(connection, pieces, **options)
+        return await exchange(connection, commands, *buffers)
 
     async with lend(server.spec()) as lent:
-        monkeypatch.setattr(redis.asyncio.Connection, "send_packed_command", slow_to_set)
+        monkeypatch.setattr(RedisConnection, "exchange", slow_to_set)
         writes = [asyncio.create_task(lent.write(new_names(1), [b"value"])) for _ in range(32)]
         await asyncio.sleep(0)
         assert await lent.has(new_names(1)) == [False]
@@ -171,6 +175,79 @@ async def test_start_refuses_a_wrong_login_or_database(server, client):
             async with lend(replace(right, url=url)):
                 pass
         assert "hunter2" not in str(caught.value)
+
+
+@asynccontextmanager
+async def scripted(answer, timeout=PATIENT, login=""):
+    """Yield a store whose server calls `answer(request, writer)` for all but `start`'s lookup."""
+
+    async def serve(reader, writer):
+        tasks.append(asyncio.current_task())
+        with closing(writer), suppress(ConnectionError):
+            while request := await reader.read(1 << 16):
+                if b"EVAL" in request:
+                    writer.write(b"$2\r\n00\r\n")
+                else:
+                    await answer(request, writer)
+
+    tasks = []
+    async with await asyncio.start_server(serve, HOST, 0) as listener:
+        url = f"redis://{login}{HOST}:{listener.sockets[0].getsockname()[1]}"
+        async with lend(StoreSpec(url, timeout, {})) as lent:
+            yield lent
+        await asyncio.gather(*tasks)
+
+
+async def test_replies_may_arrive_a_byte_at_a_time():
+    async def trickle(_, writer):
+        for byte in b"$3\r\na\r\n\r\n-WRONGTYPE no\r\n$5\r\nvalue\r\n":
+            writer.write(bytes([byte]))
+            await asyncio.sleep(0.001)
+
+    async with scripted(trickle) as lent:
+        assert await lent.read(new_names(3), 4) == [(3, b"a\r\n"), None, (5, b"valu")]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [b"HTTP/1.1 400\r\n", b"+OK\r\n", b"$x\r\n", b"$6\r\n", b"$1\r\na\r\n+OK\r\n", bytes(LARGE)],
+    ids=["not-redis", "no-value", "no-size", "too-long", "one-too-many", "endless"],
+)
+async def test_a_wrong_reply_is_an_os_error(reply):
+    async def answer(_, writer):
+        writer.write(reply)
+
+    async with scripted(answer) as lent:
+        with pytest.raises(OSError, match="Redis failed"):
+            await lent.read(new_names(1), 4)
+
+
+async def test_the_rest_of_a_value_that_timed_out_does_not_reach_its_buffer():
+    resume = asyncio.Event()
+
+    async def stall(_, writer):
+        writer.write(b"$4\r\nab")
+        await resume.wait()
+        writer.write(b"cd\r\n")
+
+    async with scripted(stall, timeout=0.2) as lent:
+        with pytest.raises(TimeoutError):
+            await lent.read(new_names(1), 4)
+        resume.set()
+        await asyncio.sleep(0.05)
+        assert lent.is_untouched()
+
+
+async def test_a_server_without_users_is_given_the_password_alone():
+    async def log_in(request, writer):
+        logins.append(request.split()[4::2])
+        refusal = b"-ERR wrong number of arguments for 'auth' command\r\n"
+        writer.write(refusal if len(logins) == 1 else b"+OK\r\n")
+
+    logins = []
+    async with scripted(log_in, login="me:secret@") as lent:
+        assert await lent.has(new_names(2)) == [False, False]
+    assert logins == [[b"me", b"secret"], [b"secret"]]
 
 
 async def test_start_refuses_cluster_mode():

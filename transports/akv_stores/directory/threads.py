@@ -8,8 +8,8 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from akv.backends import defer_to_loop
+from akv_stores.limiter import CallLimiter
 from akv_stores.shortages import shortage_as_os_error
-from akv_stores.turns import Turns
 
 T = TypeVar("T")
 
@@ -71,7 +71,7 @@ class Threads:
     def __init__(self, name: str, most: int, timeout: float) -> None:
         self._name, self._most, self._timeout = name, most, timeout
         self._calls: SimpleQueue[Call | None] = SimpleQueue()
-        self._turns = Turns(most, timeout)
+        self._limiter = CallLimiter(most, timeout)
         self._idle = threading.Semaphore(0)
         self._started = 0
 
@@ -80,7 +80,7 @@ class Threads:
             call = Call(job, self._timeout)
             try:
                 with suppress(TimeoutError):
-                    async with self._turns.take():
+                    async with self._limiter.take():
                         self._submit(call)
                         await asyncio.wait([call.future])
                 call.expire()

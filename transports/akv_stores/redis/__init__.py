@@ -35,13 +35,15 @@ def create(spec: StoreSpec) -> Store:
     server |= {name: options[name] for name in passed_on if name in options}
     ttl = _milliseconds(options["ttl"]) if "ttl" in options else None
     try:
-        from akv_stores.redis.pool import Pool
+        from akv_stores.redis.pool import ConnectionPool
         from akv_stores.redis.store import RedisStore
     except ImportError as error:
         raise ImportError(
             f"a {url.scheme}:// store needs redis-py: pip install 'akv-runtime[redis]' ({error})"
         ) from error
-    return RedisStore(Pool(server, tls, spec.timeout), options.get("namespace", "akv"), ttl)
+    return RedisStore(
+        ConnectionPool(server, tls, spec.timeout), options.get("namespace", "akv"), ttl
+    )
 
 
 def _server(url: SplitResult) -> dict[str, Any]:

@@ -1,67 +1,62 @@
 """Connections to one server, each lent to one call at a time.
 
-redis-py's own client retries with back-off, and packs or parses a whole pipeline in one step of the
-loop, so only its connections are used.
+redis-py's own client is not used. It retries with back-off, and it packs or parses a whole pipeline
+in one step of the loop.
 """
 
 import asyncio
+import socket
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from ssl import SSLContext
+from typing import Any, TypeVar
 
 from redis import exceptions
-from redis.asyncio import Connection, SSLConnection
+from redis.asyncio import SSLConnection
+from redis.utils import format_error_message
 
+from akv_stores.limiter import CallLimiter
+from akv_stores.redis.connection import RedisConnection
 from akv_stores.shortages import failure, shortage_as_os_error
-from akv_stores.turns import Turns
 
 T = TypeVar("T")
 
-_READ_SIZE = 1 << 20
+_KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 5, socket.TCP_KEEPCNT: 3}
 
 
-class _Line(NamedTuple):
-    connection: Connection
-    transport: asyncio.WriteTransport
+class ConnectionPool:
+    """`server` has `host`, `port` and `db`, and may have a login and the `ssl_*` options."""
 
-    async def drop(self) -> None:
-        # `disconnect` alone keeps the socket until a frozen server has taken all that is unsent.
-        self.transport.abort()
-        await self.connection.disconnect(nowait=True)
-
-
-class Pool:
     def __init__(self, server: Mapping[str, Any], tls: bool, timeout: float) -> None:
-        self._server, self._timeout = server, timeout
-        self._kind = SSLConnection if tls else Connection
-        self._certificates: Any = None
-        self._idle: list[_Line] = []
+        self._server, self._tls, self._timeout = server, tls, timeout
+        self._ssl: SSLContext | None = None
+        self._idle: list[RedisConnection] = []
 
-    def turns(self, connections: int) -> Turns:
-        return Turns(connections, self._timeout)
+    def limiter(self, connections: int) -> CallLimiter:
+        return CallLimiter(connections, self._timeout)
 
     async def load_certificates(self) -> None:
-        """Once and off the loop, as it takes tens of milliseconds."""
-        if isinstance(connection := self._connection(), SSLConnection):
+        """Load the TLS files once and off the loop, because that takes tens of milliseconds."""
+        if self._tls and not self._ssl:
             with shortage_as_os_error():
                 try:
-                    await asyncio.to_thread(connection.ssl_context.get)
+                    context = SSLConnection(**self._server).ssl_context
+                    self._ssl = await asyncio.to_thread(context.get)
                 except (OSError, TypeError) as error:
                     raise ValueError(f"cannot load the store's ssl_* files: {error}") from error
-            self._certificates = connection.ssl_context
 
-    async def run(self, turns: Turns, talk: Callable[[Connection], Awaitable[T]]) -> T:
-        """Wait for a turn and `talk`, which must read every reply and be safe to repeat.
+    async def run(self, limiter: CallLimiter, talk: Callable[[RedisConnection], Awaitable[T]]) -> T:
+        """Wait for a turn, and call `talk` with a connection. It must be safe to call twice.
 
         Raises:
             OSError: For any failure. If it was redis-py's, that is its `__cause__`.
         """
         try:
             with shortage_as_os_error():
-                async with turns.take():
+                async with limiter.take():
                     return await self._use_any(talk)
         except TimeoutError:
             raise TimeoutError(f"Redis did not answer within {self._timeout:g} s") from None
-        except (exceptions.RedisError, ValueError) as error:  # the latter if it is no Redis
+        except (exceptions.RedisError, ValueError) as error:  # ValueError: it is not Redis
             reason = str(error)
             if password := self._server.get("password"):
                 reason = reason.replace(password, "***")
@@ -70,43 +65,54 @@ class Pool:
 
     async def close(self) -> None:
         while self._idle:
-            await self._idle.pop().drop()
+            self._idle.pop().abort()
 
-    def _connection(self) -> Connection:
-        connection = self._kind(
-            **self._server,
-            protocol=2,
-            socket_timeout=None,
-            socket_connect_timeout=None,
-            socket_read_size=_READ_SIZE,
-        )
-        if isinstance(connection, SSLConnection) and self._certificates:
-            connection.ssl_context = self._certificates
-        return connection
-
-    async def _dial(self) -> _Line:
-        connection = self._connection()
-        try:
-            await connection.connect()  # type: ignore[no-untyped-call]
-        except BaseException:
-            await connection.disconnect(nowait=True)
-            raise
-        assert connection._writer is not None
-        return _Line(connection, connection._writer.transport)
-
-    async def _use_any(self, talk: Callable[[Connection], Awaitable[T]]) -> T:
+    async def _use_any(self, talk: Callable[[RedisConnection], Awaitable[T]]) -> T:
         if self._idle:
             try:
                 return await self._use(self._idle.pop(), talk)
             except exceptions.ConnectionError:  # the server may have restarted since
                 await self.close()
-        return await self._use(await self._dial(), talk)
+        return await self._use(await self._connect(), talk)
 
-    async def _use(self, line: _Line, talk: Callable[[Connection], Awaitable[T]]) -> T:
+    async def _use(
+        self, connection: RedisConnection, talk: Callable[[RedisConnection], Awaitable[T]]
+    ) -> T:
         try:
-            result = await talk(line.connection)
+            result = await talk(connection)
         except BaseException:
-            await line.drop()  # its unread replies must never answer another call
+            connection.abort()
             raise
-        self._idle.append(line)
+        self._idle.append(connection)
         return result
+
+    async def _connect(self) -> RedisConnection:
+        await self.load_certificates()  # so that TLS never depends on `start` having run
+        host, port, loop = self._server["host"], self._server["port"], asyncio.get_running_loop()
+        try:
+            _, connection = await loop.create_connection(RedisConnection, host, port, ssl=self._ssl)
+        except Exception as error:
+            message = format_error_message(f"{host}:{port}", error)
+            raise exceptions.ConnectionError(message) from error
+        try:
+            sock = connection.transport.get_extra_info("socket")
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for option, value in _KEEPALIVE.items():
+                sock.setsockopt(socket.IPPROTO_TCP, option, value)
+            await self._log_in(connection)
+        except BaseException:
+            connection.abort()
+            raise
+        return connection
+
+    async def _log_in(self, connection: RedisConnection) -> None:
+        username, password = self._server.get("username"), self._server.get("password", "")
+        if username:
+            try:
+                await connection.exchange([("AUTH", username, password)])
+            except exceptions.AuthenticationWrongNumberOfArgsError:  # Redis before 6 has no users
+                await connection.exchange([("AUTH", password)])
+        elif password:
+            await connection.exchange([("AUTH", password)])
+        if self._server["db"]:
+            await connection.exchange([("SELECT", self._server["db"])])

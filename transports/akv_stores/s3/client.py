@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 from obstore.exceptions import BaseError, UnknownConfigurationKeyError
 from obstore.store import MemoryStore, S3Store
 
+from akv_stores.limiter import CallLimiter
 from akv_stores.shortages import failure, shortage_as_os_error
-from akv_stores.turns import Turns
 
 T = TypeVar("T")
 
@@ -86,18 +86,18 @@ class Client:
 
         If they cannot start at the first attempt, obstore fails for the life of the process.
         """
-        await self.each(self.turns(1), 1, lambda _: MemoryStore().put_async("start", b""))
+        await self.each(self.limiter(1), 1, lambda _: MemoryStore().put_async("start", b""))
 
-    def turns(self, requests: int) -> Turns:
-        return Turns(requests, self._timeout)
+    def limiter(self, requests: int) -> CallLimiter:
+        return CallLimiter(requests, self._timeout)
 
     async def each(
-        self, turns: Turns, count: int, request: Callable[[int], Awaitable[T]]
+        self, limiter: CallLimiter, count: int, request: Callable[[int], Awaitable[T]]
     ) -> list[T]:
-        """Make `count` requests, as many at once as `turns` allows. The first failure ends all."""
+        """Make `count` requests under `limiter`. The first failure cancels the others."""
         try:
             with shortage_as_os_error():
-                return await turns.each(count, request)
+                return await limiter.each(count, request)
         except BaseExceptionGroup as failures:
             if isinstance(first := failures.exceptions[0], TimeoutError):
                 raise TimeoutError(f"S3 did not answer within {self._timeout:g} s") from None

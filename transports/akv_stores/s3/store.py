@@ -19,8 +19,8 @@ class S3Store:
 
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._lookups = client.turns(self.batch)
-        self._reads, self._writes = client.turns(_TRANSFERS), client.turns(_TRANSFERS)
+        self._lookups = client.limiter(self.batch)
+        self._reads, self._writes = client.limiter(_TRANSFERS), client.limiter(_TRANSFERS)
 
     async def start(self, regions: list[Region]) -> None:
         with suppress(TimeoutError):

@@ -9,7 +9,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-class Turns:
+class CallLimiter:
     """Lets a few calls run at once, in the order in which they came.
 
     A call's time runs from when it was made, or from the last success before its turn if that is
