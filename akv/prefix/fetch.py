@@ -55,11 +55,11 @@ class FetchJob(StoreJob):
         self._left: list[list[StoreEntry]] = []  # batches that were not all in the store's memory
         self._lock = threading.Lock()  # for the threads that take batches by themselves
         self._used: set[Tier] = set()
-        self._place = QueuePosition([tier.fetching for tier in tiers])
+        self._position = QueuePosition([tier.fetching for tier in tiers])
 
     async def _run(self) -> None:
-        with self._place:
-            await self._place.reach(0)
+        with self._position:
+            await self._position.reach(0)
             names = await self._lister.names(self._have, self._target)
             batches = self._in_turn(
                 self._context.batches.cut(self._lister.entries(names, self._wanted))
@@ -171,7 +171,7 @@ class FetchJob(StoreJob):
             lacking, cause = batch, None
             for number, tier in enumerate(self._tiers):
                 if lacking:
-                    await self._place.reach(number)
+                    await self._position.reach(number)
                     lacking, trouble = await self._read(tier, lacking, self._tiers[:number])
                     cause = cause or trouble
             if lacking and (lost := min(entry.start for entry in lacking)) < self._hole:

@@ -58,18 +58,18 @@ class Lookups:
         question = self._waiting.setdefault(key := prompt.fingerprint(tokens), _SharedLookup())
         async with question.lock:  # if one caller is cancelled, the next searches
             if question.answer is None:
-                with QueuePosition([tier.searching for tier in self._tiers]) as place:
-                    await place.reach(0)
+                with QueuePosition([tier.searching for tier in self._tiers]) as position:
+                    await position.reach(0)
                     self._waiting.pop(key, None)
-                    question.answer = await self._search(prompt, tokens, place)
+                    question.answer = await self._search(prompt, tokens, position)
             return question.answer
 
-    async def _search(self, prompt: Prompt, tokens: int, place: QueuePosition) -> int:
+    async def _search(self, prompt: Prompt, tokens: int, position: QueuePosition) -> int:
         if not (tiers := {n: tier for n, tier in enumerate(self._tiers) if tier.serves("fetch")}):
             await self._budget.turn()
             return 0
         names = await EntryNames.of(self._catalog, prompt, 0, tokens, self._budget)
-        search = _Search(self._catalog, tiers, names, self._budget, place)
+        search = _Search(self._catalog, tiers, names, self._budget, position)
         return await search.restorable(await search.leading(tokens))
 
 
@@ -94,9 +94,9 @@ class _Search:
         tiers: dict[int, Tier],
         names: EntryNames,
         budget: LoopBudget,
-        place: QueuePosition,
+        position: QueuePosition,
     ) -> None:
-        self._place = place
+        self._position = position
         self._step, self._tiers, self._names, self._budget = catalog.step, tiers, names, budget
         self._whole = [family for family in catalog.families if family.whole]
         self._partial = [family for family in catalog.families if not family.whole]
@@ -182,7 +182,7 @@ class _Search:
         for number, tier in self._tiers.items():
             if not names:
                 break
-            await self._place.reach(number)
+            await self._position.reach(number)
             if (found := await present(tier, "fetch", names)) is not None:
                 await self._budget.turn()
                 lacks = (~found).tolist()

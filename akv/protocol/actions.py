@@ -40,7 +40,7 @@ class Unwatch:
 
 @dataclass(slots=True)
 class OpenGateway:
-    """Open an inlet or an outlet. Give all that its thread reports to `Core.hear`."""
+    """Open an inlet or an outlet. Give all that its thread reports to `Core.copy_event`."""
 
     gateway: int
     direction: Direction
@@ -141,21 +141,6 @@ class Log:
     fields: dict[str, object]
 
 
-Action = (
-    Transmit
-    | HangUp
-    | Watch
-    | Unwatch
-    | OpenGateway
-    | CloseGateway
-    | ExamineGateway
-    | Invite
-    | Dial
-    | CloseConnection
-    | GiveOrder
-    | TakeChecksum
-    | LayersArrived
-    | End
-    | Release
-    | Log
-)
+GatewayAction = GiveOrder | OpenGateway | CloseGateway | ExamineGateway | Dial | CloseConnection
+_TransferAction = End | Release | LayersArrived | TakeChecksum
+Action = GatewayAction | _TransferAction | Invite | Transmit | HangUp | Watch | Unwatch | Log

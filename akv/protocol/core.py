@@ -326,7 +326,7 @@ class Core:
         if session := self._receiver_sessions.connections.get(connection):
             session.invited(invitation)
 
-    def hear(self, gateway: int, event: orders.Event) -> None:
+    def copy_event(self, gateway: int, event: orders.Event) -> None:
         receives = gateway in self._grants.inlets
         gateways: Gateways[Grant] | Gateways[Write]
         gateways = self._grants.inlets if receives else self._writes.outlets

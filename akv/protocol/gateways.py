@@ -124,7 +124,7 @@ class Gateways(Generic[A]):
         elif not connected and gateway.machine.state is GatewayState.OPEN:
             self._context.actions.append(ExamineGateway(gateway.id))  # the fault may be ours
 
-    def tell(self, gateway: GatewayRecord[A], order: Order) -> None:
+    def order(self, gateway: GatewayRecord[A], order: Order) -> None:
         """A gateway that is closing needs no orders, since it ends every job."""
         if gateway.usable:
             self._context.actions.append(GiveOrder(gateway.id, order))
@@ -154,7 +154,7 @@ class Gateways(Generic[A]):
         """No request is left to serve, so no rotation needs a successor or waits for one."""
         self._serving = False
         for gateway in list(self._all.values()):
-            self._succeed(gateway)
+            self._retire_predecessor(gateway)
 
     def rotate_all(self) -> None:
         """Rotate those that may touch the pages."""
@@ -194,7 +194,7 @@ class Gateways(Generic[A]):
         else:
             for user in list(gateway.users):
                 user.gateway_opened()
-        self._succeed(gateway)
+        self._retire_predecessor(gateway)
 
     def failed(self, number: int, error: str) -> None:
         """It did not open. The next connection tries again."""
@@ -203,7 +203,7 @@ class Gateways(Generic[A]):
         self._current.pop(gateway.path.name, None)
         for user in list(gateway.users):
             user.gateway_failed(error)
-        self._succeed(gateway)
+        self._retire_predecessor(gateway)
 
     def outdated(self, number: int, *, failed: bool) -> None:
         """One whose engine has `failed` serves nobody while its successor opens."""
@@ -226,7 +226,7 @@ class Gateways(Generic[A]):
         self._context.actions.append(OpenGateway(gateway.id, self._direction, path.name))
         return gateway
 
-    def _succeed(self, gateway: GatewayRecord[A]) -> None:
+    def _retire_predecessor(self, gateway: GatewayRecord[A]) -> None:
         predecessor, gateway.predecessor = gateway.predecessor, None
         if predecessor is not None:
             self._retire(predecessor)

@@ -85,9 +85,9 @@ class Session(ABC):
         self._context = context
         self._peers = peers
         self._machine = Machine(SESSION)
-        self._stream = ReliableChannel()
+        self._channel = ReliableChannel()
         self._heard = self._spoke = context.now
-        self._has_listener = True  # whether anyone is there to deliver a goodbye to
+        self._reachable = True  # whether anyone is there to deliver a goodbye to
         self._timer: int | None = None
         self._timer_due = math.inf
         self._probe_due = math.inf
@@ -109,7 +109,7 @@ class Session(ABC):
     @property
     def has_room(self) -> bool:
         """Whether the peer has kept up with what it was sent."""
-        return self._stream.has_room
+        return self._channel.has_room
 
     @property
     @abstractmethod
@@ -141,18 +141,18 @@ class Session(ABC):
         return PeerRow(self.peer, role, state, pid, where, silence, self.path, *self._network or ())
 
     def post(self, message: Message) -> None:
-        self._stream.post(message)
-        self.touch()
+        self._channel.post(message)
+        self.flush_soon()
 
-    def touch(self) -> None:
+    def flush_soon(self) -> None:
         """Have the next flush look at this session."""
         self._context.flushes[self._flush] = None
 
     def on_batch(self, batch: Batch) -> None:
-        self._heard, self._has_listener = self._context.now, not self.counterpart.dead
-        self.touch()
+        self._heard, self._reachable = self._context.now, not self.counterpart.dead
+        self.flush_soon()
         try:
-            messages = self._stream.accept(batch, self._context.now)
+            messages = self._channel.accept(batch, self._context.now)
         except ProtocolError as error:
             self.fail(Failure.of(ProtocolError, str(error)))
             return
@@ -174,27 +174,27 @@ class Session(ABC):
             self._machine.fire(SessionEvent.ENDED)
             self._closing(failure, recoverable=recoverable)
 
-    def disown(self, failure: Failure) -> None:
+    def peer_forgot(self, failure: Failure) -> None:
         """The peer does not know this session, so nothing more can be delivered."""
-        self._has_listener = False
+        self._reachable = False
         self.close(failure, recoverable=True)
-        self.touch()
+        self.flush_soon()
 
     def peer_died(self, failure: Failure) -> None:
         if self.live:
             self._context.log("warning", "peer_failed", peer=self.peer, cause=failure.cause)
-        self.disown(failure)
+        self.peer_forgot(failure)
 
     def repeat_all(self) -> None:
         """Put all that is unacknowledged on the wire, where a frozen peer will still find it."""
-        self._stream.rewind()
-        self._transmit(insist=self._stream.owes_ack)
+        self._channel.rewind()
+        self._transmit(insist=self._channel.owes_ack)
 
     def _await_probe(self) -> None:
         self._probe_due = min(
             self._probe_due, self._context.now + self._context.settings.peer_timeout
         )
-        self.touch()
+        self.flush_soon()
 
     def _probe_landed(self, path: str, network: Network, role: str) -> None:
         self._probe_due, self._probe_error = math.inf, None
@@ -213,11 +213,11 @@ class Session(ABC):
         if self.state is SessionState.CLOSED:
             return
         now, closing = self._context.now, self.state is SessionState.CLOSING
-        insist = now >= self._beat_due or (closing and self._stream.owes_ack)
-        unreachable = not self._has_listener or now >= self._silence_due
-        over = closing and self.settled and (self._stream.delivered or unreachable)
+        insist = now >= self._beat_due or (closing and self._channel.owes_ack)
+        unreachable = not self._reachable or now >= self._silence_due
+        over = closing and self.settled and (self._channel.delivered or unreachable)
         if over:  # a frozen peer will find its proofs in the socket, even if we have gone by then
-            self._stream.rewind()
+            self._channel.rewind()
         self._transmit(insist=insist)
         if over:
             self._machine.fire(SessionEvent.SETTLED)
@@ -225,7 +225,7 @@ class Session(ABC):
             self._peers.leave(self, self.counterpart)
             self._forgotten()
             return
-        due = min(self._stream.deadline, self._beat_due)
+        due = min(self._channel.deadline, self._beat_due)
         if self.live:
             due = min(due, self._silence_due, self._probe_due)
         if worth_moving(self._timer_due, due):
@@ -233,13 +233,13 @@ class Session(ABC):
             self._timer, self._timer_due = self._context.timers.start(due, self._tick), due
 
     def _transmit(self, *, insist: bool) -> None:
-        for batch in self._stream.batches(self.name, self._context.now, insist=insist):
+        for batch in self._channel.batches(self.name, self._context.now, insist=insist):
             self._context.transmit(self.origin, batch, self.version)
             self._spoke = self._context.now
 
     def _tick(self) -> None:
         self._timer_due = math.inf
-        self.touch()
+        self.flush_soon()
         now, patience = self._context.now, self._context.settings.peer_timeout
         if now >= self._silence_due:
             self.fail(Failure.of(PeerLostError, f"the peer was silent for {patience:g} s"))

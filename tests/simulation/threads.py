@@ -99,7 +99,7 @@ class Thread:
 
     def deliver(self, core):
         while self.reported:
-            core.hear(self.number, self.reported.popleft())
+            core.copy_event(self.number, self.reported.popleft())
             self.node.perform()
 
     def _ring(self, core):

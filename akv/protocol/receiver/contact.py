@@ -24,7 +24,7 @@ _EXITED = Failure.of(SourceRestartedError, "the source has exited since the tick
 
 
 @dataclass(eq=False)
-class _Address:
+class _Contact:
     """One dialled address. Closing sessions stay on it, beside the current one, until settled."""
 
     address: str
@@ -41,26 +41,28 @@ class ReceiverSessions:
         self._context = context
         self._peers = peers
         self._receives = receives
-        self._addresses: dict[str, _Address] = {}
+        self._contacts: dict[str, _Contact] = {}
         self.connections: dict[int, ReceiverSession] = {}  # by the number of each one's current
 
     def __len__(self) -> int:
-        return len(self._addresses)
+        return len(self._contacts)
 
     @property
     def sessions(self) -> list[ReceiverSession]:
-        return [session for line in self._addresses.values() for session in line.sessions.values()]
+        return [
+            session for contact in self._contacts.values() for session in contact.sessions.values()
+        ]
 
     def check(self, ticket: Ticket) -> None:
         """Raise if the sources of `ticket` may not be dialled."""
-        new = [source for source in endpoints_of(ticket) if source.address not in self._addresses]
+        new = [source for source in endpoints_of(ticket) if source.address not in self._contacts]
         for source in new:
             if not self._context.trusted.trusts(source):
                 raise UntrustedPeerError(
                     f"{ticket} names {source.address}, which is not a trusted peer: "
                     "if it should be, add it to this runtime's peers="
                 )
-        if new and len(self._addresses) + len(new) > (limit := self._context.settings.max_peers):
+        if new and len(self._contacts) + len(new) > (limit := self._context.settings.max_peers):
             raise OverloadedError(f"{ticket}: this would be over {limit} sources (max_peers)")
 
     def dial(self, claim: OutgoingClaim) -> None:
@@ -70,94 +72,101 @@ class ReceiverSessions:
         if self._peers.is_dead(claim.source.incarnation):
             self._receives.end(claim.receive, _EXITED, claim)
             return
-        if (line := self._addresses.get(claim.address)) is None:
-            line = self._addresses[claim.address] = _Address(claim.address)
-        if line.current is not None and line.current.live:
-            line.current.announce(claim)
-        elif line.nonce is None:
-            line.nonce, line.version = self._context.fresh_name(), self._context.versions.newest
-            self._greet(line, line.nonce)
+        if (contact := self._contacts.get(claim.address)) is None:
+            contact = self._contacts[claim.address] = _Contact(claim.address)
+        if contact.current is not None and contact.current.live:
+            contact.current.announce(claim)
+        elif contact.nonce is None:
+            contact.nonce, contact.version = (
+                self._context.fresh_name(),
+                self._context.versions.newest,
+            )
+            self._greet(contact, contact.nonce)
 
     def on_packet(self, address: str, packet: Packet, version: int) -> None:
-        if (line := self._addresses.get(address)) is None:
+        if (contact := self._contacts.get(address)) is None:
             return
         match packet:
-            case Welcome() if packet.nonce == line.nonce and packet.session not in line.sessions:
+            case Welcome() if (
+                packet.nonce == contact.nonce and packet.session not in contact.sessions
+            ):
                 if not self._peers.is_dead(packet.profile.incarnation):
-                    line.nonce = None
-                    line.current = line.sessions[packet.session] = ReceiverSession(
+                    contact.nonce = None
+                    contact.current = contact.sessions[packet.session] = ReceiverSession(
                         self._context, self._peers, self._receives, self, address, packet, version
                     )
-            case Reject() if packet.nonce == line.nonce:
+            case Reject() if packet.nonce == contact.nonce:
                 self.refuse_greeting(address, packet.failure)
-            case Batch() if packet.session in line.sessions:
-                line.sessions[packet.session].on_batch(packet)
-            case Batch() if line.nonce is None:  # otherwise it may have overtaken its welcome
+            case Batch() if packet.session in contact.sessions:
+                contact.sessions[packet.session].on_batch(packet)
+            case Batch() if contact.nonce is None:  # otherwise it may have overtaken its welcome
                 reset = Reset(packet.session, self._context.profile.incarnation)
                 self._context.transmit(address, reset, version)
-            case Reset() if packet.session in line.sessions:
-                line.sessions[packet.session].on_reset(packet.incarnation)
+            case Reset() if packet.session in contact.sessions:
+                contact.sessions[packet.session].on_reset(packet.incarnation)
 
     def on_versions(self, address: str, theirs: Versions) -> None:
         """Whatever listens at `address` has had a packet in a version that it does not speak."""
-        if (line := self._addresses.get(address)) is None:
+        if (contact := self._contacts.get(address)) is None:
             return
-        for session in line.sessions.values():
+        for session in contact.sessions.values():
             if not theirs.speaks(session.version):  # so this is another release
                 session.on_restart()
-        if line.nonce is None:
+        if contact.nonce is None:
             return
         ours = self._context.versions
         if (version := ours.agree(theirs)) is None:
             self.refuse_greeting(address, Failure.of(IncompatiblePeerError, ours.refusal(theirs)))
-        elif version != line.version:
-            line.version = version
-            self._context.transmit(address, Hello(line.nonce, self._context.profile), version)
+        elif version != contact.version:
+            contact.version = version
+            self._context.transmit(address, Hello(contact.nonce, self._context.profile), version)
 
     def refuse_greeting(self, address: str, failure: Failure) -> None:
         """Whatever listens at `address` cannot be spoken to."""
-        if (line := self._addresses.get(address)) is not None and line.nonce is not None:
+        if (contact := self._contacts.get(address)) is not None and contact.nonce is not None:
             self._receives.fail_all(self._receives.claims_on(address), failure)
 
     def drop(self, address: str, error: ProtocolError) -> None:
         """Close the session of a source that cannot be understood."""
-        if (line := self._addresses.get(address)) is not None and line.current is not None:
-            line.current.fail(Failure.of(ProtocolError, str(error)))
+        if (contact := self._contacts.get(address)) is not None and contact.current is not None:
+            contact.current.fail(Failure.of(ProtocolError, str(error)))
 
     def confirm_dead(self, incarnation: str) -> None:
         """End the claims that still wait to make contact with `incarnation`."""
-        for address in self._addresses:
+        for address in self._contacts:
             claims = self._receives.claims_on(address)
             named = [claim for claim in claims if claim.source.incarnation == incarnation]
             self._receives.fail_all(named, _EXITED)
 
     def close(self, failure: Failure) -> None:
         def close(address: str) -> None:
-            if (line := self._addresses.get(address)) is not None:
-                line.nonce = None
-                if line.current is not None:
-                    line.current.close(failure)
-                self._hang_up_if_unused(line)
+            if (contact := self._contacts.get(address)) is not None:
+                contact.nonce = None
+                if contact.current is not None:
+                    contact.current.close(failure)
+                self._hang_up_if_unused(contact)
 
-        self._context.defer(close, list(self._addresses))
+        self._context.defer(close, list(self._contacts))
 
     def forget(self, address: str, session: str) -> None:
-        line = self._addresses[address]
-        if line.sessions.pop(session) is line.current:
-            line.current = None
-        self._hang_up_if_unused(line)
+        contact = self._contacts[address]
+        if contact.sessions.pop(session) is contact.current:
+            contact.current = None
+        self._hang_up_if_unused(contact)
 
-    def _hang_up_if_unused(self, line: _Address) -> None:
-        if line.nonce is None and not line.sessions:
-            del self._addresses[line.address]
-            self._context.actions.append(HangUp(line.address))
+    def _hang_up_if_unused(self, contact: _Contact) -> None:
+        if contact.nonce is None and not contact.sessions:
+            del self._contacts[contact.address]
+            self._context.actions.append(HangUp(contact.address))
 
-    def _greet(self, line: _Address, nonce: str) -> None:
-        if line.nonce != nonce:
+    def _greet(self, contact: _Contact, nonce: str) -> None:
+        if contact.nonce != nonce:
             return
-        if self._receives.claims_on(line.address):
-            self._context.transmit(line.address, Hello(nonce, self._context.profile), line.version)
-            self._context.after(RESEND_AFTER, lambda: self._greet(line, nonce))
+        if self._receives.claims_on(contact.address):
+            self._context.transmit(
+                contact.address, Hello(nonce, self._context.profile), contact.version
+            )
+            self._context.after(RESEND_AFTER, lambda: self._greet(contact, nonce))
         else:
-            line.nonce = None
-            self._hang_up_if_unused(line)
+            contact.nonce = None
+            self._hang_up_if_unused(contact)

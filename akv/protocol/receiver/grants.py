@@ -107,7 +107,7 @@ class Grants:
             order = StartRead(
                 connection.number, number, portion.start, portion.size, describe, loan
             )
-            self.inlets.tell(connection.inlet, order)
+            self.inlets.order(connection.inlet, order)
         else:  # only the writer's report was missing
             self._copy_ended(grant, portion.size)
         if receive.watched:
@@ -125,7 +125,7 @@ class Grants:
     def flush(self) -> None:
         while self._unread:
             connection, _ = self._unread.popitem()
-            self.inlets.tell(connection.inlet, ReadSignals(connection.number))
+            self.inlets.order(connection.inlet, ReadSignals(connection.number))
         self.inlets.close_retired()
 
     def follow(self, grant: Grant) -> None:
@@ -135,7 +135,7 @@ class Grants:
             and grant.portion in grant.claim.portions
         ):
             grant.followed = True
-            self.inlets.tell(grant.inlet, ReportLayers(grant.id))
+            self.inlets.order(grant.inlet, ReportLayers(grant.id))
 
     def on_placed(self, event: LayersPlaced) -> None:
         grant = self._grants[event.job]
@@ -216,7 +216,7 @@ class Grants:
 
     def _stop_copy(self, grant: Grant) -> None:
         if grant.placed is None:
-            self.inlets.tell(grant.inlet, StopJob(grant.id))
+            self.inlets.order(grant.inlet, StopJob(grant.id))
 
     def _revoke(self, grant: Grant) -> None:
         """Stop waiting for a report, and close the inlet if that would stop the writer."""
@@ -259,7 +259,7 @@ class Grants:
     def _release_slots_and_budget(self, grant: Grant) -> None:
         sender, connection, peer = grant.sender, grant.connection, grant.sender.session.counterpart
         del sender.grants[grant.id], connection.grants[grant.id]
-        sender.session.touch()
+        sender.session.flush_soon()
         self._context.timers.cancel(grant.timer)
         self.inlets.finished(grant.inlet, grant)
         if connection.dropped and not connection.grants:

@@ -111,8 +111,12 @@ class Receives:
             whole or receive.intent is Intent.TAKE
         ):
             failure = wanted.assign_sources(receive, senders, self._context.profile)
-        hurries = known and failure is None and receive.intent is Intent.TAKE and len(senders) == 1
-        early = self._scheduler.grant_early(claim, sender) if hurries and receive.ready else None
+        single_source = (
+            known and failure is None and receive.intent is Intent.TAKE and len(senders) == 1
+        )
+        early = (
+            self._scheduler.grant_early(claim, sender) if single_source and receive.ready else None
+        )
         sender.session.post(claim_message(claim, receive.intent, early=early))
         if failure is not None:
             self.end(receive, failure, claim)
@@ -147,7 +151,7 @@ class Receives:
             claim.machine.fire(ClaimEvent.OFFERED)
         claim.offer, receive.trace = offer, receive.trace or offer.trace
         if last is None and claim.early is not None:
-            self._judge_early(claim, claim.early, offer)
+            self._resolve_early(claim, claim.early, offer)
         self._advance(receive, claim)
 
     def ready(self, receive: ReceiveRequest) -> None:
@@ -193,7 +197,7 @@ class Receives:
     def _fail_claim(self, claim: OutgoingClaim, failure: Failure) -> None:
         self.end(claim.receive, failure, claim)
 
-    def _judge_early(self, claim: OutgoingClaim, portion: Portion, offer: OfferMessage) -> None:
+    def _resolve_early(self, claim: OutgoingClaim, portion: Portion, offer: OfferMessage) -> None:
         """Count the grant that went with a claim, if the sender is serving it."""
         grant = portion.grant
         assert grant is not None

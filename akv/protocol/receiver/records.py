@@ -90,7 +90,9 @@ class RemoteSender:
     )  # where it is listed first
     # What a receive from this source alone wants, if that is one portion. The key is the ticket's
     # tokens, the receive's and its `have`.
-    wholes: dict[tuple[int, int, tuple[int, ...]], "Portion | None"] = field(default_factory=dict)
+    whole_portions: dict[tuple[int, int, tuple[int, ...]], "Portion | None"] = field(
+        default_factory=dict
+    )
 
 
 @dataclass(eq=False)

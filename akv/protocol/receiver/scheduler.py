@@ -20,7 +20,7 @@ from akv.protocol.receiver.grants import Grants
 from akv.protocol.receiver.records import InletConnection, OutgoingClaim, Portion, RemoteSender
 
 _LARGE_GRANTS = MAX_OPEN_GRANTS * 3 // 4  # the rest of a session's window is kept for small ones
-_KEPT_WHOLES = 256
+_KEPT_WHOLE_PORTIONS = 256
 _PER_FLUSH = 64
 _FEW_RANGES = 64  # these are written sooner than they could be copied twice
 _NO_MEMORY = Failure.of(TransportError, "the receiver had no memory to list its pages")
@@ -184,13 +184,13 @@ class GrantScheduler:
 def _whole_of(claim: OutgoingClaim, sender: RemoteSender) -> Portion | None:
     """Return all that a claim wants of its only source, if one grant can cover that."""
     layers, tokens = sender.plan.source.layers, claim.receive.ticket.tokens
-    if (key := (tokens, claim.receive.tokens, claim.receive.have)) not in sender.wholes:
-        if len(sender.wholes) >= _KEPT_WHOLES:
-            sender.wholes.clear()
+    if (key := (tokens, claim.receive.tokens, claim.receive.have)) not in sender.whole_portions:
+        if len(sender.whole_portions) >= _KEPT_WHOLE_PORTIONS:
+            sender.whole_portions.clear()
         tiles = wanted.tiles_of(claim, [layers[0], layers[-1]], [0, 0], [tokens, tokens])
         portions = list(_portions_of(sender.plan, tiles))
-        sender.wholes[key] = portions[0] if len(portions) == 1 else None
-    return sender.wholes[key]
+        sender.whole_portions[key] = portions[0] if len(portions) == 1 else None
+    return sender.whole_portions[key]
 
 
 def _listed(claim: OutgoingClaim, sender: RemoteSender, portion: Portion) -> bytes:

@@ -88,7 +88,7 @@ class ReceiverSession(Session):
 
     def on_reset(self, incarnation: str) -> None:
         if incarnation == self.profile.incarnation:
-            self.disown(Failure.of(PeerLostError, "the sender has given up on this receiver"))
+            self.peer_forgot(Failure.of(PeerLostError, "the sender has given up on this receiver"))
             # It forgets a session only when every write is over, but some may have been revoked.
             self._report_from(0, WriteResult.REVOKED)
         else:
@@ -96,7 +96,7 @@ class ReceiverSession(Session):
 
     def on_restart(self) -> None:
         """A new incarnation proves nothing about the old one's writes."""
-        self.disown(Failure.of(SourceRestartedError, "the source has restarted"))
+        self.peer_forgot(Failure.of(SourceRestartedError, "the source has restarted"))
 
     def peer_died(self, failure: Failure) -> None:
         super().peer_died(failure)

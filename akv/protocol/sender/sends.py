@@ -88,10 +88,10 @@ class Sends:
         for claim in self._early.pop(ticket_id, {}):
             self._unmatched -= 1
             if claim.receiver.session.live:  # or its end has only been deferred
-                self._seat(send, claim)
+                self._attach(send, claim)
         for refusal in self._declined.pop(ticket_id, ()):
             self._decline(send, refusal)
-        self._review(send)
+        self._end_or_wait(send)
 
     def offer(
         self,
@@ -111,7 +111,7 @@ class Sends:
         for claim in send.claims:
             if claim.takes:
                 self.offers.owe(claim)
-        self._review(send)
+        self._end_or_wait(send)
 
     def on_claim(self, receiver: RemoteReceiver, message: messages.ClaimMessage) -> None:
         if message.claim in receiver.claims:
@@ -119,7 +119,7 @@ class Sends:
         claim = IncomingClaim(receiver, message)
         if message.early is not None:
             self.writes.park(claim, message.early)
-        if failure := self._vet(claim):
+        if failure := self._refusal_of(claim):
             receiver.session.post(RefuseMessage(message.claim, failure))
             self.writes.withdraw(claim)
             return
@@ -131,7 +131,7 @@ class Sends:
                 self._early.setdefault(claim.ticket_id, {})[claim] = None
                 self._unmatched += 1
             else:
-                self._seat(send, claim)
+                self._attach(send, claim)
         elif message.intent is Intent.DECLINE:
             self._on_decline(claim, send)
             failure = None if send is None else _mismatch(send.ticket, message)
@@ -140,7 +140,7 @@ class Sends:
                 RefuseMessage(message.claim, failure) if failure else NotedMessage(message.claim)
             )
         if send is not None:
-            self._review(send)
+            self._end_or_wait(send)
 
     def close_claim(
         self, claim: IncomingClaim, failure: Failure | None, *, refuse: bool = False
@@ -148,7 +148,7 @@ class Sends:
         """End one claim, and its send too if that was the last that it waited for."""
         self._close(claim, failure, refuse=refuse)
         if claim.send is not None:
-            self._review(claim.send)
+            self._end_or_wait(claim.send)
 
     def end(self, send: SendRequest, failure: Failure) -> None:
         """Fail the open claims, and the send too unless it has been delivered to someone."""
@@ -193,7 +193,7 @@ class Sends:
             cause = f"its stream was neither fed nor finished for {patience:g} s"
             self.end(send, Failure.of(TransferTimeoutError, cause))
 
-    def _vet(self, claim: IncomingClaim) -> Failure | None:
+    def _refusal_of(self, claim: IncomingClaim) -> Failure | None:
         profile, settings = self._context.profile, self._context.settings
         if claim.message.incarnation not in (None, profile.incarnation):
             cause = f"the source has restarted since the ticket was made, as {profile.endpoint}"
@@ -220,7 +220,7 @@ class Sends:
         others = send.claims if send else self._early.get(claim.ticket_id, {})
         return [other.takes for other in others if other.receiver is claim.receiver] == [False]
 
-    def _seat(self, send: SendRequest, claim: IncomingClaim) -> None:
+    def _attach(self, send: SendRequest, claim: IncomingClaim) -> None:
         quota = send.quota
         if claim.takes:
             for group in quota.skipped(claim.replica, claim.message.call_number):
@@ -276,7 +276,7 @@ class Sends:
         claim.machine.fire(ClaimEvent.ENDED)
         del claim.receiver.claims[claim.message.claim]
         claim.receiver.unoffered.pop(claim, None)
-        claim.receiver.session.touch()  # one that is closing waits for its last claim
+        claim.receiver.session.flush_soon()  # one that is closing waits for its last claim
         if refuse and failure is not None:
             claim.receiver.session.post(RefuseMessage(claim.message.claim, failure))
         self.writes.withdraw(claim)
@@ -294,7 +294,7 @@ class Sends:
             if not early:
                 del self._early[claim.ticket_id]
 
-    def _review(self, send: SendRequest) -> None:
+    def _end_or_wait(self, send: SendRequest) -> None:
         """End a send that has nobody left to serve. Its claim timeout runs between claims."""
         if not send.open:
             return

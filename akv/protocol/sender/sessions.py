@@ -49,7 +49,7 @@ class SenderSessions:
         self.sessions: dict[str, SenderSession] = {}
         self.greeted: dict[tuple[bytes, str], SenderSession] = {}
         self.connections: dict[int, SenderSession] = {}  # by the id of each one's current
-        self._farewell: Failure | None = None
+        self._goodbye: Failure | None = None
 
     def on_packet(self, origin: bytes, packet: Packet, version: int) -> None:
         match packet:
@@ -61,7 +61,9 @@ class SenderSessions:
                 elif isinstance(packet, Batch):
                     session.on_batch(packet)
                 else:
-                    session.disown(Failure.of(PeerLostError, "the receiver has given up on us"))
+                    session.peer_forgot(
+                        Failure.of(PeerLostError, "the receiver has given up on us")
+                    )
             case Batch():
                 reset = Reset(packet.session, self.context.profile.incarnation)
                 self.context.transmit(origin, reset, version)
@@ -81,12 +83,12 @@ class SenderSessions:
                 session.fail(Failure.of(ProtocolError, str(error)))
 
     def close(self, failure: Failure) -> None:
-        self._farewell = failure
+        self._goodbye = failure
         self.context.defer(lambda session: session.close(failure), list(self.sessions.values()))
 
     def _greet(self, origin: bytes, hello: Hello, version: int) -> None:
         session = self.greeted.get((origin, hello.nonce))
-        if session is None and (failure := self._vet(hello.profile)):
+        if session is None and (failure := self._refusal_of(hello.profile)):
             peer = hello.profile.endpoint
             self.context.warn_rarely("peer_refused", peer=peer, cause=failure.cause)
             self.context.transmit(origin, Reject(hello.nonce, failure), version)
@@ -94,10 +96,10 @@ class SenderSessions:
         session = session or SenderSession(self, origin, hello, version)
         welcome = Welcome(hello.nonce, session.name, self.context.profile)
         self.context.transmit(origin, welcome, session.version)
-        if self._farewell is not None:
-            session.close(self._farewell)
+        if self._goodbye is not None:
+            session.close(self._goodbye)
 
-    def _vet(self, peer: Profile) -> Failure | None:
+    def _refusal_of(self, peer: Profile) -> Failure | None:
         endpoint, limit = Endpoint.parse(peer.endpoint), self.context.settings.max_peers
         if not self.context.trusted.trusts(endpoint):
             cause = f"the receiver, {endpoint.address}, is not among the sender's peers="
@@ -111,13 +113,13 @@ class SenderSessions:
 
 
 class SenderSession(Session):
-    def __init__(self, listener: SenderSessions, origin: bytes, hello: Hello, version: int) -> None:
-        context, peer = listener.context, hello.profile
-        super().__init__(context, listener.peers, context.fresh_name(), origin, peer, version)
-        self._listener = listener
-        self._writes = listener.writes
+    def __init__(self, owner: SenderSessions, origin: bytes, hello: Hello, version: int) -> None:
+        context, peer = owner.context, hello.profile
+        super().__init__(context, owner.peers, context.fresh_name(), origin, peer, version)
+        self._owner = owner
+        self._writes = owner.writes
         self._greeting = origin, hello.nonce
-        self._has_listener = False  # until its first batch: it may have left after its hello
+        self._reachable = False  # until its first batch: it may have left after its hello
         # A refused peer gets a session too, in which it can only decline: that tells our sends why.
         refused = refusal(context.profile, peer)
         if refused:
@@ -125,7 +127,7 @@ class SenderSession(Session):
         self._receiver = RemoteReceiver(
             self, None if refused else PeerPlan(context.profile.layout, peer.layout)
         )
-        listener.sessions[self.name] = listener.greeted[self._greeting] = self
+        owner.sessions[self.name] = owner.greeted[self._greeting] = self
 
     @property
     def settled(self) -> bool:
@@ -133,8 +135,8 @@ class SenderSession(Session):
 
     def on_batch(self, batch: Batch) -> None:
         super().on_batch(batch)
-        self._listener.sends.offers.resume(self._receiver)
-        if self._stream.backlog > _MAX_BACKLOG + 2 * self._context.settings.max_peer_claims:
+        self._owner.sends.offers.resume(self._receiver)
+        if self._channel.backlog > _MAX_BACKLOG + 2 * self._context.settings.max_peer_claims:
             cause = "the peer keeps asking, and acknowledges no answer"
             self.fail(Failure.of(ProtocolError, cause))
 
@@ -188,7 +190,7 @@ class SenderSession(Session):
             return  # our goodbye has answered whatever this is
         receiver, sends, is_open = (
             self._receiver,
-            self._listener.sends,
+            self._owner.sends,
             self.state is SessionState.OPEN,
         )
         match message:
@@ -221,25 +223,25 @@ class SenderSession(Session):
         self._disconnect()
         outlet = self._writes.outlets.join(self, context.paths[name])
         connection = OutletConnection(next(context.ids), request, outlet, ours, theirs)
-        self._receiver.connection, self._listener.connections[connection.id] = connection, self
+        self._receiver.connection, self._owner.connections[connection.id] = connection, self
         if outlet.usable:
             self.gateway_opened()
 
     def _disconnect(self) -> None:
         connection, self._receiver.connection = self._receiver.connection, None
         if connection is not None:
-            del self._listener.connections[connection.id]
+            del self._owner.connections[connection.id]
             self._writes.retire(connection)
             self._writes.outlets.leave(self, connection.outlet, connected=connection.landed)
 
     def _closing(self, failure: Failure, *, recoverable: bool) -> None:
         def end(claim: records.IncomingClaim) -> None:
             if not claim.closed:
-                self._listener.sends.close_claim(claim, failure)
+                self._owner.sends.close_claim(claim, failure)
 
         self.post(ByeMessage(failure, self._receiver.admitted))
         self._context.defer(end, list(self._receiver.claims.values()))
         self._disconnect()
 
     def _forgotten(self) -> None:
-        del self._listener.sessions[self.name], self._listener.greeted[self._greeting]
+        del self._owner.sessions[self.name], self._owner.greeted[self._greeting]

@@ -218,7 +218,7 @@ class Writes:
             own=own,
             address=plan.groups[first.group].address(DESTINATION, first),
         )
-        self.outlets.tell(connection.outlet, order)
+        self.outlets.order(connection.outlet, order)
 
     def _stop(self, write: Write, patience: float) -> None:
         """Stop a write. One whose checksum is being taken stops when that is over."""
@@ -227,7 +227,7 @@ class Writes:
             self._settle(write, WriteEvent.UNWANTED)
         elif write.machine.state is WriteState.STARTED:
             write.machine.fire(WriteEvent.UNWANTED)
-            self.outlets.tell(write.connection.outlet, StopJob(write.id))
+            self.outlets.order(write.connection.outlet, StopJob(write.id))
         stopping = write.machine.state in (WriteState.STOPPING, WriteState.SLOTS_ONLY)
         if stopping and self._context.now + patience < write.due:
             self._context.timers.cancel(write.timer)

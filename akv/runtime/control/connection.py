@@ -47,7 +47,7 @@ class ControlConnection:
         self._endpoint, self._keyring, self._warn = endpoint, keyring, warn
         self._open = partial(DealerSocket, context, name)
         self._unused: DealerSocket | None = self._open()
-        self._link: DealerSocket | None = None  # once its handshake has succeeded
+        self._dealer: DealerSocket | None = None  # once its handshake has succeeded
         self._unsent = deque[bytes](maxlen=_MOST_UNSENT)
         self._last: bytes | None = None
         self._refusal: str | None = None
@@ -56,10 +56,10 @@ class ControlConnection:
 
     def send(self, data: bytes) -> None:
         self._last = data
-        if self._link is None:
+        if self._dealer is None:
             self._unsent.append(data)
         else:
-            self._link.port.send(data)
+            self._dealer.port.send(data)
 
     async def serve(
         self, deliver: Deliver, paused: Callable[[bool], None] = lambda _: None
@@ -73,44 +73,44 @@ class ControlConnection:
         with anyio.CancelScope() as self._serving:
             while True:
                 soonest = anyio.current_time() + _PAUSE
-                while self._link is None:
+                while self._dealer is None:
                     refusal = await self._connect()
                     await anyio.lowlevel.checkpoint_if_cancelled()
                     if refusal is not None:
                         return refusal
-                await self._read(self._link, deliver, paused)
+                await self._read(self._dealer, deliver, paused)
                 await anyio.sleep_until(soonest)
         return None
 
     def rekey(self, keys: Keys) -> None:
         """Drop the connection if it was made with a key that has gone."""
-        used = self._link and self._link.credentials
+        used = self._dealer and self._dealer.credentials
         if used and not (used.own in keys.own and used.source in keys.of(self._endpoint)):
             self._reading.cancel()
 
     def close(self) -> None:
         self._serving.cancel()
-        for link in filter(None, [self._link, self._unused]):
-            link.close()
+        for dealer in filter(None, [self._dealer, self._unused]):
+            dealer.close()
 
     async def _read(
-        self, link: DealerSocket, deliver: Deliver, paused: Callable[[bool], None]
+        self, dealer: DealerSocket, deliver: Deliver, paused: Callable[[bool], None]
     ) -> None:
         async with anyio.create_task_group() as tasks:
             self._reading = tasks.cancel_scope
             if self._keyring is not None:
                 self.rekey(self._keyring.keys)  # they may have changed during the handshake
             while self._unsent and not self._reading.cancel_called:
-                link.port.send(self._unsent.popleft())
-            tasks.start_soon(link.port.read, deliver, paused)
-            await link.lost()
-            while link.port.unread:  # a source's last words may be proofs
-                link.port.look()
+                dealer.port.send(self._unsent.popleft())
+            tasks.start_soon(dealer.port.read, deliver, paused)
+            await dealer.lost()
+            while dealer.port.unread:  # a source's last words may be proofs
+                dealer.port.look()
                 await anyio.lowlevel.checkpoint()
             tasks.cancel_scope.cancel()
         await anyio.lowlevel.checkpoint_if_cancelled()
-        self._link = None
-        link.abandon()
+        self._dealer = None
+        dealer.abandon()
         if self._last is not None and not self._unsent:
             self._unsent.append(self._last)
 
@@ -127,7 +127,7 @@ class ControlConnection:
             if self._refusal is None:
                 await anyio.sleep(_LOOK_UP_EVERY)  # the attempts go on meanwhile
             tasks.cancel_scope.cancel()
-        return self._refusal if self._link is None else None
+        return self._refusal if self._dealer is None else None
 
     async def _dial(self, host: str, failed: Callable[[], None], won: anyio.CancelScope) -> None:
         while True:
@@ -168,15 +168,15 @@ class ControlConnection:
         self, endpoint: Endpoint, credentials: Credentials | None, unreachable: Callable[[], None]
     ) -> HandshakeResult:
         await anyio.lowlevel.checkpoint_if_cancelled()
-        link, self._unused = self._unused or self._open(), None
+        dealer, self._unused = self._unused or self._open(), None
         try:
-            outcome = await link.shake_hands(endpoint, credentials, unreachable)
+            outcome = await dealer.shake_hands(endpoint, credentials, unreachable)
             if outcome is HandshakeResult.ACCEPTED:
-                self._link, self.reached = link, endpoint
+                self._dealer, self.reached = dealer, endpoint
             return outcome
         finally:
-            if link is not self._link:
-                link.abandon()
+            if dealer is not self._dealer:
+                dealer.abandon()
 
     def _count_hang_up(self) -> None:
         self._hang_ups += 1

@@ -39,8 +39,8 @@ class ControlListener:
         with ExitStack() as stack:
             if keyring is not None:
                 # With nobody to ask, ZeroMQ would accept any key. So this is closed last.
-                self._doorman = stack.enter_context(context.socket(zmq.REP))
-                self._doorman.bind(_ZAP)
+                self._authenticator = stack.enter_context(context.socket(zmq.REP))
+                self._authenticator.bind(_ZAP)
             self.port = stack.enter_context(closing(PacketSocket(context, zmq.ROUTER)))
             self._socket = self.port.socket
             self._socket.router_handover = 1  # a peer that reconnects keeps its routing id
@@ -82,12 +82,20 @@ class ControlListener:
     async def _admit(self, keyring: Keyring, warn: Callable[[str, str], None]) -> None:
         while True:
             await anyio.lowlevel.checkpoint()
-            version, request, _, host, _, mechanism, *shown = await self._doorman.recv_multipart()
+            (
+                version,
+                request,
+                _,
+                host,
+                _,
+                mechanism,
+                *shown,
+            ) = await self._authenticator.recv_multipart()
             key = shown[0] if mechanism == b"CURVE" else b""
             roles = _roles_of(key, await keyring.current())
             self._admitted.update((key, role) for role in roles)
             status, user = b"200" if roles else b"400", "".join(roles).encode()
-            await self._doorman.send_multipart([version, request, status, b"", user, b""])
+            await self._authenticator.send_multipart([version, request, status, b"", user, b""])
             if not roles:
                 warn(host.decode(), "its key is not in peers= or operators=")
 

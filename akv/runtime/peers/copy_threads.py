@@ -13,7 +13,7 @@ from anyio.abc import TaskGroup
 from akv.copy.orders import Attach, Broken, Closed, Detach, Event, NotOpened, Order, describe
 from akv.copy.sockets import EventFd, FramedSocket
 from akv.copy.threads import CopyThread
-from akv.protocol.actions import Dial, Invite, OpenGateway
+from akv.protocol import actions
 from akv.runtime.peers.data_sockets import DataListener, dial
 from akv.runtime.peers.paths import Paths
 
@@ -78,27 +78,30 @@ class CopyThreads:
                 self._ended.append(self._threads.pop(gateway)[0])
             yield gateway, event
 
-    def open(self, action: OpenGateway) -> None:
-        start = self.paths.inlet if action.direction == "inlet" else self.paths.outlet
-        report = partial(self._report, action.gateway)
-        try:
-            self._threads[action.gateway] = start(action.path, report, report), action.path
-        except (OSError, RuntimeError, MemoryError) as error:
-            report(NotOpened(describe(error)))
+    def perform(self, action: actions.GatewayAction) -> None:
+        match action:
+            case actions.GiveOrder(gateway, order):
+                self._post(gateway, order)
+            case actions.OpenGateway():
+                self._open(action)
+            case actions.ExamineGateway(gateway):
+                self._threads[gateway][0].examine()
+            case actions.CloseGateway(gateway):
+                self._cancel_openings(gateway)
+                self._threads[gateway][0].close()
+            case actions.Dial(outlet, connection):
+                scope = anyio.CancelScope()
+                self._opening.setdefault(outlet, {})[connection] = scope.cancel
+                self._tasks.start_soon(self._dial, action, scope)
+            case actions.CloseConnection(gateway, connection):
+                if cancel := self._opening.get(gateway, {}).pop(connection, None):
+                    cancel()
+                else:
+                    self._post(gateway, Detach(connection))
 
-    def tell(self, gateway: int, order: Order) -> None:
-        thread, _ = self._threads[gateway]
-        thread.post(order)
-        self._posted[thread] = None
+    def invite(self, action: actions.Invite) -> bytes:
+        """Wait for a sender to dial, and return the invitation that tells it how."""
 
-    def examine(self, gateway: int) -> None:
-        self._threads[gateway][0].examine()
-
-    def retire(self, gateway: int) -> None:
-        self._cancel_openings(gateway)
-        self._threads[gateway][0].close()
-
-    def invite(self, action: Invite) -> bytes:
         def take(connected: socket.socket) -> None:
             self._attach(action.inlet, Attach(action.connection, FramedSocket(connected)))
 
@@ -106,17 +109,6 @@ class CopyThreads:
         invitation, withdraw = listener.invite(take)
         self._opening.setdefault(action.inlet, {})[action.connection] = withdraw
         return invitation
-
-    def dial(self, action: Dial) -> None:
-        scope = anyio.CancelScope()
-        self._opening.setdefault(action.outlet, {})[action.connection] = scope.cancel
-        self._tasks.start_soon(self._dial, action, scope)
-
-    def disconnect(self, gateway: int, connection: int) -> None:
-        if cancel := self._opening.get(gateway, {}).pop(connection, None):
-            cancel()
-        else:
-            self.tell(gateway, Detach(connection))
 
     async def close(self, *, in_doubt: bool) -> bool:
         """Close every gateway, and return whether all have. With memory in doubt, close none."""
@@ -134,7 +126,20 @@ class CopyThreads:
             self._wakeup.close()
         return not in_doubt and all(thread.gone for thread in threads)
 
-    async def _dial(self, action: Dial, scope: anyio.CancelScope) -> None:
+    def _open(self, action: actions.OpenGateway) -> None:
+        start = self.paths.inlet if action.direction == "inlet" else self.paths.outlet
+        report = partial(self._report, action.gateway)
+        try:
+            self._threads[action.gateway] = start(action.path, report), action.path
+        except (OSError, RuntimeError, MemoryError) as error:
+            report(NotOpened(describe(error)))
+
+    def _post(self, gateway: int, order: Order) -> None:
+        thread, _ = self._threads[gateway]
+        thread.post(order)
+        self._posted[thread] = None
+
+    async def _dial(self, action: actions.Dial, scope: anyio.CancelScope) -> None:
         with scope:
             try:
                 connected = await dial(action.host, action.invitation)

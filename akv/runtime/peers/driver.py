@@ -246,7 +246,7 @@ class Driver:
             self._perform_all()
             heard = False
             for gateway, event in self._copy_threads.take():
-                core.hear(gateway, event)
+                core.copy_event(gateway, event)
                 self._perform_all()
                 heard = True
                 if time.perf_counter() > end:
@@ -294,24 +294,12 @@ class Driver:
                 self._end(action)
             case actions.Release():
                 self._transfers.records[action.transfer].release()
-            case actions.GiveOrder():
-                self._copy_threads.tell(action.gateway, action.order)
             case actions.LayersArrived():
                 self._transfers.records[action.transfer].note_progress()
             case actions.TakeChecksum():
                 self._tasks.start_soon(self._hash, action)
-            case actions.OpenGateway():
-                self._copy_threads.open(action)
-            case actions.CloseGateway():
-                self._copy_threads.retire(action.gateway)
-            case actions.ExamineGateway():
-                self._copy_threads.examine(action.gateway)
             case actions.Invite():
                 self.core.invited(action.connection, self._copy_threads.invite(action))
-            case actions.Dial():
-                self._copy_threads.dial(action)
-            case actions.CloseConnection():
-                self._copy_threads.disconnect(action.gateway, action.connection)
             case actions.Watch():
                 if not self._watcher.watch(action.incarnation, action.process):
                     self.core.set_watched(action.incarnation, False)
@@ -321,3 +309,5 @@ class Driver:
                 self._sockets.hang_up(action.address)
             case actions.Log():
                 log(action.level, action.event, **action.fields)
+            case _:
+                self._copy_threads.perform(action)

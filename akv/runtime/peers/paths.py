@@ -10,7 +10,7 @@ from akv.cache.device import HOST, may_span_allocations
 from akv.cache.internals import CacheInternals
 from akv.copy.copier import copier_for
 from akv.copy.disposable import WithOwnSlots
-from akv.copy.orders import MOST_SLOTS, Emit, Slots
+from akv.copy.orders import MOST_SLOTS, Event, Slots
 from akv.copy.receiver import ReceiveEngine
 from akv.copy.sender import SendEngine
 from akv.copy.shared_slots import shared_slots
@@ -109,9 +109,7 @@ class Paths:
     def is_mapped(self, name: str) -> bool:
         return self._by_name[name][1].address is None
 
-    def inlet(
-        self, name: str, emit: Emit, crashed: Callable[[Exception], None]
-    ) -> CopyThread[Inlet]:
+    def inlet(self, name: str, emit: Callable[[Event | Exception], None]) -> CopyThread[Inlet]:
         path, profile = self._by_name[name]
         return CopyThread(
             f"akv-{name}-receive",
@@ -120,13 +118,11 @@ class Paths:
                 inlet, self._copier, self._slots(inlet, profile.address), emit
             ),
             emit,
-            crashed,
+            crashed=emit,
             inline=profile.address is None,
         )
 
-    def outlet(
-        self, name: str, emit: Emit, crashed: Callable[[Exception], None]
-    ) -> CopyThread[Outlet]:
+    def outlet(self, name: str, emit: Callable[[Event | Exception], None]) -> CopyThread[Outlet]:
         (path, profile), address = self._by_name[name], self._sending.address
         usual = self._chunk_bytes * (2 if profile.address is None else 1)
         gatherer = AdaptiveCopier(self._copier, min(usual, self.slot_bytes), self.slot_bytes)
@@ -135,7 +131,7 @@ class Paths:
             self._opener(path.open_outlet, name, self._sending, self.send_slots),
             lambda outlet: SendEngine(outlet, gatherer, self._slots(outlet, address), emit),
             emit,
-            crashed,
+            crashed=emit,
             inline=profile.address is None,
         )
 
