@@ -1,4 +1,4 @@
-"""Entries in a slot: how many fit, where each lies, and the one copy that moves them all."""
+"""Laying entries out in a store's slot, and copying a whole batch of them in one call."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -14,11 +14,13 @@ from akv.prefix.payloads import Payload
 BATCH_BYTES = 4 << 20
 """The size of a store's slot. A batch is read, checked and copied while it is in a CPU's cache."""
 
-_MOST_ENTRIES = 256  # in a batch, which is one turn of the loop
+_MOST_ENTRIES = 256  # in a batch, which the loop handles without yielding
 _BEFORE_PAYLOAD = HEADROOM + HEADER_BYTES
 
 
 class StoreEntry(NamedTuple):
+    """One value in a store, and the page that it is copied from or to."""
+
     name: str
     start: int  # the first token that would be lost with it
     page: int
@@ -27,7 +29,7 @@ class StoreEntry(NamedTuple):
 
 
 class SlotEntry(NamedTuple):
-    """An entry and its room in a slot, which starts with the headroom that checking it needs."""
+    """An entry in a slot. Its `room` starts with the headroom that `entries.check` overwrites."""
 
     entry: StoreEntry
     address: int

@@ -26,7 +26,7 @@ class CircuitBreaker:
         self._open[call] = None
 
     def succeeded(self, call: object, *, moved: bool) -> None:
-        """It was in time. Asking does not show that a store that failed to move bytes now can."""
+        """Note a call that was in time. Only one that `moved` clears a failure to move any."""
         if call is next(iter(self._open)):
             self.advanced = time.monotonic()
         if moved or not self._failed_to_move:
@@ -36,9 +36,9 @@ class CircuitBreaker:
         del self._open[call]
 
     def failed(self, *, moving: bool) -> float:
-        """Rest, so that a store that is down does not cost every request its timeout.
+        """Start a rest, and return its length. Return 0 if the store is resting already.
 
-        Return for how long, or 0 if it rests already: calls that fail together count as one.
+        Calls that fail together therefore count as one failure.
         """
         self._failed_to_move |= moving
         if (now := time.monotonic()) < self.resting_until:

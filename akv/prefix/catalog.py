@@ -12,7 +12,7 @@ from akv.prefix.entries import VERSION
 from akv.prefix.loop_budget import LoopBudget
 from akv.prefix.prompt import Prompt
 
-_STATE_STEP = 16  # the boundaries of a model that has only state
+_STATE_STEP = 16  # the step of a model that has only recurrent state
 _STOPS_AT_ONCE, _TOKENS_AT_ONCE = 256, 32768  # that are hashed
 _DIGEST = 64  # bytes
 
@@ -20,7 +20,7 @@ _DIGEST = 64  # bytes
 class EntryFamily(Struct, frozen=True, array_like=True):
     """Buffers that are stored together. Each of their pages has one entry for each slice.
 
-    An entry is found by its *stop*: how many tokens there are up to the end of its page.
+    A page is identified by its *stop*, which is the number of tokens up to its end.
     """
 
     layout: str  # describes an entry's bytes, and the group that they are of
@@ -38,7 +38,7 @@ class EntryFamily(Struct, frozen=True, array_like=True):
         return stale_tokens(history, self.page_tokens, self.window, self.sinks)
 
     def stops(self, have: int, tokens: int, history: int) -> list[range]:
-        """The complete pages of the tokens `[have, tokens)` that are live after `history`."""
+        """List complete pages in `[have, tokens)` that a window keeps after `history` tokens."""
         if (size := self.page_tokens) is None:
             return [range(tokens, tokens + 1)] if have < tokens else []
         spans = without((have - have % size, tokens), self.stale(history))
@@ -46,21 +46,21 @@ class EntryFamily(Struct, frozen=True, array_like=True):
 
 
 class Catalog(Struct, frozen=True):
-    """All that it takes to name an engine's entries."""
+    """All that a process needs to name an engine's entries, even if it has no cache."""
 
     digest: str  # of the meaning
     families: Sequence[EntryFamily]
 
     @property
     def step(self) -> int:
-        """A prefix ends where a page of every group does."""
+        """Prefixes are multiples of this many tokens, so that a page of every group ends there."""
         sizes = [family.page_tokens for family in self.families if family.page_tokens]
         return math.lcm(*sizes) if sizes else _STATE_STEP
 
     def usable(self, have: int, target: int, arrived: int) -> int:
-        """The longest prefix in what a fetch of `target` tokens has brought up to `arrived`.
+        """Return the longest usable prefix, when a fetch of `target` tokens stopped at `arrived`.
 
-        It is the same function on every rank, so the least of their answers holds for all.
+        Every rank computes the same function, so the smallest of their answers holds for all.
         """
         if arrived >= target:
             return target
@@ -76,7 +76,7 @@ class Catalog(Struct, frozen=True):
 
 
 def _reach(family: EntryFamily, have: int, target: int, tokens: int) -> int:
-    """`tokens` if a prefix of that length needs nothing that `target` left out, and else less."""
+    """Return `tokens` if that prefix needs no page that the fetch skipped, and otherwise less."""
     start, stop = family.stale(target) or (0, 0)
     start, stop = max(start, have), min(stop, tokens)
     skipped = start < stop and (family.stale(tokens) or (0, 0))[1] < stop
@@ -102,7 +102,7 @@ class EntryNames:
     async def of(
         cls, catalog: Catalog, prompt: Prompt, start: int, tokens: int, budget: LoopBudget
     ) -> "EntryNames":
-        """Hash on the loop, a little at a time: a thread would keep the GIL for longer."""
+        """Hash the prompt on the loop, a little at a time. A thread would keep the GIL longer."""
         names = cls(catalog, start)
         skipped = range(_TOKENS_AT_ONCE, names._first, _TOKENS_AT_ONCE)
         stops = range(names._first, tokens + 1, names._unit)

@@ -24,7 +24,7 @@ from akv.prefix.tier import Tier
 from akv.ticket import Ticket
 
 THREADS = 2
-"""For one fetch. One reads and checks a batch with the GIL, while the other scatters without."""
+"""A fetch uses two threads. One reads and checks with the GIL, while the other scatters."""
 
 _BATCHES_PER_TURN = 32  # then a thread and its slot go to the next fetch that waits
 _FEW_ENTRIES = 8
@@ -32,6 +32,8 @@ _MOST_READS = 32  # of one fetch at once
 
 
 class FetchJob(StoreJob):
+    """Reads batches of entries in the order of their tokens, until the first that is missing."""
+
     direction = "fetch"
 
     def __init__(
@@ -86,7 +88,7 @@ class FetchJob(StoreJob):
         return tokens, cause if cause and arrived < self._hole else self._hole_cause
 
     def _in_turn(self, batches: Iterator[list[StoreEntry]]) -> Iterator[list[StoreEntry]]:
-        """Hand batches out, knowing of each where the later ones begin."""
+        """Yield the batches, and keep track of which tokens are pending and which come next."""
         batch = next(batches, None)
         while batch is not None and batch[0].start < self._hole:
             following = next(batches, None)
@@ -100,9 +102,10 @@ class FetchJob(StoreJob):
             self._next, self._asked_all = self._target, True
 
     async def _read_cached(self, tier: Tier, batches: Iterator[list[StoreEntry]]) -> None:
-        """Take batches for as long as the store has them in memory, with no turn of the loop.
+        """Read batches on threads for as long as the store has them in this host's memory.
 
-        Beside a thread that runs Python, each turn and each hand-over would wait 5 ms for the GIL.
+        The threads do not return to the loop between batches. Beside a thread that runs Python,
+        each return would wait 5 ms for the GIL.
         """
 
         def count_arrivals(copy: asyncio.Future[tuple[int, int]]) -> None:
@@ -142,7 +145,7 @@ class FetchJob(StoreJob):
     def _take_cached(
         self, tier: Tier, slot: StoreSlot, batches: Iterator[list[StoreEntry]]
     ) -> tuple[int, int]:
-        """Return how many entries arrived, and their size. Ordinary reads deal with every flaw."""
+        """Return how many entries arrived, and their size. Any problem is left to `_read`."""
         count = size = 0
         for _ in range(_BATCHES_PER_TURN):
             with self._lock:
@@ -182,7 +185,7 @@ class FetchJob(StoreJob):
     async def _read(
         self, tier: Tier, batch: list[StoreEntry], above: Sequence[Tier]
     ) -> tuple[list[StoreEntry], Shortfall | None]:
-        """Return what this tier did not bring, and why not, unless it only lacks them."""
+        """Read a batch from one tier. Return what is still lacking, and any cause but a miss."""
         if not await tier.reserve_slot("fetch"):
             return batch, "store_failed"
         with tier.slots["fetch"].use(self._ticket) as slot:
@@ -214,7 +217,7 @@ class FetchJob(StoreJob):
             tier.call("publish", lambda store: store.delete(list(flaws)))
 
     async def _promote(self, tier: Tier, found: list[SlotEntry]) -> None:
-        """Give a higher tier what it lacked, if it has a slot to spare."""
+        """Copy entries into a faster tier that lacked them, if it has a slot to spare."""
         if not tier.serves("publish") or not tier.slots["publish"].reserve_if_free():
             return
         with tier.slots["publish"].use(self._ticket) as slot:

@@ -56,7 +56,7 @@ class EntryLister:
             tier.later(key, partial(self.touch, tier, stops))
 
     async def touch(self, tier: Tier, stops: Stops) -> None:
-        """A prefix is no use without its head, so that is what a store should evict last."""
+        """Mark entries as used, the head last, since a prefix is of no use without its head."""
         ranges = list(chain(*stops))
         names = await self.names(min(r[0] for r in ranges) - 1, max(r[-1] for r in ranges))
         entries, some = self.entries(names, stops, backwards=True), list[str]()
@@ -73,7 +73,7 @@ class EntryLister:
     def entries(
         self, names: EntryNames, stops: Stops, *, backwards: bool = False
     ) -> Iterator[StoreEntry]:
-        """In the order of their tokens. In a publish, replicas take pages in turn."""
+        """Yield the entries of these pages, in the order of their tokens."""
         way = -1 if backwards else 1
         each = (
             zip(chain(*(some[::way] for some in ranges[::way])), repeat(number))

@@ -1,4 +1,4 @@
-"""How many leading tokens the stores can serve, in a few round trips however long the prompt."""
+"""Finding the longest stored prefix, in a few round trips however long the prompt is."""
 
 import asyncio
 import math
@@ -34,9 +34,10 @@ class _SharedLookup:
 
 
 class Lookups:
-    """A few searches run at once, and the rest wait in order.
+    """Runs a few searches at once, and makes the rest wait in order.
 
-    Equal lookups share a search only if it has not begun, so each sees all that was stored before.
+    Equal lookups share a search only if it has not begun, so each sees all that was stored before
+    it was called.
     """
 
     def __init__(
@@ -103,7 +104,7 @@ class _Search:
         self._most_names = min(tier.store.batch for tier in tiers.values())
 
     async def leading(self, tokens: int) -> int:
-        """Find where full attention ends. Where a round cannot ask for every page, it samples."""
+        """Find where the stored full-attention pages end. A long prompt is sampled in rounds."""
         step, low, high = self._step, 0, tokens
         sizes = [(family, family.page_tokens or step) for family in self._whole]
         width = sum(family.slices * step // size for family, size in sizes)
@@ -124,7 +125,7 @@ class _Search:
         return high
 
     async def restorable(self, tokens: int) -> int:
-        """Find the last boundary up to `tokens` that has its live windows and its state."""
+        """Find the longest prefix up to `tokens` whose windows and state are stored too."""
         if not self._partial:
             return tokens
         boundaries, rounds = range(tokens, 0, -self._step), _PARTIAL_ROUNDS

@@ -1,4 +1,4 @@
-"""One budget for each turn of the loop, which all lookups, fetches and publishes share."""
+"""Limiting how long all lookups, fetches and publishes together take in one turn of the loop."""
 
 import asyncio
 import time
@@ -12,9 +12,10 @@ _AT_ONCE = 24  # callbacks that run in one turn, and again tasks that are woken
 
 
 class LoopBudget:
-    """Work goes on at once while the turn has time left, and otherwise waits in order.
+    """Lets work go on at once while this turn has time left, and otherwise queues it in order.
 
-    Yielding after each piece would not do: a thousand tasks would put a thousand pieces in a turn.
+    Yielding after each piece of work would not be enough, since a thousand tasks would still run a
+    thousand pieces in one turn.
     """
 
     def __init__(self) -> None:
@@ -38,7 +39,7 @@ class LoopBudget:
         self._last = task
 
     def soon(self, callback: Callable[[], object]) -> None:
-        """Call it now or, if many came before it, in a later turn."""
+        """Call `callback` now or, if many came before it, in a later turn."""
         self._renew_soon()
         if self._callbacks or self._called >= _AT_ONCE:
             self._callbacks.append(callback)

@@ -1,4 +1,4 @@
-"""A lookup's or a fetch's place among those that run at once."""
+"""Limiting how many lookups or fetches use each tier at once."""
 
 import asyncio
 from collections.abc import Sequence
@@ -8,10 +8,10 @@ import anyio
 
 
 class QueuePosition:
-    """Each tier has a line. This has a place in that of the lowest tier that it has needed.
+    """Holds the semaphore of one tier, which is the slowest that this call has needed so far.
 
-    So in a burst the first calls end before the last begin, and those that wait for a slow tier
-    keep no others from a fast one.
+    In a burst, the first calls then finish before the last begin. Calls that wait for a slow tier
+    do not keep others from a fast one.
     """
 
     def __init__(self, lines: Sequence[anyio.Semaphore]) -> None:

@@ -1,4 +1,4 @@
-"""A request's tokens, and all else of its own that decides what its cache holds."""
+"""A request's tokens, and everything else about it that decides what its cache holds."""
 
 import array
 import enum

@@ -1,4 +1,4 @@
-"""Saving pages to the stores. They are copied into slots, and released before those are written."""
+"""Saving pages to the stores. Pages are copied into slots, and released before the writes end."""
 
 import asyncio
 import math
@@ -25,7 +25,7 @@ _Writes = set[asyncio.Future[int | None]]
 
 
 class PublishJob(StoreJob):
-    """Each tier has a copy of its own, so that a slow one holds up no other."""
+    """Copies the pages once for each tier, so that a slow tier holds up no other."""
 
     direction = "publish"
 
@@ -44,7 +44,7 @@ class PublishJob(StoreJob):
         self._uncopied, self._unfinished = set(tiers), set(tiers)
         self._troubles: dict[Tier, Shortfall] = {}
         self._stored = have  # the most tokens that one tier has
-        # After the last chunk, the prompt's head must outlast it.
+        # The last chunk marks the whole prompt as used, so that its head is evicted last.
         self._used_from = 0 if len(prompt) - ticket.tokens < context.catalog.step else have
 
     async def _run(self) -> None:
@@ -54,7 +54,7 @@ class PublishJob(StoreJob):
             await self._save(self._tiers[0])
 
     def give_way(self) -> None:
-        """Someone waits for the pages."""
+        """Stop if there is still copying to do, because somebody is waiting for the pages."""
         if self._uncopied:
             self.halt("pages_needed")
 
@@ -69,7 +69,7 @@ class PublishJob(StoreJob):
         return tokens - tokens % self._context.catalog.step
 
     def _up_to(self, tokens: int, start: int) -> Stops:
-        """This publish's pages within `tokens`, after those of earlier chunks from `start` on."""
+        """List this publish's pages below `tokens`, and earlier chunks' pages from `start` on."""
 
         def stops(family: EntryFamily) -> list[range]:
             if family.page_tokens is None:  # no lookup would ask for a state off a boundary
@@ -81,7 +81,7 @@ class PublishJob(StoreJob):
         return self._lister.stops(stops)
 
     def _room(self, tier: Tier) -> int:
-        """How many of the tokens fit into a store at once. More would only evict the first."""
+        """Return how many of the tokens fit in a store. More would only evict the first ones."""
         tokens, step = self._ticket.tokens, self._context.catalog.step
         if (capacity := tier.capacity) is None:
             return tokens
@@ -150,7 +150,7 @@ class PublishJob(StoreJob):
 
 
 def write(tier: Tier, slot: StoreSlot, batch: list[SlotEntry]) -> asyncio.Future[int | None]:
-    """Start to write sealed entries. The answer is how many bytes of cache they hold."""
+    """Start to write sealed entries. The future gives how many bytes of cache they hold."""
 
     async def call(store: Store) -> int:
         await store.write([each.entry.name for each in batch], [each.value for each in batch])

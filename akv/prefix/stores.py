@@ -1,4 +1,4 @@
-"""A runtime's stores: starting and closing them, and admitting lookups, fetches and publishes."""
+"""A runtime's stores, from their start to their close."""
 
 import asyncio
 import math
@@ -195,13 +195,13 @@ class Stores:
         )
 
     def _ticket(self, prompt: Prompt, tokens: int, have: int, target: int) -> Ticket:
-        """The ranks' results can be compared only if all of this is equal."""
+        """Name a fetch or a publish. Ranks compare results only if their tickets are equal."""
         digest = prompt.fingerprint(target) if self._sources[1:] else ""
         content = f"from {have} to {target} {digest}"
         return Ticket(prompt.key, source=self._sources, tokens=tokens, content=content)
 
     def _to_fetch_from(self, prompt: Prompt) -> tuple[Sequence[Tier], Shortfall | None]:
-        """Return a fetch's tiers, or why it has none. Its request holds its pages in any case."""
+        """Return the tiers that a fetch may use, or the reason why there are none."""
         tiers = self._routes["fetch"] if prompt.named else []
         full = len(self._context.jobs["fetch"]) >= self._settings.max_receives
         skipped = [tier for tier in tiers if full or not tier.serves("fetch")]

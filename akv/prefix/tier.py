@@ -1,4 +1,4 @@
-"""One store as the runtime uses it: its slots, its deadline, and what follows when it fails."""
+"""Making calls into one store, with a deadline, and dealing with those that fail."""
 
 import asyncio
 import math
@@ -39,10 +39,11 @@ _T = TypeVar("_T")
 
 
 class Tier:
-    """Its calls return `None` for a store that fails, is late or is resting. They never raise.
+    """One store in a runtime's list, with its slots and its circuit breakers.
 
-    Only the store can be late. Whoever waits here for a slot or for a turn to ask has no deadline,
-    and is turned away when a call fails.
+    A call never raises. It returns `None` if the store fails, is late or is resting. Only time
+    inside the store counts towards the deadline. A caller that waits here for a slot has none, and
+    is turned away when a call fails.
 
     Args:
         build: Makes another store like `store`.
@@ -88,7 +89,7 @@ class Tier:
 
     @property
     def capacity(self) -> Callable[[int], int] | None:
-        """See `Limited`. It must be a method: a store may mean anything by a field of that name."""
+        """The store's `Limited.capacity`, if it has a method of that name and not just a field."""
         limited = callable(getattr(type(self.store), "capacity", None))
         return cast(Limited, self.store).capacity if limited else None
 
@@ -106,7 +107,7 @@ class Tier:
         return not self.stopped and self.breakers[direction].healthy
 
     def trouble(self, direction: Direction) -> Shortfall:
-        """Why a call or a wait has just failed. Only a shortage leaves the store in service."""
+        """Say why a call or a wait has just failed. After a shortage the store still serves."""
         return "shortage" if self.serves(direction) else "store_failed"
 
     async def reserve_slot(self, direction: Direction) -> bool:
@@ -118,7 +119,7 @@ class Tier:
         work: Callable[[Store], Awaitable[_T]],
         slot: StoreSlot | None = None,
     ) -> "asyncio.Future[_T | None]":
-        """Start a call. Cancelling the answer leaves the call running, with its slot."""
+        """Start a call. Cancelling the future leaves the call running, and its slot held."""
         answer: asyncio.Future[_T | None] = asyncio.get_running_loop().create_future()
         if self.serves(direction):
             self.counts["calls"] += 1
@@ -141,7 +142,7 @@ class Tier:
         return await asyncio.shield(answer)
 
     def later(self, key: Hashable, chore: Callable[[], Awaitable[object]]) -> None:
-        """Do optional work in the background, one at a time. Of equal keys, the last is enough."""
+        """Queue optional background work. It replaces any waiting work with the same key."""
         self._chores.pop(key, None)
         self._chores[key] = chore
         if len(self._chores) > _MOST_CHORES:
@@ -167,12 +168,12 @@ class Tier:
         return StoreStatistics(**self.counts, leased_bytes=leased, stopped=self.stopped)
 
     async def settle(self) -> None:
-        """Give the calls that are running their time."""
+        """Wait for the running calls, for up to the store's timeout."""
         if self._calls:
             await asyncio.wait(self._calls, timeout=self.settings.timeout)
 
     async def close(self) -> bool:
-        """Say whether it has shut down clean. If not, its memory is held for good."""
+        """Close the store, and say whether that worked. If not, its slots are kept for good."""
         if self._keepalive is not None:
             await asyncio.wait([self._stop()], timeout=self.settings.timeout)
         if self._keepalive is not None:
@@ -223,6 +224,11 @@ class Tier:
         answer: asyncio.Future[Any],
         slot: StoreSlot | None,
     ) -> None:
+        """Make one call, and let go of its slot only if the call returns or raises `OSError`.
+
+        A timeout answers the caller, and leaves the slot held until the call ends. After any other
+        exception, only closing the store frees the slot.
+        """
         breaker, timeout, late, result = (
             self.breakers[direction],
             self.settings.timeout,
@@ -296,14 +302,14 @@ class Tier:
             self._in_store.remove(task)
 
     def _start_reopening(self, direction: Direction) -> None:
-        """It runs as a call, so that the store is passed over if it takes too long."""
+        """Start to replace the store. This runs as a call, so the usual deadline applies to it."""
         if not self.stopped and self._reopened is None:
             self._reopened = asyncio.Event()
             unheard = asyncio.get_running_loop().create_future()
             self._spawn(self._run(direction, self._reopen, unheard, None))
 
     async def _reopen(self) -> None:
-        """Replace a store that a shortage struck while it had a slot. Only closing frees that."""
+        """Close the store and build another, to free the slots that a shortage left in doubt."""
         assert self._reopened is not None
         try:
             if self._in_store:

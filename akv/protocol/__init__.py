@@ -1,1 +1,6 @@
-"""Every decision that akv makes about a transfer. Pure: events and the time in, actions out."""
+"""Every decision that akv makes about peers, as a state machine that does no I/O.
+
+Events and the time go in through `core.Core`, and `actions` come out. `receiver/` and `sender/`
+hold the two sides, and the files beside them are shared by both. To see why memory is released,
+read `states.py`, `accessors.py`, `receiver/grants.py` and `sender/writes.py`.
+"""

@@ -40,7 +40,7 @@ class Unwatch:
 
 @dataclass(slots=True)
 class OpenGateway:
-    """Open an inlet or an outlet. Give all that its thread reports to `Core.copy_event`."""
+    """Open an inlet or an outlet, and pass its thread's events to `Core.copy_event`."""
 
     gateway: int
     direction: Direction
@@ -49,21 +49,21 @@ class OpenGateway:
 
 @dataclass(slots=True)
 class CloseGateway:
-    """It takes no more orders."""
+    """Close an inlet or an outlet. The core gives it no more orders after this."""
 
     gateway: int
 
 
 @dataclass(slots=True)
 class ExamineGateway:
-    """Ask the transport whether it is outdated."""
+    """Ask the transport whether a new gateway might reach a peer that this one cannot."""
 
     gateway: int
 
 
 @dataclass(slots=True)
 class Invite:
-    """Await a connection's socket for this inlet. Call `Core.invited` with how to open it."""
+    """Wait for a sender to dial this inlet, and give `Core.invited` the invitation to pass on."""
 
     inlet: int
     connection: int
@@ -71,7 +71,7 @@ class Invite:
 
 @dataclass(slots=True)
 class Dial:
-    """Open a connection's socket, and have this outlet probe the peer's inlet."""
+    """Open a connection's socket, and have this outlet write a probe to the peer's inlet."""
 
     outlet: int
     connection: int
@@ -83,7 +83,7 @@ class Dial:
 
 @dataclass(slots=True)
 class CloseConnection:
-    """It may be open, opening, or never have been asked for. It has no job."""
+    """Close a connection that has no job. It may be open, still opening, or never opened."""
 
     gateway: int
     connection: int
@@ -107,14 +107,14 @@ class TakeChecksum:
 
 @dataclass(slots=True)
 class LayersArrived:
-    """More of a receive has arrived since `Core.has_layer` last said no."""
+    """More of a receive has arrived since `Core.has_layer` last returned false."""
 
     transfer: int
 
 
 @dataclass(slots=True)
 class End:
-    """A transfer's outcome."""
+    """A transfer has its outcome. This alone says nothing about its pages."""
 
     transfer: int
     peer: str | None
@@ -123,13 +123,13 @@ class End:
     aux: bytes | None
     receivers: int
     moving: float | None  # seconds since its first grant
-    trace: str  # its sender's
-    tokens: int  # that it asked for
+    trace: str  # the sender's trace context
+    tokens: int  # how many the transfer asked for
 
 
 @dataclass(slots=True)
 class Release:
-    """Nothing can touch this transfer's pages any more. It always follows the `End`."""
+    """Nothing can touch this transfer's pages any more. This always comes after its `End`."""
 
     transfer: int
 

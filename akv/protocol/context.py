@@ -1,4 +1,4 @@
-"""What every part of the core shares."""
+"""The clock, the timers and the queues that all parts of the core share."""
 
 import itertools
 import math
@@ -27,7 +27,7 @@ class CoreContext:
         self.profile = profile
         self.settings = settings
         self.trusted = trusted
-        self.paths = {path.name: path for path in paths}  # for what they are, never to open
+        self.paths = {path.name: path for path in paths}  # the core only reads their properties
         self.versions = wire.VERSIONS
         self.now = 0.0
         self.rotations = 0
@@ -42,27 +42,27 @@ class CoreContext:
         return self.timers.start(self.now + delay, callback)
 
     def defer(self, act: Callable[[_T], object], items: Sequence[_T]) -> None:
-        """Have `act` called with each item, after all that was deferred before.
+        """Call `act` with each item later, one at a time, after all that was deferred before.
 
-        This is for work on any number of requests, which would otherwise stall the loop. Other
-        events come in between, so `act` must check that its item still needs it.
+        Doing something to thousands of requests at once would stall the loop. Other events come
+        between the calls, so `act` must check that its item still needs it.
         """
         if items:
             self.deferred.append((act, deque(items)))
 
     def fresh_name(self) -> str:
-        """A name that no runtime has used before."""
+        """Return a name that no runtime has used before."""
         return f"{self.profile.incarnation}.{next(self.ids)}"
 
     def transmit(self, to: Origin, packet: Packet, version: int) -> None:
-        with suppress(MemoryError):  # it counts as lost, and is repeated
+        with suppress(MemoryError):  # the packet counts as lost, and is repeated
             self.actions.append(Transmit(to, wire.encode(packet, version)))
 
     def log(self, level: Literal["debug", "info", "warning"], event: str, **fields: object) -> None:
         self.actions.append(Log(level, event, fields))
 
     def warn_rarely(self, event: str, **fields: object) -> None:
-        """Log what a stranger can make happen as often as it likes."""
+        """Log at most once a second, for events that anyone on the network can cause."""
         if self.now >= self._warned.get(event, -math.inf) + _WARN_EVERY:
             self._warned[event] = self.now
             self.log("warning", event, **fields)

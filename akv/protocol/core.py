@@ -1,4 +1,4 @@
-"""The core's one door: events and the time go in, actions come out."""
+"""The entry point of the protocol. It hands each event to the part that deals with it."""
 
 from collections.abc import Iterable, Sequence
 from itertools import islice
@@ -37,16 +37,19 @@ _RECEIVER_CLOSED = Failure.of(ClosedError, "the receiver's runtime closed")
 
 
 class Core:
-    """One runtime's protocol state.
+    """All the protocol state of one runtime.
 
-    Call `at(now)` before each event, and take each `next_action()` after it. When a burst of events
-    is over, `advance()` grants and starts writes, and then `transmit()` batches messages. Call
-    `fire_timer()` at `deadline`. No call takes long: what is left over makes it `busy`, and then
-    it needs `work()` and another `advance()`. A transfer's pages must be leased before it starts
-    here, and until its `Release`.
+    The caller sets the time with `at(now)`, gives an event, and then takes actions from
+    `next_action()` until there are none. After a burst of events it calls `advance()`, which makes
+    grants and starts writes, and then `transmit()`, which batches the messages. It calls
+    `fire_timer()` when `deadline` comes.
+
+    No call takes long. If work is left over, `busy` is true, and the caller must call `work()` and
+    `advance()` again soon. A transfer's pages must be leased before it starts here, and stay leased
+    until its `Release` action.
 
     Args:
-        paths: Those of the profile.
+        paths: The paths that the profile lists.
         send_slots: How many slots this runtime gathers into.
     """
 
@@ -136,9 +139,9 @@ class Core:
         aux: bytes | None,
         trace: str = "",
     ) -> None:
-        """The first `tokens` of `layers` may be read. With `aux`, that completes the send.
+        """Say that the first `tokens` of `layers` may be read. With `aux`, the send is complete.
 
-        `tables` has the pages of all that is ready, and never changes those of an earlier offer.
+        `tables` lists the pages of all that is ready, and must agree with every earlier offer.
         """
         if isinstance(send := self._requests.by_id.get(transfer), SendRequest) and send.open:
             send.trace = trace
@@ -159,8 +162,8 @@ class Core:
     ) -> int:
         """Start a receive and return its id, or raise having changed nothing.
 
-        The ranks of a replica give the same `call_number` for the same try at a ticket. With
-        `tokens`, it takes only so many of the ticket's.
+        All ranks of a replica pass the same `call_number` for the same try at a ticket. If `ready`
+        is false, no memory is granted until `Core.ready` is called.
         """
         self._check_admitting(ticket)
         self._receiver_sessions.check(ticket)
@@ -178,7 +181,7 @@ class Core:
         return receive.id
 
     def ready(self, transfer: int) -> None:
-        """The work that was queued on the device before a receive that is not `ready` is over."""
+        """The device has finished its earlier work on a receive's pages, so they may be granted."""
         if (
             isinstance(receive := self._requests.by_id.get(transfer), ReceiveRequest)
             and receive.open
@@ -191,7 +194,7 @@ class Core:
         return isinstance(send, SendRequest) and send.open and send.claimed
 
     def refusal(self, transfer: int) -> AkvError | None:
-        """Why a receiver has not taken a send that is still open. Any thread may ask."""
+        """Say why a receiver could not take a send that is still open. Any thread may ask."""
         send = self._requests.by_id.get(transfer)
         failure = send.failure if isinstance(send, SendRequest) and send.open else None
         return failure.error(str(send.ticket)) if send and failure else None
@@ -213,9 +216,10 @@ class Core:
         )
 
     def renew(self) -> None:
-        """The registered memory has changed, so replace the gateways that there are.
+        """Replace every gateway that has the pages registered, since the cache has been resized.
 
-        They serve until their successors open. New pages must not be lent before `renewed`.
+        The old gateways serve until their successors open. New pages must not be leased until
+        `renewed` is true.
         """
         self._grants.inlets.rotate_all()
         self._writes.outlets.rotate_all()
@@ -232,9 +236,9 @@ class Core:
         self._receives.drain(_RECEIVER_CLOSED)
 
     def close(self) -> bool:
-        """After `drain`, fail and fence some of what is open. Call it until it returns true.
+        """After `drain`, fail some of the open transfers. Call it until it returns true.
 
-        When nothing is left, it says goodbye to every peer.
+        Once none is left, it says goodbye to every peer.
         """
         still_open = (request for request in self._requests.by_id.values() if request.open)
         for request in list(islice(still_open, _PER_TURN)):
@@ -247,7 +251,7 @@ class Core:
         return self.idle
 
     def repeat_all(self) -> None:
-        """Say once more all that peers have not acknowledged. It needs no `transmit`."""
+        """Send again every message that has not been acknowledged. This needs no `transmit`."""
         for session in *self._sender_sessions.sessions.values(), *self._receiver_sessions.sessions:
             session.repeat_all()
 
@@ -293,7 +297,7 @@ class Core:
         except ProtocolError as error:
             self._unreadable(origin, error)
             return
-        except MemoryError:  # it counts as lost, and is repeated
+        except MemoryError:  # the packet counts as lost, and is repeated
             return
         if isinstance(origin, bytes):
             if packet is None:

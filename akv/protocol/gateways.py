@@ -1,4 +1,4 @@
-"""The transport's inlets and outlets, and the rotation that revokes what goes through one."""
+"""The core's record of each inlet and outlet, and the rotation that revokes their writes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ from akv.protocol.context import CoreContext
 from akv.protocol.states import GATEWAY, GatewayEvent, GatewayState, Machine
 
 _MOST_PATIENCE = 8  # times `rotation_timeout`
-_CALM = 4  # times the present patience, after which it is `rotation_timeout` again
+_CALM = 4  # the patience is reset after this many times its length with no cut-off chunk
 _LONGEST_OPENING = 15  # times `rotation_timeout`, for a successor to register its memory
 
 
@@ -33,11 +33,11 @@ class GatewayUser(Protocol):
 
 
 class GatewayAccess(Protocol):
-    """An unsettled grant, or a write that a copy engine has been given."""
+    """A grant that an inlet carries, or a write that an outlet carries."""
 
     @property
     def overdue(self) -> bool:
-        """Whether its request has ended and its proof is late, so that nothing waits for it."""
+        """Whether we have stopped waiting for it, and want its gateway closed instead."""
 
     @property
     def orphaned(self) -> bool:
@@ -49,7 +49,7 @@ A = TypeVar("A", bound=GatewayAccess)
 
 @dataclass(eq=False)
 class GatewayRecord(Generic[A]):
-    """An inlet or an outlet: the least that the transport can revoke."""
+    """An inlet or an outlet. Closing one is the smallest revocation that a transport offers."""
 
     id: int
     path: Path
@@ -58,8 +58,8 @@ class GatewayRecord(Generic[A]):
     slots_at: int | None = None
     users: dict[GatewayUser, None] = field(default_factory=dict)
     accesses: dict[A, None] = field(default_factory=dict)
-    deadline: int | None = None  # while it is being replaced, or retires
-    predecessor: "GatewayRecord[A] | None" = None  # which serves until this one has opened
+    deadline: int | None = None  # the timer of its rotation
+    predecessor: "GatewayRecord[A] | None" = None  # it serves until this one has opened
     stalled: bool = False
     obsolete: bool = False  # it is to retire as soon as it has opened
 
@@ -74,12 +74,14 @@ class GatewayRecord(Generic[A]):
 
 
 class Gateways(Generic[A]):
-    """The gateways of one direction. A path has one for all sessions, or one for each.
+    """All the inlets of a runtime, or all its outlets. `states.GATEWAY` is their table.
+
+    A shared path has one gateway for all sessions, and any other path has one for each session.
 
     A rotation first opens a successor, which may have tens of GB to register. The old gateway
-    serves its connections meanwhile, and then *retires*: it takes no new work, and closes when all
-    that it carries is overdue, or when none of that has finished within `patience`. Whoever needs
-    it closed shares the one rotation.
+    serves its connections meanwhile, and then retires. It closes once everything on it is overdue,
+    or once nothing on it has finished for `patience` seconds. All who need it closed share that one
+    rotation.
     """
 
     def __init__(
@@ -103,16 +105,17 @@ class Gateways(Generic[A]):
 
     @property
     def patience(self) -> float:
-        """How long chunks that are still wanted get to finish.
+        """How many seconds a retiring gateway waits for chunks that are still wanted.
 
-        Cutting one off makes its peer rotate too, which may cut off others. On a link too slow for
-        `rotation_timeout` that could go on for ever, so each such rotation doubles the wait.
+        Cutting a chunk off makes its peer rotate too, which may cut off other chunks. On a link
+        that is too slow for `rotation_timeout` this could go on for ever, so each such rotation
+        doubles the wait.
         """
         recent = self._context.now < self._patient_until
         return self._patience if recent else self._context.settings.rotation_timeout
 
     def join(self, user: GatewayUser, path: Path) -> GatewayRecord[A]:
-        """Return the gateway for a new connection. If it is not `usable` yet, `user` is told."""
+        """Return the gateway for a new connection. If it is still opening, `user` is told later."""
         gateway = self._current.get(path.name) or self._open(path)
         gateway.users[user] = None
         return gateway
@@ -122,10 +125,10 @@ class Gateways(Generic[A]):
         if not gateway.path.shared:
             self.rotate(gateway)
         elif not connected and gateway.machine.state is GatewayState.OPEN:
-            self._context.actions.append(ExamineGateway(gateway.id))  # the fault may be ours
+            self._context.actions.append(ExamineGateway(gateway.id))  # our gateway may be why
 
     def order(self, gateway: GatewayRecord[A], order: Order) -> None:
-        """A gateway that is closing needs no orders, since it ends every job."""
+        """Give an order to a gateway's copy engine, unless it is closing, which ends every job."""
         if gateway.usable:
             self._context.actions.append(GiveOrder(gateway.id, order))
 
@@ -157,7 +160,7 @@ class Gateways(Generic[A]):
             self._retire_predecessor(gateway)
 
     def rotate_all(self) -> None:
-        """Rotate those that may touch the pages."""
+        """Rotate every gateway that has the pages registered."""
         for gateway in list(self._all.values()):
             if (profile := self._context.profile.path(gateway.path.name)) and profile.pages:
                 gateway.obsolete = True
@@ -166,12 +169,12 @@ class Gateways(Generic[A]):
     def finished(self, gateway: GatewayRecord[A], access: A) -> None:
         del gateway.accesses[access]
         if gateway in self._retiring and not access.overdue:
-            self._extend(gateway)  # a slow link is not a dead one, and only so much is on it
+            self._extend(gateway)  # it is making progress, and its queue is bounded
 
     def close_retired(self) -> None:
         for gateway in list(self._retiring):
-            # Its successor goes first, so that memory in doubt stays registered. But that may be
-            # waiting for the very port or memory that closing this one frees.
+            # We wait for the successor, so that memory in doubt stays registered. A stalled gateway
+            # closes anyway, since its successor may need the port or the memory that it has.
             successor = self._current.get(gateway.path.name)
             replaced = successor is None or successor.usable or not self._serving
             if gateway.stalled or (replaced and all(each.overdue for each in gateway.accesses)):
@@ -197,7 +200,7 @@ class Gateways(Generic[A]):
         self._retire_predecessor(gateway)
 
     def failed(self, number: int, error: str) -> None:
-        """It did not open. The next connection tries again."""
+        """A gateway did not open. The next connection will try to open another."""
         gateway = self._all.pop(number)
         gateway.machine.fire(GatewayEvent.NOT_OPENED)
         self._current.pop(gateway.path.name, None)
@@ -206,7 +209,7 @@ class Gateways(Generic[A]):
         self._retire_predecessor(gateway)
 
     def outdated(self, number: int, *, failed: bool) -> None:
-        """One whose engine has `failed` serves nobody while its successor opens."""
+        """Replace a gateway. If its copy engine has `failed`, it stops serving at once."""
         self.rotate(gateway := self._all[number])
         if failed:
             self._retire(gateway)

@@ -1,10 +1,12 @@
-"""What peers say to each other. `docs/protocol.md` shows the conversations.
+"""The packets and messages that peers exchange. `docs/protocol.md` shows a conversation.
 
-*Packets* cross the socket, and may be lost, repeated or reordered. *Messages* ride in `Batch`
-packets, numbered, and so take effect once and in order.
+A packet crosses the socket, and may be lost, repeated or reordered. Messages travel numbered inside
+`Batch` packets, so each takes effect once and in order. Each docstring names the side that sends
+it, and then speaks for that side.
 
-A record is an array of its fields. A later release may add a field at the end, with a default, if
-a peer that skips it still does right. Any other change needs a new version: see `wire.py`.
+A record is encoded as an array of its fields, and its tag is its name without `Message`. A later
+release may add a field at the end, with a default, if a peer that skips it still does right. Any
+other change needs a new version: see `wire.py`.
 """
 
 from enum import IntEnum
@@ -26,10 +28,10 @@ Text = Annotated[str, Meta(max_length=MAX_TEXT)]
 
 MAX_AUX_BYTES = 1 << 20
 MAX_OPEN_GRANTS = 256
-"""How many unreported grants one session may have. As many again may go with their claims."""
+"""How many unreported grants one session may have. It may have as many early ones besides."""
 MAX_GRANT_TILES = 256
 MAX_BATCH_MESSAGES = 32
-"""Handling one batch is one step of the peer's loop."""
+"""The peer handles a whole batch without yielding its loop, so a batch must be short."""
 _MAX_CAUSE = 8192
 _MAX_LANES, _MAX_WORD = 64, 128
 _Word = Annotated[str, Meta(max_length=_MAX_WORD)]
@@ -40,9 +42,10 @@ class _WireRecord(Struct, frozen=True, array_like=True):
 
 
 class Failure(_WireRecord, frozen=True):
-    """Why something ended: the name of an error class, and a cause that holds on both sides.
+    """Why a transfer ended, in words that are true on both sides.
 
-    It carries the error's advice, since a later release may have errors that this one lacks.
+    It carries the error's `retry` advice, since a later release may name an error class that this
+    one lacks.
     """
 
     kind: Text
@@ -63,7 +66,7 @@ class Failure(_WireRecord, frozen=True):
 
 
 class PathProfile(_WireRecord, frozen=True):
-    """What a runtime has on one path. If it has receive slots there, it can gather too."""
+    """What a runtime offers on one path. With receive slots there, it can also gather to send."""
 
     name: Text
     pages: bool  # whether the path may touch its pages, in either direction
@@ -72,7 +75,7 @@ class PathProfile(_WireRecord, frozen=True):
 
 
 class ProcessId(_WireRecord, frozen=True):
-    """A process id, with what it takes to know that it means the same process to someone else."""
+    """A process id, with all that another process needs to tell whether it means the same."""
 
     boot: Text
     namespace: Text
@@ -81,7 +84,7 @@ class ProcessId(_WireRecord, frozen=True):
 
 
 class Replica(_WireRecord, frozen=True):
-    """The ranks that serve the same requests, which of them a runtime is, and all their buffers."""
+    """The ranks that serve the same requests: which of them this one is, and their buffers."""
 
     name: Text
     rank: Count
@@ -139,9 +142,9 @@ class _Tagged(_WireRecord, frozen=True, tag=lambda name: name.removesuffix("Mess
 
 
 class ConnectMessage(_Tagged, frozen=True):
-    """Receiver: here is the way into my memory. Sent only to a sender of equal meaning.
+    """Receiver: connect to me like this. It goes only to a sender with an equal meaning.
 
-    It replaces the session's earlier connection, which no later grant names.
+    The new connection replaces the session's earlier one, which no later grant names.
     """
 
     connection: Count
@@ -163,7 +166,7 @@ class ConnectedMessage(_Tagged, frozen=True):
 
     @classmethod
     def landed(cls, connection: int, stage_below: int, network: Network) -> "ConnectedMessage":
-        """A transport's words are cut to what a message may hold."""
+        """Build the message for a probe that has landed, cutting long texts to their limits."""
         kind, *lanes = (word[:_MAX_WORD] for word in (network.kind, *network.lanes[:_MAX_LANES]))
         fallback = network.fallback and network.fallback[:_MAX_CAUSE]
         return cls(connection, None, stage_below, kind, tuple(lanes), fallback)
@@ -176,10 +179,10 @@ class ReconnectMessage(_Tagged, frozen=True):
 
 
 class GrantMessage(_Tagged, frozen=True):
-    """Receiver: write these tiles from the byte `start` on, once, over the connection `via`.
+    """Receiver: write these tiles once, from the byte `start` on, over the connection `via`.
 
-    They go through these slots, or into these pages (little-endian uint32, tile by tile). Grant
-    numbers rise.
+    `target` is either a loan of slots, or the page numbers of each tile in turn as little-endian
+    uint32. Each grant of a session has a higher number than the last.
     """
 
     grant: Count
@@ -192,11 +195,12 @@ class GrantMessage(_Tagged, frozen=True):
 
 
 class ClaimMessage(_Tagged, frozen=True):
-    """Receiver: I want this send, will want it, or decline it for `failure`.
+    """Receiver: I want this send now, I will want it later, or I decline it for `failure`.
 
-    The claims of a replica's ranks with the same `call_number` are one receiver.
-    An `early` grant saves a round trip. It holds if the claim's first offer is complete, and is
-    otherwise stopped.
+    All ranks of one replica count as a single receiver. The sender groups their claims by
+    `call_number`, which each rank increments in the same way. An `early` grant saves a round trip.
+    The sender serves it if the claim's first offer is complete, and otherwise reports it as
+    stopped.
     """
 
     claim: Count
@@ -218,9 +222,9 @@ class NotedMessage(_Tagged, frozen=True):
 
 
 class OfferMessage(_Tagged, frozen=True):
-    """Sender: so many tokens of each of my layers are ready. More follow until one has `aux`.
+    """Sender: so many tokens of each of my layers are ready. The last offer has `aux`.
 
-    `runs` counts the runs of consecutive page numbers in each of its groups.
+    `runs` counts the runs of consecutive page numbers in each of the sender's groups.
     """
 
     claim: Count
@@ -262,7 +266,7 @@ class FenceMessage(_Tagged, frozen=True):
 class ByeMessage(_Tagged, frozen=True):
     """Either: every claim of this session has failed, and there will be no more.
 
-    From a sender, it also settles the grants numbered `admitted` and up as stopped.
+    A sender also says that it never started the grants numbered `admitted` and above.
     """
 
     failure: Failure
@@ -308,7 +312,10 @@ class Reject(_Tagged, frozen=True):
 
 
 class Batch(_Tagged, frozen=True):
-    """Messages numbered from `first`. All of yours below `ack` have arrived. Empty: a heartbeat."""
+    """Either: here are my messages from number `first` on. I have all of yours below `ack`.
+
+    A batch with no messages is a heartbeat.
+    """
 
     session: Text
     first: Count
@@ -317,7 +324,7 @@ class Batch(_Tagged, frozen=True):
 
 
 class Reset(_Tagged, frozen=True):
-    """This incarnation does not know that session."""
+    """Either: I am this incarnation, and I do not know that session."""
 
     session: Text
     incarnation: Text

@@ -1,4 +1,4 @@
-"""What an operator asks a runtime, and what it answers. They use its control address."""
+"""The messages of `akv status` and `akv confirm-dead`, which use a runtime's control address."""
 
 from typing import Annotated
 
@@ -8,20 +8,20 @@ from msgspec import Meta, Struct
 from akv.errors import ProtocolError
 
 HEADER = b"ops\x01"
-MOST_ROWS = 200  # of transfers, and of held memory: the oldest
+MOST_ROWS = 200  # a status lists only the oldest transfers, and the oldest held memory
 
 
 class OperatorRequest(Struct):
-    """Show your status, after taking this incarnation for dead if one is named."""
+    """Asks for the status. If it names an incarnation, that is first taken to have exited."""
 
     confirm_dead: Annotated[str, Meta(max_length=512)] | None = None
 
 
 class PeerRow(Struct):
     endpoint: str
-    role: str  # what it is to this runtime
+    role: str  # "sender" or "receiver"
     state: str
-    pid: int | None  # as the peer itself sees it
+    pid: int | None  # in the peer's own PID namespace
     where: str
     silent_seconds: float
     path: str | None = None  # of the last connection whose probe landed

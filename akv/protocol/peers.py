@@ -9,18 +9,18 @@ from akv.protocol.actions import Unwatch, Watch
 from akv.protocol.context import CoreContext
 from akv.protocol.messages import Failure, Profile
 
-_REMEMBERED_DEAD = 4096  # forgetting one turns a prompt failure into a timeout, no more
+_REMEMBERED_DEAD = 4096  # forgetting one only turns a prompt failure into a timeout
 
 
 class PeerSession(Protocol):
-    """A session."""
+    """A session with a peer, which must hear if that peer's process exits."""
 
     def peer_died(self, failure: Failure) -> None: ...
 
 
 @dataclass(eq=False)
 class Peer:
-    """One incarnation. A restart is another peer, and proves nothing about this one."""
+    """One incarnation. A restarted worker is another peer, and proves nothing about this one."""
 
     incarnation: str
     elsewhere: bool  # known to run under another kernel
@@ -44,7 +44,7 @@ class Peers:
         if name not in self._peers:
             elsewhere = ours is not None and theirs is not None and ours.boot != theirs.boot
             self._peers[name] = Peer(name, elsewhere)
-            # In another namespace, the same number is another process.
+            # In another PID namespace, the same process id would name another process.
             if ours and theirs and not elsewhere and ours.namespace == theirs.namespace:
                 self._peers[name].watched = True
                 self._context.actions.append(Watch(name, theirs))

@@ -1,8 +1,8 @@
-"""Messages that take effect once and in order, over packets that promise neither.
+"""Delivering messages once and in order, over packets that may be lost or repeated.
 
-A ZeroMQ socket drops silently at its high-water mark and when it reconnects. Repeating and
-de-duplicating here spares every message above from doing so for itself: a fence cannot overtake its
-grant, and a repeated grant cannot write twice.
+A ZeroMQ socket drops packets silently at its high-water mark, and when it reconnects. Because this
+layer repeats messages and drops duplicates, a fence cannot overtake its grant, and a repeated grant
+cannot cause a second write.
 """
 
 import itertools
@@ -22,7 +22,7 @@ _BATCH_BYTES = 1 << 20
 
 
 class ReliableChannel:
-    """Both directions of one session."""
+    """Numbers, repeats and acknowledges the messages of one session, in both directions."""
 
     def __init__(self) -> None:
         self._outbox: deque[Message] = deque()
@@ -46,7 +46,7 @@ class ReliableChannel:
 
     @property
     def has_room(self) -> bool:
-        """Whether a message that can wait should be posted now. Others are posted regardless."""
+        """Whether the peer has kept up. Offers wait for this, and other messages do not."""
         return self._load < _WINDOW
 
     @property
@@ -87,7 +87,7 @@ class ReliableChannel:
     def batches(self, session: str, now: float, *, insist: bool) -> list[Batch]:
         """Return what is due to be sent. With `insist`, that is at least an empty batch."""
         if now >= self._resend_at:
-            # Repeat one message until it is answered: the peer may be frozen, not deaf.
+            # Repeat only the first message, since a frozen peer has the others in its socket.
             self._sent, self._window, self._resend_at = self._acked, 1, math.inf
             self._patience = min(2 * self._patience, MAX_RESEND_AFTER)
         batches: list[Batch] = []
@@ -109,7 +109,7 @@ class ReliableChannel:
 
 
 def weight(message: Message) -> int:
-    """How many messages it counts as, so that one limit bounds both their number and bytes."""
+    """Count a large message as several, so that one limit bounds both number and bytes."""
     return 1 + _bulk(message) // _UNIT_BYTES
 
 

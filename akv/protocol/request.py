@@ -1,4 +1,4 @@
-"""The two ends that sends and receives share: the outcome and the release."""
+"""What the core keeps for every send and receive: its outcome, and what may touch its pages."""
 
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -15,7 +15,7 @@ _WARN_AFTER = 1.0  # a healthy peer answers a fence well within this
 
 
 class Accessor(Protocol):
-    """A grant, a write or a copy that may still touch memory."""
+    """A grant or a write. It names its peer, and the proof that it is still `missing`."""
 
     @property
     def peer(self) -> str: ...
@@ -26,14 +26,14 @@ class Accessor(Protocol):
 
 @dataclass
 class Requests:
-    """Those that have not been released."""
+    """The requests that have not been released. Those in `ended` are in quarantine."""
 
     by_id: dict[int, "Request"] = field(default_factory=dict)
     ended: dict["Request", None] = field(default_factory=dict)
 
 
 class Request:
-    """One transfer. It is released when it has ended and has no accessor, and at no other time."""
+    """One send or receive. It emits `Release` when it has ended and has no accessor left."""
 
     def __init__(
         self,
@@ -62,6 +62,7 @@ class Request:
         return self._accessors.open
 
     def granted(self) -> None:
+        """Note the time of the first grant, for the statistics."""
         if self._first_grant is None:
             self._first_grant = self._context.now
 
@@ -79,6 +80,7 @@ class Request:
         aux: bytes | None = None,
         receivers: int = 0,
     ) -> None:
+        """End the request. Its pages are released now only if they have no accessor."""
         released = self._accessors.close()
         error = None
         if failure is not None:

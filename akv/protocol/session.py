@@ -1,4 +1,4 @@
-"""What both ends of a session do: keep the stream moving, notice silence, and close."""
+"""What both ends of a session do: deliver messages, notice silence, and close."""
 
 import math
 from abc import ABC, abstractmethod
@@ -20,7 +20,7 @@ _BEATS_PER_TIMEOUT = 4
 
 
 def refusal(sender: Profile, receiver: Profile) -> Failure | None:
-    """Say why these two cannot exchange pages. Each side works this out for itself."""
+    """Say why these two cannot exchange pages, if they cannot. Each side works it out itself."""
     ours, theirs = (side.meaning | {"transport": side.transport} for side in (sender, receiver))
     wanted = set(receiver.replica.buffers)
     if wanted != set(
@@ -62,8 +62,9 @@ def incompatible(reasons: list[str]) -> Failure | None:
 class Session(ABC):
     """One end of a session between a receiver and a sender that have greeted each other.
 
-    Closing fails its claims and nothing else. It is forgotten only once every grant is settled
-    here, so a sender that no longer knows a session has no write under way for it.
+    Closing a session fails its claims, and releases no memory. It is forgotten only once all its
+    grants are settled on this side. So a sender that no longer knows a session has no write under
+    way for it.
     """
 
     def __init__(
@@ -81,13 +82,13 @@ class Session(ABC):
         self.version = version  # of the protocol
         self.counterpart = peers.join(self, profile)
         self.path: str | None = None  # of the last connection whose probe landed
-        self._network: Network | None = None  # of the same
+        self._network: Network | None = None  # of that connection too
         self._context = context
         self._peers = peers
         self._machine = Machine(SESSION)
         self._channel = ReliableChannel()
         self._heard = self._spoke = context.now
-        self._reachable = True  # whether anyone is there to deliver a goodbye to
+        self._reachable = True  # whether anyone is there to hear a goodbye
         self._timer: int | None = None
         self._timer_due = math.inf
         self._probe_due = math.inf
@@ -145,7 +146,7 @@ class Session(ABC):
         self.flush_soon()
 
     def flush_soon(self) -> None:
-        """Have the next flush look at this session."""
+        """Have the next flush send this session's messages, and see whether it can be forgotten."""
         self._context.flushes[self._flush] = None
 
     def on_batch(self, batch: Batch) -> None:
@@ -159,17 +160,17 @@ class Session(ABC):
         for message in messages:
             try:
                 self._handle(message)
-            except ProtocolError as error:  # what follows may still be a proof that we wait for
+            except ProtocolError as error:  # go on, since a later message may be a report
                 self.fail(Failure.of(ProtocolError, str(error)))
 
     def fail(self, failure: Failure) -> None:
-        """Close for a reason that an operator should hear of."""
+        """Close, and log the reason for an operator."""
         if self.live:
             self._context.log("warning", "peer_failed", peer=self.peer, cause=failure.cause)
             self.close(failure)
 
     def close(self, failure: Failure, *, recoverable: bool = False) -> None:
-        """With `recoverable`, the peer may well be there, and a new session is worth a try."""
+        """Fail the claims. If it is `recoverable`, those with no offer yet try a new session."""
         if self.live:
             self._machine.fire(SessionEvent.ENDED)
             self._closing(failure, recoverable=recoverable)
@@ -216,7 +217,7 @@ class Session(ABC):
         insist = now >= self._beat_due or (closing and self._channel.owes_ack)
         unreachable = not self._reachable or now >= self._silence_due
         over = closing and self.settled and (self._channel.delivered or unreachable)
-        if over:  # a frozen peer will find its proofs in the socket, even if we have gone by then
+        if over:  # send it all again, so that a frozen peer finds our reports when it thaws
             self._channel.rewind()
         self._transmit(insist=insist)
         if over:

@@ -13,7 +13,7 @@ from akv.ticket import Ticket
 
 
 class SlotHolder(Accessor, Protocol):
-    """A grant or a write."""
+    """A grant or a write that uses a loan."""
 
     @property
     def ticket(self) -> Ticket: ...
@@ -36,16 +36,17 @@ class _OpenLoan:
 
 
 class SlotLender:
-    """The slots of one direction of one path.
+    """Lends the staging slots of one path and one direction.
 
-    A connection's grants share one loan, which comes back when the last of them is settled. It gets
-    at most half of the free slots, so that a frozen peer cannot starve the others. While another
-    connection waits for slots no loan takes a new grant, so that busy connections take turns.
+    All the grants of a connection share one loan, which comes back when the last of them is
+    settled. A connection can take at most half of the free slots, so a frozen peer cannot starve
+    the others. While a connection is waiting for slots, no existing loan takes on a new grant, so
+    that busy connections take turns.
     """
 
     def __init__(self, context: CoreContext, count: int) -> None:
         self._context = context
-        self._free = list(reversed(range(count)))  # the warmest is reused first
+        self._free = list(reversed(range(count)))  # the most recently used is reused first
         self._lent: dict[Hashable, _OpenLoan] = {}  # by connection
         self._wanted = self._waking = False
 
@@ -57,7 +58,7 @@ class SlotLender:
         return len(lent.loan.slots) if (lent := self._lent.get(connection)) else 0
 
     def lend(self, connection: Hashable, peer: Peer, wanted: int) -> Loan | None:
-        """Return the connection's loan, grown towards `wanted` slots. `hold` must follow."""
+        """Return the connection's loan, grown towards `wanted` slots. Call `hold` right after."""
         lent = self._lent.get(connection)
         slots = lent.loan.slots if lent else ()
         if lent and self._wanted:
@@ -71,7 +72,7 @@ class SlotLender:
             lent = self._lent[connection] = _OpenLoan(loan, peer, self._context.now)
         else:
             self._wanted |= wanted > 0
-            if not self._waking:  # nothing else need happen for the slots to become lost
+            if not self._waking:  # look again later, as `lost_to` changes with time alone
                 self._waking = True
                 self._context.after(self._context.settings.fence_timeout, self._wake)
         return lent.loan if lent else None
@@ -80,13 +81,17 @@ class SlotLender:
         self._lent[connection].holders[holder] = None
 
     def release(self, connection: Hashable, holder: SlotHolder) -> None:
+        """A holder has been settled. The slots are free again once their loan has no holder."""
         lent = self._lent[connection]
         del lent.holders[holder]
         if not lent.holders:
             self._free += reversed(self._lent.pop(connection).loan.slots)
 
     def lost_to(self, peer: Peer) -> bool:
-        """Whether other peers have every slot, for ended requests or for over `fence_timeout`."""
+        """Whether `peer` should stop waiting, because stalled peers hold every slot.
+
+        A loan counts as stalled if its requests have ended, or if it is older than `fence_timeout`.
+        """
         stale = self._context.now - self._context.settings.fence_timeout
         return not self._free and all(
             lent.peer is not peer and (lent.since <= stale or lent.orphaned)

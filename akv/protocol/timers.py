@@ -10,7 +10,7 @@ _SLACK = 0.1
 
 
 def worth_moving(set_for: float, due: float) -> bool:
-    """A timer that is a little early only looks, which is cheaper than moving it at every event."""
+    """Whether to reset a timer. Letting it fire a little early costs less than moving it often."""
     return not set_for <= due <= set_for + _SLACK
 
 
@@ -27,7 +27,7 @@ class Timers:
         return timer
 
     def cancel(self, timer: int | None) -> None:
-        """Forget `timer`, if it is one and has not fired."""
+        """Cancel `timer`, unless it is `None` or has fired."""
         if timer is not None:
             self._live.pop(timer, None)
         # Most timers are cancelled long before they are due, and must not pile up until then.

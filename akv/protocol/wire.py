@@ -1,8 +1,9 @@
-"""Packets as bytes: `akv`, a version byte, then MessagePack. Also how peers choose a version.
+"""Encoding packets, and choosing a version of the protocol.
 
-A receiver greets in the newest version that it speaks. A sender that speaks it goes on in it. Any
-other answers with its own `Versions`, and is greeted again in the newest that both speak. No
-version may change the first four bytes of a packet, or that answer.
+A packet is `akv`, a version byte, and then MessagePack. A receiver greets in the newest version
+that it speaks. A sender that does not speak that version answers with its own `Versions`, and is
+greeted again in the newest that both speak. No later version may change that answer, or the first
+four bytes of a packet.
 """
 
 from typing import NamedTuple
@@ -65,7 +66,7 @@ def version_of(data: bytes) -> int:
 
 
 def decode_versions(data: bytes) -> Versions | None:
-    """Return what a sender's answer says, if it is one. Version 1 answers with no `oldest`."""
+    """Decode a sender's list of versions, if `data` is one. Version 1 sends no `oldest`."""
     newest = version_of(data)
     return Versions(newest, data[-1]) if len(data) <= _HEADER_BYTES + 1 else None
 

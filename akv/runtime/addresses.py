@@ -20,10 +20,11 @@ async def race(
     attempt: Callable[[T, Callable[[], None]], Coroutine[Any, Any, None]],
     addresses: Iterable[T],
 ) -> None:
-    """Start an attempt for each address, once the one before has failed or had its head start.
+    """Dial several addresses in turn, without waiting long for one that drops our packets.
 
-    An attempt that succeeds cancels `tasks`. One that fails calls its second argument, and this
-    returns when all have.
+    Each attempt starts once the one before it has failed or had its head start. An attempt that
+    succeeds must cancel `tasks`. One that fails must call its second argument, and this returns
+    once all have failed.
     """
     failures = []
     for address in addresses:

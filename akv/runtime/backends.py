@@ -1,4 +1,4 @@
-"""Building each backend once, and the table that says which of them carries what."""
+"""Loading transports and stores by their entry points, and listing which carries what."""
 
 import os
 import re
@@ -16,9 +16,9 @@ from akv.settings import StoreSettings, problems_with_store
 Routes = Mapping[tuple[str, str], tuple[str, ...]]
 """For each direction and kind of memory, the backends that carry it, in order."""
 
-SLOT_MEMORY = "cpu"  # all that a store is lent
+SLOT_MEMORY = "cpu"  # a store is only ever given slots, which are on the host
 
-# What is plainly a host, a port and a path. Anything odder may be part of a password.
+# This matches only a plain host, port and path. Anything odder may be part of a password.
 _PLACE = re.compile(r"(?:[^/?#]*@)?((?:[\w.-]*|\[[\w:.%]+\])(?::[0-9]+)?(?:/[^?#@]*)?)(?:\?[^@]*)?")
 
 
@@ -31,7 +31,7 @@ def factory_of(group: str, name: str, what: str) -> Any:
 
 @cache
 def _entry_point(group: str, name: str, what: str) -> EntryPoint:
-    """Finding one reads the metadata of every installed package."""
+    """Find an entry point. The result is cached, since this reads every package's metadata."""
     installed = entry_points(group=group)
     if name not in installed.names:
         raise ValueError(
@@ -47,7 +47,7 @@ class StoreLocation(NamedTuple):
 
 
 def locate(settings: StoreSettings) -> StoreLocation:
-    """Raises `ValueError` for what looks like a mistake."""
+    """Work out a store's scheme, URL and name. Raises `ValueError` for an apparent mistake."""
     if is_directory(url := os.fsdecode(settings.url), settings.options):
         path = Path(os.path.expanduser(url)).absolute()
         return StoreLocation("file", path.as_uri(), str(path))
@@ -57,7 +57,7 @@ def locate(settings: StoreSettings) -> StoreLocation:
 
 
 def tier_of(given: object) -> Tier:
-    """Raises `ValueError` with the store's name, and never with its password."""
+    """Build a store. Raises `ValueError` with the store's name, and never with its password."""
     settings = given if isinstance(given, StoreSettings) else StoreSettings(given)  # type: ignore[arg-type]
     if problems := problems_with_store(settings):
         raise ValueError("; ".join(problems))
@@ -81,7 +81,7 @@ def routes_of(transport: str, memory: str, tiers: Sequence[Tier]) -> Routes:
         twins = [tiers[earlier] for earlier in range(number) if names[earlier] == tier.name]
         if twins and ("://" not in tier.name or any(t.settings == tier.settings for t in twins)):
             raise ValueError(f"the store {tier.name!r} is listed twice")
-        tier.name += f" ({number + 1})" * bool(twins)  # it differs in what a name leaves out
+        tier.name += f" ({number + 1})" * bool(twins)  # the two differ in a part that names omit
     peers = {(direction, memory): (transport,) for direction in ("send", "receive")}
     stores = {
         (direction, SLOT_MEMORY): tuple(t.name for t in tiers if getattr(t.settings, direction))

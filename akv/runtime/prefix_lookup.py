@@ -80,7 +80,7 @@ class PrefixLookup:
         try:
             for tier in self._tiers:
                 try:
-                    await tier.start(MiB, ["fetch"])  # no page of these slots is ever touched
+                    await tier.start(MiB, ["fetch"])  # lookups never touch these slots
                 except Exception as error:
                     raise ConfigError(f"the store {tier.name!r} did not start: {error}") from error
             yield

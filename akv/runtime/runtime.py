@@ -1,4 +1,4 @@
-"""The runtime's public face."""
+"""`Runtime`, whose methods are the public API. `lifetime.py` has what is behind them."""
 
 import asyncio
 import os
@@ -273,16 +273,16 @@ class Runtime:
     def expect(self, ticket: Ticket, *, timeout: float | None = 600.0) -> Transfer:
         """Keep the ticket's send from expiring while the request waits in a queue here.
 
-        The offer is renewed until `receive` or `decline` of the same ticket, until `timeout`, or
-        until this runtime goes silent. Awaiting is optional: it returns once the source has taken
-        note, and raises if the send is already over.
+        The send stays open until `receive` or `decline` is called with the same ticket, until
+        `timeout`, or until this runtime goes silent. You need not await the result. If you do, it
+        returns once the source has taken note, and raises if the send is already over.
         """
         return self._started().admission.ask(ticket, Intent.EXPECT, timeout)
 
     def decline(self, ticket: Ticket, *, timeout: float | None = 60.0) -> Transfer:
-        """Give up one receiver's place, so that the sender need not wait for its claim timeout.
+        """Tell the source that this receiver will not take the send, so that it need not wait.
 
-        Awaiting is optional: it returns once the source has taken note.
+        You need not await the result. If you do, it returns once the source has taken note.
         """
         return self._started().admission.ask(ticket, Intent.DECLINE, timeout)
 
@@ -375,11 +375,12 @@ class Runtime:
         return asyncio.run_coroutine_threadsafe(on_loop(), lifetime.loop).result(_STALLED_AFTER)
 
     async def agree(self, transfers: Iterable[Transfer]) -> list[Verdict]:
-        """Say where each of these transfers stands on all ranks, the same on every one.
+        """Find out where each of these transfers stands on all ranks. Every rank gets one answer.
 
-        Every rank of the group must call it, as often, with the requests of its own replica. List a
-        transfer until its verdict says `released`. A request that has failed on one rank, or that
-        one has not listed, is ended on the others too. It does not wait for any transfer.
+        Every rank of the group must call this equally often, each with the requests of its own
+        replica. Keep listing a transfer until its verdict says `released`. A request that has
+        failed on one rank, or that one rank has not listed, is ended on the others too. This call
+        does not wait for any transfer.
 
         Raises:
             PeerLostError: A rank has died, or did not call in time. Nothing is known of its pages.

@@ -16,10 +16,10 @@ _HEADER = "traceparent"
 
 
 class Trace:
-    """A span runs from the call to the later of the outcome and the release.
+    """The span of one transfer, from the call until it has both an outcome and a release.
 
-    A receive's is made at its outcome, and dated back. By then its send's is known, which becomes
-    its parent or, if its caller had a span of its own, a link.
+    A receive's span is created at its outcome, and dated back. By then the sender's span is known.
+    That becomes its parent, or a link if the caller had a span of its own.
     """
 
     def __init__(self, kind: str, ticket: Ticket) -> None:

@@ -1,4 +1,4 @@
-"""The auxiliary payload as bytes. No payload is no bytes."""
+"""Encoding a send's `aux` value. `None` is encoded as no bytes at all."""
 
 import mmap
 from typing import Any, cast

@@ -17,7 +17,7 @@ from akv.transfers.transfer import Transfer
 
 
 class ReadyPages(NamedTuple):
-    """What one call has made ready."""
+    """What one call of `send`, `feed` or `finish` has made ready."""
 
     tables: Tables  # of all that is ready so far
     added: Tables  # the pages that are new among them
@@ -27,12 +27,14 @@ class ReadyPages(NamedTuple):
 
 
 class Stream(Transfer):
-    """A send that starts with nothing ready. Whatever is fed moves at once.
+    """A send that starts with nothing ready. Whatever you feed it moves at once.
 
-    It is a `Transfer`, with the same two ends. Once it has ended, `feed` and `finish` do nothing,
-    so a prefill need not check between layers. Finish or cancel every stream: an open one keeps its
-    pages leased and its receivers waiting. One that is garbage-collected first is cancelled. One
-    that has been fed, and then left for ten minutes and for its `claim_timeout`, times out.
+    Like any `Transfer`, it has an outcome and a release. Once it has ended, `feed` and `finish` do
+    nothing, so a prefill need not check between layers.
+
+    Finish or cancel every stream, since an open one keeps its pages leased and its receivers
+    waiting. A stream that is garbage-collected while open is cancelled. A stream that has been fed
+    and then left alone times out after ten minutes, or after its `claim_timeout` if that is longer.
     """
 
     def __init__(

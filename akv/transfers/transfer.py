@@ -15,13 +15,14 @@ from akv.transfers.table import TransferRecord
 class Transfer:
     """Work that a runtime has started, and that goes on whether or not anyone awaits it.
 
-    It has two ends. The *outcome*, `await transfer`, says what happened to the request: it returns
-    a `Result` or raises an `AkvError`, and never changes. The *release* says that nothing can touch
-    the pages any more. It never comes on a timer, and only a publish's comes before the outcome.
-    A receive or a fetch that succeeds is released at that same instant, as seen from any thread.
+    Two things happen to every transfer. The *outcome* says what happened to the request. `await
+    transfer` returns a `Result` or raises an `AkvError`, and that never changes. The *release* says
+    that nothing can touch the pages any more, and it never comes from a timer. A receive or a fetch
+    that succeeds is released at the same instant, as seen from any thread. Only a publish can be
+    released before its outcome.
 
-    Cancelling a task that awaits the outcome cancels the transfer. One that is cancelled before it
-    first runs, as by `asyncio.wait_for(transfer, 0)`, has not awaited it.
+    Cancelling a task that awaits the outcome cancels the transfer. A task that is cancelled before
+    it first runs, as by `asyncio.wait_for(transfer, 0)`, has not awaited it yet, and so does not.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Keeping quarantine within its budgets, by counting memory from the moment it is granted."""
+"""Limiting how much memory stalled peers can leave in quarantine."""
 
 from akv.copy.orders import MOST_SLOTS
 from akv.protocol.context import CoreContext
@@ -7,10 +7,10 @@ from akv.protocol.receiver.records import OutgoingClaim
 
 
 class QuarantineBudget:
-    """Any grant may end in quarantine, and by then it is too late to refuse it.
+    """Counts memory from the moment that it is granted, since by quarantine it is too late.
 
-    A grant in place exposes all the pages of its receive, since they are released together. Pages
-    leave room for some slots, so that healthy peers can still be served through those.
+    A grant in place counts as all the pages of its receive, because they are released together.
+    Pages may not use up the whole budget, so that healthy peers can still be served through slots.
     """
 
     def __init__(self, context: CoreContext) -> None:
@@ -31,7 +31,7 @@ class QuarantineBudget:
         )
 
     def room_for_slots(self, peer: Peer) -> int:
-        """How many more this writer may be lent."""
+        """How many more slots this peer may be lent."""
         own = self._settings.peer_quarantine_bytes - peer.exposed
         return min(own, self._settings.quarantine_bytes - self._exposed) // self._slot_bytes
 
@@ -56,6 +56,6 @@ class QuarantineBudget:
 
 
 def _cost(claim: OutgoingClaim) -> tuple[int, int]:
-    """What one more grant in place exposes to its writer, and to all writers together."""
+    """Return what one more grant in place adds to its peer's count, and to the total."""
     receive = claim.receive
     return 0 if claim.in_place else receive.size, 0 if receive.in_place else receive.size

@@ -1,4 +1,4 @@
-"""Dialling sources: first contact with each, and finding the session that a packet is for."""
+"""Making first contact with each source, and finding the session that a packet belongs to."""
 
 from dataclasses import dataclass, field
 
@@ -25,7 +25,7 @@ _EXITED = Failure.of(SourceRestartedError, "the source has exited since the tick
 
 @dataclass(eq=False)
 class _Contact:
-    """One dialled address. Closing sessions stay on it, beside the current one, until settled."""
+    """One dialled address. Closing sessions stay listed until their grants are settled."""
 
     address: str
     nonce: str | None = None  # of the greeting that is being repeated
@@ -42,7 +42,7 @@ class ReceiverSessions:
         self._peers = peers
         self._receives = receives
         self._contacts: dict[str, _Contact] = {}
-        self.connections: dict[int, ReceiverSession] = {}  # by the number of each one's current
+        self.connections: dict[int, ReceiverSession] = {}  # by the number of its connection
 
     def __len__(self) -> int:
         return len(self._contacts)
@@ -106,7 +106,7 @@ class ReceiverSessions:
                 contact.sessions[packet.session].on_reset(packet.incarnation)
 
     def on_versions(self, address: str, theirs: Versions) -> None:
-        """Whatever listens at `address` has had a packet in a version that it does not speak."""
+        """The runtime at `address` has answered that it does not speak our packet's version."""
         if (contact := self._contacts.get(address)) is None:
             return
         for session in contact.sessions.values():
@@ -122,7 +122,7 @@ class ReceiverSessions:
             self._context.transmit(address, Hello(contact.nonce, self._context.profile), version)
 
     def refuse_greeting(self, address: str, failure: Failure) -> None:
-        """Whatever listens at `address` cannot be spoken to."""
+        """Fail the claims that wait for first contact with `address`."""
         if (contact := self._contacts.get(address)) is not None and contact.nonce is not None:
             self._receives.fail_all(self._receives.claims_on(address), failure)
 

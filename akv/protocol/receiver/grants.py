@@ -1,4 +1,4 @@
-"""A grant's life: from publication, through quarantine, to the proofs that settle it."""
+"""A grant's life on the receiver, from issuing it to the two proofs that release its memory."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -69,7 +69,7 @@ class Grants:
             yield from slots.held()
 
     def borrow(self, connection: InletConnection, peer: Peer, *, small: bool) -> Loan | None:
-        """Return slots for one more grant, which must then be published."""
+        """Borrow slots for one more grant, which the caller must then `issue`."""
         if connection.mapped:
             return Loan(0, tuple(range(connection.ours.slots)))
         slots = self.slots[connection.ours.name]
@@ -87,7 +87,7 @@ class Grants:
         portion: Portion,
         into: Loan | bytes,
     ) -> messages.GrantMessage:
-        """Record a grant of slots or of listed pages, and only then return its message."""
+        """Record a grant of slots or of listed pages, and only then return the message to send."""
         loan = into if isinstance(into, Loan) else None
         receive, plan, number = claim.receive, sender.plan, next(self._context.ids)
         pages = plan.pages(DESTINATION, portion.tiles, receive.tables)
@@ -129,7 +129,11 @@ class Grants:
         self.inlets.close_retired()
 
     def follow(self, grant: Grant) -> None:
-        """Learn of its layers as they arrive, unless they have yet to be checked or offered."""
+        """Have the copy engine report each layer of this grant as it arrives.
+
+        A grant that has yet to be offered or to have its checksum compared must not announce
+        layers.
+        """
         if (
             not (grant.followed or grant.claim.receive.checked)
             and grant.portion in grant.claim.portions
@@ -163,7 +167,7 @@ class Grants:
         self._release_what_is_safe(grant)
 
     def drop(self, connection: InletConnection) -> None:
-        """No more grants will name `connection`. Its writer hears so, and stops those that do."""
+        """Issue no more grants on `connection`. Its writer is told, and stops the open ones."""
         connection.dropped = True
         if not connection.grants:
             self.inlets.disconnect(connection.inlet, connection.number)

@@ -33,6 +33,8 @@ _LARGE_AUX = 32 << 10
 
 
 class Receives:
+    """The open receives. Each has one claim on each of its ticket's sources."""
+
     def __init__(self, context: CoreContext) -> None:
         self._context = context
         self.grants = Grants(context, self._on_settled, self._fail_claim)
@@ -78,7 +80,7 @@ class Receives:
                 )
 
     def start(self, receive: ReceiveRequest, timeout: float | None) -> None:
-        """Queue a claim on each source. The dialler announces them."""
+        """Queue a claim on each source. `ReceiverSessions.dial` then announces each."""
         self._open[receive] = None
         for source in endpoints_of(receive.ticket):
             claim = OutgoingClaim(next(self._context.ids), receive, source, source.address)
@@ -88,7 +90,7 @@ class Receives:
             receive.deadline = self._context.after(timeout, lambda: self._expire(receive, timeout))
 
     def supersede(self, receive: ReceiveRequest) -> None:
-        """End the expectation that `receive` replaces, once its own claims have been announced."""
+        """End the `expect` that `receive` replaces, once its own claims have been announced."""
         if receive.intent is Intent.CONTACT:
             return
         if earlier := self._expecting.get(id_of(receive.ticket)):
@@ -97,15 +99,14 @@ class Receives:
             self._expecting[id_of(receive.ticket)] = receive
 
     def announce(self, claim: OutgoingClaim, sender: RemoteSender) -> None:
+        """Send a claim to its source, now that there is a session with it."""
         claim.machine.fire(ClaimEvent.ANNOUNCED)
         claim.sender = sender
         receive = claim.receive
-        if (
-            self._context.profile.replica.size == 1
-        ):  # with nobody to keep in step, each is a new one
+        if self._context.profile.replica.size == 1:  # alone, every claim is a new receiver
             receive.call_number = next(self._context.ids)
         senders, failure = [each.sender for each in receive.claims if each.sender is not None], None
-        # A lone source of a first contact may be one rank of several.
+        # A first contact with one source may be with one rank of several, so it need not fill us.
         whole = receive.intent is Intent.CONTACT and isinstance(receive.ticket.source, tuple)
         if known := len(senders) == len(receive.claims) and (
             whole or receive.intent is Intent.TAKE
@@ -159,7 +160,7 @@ class Receives:
         self._advance(receive)
 
     def has_layer(self, receive: ReceiveRequest, layer: int) -> bool:
-        """If it has not, a `Progress` follows when that may have changed."""
+        """Whether `layer` has arrived. If not, `LayersArrived` follows when that may change."""
         if receive.begun and not any(wanted.lacks(claim, layer) for claim in receive.claims):
             return True
         receive.watched = True
@@ -172,7 +173,7 @@ class Receives:
     def end(
         self, receive: ReceiveRequest, failure: Failure | None, cause: OutgoingClaim | None = None
     ) -> None:
-        """Fix the outcome and tell each source. After a failure, that is the fence."""
+        """Fix the outcome and tell each source. After a failure, that message is the fence."""
         if receive not in self._open:
             return
         del self._open[receive]
@@ -198,7 +199,7 @@ class Receives:
         self.end(claim.receive, failure, claim)
 
     def _resolve_early(self, claim: OutgoingClaim, portion: Portion, offer: OfferMessage) -> None:
-        """Count the grant that went with a claim, if the sender is serving it."""
+        """Keep a claim's early grant if the first offer is complete, and otherwise abandon it."""
         grant = portion.grant
         assert grant is not None
         if offer.aux is None or grant.abandoned:
@@ -214,7 +215,7 @@ class Receives:
         claim, portion, receive = grant.claim, grant.portion, grant.claim.receive
         if claim.closed:
             return
-        if claim.early is portion:  # nothing says that its bytes are of the send that we will get
+        if claim.early is portion:  # with no offer yet, its bytes may not be the right ones
             claim.early = None
             self._advance(receive, claim)
         elif grant.complete:
@@ -250,14 +251,14 @@ class Receives:
             self._complete_if_whole(claim)
 
     def _complete_if_whole(self, claim: OutgoingClaim) -> None:
-        """A source with no share is waited for too: it may have the payload."""
+        """Succeed once every claim is complete. Even a source with no share may have the `aux`."""
         if not claim.closed and not claim.portions and claim.offer and claim.offer.aux is not None:
             claim.complete = True
             if not all(claim.complete for claim in claim.receive.claims):
                 return
             if len(_aux_of(claim.receive) or b"") < _LARGE_AUX:
                 self.end(claim.receive, None, claim)
-            else:  # the outcome decodes it, and one packet can complete many receives
+            else:  # decoding a large `aux` is slow, and one packet can complete many receives
                 self._context.defer(lambda last: self.end(last.receive, None, last), [claim])
 
     def _close(self, claim: OutgoingClaim, failure: Failure | None) -> None:

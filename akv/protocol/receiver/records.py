@@ -29,7 +29,7 @@ _WRITABLE = GrantState.OPEN, GrantState.AWAITING_WRITER, GrantState.SLOTS_ONLY
 
 
 class ReceiveRequest(Request):
-    """Also the record of an expect, a decline or a first contact, which have no pages."""
+    """One receive. An expect, a decline and a first contact are receives with no pages."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class ReceiveRequest(Request):
         self.ready = True  # the device has finished with its pages
         self.checked = False
         self.begun = False  # its shares are fixed, and some may have been granted
-        self.watched = False  # someone awaits a layer
+        self.watched = False  # somebody is waiting for a layer
         self.in_place = 0  # claims that have unsettled grants of its pages
         self.claims: list[OutgoingClaim] = []
 
@@ -58,6 +58,8 @@ Inlet = GatewayRecord["Grant"]
 
 @dataclass(eq=False)
 class InletConnection:
+    """The receiver's record of one connection."""
+
     number: int
     inlet: Inlet
     ours: PathProfile
@@ -74,20 +76,20 @@ class InletConnection:
 
 @dataclass(eq=False)
 class RemoteSender:
-    """What one session has open on this side."""
+    """What the receiver keeps about the sender in one session."""
 
     session: Session
     plan: PeerPlan
     reconnect: Callable[[], None]
-    connection: InletConnection | None = None  # the one that grants name, once its probe has landed
+    connection: InletConnection | None = None  # set once its probe has landed
     stage_below: int = 0
     grants: dict[int, "Grant"] = field(default_factory=dict)  # those whose bytes may arrive
     unreported: set[int] = field(default_factory=set)  # a revoked grant may still be reported
-    early: set[int] = field(default_factory=set)  # of those, the ones that went with their claims
-    large: set[int] = field(default_factory=set)  # and of the others, the ones that are not small
-    assignments: dict[tuple[PeerPlan, ...], Assignment] = field(
-        default_factory=dict
-    )  # where it is listed first
+    early: set[int] = field(
+        default_factory=set
+    )  # the unreported grants that went with their claims
+    large: set[int] = field(default_factory=set)  # the other unreported grants that are large
+    assignments: dict[tuple[PeerPlan, ...], Assignment] = field(default_factory=dict)  # a cache
     # What a receive from this source alone wants, if that is one portion. The key is the ticket's
     # tokens, the receive's and its `have`.
     whole_portions: dict[tuple[int, int, tuple[int, ...]], "Portion | None"] = field(
@@ -97,7 +99,9 @@ class RemoteSender:
 
 @dataclass(eq=False)
 class Portion:
-    """What one grant covers, which is usually a whole offer. If that is revoked, so does the next.
+    """The tiles that one grant covers, which are usually a whole offer.
+
+    If the grant is revoked, the next grant covers the rest of the same portion.
 
     Attributes:
         layers: The lowest that it has not completed, and its highest.
@@ -115,6 +119,8 @@ class Portion:
 
 @dataclass(eq=False)
 class OutgoingClaim:
+    """What one receive asks of one source. `states.CLAIM` is its table."""
+
     id: int
     receive: ReceiveRequest
     source: Endpoint
@@ -143,6 +149,8 @@ class OutgoingClaim:
 
 @dataclass(eq=False)
 class Grant:
+    """Memory that a sender has been allowed to write. `states.GRANT` is its table."""
+
     id: int
     claim: OutgoingClaim
     sender: RemoteSender

@@ -1,4 +1,4 @@
-"""Publication: choosing how each offer travels, and granting memory for it in turn."""
+"""Choosing whether each offer moves in place or through slots, and when it is granted."""
 
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
@@ -22,12 +22,12 @@ from akv.protocol.receiver.records import InletConnection, OutgoingClaim, Portio
 _LARGE_GRANTS = MAX_OPEN_GRANTS * 3 // 4  # the rest of a session's window is kept for small ones
 _KEPT_WHOLE_PORTIONS = 256
 _PER_FLUSH = 64
-_FEW_RANGES = 64  # these are written sooner than they could be copied twice
+_FEW_RANGES = 64  # so few ranges are written faster than they could be staged
 _NO_MEMORY = Failure.of(TransportError, "the receiver had no memory to list its pages")
 
 
 class _QueueKey(NamedTuple):
-    """Each kind of portion waits for something else, and so has its own queue."""
+    """Each kind of portion waits for a different resource, so each kind has its own queue."""
 
     sender: RemoteSender
     small: bool
@@ -35,7 +35,10 @@ class _QueueKey(NamedTuple):
 
 
 class GrantScheduler:
-    """`on_failure` must end the receive of a claim that cannot be granted."""
+    """Queues what has been offered, and grants it as slots, windows and budgets allow.
+
+    `on_failure` must end the receive of a claim that cannot be granted.
+    """
 
     def __init__(
         self,
@@ -76,14 +79,18 @@ class GrantScheduler:
     def grant_early(
         self, claim: OutgoingClaim, sender: RemoteSender
     ) -> messages.GrantMessage | None:
-        """Grant all that a claim wants before any of it is offered, where that ties up nothing."""
+        """Grant a whole claim before its offer, which saves a round trip.
+
+        This is done only on shared slots, where a grant that waits ties up nothing that others
+        need.
+        """
         if (
             not (connection := sender.connection)
             or not connection.mapped
             or claim.early is not None
         ):
             return None
-        if len(sender.early) >= MAX_OPEN_GRANTS:  # the end of a connection handles all in one turn
+        if len(sender.early) >= MAX_OPEN_GRANTS:  # a connection's end settles all at once
             return None
         if (whole := _whole_of(claim, sender)) is None:
             return None
@@ -102,7 +109,7 @@ class GrantScheduler:
         (portions.appendleft if again else portions.append)(portion)
 
     def issue(self) -> None:
-        """Grant some of what windows, slots and budgets allow, peers and claims taking turns."""
+        """Issue the next grants, up to a limit for each flush. Peers and claims take turns."""
         allowance = _PER_FLUSH
         if self._queues:
             for slots in self._grants.slots.values():

@@ -32,11 +32,11 @@ from akv.protocol.states import ClaimEvent, ClaimState, SessionState
 
 _FIRST_TRIES = 3  # of every path, before first contact fails
 _PAUSE = 0.25  # between two such tries
-_MOST_TOLD = 1024  # tickets that are declined in the turn in which a sender is refused
+_MOST_TOLD = 1024  # how many tickets are declined at once when a sender is refused
 
 
 class SessionOwner(Protocol):
-    """The dialler."""
+    """What a session needs of `ReceiverSessions`."""
 
     connections: dict[int, "ReceiverSession"]
 
@@ -80,7 +80,7 @@ class ReceiverSession(Session):
         return self._sender is None or not self._sender.grants
 
     def announce(self, claim: OutgoingClaim) -> None:
-        """Claims keep their order, since a sender tells a rank's tries at a ticket by it."""
+        """Send a claim. Claims keep their order, since the sender matches a rank's tries by it."""
         if self._unannounced:
             self._announce_later([claim])
         else:
@@ -89,13 +89,13 @@ class ReceiverSession(Session):
     def on_reset(self, incarnation: str) -> None:
         if incarnation == self.profile.incarnation:
             self.peer_forgot(Failure.of(PeerLostError, "the sender has given up on this receiver"))
-            # It forgets a session only when every write is over, but some may have been revoked.
+            # A sender forgets a session only when its writes are over, though maybe by revocation.
             self._report_from(0, WriteResult.REVOKED)
         else:
             self.on_restart()
 
     def on_restart(self) -> None:
-        """A new incarnation proves nothing about the old one's writes."""
+        """The source has restarted. That proves nothing about the old incarnation's writes."""
         self.peer_forgot(Failure.of(SourceRestartedError, "the source has restarted"))
 
     def peer_died(self, failure: Failure) -> None:
@@ -109,7 +109,7 @@ class ReceiverSession(Session):
     def invited(self, invitation: bytes) -> None:
         if (connection := self._connection) is None:
             return
-        if not self._suits(connection.ours.name):  # we may only now know that its exit is unseen
+        if not self._suits(connection.ours.name):  # watching its process may have failed since
             self._try_another("the sender's exit cannot be seen")
         else:
             name, inlet = connection.ours.name, connection.inlet
@@ -129,7 +129,7 @@ class ReceiverSession(Session):
         elif self._sender is not None and self._sender.connection is not None:
             self._connect()
         elif self._connection is not None:
-            self._connection.broke = True  # the sender's word on its probe says more, and will come
+            self._connection.broke = True  # the sender's report will give the cause
 
     def _announce(self, claim: OutgoingClaim) -> None:
         queued = claim.machine.state is ClaimState.QUEUED
@@ -145,7 +145,7 @@ class ReceiverSession(Session):
         self._context.defer(announce, claims)
 
     def _connect(self) -> None:
-        """Grant nothing more until a probe has landed in an inlet that is still open."""
+        """Open a new connection. Nothing more is granted until its probe has landed."""
         self._disconnect()
         if not self.live:
             return
@@ -178,7 +178,7 @@ class ReceiverSession(Session):
             self._connect()
 
     def _pause(self) -> None:
-        """Every path has failed. A peer that was reached before gets until `peer_timeout`."""
+        """Every path has failed, so wait and try them again. A first contact soon gives up."""
         self._tried, self._tries = set(), self._tries + 1
         if self.state is SessionState.PROBING and self._tries >= _FIRST_TRIES:
             cause = self._probe_error or "none of their common paths suits this sender"
@@ -216,7 +216,7 @@ class ReceiverSession(Session):
 
     def _refuse(self, failure: Failure) -> None:
         self._context.log("warning", "peer_refused", peer=self.peer, cause=failure.cause)
-        # This uses no place. It lets other ranks stop, and tells a send why nobody has taken it.
+        # Declining lets our other ranks stop, and tells each send why nobody has taken it.
         for claim in self._receives.claims_on(self._address)[:_MOST_TOLD]:
             if claim.receive.intent in (Intent.TAKE, Intent.DECLINE):
                 self.post(claim_message(claim, Intent.DECLINE, failure))
@@ -230,7 +230,7 @@ class ReceiverSession(Session):
                     raise ProtocolError(f"the sender reported grant {message.grant}, not its own")
                 self._grants.on_report(sender, message.grant, message.result, message.checksum)
             case ByeMessage():
-                # Giving up on our silence is a verdict on the past: we are evidently here.
+                # If the sender only gave up on our silence, a new session is worth a try.
                 gave_up = message.failure.kind == PeerLostError.__name__
                 self.close(message.failure, recoverable=gave_up and self.state is SessionState.OPEN)
                 self._report_from(message.admitted, WriteResult.STOPPED)
@@ -269,6 +269,7 @@ class ReceiverSession(Session):
                 self._receives.end(claim.receive, message.failure, claim)
 
     def _report_from(self, first: int, result: WriteResult) -> None:
+        """Act as if the sender had reported every unreported grant from `first` on."""
         if (sender := self._sender) is not None:
             for grant in sorted(grant for grant in sender.unreported if grant >= first):
                 self._grants.on_report(sender, grant, result)

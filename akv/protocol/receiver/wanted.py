@@ -1,4 +1,4 @@
-"""What a receive asks of each source, and how much of that is ready to be asked for."""
+"""Working out which tiles a receive wants from each source, given what each has offered."""
 
 import itertools
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ _MIXED = Failure.of(
 def assign_sources(
     receive: ReceiveRequest, senders: list[RemoteSender], profile: Profile
 ) -> Failure | None:
-    """Give each claim its shares, or say why these sources cannot fill this rank."""
+    """Give each claim its share of the buffers, or say why these sources cannot fill this rank."""
     replicas = [sender.session.profile.replica for sender in senders]
     if len({replica.name for replica in replicas}) > 1 and any(
         replica.size > 1 for replica in replicas
@@ -54,7 +54,10 @@ def assign_sources(
 def tiles_of(
     claim: OutgoingClaim, layers: list[int], before: list[int], ready: list[int]
 ) -> list[Tile]:
-    """Return what the claim wants of the tokens that each of the source's `layers` has gained."""
+    """Return the tiles that a claim wants among the tokens between two offers.
+
+    `before` and `ready` give, for each of the source's `layers`, how many tokens each offer had.
+    """
     receive, tiles, first = claim.receive, [], 0
     for (start, stop), count in _runs(before, ready):
         last = first + count - 1
@@ -69,7 +72,7 @@ def tiles_of(
 
 
 def lacks(claim: OutgoingClaim, layer: int) -> bool:
-    """Whether some of what a claim that has begun wants of `layer` is not in the pages yet."""
+    """Whether some of what a claim wants of `layer` has not arrived. The receive has begun."""
     if any(portion.layers[0] <= layer <= portion.layers[1] for portion in claim.portions):
         return True
     if claim.sender is None or layer not in (layers := claim.sender.plan.source.layers):

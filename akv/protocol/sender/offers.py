@@ -13,10 +13,10 @@ _PER_FLUSH = 128  # by weight
 
 
 class OfferScheduler:
-    """An offer is made up only when it can leave, and covers all that has been fed by then.
+    """Builds an offer only when it can be sent, so that it covers all that has been fed by then.
 
-    So a receiver that pauses costs one waiting entry for each claim, however often their streams
-    are fed, and only a few payloads are on their way to it at a time.
+    A receiver that pauses therefore costs one waiting entry for each claim, however often the
+    streams are fed. Only a few `aux` payloads are on their way to it at a time.
     """
 
     def __init__(self, writes: Writes) -> None:
@@ -28,11 +28,12 @@ class OfferScheduler:
         return bool(self._turns)
 
     def owe(self, claim: IncomingClaim) -> None:
+        """Note that a claim needs a new offer."""
         claim.receiver.unoffered[claim] = None
         self._turns[claim.receiver] = None
 
     def resume(self, receiver: RemoteReceiver) -> None:
-        """Its receiver may have acknowledged enough to make room."""
+        """Look at a receiver again, since its acknowledgement may have made room."""
         if receiver.unoffered:
             self._turns[receiver] = None
 
@@ -59,7 +60,7 @@ class OfferScheduler:
 
 
 def _runs_for(send: SendRequest, claim: IncomingClaim) -> list[int]:
-    """They help to choose between slots and pages. With no such choice, an upper bound will do."""
+    """Count the runs that help a receiver to choose slots or pages. With no choice, guess high."""
     if (connection := claim.receiver.connection) is not None and not connection.ours.pages:
         return list(map(len, send.tables))
     send.runs = send.runs or list(map(count_runs, send.tables))

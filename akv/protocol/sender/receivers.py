@@ -1,15 +1,17 @@
-"""A send's seats, and the receivers that take them. A receiver is all the ranks of one engine."""
+"""Counting the receivers of one send. All ranks of one decode engine count as one receiver."""
 
 from dataclasses import dataclass, field
 
 from akv.protocol.messages import Failure, Replica
 
 ReceiverGroupId = tuple[str, int]
-"""A replica's name, and which of its receives of the ticket this is."""
+"""A replica's name, and the call number that its ranks gave their claims."""
 
 
 @dataclass(eq=False)
 class ReceiverGroup:
+    """The claims that the ranks of one replica make for one try at a ticket."""
+
     size: int
     arrived: set[int] = field(default_factory=set)  # ranks
     finished: int = 0
@@ -21,7 +23,11 @@ class ReceiverGroup:
 
 
 class ReceiverQuota:
-    """Each group uses up a seat, unless it fails in a way that leaves the ticket to another."""
+    """A send allows so many receivers, and each group of claims uses up one of them.
+
+    A group that could never have taken the send, such as one with another scope, gives its place
+    back.
+    """
 
     def __init__(self, count: int) -> None:
         self.free = count
@@ -36,7 +42,7 @@ class ReceiverQuota:
         return not all(group.over for group in self._groups.values())
 
     def take(self, replica: Replica, call_number: int) -> ReceiverGroup | None:
-        """Seat one rank with the others of its group, or return nothing if there is no room."""
+        """Add a rank to its group, or return nothing if the quota has no room for that."""
         if (group := self._groups.get((replica.name, call_number))) is None and self.free:
             self.free -= 1
             group = self._groups[replica.name, call_number] = ReceiverGroup(replica.size)
@@ -51,7 +57,7 @@ class ReceiverQuota:
         return next((p for p in ours if not p.over and replica.rank not in p.arrived), None)
 
     def skipped(self, replica: Replica, call_number: int) -> list[ReceiverGroup]:
-        """Return the groups that a rank will never join, now that it has come with a later one."""
+        """Return the earlier groups that this rank will never join, since it has moved on."""
         return [
             group
             for (name, own), group in self._groups.items()

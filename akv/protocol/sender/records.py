@@ -28,7 +28,7 @@ from akv.ticket import Ticket, TicketId
 
 
 class SendRequest(Request):
-    """It starts with no pages. They come with its offers."""
+    """One send. It starts with no pages, and gets them as the caller offers them."""
 
     def __init__(
         self,
@@ -41,9 +41,9 @@ class SendRequest(Request):
         super().__init__(context, requests, ticket, tables=())
         self.ready: dict[int, int] = {}  # how many tokens of each layer, from the first offer on
         self.runs: list[int] | None = None  # counted when an offer first needs them
-        self.aux: bytes | None = None  # until it is finished
+        self.aux: bytes | None = None  # none until the send is complete
         self.quota = ReceiverQuota(quota)
-        self.claimed = False  # whether a receive has been seated
+        self.claimed = False  # whether a receive has asked for its pages
         self.claim_timeout = claim_timeout
         self.claims: dict[IncomingClaim, None] = {}
         self.expiry: int | None = None
@@ -55,7 +55,7 @@ class SendRequest(Request):
 
 @dataclass(eq=False)
 class RemoteReceiver:
-    """What one session has open on this side."""
+    """What the sender keeps about the receiver in one session."""
 
     session: Session
     plan: PeerPlan | None  # none if the peer is refused
@@ -66,11 +66,13 @@ class RemoteReceiver:
     writes: int = 0  # unsettled
     early: int = 0  # of those, the ones that came with their claims
     connection: "OutletConnection | None" = None  # the last that the receiver asked for
-    admitted: int = 0  # every grant numbered below this has been
+    admitted: int = 0  # every grant numbered below this has been admitted
 
 
 @dataclass(eq=False)
 class OutletConnection:
+    """The sender's record of one connection."""
+
     id: int
     request: messages.ConnectMessage
     outlet: GatewayRecord["Write"]
@@ -88,6 +90,8 @@ class OutletConnection:
 
 @dataclass(eq=False)
 class IncomingClaim:
+    """What one rank of a receiver asks of one send. `states.CLAIM` is its table."""
+
     receiver: RemoteReceiver
     message: messages.ClaimMessage
     machine: Machine[ClaimState, ClaimEvent] = field(default_factory=lambda: Machine(CLAIM))
@@ -117,6 +121,8 @@ class IncomingClaim:
 
 @dataclass(eq=False)
 class Write:
+    """The sender's work on one grant. `states.WRITE` is its table."""
+
     id: int
     grant: int
     claim: IncomingClaim
@@ -129,7 +135,7 @@ class Write:
     target: list[Ints] | Loan  # the receiver's pages for each tile, or its slots
     early: bool
     checksum: bytes = b""
-    borrows: bool = False  # the connection's loan of send slots
+    borrows: bool = False  # whether it uses the connection's loan of send slots
     timer: int | None = None
     due: float = math.inf  # when it is revoked, once it has been stopped
     overdue: bool = False

@@ -48,6 +48,8 @@ class _DeclinedClaim(NamedTuple):
 
 
 class Sends:
+    """The open sends, and the claims that wait for a send that has not started yet."""
+
     def __init__(self, context: CoreContext, slots: int) -> None:
         self._context = context
         self.writes = Writes(context, slots, partial(self.close_claim, refuse=True))
@@ -55,7 +57,7 @@ class Sends:
         self._open: dict[TicketId, SendRequest] = {}
         self._early: dict[TicketId, dict[IncomingClaim, None]] = {}
         self._unmatched = 0  # claims in `_early`
-        # Both are bounded. Forgetting an entry turns a prompt failure into a timeout, no more.
+        # Both are bounded. Forgetting an entry only turns a prompt failure into a timeout.
         self._ended: OrderedDict[TicketId, Failure] = OrderedDict()
         self._declined: OrderedDict[TicketId, list[_DeclinedClaim]] = OrderedDict()
         self._draining = False
@@ -87,7 +89,7 @@ class Sends:
             send.deadline = self._context.after(timeout, lambda: self.end(send, failure))
         for claim in self._early.pop(ticket_id, {}):
             self._unmatched -= 1
-            if claim.receiver.session.live:  # or its end has only been deferred
+            if claim.receiver.session.live:  # otherwise the claim is about to be closed
                 self._attach(send, claim)
         for refusal in self._declined.pop(ticket_id, ()):
             self._decline(send, refusal)
@@ -215,12 +217,13 @@ class Sends:
         return None if self._was_expected(claim) else overloaded
 
     def _was_expected(self, claim: IncomingClaim) -> bool:
-        """Whether `claim` replaces an expectation, which its receiver will end next."""
+        """Whether `claim` replaces an `expect`, which its receiver is about to end."""
         send = self._open.get(claim.ticket_id)
         others = send.claims if send else self._early.get(claim.ticket_id, {})
         return [other.takes for other in others if other.receiver is claim.receiver] == [False]
 
     def _attach(self, send: SendRequest, claim: IncomingClaim) -> None:
+        """Match a claim with its send, or refuse it if the send has no room or does not fit."""
         quota = send.quota
         if claim.takes:
             for group in quota.skipped(claim.replica, claim.message.call_number):
@@ -233,7 +236,7 @@ class Sends:
         if claim.takes:
             send.peer = claim.receiver.session.peer
         if mismatch := _mismatch(send.ticket, claim.message):
-            send.failure = mismatch  # an expectation uses no seat, but may be why nobody comes
+            send.failure = mismatch  # even from an `expect`, this explains a later timeout
             self._close(claim, mismatch, refuse=True)
         elif claim.group is not None and claim.group.failure is not None:
             self._close(claim, claim.group.failure, refuse=True)
@@ -276,7 +279,7 @@ class Sends:
         claim.machine.fire(ClaimEvent.ENDED)
         del claim.receiver.claims[claim.message.claim]
         claim.receiver.unoffered.pop(claim, None)
-        claim.receiver.session.flush_soon()  # one that is closing waits for its last claim
+        claim.receiver.session.flush_soon()  # a closing session waits for its last claim
         if refuse and failure is not None:
             claim.receiver.session.post(RefuseMessage(claim.message.claim, failure))
         self.writes.withdraw(claim)
@@ -295,7 +298,7 @@ class Sends:
                 del self._early[claim.ticket_id]
 
     def _end_or_wait(self, send: SendRequest) -> None:
-        """End a send that has nobody left to serve. Its claim timeout runs between claims."""
+        """End a send that has nobody left to serve, or run its claim timeout between claims."""
         if not send.open:
             return
         if not send.quota.free and not send.quota.busy:

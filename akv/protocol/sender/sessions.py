@@ -48,7 +48,7 @@ class SenderSessions:
         self.writes = writes
         self.sessions: dict[str, SenderSession] = {}
         self.greeted: dict[tuple[bytes, str], SenderSession] = {}
-        self.connections: dict[int, SenderSession] = {}  # by the id of each one's current
+        self.connections: dict[int, SenderSession] = {}  # by the id of its connection
         self._goodbye: Failure | None = None
 
     def on_packet(self, origin: bytes, packet: Packet, version: int) -> None:
@@ -119,7 +119,7 @@ class SenderSession(Session):
         self._owner = owner
         self._writes = owner.writes
         self._greeting = origin, hello.nonce
-        self._reachable = False  # until its first batch: it may have left after its hello
+        self._reachable = False  # until its first batch, since it may have left after its hello
         # A refused peer gets a session too, in which it can only decline: that tells our sends why.
         refused = refusal(context.profile, peer)
         if refused:

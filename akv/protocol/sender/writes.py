@@ -1,4 +1,4 @@
-"""Serving grants: from admission to the report on each."""
+"""A write's life on the sender, from admitting its grant to the evidence that ends it."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from akv.protocol.sender.validation import size_of, target_of
 from akv.protocol.slots import SlotLender
 from akv.protocol.states import ClaimState, WriteEvent, WriteState
 
-_MOST_BREAKS = 5  # in a row, under one claim's writes: a fault that is not the link's must end it
+_MOST_BREAKS = 5  # a claim fails after so many broken connections in a row with no progress
 _RESULTS = {
     WriteState.DONE: WriteResult.DONE,
     WriteState.STOPPED: WriteResult.STOPPED,
@@ -27,7 +27,10 @@ _RESULTS = {
 
 
 class Writes:
-    """`on_failure` must close an open claim whose write has failed."""
+    """Serves grants, and reports on each. `states.WRITE` is its table.
+
+    `on_failure` must close an open claim whose write has failed.
+    """
 
     def __init__(
         self, context: CoreContext, slots: int, on_failure: Callable[[IncomingClaim, Failure], None]
@@ -57,12 +60,13 @@ class Writes:
         receiver.admitted, claim.early = grant.grant + 1, grant
 
     def unpark(self, claim: IncomingClaim, *, complete: bool) -> None:
+        """Serve a claim's early grant if its first offer is `complete`, and otherwise stop it."""
         grant, claim.early = claim.early, None
         if grant is not None:
             try:
                 self._serve(claim.receiver, claim if complete else None, grant, early=True)
             except ProtocolError as error:
-                self._on_failure(claim, Failure.of(ProtocolError, str(error)))  # the cause first
+                self._on_failure(claim, Failure.of(ProtocolError, str(error)))  # before the report
                 claim.receiver.session.post(ReportMessage(grant.grant, WriteResult.STOPPED))
 
     def flush(self) -> None:
@@ -79,7 +83,7 @@ class Writes:
                     self._waiting[connection] = queue
 
     def withdraw(self, claim: IncomingClaim) -> None:
-        """Stop the writes of a closed claim. Their chunks get a while to finish."""
+        """Stop the writes of a closed claim. Chunks under way get `fence_timeout` to finish."""
         self.unpark(claim, complete=False)
         for write in list(claim.writes):
             self._stop(write, self._context.settings.fence_timeout)
@@ -104,6 +108,7 @@ class Writes:
             self._queue(write)
 
     def on_gathered(self, job: int) -> None:
+        """A stopped write reads only its slots from now on, so the send's pages can go."""
         write = self._writes[job]
         write.machine.fire(WriteEvent.GATHERS_ENDED)
         write.send.drop_accessor(write)
@@ -118,7 +123,7 @@ class Writes:
         self._settle(write, WriteEvent.ALL_WRITTEN if whole else WriteEvent.COPY_STOPPED)
 
     def on_broken(self, event: Broken) -> None:
-        """An error frees nothing. Writes in doubt start a rotation, and are then granted again."""
+        """A connection has broken. That frees nothing, and writes in doubt start a rotation."""
         if (connection := self._connections.get(event.connection)) is None:
             return
         writes = [write for write in connection.writes if write in connection.outlet.accesses]
@@ -143,7 +148,7 @@ class Writes:
         if claim is None or connection is None or connection.number != grant.via:
             receiver.session.post(
                 ReportMessage(grant.grant, WriteResult.STOPPED)
-            )  # it crossed our word of that
+            )  # it was sent before the receiver heard of that
             return
         send, plan = claim.send, receiver.plan
         if send is None or plan is None or claim.machine.state is not ClaimState.OFFERED:
@@ -160,7 +165,7 @@ class Writes:
             *(next(self._context.ids), grant.grant, claim, connection, send, plan),
             *(grant.tiles, grant.start, size, target, early),
         )
-        if grant.start > claim.placed.get(grant.tiles[0], 0):  # a write in doubt says nothing
+        if grant.start > claim.placed.get(grant.tiles[0], 0):  # the receiver has seen progress
             claim.placed[grant.tiles[0]], claim.breaks = grant.start, 0
         send.granted()
         send.add_accessor(write)
@@ -235,6 +240,7 @@ class Writes:
             write.timer = self._context.after(patience, lambda: self._revoke(write))
 
     def _revoke(self, write: Write) -> None:
+        """Stop waiting for a write's chunks, and rotate its outlet out instead."""
         write.overdue = True
         self.outlets.rotate(write.connection.outlet)
 

@@ -1,4 +1,4 @@
-"""Keeping a connection to one source, whichever of its addresses and keys is the right one."""
+"""Keeping a control connection to one source, which may have several addresses and keys."""
 
 from collections import deque
 from collections.abc import Callable
@@ -29,10 +29,10 @@ _REFUSALS = {
 
 
 class ControlConnection:
-    """Raises `OSError` if no socket can be opened.
+    """Dials one source, and dials again when the connection is lost.
 
-    Packets wait while there is no connection. The last one to have gone over a connection that was
-    lost is sent again, since the loss may have taken it.
+    Packets wait while there is no connection. The last packet on a lost connection is sent again,
+    since it may not have arrived. Raises `OSError` if no socket can be opened.
     """
 
     def __init__(
@@ -64,9 +64,10 @@ class ControlConnection:
     async def serve(
         self, deliver: Deliver, paused: Callable[[bool], None] = lambda _: None
     ) -> str | None:
-        """Connect, read and reconnect. Return why if the source refuses us, or nothing on `close`.
+        """Connect, read and reconnect. Return the reason if the source refuses us.
 
-        The connection outlives a cancellation, and a later call takes it up.
+        It returns `None` after `close`. If it is cancelled the connection stays open, and a later
+        call takes it up.
         """
         if self._serving.cancel_called:
             return None
@@ -104,7 +105,7 @@ class ControlConnection:
                 dealer.port.send(self._unsent.popleft())
             tasks.start_soon(dealer.port.read, deliver, paused)
             await dealer.lost()
-            while dealer.port.unread:  # a source's last words may be proofs
+            while dealer.port.unread:  # a source's last packets may hold its reports
                 dealer.port.look()
                 await anyio.lowlevel.checkpoint()
             tasks.cancel_scope.cancel()
@@ -151,7 +152,7 @@ class ControlConnection:
     async def _try_keys(
         self, endpoint: Endpoint, unreachable: Callable[[], None]
     ) -> HandshakeResult:
-        """A source listens with one key, and hangs up on a caller that expects another."""
+        """Try each pair of keys, since a source hangs up on a caller that expects another key."""
         if self._keyring is None:
             return await self._try(endpoint, None, unreachable)
         keys, outcome = await self._keyring.current(), HandshakeResult.HUNG_UP

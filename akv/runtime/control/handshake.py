@@ -20,8 +20,10 @@ class Credentials(NamedTuple):
 
 
 class HandshakeResult(enum.IntEnum):
-    """Hanging up is no refusal. A source does so if it is asked for a key that it does not have,
-    but so does a proxy before its source has started.
+    """How a handshake ended. `HUNG_UP` is not a refusal.
+
+    A source hangs up if it is asked for a key that it does not have, but so does a proxy whose
+    source has not started yet.
     """
 
     ACCEPTED = zmq.EVENT_HANDSHAKE_SUCCEEDED
@@ -31,10 +33,11 @@ class HandshakeResult(enum.IntEnum):
 
 
 class DealerSocket:
-    """A DEALER for one connection to one numeric address. Raises `OSError` if none can be opened.
+    """A ZeroMQ DEALER for one connection to one numeric address.
 
-    ZeroMQ would resolve a name on the one thread that serves every peer, so that a slow name server
-    would stall them all. It would also try only the first address, and only one pair of keys.
+    Given a name, ZeroMQ would resolve it on the one thread that serves every peer, so a slow name
+    server would stall them all. It would also try only the first address, and only one pair of
+    keys. Raises `OSError` if no socket can be opened.
     """
 
     def __init__(self, context: zmq.asyncio.Context, name: bytes) -> None:

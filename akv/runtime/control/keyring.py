@@ -1,4 +1,4 @@
-"""Keeping a runtime's keys as their files have them."""
+"""Reading the key files again while a runtime runs, so that a fleet can change its keys."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -10,14 +10,14 @@ from akv.log import log
 from akv.runtime.control.keys import Keys
 
 _READ_EVERY = 1.0  # seconds
-_PATIENCE = 1.0  # with a file system that stalls, before a handshake goes by the keys that we have
+_PATIENCE = 1.0  # seconds that a handshake waits for a stalled read, before it uses the old keys
 
 
 class Keyring:
-    """Reads the files again before a first connection, and each second while there is any.
+    """Reads the key files before a first connection, and once a second while there is any.
 
-    So a runtime with no connection does nothing. Reading sees a change however it was made, which
-    inotify would not on a network file system.
+    A runtime with no connection therefore does nothing. Polling sees a change however it was made,
+    which inotify would not on a network file system.
     """
 
     def __init__(self, keys: Keys) -> None:

@@ -112,7 +112,7 @@ class Keys:
         return self._public(self._peers[self._trusted.entry_of(endpoint)])
 
     def reread(self) -> tuple["Keys", set[str]]:
-        """Return the keys of now, which are `self` if none has changed, and what is wrong.
+        """Read the files again. Return the keys, which are `self` if unchanged, and any problems.
 
         A file that has become unusable keeps the keys that it had.
         """

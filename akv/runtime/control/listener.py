@@ -22,10 +22,10 @@ _ZAP = "inproc://zeromq.zap.01"
 
 
 class ControlListener:
-    """A ROUTER that accepts from a duplicate of `listening`, which must outlive it.
+    """A ZeroMQ ROUTER that accepts from a duplicate of `listening`, which must outlive it.
 
-    ZeroMQ can neither change a listener's key nor drop one of its connections. So for either, the
-    listener is replaced. The port stays open meanwhile, and callers connect again.
+    ZeroMQ can neither change a listener's key nor drop one of its connections. To do either, this
+    class binds again. The port stays open meanwhile, and callers reconnect.
     """
 
     def __init__(
@@ -104,7 +104,7 @@ class ControlListener:
             kind, descriptor = await self._monitor.next()
             if kind == zmq.EVENT_ACCEPTED:
                 self.callers.add(descriptor)
-                keyring.wake()  # one that expects our next key never gets as far as showing its own
+                keyring.wake()  # the caller may expect a key that we have not read yet
             else:
                 self.callers.discard(descriptor)
 

@@ -1,4 +1,4 @@
-"""Hearing what happens to the connections of a ZeroMQ socket."""
+"""Following the connects, handshakes and disconnects of a ZeroMQ socket."""
 
 import secrets
 from typing import Any, NamedTuple

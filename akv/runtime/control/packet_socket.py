@@ -21,9 +21,10 @@ Deliver = Callable[[list[bytes], str], None]
 
 
 class PacketSocket:
-    """The socket's descriptor signals only changes, and any call on the socket may swallow one.
+    """A ZeroMQ socket whose packets are passed to a callback.
 
-    So each call here is followed by a look at what is unread.
+    ZeroMQ's descriptor is edge-triggered, and any call on the socket may swallow the edge. So each
+    call here is followed by a check for unread packets.
     """
 
     def __init__(self, context: zmq.Context, kind: int) -> None:  # type: ignore[type-arg]

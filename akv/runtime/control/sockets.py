@@ -1,4 +1,4 @@
-"""The control plane's sockets: one ROUTER that listens, and a DEALER for each dialled address."""
+"""All the control sockets of a runtime: one that listens, and one for each dialled source."""
 
 import math
 import secrets
@@ -39,18 +39,18 @@ OperatorHandler = Callable[[bytes], bytes]
 @dataclass
 class Handlers:
     packet: Callable[[Origin, bytes], None]
-    paused: Callable[[], None]  # after the packets of one turn
-    refused: Callable[[str, str], None]  # by an address that we dialled, and why
-    warn: Callable[[str, str], None]  # of a caller that we refuse, or a source that hangs up
+    paused: Callable[[], None]  # called after the packets of one turn of the loop
+    refused: Callable[[str, str], None]  # a source has refused us, for this reason
+    warn: Callable[[str, str], None]  # we refused a caller, or a source hangs up
 
 
 class ControlSockets:
-    """Sends without waiting, and drops what does not fit: the protocol repeats what matters."""
+    """Sends without waiting, and drops a packet that does not fit. The protocol repeats it."""
 
     def __init__(self, settings: Settings, keys: Keys | None, on_operator: OperatorHandler) -> None:
         self._settings, self._on_operator = settings, on_operator
         self._keyring = None if keys is None else Keyring(keys)
-        self._checked_keys = keys  # which the connections' connections have been checked against
+        self._checked_keys = keys  # the keys that the connections were last checked against
         self._exits = AsyncExitStack()
         self._connections: dict[str, ControlConnection] = {}
         self._names: dict[str, bytes] = {}  # a session is bound to its routing id
@@ -149,11 +149,11 @@ class ControlSockets:
         self._handlers.paused()
 
     def _from_source(self, address: str, frames: list[bytes], user: str) -> None:
-        if frames != [b""]:  # which stands for a packet that the source had no memory for
+        if frames != [b""]:  # an empty frame replaces a packet that the source had no memory for
             self._handlers.packet(address, frames[0] if len(frames) == 1 else b"")
 
     def _from_caller(self, frames: list[bytes], roles: str) -> None:
-        """With no keys, whoever can connect is both a peer and an operator."""
+        """Pass a packet on by its caller's roles. With no keys, every caller has both roles."""
         if not self._port.identifies:
             roles = PEER + OPERATOR * (self._keyring is None)
         origin, data = frames[0], frames[1] if len(frames) == 2 else b""

@@ -1,4 +1,4 @@
-"""The loop's side of the copy threads: it passes orders to them, and their events to the core."""
+"""The loop's side of the copy threads. It passes orders to them, and collects their events."""
 
 import asyncio
 import socket
@@ -23,7 +23,10 @@ _GLANCE = 0.002
 
 
 class CopyThreads:
-    """Owns the threads and the listening sockets, which outlive the runtime's task group."""
+    """Owns one thread for each inlet and outlet, and the sockets that senders dial.
+
+    Both outlive the runtime's task group, so that closing can still revoke writes.
+    """
 
     def __init__(self, paths: Paths) -> None:
         self.paths = paths
@@ -64,7 +67,7 @@ class CopyThreads:
         Raises:
             Exception: What a thread has crashed with.
         """
-        self._rung = True  # what the loop reports to itself needs no bell
+        self._rung = True  # events from a round that runs on the loop need no wake-up
         posted, self._posted = self._posted, {}
         for thread in posted:
             thread.kick()

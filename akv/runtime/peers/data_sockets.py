@@ -37,7 +37,7 @@ _Place = Annotated[int, Meta(ge=1, le=65535)] | Annotated[str, Meta(pattern=r"^a
 
 
 class Invitation(msgspec.Struct, frozen=True, array_like=True):
-    """It names no host, and no socket but one of akv's, so it cannot send a writer elsewhere."""
+    """Tells a sender how to dial. It names no host, so it cannot send a writer elsewhere."""
 
     place: _Place  # a port, or the name of a Unix socket
     hello: _Secret  # the sender shows this
@@ -45,7 +45,7 @@ class Invitation(msgspec.Struct, frozen=True, array_like=True):
 
 
 class DataListener:
-    """Hands each caller to whoever awaits its secret. It has no task, so it closes at once."""
+    """Accepts callers, and hands each to the connection that is waiting for its secret."""
 
     def __init__(self, listening: socket.socket, place: int | str) -> None:
         self.place = place

@@ -1,4 +1,4 @@
-"""Feeding the core with events, and carrying out its actions."""
+"""The link between the protocol core and the event loop."""
 
 import asyncio
 import math
@@ -29,16 +29,17 @@ from akv.runtime.peers.processes import ExitWatcher
 from akv.transfers import payload
 from akv.transfers.table import TransferTable
 
-_ON_TIME = 0.01  # after a later alarm, the loop may have been stalled
+_ON_TIME = 0.01  # an alarm that is later than this suggests that the loop was stalled
 _HASHERS = 2
 _ROUNDS = 4  # in one flush: busy copy threads could otherwise keep it from ending
 _SHARE = 0.003  # seconds of one turn of the loop, for each kind of work that can wait for the next
 
 
 def _own_context() -> Context:
-    """A context without the caller's variables, in which anyio works outside a task too.
+    """Return a context with none of the caller's variables, in which anyio works in a callback.
 
-    Where sniffio is installed anyio asks it for the library, and in a callback it cannot tell.
+    If sniffio is installed, anyio asks it which library is running, and outside a task it cannot
+    tell.
     """
     context = Context()
     if (sniffio := sys.modules.get("sniffio")) is not None:
@@ -47,7 +48,12 @@ def _own_context() -> Context:
 
 
 class Driver:
-    """Makes no decisions. All of its tasks run in the runtime's task group, none in a caller's."""
+    """Gives the core its events and timers, and carries out its actions. It decides nothing.
+
+    A *flush* lets the core start whatever it can, exchanges orders and events with the copy
+    threads, and sends the messages. All the driver's tasks run in the runtime's task group, never
+    in a caller's.
+    """
 
     def __init__(
         self,
@@ -74,7 +80,7 @@ class Driver:
         self._alarm_at = math.inf
         self._late = asyncio.Event()  # wakes `_keep_time`
         self._error: Exception | None = None
-        self._steps = 0  # that are open, one inside the other
+        self._steps = 0  # how many steps are open, one inside the other
         self._unflushed = self._performing = False
         self.stopped = False
         sockets.serve(tasks, Handlers(self._deliver, self._flush, self._refused, self._warn))
@@ -82,7 +88,7 @@ class Driver:
         tasks.start_soon(self._keep_time)
 
     def step(self) -> AbstractContextManager[Core]:
-        """Give the core an event. Outcomes and releases take effect before the block is left."""
+        """Return a context in which to give the core an event. Leaving it runs the actions."""
         return self
 
     def __enter__(self) -> Core:
@@ -90,9 +96,10 @@ class Driver:
         return self.core.at(self._loop.time())
 
     def __exit__(self, raised: type[BaseException] | None, *_: object) -> None:
-        """A turn's first event is flushed at once, and its others together in the next turn.
+        """Flush at once after the first event in a turn of the loop, and batch the later ones.
 
-        A lone request then waits for no turn, which beside a thread that runs Python takes 5 ms.
+        A lone request then waits for no turn of the loop, which takes 5 ms beside a thread that
+        runs Python.
         """
         self._steps -= 1
         if raised is not None or self._steps or self._performing:
@@ -108,14 +115,14 @@ class Driver:
         self._context.copy().run(self._tasks.start_soon, function)
 
     def repeat_all(self) -> None:
-        """The task group has ended, so nothing can add to what peers are owed. Send all of it."""
+        """After the task group has ended, send peers every message that they are still owed."""
         self.core.at(self._loop.time()).repeat_all()
         while action := self.core.next_action():
             if isinstance(action, actions.Transmit) and self._sockets.reaches(action.to):
                 self._sockets.send(action.to, action.data)
 
     def stop(self) -> None:
-        """The task group has ended."""
+        """Cancel the callbacks that are left, now that the task group has ended."""
         for handle in filter(None, [self._flush_soon, self._work_soon, self._alarm]):
             handle.cancel()
         self._copy_threads.stop()
@@ -143,7 +150,7 @@ class Driver:
             core.checksum_taken(job.job, digest, failure)
 
     def _deliver(self, origin: Origin, data: bytes) -> None:
-        """The channel asks for a flush after a turn's last packet."""
+        """Give the core a packet. The sockets ask for a flush after the last packet of a turn."""
         self.core.at(self._loop.time()).packet(origin, data)
         self._perform_now()
 
@@ -173,11 +180,11 @@ class Driver:
         self._for_a_while(self.core.at(max(now, deadline)).fire_timer)
 
     async def _keep_time(self) -> None:
-        """Fire late timers, once the sockets have been read. It also raises what callbacks met."""
+        """Fire late timers once the sockets have been read, and raise any error from a callback."""
         while self._error is None:
             await self._late.wait()
             due = self._loop.time()
-            await self._sockets.catch_up()  # once for them all: on a busy socket it is slow
+            await self._sockets.catch_up()  # only once, since it is slow on a busy socket
             while self._error is None and self.core.deadline <= due:
                 self._for_a_while(self.core.at(due).fire_timer)
                 await anyio.lowlevel.checkpoint()
@@ -218,7 +225,7 @@ class Driver:
         self._context.copy().run(self._advance)
 
     def _advance(self) -> None:
-        """Start all that can start, and hear the copy engines, before any message is batched."""
+        """Flush. Messages go last, so that one batch carries all that the other steps post."""
         if self._error is not None or self.stopped:
             return
         core, self._unflushed = self.core.at(self._loop.time()), False
@@ -239,7 +246,7 @@ class Driver:
         self._wake()
 
     def _exchange(self, core: Core) -> bool:
-        """Give the copy engines their orders and hear them. Return whether they fell silent."""
+        """Exchange orders and events with the copy engines. Return whether none is left."""
         end = time.perf_counter() + _SHARE
         for _ in range(_ROUNDS):
             core.advance()
@@ -261,7 +268,7 @@ class Driver:
             self._flushed = None
 
     def _perform_all(self) -> None:
-        if self._performing:  # an action has taken a step, and its caller will do the rest
+        if self._performing:  # we are inside an action, and the outer call will do the rest
             return
         self._performing = True
         try:

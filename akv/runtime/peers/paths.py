@@ -29,11 +29,11 @@ _Memory = HostSlots | DeviceSlots
 
 
 def reaches_pages(transport: Transport, cache: CacheInternals) -> bool:
-    """Whether the transport may register the cache, or must be given slots alone.
+    """Whether the transport may register the cache. If not, it is given only slots.
 
     A reservation on a GPU is many allocations side by side, and so is one of torch's expandable
-    segments. UCX registers some ranges of those wrongly, and most of its releases only the first
-    allocation of any.
+    segments. UCX registers some ranges of those wrongly, and most of its releases register only the
+    first allocation.
     """
     reserved = cache.device.type != "cpu" and any(view.reservation for view in cache.views)
     if reserved or transport.memory != cache.device.type or _proves_nothing(transport):
@@ -46,7 +46,7 @@ def _proves_nothing(transport: Transport) -> bool:
 
 
 class Paths:
-    """Building it allocates the slots, and may block.
+    """The paths that this runtime offers, and their slots. Building it allocates, and may block.
 
     Attributes:
         all: The best first.

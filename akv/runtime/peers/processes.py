@@ -16,7 +16,7 @@ _RETRY_AFTER = 0.5
 
 
 def this_process() -> ProcessId | None:
-    """Return nothing where /proc does not say. Peers then cannot see us exit."""
+    """Identify this process, or return nothing if /proc cannot. Peers then cannot see it exit."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return ProcessId(boot, os.readlink("/proc/self/ns/pid"), os.getpid(), _start_time("self"))
@@ -27,10 +27,10 @@ def this_process() -> ProcessId | None:
 
 
 class ExitWatcher:
-    """Only a pidfd that was opened on the living process counts.
+    """Reports a peer's exit, but only through a pidfd that was opened while the peer was alive.
 
-    A process id that is missing, or has another start time, may only mean that /proc or the clock
-    belongs to another namespace.
+    A process id that is missing or has another start time proves nothing, since /proc or the clock
+    may belong to another namespace.
     """
 
     def __init__(

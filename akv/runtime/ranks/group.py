@@ -57,7 +57,7 @@ class RankExchange:
         weakref.finalize(self, self._thread.shutdown)
 
     async def gather(self, own: _T, kind: type[_T], *, binding: bool = False) -> list[_T]:
-        """Give every rank what each has said. With `binding`, fail if one has stopped waiting."""
+        """Return every rank's message. With `binding`, all fail if one has stopped waiting."""
         data, call = msgspec.msgpack.encode(own), Future[list[bytes]]()
 
         def run() -> None:
@@ -80,7 +80,7 @@ class RankExchange:
         return [msgspec.msgpack.decode(data, type=kind) for data in said]
 
     def _exchange(self, data: bytes) -> list[bytes]:
-        """`all_gather_object` would do, but it unpickles what comes from the network."""
+        """Gather bytes. `all_gather_object` would do, but it unpickles data from the network."""
         sizes = [int(size) for size in self._all_gather(torch.tensor([len(data)], device="cpu"))]
         padded = torch.frombuffer(bytearray(data.ljust(max(sizes))), dtype=torch.uint8)
         parts = zip(self._all_gather(padded), sizes, strict=True)

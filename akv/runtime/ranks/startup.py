@@ -17,7 +17,7 @@ from akv.ticket import MAX_SOURCES, Endpoint
 
 
 class RankInfo(msgspec.Struct):
-    """What a rank that has started says of itself."""
+    """What a rank tells the others about itself once it has started."""
 
     endpoint: str
     scope: Meaning
@@ -54,7 +54,7 @@ class ReplicaRanks(NamedTuple):
         return list({family: None for own in self.slices for family in own})
 
     def replicas(self, family: EntryFamily, number: int) -> tuple[int, int]:
-        """This rank's place among those that have one slice, and how many they are."""
+        """Return this rank's index among the ranks that have one slice, and how many they are."""
         having = [
             rank
             for rank, own in enumerate(self.slices)

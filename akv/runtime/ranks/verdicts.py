@@ -1,4 +1,4 @@
-"""From what each rank knows of its own transfers, to one answer for all."""
+"""Combining what each rank knows about its transfers into one verdict for all ranks."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -50,10 +50,10 @@ class _RankState(msgspec.Struct, array_like=True, gc=False):
 
 
 class RankReport(msgspec.Struct):
-    """One rank's side of the story."""
+    """What one rank knows about its transfers."""
 
     states: list[tuple[_Key, _RankState]]
-    unlisted: set[_Key]  # not released either
+    unlisted: set[_Key]  # transfers that the caller did not list, and that are not released
 
 
 class Agreement:
