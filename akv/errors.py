@@ -10,8 +10,9 @@ Retry = Literal["same_ticket", "prefill_again", "give_up"]
 class AkvError(Exception):
     """The base of akv's errors.
 
-    `retry` is the next move: offer the same ticket again (later, or to another worker), prefill
-    again under a new attempt, or give up because no retry can help.
+    `retry` says what to do next. `"same_ticket"` means to try the same ticket again, later or on
+    another worker. `"prefill_again"` means to prefill again under a new attempt. `"give_up"` means
+    that no retry can help.
     """
 
     retry: Retry = "give_up"
@@ -105,7 +106,7 @@ class TransferTimeoutError(AkvError, TimeoutError):
 
 
 class OverloadedError(AkvError):
-    """Admission is full, here or on the peer. The ticket is untouched."""
+    """A limit has been reached, here or on the peer. The ticket can still be used."""
 
     retry = "same_ticket"
 

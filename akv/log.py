@@ -1,4 +1,4 @@
-"""structlog events that go where the host wants them, and never to standard output by default."""
+"""Logging through structlog, to wherever the host program wants it and never to stdout unasked."""
 
 import logging
 from typing import Literal
@@ -11,7 +11,7 @@ _render = structlog.processors.KeyValueRenderer(key_order=["event"])
 
 
 def wanted(level: int) -> bool:
-    """Whether an event of this level may go anywhere. Ask before building a common one."""
+    """Whether an event of this level may be logged. Ask before building a frequent event."""
     return structlog.is_configured() or _stdlib.isEnabledFor(level)
 
 

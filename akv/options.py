@@ -41,11 +41,13 @@ _JSON = re.compile(r"\{|\[(?![0-9A-Fa-f]*:)")  # and not an IPv6 address
 
 
 class _Given(NamedTuple):
+    """One option as the user gave it, before it is checked."""
+
     name: str
     value: Any
-    origin: str  # how a message calls it
+    origin: str  # how an error refers to it
     known: Mapping[str, Any]  # the names that may be given there, and their types
-    folder: Path | None = None  # that its paths are relative to
+    folder: Path | None = None  # the folder that relative paths start from
 
 
 def load_options(
@@ -108,7 +110,7 @@ def _from_file(path: Path) -> list[_Given]:
 
 
 def _at(error: tomllib.TOMLDecodeError, text: str) -> str:
-    """Name the character at fault, which may be invisible. Its line may hold a password."""
+    """Name the character at fault, which may be invisible. Its whole line may hold a password."""
     if not (at := re.search(r"^(Invalid|Expected).* line (\d+), column (\d+)", str(error))):
         return ""
     character = text.split("\n")[int(at[2]) - 1][int(at[3]) - 1 :][:1]
@@ -118,6 +120,7 @@ def _at(error: tomllib.TOMLDecodeError, text: str) -> str:
 
 
 def _variables() -> Iterator[tuple[str, str, str]]:
+    """Yield the option's name, the text and the origin of each `AKV_*` variable that is for akv."""
     for variable, text in os.environ.items():
         # A link also brings each variable of the other container, as ALIAS_ENV_VARIABLE.
         linked = "_ENV_" in variable and f"{variable.partition('_ENV_')[0]}_NAME" in os.environ
@@ -127,7 +130,7 @@ def _variables() -> Iterator[tuple[str, str, str]]:
 
 
 def _unquoted(text: str) -> str:
-    """Docker and kubectl keep the quotes of an env file, and a secret often ends with a newline."""
+    """Strip quotes, which Docker and kubectl keep from an env file, and a secret's last newline."""
     quoted = re.fullmatch(r"""'([^']*)'|"([^"]*)"|"([\[{].*[]}])\"""", text.strip(), re.DOTALL)
     return (quoted[quoted.lastindex or 0] if quoted else text).strip()
 
@@ -167,7 +170,7 @@ def _value_of(given: _Given) -> Any:
 
 
 def _public_keys(keys: Any, folder: Path | None) -> Any:
-    """Each is a public key, or the path of a file of them."""
+    """Resolve the paths in `keys`, each of which is a public key or the path of a file of keys."""
     if isinstance(keys, dict):
         return {peer: _public_keys(each, folder) for peer, each in keys.items()}
     if isinstance(keys, list):
@@ -182,6 +185,7 @@ def _path(path: str, folder: Path | None) -> Path:
 
 
 def _collection(text: str) -> Any:
+    """Parse a list or a mapping that was given as text: either JSON, or a list with commas."""
     if _JSON.match(text := text.strip()):
         try:
             return msgspec.json.decode(text)

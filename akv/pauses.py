@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 
 def pauses() -> Iterator[float]:
-    """Seconds to wait between attempts at getting a proof. They never run out."""
+    """Yield the seconds to wait between attempts, for ever: from 0.1, doubling up to 30."""
     pause = 0.1
     while True:
         yield pause

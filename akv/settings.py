@@ -29,33 +29,36 @@ class Settings:
     A value may also be text, such as `"128Mi"` or `"500ms"`. The field then holds the number.
 
     Attributes:
-        staging_bytes: Staging memory. Half serves sends and half receives. 0 turns staging off, and
-            shared slots with it. The default is 128 MiB beside a cache on the host, 256 on a GPU.
-        slot_bytes: One staging slot, and so the largest chunk. The default is 16 MiB on the host
-            and 32 on a GPU, or less if that would leave fewer than four slots for each direction.
+        staging_bytes: The memory for staging slots, half for sends and half for receives. 0 turns
+            staging off, and shared slots with it. The default is 128 MiB for a cache on the host,
+            and 256 MiB for a cache on a GPU.
+        slot_bytes: The size of a slot, and so of the largest chunk. The default is 16 MiB on the
+            host and 32 MiB on a GPU, or less if a direction would have fewer than four slots.
         stage_below: A transfer of many ranges is staged if they average fewer bytes than this. By
             default each connection's path decides.
-        spare_bytes: More receive slots, so that some are left when stalled peers hold others. The
-            default is 128 MiB.
+        spare_bytes: The memory for extra receive slots, so that some are left when stalled peers
+            hold others. The default is 128 MiB.
         isolation: With "always", every receive is staged, so that its pages return at once however
             the writer fails. Otherwise that is so only where the writer cannot be revoked: "off"
             means the same as "when_needed".
-        quarantine_bytes: The most that all writers together can leave held. It is counted from the
-            grant on, and a receive whose pages do not fit is staged.
-        peer_quarantine_bytes: The same for one writer, which gets no grants past it.
-        max_sends: Open sends. One more fails at once.
-        max_receives: Open receives. One more fails at once.
-        max_peer_claims: Open claims on one peer, and from one peer. One more fails at once.
-        max_unmatched: Claims, from all peers, whose send has not started. One more fails at once.
-        max_peers: Peers in each direction. One more is refused at once.
+        quarantine_bytes: The most memory that all writers together can leave held. Memory counts
+            from when it is granted, and a receive whose pages do not fit is staged.
+        peer_quarantine_bytes: The same limit for one writer, which gets no grants beyond it.
+        max_sends: The most sends that may be open. One more fails at once.
+        max_receives: The most receives that may be open. One more fails at once.
+        max_peer_claims: The most open claims on one peer, and the most from one peer. One more
+            fails at once.
+        max_unmatched: The most claims, from all peers, whose send has not started yet. One more
+            fails at once.
+        max_peers: The most peers in each direction. One more is refused at once.
         remembered_tickets: How many ended sends are remembered, so that a late claim fails at once
             rather than at its timeout.
-        peer_timeout: The silence after which a peer's requests fail.
+        peer_timeout: How long a peer may be silent before its requests fail.
         fence_timeout: How long a failed request's writes get to finish, before their connection is
             revoked.
-        rotation_timeout: How long other writes that share that connection's NIXL agent then get to
-            finish their chunks. Those that do not are cut off too, and granted again. After that
-            the next rotation waits twice as long, up to eight times this.
+        rotation_timeout: When a connection is revoked, how long the other writes that share its
+            NIXL agent get to finish their chunks. Writes that do not finish are cut off too, and
+            granted again. The next rotation then waits twice as long, up to eight times this.
         drain_timeout: How long leaving `async with` lets open transfers finish.
         checksum: Have every receive compare its pages with the sender's, to qualify a fabric.
     """
@@ -92,10 +95,11 @@ class StoreSettings:
         fetch: Whether lookups and fetches use it.
         publish: Whether anything in it is ever written, refreshed or removed.
         timeout: Seconds after which a call to it is a miss.
-        staging_bytes: Its slots, shared between its directions. Each direction has at least one.
-        lease_bytes: The most pages that publishes may have leased for it. One that would pass this
-            leaves the store out.
-        options: For the store itself.
+        staging_bytes: The memory for its slots, which fetches and publishes share. Each direction
+            has at least one slot.
+        lease_bytes: The most bytes of pages that publishes may have leased for this store. A
+            publish that would exceed this skips the store.
+        options: Options for the store's backend.
     """
 
     url: str | os.PathLike[str] = field(repr=False)  # it may hold a password, and so may options
@@ -124,7 +128,10 @@ def problems_with_store(settings: StoreSettings) -> list[str]:
 
 
 def converted(name: str, kind: Any, value: object) -> Any:
-    """Return a setting's value as `kind`. A `ValueError` says what is wrong, without the name."""
+    """Return a setting's value as `kind`, or raise a `ValueError` that says what is wrong.
+
+    The message leaves out the setting's name, which the caller puts before it.
+    """
     if name == "url":  # msgspec has no union of strings and paths
         if not isinstance(value, str | os.PathLike) or not os.fspath(value):
             raise ValueError("must be a directory or a URL that is not empty")
@@ -142,14 +149,14 @@ def converted(name: str, kind: Any, value: object) -> Any:
 
 
 def _as_text(key: str, value: object) -> str:
-    """A backend's options are strings, where TOML and JSON also have numbers and booleans."""
+    """Convert a backend's option to a string. TOML and JSON also have numbers and booleans."""
     if not isinstance(value, str | int | float):
         raise ValueError(f"must give {key!r} one string, not a {type(value).__name__}")
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _in_words(kind: inspect.Type) -> str | None:
-    """Describe the types that cannot hold a password, whose values a message may therefore show."""
+    """Describe a type for an error that shows the value. A type that may be secret gets `None`."""
     match kind:
         case inspect.UnionType(types=(first, _)):
             return _in_words(first)
@@ -196,11 +203,11 @@ def _conflicts(settings: Settings) -> Iterator[str]:
 
 
 class Staging(NamedTuple):
-    """A runtime's slots.
+    """The size and number of a runtime's slots.
 
     Attributes:
-        working: How many each direction has.
-        spare: How many more there are for receiving.
+        working: How many slots each direction has.
+        spare: How many more slots there are for receiving.
     """
 
     slot_bytes: int
@@ -209,7 +216,7 @@ class Staging(NamedTuple):
 
 
 def staging_of(settings: Settings, *, on_host: bool) -> Staging:
-    """Fill in what `settings` leave to the device of the cache."""
+    """Work out a runtime's slots. The defaults depend on whether its cache is on the host."""
     slot = 16 * MiB if on_host else 32 * MiB
     total = 8 * slot
     if settings.slot_bytes is not None:

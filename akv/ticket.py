@@ -43,8 +43,8 @@ def parse_host(text: str) -> str:
 class Endpoint(NamedTuple):
     """`tcp://host:port`, optionally followed by `#incarnation` to name one run of a runtime.
 
-    The port is never left out, so it is what follows the last colon even if an IPv6 host has no
-    brackets, as when Kubernetes expands `tcp://$(POD_IP):5600`.
+    The port is required. It is therefore whatever follows the last colon, even if an IPv6 host has
+    no brackets, as when Kubernetes expands `tcp://$(POD_IP):5600`.
     """
 
     host: str
@@ -76,7 +76,7 @@ class Endpoint(NamedTuple):
 
 
 class _CheckedFields(msgspec.Struct):
-    """msgspec checks only what it converts, so a new ticket is converted to this."""
+    """A ticket's limits. msgspec checks only conversions, so each ticket is converted to this."""
 
     key: Annotated[str, Meta(min_length=1, max_length=MAX_TEXT)]
     content: Annotated[str, Meta(max_length=MAX_TEXT)]
@@ -85,7 +85,7 @@ class _CheckedFields(msgspec.Struct):
 
 
 class _Keyed(msgspec.Struct, frozen=True):
-    """The one field of a ticket that may be positional."""
+    """The base of `Ticket`, which holds the one field that may be given by position."""
 
     key: str
 
@@ -95,8 +95,8 @@ class Ticket(_Keyed, frozen=True, kw_only=True):
 
     Attributes:
         key: The request's id.
-        source: The sending runtime's `endpoint`, or that of each of its ranks: its `sources`. A
-            bare address works too, and then means whichever runtime listens there.
+        source: The sending runtime's `endpoint` or, if it has several ranks, its `sources`. A bare
+            address works too, and then means whichever runtime listens there.
         tokens: How many tokens of cache the transfer covers.
         content: A tag for what the pages hold, such as a hash of the prompt, adapter and salt.
         attempt: Tells apart prefills of one request. A key and an attempt are sent once.
@@ -166,14 +166,14 @@ def endpoints_of(ticket: Ticket) -> tuple[Endpoint, ...]:
     return _parse_all(ticket.source)
 
 
-@lru_cache(maxsize=1024)  # a worker meets the same few in every ticket
+@lru_cache(maxsize=1024)  # a worker sees the same few sources in every ticket
 def _parse_all(sources: str | tuple[str, ...]) -> tuple[Endpoint, ...]:
     return tuple(map(Endpoint.parse, sources if isinstance(sources, tuple) else [sources]))
 
 
 @lru_cache(maxsize=1024)
 def _flaws_of(sources: str | tuple[str, ...]) -> tuple[bool, bool]:
-    """Whether an address is there twice, and whether one has port 0."""
+    """Return whether an address is listed twice, and whether any address has port 0."""
     endpoints = _parse_all(sources)
     repeats = len({endpoint.address for endpoint in endpoints}) < len(endpoints)
     return repeats, any(endpoint.port == 0 for endpoint in endpoints)
@@ -194,7 +194,7 @@ def _plain_address(source: Any) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """msgspec takes neither NumPy's integers nor subclasses of `str`."""
+    """Convert NumPy's integers and subclasses of `str`, which msgspec does not take."""
     if isinstance(value, str):
         return str.__str__(value)
     return int(value) if isinstance(value, Integral) else value

@@ -20,7 +20,10 @@ _Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 
 
 class _Rule(NamedTuple):
-    """Names match as written and are never resolved, so that DNS cannot widen a rule."""
+    """One entry of `peers=`: a network or a pattern of host names, and perhaps a port.
+
+    Names match as they are written and are never resolved, so that DNS cannot widen a rule.
+    """
 
     hosts: _Network | str
     port: int | None
@@ -60,7 +63,7 @@ class _Rule(NamedTuple):
 
 
 def _network_of(text: str) -> _Network:
-    """IPv4-mapped addresses count as IPv4 here, as they do in an endpoint."""
+    """Parse a network. IPv4-mapped addresses count as IPv4 here, as they do in an endpoint."""
     network = ipaddress.ip_network(re.sub(r"^\[(.*)\]", r"\1", text), strict=False)
     if network.version == 6 and (mapped := network.network_address.ipv4_mapped):
         return ipaddress.IPv4Network((mapped, network.prefixlen - 96))
@@ -68,11 +71,13 @@ def _network_of(text: str) -> _Network:
 
 
 class TrustedPeers:
-    """Every address that a ticket or a greeting brings is looked up here before it is dialled.
+    """The peers that a runtime may talk to.
+
+    Every address that arrives in a ticket or a greeting is looked up here before it is dialled.
 
     Args:
-        peers: Hosts, networks and addresses, alone or each with its public keys. The first that
-            covers an address decides.
+        peers: Hosts, networks and addresses, alone or each with its public keys. The first entry
+            that covers an address decides.
     """
 
     def __init__(self, peers: PeerList = LOOPBACK) -> None:
@@ -85,7 +90,7 @@ class TrustedPeers:
 
     @property
     def keys(self) -> list[PublicKeys | None]:
-        """The public keys of each entry. `None` stands for this runtime's own."""
+        """The public keys of each entry. `None` stands for this runtime's own key."""
         return [key for _, key in self._rules]
 
     @property

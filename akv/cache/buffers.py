@@ -1,9 +1,9 @@
-"""Reading buffers out of an engine's tensors."""
+"""`Buffers`, with which an engine describes its tensors."""
 
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,11 +21,18 @@ Shards = Mapping[str, tuple[int, int]]
 _UNSHARDED = ("layer", "kv", "page", "subpage")
 
 
-class Buffers:
-    """Tensors that are described alike. Nothing is copied, and addresses come from the strides.
+class BuffersInternals(NamedTuple):
+    """What the rest of akv uses of a `Buffers`. It is not part of the public API."""
 
-    A layer number and a role name a buffer among all ranks of both sides. A drafter's layers
-    continue its target's numbers.
+    views: list[View]  # one for each layer and role
+
+
+class Buffers:
+    """A description of tensors that have the same axes, usually one for each layer.
+
+    Nothing is copied, and addresses come from the tensors' strides. The tensors are split into
+    buffers, each of which is identified on all ranks of both sides by its layer number and its
+    role. A drafter's layer numbers continue those of its target model.
 
     Args:
         layers: A tensor for each layer, a (key, value) pair for each layer, or one tensor with a
@@ -35,8 +42,8 @@ class Buffers:
             free, and peers must agree on them. Without `token`, a page moves whole. Where kernels
             split a page, `subpage` counts the parts and `token` is the position in one.
         first_layer: The model's number for the first of these layers.
-        role: Such as "scale" or "conv". Keys and values add theirs: "key scale". A tensor that has
-            neither is a "latent".
+        role: What the tensors hold, such as "scale" or "conv". For keys and values it follows their
+            own role, as in "key scale". Other tensors have the role "latent" by default.
         shards: For each axis of which this rank has a part, its first index and the model's total.
             `{"head": (rank * heads // ranks, heads)}` covers split and replicated heads alike.
             Ranks that all have the whole of a buffer must say so, with `{}`. For context
@@ -85,21 +92,23 @@ class Buffers:
             tokens_per_row=_positive("tokens_per_row", tokens_per_row),
             optional=bool(optional),
         )
-        self._views: list[View] = []
+        views: list[View] = []
         if isinstance(layers, Mapping):
             for layer, entry in layers.items():
-                self._views += self._split(_layer_number("a layer's number", layer), entry)
+                views += self._split(_layer_number("a layer's number", layer), entry)
         else:
             layer = _layer_number("first_layer", first_layer)
             several = isinstance(layers, Iterable) and not torch.is_tensor(layers)
             entries: Any = layers if several else [layers]
             for entry in entries:
-                self._views += self._split(layer, entry)
-                layer = self._views[-1].layer + 1
-        if not self._views:
+                views += self._split(layer, entry)
+                layer = views[-1].layer + 1
+        if not views:
             raise LayoutError("a cache needs at least one tensor")
+        self.internals = BuffersInternals(views)
 
     def _split(self, layer: int, entry: Any) -> Iterator[View]:
+        """Yield a view for each buffer in one entry of `layers`."""
         if isinstance(entry, Sequence) and len(entry) == 2 and "kv" not in self._axes:
             roles = zip((f"{half} {self._role}".strip() for half in ROLES), entry, strict=True)
         else:
@@ -107,7 +116,7 @@ class Buffers:
             roles = zip([alone], [entry], strict=True)
         for role, memory in roles:
             reservation = memory if isinstance(memory, Reservation) else None
-            tensor = memory if reservation is None else reservation._whole
+            tensor = memory if reservation is None else reservation.internals.whole
             self._check(layer, tensor, reserved=reservation is not None)
             view = self._view(layer, role, tensor, reservation=reservation)
             if "token" in (self._shards or {}):

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from akv.cache.buffers import Buffers, Layers, Shards
 from akv.cache.elastic import ElasticMemory
-from akv.cache.group import Group
+from akv.cache.group import Group, GroupInternals
 from akv.cache.internals import CacheInternals
 from akv.cache.layout import MAX_BUFFERS, MAX_GROUPS, MAX_NAME, GroupLayout, Layout
 from akv.cache.leases import LeaseTable
@@ -25,8 +25,8 @@ from akv.ticket import is_count
 class Cache:
     """One rank's paged cache, in memory that the engine owns.
 
-    Make one `Cache` for a set of tensors and share it: it is where leases are counted. Any number
-    of runtimes may use it, from any threads and loops.
+    Make one `Cache` for a set of tensors and share it, because the cache is where leases are
+    counted. Any number of runtimes may use it, from any threads and loops.
 
     Args:
         groups: One group, or several by name. The names are this rank's own: peers match buffers
@@ -47,29 +47,30 @@ class Cache:
         if max_tokens is not None and not is_count(max_tokens):
             raise LayoutError(f"max_tokens must be an integer of at least 0, not {max_tokens!r}")
         self.groups = MappingProxyType(_named(groups))
-        views = [view for group in self.groups.values() for view in group._views]
+        views = [view for group in self.groups.values() for view in group.internals.views]
         _check_views(views)
-        layouts = [_settled(name, group, max_tokens) for name, group in self.groups.items()]
+        layouts = [_layout_of(name, group, max_tokens) for name, group in self.groups.items()]
         borders = tuple(start for start, _ in allocations(views))
-        self._spaces: dict[str, PageSpace] = {}
+        spaces: dict[str, PageSpace] = {}
         for layout, group in zip(layouts, self.groups.values(), strict=True):
-            self._spaces[layout.name] = self._space_for(layout, group)
-        homes = {id(v): name for name, group in self.groups.items() for v in group._views}
-        by_space: dict[PageSpace, list[View]] = {space: [] for space in self._spaces.values()}
+            spaces[layout.name] = _space_for(layout, group.internals, spaces)
+        group_of = {id(v): name for name, each in self.groups.items() for v in each.internals.views}
+        by_space: dict[PageSpace, list[View]] = {space: [] for space in spaces.values()}
         for view in views:
-            by_space[self._spaces[homes[id(view)]]].append(view)
+            by_space[spaces[group_of[id(view)]]].append(view)
 
-        def take_turns(one: View, other: View) -> bool:
-            names = homes[id(one)], homes[id(other)]
-            return names[0] != names[1] and self._spaces[names[0]] is self._spaces[names[1]]
+        def share_pages(one: View, other: View) -> bool:
+            names = group_of[id(one)], group_of[id(other)]
+            return names[0] != names[1] and spaces[names[0]] is spaces[names[1]]
 
-        check_disjoint(views, take_turns)
-        leases = LeaseTable(list(self._spaces.values()))
+        check_disjoint(views, share_pages)
+        leases = LeaseTable(list(spaces.values()))
         self.internals = CacheInternals(
             layout=Layout(tuple(layouts), borders),
             views=views,
             device=views[0].tensor.device,
             max_tokens=max_tokens,
+            spaces=spaces,
             leases=leases,
             memory=ElasticMemory(by_space, leases),
         )
@@ -83,18 +84,18 @@ class Cache:
 
     @property
     def pages(self) -> int:
-        """How many pages its one group has."""
-        return self.groups[self._name(None)].pages
+        """How many pages the cache has. It must have only one group."""
+        return self.groups[self.internals.group_name(None)].pages
 
     @property
     def page_tokens(self) -> int | None:
-        """How many tokens a page of its one group spans."""
-        return self.groups[self._name(None)].page_tokens
+        """How many tokens a page spans. The cache must have only one group."""
+        return self.groups[self.internals.group_name(None)].page_tokens
 
     @property
     def page_bytes(self) -> int:
-        """The size of a page of its one group, over all layers."""
-        return self.groups[self._name(None)].page_bytes
+        """The size of a page over all layers. The cache must have only one group."""
+        return self.groups[self.internals.group_name(None)].page_bytes
 
     @property
     def device(self) -> torch.device:
@@ -107,7 +108,7 @@ class Cache:
 
     def domain_of(self, page: int, group: str | None = None) -> int:
         """Return the locality domain that is recorded for a page."""
-        space = self._spaces[self._name(group)]
+        space = self.internals.space_of(group)
         if not is_count(page) or page >= space.size:
             raise ConfigError(f"there is no page {page!r}{space.label}")
         return int(space.domains[page])
@@ -117,8 +118,8 @@ class Cache:
     ) -> None:
         """Put memory behind reserved pages, and return once transfers and a pool can use them.
 
-        On a host with several NUMA nodes, `domain` is the node to take it from. With none, the
-        kernel chooses, and the pages count as domain 0. Each runtime on this cache rotates its
+        On a host with several NUMA nodes, `domain` is the node to take the memory from. Without it
+        the kernel chooses, and the pages count as domain 0. Each runtime on this cache rotates its
         connections. Cancelling the call does not stop the change.
 
         Raises:
@@ -126,40 +127,21 @@ class Cache:
             OSError: The kernel or the driver refused the memory. Nothing has changed.
             OverloadedError: No thread could be started. Nothing has changed.
         """
-        await self.internals.memory.grow(self._spaces[self._name(group)], pages, domain)
+        await self.internals.memory.grow(self.internals.space_of(group), pages, domain)
 
     async def shrink(self, pages: range, *, group: str | None = None) -> None:
-        """Give the memory behind pages back. Other pages keep their numbers.
+        """Give back the memory behind some pages. Other pages keep their numbers.
 
-        No new lease is given on them. It waits for those that there are, quarantine included, and
-        for the work that is queued on the caller's CUDA stream. Cancelling that wait undoes the
-        call. Then every runtime deregisters the memory.
+        From now on the pages cannot be leased. The call waits for their existing leases, including
+        those in quarantine, and for the work that is queued on the caller's CUDA stream. Cancelling
+        that wait undoes the call. After the wait, every runtime deregisters the memory.
 
         Raises:
             PageError: The range is not aligned or not mapped, or a pool has allocated some of it.
             MemoryHeldError: A runtime has closed with memory in doubt, and has it all registered.
             OverloadedError: No thread could be started. Nothing has changed.
         """
-        await self.internals.memory.shrink(self._spaces[self._name(group)], pages)
-
-    def _name(self, group: str | None) -> str:
-        if group is None and len(self.groups) == 1:
-            return next(iter(self.groups))
-        if group is None or group not in self.groups:
-            raise ConfigError(f"name one of the cache's groups, {list(self.groups)}: not {group!r}")
-        return group
-
-    def _space_for(self, layout: GroupLayout, group: Group) -> PageSpace:
-        if group._shares is None:
-            domains = np.zeros(group.pages, np.uint8) if group._domains is None else group._domains
-            return PageSpace(label(layout), domains.copy(), usable=not group._views[0].reservation)
-        owner = self._spaces.get(group._shares)
-        if owner is None or owner.size != group.pages:
-            raise LayoutError(
-                f"group {layout.name!r} shares the pages of {group._shares!r}, which must be an "
-                f"earlier group, with as many pages ({group.pages})"
-            )
-        return owner
+        await self.internals.memory.shrink(self.internals.space_of(group), pages)
 
     def __repr__(self) -> str:
         sizes = (
@@ -182,11 +164,28 @@ def _named(groups: Group | Mapping[str, Group]) -> dict[str, Group]:
     return dict(groups)
 
 
-def _settled(name: str, group: Group, max_tokens: int | None) -> GroupLayout:
-    layout = replace(group._layout, name=name)
+def _layout_of(name: str, group: Group, max_tokens: int | None) -> GroupLayout:
+    """Name a group's layout, and drop a window that no request is long enough to exceed."""
+    layout = replace(group.internals.layout, name=name)
     if layout.window and max_tokens is not None and layout.window >= max_tokens:
         return replace(layout, window=None, sinks=0)
     return layout
+
+
+def _space_for(
+    layout: GroupLayout, group: GroupInternals, earlier: Mapping[str, PageSpace]
+) -> PageSpace:
+    """Make a group's page space, or find that of the earlier group whose pages it shares."""
+    if group.shares is None:
+        domains = np.zeros(layout.pages, np.uint8) if group.domains is None else group.domains
+        return PageSpace(label(layout), domains.copy(), usable=not group.views[0].reservation)
+    owner = earlier.get(group.shares)
+    if owner is None or owner.size != layout.pages:
+        raise LayoutError(
+            f"group {layout.name!r} shares the pages of {group.shares!r}, which must be an "
+            f"earlier group, with as many pages ({layout.pages})"
+        )
+    return owner
 
 
 def _check_views(views: list[View]) -> None:

@@ -1,10 +1,9 @@
 """Working beside an engine on its device: events, side streams and pinned memory.
 
-On the host each of these does the plain thing, so that their callers have one path.
+Everything here also accepts the host as its device, so callers need no separate code for it.
 """
 
 import threading
-import time
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
@@ -15,8 +14,7 @@ import numpy as np
 import torch
 
 from akv.cache.layout import Ints
-from akv.log import log
-from akv.pauses import pauses
+from akv.cache.retries import persist
 
 HOST = torch.device("cpu")
 DEVICE_TYPES = ("cpu", "cuda")
@@ -26,7 +24,10 @@ _POLL = 0.005
 
 
 class StreamMark(NamedTuple):
-    """An event behind some work on a stream. If a call raises, that work may not be over."""
+    """A CUDA event that fires when the work queued before it on a stream has ended.
+
+    If `fired` or `wait` raises, that work may still be running.
+    """
 
     stream: Hashable
     fired: Callable[[], bool]
@@ -34,7 +35,7 @@ class StreamMark(NamedTuple):
 
 
 def mark(device: torch.device) -> StreamMark | None:
-    """Mark the work that the caller has queued on `device`."""
+    """Record an event after the work that the caller has queued. The host needs none."""
     if device.type == "cpu":
         return None
     stream = torch.cuda.current_stream(device)
@@ -44,10 +45,11 @@ def mark(device: torch.device) -> StreamMark | None:
 
 
 async def wait_for(marked: StreamMark | None) -> None:
-    """Return once the work before a `mark` is over.
+    """Return once the work before a `mark` has ended, without blocking the loop.
 
-    One thread waits for each stream, whose events fire in order. So none waits behind another's.
-    While no thread can be started, the event is polled.
+    Each stream gets one waiting thread. That is enough because a stream's events fire in order, and
+    it means that no stream waits behind another. While no thread can be started, the event is
+    polled.
     """
     if marked is None:
         return
@@ -69,27 +71,11 @@ async def wait_for(marked: StreamMark | None) -> None:
             await anyio.sleep(_POLL)
 
 
-def until_over(record: Callable[[], None], wait: Callable[[], None]) -> None:
-    """Return once an event has been recorded and waited for, however many tries that takes.
-
-    A call that fails proves nothing about the work before it, whose memory must stay held.
-    """
-    for pause in pauses():
-        try:
-            record()
-            wait()
-        except Exception as error:
-            log("error", "device_wait_failed", cause=f"{type(error).__name__}: {error}")
-            time.sleep(pause)
-        else:
-            return
-
-
 @contextmanager
 def completed_on(stream: torch.cuda.Stream | None) -> Iterator[None]:
-    """Queue the body's work on `stream`. Return or raise only once that work is over.
+    """Queue the body's work on `stream`, and return or raise only once that work has ended.
 
-    The calling thread sleeps meanwhile, so it must not be the loop's.
+    The calling thread sleeps meanwhile, so it must not be the loop's thread.
     """
     with torch.inference_mode():
         if stream is None:
@@ -98,15 +84,21 @@ def completed_on(stream: torch.cuda.Stream | None) -> Iterator[None]:
         # Without the outer guard, leaving the inner one would open a context on device 0.
         with torch.cuda.device(stream.device), torch.cuda.stream(stream):
             over = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
-            over.record(stream)  # creates it, which could fail, before there is work to wait for
+            # The first record creates the event. That can fail, so it comes before any work.
+            over.record(stream)
+
+            def wait() -> None:
+                over.record(stream)
+                over.synchronize()
+
             try:
                 yield
-            finally:
-                until_over(lambda: over.record(stream), over.synchronize)
+            finally:  # a failed call does not show that the work has ended, so it is made again
+                persist(wait, "device_wait_failed")
 
 
 class SideStreams(threading.local):
-    """A stream for each thread that copies, so that none waits for another, or for the engine."""
+    """A CUDA stream for each copying thread, so that no copy waits for another or the engine."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -114,16 +106,17 @@ class SideStreams(threading.local):
 
     @contextmanager
     def completed(self) -> Iterator[None]:
-        """See `completed_on`."""
+        """Use this thread's stream as `completed_on` does."""
         if self._stream is None and self._device.type == "cuda":
-            # Torch deals streams out of one small pool for each priority. Engines use the other.
+            # Torch takes streams from one small pool for each priority. Engines use the default
+            # priority, so a stream of high priority is never one of theirs.
             self._stream = torch.cuda.Stream(self._device, priority=-1)  # type: ignore[no-untyped-call]
         with completed_on(self._stream):
             yield
 
 
 def host_memory(size: int, device: torch.device) -> torch.Tensor:
-    """Allocate host bytes that `device` can copy to and from by itself. This may block."""
+    """Allocate host memory, pinned if `device` is a GPU so that it can use DMA. This may block."""
     if device.type == "cpu":
         return torch.from_numpy(np.empty(size, np.uint8))  # NumPy asks for huge pages
     with torch.cuda.device(device):  # or pinning would open a context on device 0
@@ -131,10 +124,10 @@ def host_memory(size: int, device: torch.device) -> torch.Tensor:
 
 
 def may_span_allocations(tensors: Iterable[torch.Tensor]) -> bool:
-    """Whether one of these tensors on a GPU may lie in several of the driver's allocations."""
+    """Whether any of these tensors is on a GPU and may span several driver allocations."""
     if not (addresses := [tensor.data_ptr() for tensor in tensors if tensor.is_cuda]):
         return False
-    if torch.cuda.get_allocator_backend() != "native":  # no other says where its memory is from
+    if torch.cuda.get_allocator_backend() != "native":  # other allocators do not tell
         return True
     return any(
         0 <= address - segment["address"] < segment["total_size"]
@@ -145,7 +138,7 @@ def may_span_allocations(tensors: Iterable[torch.Tensor]) -> bool:
 
 
 def upload(numbers: Ints, device: torch.device) -> torch.Tensor:
-    """Queue a copy to `device`. From pageable memory, it could wait for the stream."""
+    """Queue a copy to `device`. It goes through pinned memory, or it could wait for the stream."""
     if device.type == "cpu":
         return torch.from_numpy(numbers)
     pinned = torch.empty(numbers.shape, dtype=torch.int64, device="cpu", pin_memory=True)
@@ -155,7 +148,9 @@ def upload(numbers: Ints, device: torch.device) -> torch.Tensor:
 
 
 def bytes_at(address: int, size: int, device: torch.device) -> torch.Tensor:
-    """View addresses that somebody else owns. Not all of them need have memory behind them."""
-    # The public ways, DLPack and the CUDA array interface, may ask the driver about the address.
-    storage = torch._C._construct_storage_from_data_pointer(address, device, size)
+    """View a range of addresses that the caller keeps allocated. Parts of it may be unmapped."""
+    # This call is private to torch, and there is no public equivalent. `frombuffer` takes only host
+    # memory. DLPack and the CUDA array interface may ask the driver about the address, which need
+    # not be mapped.
+    storage = torch._C._construct_storage_from_data_pointer(address, device, size)  # noqa: SLF001
     return torch.empty(0, dtype=torch.uint8, device=device).set_(storage, 0, (size,), (1,))

@@ -13,10 +13,14 @@ from akv.errors import ConfigError
 
 
 class DeviceMemory:
-    """Each granule is an allocation of its own, since the driver unmaps only whole ones.
+    """A range of reserved addresses on a GPU, in which memory can be mapped and unmapped.
 
-    None can be exported. UCX versions differ on whether CUDA IPC maps more than the first
-    allocation of a range, and a peer's mapping would keep the memory after a shrink.
+    Memory is mapped in granules, which are the driver's smallest allocations. Each granule is a
+    separate allocation, because the driver unmaps only whole allocations.
+
+    The granules cannot be exported to another process. UCX versions differ on whether CUDA IPC maps
+    more than the first allocation of a range, and a peer's mapping would keep the memory after a
+    shrink.
 
     Raises:
         ConfigError: cuda-bindings is not installed.
@@ -33,19 +37,19 @@ class DeviceMemory:
         weakref.finalize(self.bytes.untyped_storage(), self._granules.free_soon).atexit = False
 
     def commit(self, start: int, size: int, domain: int | None) -> None:
-        """Map zeros. `domain` is only recorded: the driver chooses where they lie."""
+        """Map zeroed memory. `domain` is ignored, because the driver chooses where memory lies."""
         with self._streams.completed():
             self._granules.map(start, size)
             bytes_at(start, size, self.bytes.device).zero_()
 
     def decommit(self, start: int, size: int) -> None:
-        """No queued work may use them any more: the driver does not wait for it."""
+        """Unmap memory. No queued work may still use it, because the driver does not wait."""
         with self._streams.completed():
             self._granules.unmap(start, size)
 
 
 class _Granules:
-    """The driver's side of a reservation. It must not refer to the tensor, which it outlives."""
+    """The driver calls for one reservation. This outlives the tensor, so must not refer to it."""
 
     def __init__(self, size: int, device: torch.device) -> None:
         self._cuda = cuda = _driver()
@@ -68,7 +72,7 @@ class _Granules:
         self.address = int(self._call("cuMemAddressReserve", self._reserved, self.size, 0, 0))
 
     def map(self, start: int, size: int) -> None:
-        """After an error, some may be mapped."""
+        """Map each granule of a range. After an error, some of them may remain mapped."""
         granules = range(start, start + size, self.size)
         for address in granules:
             handle = self._call("cuMemCreate", self.size, self._kind, 0)
@@ -85,7 +89,7 @@ class _Granules:
             self._mapped.remove(address)
 
     def free_soon(self) -> None:
-        """The last view has gone, perhaps on the loop's thread."""
+        """Free everything on a new thread, since the loop's thread may drop the last view."""
         try:
             threading.Thread(target=self._free, name="akv-unmap").start()
         except (RuntimeError, MemoryError):  # a pause is better than losing the memory

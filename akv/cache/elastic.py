@@ -14,21 +14,26 @@ from akv.cache.layout import Span
 from akv.cache.leases import LeaseTable
 from akv.cache.loops import FairLock, Wakeup, complete
 from akv.cache.overlap import allocations
-from akv.cache.registrars import Registrars, persist
+from akv.cache.registrars import Registrars
 from akv.cache.reservation import Reservation
+from akv.cache.retries import persist
 from akv.cache.space import PageSpace, check_domain
 from akv.cache.views import View
 from akv.errors import ConfigError, LayoutError, MemoryHeldError, OverloadedError, PageError
 
 
 class ElasticMemory:
-    """The order is: commit, register, use, wait for the leases, deregister, decommit.
+    """Grows and shrinks a cache, and lists the addresses that its runtimes must register.
 
-    Each change runs on a thread of its own, so it does not depend on its caller's loop, and once it
-    has begun it needs no other thread.
+    A range of pages always goes through the same steps. A grow commits its memory, has it
+    registered and makes it usable. A shrink makes it unusable, waits for its leases, has it
+    deregistered and decommits it.
+
+    Each change runs on a new thread. It therefore does not depend on its caller's loop, and it
+    needs no further thread once it has begun.
 
     Args:
-        views: The views of each space.
+        views: The views in each page space.
     """
 
     def __init__(self, views: dict[PageSpace, list[View]], leases: LeaseTable) -> None:
@@ -38,15 +43,16 @@ class ElasticMemory:
         self._leases = leases
         self._fixed = allocations(v for some in views.values() for v in some if not v.reservation)
         self._reservations = {space: _reservations_of(some) for space, some in views.items()}
-        self._wanted = {space: np.zeros_like(space.usable) for space in views}  # to be registered
-        self._shrinks: set[Wakeup] = set()  # those that wait for leases
+        # Which pages the runtimes should have registered.
+        self._wanted = {space: np.zeros_like(space.usable) for space in views}
+        self._shrinks: set[Wakeup] = set()  # the shrinks that are waiting for leases
         self._changes: set[asyncio.Task[None]] = set()
         owners = [each for some in self._reservations.values() for each in some]
         if len(set(owners)) < len(owners):
             raise LayoutError("groups that use one reservation must share their pages: see shares=")
 
     def regions(self) -> list[Span]:
-        """The addresses to register. Neighbouring ranges are one, so that a write may span them."""
+        """Return the addresses to register. Neighbours are merged, so a write may span them."""
         spans = list(self._fixed)
         for space, reservations in self._reservations.items():
             edges = np.flatnonzero(np.diff(self._wanted[space], prepend=False, append=False))
@@ -56,7 +62,7 @@ class ElasticMemory:
         return spans
 
     def abandon(self) -> None:
-        """A runtime has closed without deregistering, so nothing may be unmapped any more."""
+        """Note that a runtime has closed without deregistering, so nothing may be unmapped."""
         with self._leases.lock:
             self._abandoned = True
             for shrink in self._shrinks:
@@ -73,13 +79,13 @@ class ElasticMemory:
                 raise PageError(f"page {pages[mapped.argmax()]}{space.label} is mapped already")
             _commit(self._reservations[space], pages, domain)
             space.domains[where] = domain or 0
-            self._register_and_lend(space, pages)
+            self._register_and_enable(space, pages)
 
         await self._finish(change, ExitStack())
 
     async def shrink(self, space: PageSpace, pages: range) -> None:
         where, reservations = self._checked(space, pages), self._reservations[space]
-        fired = mark(reservations[0]._whole.device)
+        fired = mark(reservations[0].internals.whole.device)
 
         def change() -> None:
             try:
@@ -89,7 +95,7 @@ class ElasticMemory:
                 _decommit(reservations, pages)
             except BaseException:
                 _commit(reservations, pages, None)
-                self._register_and_lend(space, pages)
+                self._register_and_enable(space, pages)
                 raise
 
         with ExitStack() as undo:
@@ -101,16 +107,16 @@ class ElasticMemory:
                     if wrong.any():
                         raise PageError(f"page {pages[wrong.argmax()]}{space.label} is {why}")
                 space.set_usable(pages, False)
-                undo.callback(self._leases.resume_lending, space, pages)
+                undo.callback(self._leases.make_usable, space, pages)
             await wait_for(fired)
             await self._until_released(space, pages)
             self._check_deregistered(pages)
             await self._finish(change, undo.pop_all())
 
-    def _register_and_lend(self, space: PageSpace, pages: range) -> None:
+    def _register_and_enable(self, space: PageSpace, pages: range) -> None:
         self._wanted[space][pages.start : pages.stop] = True
         self.registrars.renew()
-        persist(partial(self._leases.resume_lending, space, pages))
+        persist(partial(self._leases.make_usable, space, pages), "cache_change_delayed")
 
     async def _until_released(self, space: PageSpace, pages: range) -> None:
         """Return once no page of the range is leased, or a runtime has closed in doubt."""
@@ -128,7 +134,7 @@ class ElasticMemory:
                     return
                 self._shrinks.add(over)
                 space.on_release.add(released, leased)
-                self._leases.press_for(space, leased)
+                self._leases.reclaim(space, leased)
             await over.wait()
         finally:
             with self._leases.lock:
@@ -143,7 +149,10 @@ class ElasticMemory:
             )
 
     async def _finish(self, change: Callable[[], None], undo: ExitStack) -> None:
-        """Make a change in its turn, even if the caller is cancelled. If it never begins, undo."""
+        """Run `change` after earlier changes, even if the caller is cancelled meanwhile.
+
+        `undo` is closed with its callbacks only if the change never begins.
+        """
 
         async def in_turn() -> None:
             await self.lock.acquire()
@@ -187,10 +196,11 @@ def _reservations_of(views: Sequence[View]) -> list[Reservation]:
 
 
 def _commit(reservations: list[Reservation], pages: range, domain: int | None) -> None:
-    lacking = [each for each in reservations if not each._mapped[pages.start : pages.stop].all()]
+    where = slice(pages.start, pages.stop)
+    lacking = [each for each in reservations if not each.internals.mapped[where].all()]
     try:
         for each in lacking:
-            each._commit(pages, domain)
+            each.internals.commit(pages, domain)
     except BaseException:
         _decommit(lacking, pages)
         raise
@@ -198,4 +208,4 @@ def _commit(reservations: list[Reservation], pages: range, domain: int | None) -
 
 def _decommit(reservations: list[Reservation], pages: range) -> None:
     for each in reservations:
-        each._decommit(pages)
+        each.internals.decommit(pages)

@@ -12,16 +12,16 @@ _BITS = 6
 _CHILDREN = np.arange(1 << _BITS)
 
 _Counts = list[Ints]
-"""A tree by its levels: the free pages in each 64 page numbers, each 4,096, and so on up to all."""
+"""A tree, by level: the count of free pages in each 64 page numbers, each 4,096, and so on."""
 
 
 class FreePages:
     """The set of pages that a pool could hand out, with a tree of counts for each domain.
 
-    Wherever a call takes a `domain`, `None` stands for all of them.
+    Wherever a call takes a `domain`, `None` stands for all domains.
 
     Args:
-        domains: The domain of each page. A free page's must not change.
+        domains: The domain of each page. It must not change while the page is free.
     """
 
     def __init__(self, domains: NDArray[np.uint8]) -> None:
@@ -33,7 +33,7 @@ class FreePages:
         return int(self._trees[domain][-1][0]) if domain in self._trees else 0
 
     def lowest(self, count: int, domain: int | None = None) -> Ints:
-        """Return the `count` lowest free numbers, of which there must be enough."""
+        """Return the `count` lowest free page numbers. The caller checks that there are enough."""
         if not count:
             return np.empty(0, np.int64)
         nodes = np.zeros(1, np.int64)
@@ -46,10 +46,10 @@ class FreePages:
         return (pages if domain is None else pages[self._domains[pages] == domain])[:count]
 
     def mark(self, pages: Ints, *, free: bool) -> Callable[[], None]:
-        """Add or remove distinct pages, some of which may be as asked already.
+        """Mark distinct pages as free or as not free, skipping those that are so already.
 
-        It allocates what it needs before it alters anything. The call that it returns undoes it,
-        and needs no memory.
+        Return a function that undoes the change. A `MemoryError` leaves nothing half done, because
+        this call allocates before it alters anything, and the undoing allocates nothing.
         """
         pages, steps = pages[self._free[pages] != free], []
         if len(pages):
@@ -84,7 +84,7 @@ def _children(nodes: Ints, stop: int) -> Ints:
 
 
 def _tally(pages: Ints) -> tuple[Ints, Ints]:
-    """Return the lowest node of each run of pages that share one, and the length of each run."""
+    """Split pages into runs that share a leaf of the tree. Return each run's leaf and length."""
     nodes = pages >> _BITS
     starts = run_starts(nodes)
     return nodes[starts], np.append(starts[1:], len(nodes)) - starts

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,15 @@ from akv.cache.space import MAX_DOMAIN
 from akv.cache.views import View
 from akv.errors import LayoutError
 from akv.ticket import MAX_COUNT, is_count
+
+
+class GroupInternals(NamedTuple):
+    """What the rest of akv uses of a `Group`. It is not part of the public API."""
+
+    views: list[View]  # in order of layer and role, like the buffers of `layout`
+    layout: GroupLayout  # without a name, which the cache gives it
+    shares: str | None
+    domains: NDArray[np.uint8] | None
 
 
 class Group:
@@ -43,19 +53,19 @@ class Group:
     ) -> None:
         if not buffers or not all(isinstance(each, Buffers) for each in buffers):
             raise LayoutError("a group is made of one or more akv.Buffers")
-        views = [view for each in buffers for view in each._views]
+        views = [view for each in buffers for view in each.internals.views]
         if len(views) > MAX_BUFFERS:
             raise LayoutError(f"a cache may have at most {MAX_BUFFERS} buffers")
-        self._views = sorted(views, key=lambda view: (view.layer, view.role))
+        views.sort(key=lambda view: (view.layer, view.role))
         if not isinstance(shares, str | None):
             raise LayoutError(f"shares must be the name of one group, not {shares!r}")
-        self._shares = shares
         window, sinks = _count("window", window, 1), _count("sinks", sinks or 0, 0) or 0
-        spanned = self._common("token", lambda view: view.page_tokens)
+        spanned = _common_size(views, "token", lambda view: view.page_tokens)
         tokens = _count("page_tokens", spanned or page_tokens, 1)
         if page_tokens not in (None, tokens):
             raise LayoutError(
-                f"page_tokens is {page_tokens}, and the token axis has size {tokens}{self._unit()}"
+                f"page_tokens is {page_tokens}, and the token axis has size {tokens}"
+                f"{_counting_note(views)}"
             )
         if state and (tokens or window):
             raise LayoutError("a group of state has no token axis, no page_tokens and no window")
@@ -63,50 +73,55 @@ class Group:
             raise LayoutError("no axis is named 'token': name one, or give page_tokens or state")
         if sinks and window is None:
             raise LayoutError("sinks mean nothing without a window")
-        described = tuple(view.describe() for view in self._views)
-        pages = self._common("page", lambda view: view.size("page")) or 0
-        self._layout = GroupLayout("", pages, tokens, window, sinks, described)
-        self._domains = None if domains is None else self._checked(domains)
+        described = tuple(view.describe() for view in views)
+        pages = _common_size(views, "page", lambda view: view.size("page")) or 0
+        layout = GroupLayout("", pages, tokens, window, sinks, described)
+        if domains is not None and (shares is not None or any(v.reservation for v in views)):
+            raise LayoutError("shared pages have their owner's domains, and reserved ones grow's")
+        checked = None if domains is None else _checked_domains(domains, pages)
+        self.internals = GroupInternals(views, layout, shares, checked)
 
     @property
     def pages(self) -> int:
         """How many page numbers there are."""
-        return self._layout.pages
+        return self.internals.layout.pages
 
     @property
     def page_tokens(self) -> int | None:
         """How many tokens a page spans, those of other ranks included, or `None` for state."""
-        return self._layout.page_tokens
+        return self.internals.layout.page_tokens
 
     @property
     def page_bytes(self) -> int:
         """The size of one page, over all buffers."""
-        return self._layout.page_bytes
+        return self.internals.layout.page_bytes
 
-    def _common(self, axis: str, size: Callable[[View], int | None]) -> int | None:
-        views = [view for view in self._views if axis in view.axes]
-        for view in views:
-            if size(view) != size(views[0]):
-                raise LayoutError(
-                    f"the {axis} axis has size {size(views[0])} in {views[0]} "
-                    f"and {size(view)} in {view}{self._unit() if axis == 'token' else ''}"
-                )
-        return size(views[0]) if views else None
 
-    def _unit(self) -> str:
-        """Explain a size in an error, if it is not that of the tensors."""
-        plain = all(v.page_tokens == v.size("token") for v in self._views if "token" in v.axes)
-        return "" if plain else ", counting the tokens of all ranks, subpages and rows"
+def _common_size(views: list[View], axis: str, size: Callable[[View], int | None]) -> int | None:
+    """Return the size on which all the views that have `axis` must agree."""
+    having = [view for view in views if axis in view.axes]
+    for view in having:
+        if size(view) != size(having[0]):
+            raise LayoutError(
+                f"the {axis} axis has size {size(having[0])} in {having[0]} "
+                f"and {size(view)} in {view}{_counting_note(views) if axis == 'token' else ''}"
+            )
+    return size(having[0]) if having else None
 
-    def _checked(self, domains: Sequence[int]) -> NDArray[np.uint8]:
-        if self._shares is not None or any(view.reservation for view in self._views):
-            raise LayoutError("shared pages have their owner's domains, and reserved ones grow's")
-        with suppress(TypeError, ValueError):
-            given = np.asarray(domains)
-            fits = given.shape == (self.pages,) and given.dtype.kind in "iu"
-            if fits and given.min() >= 0 and given.max() <= MAX_DOMAIN:
-                return given.astype(np.uint8)
-        raise LayoutError(f"domains must be from 0 to {MAX_DOMAIN}, for each of {self.pages} pages")
+
+def _counting_note(views: list[View]) -> str:
+    """Explain a token count in an error, if it differs from the size of the tensors' axis."""
+    plain = all(v.page_tokens == v.size("token") for v in views if "token" in v.axes)
+    return "" if plain else ", counting the tokens of all ranks, subpages and rows"
+
+
+def _checked_domains(domains: Sequence[int], pages: int) -> NDArray[np.uint8]:
+    with suppress(TypeError, ValueError):
+        given = np.asarray(domains)
+        fits = given.shape == (pages,) and given.dtype.kind in "iu"
+        if fits and given.min() >= 0 and given.max() <= MAX_DOMAIN:
+            return given.astype(np.uint8)
+    raise LayoutError(f"domains must be from 0 to {MAX_DOMAIN}, for each of {pages} pages")
 
 
 def _count(name: str, value: int | None, least: int) -> int | None:

@@ -8,10 +8,11 @@ from akv.log import log
 
 
 class PageLock:
-    """A reentrant lock that also keeps a finalizer from changing what its thread is changing.
+    """A reentrant lock that can put off a change which interrupts another change.
 
-    The garbage collector runs finalizers in the middle of any code, and so does Python a signal's
-    handler. One that frees pages would otherwise find the lock its own, and the counts half made.
+    Python can run a finalizer or a signal handler in the middle of any code. If that frees pages
+    while its thread holds the lock, a plain reentrant lock would let it in to find the counts half
+    updated. Such callers use `run`.
     """
 
     def __init__(self) -> None:
@@ -31,7 +32,7 @@ class PageLock:
             self._lock.release()
 
     def run(self, change: Callable[[], None]) -> None:
-        """Make a change now or, if this thread is within another, as soon as that is over."""
+        """Make a change now or, if this thread holds the lock already, when it lets go of it."""
         with self:
             if self._depth > 1:
                 self._later.append(change)
@@ -42,7 +43,7 @@ class PageLock:
         self._depth += 1
         try:
             change()
-        except Exception as error:  # its caller has returned, and this one has no part in it
+        except Exception as error:  # the caller of `run` has returned, so nobody can be told
             log("error", "free_failed", cause=repr(error))
         finally:
             self._depth -= 1

@@ -1,4 +1,4 @@
-"""Keeping memory allocated while a backend has it registered, even if the host drops it."""
+"""Keeping memory allocated while a backend has it registered, even if the engine drops it."""
 
 import ctypes
 
@@ -6,14 +6,14 @@ _ALIVE: set["KeepAlive"] = set()
 
 
 class KeepAlive:
-    """A global reference to the owners of some memory. Make it before a backend registers any."""
+    """A global reference to the owners of some memory. Make it before that memory is registered."""
 
     def __init__(self, *owners: object) -> None:
         self._owners = owners
         _ALIVE.add(self)
 
     def release(self) -> None:
-        """Let go, because the backend has shut down and has returned all that it was lent."""
+        """Drop the reference, once the backend has shut down and stopped using the memory."""
         _ALIVE.discard(self)
 
     def keep_for_good(self) -> None:

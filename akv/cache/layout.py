@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
 Tables = tuple[Ints, ...]
-"""A page table for each group, with `NO_PAGE` wherever a transfer has no business."""
+"""A page table for each group, with `NO_PAGE` for each page that a transfer must not touch."""
 Span = tuple[int, int]
 """A start and a stop."""
 
@@ -21,9 +21,9 @@ _NO_PAGE_BYTES = np.int64(NO_PAGE).tobytes()
 
 MAX_GROUPS, MAX_BUFFERS, MAX_AXES, MAX_NAME = 256, 4096, 16, 128
 MAX_PERIOD = 1 << 17
-"""Bounds the `total` of a token shard, and so the work of comparing two."""
+"""The largest `total` of a token shard. It bounds the work of comparing two shards."""
 SHORT_TABLE = 1024
-"""Python gets through so many pages while NumPy's code is still on its way to the CPU's cache."""
+"""Up to this many pages, plain Python is quicker than NumPy, whose code is not in the CPU cache."""
 
 # The bounds keep a peer's layout inside 64-bit arithmetic.
 Index = Annotated[int, Meta(ge=0, lt=2**31)]
@@ -37,7 +37,10 @@ class _Data(Struct, frozen=True, array_like=True):
 
 
 class Axis(_Data, frozen=True):
-    """`size` of the model's `total` indices, from `first` on. The stride is in bytes."""
+    """An axis of a buffer, of which this rank has `size` indices from `first` on.
+
+    `total` is the size of the axis in the whole model, and `stride` is in bytes.
+    """
 
     name: Name
     size: Size
@@ -51,7 +54,11 @@ class Axis(_Data, frozen=True):
 
 
 class TokenShard(_Data, frozen=True):
-    """Of every `total` units of a request, a rank has the `run` from `first` on, end to end."""
+    """The units that one rank has under context parallelism.
+
+    Out of every `total` units of a request, the rank has `run` of them, starting at `first`. It
+    stores those with no gaps between them.
+    """
 
     first: Index
     run: Size
@@ -70,7 +77,7 @@ UNSHARDED = TokenShard(0, 1, 1)
 
 
 class Subpage(_Data, frozen=True):
-    """A token axis that starts again after so many rows, `stride` bytes from its last start."""
+    """How a page is split into kernel blocks: each has `rows` rows, and they are `stride` apart."""
 
     rows: Size
     stride: Offset
@@ -79,8 +86,8 @@ class Subpage(_Data, frozen=True):
 class Buffer(_Data, frozen=True):
     """One role of one layer. An element is at `address` plus each index times its stride.
 
-    A *unit* is the least of it that can move: one row of the token axis, which is usually one
-    token, or one page if there is no such axis.
+    A *unit* is the smallest part of a buffer that can move. It is one row of the token axis, which
+    is usually one token, or one page if there is no such axis. `axes` are the axes within a unit.
     """
 
     layer: Index
@@ -106,7 +113,7 @@ class Buffer(_Data, frozen=True):
 
     @property
     def key(self) -> tuple[int, str]:
-        """What makes two ranks' buffers the same buffer."""
+        """What identifies this buffer on every rank of both sides."""
         return self.layer, self.role
 
     @property
@@ -124,7 +131,7 @@ class Buffer(_Data, frozen=True):
 
 
 class GroupLayout(_Data, frozen=True, dict=True):
-    """Buffers that share a page table. With no `page_tokens`, one page holds a request's state."""
+    """Buffers that share a page table. Without `page_tokens`, one page holds a request's state."""
 
     name: Name
     pages: Size
@@ -170,7 +177,7 @@ class GroupLayout(_Data, frozen=True, dict=True):
         return stale_tokens(history, self.page_tokens, self.window, self.sinks)
 
     def meaning(self, buffer: Buffer) -> str:
-        """All that must be equal for `buffer` to be exchanged. Placement is no part of it."""
+        """Describe what both sides must agree on to exchange `buffer`. Strides may differ."""
         parts = [buffer.dtype, str(buffer.shape)]
         if self.page_tokens is None:
             parts.append("of state")
@@ -186,8 +193,8 @@ class GroupLayout(_Data, frozen=True, dict=True):
 class Layout(_Data, frozen=True, dict=True):
     """One rank's cache.
 
-    `borders` are the addresses at which its allocations start. A range never spans two, even
-    adjacent ones, because a transport registers each by itself.
+    `borders` are the addresses at which its allocations start. No copied range may span two
+    allocations, even adjacent ones, because a transport registers each separately.
     """
 
     groups: Annotated[tuple[GroupLayout, ...], Meta(min_length=1, max_length=MAX_GROUPS)]
@@ -200,12 +207,12 @@ class Layout(_Data, frozen=True, dict=True):
 
     @cached_property
     def buffers(self) -> list[Buffer]:
-        """Those of all groups. A buffer's *number* is its place here."""
+        """The buffers of all groups. A buffer's *number* is its index in this list."""
         return [buffer for group in self.groups for buffer in group.buffers]
 
     @cached_property
     def group_numbers(self) -> list[int]:
-        """The group of each buffer."""
+        """The index of each buffer's group, by buffer number."""
         return [index for index, group in enumerate(self.groups) for _ in group.buffers]
 
     @cached_property
@@ -221,7 +228,7 @@ class Layout(_Data, frozen=True, dict=True):
 
 
 def bounds(numbers: NDArray[np.integer[Any]]) -> tuple[int, int]:
-    """Return the least and the greatest, or zeros if there are none."""
+    """Return the least number and the greatest, or two zeros if `numbers` is empty."""
     if len(numbers) > SHORT_TABLE:
         return int(numbers.min()), int(numbers.max())
     listed = numbers.tolist() or [0]
@@ -236,7 +243,7 @@ def present(table: Ints) -> Ints:
 
 
 def has_repeats(pages: Ints, size: int) -> bool:
-    """Whether any page is listed twice. All are from 0 to below `size`."""
+    """Whether any page is listed twice. Every page number must be in `range(size)`."""
     if len(pages) <= SHORT_TABLE:
         return len(set(pages.tolist())) < len(pages)
     if len(pages) * 64 < size:  # few enough that sorting them is quicker than marking them
@@ -248,7 +255,7 @@ def has_repeats(pages: Ints, size: int) -> bool:
 
 
 def run_starts(numbers: Ints) -> Ints:
-    """Return the position at which each run of equal numbers starts. There must be one."""
+    """Return the position at which each run of equal numbers starts. `numbers` is not empty."""
     starts = np.ones(len(numbers), np.bool_)
     np.not_equal(numbers[1:], numbers[:-1], out=starts[1:])
     return starts.nonzero()[0]
@@ -263,7 +270,7 @@ def stale_tokens(history: int, size: int | None, window: int | None, sinks: int)
 
 
 def without(span: Span, gap: Span | None) -> list[Span]:
-    """Return what is left of `span`."""
+    """Return the parts of `span` that lie outside `gap`."""
     start, stop = span
     parts = [span] if gap is None else [(start, min(stop, gap[0])), (max(start, gap[1]), stop)]
     return [part for part in parts if part[0] < part[1]]

@@ -15,37 +15,43 @@ from akv.cache.space import PageSpace
 from akv.cache.watchers import Watchers
 from akv.errors import ConfigError
 
-_ASKED_AT_ONCE = 32  # holders that give way in one turn of their loop
+_ASKED_AT_ONCE = 32  # how many holders are asked to stop in one turn of their loop
 
 
 @dataclass(eq=False)
 class Lease:
-    tables: Tables  # with no `NO_PAGE` and no page twice, and so no longer positional
+    """One transfer's hold on its pages."""
+
+    tables: Tables  # the distinct pages of each group, without `NO_PAGE`
     writes: bool
-    taken: int = 0  # how many of those tables are counted in their spaces now
+    taken: int = 0  # how many of those tables are counted in their spaces so far
 
 
 class LeaseTable:
-    """Counts leases on the pages of one cache. Reads are shared, and a write is exclusive.
+    """Counts the leases on one cache's pages. Read leases are shared, and a write is exclusive.
 
-    The lease table belongs to the cache and not to a runtime, so a lease that a runtime could not
-    release outlives it. Any thread may call it.
+    The table belongs to the cache, so a lease that a runtime could not release outlives that
+    runtime. Any thread may call it.
+
+    A lease can be *optional*, as that of a publish is. When a pool or a shrink needs its pages, the
+    `reclaim` methods ask its holder to stop early. The holder still releases the lease itself.
 
     Args:
-        spaces: The space of each group.
+        spaces: The page space of each group.
 
     Attributes:
-        lock: Guards the spaces, and all who wait for their pages. It is never held for a wait.
+        lock: Guards the spaces and the lists of waiting calls. Nobody waits while holding it.
     """
 
     def __init__(self, spaces: Sequence[PageSpace]) -> None:
         self.spaces = spaces
         self.lock = PageLock()
         self._leases: set[Lease] = set()
-        self._pool: Callable[[bool], None] | None = None
+        self._on_change: Callable[[bool], None] | None = None
         self._optional: dict[Lease, tuple[asyncio.AbstractEventLoop, Callable[[], None]]] = {}
-        self._optional_pages = {space: Watchers[Lease]() for space in spaces}
-        self._withholding: dict[Lease, None] = {}  # optional ones with a page that has been freed
+        self._optional_by_page = {space: Watchers[Lease]() for space in spaces}
+        # The optional leases that have a page which its request has freed, as an ordered set.
+        self._holding_freed: dict[Lease, None] = {}
 
     def lease(
         self, tables: Tables, *, writes: bool, give_way: Callable[[], None] | None = None
@@ -53,8 +59,8 @@ class LeaseTable:
         """Lease all pages of `tables` or none of them. Pages to be written must be distinct.
 
         Args:
-            give_way: Makes the lease optional. It is called on the caller's loop, to ask the holder
-                to stop, when somebody waits for the pages.
+            give_way: Makes the lease optional. When somebody waits for the pages, this is called on
+                the caller's loop to ask the holder to stop.
         """
         listed = []
         for space, table in zip(self.spaces, tables, strict=False):
@@ -78,7 +84,7 @@ class LeaseTable:
         return lease
 
     def release(self, lease: Lease) -> None:
-        """After a `MemoryError`, call it again. It goes on from where it was."""
+        """End a lease. After a `MemoryError`, call this again, and it goes on where it stopped."""
         with self.lock:
             if lease not in self._leases:
                 raise RuntimeError("released a lease that is not held")
@@ -90,59 +96,60 @@ class LeaseTable:
             return sum(space.leased for space in set(self.spaces))
 
     def serve_pool(self, on_change: Callable[[bool], None]) -> None:
-        """Keep track of free pages from now on.
+        """Start keeping track of free pages, for the cache's one `PagePool`.
 
         Args:
-            on_change: Is called under the lock when pages may have become free, with whether the
-                cache has grown.
+            on_change: Called under the lock whenever pages may have become free. Its argument says
+                whether the cache has grown.
         """
         with self.lock:
-            if self._pool is not None:
+            if self._on_change is not None:
                 raise ConfigError("this cache has a PagePool already")
             for space in set(self.spaces):
                 space.start_pooling()
-            self._pool, self._withholding = on_change, dict.fromkeys(self._optional)
+            self._on_change, self._holding_freed = on_change, dict.fromkeys(self._optional)
 
-    def resume_lending(self, space: PageSpace, pages: range) -> None:
+    def make_usable(self, space: PageSpace, pages: range) -> None:
+        """Let pages be leased and allocated, after a grow or after a shrink that was undone."""
         with self.lock:
             space.set_usable(pages, True)
-            if self._pool is not None:
-                self._pool(True)
+            if self._on_change is not None:
+                self._on_change(True)
 
     def note_freed(self, space: PageSpace, pages: Ints) -> None:
-        """The pages' request is over, so only their leases keep them from the next."""
-        self._withholding.update(dict.fromkeys(self._optional_pages[space].of(pages)))
+        """Note that a pool has freed these pages, so that only leases now keep them from reuse."""
+        self._holding_freed.update(dict.fromkeys(self._optional_by_page[space].of(pages)))
 
-    def press(self) -> None:
-        """Somebody lacks pages, so optional work that keeps freed ones from them should stop."""
+    def reclaim_freed(self) -> None:
+        """Ask the holders of optional leases on freed pages to stop, each on its own loop."""
         with self.lock:
-            self._ask_soon(self._withholding)
-            self._withholding.clear()
+            self._ask_soon(self._holding_freed)
+            self._holding_freed.clear()
 
-    def press_now(self) -> None:
-        """As `press`, but the holders on the caller's loop have been asked when it returns."""
+    def reclaim_freed_now(self) -> None:
+        """Do as `reclaim_freed` does, but ask the holders on the caller's loop before returning."""
         here = asyncio.get_running_loop()
         with self.lock:
-            holders = [self._optional[lease] for lease in self._withholding]
-            self._ask_soon(one for one in self._withholding if self._optional[one][0] is not here)
-            self._withholding.clear()
+            holders = [self._optional[lease] for lease in self._holding_freed]
+            self._ask_soon(one for one in self._holding_freed if self._optional[one][0] is not here)
+            self._holding_freed.clear()
         for loop, give_way in holders:
             if loop is here:
                 give_way()
 
-    def press_for(self, space: PageSpace, pages: Ints) -> None:
-        """Have the optional work that has any of these pages stop."""
+    def reclaim(self, space: PageSpace, pages: Ints) -> None:
+        """Ask the holders of optional leases on any of these pages to stop."""
         with self.lock:
-            self._ask_soon(self._optional_pages[space].of(pages))
+            self._ask_soon(self._optional_by_page[space].of(pages))
 
     def _make_optional(self, lease: Lease, give_way: Callable[[], None]) -> None:
         self._optional[lease] = asyncio.get_running_loop(), give_way
         for space, pages in zip(self.spaces, lease.tables, strict=False):
-            self._optional_pages[space].add(lease, pages)
+            self._optional_by_page[space].add(lease, pages)
             if space.has_freed(pages):
-                self._withholding[lease] = None
-        if self._pool is not None:
-            self._pool(False)
+                self._holding_freed[lease] = None
+        if self._on_change is not None:
+            self._on_change(False)
 
     def _end(self, lease: Lease) -> None:
         while lease.taken:
@@ -152,11 +159,11 @@ class LeaseTable:
             for tell, count in waiters:
                 tell(count)
         if self._optional.pop(lease, None):
-            self._withholding.pop(lease, None)
-            for watchers in self._optional_pages.values():
+            self._holding_freed.pop(lease, None)
+            for watchers in self._optional_by_page.values():
                 watchers.discard(lease)
-        if self._pool is not None:
-            self._pool(False)
+        if self._on_change is not None:
+            self._on_change(False)
         self._leases.discard(lease)
 
     def _ask_soon(self, leases: Iterable[Lease]) -> None:

@@ -1,7 +1,7 @@
 """Waiting on one event loop for what another thread does.
 
 Several runtimes may share a cache, each on a loop of its own. The events and locks of asyncio and
-anyio belong to one loop.
+anyio cannot serve them, because each of those belongs to one loop.
 """
 
 import asyncio
@@ -21,7 +21,7 @@ def call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -
 
 
 def complete(future: Future[None], work: Callable[[], None]) -> None:
-    """Do the work on this thread and put its outcome in the future, unless that is cancelled."""
+    """Do `work` on this thread and put its outcome in `future`, unless that was cancelled first."""
     if future.set_running_or_notify_cancel():
         try:
             work()
@@ -32,21 +32,21 @@ def complete(future: Future[None], work: Callable[[], None]) -> None:
 
 
 class Wakeup:
-    """Any thread may set it, and one task waits for it, on the loop that made it."""
+    """An event that any thread may set. One task waits for it, on the loop where it was made."""
 
     def __init__(self) -> None:
         self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
         self._event = asyncio.Event()
 
     def set(self) -> bool:
-        """Return false if the loop has closed, so that the task will never wake."""
+        """Wake the task. Return false if its loop has closed, so that it will never wake."""
         if threading.get_ident() == self._thread and self._loop.is_running():
             self._event.set()
             return True
         return call_soon(self._loop, self._event.set)
 
     async def wait(self) -> None:
-        """Return once it has been set since the last wait."""
+        """Return once `set` has been called since the last wait."""
         await self._event.wait()
         self._event.clear()
 

@@ -29,8 +29,11 @@ def allocations(views: Iterable[View]) -> list[Span]:
     return merged
 
 
-def check_disjoint(views: Iterable[View], take_turns: Callable[[View, View], bool]) -> None:
-    """Raise if two views overlap. Those that `take_turns` may, but only in equal page numbers."""
+def check_disjoint(views: Iterable[View], share_pages: Callable[[View, View], bool]) -> None:
+    """Raise if two views overlap in memory.
+
+    Views whose groups `share_pages` may overlap, but only where their page numbers are equal.
+    """
     reaching: list[tuple[int, View, NDArray[np.void]]] = []
     for view in sorted(views, key=lambda view: view.start):
         reach = view.tensor.itemsize
@@ -42,7 +45,7 @@ def check_disjoint(views: Iterable[View], take_turns: Callable[[View, View], boo
         reaching = [entry for entry in reaching if entry[0] > start]
         for _, other, other_outline in reaching:
             if np.may_share_memory(outline, other_outline, _OVERLAP_WORK):  # type: ignore[arg-type]
-                if not take_turns(other, view):
+                if not share_pages(other, view):
                     raise LayoutError(f"{other} and {view} overlap in memory")
                 if not _page_for_page(other, view):
                     raise LayoutError(f"{other} and {view} overlap in pages of different numbers")
@@ -50,6 +53,7 @@ def check_disjoint(views: Iterable[View], take_turns: Callable[[View, View], boo
 
 
 def _page_for_page(first: View, second: View) -> bool:
+    """Whether each page of one view can overlap only the same page of the other."""
     if first.start == second.start and _outline_of(first) == _outline_of(second):
         return first.axes.index("page") == second.axes.index("page")
     stride, later_pages = first.page_stride, first.size("page") - 1
@@ -63,6 +67,6 @@ def _outline_of(view: View) -> dict[str, object]:
 
 
 def _outline(view: View) -> NDArray[np.void]:
-    """An array with the view's addresses. It is never read, so they may be a device's."""
+    """Return an array with the view's addresses. It is never read, so they may be on a GPU."""
     interface = {"version": 3, "data": (view.start, True), **_outline_of(view)}
     return np.asarray(SimpleNamespace(__array_interface__=interface))

@@ -34,11 +34,12 @@ Pages = Table | Mapping[str, Table]
 
 
 def label(group: GroupLayout) -> str:
+    """Return the words that name a group in an error, or nothing if it has no name."""
     return f" of group {group.name!r}" if group.name else ""
 
 
 def tables_in(pages: Pages, layout: Layout) -> list[Table]:
-    """Names of other groups are ignored, so that all pipeline stages can pass one mapping."""
+    """Return each group's table. Other names are ignored, so pipeline stages can share `pages`."""
     names = [group.name for group in layout.groups]
     if not isinstance(pages, Mapping):
         if len(names) > 1:
@@ -51,9 +52,9 @@ def tables_in(pages: Pages, layout: Layout) -> list[Table]:
 
 
 def page_numbers(table: Table, group: GroupLayout, entries: int | None = None) -> Ints:
-    """Copy `table`, so that the caller may go on changing its own. It may hold `NO_PAGE`.
+    """Check and copy `table`, so that the caller may go on changing it. It may hold `NO_PAGE`.
 
-    Past `entries`, engines pad a table with anything.
+    Only the first `entries` are taken, because engines pad the rest of a table with anything.
     """
     if isinstance(table, torch.Tensor) and not table.is_cpu:
         raise PageError(
@@ -78,10 +79,13 @@ def page_numbers(table: Table, group: GroupLayout, entries: int | None = None) -
 
 
 def _as_array(table: Table, enough: int) -> NDArray[Any]:
-    """NumPy inspects all items of a sequence before it converts any, which is four times slower.
+    """Convert a table to an array, more quickly than `np.asarray` where it is a long list.
+
+    NumPy inspects all items of a sequence before it converts any, which is four times slower.
 
     Args:
-        enough: How many entries of a range are needed, to use it or to find it out of range.
+        enough: Where a `range` is cut off. That many entries are enough to use it, or to find that
+            it is out of range.
     """
     if isinstance(table, range):
         table = table[:enough]
@@ -97,7 +101,7 @@ def _as_array(table: Table, enough: int) -> NDArray[Any]:
 def page_table(table: Table, group: GroupLayout, history: int, have: int, stop: int) -> Ints:
     """Check that `table` has a page for each of the tokens `[have, stop)` that is not stale.
 
-    Stale entries come back as `NO_PAGE`: an engine may have left anything there.
+    Return a copy with `NO_PAGE` in the stale entries, since an engine may have left anything there.
     """
     numbers = page_numbers(table, group, group.pages_for(stop))
     stale = group.stale(history)
@@ -132,7 +136,7 @@ def destination_tables(
     tokens: int,
     have: int | Mapping[str, int],
 ) -> tuple[Tables, tuple[int, ...]]:
-    """Return the pages to be written, and how many tokens each group has."""
+    """Return the pages that a receive writes, and how many tokens each group has already."""
     if isinstance(have, Mapping):  # a misspelt name would let a shared prefix be overwritten
         known = pages if isinstance(pages, Mapping) else [group.name for group in layout.groups]
         if unknown := [name for name in have if name not in known]:
@@ -148,7 +152,8 @@ def destination_tables(
                 f"{label(group)}"
             )
         tables.append(page_table(table, group, tokens, int(had), tokens))
-    check_distinct(tables, spaces)  # with the prefix, which must not be overwritten
+    # This includes the prefix's pages, which must not be overwritten.
+    check_distinct(tables, spaces)
     for numbers, group, had in zip(tables, layout.groups, haves, strict=True):
         if had:
             numbers[: len(numbers) if had == tokens else group.entries(had, tokens).start] = NO_PAGE
@@ -156,9 +161,9 @@ def destination_tables(
 
 
 def check_prefix(layout: Layout, haves: Sequence[int], tokens: int, offered: int) -> None:
-    """Raise if the first `tokens` need something that a sender of `offered` no longer has.
+    """Raise if a receive of the first `tokens` needs what a sender of `offered` no longer has.
 
-    The sender's page size is left out of it, so that all ranks decide alike and at once.
+    The check ignores the sender's page size, so that all ranks decide alike without asking a peer.
     """
     for group, have in zip(layout.groups, haves, strict=True):
         if group.page_tokens is None and have < tokens:

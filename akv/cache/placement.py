@@ -30,7 +30,7 @@ def check(placement: Placement) -> None:
 
 
 def choose(needs: Needs, placement: Placement) -> dict[PageSpace, Ints] | None:
-    """Return free pages for every need, or nothing if any is short. Nothing is taken."""
+    """Return free pages for every need, or `None` if any is short. The pages stay free."""
     if not any(needs.values()):
         placement = None
     fitting = [each for each in _domains(needs, placement) if _short_of(needs, each) is None]
@@ -43,13 +43,13 @@ def choose(needs: Needs, placement: Placement) -> dict[PageSpace, Ints] | None:
 
 
 def shortfalls(needs: Needs, placement: Placement) -> dict[Supply, int]:
-    """Say why `choose` fails. It will until one of these supplies has so many more pages."""
+    """Say why `choose` fails: it will fail until one of these supplies gains that many pages."""
     short = filter(None, (_short_of(needs, domain) for domain in _domains(needs, placement)))
     return {supply: needs[supply.space] - supply.free for supply in short}
 
 
 def could_ever(needs: Needs, placement: Placement) -> bool:
-    """Whether the needs would be met, were every page free and every reserved one grown."""
+    """Whether the needs could be met if every page were free and every reserved page were grown."""
     if placement is None or placement == "spread":
         return True
     most = {s: s.usable_by_domain + (s.size - s.usable_by_domain.sum()) for s in needs}
@@ -63,7 +63,7 @@ def free_by_domain(space: PageSpace) -> dict[int, int]:
 
 
 def _domains(needs: Needs, placement: Placement) -> list[int | None]:
-    """The domains, any one of which may meet all the needs. `None` stands for all together."""
+    """List the domains to try. Each must meet all the needs alone, and `None` means all domains."""
     if placement == "pack":
         return [*sorted({domain for space in needs for domain in free_by_domain(space)})]
     return [None if placement is None or placement == "spread" else int(placement)]

@@ -27,27 +27,26 @@ _Mask = NDArray[np.bool_]
 
 
 class PagePool:
-    """Hands out a cache's pages, and never one that a transfer may still touch.
+    """Hands out a cache's pages, and never a page that a transfer may still touch.
 
-    Its calls return a list of page numbers or, if the cache's groups have names, a dict of lists.
-    A list is positional, with `NO_PAGE` for each page that is behind its group's window.
+    Its calls return a list of page numbers or, if the cache's groups have names, a dict of lists. A
+    list is in the order of the request's tokens, with `NO_PAGE` for each page that is behind its
+    group's window.
 
-    `domain` is where pages come from: that locality domain, `"pack"` for any one domain, `"spread"`
-    for all evenly, or `None` for the lowest numbers, which keeps pages in runs that move as one.
+    The `domain` argument says where pages come from. It is the number of a locality domain,
+    `"pack"` for any one domain, or `"spread"` for all domains evenly. `None` takes the lowest
+    numbers, which keeps pages in runs that move as one range.
 
-    Any thread or loop may call it. A call costs in proportion to the pages that it handles.
+    Any thread or loop may call a pool. A call costs in proportion to the pages that it handles.
 
     Raises:
         ConfigError: The cache has a pool already.
     """
 
     def __init__(self, cache: Cache) -> None:
-        self._cache, self._leases, self._lock = (
-            cache,
-            cache.internals.leases,
-            cache.internals.leases.lock,
-        )
-        self._groups, self._spaces = cache.internals.layout.groups, cache.internals.leases.spaces
+        self._cache, self._leases = cache, cache.internals.leases
+        self._layout, self._lock = cache.internals.layout, self._leases.lock
+        self._groups, self._spaces = self._layout.groups, self._leases.spaces
         self._queues = defaultdict[Placement, FairLock](FairLock)
         self._waiters = Waiters(self._leases)
         self._leases.serve_pool(self._waiters.wake)
@@ -61,7 +60,7 @@ class PagePool:
     def free_by_domain(self, group: str | None = None) -> dict[int, int]:
         """Count the free pages of one group in each domain."""
         with self._lock:
-            return placement.free_by_domain(self._cache._spaces[self._cache._name(group)])
+            return placement.free_by_domain(self._cache.internals.space_of(group))
 
     async def allocate(
         self,
@@ -84,7 +83,7 @@ class PagePool:
             PageError: The whole cache, or the whole domain, is too small.
         """
         empty = [np.empty(0, np.int64) for _ in self._groups]
-        live = self._live(tokens, history, domain)
+        live = self._live_masks(tokens, history, domain)
         if not wait:
             return await self._change(empty, live, domain, wait=False, running=False)
         with self._lock:
@@ -103,14 +102,15 @@ class PagePool:
     ) -> Any:
         """Return a request's tables, grown for a chunk or cut back after rejected drafts.
 
-        Pages past `tokens`, and those that are stale after `history` tokens, are freed. So give as
-        `history` only what will not be taken back. A running request goes before waiting ones.
+        Pages past `tokens` are freed, and so are those that are stale after `history` tokens. So
+        `history` must count only tokens that will not be taken back. A resize goes before the
+        allocations that are waiting.
 
         Raises:
             PageError: A page is not allocated or is freed meanwhile, or one that was dropped would
                 be needed again.
         """
-        tables, live = self._tables(pages), self._live(tokens, history, domain)
+        tables, live = self._tables(pages), self._live_masks(tokens, history, domain)
         for group, table, wanted in zip(self._groups, tables, live, strict=True):
             if (lost := (table[: len(wanted)] == NO_PAGE) & wanted[: len(table)]).any():
                 raise PageError(
@@ -152,17 +152,15 @@ class PagePool:
             (table != NO_PAGE) & (space.domains[table] != domain)
             for table, space in zip(tables, self._spaces, strict=True)
         ]
-        old, counts = (
-            [table[mask] for table, mask in zip(tables, moving, strict=True)],
-            _sums(moving),
-        )
+        old = [table[mask] for table, mask in zip(tables, moving, strict=True)]
+        counts = _sums(moving)
         with self._waiters.enter(running=True) as waiter, ExitStack() as undo:
             with self._lock:
                 self._check_allocated(tables)
                 if (new := self._choose(counts, domain)) is None:
-                    raise self._short(counts, domain)
+                    raise self._shortage_error(counts, domain)
                 self._waiters.watch(waiter, tables)
-                shown = self._shown(tables, moving, new)
+                result = self._result(tables, moving, new)
                 self._exchange((), new)
                 undo.callback(self._exchange, new, ())
                 copy = self._start_copy(old, new)
@@ -171,10 +169,10 @@ class PagePool:
                 waiter.check_owned()
                 self._exchange(old, ())
             undo.pop_all()
-        return shown
+        return result
 
-    def _live(self, tokens: int, history: int | None, domain: Placement) -> list[_Mask]:
-        """For each group, which entries of its table need a page."""
+    def _live_masks(self, tokens: int, history: int | None, domain: Placement) -> list[_Mask]:
+        """Check the arguments. Return, for each group, which entries of its table need a page."""
         history = tokens if history is None else history
         if not (is_count(tokens) and is_count(history) and history <= tokens):
             raise PageError(
@@ -197,24 +195,25 @@ class PagePool:
     async def _change(
         self, old: list[Ints], live: list[_Mask], domain: Placement, *, wait: bool, running: bool
     ) -> Any:
+        """Turn the `old` tables into tables that have a page for exactly the `live` entries."""
         tables, dropped = zip(*map(_fit, old, live), strict=True)
         lacking = [mask & (table == NO_PAGE) for table, mask in zip(tables, live, strict=True)]
         counts, shortfalls = _sums(lacking), dict[Supply, int]()
 
         def attempt() -> Any:
-            """Return the new tables, or else nothing, with the reason in `shortfalls`."""
+            """Return the new tables, or return `None` and put the reason in `shortfalls`."""
             nonlocal shortfalls
             with self._lock:
                 waiter.check_owned()
                 self._check_allocated(old)
-                with ExitStack() as trial:  # what it drops may be what it lacks
+                with ExitStack() as trial:  # the pages that are dropped may be chosen again
                     self._mark(dropped, trial, allocated=False)
                     if (chosen := self._choose(counts, domain)) is None:
                         shortfalls = placement.shortfalls(self._needs(counts), domain)
                         return None
-                shown = self._shown(tables, lacking, chosen)
+                result = self._result(tables, lacking, chosen)
                 self._exchange(dropped, chosen)
-                return shown
+                return result
 
         with self._lock:
             if not placement.could_ever(self._needs(counts), domain):
@@ -223,15 +222,15 @@ class PagePool:
                 )
         with self._waiters.enter(running=running) as waiter:
             if not wait:
-                if (shown := attempt()) is None:
-                    self._leases.press_now()
-                    if (shown := attempt()) is None:
-                        raise self._short(counts, domain)
-                return shown
+                if (result := attempt()) is None:
+                    self._leases.reclaim_freed_now()
+                    if (result := attempt()) is None:
+                        raise self._shortage_error(counts, domain)
+                return result
             while True:
                 with self._lock:  # so that no release falls between the attempt and the parking
-                    if (shown := attempt()) is not None:
-                        return shown
+                    if (result := attempt()) is not None:
+                        return result
                     self._waiters.watch(waiter, old, dropped)
                     self._waiters.park(waiter, shortfalls, packs=domain == "pack")
                 await waiter.wakeup.wait()
@@ -251,15 +250,13 @@ class PagePool:
             needs[space] += count
         return needs
 
-    def _short(self, counts: Sequence[int], domain: Placement) -> OverloadedError:
+    def _shortage_error(self, counts: Sequence[int], domain: Placement) -> OverloadedError:
         needs = self._needs(counts).items()
         listed = "; ".join(f"{n}{s.label}, of {placement.free_by_domain(s)}" for s, n in needs)
         return OverloadedError(f"too few free pages with domain={domain!r}: it needs {listed}")
 
     def _tables(self, pages: Pages) -> list[Ints]:
-        tables = list(
-            map(page_numbers, tables_in(pages, self._cache.internals.layout), self._groups)
-        )
+        tables = list(map(page_numbers, tables_in(pages, self._layout), self._groups))
         check_distinct(tables, self._spaces)
         return tables
 
@@ -270,7 +267,7 @@ class PagePool:
                 raise PageError(f"page {page}{space.label} is not allocated: freed twice?")
 
     def _exchange(self, freed: Sequence[Ints], taken: Sequence[Ints]) -> None:
-        """Free some pages and allocate others, which may be among them. It does all or nothing."""
+        """Free some pages and allocate others, all or nothing. A page may be in both lists."""
         with self._lock:
             with ExitStack() as undo:
                 self._mark(freed, undo, allocated=False)
@@ -286,7 +283,7 @@ class PagePool:
                 undo.callback(space.set_allocated(pages, allocated))
 
     def _start_copy(self, old: list[Ints], new: list[Ints]) -> Future[None]:
-        """A thread cannot be stopped, so the pages are leased until it is over, come what may."""
+        """Copy on a thread. That cannot be stopped, so the pages are leased until it ends."""
         device, copy = self._cache.device, Future[None]()
         stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         lease = self._leases.lease(tuple(map(np.append, old, new)), writes=True)
@@ -306,17 +303,17 @@ class PagePool:
         return copy
 
     def _copy(self, old: list[Ints], new: list[Ints], stream: torch.cuda.Stream | None) -> None:
-        """On the caller's stream, so that it follows the work that writes the pages."""
+        """Copy pages on the caller's stream, so that the copy follows the work that writes them."""
         with completed_on(stream):
             for group, *tables in zip(self._cache.groups.values(), old, new, strict=True):
                 sources, targets = (upload(table, self._cache.device) for table in tables)
-                for view in group._views:
+                for view in group.internals.views:
                     pages = view.tensor.movedim(view.axes.index("page"), 0)
                     pages = pages[..., None].view(torch.uint8)
                     pages[targets] = pages[sources]
 
-    def _shown(self, tables: Sequence[Ints], places: list[_Mask], pages: list[Ints]) -> Any:
-        """Put `pages` into `places` of the tables, and return those as callers see them."""
+    def _result(self, tables: Sequence[Ints], places: list[_Mask], pages: list[Ints]) -> Any:
+        """Put `pages` into `places` of the tables, and return the tables in their public form."""
         for table, mask, numbers in zip(tables, places, pages, strict=True):
             table[mask] = numbers
         lists = {g.name: table.tolist() for g, table in zip(self._groups, tables, strict=True)}
@@ -333,7 +330,7 @@ def _live_pages(group: GroupLayout, tokens: int, history: int) -> int:
 
 
 def _fit(table: Ints, live: _Mask) -> tuple[Ints, Ints]:
-    """Return the entries of `table` that stay, at the length of `live`, and those that do not."""
+    """Return `table` with only its `live` entries, at that mask's length, and the pages dropped."""
     head, fitted = table[: len(live)], np.full(len(live), NO_PAGE)
     stays = live[: len(head)]
     np.copyto(fitted[: len(head)], head, where=stays)

@@ -1,20 +1,21 @@
 """Having every runtime on a cache register its memory anew, each on its own loop."""
 
 import asyncio
-import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
-from akv.log import log
-from akv.pauses import pauses
+from akv.cache.retries import persist
 
 Registrar = Callable[[], Coroutine[Any, Any, None]]
-"""Registers the regions as they are now, and returns once no earlier registration is left."""
+"""A runtime's callback that registers the present regions, and waits for its old ones to go."""
 
 
 class Registrars:
-    """A runtime appends its registrar on its own loop, and removes it when it has closed."""
+    """The registrars of the runtimes that use a cache.
+
+    A runtime appends its registrar from its own loop, and removes it once it has closed.
+    """
 
     def __init__(self) -> None:
         self._entries: dict[Registrar, tuple[asyncio.AbstractEventLoop, Future[None]]] = {}
@@ -33,8 +34,9 @@ class Registrars:
         removed.set_result(None)
 
     def renew(self) -> None:
-        """Block until each runtime has registered anew or has closed. No loop may call this."""
-        persist(self._renew)
+        """Block until each runtime has registered anew or has closed. Never call this on a loop."""
+        # Half a change cannot stay, and undoing it is no easier than finishing it.
+        persist(self._renew, "cache_change_delayed")
 
     def _renew(self) -> None:
         calls = []
@@ -45,15 +47,3 @@ class Registrars:
         for call, removed in calls:
             if not removed.done():
                 call.result()
-
-
-def persist(step: Callable[[], None]) -> None:
-    """Repeat a step until it succeeds. Half a change cannot stay, and undoing it is no easier."""
-    for pause in pauses():
-        try:
-            step()
-        except Exception as error:
-            log("error", "cache_change_delayed", cause=f"{type(error).__name__}: {error}")
-            time.sleep(pause)
-        else:
-            return

@@ -18,14 +18,16 @@ from akv.ticket import is_count
 
 _NODES = Path("/sys/devices/system/node")
 _MPOL_BIND = 2
-_GAP = mmap.PROT_READ  # so that a debugger which prints a stale view shows zeros, and survives
-_MBIND = {"x86_64": 237, "aarch64": 235}  # libc has no wrapper
+# The protection of addresses with no memory. They stay readable, so that a debugger which prints a
+# stale view shows zeros and does not crash.
+_GAP = mmap.PROT_READ
+_MBIND = {"x86_64": 237, "aarch64": 235}  # system call numbers, since libc has no wrapper
 
 
 class Reservation:
     """Stands in for a tensor whose first axis is `page`, and at first takes no memory.
 
-    Page `n` is at `address + n * page_stride` for good. `Cache.grow` puts memory behind a range of
+    Page `n` is always at `address + n * page_stride`. `Cache.grow` puts memory behind a range of
     pages, and `Cache.shrink` takes it away.
 
     Args:
@@ -48,13 +50,13 @@ class Reservation:
         self.page_stride: int = math.prod(map(int, shape[1:])) * dtype.itemsize
         size, place = int(shape[0]) * self.page_stride, _usable(device)
         try:
-            self._memory = _memory_for(size, place)
+            memory = _memory_for(size, place)
         except OSError as error:
             raise LayoutError(f"cannot reserve addresses for {size} bytes: {error}") from None
-        self.address = self._memory.bytes.data_ptr()
-        self.alignment = self._memory.granule // math.gcd(self._memory.granule, self.page_stride)
-        self._whole = self._memory.bytes.view(dtype).view(*map(int, shape))
-        self._mapped = np.zeros(shape[0], np.bool_)
+        self.address = memory.bytes.data_ptr()
+        self.alignment = memory.granule // math.gcd(memory.granule, self.page_stride)
+        whole = memory.bytes.view(dtype).view(*map(int, shape))
+        self.internals = ReservationInternals(memory, whole, self.page_stride)
 
     def tensor(self, pages: range) -> torch.Tensor:
         """View mapped pages. After a shrink, writing to the view faults, and on a GPU reading too.
@@ -63,23 +65,41 @@ class Reservation:
             PageError: One of them is not mapped.
         """
         inside = isinstance(pages, range) and pages.step == 1 and pages.start >= 0
-        if not inside or np.count_nonzero(self._mapped[pages.start : pages.stop]) < len(pages):
+        mapped = self.internals.mapped
+        if not inside or np.count_nonzero(mapped[pages.start : pages.stop]) < len(pages):
             raise PageError(f"{pages!r} is not a range of mapped pages")
-        return self._whole[pages.start : pages.start + len(pages)]
+        return self.internals.whole[pages.start : pages.start + len(pages)]
 
-    def _commit(self, pages: range, domain: int | None) -> None:
+
+class ReservationInternals:
+    """What the rest of akv uses of a `Reservation`. It is not part of the public API.
+
+    Attributes:
+        whole: A tensor over all the reserved pages, whether they are mapped or not.
+        mapped: Whether each page has memory behind it.
+    """
+
+    def __init__(
+        self, memory: "_HostMemory | DeviceMemory", whole: torch.Tensor, page_stride: int
+    ) -> None:
+        self._memory, self._address, self._stride = memory, whole.data_ptr(), page_stride
+        self.whole, self.mapped = whole, np.zeros(len(whole), np.bool_)
+
+    def commit(self, pages: range, domain: int | None) -> None:
         self._memory.commit(*self._extent(pages), domain)
-        self._mapped[pages.start : pages.stop] = True
+        self.mapped[pages.start : pages.stop] = True
 
-    def _decommit(self, pages: range) -> None:
-        self._mapped[pages.start : pages.stop] = False
+    def decommit(self, pages: range) -> None:
+        self.mapped[pages.start : pages.stop] = False
         self._memory.decommit(*self._extent(pages))
 
     def _extent(self, pages: range) -> tuple[int, int]:
-        return self.address + pages.start * self.page_stride, len(pages) * self.page_stride
+        return self._address + pages.start * self._stride, len(pages) * self._stride
 
 
 class _HostMemory:
+    """A range of reserved addresses on the host, with the same interface as `DeviceMemory`."""
+
     granule = mmap.PAGESIZE
 
     def __init__(self, size: int) -> None:
@@ -90,7 +110,7 @@ class _HostMemory:
         self.bytes = torch.frombuffer(addresses, dtype=torch.uint8)
 
     def commit(self, start: int, size: int, domain: int | None) -> None:
-        """This blocks while it faults the memory in, so that no transfer has to."""
+        """Map zeroed memory. This blocks while it faults the memory in, so no transfer has to."""
         map_anonymous(start, size, mmap.PROT_READ | mmap.PROT_WRITE, MAP_FIXED)
         if domain is not None and len(numa_nodes()) > 1:
             bind(start, size, domain)

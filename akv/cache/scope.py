@@ -56,7 +56,7 @@ class Scope:
             text = getattr(self, name)
             if not isinstance(text, str) or not text:
                 raise ConfigError(f"a scope's {name} must be a string with text, not {text!r}")
-        for name in _encode(self):  # the caller may go on changing its own
+        for name in _encode(self):  # copied, since the caller may go on changing its values
             object.__setattr__(self, name, copy.deepcopy(getattr(self, name)))
 
 
@@ -70,7 +70,10 @@ def geometry_of(layout: Layout) -> set[str]:
 
 
 def meaning_of(scope: Scope, geometry: Iterable[str]) -> Meaning:
-    """`geometry` is that of all an engine's ranks. The planner compares each layer by itself."""
+    """Combine a scope with the `geometry_of` all an engine's ranks.
+
+    The result does not say which layer has which geometry. The planner compares that.
+    """
     return _encode(scope) | {"geometry": _canonical("geometry", ", ".join(sorted(set(geometry))))}
 
 
@@ -79,7 +82,7 @@ def digest_of(meaning: Meaning) -> str:
 
 
 def differences(source: Mapping[str, str], destination: Mapping[str, str]) -> list[str]:
-    """Name each field that differs, in words that hold on both sides."""
+    """Describe each field that differs, in words that are right in either side's error."""
     return [
         f"{name} differs: the sender has {_shown(source.get(name))} "
         f"and the receiver {_shown(destination.get(name))}"
@@ -103,7 +106,7 @@ def _canonical(name: str, value: object) -> str:
 
 
 def _by_value(data: Any) -> Any:
-    """Give each number one spelling. JSON would make `null` of those that are not finite."""
+    """Give each number one spelling. Infinities and NaN become text, or JSON would write `null`."""
     match data:
         case float() if not math.isfinite(data):
             return repr(data)

@@ -25,24 +25,33 @@ def check_domain(domain: object, others: str = "") -> None:
 
 
 class PageSpace:
-    """The page numbers of one group, or of several that share them.
+    """The state of the page numbers of one group, or of several groups that share them.
 
-    Its callers hold the cache's lock, and list no page twice. Each change allocates what it needs
-    before it alters anything, so one that runs out of memory has no effect.
+    Callers hold the cache's lock, and list no page twice. Each method allocates what it needs
+    before it alters anything, so a method that runs out of memory has no effect.
+
+    Attributes:
+        label: The words that name the group in an error.
+        usable: Whether each page is mapped, is registered and is not being shrunk away.
+        allocated: Whether a `PagePool` has given each page to a request.
+        readers: How many read leases each page has, or `_WRITING` if it has a write lease.
+        leased: How many pages have a lease.
+        free: The pages that are usable, not allocated and not leased. It is empty without a pool.
+        on_release: Callbacks that are told how many of their pages have just lost their last lease.
     """
 
     def __init__(self, label: str, domains: NDArray[np.uint8], *, usable: bool) -> None:
-        self.label = label  # for messages
+        self.label = label
         self.size = len(domains)
         self.domains = domains
-        self.usable = np.full(self.size, usable)  # mapped, registered, and not being shrunk
+        self.usable = np.full(self.size, usable)
         self.usable_by_domain = _by_domain(domains if usable else domains[:0])
         self._unusable = 0 if usable else self.size
-        self.allocated = np.zeros(self.size, np.bool_)  # by a `PagePool`
+        self.allocated = np.zeros(self.size, np.bool_)
         self.readers = np.zeros(self.size, np.int32)
-        self.leased = 0  # how many pages have a lease
-        self.free = FreePages(domains)  # usable, not allocated and not leased; empty with no pool
-        self.on_release = Watchers[Callable[[int], None]]()  # each is told how many have no lease
+        self.leased = 0
+        self.free = FreePages(domains)
+        self.on_release = Watchers[Callable[[int], None]]()
         self._pooled = False
 
     def start_pooling(self) -> None:
@@ -50,7 +59,7 @@ class PageSpace:
         self._pooled = True
 
     def set_usable(self, pages: range, usable: bool) -> None:
-        """Start or stop lending pages, all of which are now the other way and not allocated."""
+        """Make pages usable or unusable. None of them may be so already, or be allocated."""
         where = slice(pages.start, pages.stop)
         counts = _by_domain(self.domains[where])
         if self._pooled:
@@ -60,7 +69,7 @@ class PageSpace:
         self._unusable += -len(pages) if usable else len(pages)
 
     def set_allocated(self, pages: Ints, allocated: bool) -> Callable[[], None]:
-        """Allocate free pages, or free allocated ones. The call that it returns undoes that."""
+        """Allocate free pages, or free allocated ones. Return a function that undoes this."""
         unmark = self.free.mark(pages[self.readers[pages] == 0], free=not allocated)
         self.allocated[pages] = allocated
 
@@ -101,7 +110,7 @@ class PageSpace:
         self.leased += len(pages) - shared
 
     def release(self, pages: Ints, *, writes: bool) -> Iterable[tuple[Callable[[int], None], int]]:
-        """Return the watchers that the caller must tell, each with its count."""
+        """End a lease. Return the `on_release` callbacks to call, each with its argument."""
         readers = None if writes else self.readers[pages] - _ONE
         idle = pages[readers == 0] if readers is not None and np.count_nonzero(readers) else pages
         watchers = self.on_release.of(idle).items() if self.on_release else ()
@@ -112,7 +121,7 @@ class PageSpace:
         return watchers
 
     def has_freed(self, pages: Ints) -> bool:
-        """Whether there is a pool, and some of the pages are no request's."""
+        """Whether the cache has a pool, and any of these pages is not allocated in it."""
         return self._pooled and 0 in self.allocated[pages].tobytes()
 
 

@@ -13,11 +13,16 @@ ROLES = ("key", "value")
 
 @dataclass(frozen=True)
 class View:
+    """The tensor of one buffer, with what its `Buffers` said about it.
+
+    Until `unbind` has been called, a view may still hold several layers, or both keys and values.
+    """
+
     layer: int
     role: str
     tensor: torch.Tensor
     axes: tuple[str, ...]
-    shards: Mapping[str, tuple[int, int]] | None  # none if its owner has not said
+    shards: Mapping[str, tuple[int, int]] | None  # this is `None` if `Buffers` was given no shards
     format: str
     reservation: Reservation | None
     interleave: int | None
@@ -46,7 +51,7 @@ class View:
 
     @property
     def token_shard(self) -> tuple[int, int, int]:
-        """The first, the run and the total, in tokens. There must be a token axis."""
+        """This rank's `TokenShard`, counted in tokens. There must be a token axis."""
         run = self.interleave or self.own_tokens
         first, total = (self.shards or {}).get("token", (0, run))
         return first, run, total
@@ -67,12 +72,6 @@ class View:
     def stop(self) -> int:
         steps = zip(self.tensor.shape, self.strides, strict=True)
         return self.start + sum((size - 1) * step for size, step in steps) + self.tensor.itemsize
-
-    def flat(self) -> torch.Tensor:
-        """Every byte from the first element to the last, to index by offset. Not all are ours."""
-        storage = self.tensor.untyped_storage()
-        empty = torch.empty(0, dtype=torch.uint8, device=self.tensor.device)
-        return empty.set_(storage, self.start - storage.data_ptr(), (self.stop - self.start,), (1,))
 
     def unbind(self) -> Iterator["View"]:
         """Take the view apart along its `layer` and `kv` axes."""
@@ -119,7 +118,7 @@ class View:
 
 
 def _strides(token: Axis | None, subpage: Axis | None) -> tuple[int | None, Subpage | None]:
-    """Return the stride of a page's rows, and their subpages unless that one stride spans all."""
+    """Return the stride of a page's rows, and a `Subpage` if they are not evenly spaced."""
     if token is None:
         return None, None
     if subpage is None or subpage.size == 1 or subpage.stride == token.size * token.stride:

@@ -1,4 +1,4 @@
-"""The calls of a pool that wait. A change wakes only those that it lets through."""
+"""The queue of a pool's calls that wait for pages. A change wakes only those that can now go on."""
 
 import itertools
 from bisect import bisect_left, insort
@@ -14,15 +14,17 @@ from akv.cache.space import PageSpace
 from akv.cache.watchers import Watchers
 from akv.errors import PageError
 
-_WOKEN_AT_ONCE = 32  # which bounds one turn of a loop
+_WOKEN_AT_ONCE = 32  # this bounds the work in one turn of a loop
 
 
 class Waiter:
-    """One call of the pool.
+    """One call of the pool that may have to wait.
 
     Attributes:
-        running: It changes a request that has pages already, which goes before a new one.
-        levels: While it is parked, how many free pages in any one supply would let it through.
+        running: The call is for a request that has pages already, so it goes before new requests.
+        levels: While the call is parked, the number of free pages that it needs in each supply. Any
+            one of those supplies is enough.
+        freed_in: The space in which one of the request's pages was freed during the call, if any.
     """
 
     def __init__(self, number: int, *, running: bool) -> None:
@@ -30,32 +32,33 @@ class Waiter:
         self.wakeup = Wakeup()
         self.levels: Mapping[Supply, int] = {}
         self.watching = False
-        self.robbed: PageSpace | None = None  # where a page of its request has been freed
+        self.freed_in: PageSpace | None = None
 
     def released(self, _count: int) -> None:
         self.wakeup.set()
 
     def check_owned(self) -> None:
-        if self.robbed is not None:
-            raise PageError(f"the request's pages{self.robbed.label} were freed during this call")
+        if self.freed_in is not None:
+            raise PageError(f"the request's pages{self.freed_in.label} were freed during this call")
 
 
 class Waiters:
-    """Parks each call in line for the supply that it is short of, the smallest need first.
+    """Parks each call in a line for the supply that it lacks, with the smallest need first.
 
-    A woken call takes its pages itself, on its own loop, so one that is cancelled has taken none.
-    Until it has tried, those pages count as promised, and wake no other. All but `enter` is called
-    under the lease table's lock.
+    A woken call takes its pages itself, on its own loop, so a call that is cancelled has taken
+    none. Until it has tried, those pages count as promised to it and wake no other call. Every
+    method but `enter` is called under the lease table's lock.
     """
 
     def __init__(self, leases: LeaseTable) -> None:
         self._leases = leases
         self._numbers = itertools.count()
         self._parked: dict[int, Waiter] = {}
-        # Each line holds levels and numbers. There is one for running requests, and one for new.
+        # A line is a sorted list of (level, waiter's number). Each supply has one line for running
+        # requests and one for new requests.
         self._lines = defaultdict[tuple[bool, Supply], list[tuple[int, int]]](list)
         self._woken: dict[Waiter, tuple[Supply, int]] = {}
-        self._packing: set[Waiter] = set()  # those that any one domain would do for
+        self._packing: set[Waiter] = set()  # the calls with domain="pack"
         self._promised = Counter[Supply]()
         self._owners = {space: Watchers[Waiter]() for space in leases.spaces}
 
@@ -73,9 +76,10 @@ class Waiters:
                 self.wake()
 
     def watch(self, waiter: Waiter, owned: Sequence[Ints], dropped: Sequence[Ints] = ()) -> None:
-        """Have the call fail if a page that it owns is freed, and so may be another's.
+        """Make a call fail if one of its `owned` pages is freed, since another request may take it.
 
-        It also wakes when a page that it would drop is released, since it could then use that one.
+        The call also wakes when one of its `dropped` pages is released, since it could then reuse
+        that page.
         """
         if not waiter.watching:
             waiter.watching = True
@@ -87,7 +91,7 @@ class Waiters:
     def note_freed(self, space: PageSpace, pages: Ints) -> None:
         self._leases.note_freed(space, pages)
         for waiter in self._owners[space].of(pages):
-            waiter.robbed = space
+            waiter.freed_in = space
             waiter.wakeup.set()
 
     def park(self, waiter: Waiter, shortfalls: Mapping[Supply, int], *, packs: bool) -> None:
@@ -101,10 +105,10 @@ class Waiters:
         self.wake()
 
     def wake(self, grown: bool = False) -> None:
-        """Wake the calls that can go on. If others cannot, optional work must give way to them."""
+        """Wake the calls that can go on. If any cannot, ask optional leases to give way."""
         if not self._parked:
             return
-        if grown:  # a new domain may have come, in whose line nobody stands
+        if grown:  # there may be a new domain, in whose line no call is parked yet
             for waiter in self._packing:
                 waiter.wakeup.set()
         while len(self._woken) < _WOKEN_AT_ONCE and (first := self._first_that_fits()):
@@ -114,7 +118,7 @@ class Waiters:
                 self._woken[waiter] = supply, level
                 self._promised[supply] += level
         if self._parked:
-            self._leases.press()
+            self._leases.reclaim_freed()
 
     def _first_that_fits(self) -> tuple[Waiter, Supply, int] | None:
         fitting = [

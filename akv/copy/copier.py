@@ -1,27 +1,24 @@
 """Gathering fragments of the cache into a slot, and scattering them back. Stores use this too."""
 
-from collections.abc import Sequence
 from typing import Protocol
 
 import torch
 
-from akv.backends import Block
 from akv.copy.device import DeviceCopier
 from akv.copy.host import HostCopier
-
-Packing = Sequence[tuple[Block, int]]
-"""Fragments of the cache, each block with the address at which a slot holds it end to end."""
+from akv.copy.runs import Packing as Packing
 
 
 class Copier(Protocol):
-    """Its calls block, and any thread may make them. When one returns or raises, its copy is over.
+    """Copies between the cache and one slot.
 
-    The addresses of one call rise, and lie in one slot. The caller keeps that slot and the cache
-    allocated.
+    Its calls block, and any thread may make them. When a call returns or raises, its copy has
+    ended. The slot addresses of one call must rise, and lie in one slot. The caller keeps that slot
+    and the cache allocated.
     """
 
     def gather(self, packing: Packing) -> None:
-        """Fill the slot. This may overwrite what lies between two blocks there."""
+        """Fill the slot. This may also overwrite the gaps between the blocks in it."""
 
     def scatter(self, packing: Packing) -> None: ...
 

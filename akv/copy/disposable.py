@@ -1,8 +1,8 @@
 """Slots for a gateway that cannot prove that its writes have stopped.
 
-They belong to that gateway alone. When it closes, their pages go back to the kernel, which keeps
-any that a device still has pinned. Their addresses stay reserved for the life of the process. So a
-late write, by a card or by a thread, lands where nobody will ever read.
+The slots belong to that gateway alone. When it closes, their memory goes back to the kernel, which
+keeps any of it that a device still has pinned. Their addresses stay reserved for the life of the
+process. So a late write, by a network card or by a thread, lands where nobody will ever read.
 """
 
 import mmap
@@ -19,7 +19,9 @@ _READ_AND_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 
 
 class WithOwnSlots:
-    """Opens a gateway on `size` new bytes at `slots_at`, and stands in for it. This blocks.
+    """A gateway together with its own slots, which are `size` new bytes at `slots_at`.
+
+    Building it opens the gateway, and blocks. Every call but `close` is passed on to the gateway.
 
     Args:
         cache: The device of the cache. The slots are pinned if that is a GPU.
@@ -47,7 +49,7 @@ class WithOwnSlots:
 
 
 def _advise(address: int, size: int, advice: int) -> None:
-    """If the kernel refuses, the slots are slower or stay resident, and are as safe."""
+    """Advise the kernel. If it refuses, the slots are slower or stay resident, but are safe."""
     libc.madvise(address, size, advice)
 
 

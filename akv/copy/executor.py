@@ -10,9 +10,9 @@ from akv.backends import defer_to_loop
 
 
 class DaemonExecutor(Executor):
-    """Unlike a `ThreadPoolExecutor`, it does not keep the process from exiting.
+    """A thread pool that, unlike `ThreadPoolExecutor`, does not keep the process from exiting.
 
-    Only one thread may submit. Threads start as they are needed.
+    Only one thread may submit work. The pool's threads start as they are needed.
     """
 
     def __init__(self, most: int, name: str) -> None:
@@ -21,10 +21,11 @@ class DaemonExecutor(Executor):
         self._unfinished: set[Future[Any]] = set()
 
     def submit(self, work: Callable[[], Any], /) -> Future[Any]:  # type: ignore[override]
-        """If no thread can be started, the work waits for those that run.
+        """Queue `work`. If no new thread can be started, the work waits for a running one.
 
         Raises:
-            RuntimeError, MemoryError: None runs, and none could be started. Nothing was queued.
+            RuntimeError, MemoryError: No thread is running, and none could start. Nothing was
+                queued.
         """
         if self._threads <= len(self._unfinished) and self._threads < self._most:
             try:
@@ -46,7 +47,7 @@ class DaemonExecutor(Executor):
     def _serve(self) -> None:
         defer_to_loop()
         while self._run(self._work.get()):
-            pass  # a call of its own lets go of each item before the wait for the next
+            pass  # a separate call drops each item's references before the next wait
 
     @staticmethod
     def _run(item: tuple[Future[Any], Callable[[], Any]] | None) -> bool:

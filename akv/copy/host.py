@@ -15,11 +15,15 @@ from numpy.typing import NDArray
 
 from akv.backends import Block
 from akv.cache.layout import Ints
-from akv.copy.indices import KEEPS_GIL, bits_of, divided, in_step, rebased, steps, sums
-from akv.copy.runs import BlockRun, runs_of
+from akv.copy.indices import KEEPS_GIL, bits_of, divided, paired_batches, rebased, steps, sums
+from akv.copy.orders import SMALL_JOB
+from akv.copy.runs import BlockRun, Packing, runs_of
 
-SHORT_COPY = 1 << 20
-"""A copy of up to this size takes about 0.1 ms, which is less than handing it to a thread."""
+SHORT_COPY = SMALL_JOB
+"""A copy of up to this size takes about 0.1 ms, which is less than handing it to a thread.
+
+Such a copy keeps the GIL. The loop may copy a small job itself, so the two limits are the same.
+"""
 
 _WIDEST_ROW = 1 << 14  # NumPy refuses a view whose length times its row overflows
 _NARROWEST_ROW = 1 << 10  # narrower rows cost more than a temporary copy
@@ -27,7 +31,7 @@ _ORIGIN, _TOP = 1 << 12, 1 << 48  # Linux maps nothing outside these unless it i
 
 
 class _Unprintable(np.ndarray[Any, Any]):
-    """It spans addresses that are not mapped, so a traceback that printed it would crash."""
+    """An array that spans unmapped addresses, so that printing it in a traceback would crash."""
 
     def __repr__(self) -> str:
         return "<a view of raw addresses>"
@@ -42,13 +46,15 @@ _MEMORY = _Unprintable(
 
 
 class HostCopier:
-    def gather(self, packing: Sequence[tuple[Block, int]]) -> None:
+    """A `Copier` for a cache on the host."""
+
+    def gather(self, packing: Packing) -> None:
         for side in _by_side(packing):
             for block, address in side:
                 if block.size <= SHORT_COPY or not _take(block, address):
                     _index(BlockRun(block, 1, address, block.size), gather=True)
 
-    def scatter(self, packing: Sequence[tuple[Block, int]]) -> None:
+    def scatter(self, packing: Packing) -> None:
         for side in _by_side(packing):
             for run in runs_of(side):
                 _index(run, gather=False)
@@ -59,8 +65,8 @@ def host_bytes(address: int, size: int) -> NDArray[np.uint8]:
     return np.ndarray(size, np.uint8, _MEMORY, address - _ORIGIN)
 
 
-def _by_side(packing: Sequence[tuple[Block, int]]) -> Sequence[Sequence[tuple[Block, int]]]:
-    """Part the tensors above the slot from those below it. See `_span`."""
+def _by_side(packing: Packing) -> Sequence[Packing]:
+    """Split a packing into the blocks above the slot's address and those below. See `_span`."""
     if len(packing) == 1 and len(packing[0][0].bases) == 1:
         return [packing]
     sides: tuple[list[tuple[Block, int]], ...] = [], []
@@ -79,9 +85,10 @@ def _by_side(packing: Sequence[tuple[Block, int]]) -> Sequence[Sequence[tuple[Bl
 
 
 def _span(bases: Ints, slot: int, slot_end: int) -> tuple[int, int]:
-    """Return addresses that include a block's fragments, which lie on one side of the slot.
+    """Return a range of addresses that includes a block's fragments but not the slot.
 
-    They leave the slot out, since NumPy copies twice between arrays that may overlap.
+    NumPy copies twice between arrays that may overlap, so the view of the cache must leave the slot
+    out. The fragments must all lie on one side of the slot.
     """
     first = int(bases[0])
     start, stop = (_ORIGIN, slot) if first < slot else (slot_end, _TOP)
@@ -89,7 +96,10 @@ def _span(bases: Ints, slot: int, slot_end: int) -> tuple[int, int]:
 
 
 def _take(block: Block, address: int) -> bool:
-    """Gather with no temporary copy, if rows of one size tile all the fragments."""
+    """Gather with `np.take`, which needs no temporary copy.
+
+    Return false, having done nothing, if the fragments do not divide into wide enough rows.
+    """
     bases, offsets, width = block
     first = int(bases[0])
     bits = width | bits_of(offsets) | (len(bases) > 1 and bits_of(bases, first))
@@ -109,7 +119,7 @@ def _take(block: Block, address: int) -> bool:
 
 
 def _index(run: BlockRun, *, gather: bool) -> None:
-    """Copy a run as rows of one size, and then what is left of each fragment."""
+    """Copy a run by indexing: first as rows of one size, and then the rest of each fragment."""
     size, width = run.block.size, run.block.width
     row = min(width, _WIDEST_ROW)
     if size > SHORT_COPY:  # there must be enough rows for NumPy to release the GIL
@@ -135,7 +145,7 @@ def _copy_rows(run: BlockRun, skip: int, count: int, row: int, *, gather: bool) 
         rows = rows.reshape(parts, each, count)
         packed = _view(address + skip, rows.shape, (pitch, width, row), row)
     if packed.nbytes <= SHORT_COPY and rows.size > KEEPS_GIL:
-        calls = list(in_step(rows, packed))
+        calls = list(paired_batches(rows, packed))
     elif packed.nbytes <= SHORT_COPY or packed.ndim == 1:
         calls = [(rows, packed)]
     else:  # NumPy would copy rows with gaps to a buffer first, unless each is an axis of bytes

@@ -1,6 +1,7 @@
-"""What the protocol tells a copy engine, and what the engine reports back.
+"""The orders that the protocol gives a copy engine, and the events that the engine reports.
 
-A *job* is an engine's work on one grant. It has a number that no other job of the runtime has.
+A *job* is an engine's work on one grant. Its number is unique within the runtime. A *position*
+counts bytes from the start of the grant's `Copy`.
 """
 
 from collections.abc import Callable
@@ -10,42 +11,35 @@ from typing import Annotated, NamedTuple
 from msgspec import Meta, Struct
 
 from akv.backends.transport import Network, SignalSocket
+from akv.copy.signals import WireInt
 from akv.planning.description import Copy
 
 SMALL_JOB = 1 << 20
 """Both sides keep room for jobs of up to this size, so that they overtake larger ones."""
 MOST_SLOTS = 4
-"""One connection's slots: one is being filled, one travels, one is being emptied, one is spare."""
-
-
-def is_small(size: int, slot_bytes: int) -> bool:
-    """A small job travels whole, perhaps in one slot with others."""
-    return size <= min(SMALL_JOB, slot_bytes // 2)
+"""The most slots of one connection: one filling, one travelling, one emptying and one spare."""
 
 
 class Slots(NamedTuple):
-    """Slots that lie end to end. With no `address`, the connection has mapped its own."""
+    """Where slots lie, end to end. Shared slots have no `address`: each connection maps them."""
 
     address: int | None
     slot_bytes: int
 
 
-_Count = Annotated[int, Meta(ge=0, le=2**62)]
-
-
 class Loan(Struct, frozen=True, array_like=True):
-    """Slots that one connection's jobs share. It may grow, and ends with the last of those jobs.
+    """The slots that one connection's jobs share. A loan may grow, and ends with its last job.
 
     A grant carries this to the sender, so its fields are part of the wire protocol.
     """
 
-    number: _Count
-    slots: Annotated[tuple[_Count, ...], Meta(min_length=1, max_length=MOST_SLOTS)]
+    number: WireInt
+    slots: Annotated[tuple[WireInt, ...], Meta(min_length=1, max_length=MOST_SLOTS)]
 
 
 @dataclass(slots=True)
 class Attach:
-    """Serve a connection over this socket. A writer gets the inlet's metadata and slots too."""
+    """Serve a connection on this socket. A sender also gets the inlet's metadata and slots."""
 
     connection: int
     socket: SignalSocket
@@ -62,14 +56,15 @@ class Detach:
 
 @dataclass(slots=True)
 class StartWrite:
-    """Write a grant from the position `start` on.
+    """Start a job that writes a grant from the position `start` up to `size`.
 
     Attributes:
-        claim: Claims take turns, and the jobs of one keep their order.
+        claim: The claim that the grant belongs to. Claims take turns, and each keeps its jobs in
+            order.
         source: Describes the sender's pages.
-        destination: Describes the receiver's pages, or is the loan of its slots.
-        own: The slots to gather into. With none, bytes go straight from the pages.
-        address: Where the receiver's first buffer is. Chunks are aligned like it in a slot.
+        destination: Describes the receiver's pages, or is the loan of the receiver's slots.
+        own: The sender's slots to gather into. Without them, bytes go straight from the pages.
+        address: Where the receiver's first buffer is. A chunk in a slot gets the same alignment.
     """
 
     connection: int
@@ -86,7 +81,10 @@ class StartWrite:
 
 @dataclass(slots=True)
 class StartRead:
-    """Place a grant's chunks from the position `start` on. With no `loan`, they come in place."""
+    """Start a job that takes in a grant from the position `start` up to `size`.
+
+    The chunks arrive in the slots of `loan`. Without a loan, they are written in place.
+    """
 
     connection: int
     job: int  # the grant's number
@@ -94,6 +92,11 @@ class StartRead:
     size: int
     destination: Callable[[], Copy]
     loan: Loan | None
+
+
+def is_small(order: StartWrite | StartRead, slot_bytes: int) -> bool:
+    """Whether an order starts a small job, which travels as one chunk and may share a slot."""
+    return order.size - order.start <= min(SMALL_JOB, slot_bytes // 2)
 
 
 @dataclass(slots=True)
@@ -112,7 +115,7 @@ class ReportLayers:
 
 @dataclass(slots=True)
 class ReadSignals:
-    """Signals may be waiting on a connection whose thread does not listen for them."""
+    """Read a connection's signals now, even though its thread is not listening for them."""
 
     connection: int
 
@@ -122,7 +125,7 @@ Order = Attach | Detach | StartWrite | StartRead | StopJob | ReportLayers | Read
 
 @dataclass(slots=True)
 class Opened:
-    """With `slots_at`, the gateway has slots of its own there, in place of its path's."""
+    """The gateway is open. With `slots_at`, it uses its own slots there, and not its path's."""
 
     metadata: bytes
     slots_at: int | None = None
@@ -135,18 +138,23 @@ class NotOpened:
 
 @dataclass(slots=True)
 class Outdated:
-    """A new gateway might reach a peer that this one cannot, or this one's engine has `failed`."""
+    """The gateway should be replaced.
+
+    Either a new gateway might reach a peer that this one cannot, or this one's engine has `failed`.
+    """
 
     failed: bool = False
 
 
 @dataclass(slots=True)
 class Closed:
-    """The transport has revoked every write. A receiver's jobs have all ended before this."""
+    """The gateway has closed, which revoked every write. A receiver's jobs ended before this."""
 
 
 @dataclass(slots=True)
 class Probed:
+    """A connection's probe is done, so its path works."""
+
     connection: int
     stage_below: int
     network: Network
@@ -157,7 +165,7 @@ class Broken:
     """A connection carries nothing more, and its jobs have been stopped.
 
     Attributes:
-        in_doubt: Writes that were under way will never be known to be done.
+        in_doubt: Some writes were under way, and the transport will never say that they are done.
         violation: The peer broke the protocol.
     """
 
@@ -172,7 +180,7 @@ class JobEnded:
     """The engine starts no more of this job's chunks, and all that it started have ended.
 
     Attributes:
-        position: All bytes before this were written, or placed.
+        position: Every byte before this was written by a sender, or placed by a receiver.
         error: Why a local copy failed.
     """
 
@@ -183,14 +191,14 @@ class JobEnded:
 
 @dataclass(slots=True)
 class Gathered:
-    """A stopped write reads its pages no more, though its slots are still being written."""
+    """A stopped job no longer reads its pages, though writes from its slots are still under way."""
 
     job: int
 
 
 @dataclass(slots=True)
 class LayersPlaced:
-    """A followed `StartRead` has completed all its layers below `layer`."""
+    """A job that was sent `ReportLayers` has completed all its layers below `layer`."""
 
     job: int
     layer: int

@@ -1,6 +1,6 @@
 """The receiver's copy engine: it follows the sender's signals, and scatters slots into pages.
 
-It starts no thread, does no I/O of its own and reads no clock, so the simulation runs it as it is.
+It starts no thread, does no I/O of its own and reads no clock, so the simulation runs it unchanged.
 """
 
 from collections import deque
@@ -36,9 +36,11 @@ from akv.planning.description import Copy
 
 
 class MappingInlet(Inlet, Protocol):
+    """An inlet whose slots the sender maps into its own process."""
+
     @property
     def address(self) -> int:
-        """Where the slots are that its writer maps."""
+        """Where those slots are in this process."""
 
 
 class _ViolationError(Exception):
@@ -47,11 +49,13 @@ class _ViolationError(Exception):
 
 @dataclass(eq=False)
 class _ReadJob:
+    """The receiver's work on one grant. Every byte before the position `placed` is in the pages."""
+
     order: StartRead
     connection: "_IncomingConnection"
     small: bool
     placed: int
-    layer: int | None = None  # the lowest that was last reported as lacking, if it is followed
+    layer: int | None = None  # after `ReportLayers`, the layer in the last `LayersPlaced`
     described: Copy | None = None
 
     @property
@@ -71,10 +75,11 @@ class _IncomingConnection:
 
 
 class ReceiveEngine:
-    """Serves the connections of one inlet.
+    """The `CopyEngine` that serves the connections of one inlet.
 
-    With mapped slots, the thread listens for signals only while a job is large. Small ones are
-    placed on a `ReadSignals`, by whichever thread runs the round.
+    With shared slots, the thread listens for signals only while there is a large job. Small jobs
+    are placed after a `ReadSignals` order, by whichever thread runs that round, which may be the
+    loop's.
     """
 
     def __init__(self, inlet: Inlet, copier: Copier, slots: Slots, emit: Emit) -> None:
@@ -88,40 +93,39 @@ class ReceiveEngine:
         self._connections: dict[int, _IncomingConnection] = {}
         self._by_socket: dict[SignalSocket, _IncomingConnection] = {}  # those that are not broken
         self._awaited: dict[bool, tuple[tuple[SignalSocket, bool], ...]] = {}
-        self._looks: set[SignalSocket] = set()
+        self._to_read: set[SignalSocket] = set()
         self._jobs: dict[int, _ReadJob] = {}
-        self._large = 0  # jobs
+        self._large_jobs = 0
 
     def post(self, order: Order) -> bool:
-        """Queue an order, from any thread. Return whether it needs a round."""
         if not isinstance(order, Attach | StartRead):
             self._orders.append(order)
             return True
         self._arrivals.append(order)
         if isinstance(order, Attach):
             return True
-        return self._mapped and not is_small(order.size - order.start, self._slot_bytes)
+        return self._mapped and not is_small(order, self._slot_bytes)
 
     @property
     def light(self) -> bool:
-        """Whether all its jobs are small, so that a round is brief."""
-        return not self._large
+        return not self._large_jobs
 
     @property
     def awaited(self) -> tuple[tuple[SignalSocket, bool], ...]:
-        """The sockets to wait on, each with whether a signal counts or only its breaking."""
         listens = not (self._mapped and self.light)
         if listens not in self._awaited:
             self._awaited[listens] = tuple((socket, listens) for socket in self._by_socket)
         return self._awaited[listens]
 
     def obey(self) -> None:
-        orders = len(self._orders)  # first, so that each comes after what it may name
+        # Count the orders before admitting arrivals, so that every job or connection which these
+        # orders name has been admitted.
+        orders = len(self._orders)
         self._admit()
         for _ in range(orders):
             match order := self._orders.popleft():
                 case ReadSignals() if order.connection in self._connections:
-                    self._looks.add(self._connections[order.connection].socket)
+                    self._to_read.add(self._connections[order.connection].socket)
                 case StopJob() if order.job in self._jobs:
                     self._end(self._jobs[order.job])
                 case ReportLayers() if order.job in self._jobs:
@@ -129,18 +133,17 @@ class ReceiveEngine:
                     self._place(self._jobs[order.job], 0, None)
                 case Detach() if order.connection in self._connections:
                     connection = self._connections.pop(order.connection)
-                    self._deafen(connection)
+                    self._stop_listening(connection)
                     connection.reader.close()
                     connection.socket.close()
 
     def advance(self, readable: Collection[SignalSocket], now: float) -> float:
-        """Run one round, and return how long the next may wait if nothing happens."""
-        sockets, self._looks = [*readable, *self._looks.difference(readable)], set()
+        sockets, self._to_read = [*readable, *self._to_read.difference(readable)], set()
         for socket in sockets:
             if (connection := self._by_socket.get(socket)) is None:
                 continue
             try:
-                self._turn(connection)
+                self._serve(connection)
             except (_ViolationError, msgspec.DecodeError) as error:
                 self._break(connection, f"a signal is wrong: {error}", violation=True)
             except Exception as error:
@@ -167,22 +170,27 @@ class ReceiveEngine:
         self._awaited.clear()
 
     def _admit(self) -> None:
-        """This is safe at any point of a round, as it must be: a signal can come at any time."""
+        """Take in new connections and jobs.
+
+        This is safe at any point of a round. It has to be, since a job's first signal can arrive in
+        the middle of one.
+        """
         while self._arrivals:
             if isinstance(order := self._arrivals[0], Attach):
                 self._attach(order)
             elif (connection := self._connections.get(order.connection)) and not connection.broken:
-                small = is_small(order.size - order.start, self._slot_bytes)
+                small = is_small(order, self._slot_bytes)
                 job = _ReadJob(order, connection, small, order.start)
                 self._jobs[order.job] = connection.jobs[order.job] = job
-                self._large += not small
+                self._large_jobs += not small
                 connection.loan = order.loan or connection.loan
             else:
                 self._emit(Broken(order.connection, "its socket is not open"))
                 self._emit(JobEnded(order.job, order.start))
             self._arrivals.popleft()  # last, so that a `MemoryError` loses no job
 
-    def _turn(self, connection: _IncomingConnection) -> None:
+    def _serve(self, connection: _IncomingConnection) -> None:
+        """Place the chunks that have landed, and tell the sender which slots are free again."""
         frames = connection.reader.poll(partial(self._locate, connection))
         self._admit()
         landed = [signals.decode_filled(frame) for frame in frames]
@@ -201,6 +209,7 @@ class ReceiveEngine:
             raise _ViolationError("the sender fills slots, and does not hear that they are free")
 
     def _locate(self, connection: _IncomingConnection, frame: bytes) -> Sequence[Block] | None:
+        """Return where the transport must store a signal's bytes, or `None` to discard them."""
         filled = signals.decode_filled(frame)
         self._admit()
         jobs = [self._job_of(connection, filled, chunk) for chunk in filled.chunks]
@@ -212,7 +221,7 @@ class ReceiveEngine:
         return cast("_ReadJob", jobs[0]).destination.between(first.start, first.start + first.size)
 
     def _slot_of(self, filled: Filled) -> int | None:
-        """Return the address of a signal's slot, if its chunks lie in order there."""
+        """Check that a signal's chunks fit its slot. Return its address, or `None` if in place."""
         if filled.slot is None:
             if len(filled.chunks) > 1:
                 raise _ViolationError("a write in place has several chunks")
@@ -226,7 +235,11 @@ class ReceiveEngine:
     def _job_of(
         self, connection: _IncomingConnection, filled: Filled, chunk: Chunk
     ) -> _ReadJob | None:
-        """Return nothing for a job that has ended. Its slots may be somebody else's by now."""
+        """Check a chunk against its grant, and return its job.
+
+        Return `None` if the job has ended. Its slots may belong to another connection by now, so
+        the chunk must be dropped.
+        """
         if (job := connection.jobs.get(chunk.grant)) is None:
             return None
         if chunk.start != job.placed or not 0 < chunk.size <= job.order.size - job.placed:
@@ -241,12 +254,12 @@ class ReceiveEngine:
         return job
 
     def _is_whole(self, connection: _IncomingConnection, filled: Filled) -> bool:
-        """Whether it has whole jobs, which may overtake the chunks of larger ones."""
+        """Whether a signal carries whole jobs, which may overtake the chunks of larger jobs."""
         job = connection.jobs.get(filled.chunks[0].grant) if filled.chunks else None
         return job is not None and filled.chunks[0].size == job.order.size - job.order.start
 
     def _place(self, job: _ReadJob, size: int, address: int | None) -> None:
-        """Count the job's next bytes, after scattering them if they are at `address` in a slot."""
+        """Count a job's next bytes as placed. With a slot's `address`, scatter them first."""
         try:
             if address is not None:
                 self._copier.scatter(job.destination.packed(job.placed, job.placed + size, address))
@@ -266,12 +279,12 @@ class ReceiveEngine:
     def _break(
         self, connection: _IncomingConnection, cause: str, *, violation: bool = False
     ) -> None:
-        self._deafen(connection)
+        self._stop_listening(connection)
         self._emit(Broken(connection.number, cause, violation=violation))
         for job in list(connection.jobs.values()):
             self._end(job)
 
-    def _deafen(self, connection: _IncomingConnection) -> None:
+    def _stop_listening(self, connection: _IncomingConnection) -> None:
         connection.broken = True
         self._by_socket.pop(connection.socket, None)
         self._awaited.clear()
@@ -279,4 +292,4 @@ class ReceiveEngine:
     def _end(self, job: _ReadJob, error: str | None = None) -> None:
         self._emit(JobEnded(job.order.job, job.placed, error))
         del self._jobs[job.order.job], job.connection.jobs[job.order.job]
-        self._large -= not job.small
+        self._large_jobs -= not job.small

@@ -7,9 +7,15 @@ import numpy as np
 
 from akv.backends import Block
 
+Packing = Sequence[tuple[Block, int]]
+"""Blocks of the cache, each with the address in a slot from which its fragments lie end to end."""
+
 
 class BlockRun(NamedTuple):
-    """A block in equal `parts`, which start `pitch` bytes apart in a slot, from `address` on."""
+    """Blocks of the same shape, joined into one `block` of so many `parts`.
+
+    In the slot, the first part is at `address`, and the parts start `pitch` bytes apart.
+    """
 
     block: Block
     parts: int
@@ -17,7 +23,7 @@ class BlockRun(NamedTuple):
     pitch: int
 
 
-def runs_of(packing: Sequence[tuple[Block, int]]) -> Iterator[BlockRun]:
+def runs_of(packing: Packing) -> Iterator[BlockRun]:
     """Join blocks that differ only in their bases, as the entries of a store's batch do."""
     if len(packing) == 1:
         yield _joined(packing)
@@ -32,7 +38,7 @@ def runs_of(packing: Sequence[tuple[Block, int]]) -> Iterator[BlockRun]:
     yield from map(_joined, alike.values())
 
 
-def _joined(some: Sequence[tuple[Block, int]]) -> BlockRun:
+def _joined(some: Packing) -> BlockRun:
     first, address = some[0]
     if len(some) == 1:
         return BlockRun(first, 1, address, first.size)

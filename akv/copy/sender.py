@@ -1,6 +1,6 @@
 """The sender's copy engine: it cuts grants into chunks, gathers them and writes them.
 
-It starts no thread, does no I/O of its own and reads no clock, so the simulation runs it as it is.
+It starts no thread, does no I/O of its own and reads no clock, so the simulation runs it unchanged.
 """
 
 import math
@@ -30,26 +30,31 @@ from akv.copy.orders import (
     describe,
     is_small,
 )
-from akv.copy.outgoing import JobQueue, OutgoingConnection, PostedWrite, WriteJob, in_turn
+from akv.copy.outgoing import JobQueue, OutgoingConnection, PostedWrite, WriteJob, waiting_jobs
 from akv.copy.signals import MOST_CHUNKS, Chunk, Filled
 from akv.copy.slots import ALIGNMENT
 from akv.planning.description import range_sizes
 
 _MOST_RANGES = 1024  # in one write: a transport may take microseconds for each
-_SMALL_WRITES = 32  # under way on one connection
+_SMALL_WRITES = 32  # the most small writes in place that one connection may have under way
 _OVERTAKES = 2  # slots that small jobs may take while a large one waits, before it gets the next
-_CONSIDERATE = 0.5  # seconds
-# Chunks shrink on a link so slow that a fence, or a small job, would wait long behind them.
+_SHORT_CHUNKS_FOR = 0.5  # seconds after a small job has arrived beside a large one
+# On a slow link, a fence or a small job would wait long behind a large chunk. So a write that takes
+# over `_SLOW` seconds halves a connection's chunks, and one under `_QUICK` doubles them.
 _SLOW, _QUICK, _LEAST_CHUNK = 0.25, 0.1, 64 << 10
 
 
 class Gatherer(Copier, Protocol):
+    """A copier that also chooses the size of chunks."""
+
     @property
     def chunk_bytes(self) -> int:
-        """The size of chunk that suits it now."""
+        """The best size for a chunk at present."""
 
 
 class MappingWriter(Writer, Protocol):
+    """A writer that has the receiver's slots mapped in this process."""
+
     @property
     def address(self) -> int:
         """Where this process has mapped the receiver's slots."""
@@ -60,7 +65,9 @@ class MappingWriter(Writer, Protocol):
 
 
 class SendEngine:
-    """Serves the connections of one outlet. Each round gives every connection one turn.
+    """The `CopyEngine` that serves the connections of one outlet.
+
+    Each round gives one turn to every connection that has work.
 
     Args:
         own: The slots that this runtime gathers into.
@@ -72,23 +79,20 @@ class SendEngine:
         self._connections: dict[int, OutgoingConnection] = {}
         self._busy: dict[OutgoingConnection, None] = {}
         self._jobs: dict[int, WriteJob] = {}
-        self._large = 0  # jobs
+        self._large_jobs = 0
         self._now = 0.0
         self._overtaken_at = -math.inf  # when a small job last came beside a large one
 
     def post(self, order: Order) -> bool:
-        """Queue an order, from any thread. Return whether it needs a round."""
         self._orders.append(order)
         return True
 
     @property
     def light(self) -> bool:
-        """Whether all its jobs are small, so that a round is brief."""
-        return not self._large
+        return not self._large_jobs
 
     @property
     def awaited(self) -> tuple[tuple[SignalSocket, bool], ...]:
-        """The sockets to wait on, each with whether a signal counts or only its breaking."""
         return tuple((each.socket, True) for each in self._busy if not each.broken)
 
     def obey(self) -> None:
@@ -108,18 +112,17 @@ class SendEngine:
                     connection.socket.close()
 
     def advance(self, readable: Collection[SignalSocket], now: float) -> float:
-        """Run one round, and return how long the next may wait if nothing happens."""
         self._now, moved = now, False
         for connection in list(self._busy):
             try:
-                moved |= self._turn(connection, readable=connection.socket in readable)
+                moved |= self._serve(connection, readable=connection.socket in readable)
             except Exception as error:
                 connection.raised = True
                 self._break(connection, describe(error))
             if connection.raised or not (connection.jobs or connection.writes):
                 del self._busy[connection]
-        patience = self._outlet.progress()
-        return 0 if moved and self._busy else patience
+        timeout = self._outlet.progress()
+        return 0 if moved and self._busy else timeout
 
     def close(self) -> None:
         """End the jobs that have no write under way. The outlet's `close` revokes the rest."""
@@ -130,6 +133,7 @@ class SendEngine:
             connection.socket.close()
 
     def _attach(self, order: Attach) -> None:
+        """Connect a writer, and send the probe, which is a write with no chunks."""
         try:
             writer = self._outlet.connect(order.socket, order.metadata)
         except Exception as error:
@@ -149,38 +153,39 @@ class SendEngine:
         if connection.broken or order.start == order.size:
             self._emit(JobEnded(order.job, order.start))
             return
-        small = is_small(order.size - order.start, self._slot_room(connection, order))
+        small = is_small(order, self._slot_room(connection, order))
         queue = connection.queues[not small, isinstance(order.destination, Loan)]
         job = self._jobs[order.job] = WriteJob(
             order, connection, queue, small, order.start, order.start
         )
         queue.setdefault(order.claim, deque()).append(job)
-        if small and self._large:
+        if small and self._large_jobs:
             self._overtaken_at = self._now
-        self._large += not small
+        self._large_jobs += not small
         connection.jobs[job] = self._busy[connection] = None
         if isinstance(order.destination, Loan):
             connection.theirs.join(order.destination)
         if order.own is not None:
             connection.ours.join(order.own)
 
-    def _turn(self, connection: OutgoingConnection, *, readable: bool) -> bool:
-        """Return whether it wrote, and so may be able to write again at once."""
+    def _serve(self, connection: OutgoingConnection, *, readable: bool) -> bool:
+        """Give a connection its turn. Return whether it wrote, and so may write again at once."""
         wrote = False
         if connection.writes:
-            self._reap(connection)
+            self._collect_writes(connection)
         listens = connection.probed and not connection.broken
-        if listens and (readable or connection.theirs.slots):  # an ended loan's signals too
+        if listens and (readable or connection.theirs.slots):  # drain an ended loan's signals too
             self._hear(connection)
         for (_, staged), queue in connection.queues.items():
             if queue and (self._fill_slot if staged else self._write_in_place)(connection, queue):
                 wrote = True
-                self._reap(connection)
+                self._collect_writes(connection)
         if connection.socket.error is not None:
             self._break(connection, connection.socket.error)
         return wrote
 
     def _hear(self, connection: OutgoingConnection) -> None:
+        """Read the receiver's `Free` signals. Those of an earlier loan are dropped."""
         theirs = connection.theirs
         for frame in connection.socket.receive():
             try:
@@ -194,7 +199,8 @@ class SendEngine:
                     return
                 theirs.free.append(free.slot)
 
-    def _reap(self, connection: OutgoingConnection) -> None:
+    def _collect_writes(self, connection: OutgoingConnection) -> None:
+        """Account for the writes that the transport has finished, and end finished jobs."""
         for _ in range(connection.writer.poll()):
             chunks, own_slot, since = connection.writes.popleft()
             if not chunks:
@@ -212,12 +218,13 @@ class SendEngine:
                 self._end_if_over(job)
 
     def _write_in_place(self, connection: OutgoingConnection, queue: JobQueue) -> bool:
+        """Write straight into the pages: one chunk of a large job, or several small jobs."""
         wrote = False
-        for job in in_turn(queue):
+        for job in waiting_jobs(queue):
             alike = sum(write.chunks[0][0].small == job.small for write in connection.writes)
             if alike >= (_SMALL_WRITES if job.small else connection.writer.depth):
                 break
-            if self._described(job):
+            if self._describe_once(job):
                 assert job.source is not None and job.destination is not None  # noqa: PT018
                 start, stop = self._cut(job, job.source.size)
                 self._write(
@@ -235,10 +242,11 @@ class SendEngine:
     def _fill_slot(self, connection: OutgoingConnection, queue: JobQueue) -> bool:
         """Write one chunk of a large job into a slot, or as many small jobs as fit."""
         theirs, ours = connection.theirs, connection.ours
-        if (first := next(in_turn(queue), None)) is None:
+        if (first := next(waiting_jobs(queue), None)) is None:
             return False
         small, own = first.small, first.order.own is not None
-        waits = next(in_turn(connection.queues[True, True]), None) is not None
+        waits = next(waiting_jobs(connection.queues[True, True]), None) is not None
+        # Small jobs are the urgent ones, until they have overtaken a waiting large job too often.
         urgent = small != (waits and connection.overtaken >= _OVERTAKES)
         if (
             (small and not urgent)
@@ -248,18 +256,16 @@ class SendEngine:
             return False
         connection.overtaken = connection.overtaken + waits if small else 0
         room, used = self._slot_room(connection, first.order), 0
-        chunks, jobs, blocks = (
-            list[Chunk](),
-            list[tuple[WriteJob, int]](),
-            list[tuple[Block, int]](),
-        )
-        for job in in_turn(queue):
+        chunks: list[Chunk] = []
+        jobs: list[tuple[WriteJob, int]] = []
+        blocks: list[tuple[Block, int]] = []
+        for job in waiting_jobs(queue):
             # Some CPUs copy four times slower between addresses that are not aligned alike.
             offset = used + (job.order.address + job.started - used) % ALIGNMENT
             end = offset + job.order.size - job.started
             if chunks and (end > min(room, SMALL_JOB) or (job.order.own is not None) != own):
                 break
-            if not self._described(job):
+            if not self._describe_once(job):
                 continue
             assert job.source is not None
             start, stop = self._cut(job, room - offset)
@@ -282,7 +288,12 @@ class SendEngine:
         filled: Filled,
         write: PostedWrite,
     ) -> None:
-        """`blocks` come with their offsets in the slot."""
+        """Move `blocks`, which come with their offsets in the slot, into the receiver's slot.
+
+        Shared slots are gathered into directly. Otherwise the blocks are gathered into one of the
+        sender's slots and written as one range or, without such a slot, written straight from the
+        pages.
+        """
         assert filled.slot is not None
         base, slot_bytes = connection.slots
         mapped = base is None
@@ -326,10 +337,12 @@ class SendEngine:
         filled: Filled,
         write: PostedWrite,
     ) -> None:
-        connection.writes.append(write)  # first: if the call raises, some of it may be under way
+        # Record the write first, because some of it may be under way even if the call raises.
+        connection.writes.append(write)
         connection.writer.write(sources, destinations, signals.encode(filled))
 
-    def _described(self, job: WriteJob) -> bool:
+    def _describe_once(self, job: WriteJob) -> bool:
+        """Work out the job's blocks at its first turn. Return false if that fails the job."""
         if job.source is not None:
             return True
         order = job.order
@@ -347,7 +360,7 @@ class SendEngine:
         return True
 
     def _cut(self, job: WriteJob, room: int) -> tuple[int, int]:
-        """Take the job's next chunk, and return its positions."""
+        """Take the job's next chunk, of at most `room` bytes. Return its start and its stop."""
         assert job.source is not None
         start = job.started
         if not job.small:
@@ -359,11 +372,11 @@ class SendEngine:
         return start, job.started
 
     def _chunk_bytes(self, job: WriteJob) -> int:
-        """A small job waits for the chunks before it, so they are shorter while such jobs come."""
+        """Choose a large job's chunk size. It is halved while small jobs queue behind chunks."""
         usual = self._gatherer.chunk_bytes
-        if self._now < self._overtaken_at + _CONSIDERATE:
+        if self._now < self._overtaken_at + _SHORT_CHUNKS_FOR:
             return usual // 2
-        if job.destination is not None:  # no CPU's cache has to hold it
+        if job.destination is not None:  # a write in place need not fit in a CPU's cache
             return max(usual, min(4 * usual, self._own.slot_bytes))
         return usual
 
@@ -392,9 +405,10 @@ class SendEngine:
             self._end_if_over(job)
 
     def _end_if_over(self, job: WriteJob) -> None:
+        """Report `JobEnded` if the job has no more to start and no write under way."""
         if job.written == (job.started if job.stopped else job.order.size):
             del self._jobs[job.order.job], job.connection.jobs[job]
-            self._large -= not job.small
+            self._large_jobs -= not job.small
             if not job.connection.jobs:
                 for queue in job.connection.queues.values():
                     queue.clear()

@@ -1,7 +1,8 @@
 """The path within a host: slots in a `memfd` that the receiver and one sender both map.
 
-The sender gathers straight into them, and never maps the receiver's pages. So a frozen sender keeps
-only its own mapping of slots that nobody reads any more, and no exit has to be seen.
+The sender gathers straight into the slots, and never maps the receiver's pages. The receiver
+revokes a frozen sender by unmapping the slots. That sender then keeps only its own mapping of
+memory that nobody reads any more, so the receiver does not have to see it exit.
 """
 
 import ctypes
@@ -14,7 +15,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from akv.backends import Block, Locate, Network, Path, Region, Revocation, SignalSocket
+from akv.backends import Block, Locate, Network, Path, Revocation, SignalSocket
 
 NAME = "shared-slots"
 
@@ -24,24 +25,19 @@ _OVERCOMMIT = "/proc/sys/vm/overcommit_memory"
 
 
 def shared_slots(size: int) -> Path:
-    """Return the path. Each connection that it receives on gets `size` bytes of slots."""
-
-    def open_inlet(regions: list[Region]) -> SharedInlet:
-        return SharedInlet(size)
-
-    def open_outlet(regions: list[Region]) -> SharedOutlet:
-        return SharedOutlet()
-
+    """Return the path. Each incoming connection gets `size` bytes of slots."""
     return Path(
         name=NAME,
         shared=False,
         revocation=Revocation.AT_ONCE,
-        open_inlet=open_inlet,
-        open_outlet=open_outlet,
+        open_inlet=lambda _regions: SharedInlet(size),
+        open_outlet=lambda _regions: SharedOutlet(),
     )
 
 
 class _Mapping:
+    """What the inlet and the outlet have in common: a mapping of the slots at `address`."""
+
     def __init__(self) -> None:
         self.address = 0
         self._memory: mmap.mmap | None = None
@@ -64,10 +60,11 @@ class _Mapping:
 
 
 class SharedInlet(_Mapping):
-    """Its memory is taken from the kernel as the sender first touches it.
+    """The receiver's end, which makes the slots and passes their descriptor to the sender.
 
-    A kernel that never overcommits could refuse it then, and kill the sender with `SIGBUS`. So
-    there it is all taken at once.
+    The kernel supplies the memory as the sender first touches it. A kernel that never overcommits
+    could refuse at that point, and kill the sender with `SIGBUS`. On such a kernel the memory is
+    therefore all allocated at once.
     """
 
     def __init__(self, size: int) -> None:
@@ -106,7 +103,7 @@ class _SharedReader:
         return self._socket.receive()
 
     def close(self) -> None:
-        """The inlet has the memory."""
+        """Do nothing, since the inlet owns the memory."""
 
 
 class SharedOutlet(_Mapping):
@@ -135,7 +132,7 @@ class SharedOutlet(_Mapping):
 
 
 class _SharedWriter:
-    """The engine has gathered into the slot already, so a write is only its signal."""
+    """A writer that only sends signals, since the engine has gathered into the slot already."""
 
     depth, stage_below, network = 1, 0, Network("local")
 
@@ -148,18 +145,18 @@ class _SharedWriter:
         return self._outlet.address
 
     def write(self, sources: Sequence[Block], destinations: Sequence[Block], signal: bytes) -> None:
-        self._socket.send(signal)  # it cannot be full, with one signal for each slot
+        self._socket.send(signal)  # the socket cannot be full, with one signal for each slot
         self._done += 1
 
     def poll(self) -> int:
-        """The probe is done once the slots are mapped."""
+        """Return how many more writes are done. The probe is done once the slots are mapped."""
         if not self.address and not self._outlet.map_from(self._socket, self.size):
             return 0
         done, self._done = self._done, 0
         return done
 
     def close(self) -> None:
-        """The outlet has the memory."""
+        """Do nothing, since the outlet owns the memory."""
 
 
 def _never_overcommits() -> bool:
@@ -170,6 +167,7 @@ def _never_overcommits() -> bool:
 
 @contextmanager
 def _borrowed(signals: SignalSocket) -> Iterator[socket.socket]:
+    """Wrap the descriptor in a Python socket for a while, without taking ownership of it."""
     unix = socket.socket(fileno=signals.fileno())
     try:
         unix.setblocking(False)  # whatever default timeout the host has set

@@ -6,33 +6,33 @@ import msgspec
 from msgspec import Meta, Struct
 
 MOST_CHUNKS = 64
-"""In one slot."""
+"""The most chunks that share one slot."""
 
-_Count = Annotated[int, Meta(ge=0, le=2**62)]
+WireInt = Annotated[int, Meta(ge=0, le=2**62)]
 
 
 class Chunk(NamedTuple):
     """`size` bytes of a grant from the position `start`. In a slot, they lie at `offset`."""
 
-    grant: _Count
-    start: _Count
-    size: _Count
-    offset: _Count
+    grant: WireInt
+    start: WireInt
+    size: WireInt
+    offset: WireInt
 
 
 class Filled(Struct, array_like=True):
-    """Sender: these chunks have landed, in this slot or in place. The probe has none."""
+    """The sender's signal that chunks have landed, in a slot or in place. A probe has no chunks."""
 
     chunks: Annotated[list[Chunk], Meta(max_length=MOST_CHUNKS)]
-    loan: _Count = 0
-    slot: _Count | None = None
+    loan: WireInt = 0
+    slot: WireInt | None = None
 
 
 class Free(Struct, array_like=True):
-    """Receiver: you may fill this slot again, for as long as this loan lasts."""
+    """The receiver's signal that the sender may fill a slot again, while this loan lasts."""
 
-    loan: _Count
-    slot: _Count
+    loan: WireInt
+    slot: WireInt
 
 
 encode = msgspec.msgpack.encode

@@ -13,8 +13,8 @@ ALIGNMENT = 64
 class HostSlots:
     """Slots in host memory that lie end to end from `address`, which is a multiple of `ALIGNMENT`.
 
-    Building it may block. The memory is freed with this object, so whoever lends out an address
-    keeps the object for as long as that address can be touched.
+    Building them may block. The memory is freed with this object, so whoever gives out an address
+    must keep the object for as long as that address can be touched.
 
     Args:
         count: How many slots there are. It may be 0.
@@ -25,15 +25,13 @@ class HostSlots:
     def __init__(self, count: int, slot_bytes: int, cache: torch.device) -> None:
         self.count, self.slot_bytes = count, slot_bytes
         size = count * slot_bytes
-        if cache.type != "cpu":
-            self._memory = host_memory(size, cache)
-        else:  # Only NumPy's memory is not aligned already.
-            self._memory = host_memory(size + ALIGNMENT, cache)
+        padding = ALIGNMENT if cache.type == "cpu" else 0  # pinned memory is aligned already
+        self._memory = host_memory(size + padding, cache)
         start = self._memory.data_ptr()
         self.address = start + -start % ALIGNMENT
 
     def free(self) -> None:
-        """Nothing can touch the slots any more."""
+        """Free the memory now. The caller has proof that nothing can touch the slots any more."""
         del self._memory
 
     def address_of(self, slot: int) -> int:
@@ -43,8 +41,9 @@ class HostSlots:
 class DeviceSlots:
     """At least one slot on the GPU of the cache. The arguments are those of `HostSlots`.
 
-    They are one driver allocation of their own. Memory from torch may be several allocations, which
-    UCX registers wrongly, or share one with the engine's tensors, which UCX would export too.
+    The slots are one allocation, taken straight from the driver. Memory from torch may span several
+    allocations, which UCX registers wrongly. It may also share an allocation with the engine's
+    tensors, which UCX would then export too.
     """
 
     def __init__(self, count: int, slot_bytes: int, cache: torch.device) -> None:

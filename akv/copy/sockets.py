@@ -1,4 +1,4 @@
-"""A connection's socket, and waiting for several. Only waiting releases the GIL."""
+"""The sockets that carry signals, and waiting on several. Only a wait releases the GIL."""
 
 import ctypes
 import math
@@ -21,7 +21,7 @@ _ONE = struct.pack("=Q", 1)
 
 
 class FramedSocket:
-    """Frames with their lengths before them. `SignalSocket` says what each call does."""
+    """A `SignalSocket` that puts each frame's length before it."""
 
     def __init__(self, connected: socket.socket) -> None:
         self.error: str | None = None
@@ -30,7 +30,7 @@ class FramedSocket:
 
     @cached_property
     def _buffer(self) -> ctypes.Array[ctypes.c_char]:
-        """It is allocated in a round, where a failure costs only this connection."""
+        """The read buffer. It is made on first use, so a failure costs only this connection."""
         return ctypes.create_string_buffer(_READ_BYTES)
 
     def fileno(self) -> int:
@@ -70,11 +70,11 @@ class FramedSocket:
 
 
 class EventFd:
-    """Wakes a thread, or the loop."""
+    """Wakes a thread, or the loop, that is polling its descriptor."""
 
     def __init__(self) -> None:
         self.descriptor = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        self._lock = threading.Lock()  # or a ring could meet a descriptor that has been reused
+        self._lock = threading.Lock()  # keeps `ring` from writing to a descriptor that was reused
         self._count = ctypes.create_string_buffer(len(_ONE))
 
     def ring(self) -> None:
@@ -85,7 +85,7 @@ class EventFd:
         brief.read(self.descriptor, self._count, len(_ONE))
 
     def close(self) -> None:
-        """No thread may be waiting for it. One that rings it later does nothing."""
+        """Close the descriptor, which no thread may be waiting on. A later `ring` does nothing."""
         with self._lock:
             descriptor, self.descriptor = self.descriptor, -1
         os.close(descriptor)
@@ -96,7 +96,11 @@ class _PollEntry(ctypes.Structure):
 
 
 class Poller:
-    """Unlike `select.poll`, it can wait for less than a millisecond, and look with the GIL held."""
+    """Waits for sockets, or for a wake-up.
+
+    Unlike `select.poll`, it can wait for less than a millisecond, and it keeps the GIL if something
+    is ready at once.
+    """
 
     def __init__(self, wakeup: EventFd) -> None:
         self._wakeup = wakeup
@@ -106,7 +110,7 @@ class Poller:
     def wait(
         self, awaited: Sequence[tuple[SignalSocket, bool]], timeout: float
     ) -> list[SignalSocket]:
-        """Return the sockets that have broken or, if they come with true, can be read."""
+        """Return the sockets that are ready. `CopyEngine.awaited` says what `awaited` holds."""
         if awaited != self._awaited:
             self._watch(awaited)
         table, limit = self._table, None

@@ -28,40 +28,59 @@ from akv.pauses import pauses
 
 G = TypeVar("G", bound=Gateway)
 
-_LOOP_IS_BUSY = 0.02  # seconds after a job has come beside a large one, and more may follow
-_CALM_GATHERS = 3  # in a row, before chunks are small again
+# For this many seconds after a job is posted beside a large one, the loop may be posting more.
+_LOOP_IS_BUSY = 0.02
+_QUICK_GATHERS = 3  # this many gathers in a row without a wait make chunks small again
 
 
 class CopyEngine(Protocol):
-    """A `Sender` or a `Receiver`."""
+    """What a `CopyThread` needs of a `SendEngine` or a `ReceiveEngine`.
+
+    An engine works in *rounds*. A round is a call of `obey` and then a call of `advance`, and only
+    one thread runs a round at a time.
+    """
 
     @property
-    def light(self) -> bool: ...
+    def light(self) -> bool:
+        """Whether all the engine's jobs are small, so that a round is brief."""
 
     @property
-    def awaited(self) -> tuple[tuple[SignalSocket, bool], ...]: ...
+    def awaited(self) -> tuple[tuple[SignalSocket, bool], ...]:
+        """The sockets to wait on, each with a flag.
 
-    def post(self, order: Order) -> bool: ...
+        With true, a signal on that socket ends the wait. With false, only its breaking does.
+        """
 
-    def obey(self) -> None: ...
+    def post(self, order: Order) -> bool:
+        """Queue an order, from any thread. Return whether it needs a round."""
 
-    def advance(self, readable: Collection[SignalSocket], now: float) -> float: ...
+    def obey(self) -> None:
+        """Carry out the queued orders."""
 
-    def close(self) -> None: ...
+    def advance(self, readable: Collection[SignalSocket], now: float) -> float:
+        """Move some chunks. Return how long the next round may wait if nothing happens."""
+
+    def close(self) -> None:
+        """End every job that can be ended without closing the gateway."""
 
 
 class CopyThread(Generic[G]):
-    """Its methods are for the loop. It reports through `emit`, and its last event is its end.
+    """The thread that opens one gateway, runs its copy engine, and closes it.
 
-    A round that runs out of memory leaves the engine in an unknown state. From then on it only ends
-    jobs, and the gateway is reported as outdated, so that closing it proves the rest.
+    The loop calls the public methods, and the thread reports through `emit`. Its last event is
+    `Closed` or `NotOpened`.
+
+    A round that runs out of memory leaves the engine in an unknown state. From then on the thread
+    only ends jobs. It reports the gateway as outdated, so that the gateway is closed, which proves
+    that its remaining writes have stopped.
 
     Args:
-        open_gateway: Called on the thread.
-        engine_for: Builds the gateway's engine, on the thread.
+        open_gateway: Opens the gateway. It is called on the thread.
+        engine_for: Builds the gateway's engine. It is called on the thread.
         inline: No call of the gateway blocks, so the loop may run a round of small jobs itself.
             That is quicker than waking the thread and being woken by it.
-        crashed: Called with an error of akv's own. Nothing is then proven, or reported, any more.
+        crashed: Called if a bug in akv ends the thread. No event follows, so nothing more is
+            proven.
 
     Raises:
         OSError, RuntimeError, MemoryError: No descriptor or thread was free.
@@ -80,10 +99,10 @@ class CopyThread(Generic[G]):
         self._emit, self._crashed, self._inline = emit, crashed, inline
         self._gateway: G | None = None
         self._engine: CopyEngine | None = None
-        self._turn = threading.Lock()  # held by whichever thread runs a round
-        self._awaited: tuple[tuple[SignalSocket, bool], ...] = ()  # by the thread
+        self._round_lock = threading.Lock()  # held by whichever thread runs a round
+        self._awaited: tuple[tuple[SignalSocket, bool], ...] = ()  # what the thread is waiting on
         self.gone = False  # the gateway has closed, or never opened
-        self._wanted = self._examining = self._closing = self._abandoned = self._failed = False
+        self._wanted = self._check_outdated = self._closing = self._abandoned = self._failed = False
         self._posted_at = 0.0
         self._last_try = threading.Event()
         self._wakeup = EventFd()
@@ -101,19 +120,19 @@ class CopyThread(Generic[G]):
         return self._thread.is_alive()
 
     def post(self, order: Order) -> None:
-        """Queue an order for a gateway that has opened. It waits for a `kick` or a `wake`."""
+        """Queue an order for a gateway that is open. It runs after a `kick` or a `wake`."""
         assert self._engine is not None
         self._wanted |= self._engine.post(order)
         if isinstance(order, StartRead | StartWrite) and not self._engine.light:
             self._posted_at = time.monotonic()
 
     def kick(self) -> None:
-        """Have the queued orders carried out, here and now if that is quicker."""
+        """Have the queued orders carried out, on the caller's thread if that is quicker."""
         if not self._wanted or (engine := self._engine) is None:
             return
         self._wanted = False
         serves = not (self._closing or self._failed)
-        if self._inline and serves and self._turn.acquire(blocking=False):
+        if self._inline and serves and self._round_lock.acquire(blocking=False):
             try:
                 engine.obey()
                 idle = engine.light and engine.advance((), time.monotonic()) == math.inf
@@ -122,14 +141,15 @@ class CopyThread(Generic[G]):
             except MemoryError:
                 self._failed = True
             finally:
-                self._turn.release()
+                self._round_lock.release()
         self._wakeup.ring()
 
     def wake(self) -> None:
         self._wakeup.ring()
 
     def examine(self) -> None:
-        self._examining = True
+        """Have the thread ask the gateway whether it is outdated, and report `Outdated` if so."""
+        self._check_outdated = True
         self._wakeup.ring()
 
     def close(self) -> None:
@@ -138,12 +158,12 @@ class CopyThread(Generic[G]):
         self._wakeup.ring()
 
     def finish(self) -> None:
-        """The same, with one more try."""
+        """Do as `close` does, but give up if one more try at closing the gateway fails."""
         self._last_try.set()
         self.close()
 
     def abandon(self) -> None:
-        """Have the thread end with the gateway left open, and referenced by this object."""
+        """Have the thread end without closing the gateway, which this object then keeps alive."""
         self._abandoned = True
         self.finish()
 
@@ -176,28 +196,28 @@ class CopyThread(Generic[G]):
     def _serve(self, gateway: G, engine: CopyEngine, poller: Poller) -> None:
         readable = list[SignalSocket]()
         while True:
-            with self._turn:
+            with self._round_lock:
                 if self._closing or self._failed:
                     return
                 engine.obey()
-                patience = engine.advance(readable, time.monotonic())
+                timeout = engine.advance(readable, time.monotonic())
                 self._awaited = awaited = engine.awaited
-            if self._examining:
-                self._examining = False
-                with suppress(Exception):  # the failure has been reported, and this is a guess
+            if self._check_outdated:
+                self._check_outdated = False
+                with suppress(Exception):  # only a hint, after a failure that was reported
                     if gateway.outdated():
                         self._emit(Outdated())
             if not engine.light and time.monotonic() < self._posted_at + _LOOP_IS_BUSY:
-                blocking.sched_yield()  # or on a full machine the loop waits out our time slice
-            readable = poller.wait(awaited, patience)
+                blocking.sched_yield()  # with no idle core, the loop would wait out this time slice
+            readable = poller.wait(awaited, timeout)
 
     def _end_jobs(self, engine: CopyEngine, poller: Poller) -> None:
-        """Return once it has been told to close, and has ended every job that it was given."""
+        """Keep ending the engine's jobs, until `close` has been called and no job is left."""
         for pause in pauses():
             try:
                 while True:
-                    last = self._closing  # no order comes after that
-                    with self._turn:
+                    last = self._closing  # no order is posted after `close`
+                    with self._round_lock:
                         engine.close()
                     if last:
                         return
@@ -206,6 +226,7 @@ class CopyThread(Generic[G]):
                 time.sleep(pause)
 
     def _revoke(self, end: Closed | NotOpened) -> None:
+        """Close the gateway, which revokes its writes. Report `end` only if that succeeds."""
         for pause in pauses():
             if self._abandoned:
                 return
@@ -225,23 +246,25 @@ class CopyThread(Generic[G]):
 
 
 class AdaptiveCopier:
-    """A copier that knows what size of chunk suits it.
+    """A copier that chooses the size of chunks by how long its gathers wait for the GIL.
 
-    Small chunks stay in a CPU's cache between the gather and the scatter. But each costs a wait for
-    the GIL, so while another thread keeps that, chunks are as large as they can be.
+    Small chunks stay in a CPU's cache between the gather and the scatter. But each chunk costs one
+    wait for the GIL, so while another thread keeps the GIL busy, chunks are as large as they can
+    be.
     """
 
     def __init__(self, copier: Copier, usual_bytes: int, most_bytes: int) -> None:
         self.scatter = copier.scatter
         self._copier, self._usual, self._most = copier, usual_bytes, most_bytes
-        self._calm = _CALM_GATHERS
+        self._quick_gathers = _QUICK_GATHERS
 
     @property
     def chunk_bytes(self) -> int:
-        return self._usual if self._calm >= _CALM_GATHERS else self._most
+        return self._usual if self._quick_gathers >= _QUICK_GATHERS else self._most
 
     def gather(self, packing: Packing) -> None:
         idle = time.perf_counter() - time.thread_time()
         self._copier.gather(packing)
         waited = time.perf_counter() - time.thread_time() - idle
-        self._calm = 0 if waited > 0.9 * sys.getswitchinterval() else self._calm + 1
+        contended = waited > 0.9 * sys.getswitchinterval()
+        self._quick_gathers = 0 if contended else self._quick_gathers + 1

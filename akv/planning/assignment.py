@@ -15,20 +15,22 @@ from akv.planning.units import common_units
 
 
 class Share(NamedTuple):
-    """A run of one group plan's pairs."""
+    """Consecutive pairs of one group plan, which one source rank is to write."""
 
     group_plan: GroupPlan
     pairs: Span
 
 
 class Assignment(NamedTuple):
-    shares: list[list[Share]]  # for each source
-    obstacles: list[str]  # with any, there are no shares
+    """What each source rank writes into one destination rank, or why they cannot fill it."""
+
+    shares: list[list[Share]]  # one list for each source
+    obstacles: list[str]  # if there are any, `shares` is empty
     unserved: list[int]  # the destination's groups that the sending engine lacks
 
 
 class _SourceShard(NamedTuple):
-    """What a source has of one of the destination's buffers."""
+    """The part of a destination buffer that one source has: which elements, of which units."""
 
     box: Box
     shard: TokenShard
@@ -44,11 +46,14 @@ def assign(
 ) -> Assignment:
     """Share the destination's buffers out among the sources.
 
-    Sources with the same part of a buffer are replicas. They take equal runs of layers, starting
-    with a different one for each destination `rank`, so that all carry a share of every request.
-    Only ranks that have started `together` are known to have equal bytes there.
+    Sources that have the same part of a buffer are replicas. Replicas take equal runs of layers, so
+    that all of them carry some of every request. Which replica takes the first run depends on the
+    destination's `rank`.
 
     Args:
+        plans: The plan from each source to the destination.
+        together: Whether the sources started as the ranks of one engine. Only then are replicas
+            known to hold equal bytes.
         absent: The numbers of the destination's buffers that no rank of the sending engine has.
     """
     parts: list[dict[_SourceShard, list[int]]] = [{} for _ in destination.buffers]
@@ -68,24 +73,24 @@ def assign(
     if obstacles := summarise((buffer, flaw) for buffer, flaw in flaws if flaw):
         return Assignment([], obstacles, [])
 
-    # Each group is dealt by itself, since their pages differ in size and in number.
-    offers = [
+    # Each group is shared out separately, since groups differ in the size and number of pages.
+    choices = [
         (number, (destination.group_numbers[number], *replicas))
         for number, holders in enumerate(parts)
         for replicas in holders.values()
     ]
-    totals, dealt = Counter(kind for _, kind in offers), Counter[tuple[int, ...]]()
+    totals, assigned = Counter(kind for _, kind in choices), Counter[tuple[int, ...]]()
     chosen: list[set[int]] = [set() for _ in plans]
-    for number, kind in offers:
+    for number, kind in choices:
         replicas = kind[1:]
-        turn = dealt[kind] * len(replicas) // totals[kind] + rank
+        turn = assigned[kind] * len(replicas) // totals[kind] + rank
         chosen[replicas[turn % len(replicas)]].add(number)
-        dealt[kind] += 1
-    return Assignment(list(map(_runs, plans, chosen)), [], unserved)
+        assigned[kind] += 1
+    return Assignment(list(map(_shares_of, plans, chosen)), [], unserved)
 
 
 def _unserved(destination: Layout, absent: Collection[int]) -> list[int]:
-    """The groups whose required buffers are all absent, unless the sender has nothing at all."""
+    """Return the groups whose required buffers are all absent, unless every buffer is absent."""
     if len(absent) == len(destination.buffers):
         return []
     required = [n for n, buffer in enumerate(destination.buffers) if not buffer.optional]
@@ -94,16 +99,19 @@ def _unserved(destination: Layout, absent: Collection[int]) -> list[int]:
 
 
 def _flaw(together: bool, buffer: Buffer, parts: dict[_SourceShard, list[int]]) -> str | None:
+    """Say why the sources cannot fill `buffer`, or return `None` if they can."""
     if not parts:
         return "none of the sources has it"
     if not together and max(map(len, parts.values())) > 1:
         return "several sources have it, and they are not the Ranks of one engine"
-    return _misfit(tuple(parts), buffer.unit_bytes // buffer.itemsize, buffer.shard)
+    return _coverage_flaw(tuple(parts), buffer.unit_bytes // buffer.itemsize, buffer.shard)
 
 
-@lru_cache(maxsize=128)  # layers are usually cut alike
-def _misfit(parts: tuple[_SourceShard, ...], elements: int, wanted: TokenShard) -> str | None:
-    """Say why the parts do not make up each of the `wanted` units, of so many elements, once."""
+@lru_cache(maxsize=128)  # most layers are sharded alike
+def _coverage_flaw(
+    parts: tuple[_SourceShard, ...], elements: int, wanted: TokenShard
+) -> str | None:
+    """Say why the parts do not cover all the `elements` of each `wanted` unit exactly once."""
     for one, other in itertools.combinations(parts, 2):
         meet = all(a[0] < b[1] and b[0] < a[1] for a, b in zip(one.box, other.box, strict=True))
         if meet and common_units(one.shard, other.shard).fraction:
@@ -117,7 +125,8 @@ def _misfit(parts: tuple[_SourceShard, ...], elements: int, wanted: TokenShard) 
     return None
 
 
-def _runs(plan: PeerPlan, buffers: set[int]) -> list[Share]:
+def _shares_of(plan: PeerPlan, buffers: set[int]) -> list[Share]:
+    """Return the runs of a plan's pairs whose destinations are among `buffers`."""
     shares = []
     for group_plan in plan.groups:
         first = 0

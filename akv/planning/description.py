@@ -12,13 +12,14 @@ NO_LAYER = sys.maxsize
 
 
 class Copy:
-    """Blocks in the order in which they travel. A *position* counts bytes in that order.
+    """One side of a copy: its blocks, in the order in which they travel.
 
-    Both sides of a transfer describe blocks of the same shapes, so a position means the same to
-    both, and a slot needs no table of contents.
+    A *position* counts bytes in that order. Both sides of a transfer have blocks of the same
+    shapes, so a position means the same to both, and a slot needs no table of contents.
 
     Args:
-        blocks: Each with the layer of each of its bases, which must rise.
+        blocks: Each block with the layer of each of its bases. Those layers must be in rising
+            order.
     """
 
     def __init__(self, blocks: list[tuple[Block, list[int]]]) -> None:
@@ -34,7 +35,10 @@ class Copy:
             self._starts.append(self.size)
 
     def cut(self, start: int, limit: int) -> int:
-        """Return where a chunk of at most `limit` bytes stops. It splits as little as it can."""
+        """Return the position at which a chunk of at most `limit` bytes from `start` should stop.
+
+        The chunk stops between two bases if it can, and failing that between two fragments.
+        """
         if (stop := start + limit) >= self.size:
             return self.size
         number = bisect_right(self._starts, stop) - 1
@@ -46,7 +50,11 @@ class Copy:
         return stop
 
     def reach(self, start: int, ranges: int, sizes: list[int]) -> int:
-        """How many bytes from `start` so many ranges hold, given their size in each block."""
+        """Return how many bytes from `start` on fit in a number of `ranges`.
+
+        Args:
+            sizes: The average size of a range in each block, as `range_sizes` gives it.
+        """
         position = start
         for number in range(bisect_right(self._starts, start) - 1, len(self.blocks)):
             left = self._starts[number + 1] - position
@@ -68,7 +76,7 @@ class Copy:
         return parts
 
     def packed(self, start: int, stop: int, address: int) -> list[tuple[Block, int]]:
-        """The same, each block with its address if they lie end to end from `address`."""
+        """Return the blocks of `between`, each with its address when packed from `address` on."""
         packing = []
         for block in self.between(start, stop):
             packing.append((block, address))
@@ -95,7 +103,11 @@ def range_sizes(source: Copy, destination: Copy) -> list[int]:
 
 
 def _slice(block: Block, start: int, stop: int) -> Iterator[Block]:
-    """Describe some of a block: whole bases, and at each end whole fragments and part of one."""
+    """Yield blocks for the bytes `[start, stop)` of a block.
+
+    The middle is one block of whole bases. Each end may add a block of whole fragments of one base,
+    and a block for part of one fragment.
+    """
     bases, offsets, width = block
     per_base = len(offsets) * width
     while start < stop:

@@ -1,4 +1,8 @@
-"""How a run of units within one page breaks into ranges that are contiguous on both sides."""
+"""Where the bytes of a run of units lie within one page.
+
+The run is broken into fragments, which are contiguous on both sides. The offsets of those fragments
+are its *pattern*.
+"""
 
 import math
 from collections.abc import Iterator
@@ -14,13 +18,15 @@ Box = tuple[Span, ...]
 
 
 def overlap(source: Buffer, destination: Buffer) -> Box | None:
-    """Return what both ranks have of one buffer, if that is anything."""
+    """Return the part of a unit that both ranks have, or `None` if their shards do not meet."""
     pairs = zip(*(sorted(b.axes, key=lambda a: a.name) for b in (source, destination)), strict=True)
     box = tuple((max(a.first, b.first), min(a.stop, b.stop)) for a, b in pairs)
     return box if all(start < stop for start, stop in box) else None
 
 
 class Dimension(NamedTuple):
+    """One axis of a copy, with its stride in bytes on each side."""
+
     size: int
     source_stride: int
     destination_stride: int
@@ -29,11 +35,11 @@ class Dimension(NamedTuple):
 class Geometry(NamedTuple):
     """The strides of a source buffer and its destination. Layers usually share one geometry.
 
-    Pairs hold the source's value and then the destination's.
+    Each pair of numbers holds the source's value and then the destination's.
     """
 
     itemsize: int
-    origins: tuple[int, int]  # where the part that they have in common starts in a unit
+    origins: tuple[int, int]  # where in a unit the part that both sides have starts
     page_strides: tuple[int, int]
     unit_strides: tuple[int, int]
     inner: tuple[Dimension, ...]
@@ -58,7 +64,10 @@ class Geometry(NamedTuple):
         return self.itemsize * math.prod(dimension.size for dimension in self.inner)
 
     def fold(self, units: int) -> tuple[int, list[Dimension]]:
-        """Return the width of the ranges in `units` units, and the dimensions left over."""
+        """Merge the dimensions of so many `units` that are contiguous on both sides.
+
+        Return the width of the resulting fragments, and the dimensions along which they repeat.
+        """
         width, outer = self.itemsize, []
         dimensions = [Dimension(units, *self.unit_strides), *self.inner]
         for dimension in sorted(dimensions, key=lambda dimension: dimension.source_stride):
@@ -71,7 +80,7 @@ class Geometry(NamedTuple):
 
 @lru_cache(maxsize=128)
 def pattern_of(geometry: Geometry, units: int, side: int) -> tuple[int, Ints]:
-    """Return the width of the ranges in `units` units, and their offsets on one side."""
+    """Return the width of the fragments in so many `units`, and their offsets on one side."""
     width, outer = geometry.fold(units)
     offsets = np.array([geometry.origins[side]], np.int64)
     for size, *strides in outer:
@@ -81,7 +90,7 @@ def pattern_of(geometry: Geometry, units: int, side: int) -> tuple[int, Ints]:
 
 
 class FamilyMember(NamedTuple):
-    """A buffer that both sides have: its address on each, and the allocation that holds it."""
+    """A buffer that both sides have, with its address and its allocation on each side."""
 
     addresses: tuple[int, int]
     allocations: tuple[int, int]
@@ -89,7 +98,10 @@ class FamilyMember(NamedTuple):
 
 
 class BufferFamily(NamedTuple):
-    """Buffers whose fragments lie at the same offsets, in order of layer."""
+    """Buffers whose fragments lie at the same offsets, so that one block describes them all.
+
+    `bases` has their addresses on each side, in order of layer.
+    """
 
     geometry: Geometry
     bases: tuple[Ints, Ints]
@@ -99,7 +111,11 @@ class BufferFamily(NamedTuple):
 def families_of(
     geometry: Geometry, members: list[FamilyMember], units: int
 ) -> Iterator[BufferFamily]:
-    """Take buffers as one where their fragments are adjacent on both sides, as K and V may be."""
+    """Make families of buffers that have the same geometry.
+
+    Buffers whose fragments are adjacent on both sides, as keys and values may be, are first merged
+    into one buffer with wider fragments.
+    """
     width, _ = geometry.fold(units)
     runs: list[list[FamilyMember]] = []
     for member in sorted(members):

@@ -1,4 +1,4 @@
-"""What follows from one source rank's layout and one destination rank's."""
+"""Matching the buffers of one source rank with those of one destination rank."""
 
 import itertools
 from collections.abc import Collection, Iterable, Sequence
@@ -21,7 +21,7 @@ class PeerPlan:
     def __init__(self, source: Layout, destination: Layout) -> None:
         self.source = source
         group_plans: dict[tuple[_Kind, _Kind], list[BufferPair]] = {}
-        for ours, theirs in _twins(source, destination):
+        for ours, theirs in _common_buffers(source, destination):
             sent, wanted = source.buffers[ours], destination.buffers[theirs]
             box = overlap(sent, wanted)
             if box is not None and common_units(sent.shard, wanted.shard).fraction:
@@ -40,7 +40,7 @@ class PeerPlan:
         return [self.groups[tile.group].pages(side, tile, tables) for tile in tiles]
 
     def describe(self, side: Side, tiles: Sequence[Tile], pages: Sequence[Ints]) -> Copy:
-        """Describe one side of the copy of `tiles`. Any thread may call this."""
+        """Describe one side of the copy of `tiles`, given their `pages`. This is thread-safe."""
         blocks = []
         for tile, some in zip(tiles, pages, strict=True):
             blocks += self.groups[tile.group].blocks(side, tile, some)
@@ -50,7 +50,7 @@ class PeerPlan:
 def obstacles(source: Layout, destination: Layout) -> list[str]:
     """Give every reason why a buffer that both have cannot go from one to the other."""
     found = []
-    for ours, theirs in _twins(source, destination):
+    for ours, theirs in _common_buffers(source, destination):
         sent, wanted = _meaning(source, ours), _meaning(destination, theirs)
         if sent != wanted:
             found.append((source.buffers[ours], f"{sent} on the sender, {wanted} on the receiver"))
@@ -58,7 +58,7 @@ def obstacles(source: Layout, destination: Layout) -> list[str]:
 
 
 def summarise(findings: Iterable[tuple[Buffer, str]]) -> list[str]:
-    """Say once what is true of many layers, so that a message has room for every reason."""
+    """Merge equal findings about many layers, so that an error has room for every reason."""
     layers: dict[tuple[str, str], list[int]] = {}
     for buffer, finding in findings:
         layers.setdefault((buffer.role, finding), []).append(buffer.layer)
@@ -72,16 +72,16 @@ def _listed(layers: Collection[int]) -> str:
     return f"layers {text}" if len(layers) > 1 else f"layer {text}"
 
 
-def _twins(source: Layout, destination: Layout) -> list[tuple[int, int]]:
-    """The numbers of the buffers that both have, in order of layer."""
+def _common_buffers(source: Layout, destination: Layout) -> list[tuple[int, int]]:
+    """Return each side's number for every buffer that both have, in order of layer."""
     ours, theirs = ({b.key: n for n, b in enumerate(s.buffers)} for s in (source, destination))
     return [(ours[key], theirs[key]) for key in sorted(ours.keys() & theirs.keys())]
 
 
 def _kind(layout: Layout, number: int) -> _Kind:
-    """A buffer's group and its paging, from which the size of its units follows."""
-    home = layout.group_numbers[number]
-    return home, Paging.of(layout.groups[home], layout.buffers[number])
+    """Return a buffer's group and paging. One group plan has a single kind on each side."""
+    group = layout.group_numbers[number]
+    return group, Paging.of(layout.groups[group], layout.buffers[number])
 
 
 def _meaning(layout: Layout, number: int) -> str:

@@ -1,4 +1,8 @@
-"""Which units of a buffer two ranks both have, and where each keeps them."""
+"""Which units of a buffer two ranks both have, and where each rank keeps them.
+
+Unless context parallelism shards the tokens, every rank has every unit, and most of this is
+trivial.
+"""
 
 import math
 from fractions import Fraction
@@ -22,7 +26,7 @@ class Paging(NamedTuple):
         return cls(group.rows(buffer), buffer.shard, buffer.subpage)
 
     def offsets(self, rows: Ints | int, stride: int) -> Ints | int:
-        """Return where in a page these of its rows are, given the stride of the token axis."""
+        """Return the offsets of `rows` within a page, given the stride of the token axis."""
         if self.subpage is None:
             return rows * stride
         size = self.subpage.rows
@@ -30,12 +34,12 @@ class Paging(NamedTuple):
 
 
 class CommonUnits:
-    """The units that two shards both have, numbered from 0 in the order of their tokens.
+    """The units that two token shards both have, numbered from 0 in the order of their tokens.
 
-    They repeat with a period, so only the runs of the first period are listed.
+    The common units repeat with a period, so only the runs of the first period are listed.
 
     Attributes:
-        fraction: Which part of all units they are. It may be 0.
+        fraction: The share of a request's units that are common. It may be 0.
     """
 
     def __init__(self, one: TokenShard, other: TokenShard) -> None:
@@ -53,7 +57,7 @@ class CommonUnits:
         self.fraction = Fraction(self._count, self._period)
 
     def below(self, unit: int) -> int:
-        """Count those that come before one of the request's units."""
+        """Count the common units that come before the request's unit number `unit`."""
         if self._period == 1:
             return unit
         periods, rest = divmod(unit, self._period)
@@ -63,21 +67,24 @@ class CommonUnits:
         return periods * self._count + int(self._before[run] + within)
 
     def rows(self, numbers: Ints, shard: TokenShard) -> Ints:
-        """Return the places of these among all the units that `shard` has."""
+        """Convert the `numbers` of common units to indices among all the units that `shard` has."""
         periods, rest = np.divmod(numbers, self._count)
         runs = self._before.searchsorted(rest, "right") - 1
         units = periods * self._period + self._starts[runs] + rest - self._before[runs]
         turns, within = np.divmod(units - shard.first, shard.total)
         return turns * shard.run + within  # type: ignore[no-any-return]
 
-    def fill(self, shard: TokenShard) -> bool:
-        """Whether they are all that `shard` has, so that their numbers are its rows."""
+    def cover(self, shard: TokenShard) -> bool:
+        """Whether every unit of `shard` is common, so that `rows` would change no number."""
         return self.fraction == shard.fraction
 
     def stretch(self, paging: Paging) -> int:
-        """So many of them, from each multiple of that, are neighbours on a page's token axis."""
+        """Return how many common units in a row are neighbours on a page's token axis.
+
+        Such a run starts at every multiple of the result.
+        """
         rows = paging.rows if paging.subpage is None else paging.subpage.rows
-        return rows if self.fill(paging.shard) else math.gcd(rows, self._grain)
+        return rows if self.cover(paging.shard) else math.gcd(rows, self._grain)
 
 
 @lru_cache(maxsize=128)

@@ -27,7 +27,8 @@ class Elastic(Kv):
             akv.Reservation((pages, 2, 8, 2, dim), torch.int32, devices.device()) for _ in range(2)
         ]
         self.cache = akv.Cache.from_tensors(self.memory, AXES)
-        self.logical = [devices.indexable(each._whole.transpose(0, 1)) for each in self.memory]
+        tensors = [each.internals.whole for each in self.memory]
+        self.logical = [devices.indexable(tensor.transpose(0, 1)) for tensor in tensors]
         self.page_tokens, self.first_layer = 8, 0
 
 
@@ -158,7 +159,7 @@ async def test_a_change_that_cuts_a_stalled_write_off_fails_no_request(start, ga
 
 
 @pytest.mark.host_only
-async def test_a_shrink_waits_for_quarantine_and_lends_nothing_meanwhile(start, gate):
+async def test_a_shrink_waits_for_quarantine_and_leases_nothing_meanwhile(start, gate):
     prefill = await start(Kv(dim=DIM), path="tcp")
     decode = await start(await grown(range(8)), path="tcp", stage_below=0)
     _, receive = await stall(prefill, decode, pages=[0, 1, 5])
@@ -225,15 +226,15 @@ async def test_nothing_is_unmapped_after_a_runtime_has_closed_in_doubt(start, ga
 
 
 async def test_memory_that_the_kernel_refuses_changes_nothing(monkeypatch):
-    kv, commit = Elastic(), reservation.Reservation._commit
+    kv, commit = Elastic(), reservation.ReservationInternals.commit
 
     def only_the_first(memory, pages, domain):
-        if memory is not kv.memory[0]:
+        if memory is not kv.memory[0].internals:
             raise OSError(12, "Cannot allocate memory")
         commit(memory, pages, domain)
 
     with monkeypatch.context() as patch:
-        patch.setattr(reservation.Reservation, "_commit", only_the_first)
+        patch.setattr(reservation.ReservationInternals, "commit", only_the_first)
         await fails(OSError, kv.cache.grow(range(4)))
     assert akv.PagePool(kv.cache).free_pages == 0
     await kv.cache.grow(range(4))

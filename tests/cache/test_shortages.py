@@ -11,7 +11,7 @@ import torch
 
 import akv
 from akv.cache.free import FreePages
-from akv.cache.reservation import Reservation
+from akv.cache.reservation import ReservationInternals
 from akv.cache.watchers import Watchers
 from tests.support.caches import SCOPE
 from tests.support.workers import fails
@@ -75,15 +75,15 @@ async def test_a_change_with_no_thread_changes_nothing(method, pages, left):
 @pytest.mark.parametrize("after", [0, 1])
 @pytest.mark.parametrize(
     ("method", "step", "pages", "left"),
-    [("grow", "_commit", range(4, 8), 8), ("shrink", "_decommit", range(2, 4), 2)],
+    [("grow", "commit", range(4, 8), 8), ("shrink", "decommit", range(2, 4), 2)],
 )
 async def test_a_change_with_no_memory_is_undone(method, step, pages, left, after):
     memory, cache, pool = await elastic()
     regions = cache.internals.memory.regions()
-    with failing(Reservation, step, MemoryError(), after=after):
+    with failing(ReservationInternals, step, MemoryError(), after=after):
         await fails(MemoryError, getattr(cache, method)(pages))
     assert (pool.free_pages, cache.internals.memory.regions()) == (4, regions)
-    assert [each._mapped.sum() for each in memory] == [4, 4]
+    assert [each.internals.mapped.sum() for each in memory] == [4, 4]
     await getattr(cache, method)(pages)
     assert pool.free_pages == left
 

@@ -139,7 +139,7 @@ def test_blocks_of_one_shape_at_one_pitch_are_one_run():
 
 
 @pytest.mark.parametrize(("outer", "inner"), [(1, 1), (3, 501), (501, 1), (70, 16), (2, 1500)])
-def test_sums_in_pieces_are_those_of_numpy(outer, inner):
+def test_sums_in_batches_are_those_of_numpy(outer, inner):
     a, b = (np.random.default_rng(n).integers(-(2**40), 2**40, n) for n in (outer, inner))
     assert np.array_equal(sums := indices.sums(a, b), np.add.outer(a, b).ravel())
     assert np.array_equal(indices.divided(indices.rebased(sums, 5), 12), (sums - 5) // 12)
@@ -161,7 +161,7 @@ def test_a_traceback_from_within_a_copy_can_show_its_variables(monkeypatch):
 
     cache, slot = np.zeros(1 << 16, np.uint8), np.zeros(1 << 16, np.uint8)
     block = Block(np.array([cache.ctypes.data]), np.arange(1024) * 64, 8)
-    monkeypatch.setattr("akv.copy.host.in_step", interrupt)
+    monkeypatch.setattr("akv.copy.host.paired_batches", interrupt)
     with pytest.raises(KeyboardInterrupt) as caught:
         HostCopier().gather([(block, slot.ctypes.data)])
     shown = traceback.TracebackException.from_exception(caught.value, capture_locals=True)

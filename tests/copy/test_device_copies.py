@@ -58,9 +58,9 @@ def test_llama_70b_pages_are_gathered_by_one_kernel_in_words_of_eight_bytes():
             return function(*args, **kwargs or {})
 
     kv, selected = Kv(pages=4, page_tokens=16, layers=80, heads=1, dim=64), []
-    (leg,) = (route := PeerPlan(kv.cache.internals.layout, kv.cache.internals.layout)).groups
-    (piece,) = leg.wanted((0, len(leg.pairs)), 0, 32, 32)
-    copy = route.describe(SOURCE, [piece], [np.array([3, 1])])
+    (group_plan,) = (plan := PeerPlan(kv.cache.internals.layout, kv.cache.internals.layout)).groups
+    (tile,) = group_plan.wanted((0, len(group_plan.pairs)), 0, 32, 32)
+    copy = plan.describe(SOURCE, [tile], [np.array([3, 1])])
     slot = torch.empty(copy.size, dtype=torch.uint8, device=kv.cache.device)
     with Watch():
         DeviceCopier(slot.device, slot.device).gather(copy.packed(0, copy.size, slot.data_ptr()))
@@ -81,7 +81,7 @@ class LateEvents:
         self.fired, self.waiting, self.failing = threading.Event(), set(), failing
         self.fired.set()
         monkeypatch.setattr(paths, "copier_for", DeviceCopier)
-        monkeypatch.setattr(device, "pauses", lambda: itertools.repeat(0.02))
+        monkeypatch.setattr("akv.cache.retries.pauses", lambda: itertools.repeat(0.02))
         monkeypatch.setattr(device.SideStreams, "completed", lambda _: device.completed_on(SIDE))
         monkeypatch.setattr(torch.cuda, "device", nullcontext)
         monkeypatch.setattr(torch.cuda, "stream", nullcontext)

@@ -15,10 +15,9 @@ from akv.cache.device import HOST
 from akv.cache.pages import destination_tables, source_tables
 from akv.copy.device import DeviceCopier
 from akv.copy.host import HostCopier
-from akv.planning import group_plan as group_plans
 from akv.planning.assignment import assign
 from akv.planning.description import NO_LAYER, range_sizes
-from akv.planning.group_plan import DESTINATION, SOURCE, count_runs
+from akv.planning.group_plan import DESTINATION, SOURCE, Tile, count_runs
 from akv.planning.peer_plan import PeerPlan, obstacles
 from tests.support.caches import AXES, Kv
 from tests.support.models import Family, Part, Topology, attention, draw_have, draw_model, logical
@@ -63,9 +62,8 @@ MOVES = {
 
 def tiles_of(shares, have, tokens):
     for group_plan, pairs in shares:
-        for tile in group_plan.wanted(
-            pairs, have[group_plan.group_numbers[DESTINATION]], tokens, tokens
-        ):
+        start = have[group_plan.group_numbers[DESTINATION]]
+        for tile in group_plan.wanted(pairs, start, tokens, tokens):
             yield from group_plan.cut(tile)
 
 
@@ -82,7 +80,7 @@ def chunks_of(copy, limit):
 def test_each_wanted_byte_has_one_writer_and_no_other_is_touched(move, monkeypatch):
     for seed in range(60):
         rng = random.Random(f"{move}/{seed}")
-        monkeypatch.setattr(group_plans, "MAX_OFFSETS", rng.choice([40, 1 << 20]))
+        monkeypatch.setattr("akv.planning.group_plan.MAX_OFFSETS", rng.choice([40, 1 << 20]))
         model, tokens = draw_model(rng), rng.randint(1, 48)
         tensors, sources = logical(model, tokens), []
         ours, theirs = (Topology.draw(rng, model, CONTEXTS) for _ in range(2))
@@ -93,14 +91,13 @@ def test_each_wanted_byte_has_one_writer_and_no_other_is_touched(move, monkeypat
             given, have = rank.draw_tables(tokens), draw_have(rng, rank, tokens)
             layout, spaces = rank.cache.internals.layout, rank.cache.internals.leases.spaces
             tables, haves = destination_tables(given, layout, spaces, tokens, have)
-            assert not any(obstacles(each.cache.internals.layout, layout) for each, _ in sources), (
-                seed
-            )
-            plans = [PeerPlan(each.cache.internals.layout, layout) for each, _ in sources]
-            dealt = assign(plans, layout, number)
-            assert not dealt.obstacles, seed
+            layouts = [each.cache.internals.layout for each, _ in sources]
+            assert not any(obstacles(each, layout) for each in layouts), seed
+            plans = [PeerPlan(each, layout) for each in layouts]
+            assignment = assign(plans, layout, number)
+            assert not assignment.obstacles, seed
             moved, limit = 0, rng.choice([201, 4096, len(SLOT)])
-            for plan, (_, sent), shares in zip(plans, sources, dealt.shares, strict=True):
+            for plan, (_, sent), shares in zip(plans, sources, assignment.shares, strict=True):
                 tiles, sides = list(tiles_of(shares, haves, tokens)), []
                 for side, each in (SOURCE, sent), (DESTINATION, tables):
                     pages = plan.pages(side, tiles, each)
@@ -187,8 +184,19 @@ def test_a_description_grows_with_layers_plus_pages_and_not_with_their_product()
         assert [(len(block.bases), len(block.offsets)) for block in side.blocks] == [(160, 512)]
 
 
+def test_the_example_in_the_planners_docstring():
+    def cache():
+        return akv.Cache.from_tensors(torch.zeros(2, 10, 4, 25), "layer page token dim")
+
+    whole = Whole(cache(), cache(), 8, [7, 2], [3, 4])
+    assert whole.tile == Tile(group=0, first_pair=0, stop_pair=2, first_unit=0, stop_unit=8)
+    for side, expected in zip(whole.sides, ([2800, 800], [1200, 1600]), strict=True):
+        [(bases, offsets, width)] = side.blocks
+        assert (len(bases), offsets.tolist(), width) == (2, expected, 400)
+
+
 def test_a_tile_is_cut_until_its_description_is_small_enough(monkeypatch):
-    monkeypatch.setattr(group_plans, "MAX_OFFSETS", 10)
+    monkeypatch.setattr("akv.planning.group_plan.MAX_OFFSETS", 10)
     whole = Whole(Kv().cache, Kv(axes="kv page head token dim").cache, 32, range(4), range(4))
     [block] = whole.sides[SOURCE].blocks
     assert whole.group_plan.offsets(whole.tile) >= len(block.offsets) == 64
@@ -196,9 +204,8 @@ def test_a_tile_is_cut_until_its_description_is_small_enough(monkeypatch):
     assert [unit for tile in tiles for unit in range(*tile[3:])] == list(range(32))
     for tile in tiles:
         pages = whole.group_plan.pages(SOURCE, tile, whole.tables[:1])
-        assert (
-            sum(len(each.offsets) for each, _ in whole.group_plan.blocks(SOURCE, tile, pages)) <= 10
-        )
+        blocks = whole.group_plan.blocks(SOURCE, tile, pages)
+        assert sum(len(each.offsets) for each, _ in blocks) <= 10
 
 
 def latents(rows, ranks=1, interleave=1, pages=512):
@@ -243,7 +250,7 @@ def test_planning_an_interleave_of_one_takes_no_more_calls_for_more_tokens():
 
 
 def test_the_pages_that_a_grant_lists_between_a_sources_tokens_count_against_its_size(monkeypatch):
-    monkeypatch.setattr(group_plans, "MAX_OFFSETS", 32)
+    monkeypatch.setattr("akv.planning.group_plan.MAX_OFFSETS", 32)
     whole = Whole(latents(4, 8), latents(1), 512, range(512), range(512))
     for tile in whole.group_plan.cut(whole.tile):
         assert len(whole.group_plan.pages(DESTINATION, tile, whole.tables[1:])) <= 32
@@ -288,6 +295,6 @@ def test_replicas_carry_equal_shares_of_one_request(part, senders, receivers):
     loads = np.zeros(senders, int)
     for number, rank in enumerate(Topology(receivers).build(model, 1)):
         layout = rank.cache.internals.layout
-        dealt = assign([PeerPlan(source, layout) for source in sources], layout, number)
-        loads += [sum(stop - first for _, (first, stop) in shares) for shares in dealt.shares]
+        assignment = assign([PeerPlan(source, layout) for source in sources], layout, number)
+        loads += [sum(stop - first for _, (first, stop) in shares) for shares in assignment.shares]
     assert loads.min() == loads.max() > 0
