@@ -22,7 +22,7 @@ class Wiretap:
         self._latest = defaultdict(dict)  # for each claim, the last grant of each list of tiles
         self._done = set()
 
-    def copy_event(self, speaker, to, data):
+    def hear(self, speaker, to, data):
         packet = wire.decode(data)
         for message in packet.messages if isinstance(packet, Batch) else ():
             match message:
