@@ -9,7 +9,7 @@ from typing import Any
 
 Addresses = list[tuple[socket.AddressFamily, Any]]
 
-_PATIENCE = 1.0  # seconds, with a name whose last answer is known
+_PATIENCE = 1.0  # seconds to wait for a name whose last answer is known
 _REMEMBERED = 16384
 _last_answers: dict[str, Addresses] = {}
 
@@ -17,12 +17,12 @@ _last_answers: dict[str, Addresses] = {}
 async def resolve(host: str, port: int) -> Addresses:
     """Return the host's addresses, IPv4 first, so that both ends of a connection pick the same.
 
-    If a name's lookup fails or stalls, its last answer stands. A connection that drops can then be
-    made again while the name server is down.
+    If the lookup of a name fails or stalls, its last answer is used. A connection that drops can
+    then be made again while the name server is down.
 
     Raises:
-        OSError: It has none, or there was no descriptor or thread with which to ask.
-        UnicodeError: No name can be spelt like this.
+        OSError: The host has no address, or no descriptor or thread was free for the lookup.
+        UnicodeError: `host` is not a valid name.
     """
     with suppress(socket.gaierror):
         return _look_up(host, port, socket.AI_NUMERICHOST)
@@ -56,7 +56,8 @@ async def _ask(host: str) -> Addresses:
             except Exception as error:
                 answer.set_exception(error)
 
-    # Not the loop's executor: a name server that stalls would then hold up the process's exit.
+    # The loop's executor is not used, because a name server that stalls would then hold up the
+    # process's exit.
     thread = threading.Thread(target=ask, name="akv-resolve", daemon=True)
     try:
         thread.start()

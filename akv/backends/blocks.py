@@ -11,9 +11,9 @@ Ints = NDArray[np.int64]
 class Block(NamedTuple):
     """Fragments of `width` bytes, at each of `offsets` from each of the addresses `bases`.
 
-    Their order is all those of the first base, then all those of the second, and so on. A block is
-    never empty, and its arrays never change. No offset is negative, and a base lies in one
-    allocation with all its fragments.
+    The fragments of the first base come first, then those of the second, and so on. A block is
+    never empty, and its arrays never change. No offset is negative. Each base lies in the same
+    allocation as all its fragments.
     """
 
     bases: Ints

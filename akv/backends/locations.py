@@ -103,7 +103,7 @@ def _check_url(url: str) -> None:
 
 
 def _options_in(url: str) -> list[tuple[str, str]]:
-    """The login and the query, with their values still percent-encoded."""
+    """Return the URL's login and query as names and values, which are still percent-encoded."""
     place, _, query = url.partition("://")[2].partition("?")
     login = zip(("username", "password"), place.rpartition("@")[0].split(":", 1), strict=False)
     return [*login, *re.findall(r"(?:^|&)(\w+)=([^&]*)", query)]

@@ -1,4 +1,4 @@
-"""Recognising a moment without a descriptor, a thread or memory, and checking for one ahead."""
+"""Recognising a shortage of descriptors, threads or memory, and checking for one in advance."""
 
 import errno
 import os
@@ -13,7 +13,7 @@ _SCARCE = errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EAGAIN
 
 
 def shortage_of(error: BaseException | None) -> int | None:
-    """Return an `errno` if a call failed for want of one of those, and so may work later."""
+    """Return an `errno` if `error` comes from a shortage, so that the call may work later."""
     match error:
         case MemoryError():
             return errno.ENOMEM
@@ -26,7 +26,7 @@ def shortage_of(error: BaseException | None) -> int | None:
 
 @contextmanager
 def spare_descriptors(count: int) -> Iterator[None]:
-    """Hold the lowest `count` that are free, or raise `OSError`."""
+    """Hold the lowest `count` free descriptors during the block, or raise `OSError`."""
     with ExitStack() as stack:
         for _ in range(count):
             if (descriptor := brief.eventfd(0, os.EFD_CLOEXEC)) < 0:
@@ -48,7 +48,7 @@ def require_threads(count: int) -> None:
 
 
 def _await_exit(thread: threading.Thread) -> None:
-    """A thread counts against the kernel's limits for a moment after it has been joined."""
+    """Wait until the kernel has dropped a thread, which counts against limits even after `join`."""
     thread.join()
     with suppress(OSError):
         while True:

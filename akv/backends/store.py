@@ -11,7 +11,7 @@ from typing import Protocol
 from akv.backends.transport import Region
 
 STORE_ENTRY_POINTS = "akv.stores"
-"""Each is named for a URL scheme."""
+"""The entry point group of stores. Each entry point is named for a URL scheme."""
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,8 @@ class StoreSpec:
     Attributes:
         url: As the user gave it, except that a bare path has become a `file:` URL.
         timeout: Seconds after which the runtime no longer waits for a call. A store that can give
-            up safely should do so then, with `TimeoutError`, leaving out any time that the call
-            has spent in line behind calls that succeeded.
+            up safely should do so then, with `TimeoutError`, not counting the time that the call
+            has spent queued behind calls that succeeded.
         options: The user's options for this store.
     """
 
@@ -32,12 +32,15 @@ class StoreSpec:
 
 
 class Store(Protocol):
-    """Its calls overlap, and are never cancelled. Names are 66 lower-case hexadecimal digits.
+    """Keeps values under names, each of which is 66 lower-case hexadecimal digits.
+
+    The runtime makes several calls at once, and never cancels one.
 
     A call that returns, or that raises `OSError`, has finished with its buffers. An `OSError` fails
-    that call alone, and the store is tried again later. Any other exception proves nothing: the
-    store is then closed, and the other backends carry on. If that was a `MemoryError` or a failed
-    thread start, the runtime then builds another from the same `StoreSpec`.
+    that call alone, and the store is tried again later. After any other exception the buffers may
+    still be in use, so the runtime closes the store, and the other backends carry on. If the
+    exception was a `MemoryError` or a failed thread start, the runtime then builds another store
+    from the same `StoreSpec`.
     """
 
     @property
@@ -57,29 +60,32 @@ class Store(Protocol):
     async def read(self, names: Sequence[str], buffers: Sequence[memoryview]) -> list[int | None]:
         """Put the start of each value in its buffer, and return its size, or `None` for no value.
 
-        For a value that does not fit, any larger size will do, and the rest is not to be read.
+        If a value does not fit, do not read the rest of it, and return any size that is larger than
+        the buffer.
         """
 
     async def write(self, names: Sequence[str], buffers: Sequence[memoryview]) -> None:
         """Set each value. No reader may see a part of one, even if this process is killed."""
 
     async def touch(self, names: Sequence[str]) -> None:
-        """Mark those that exist as used, the last most recently. Without eviction, do nothing."""
+        """Mark the values that exist as used, in this order. Without eviction, do nothing."""
 
     async def delete(self, names: Sequence[str]) -> None:
-        """Remove those that exist."""
+        """Remove the values that exist."""
 
     async def close(self) -> None:
-        """Release everything. Returning shows that no call that has ended can touch a buffer.
+        """Release everything. Once this has returned, no earlier call may touch a buffer.
 
-        No call is running, and none follows. It is also called after a failed `start`.
+        No other call is running, and none follows. The runtime also calls this after a failed
+        `start`.
         """
 
 
 class CachedReads(Protocol):
     """What a store may add if some of its values are in this host's memory.
 
-    A fetch then takes those on its own threads, and turns to `Store.read` at the first other one.
+    A fetch then reads those values on its own threads. From the first value that is not in memory,
+    it uses `Store.read`.
     """
 
     @property

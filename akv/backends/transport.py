@@ -5,9 +5,9 @@ an *inlet*. Closing either one *revokes* the writes that use it, which is how me
 a peer will not answer.
 
 The runtime gives each inlet and outlet a thread, which opens it and makes every call on it and on
-its readers or writers. No call may wait for a peer, except that one on a path that is not `shared`
-may do so for some milliseconds. A transport starts a thread of its own only to escape from a
-library whose calls may never return.
+its readers or writers. On a `shared` path no call may wait for a peer. On any other path a call may
+wait for some milliseconds. A transport starts a thread of its own only to escape from a library
+whose calls may never return.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -22,7 +22,7 @@ TRANSPORT_ENTRY_POINTS = "akv.transports"
 
 
 class Region(NamedTuple):
-    """Memory to register. It stays allocated until all that was opened with it has closed."""
+    """Memory to register. It stays allocated until every gateway that has it has closed."""
 
     address: int
     length: int
@@ -39,7 +39,7 @@ class Revocation(Enum):
     """Close the inlet, and learn that the writer has stopped, since that may have mapped the
     memory. Such a path is given slots alone, and only peers whose exit can be seen."""
     UNPROVEN = auto()
-    """Nothing is known to stop one, on either side. Each inlet and outlet of such a path is given
+    """Nothing is known to stop a write, on either side. Each inlet and outlet of the path is given
     only slots of its own in host memory, whose addresses are never used again."""
 
 
@@ -52,7 +52,7 @@ class TransportSpec:
         memory: The kind of the cache's memory, as a torch device type such as "cpu" or "cuda".
         device: The index of that device.
         host: The name or IP address on which the runtime listens, without brackets.
-        loopback: That is a loopback address, and the transport should use no other.
+        loopback: Whether `host` is a loopback address. If so, the transport should use no other.
         options: The user's options for this transport, without `port`, which the runtime takes.
         advertise: The name or IP address that peers dial, if the user has given one.
     """
@@ -69,13 +69,13 @@ class TransportSpec:
 class SignalSocket(Protocol):
     """A connection's stream socket. The runtime has connected it to the right peer, and closes it.
 
-    What the writer sends on it is the transport's business. The other direction is the runtime's,
-    once the probe is done. These calls never block or raise.
+    The transport decides what the writer sends on it. Once the probe is done, only the runtime may
+    send in the other direction. These calls never block or raise.
     """
 
     @property
     def error(self) -> str | None:
-        """Why it has broken, if a call has found that it has."""
+        """Why the socket has broken, if a call has found that it has."""
 
     def fileno(self) -> int: ...
 
@@ -107,7 +107,7 @@ class Network(NamedTuple):
 
 
 class Writer(Protocol):
-    """One connection into one inlet. Once a call has raised, it is not written or polled again."""
+    """The sending end of one connection. After a call raises, it is not written or polled again."""
 
     @property
     def depth(self) -> int:
@@ -119,7 +119,7 @@ class Writer(Protocol):
 
     @property
     def network(self) -> Network:
-        """It is read after the probe."""
+        """What carries this connection's bytes. It is read after the probe."""
 
     def write(self, sources: Sequence[Block], destinations: Sequence[Block], signal: bytes) -> None:
         """Start to copy each source into the peer's block of the same shape.
@@ -130,14 +130,15 @@ class Writer(Protocol):
         """
 
     def poll(self) -> int:
-        """Return how many more writes are done, oldest first. Raising proves nothing.
+        """Return how many more writes are done, oldest first.
 
         A write is done when its sources are no longer read and its signal is on its way. Unless the
-        path is revoked `AT_ONCE`, its bytes must be visible in the destination too.
+        path is revoked `AT_ONCE`, its bytes must be visible in the destination too. If this raises,
+        the runtime assumes that the writes may still be under way.
         """
 
     def close(self) -> None:
-        """Forget the inlet. Every write but the probe is done."""
+        """Disconnect from the inlet. Every write is done by now, except perhaps the probe."""
 
 
 Locate = Callable[[bytes], Sequence[Block] | None]
@@ -166,9 +167,10 @@ class Gateway(Protocol):
         """
 
     def outdated(self) -> bool:
-        """Whether a new one might reach a peer that this cannot, as after a link has come back.
+        """Whether a new gateway might reach a peer that this one cannot, as when a link is back.
 
-        It is asked when a connection has failed. True starts a rotation, which all peers feel.
+        The runtime asks when a connection has failed. True starts a rotation, which affects all
+        peers.
         """
 
     def close(self) -> None:
@@ -176,24 +178,28 @@ class Gateway(Protocol):
 
         When this returns, nothing can arrive in an inlet, not even from a socket's buffer. Nothing
         that was written to an outlet can read its source or store to a peer, though bytes that the
-        network has taken may still arrive. Raising proves nothing, and it is then called again.
+        network has taken may still arrive. If this raises, the memory stays held and the runtime
+        calls it again.
 
-        On a path whose revocation is `UNPROVEN`, it need only give back what it can.
+        On a path whose revocation is `UNPROVEN`, this need only free what it can.
         """
 
 
 class Outlet(Gateway, Protocol):
-    """Where writes leave."""
+    """The sending end of a path."""
 
     def connect(self, socket: SignalSocket, metadata: bytes, /) -> Writer: ...
 
 
 class Inlet(Gateway, Protocol):
-    """Where writes arrive."""
+    """The receiving end of a path."""
 
     @property
     def metadata(self) -> bytes:
-        """What a writer needs to `connect`. After its probe, that reaches no later inlet."""
+        """What a writer needs to `connect`.
+
+        Once a connection's probe has landed, that connection must never reach a later inlet.
+        """
 
     def accept(self, socket: SignalSocket, /) -> Reader: ...
 
@@ -206,7 +212,7 @@ class Path:
         name: Both peers must have a path of this name to use it.
         shared: One inlet and one outlet serve all peers. If not, each has one connection.
         revocation: What stops a write.
-        open_inlet: Opens one beside any that are open or closing. It may block.
+        open_inlet: Opens an inlet, even while others are open or closing. It may block.
         open_outlet: The same, for an outlet.
     """
 
@@ -221,13 +227,14 @@ class Transport(NamedTuple):
     """What a factory returns.
 
     Attributes:
-        paths: The best first. Two peers use the first over which a probe lands.
-        memory: The kind of memory that they reach, which is the cache's or "cpu". Their slots are
-            there. If the cache is not, everything goes through the slots.
+        paths: In order of preference. Two peers use the first path over which a probe lands.
+        memory: The kind of memory that the paths reach, which is the cache's kind or "cpu". Their
+            slots are in that memory. If the cache is elsewhere, every byte goes through the slots.
         shared_slots: Whether peers on one host should try akv's shared slots before these.
-        reserve: Takes what gateways share and might not get later, when the process is short of
-            threads or descriptors. It is entered at the start, and left after the last gateway has
-            closed. Both may block. Gateways must open without it too.
+        reserve: A context manager that acquires what the gateways share, and might not get later if
+            the process is short of threads or descriptors. The runtime enters it at the start, and
+            leaves it after the last gateway has closed. Entering and leaving may block. Gateways
+            must also be able to open without it.
     """
 
     paths: Sequence[Path]

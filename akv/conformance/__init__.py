@@ -1,4 +1,4 @@
-"""Tests that any backend's author can run with pytest. Those of stores need pytest-asyncio.
+"""Tests that any backend's author can run with pytest. The store tests need pytest-asyncio.
 
     from akv.conformance import StoreSuite, TransportSuite
 

@@ -18,15 +18,17 @@ _GAP = 4096
 _PATTERN = np.random.default_rng(0).integers(0, 200, 65521, np.uint8)  # a prime, so shifts show
 
 
-class Write(NamedTuple):
-    """Blocks whose bases are offsets into two arenas of the same size."""
+class ArenaWrite(NamedTuple):
+    """A write between two arenas of the same size. Its blocks' bases are offsets into them."""
 
     sources: list[Block]
     destinations: list[Block]
 
-    def split(self, parts: int) -> list["Write"]:
+    def split(self, parts: int) -> list["ArenaWrite"]:
         return [
-            Write(*([b._replace(offsets=b.offsets[part::parts]) for b in side] for side in self))
+            ArenaWrite(
+                *([b._replace(offsets=b.offsets[part::parts]) for b in side] for side in self)
+            )
             for part in range(parts)
         ]
 
@@ -37,7 +39,7 @@ def placed(blocks: list[Block], address: int) -> list[Block]:
 
 
 class Arena:
-    """Regions of `size` bytes, between gaps that are not registered but are checked."""
+    """Memory for a test: regions of `size` bytes, with unregistered gaps that must not change."""
 
     def __init__(self, size: int, *, source: bool) -> None:
         self._size = size
@@ -47,13 +49,16 @@ class Arena:
         self.base: int = self.bytes.ctypes.data
         self.regions = [Region(self.base + int(offset), size) for offset in self._offsets[::-1]]
 
-    def whole(self) -> Write:
-        """Every region in full, each into another."""
+    def whole(self) -> ArenaWrite:
+        """Describe a write of every region in full, each into a different region."""
         sides = np.roll(self._offsets, 1), self._offsets
-        return Write(*([Block(bases, np.zeros(1, np.int64), self._size)] for bases in sides))
+        return ArenaWrite(*([Block(bases, np.zeros(1, np.int64), self._size)] for bases in sides))
 
-    def scattered(self, count: int) -> Write:
-        """Three blocks of odd widths, each with `count` offsets. No two fragments overlap."""
+    def scattered(self, count: int) -> ArenaWrite:
+        """Describe a write of three blocks of odd widths, each with `count` offsets.
+
+        No two fragments overlap.
+        """
         random, cell = np.random.default_rng(count), self._size // (3 * count) - 1 | 1
         sides = []
         for _ in range(2):
@@ -66,9 +71,9 @@ class Arena:
                     for starts, width in zip(cells, (1, cell // 2 | 1, cell), strict=True)
                 ]
             )
-        return Write(*sides)
+        return ArenaWrite(*sides)
 
-    def after(self, *writes: Write) -> NDArray[np.uint8]:
+    def after(self, *writes: ArenaWrite) -> NDArray[np.uint8]:
         """Return what a poisoned arena holds once `writes` from this one have landed."""
         expected = np.full_like(self.bytes, POISON)
         for ours, theirs in (pair for write in writes for pair in zip(*write, strict=True)):
@@ -77,7 +82,7 @@ class Arena:
         return expected
 
     def touched(self) -> bool:
-        """Whether a write of everything has started to land."""
+        """Whether a write of `whole()` has started to land."""
         return bool((self.bytes[::4096] != POISON).any())
 
     def check(self, expected: NDArray[np.uint8] | int, complaint: str) -> None:

@@ -17,39 +17,39 @@ import numpy as np
 from akv.conformance.arena import CHANGED, LARGE, Arena, placed
 from akv.conformance.ends import connected_pair, is_readable
 from akv.conformance.processes import START_LIMIT, die_with_parent, environment
-from akv.conformance.rig import Rig, Subject
+from akv.conformance.rig import Rig, TransportUnderTest
 
 EVERYTHING = b"everything"
 """The signal of each write between the two processes, which covers the whole of a large arena."""
 
 
-class Talk:
-    """Messages between the two processes. Standard output is the transport's to spoil."""
+class _MessagePipe:
+    """Messages between the two processes. A transport may print, so standard output will not do."""
 
     def __init__(self, sock: socket.socket) -> None:
         self.sock = sock
 
-    def say(self, message: object = None) -> None:
+    def send(self, message: object = None) -> None:
         self.sock.send(msgspec.msgpack.encode(message))
 
-    def has_news(self) -> bool:
+    def has_message(self) -> bool:
         return is_readable(self.sock.fileno())
 
-    def hear(self) -> Any:
+    def receive(self) -> Any:
         if not (message := self.sock.recv(1 << 18)):
             raise AssertionError("the other process has ended: see its standard error")
         return msgspec.msgpack.decode(message)
 
 
-class Child:
-    """Starts on first use, and serves one test after another because starting is slow."""
+class PeerProcess:
+    """The child process. It starts on first use and serves many tests, because starting is slow."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
 
     @contextmanager
     def playing(self, role: str, rig: Rig) -> Iterator[socket.socket]:
-        """Yield this side's end of a connection to the child."""
+        """Have the child act as "writer" or "receiver", and yield our end of a connection to it."""
         self._rig = rig
         try:
             if self._process is None:
@@ -57,8 +57,8 @@ class Child:
             ours, theirs = connected_pair(rig.subject.host)
             with ours:
                 with theirs:
-                    self._talk.say([role, asdict(rig.subject), rig.path.name])
-                    socket.send_fds(self._talk.sock, [b"\0"], [theirs.fileno()])
+                    self._pipe.send([role, asdict(rig.subject), rig.path.name])
+                    socket.send_fds(self._pipe.sock, [b"\0"], [theirs.fileno()])
                 yield ours
                 self.ask("close its gateway")
         except BaseException:
@@ -67,9 +67,9 @@ class Child:
 
     def ask(self, what: str, message: object = None) -> Any:
         """Have the child take the next step of its role."""
-        self._talk.say(message)
-        self._rig.until(f"the child to {what}", self._talk.has_news)
-        return self._talk.hear()
+        self._pipe.send(message)
+        self._rig.until(f"the child to {what}", self._pipe.has_message)
+        return self._pipe.receive()
 
     def freeze(self) -> None:
         assert self._process is not None
@@ -84,7 +84,7 @@ class Child:
         if self._process is not None:
             self._process.kill()
             self._process.wait()
-            self._talk.sock.close()
+            self._pipe.sock.close()
             self._process = None
 
     def launch(self, end: socket.socket) -> subprocess.Popen[bytes]:
@@ -99,27 +99,27 @@ class Child:
     def _spawn(self) -> None:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         ours.settimeout(START_LIMIT)
-        self._talk = Talk(ours)
+        self._pipe = _MessagePipe(ours)
         with theirs:
             self._process = self.launch(theirs)
-        self._talk.hear()
+        self._pipe.receive()
 
 
 def main(descriptor: int) -> None:
     die_with_parent()
-    talk = Talk(socket.socket(fileno=descriptor))
+    pipe = _MessagePipe(socket.socket(fileno=descriptor))
     while True:
-        talk.say()
-        role, subject, path = talk.hear()
-        connected = socket.socket(fileno=socket.recv_fds(talk.sock, 1, 1)[1][0])
-        with Rig(Subject(**subject), path) as rig:
-            {"writer": _write, "receiver": _receive}[role](rig, talk, connected)
-            talk.hear()
+        pipe.send()
+        role, subject, path = pipe.receive()
+        connected = socket.socket(fileno=socket.recv_fds(pipe.sock, 1, 1)[1][0])
+        with Rig(TransportUnderTest(**subject), path) as rig:
+            {"writer": _write, "receiver": _receive}[role](rig, pipe, connected)
+            pipe.receive()
 
 
-def _write(rig: Rig, talk: Talk, connected: socket.socket) -> None:
+def _write(rig: Rig, pipe: _MessagePipe, connected: socket.socket) -> None:
     """Write without a pause, so that more is to come wherever the freeze falls."""
-    metadata, address = talk.hear()
+    metadata, address = pipe.receive()
     outlet = rig.outlet(Arena(LARGE, source=True))
     sending = rig.connect(outlet, connected, metadata)
     rig.until("the probe", lambda: sending.done)
@@ -130,23 +130,23 @@ def _write(rig: Rig, talk: Talk, connected: socket.socket) -> None:
         if not outlet.step():
             time.sleep(0.0005)
 
-    talk.say()
-    while not talk.has_news():
+    pipe.send()
+    while not pipe.has_message():
         flood()
-    talk.hear()
+    pipe.receive()
     end = time.monotonic() + rig.subject.quiet
     while time.monotonic() < end and sending.error is None:
         flood()
     rig.close(outlet)
-    talk.say()
+    pipe.send()
 
 
-def _receive(rig: Rig, talk: Talk, connected: socket.socket) -> None:
-    talk.hear()
+def _receive(rig: Rig, pipe: _MessagePipe, connected: socket.socket) -> None:
+    pipe.receive()
     inlet = rig.inlet(arena := Arena(LARGE, source=False))
     rig.accept(inlet, connected).places[EVERYTHING] = placed(arena.whole().destinations, arena.base)
-    talk.say([inlet.gateway.metadata, arena.base])
-    rig.until("the parent to ask for a count", talk.has_news)
-    talk.hear()
+    pipe.send([inlet.gateway.metadata, arena.base])
+    rig.until("the parent to ask for a count", pipe.has_message)
+    pipe.receive()
     rig.settle()
-    talk.say(int(np.count_nonzero(arena.bytes == CHANGED)))
+    pipe.send(int(np.count_nonzero(arena.bytes == CHANGED)))

@@ -19,8 +19,8 @@ G = TypeVar("G", bound=Gateway)
 
 
 @dataclass(eq=False)
-class Sending:
-    """A writer, and how many of its writes have started and are done. The probe counts."""
+class WriterEnd:
+    """A writer, and how many of its writes have started and are done, including the probe."""
 
     socket: FramedSocket
     writer: Writer
@@ -38,7 +38,7 @@ class Sending:
 
 
 @dataclass(eq=False)
-class Receiving:
+class ReaderEnd:
     """A reader, where the bytes of each signal belong, and the signals that have landed."""
 
     socket: FramedSocket
@@ -56,15 +56,16 @@ class Receiving:
             self.landed += self.reader.poll(self.places.get)
 
 
-class Driven(Generic[G]):
-    """A gateway. As in a runtime, one thread makes all its calls. Here the test waits for each.
+class GatewayThread(Generic[G]):
+    """An inlet or an outlet, and the one thread that makes all its calls, as in a runtime.
 
-    So nothing moves between two steps of a test, unless the transport moves it unasked.
+    The test waits for each call. So nothing moves between two steps of a test, unless the transport
+    moves bytes without being called.
     """
 
     def __init__(self, kind: str, arena: Arena, patience: float) -> None:
         self.kind, self.arena, self._patience = kind, arena, patience
-        self.ends: list[Sending | Receiving] = []
+        self.ends: list[WriterEnd | ReaderEnd] = []
         self.paused = self.hung = False
         self.due = 0.0  # when `progress` wants the next round
         self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
@@ -136,5 +137,5 @@ def is_readable(descriptor: int) -> bool:
     return bool(poller.poll(0))
 
 
-def _is_readable(end: Sending | Receiving) -> bool:
+def _is_readable(end: WriterEnd | ReaderEnd) -> bool:
     return end.waiting and is_readable(end.socket.fileno())

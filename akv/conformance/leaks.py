@@ -1,4 +1,4 @@
-"""What this process holds, by name."""
+"""Listing the tasks, threads and descriptors of this process, to find leaks."""
 
 import asyncio
 import os

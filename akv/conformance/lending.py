@@ -30,8 +30,8 @@ def new_names(count: int) -> list[str]:
     return [secrets.token_hex(33) for _ in range(count)]
 
 
-class Lent:
-    """Lends a store its buffers as a runtime would: from one region, and again once a call ends."""
+class StoreDriver:
+    """Calls a store as a runtime would, with buffers from one region that later calls reuse."""
 
     def __init__(self, store: Store, patience: float) -> None:
         self.store, self._patience = store, patience
@@ -100,12 +100,13 @@ class Lent:
 @asynccontextmanager
 async def lend(
     spec: StoreSpec, factory: str | None = None, patience: float = 60.0
-) -> AsyncIterator[Lent]:
+) -> AsyncIterator[StoreDriver]:
+    """Build and start a store, yield its driver, and close the store afterwards."""
     if factory:
         entry = EntryPoint("", factory, STORE_ENTRY_POINTS)
     else:
         entry = entry_points(group=STORE_ENTRY_POINTS)[spec.url.partition(":")[0]]
-    lent = Lent(entry.load()(spec), patience)
+    lent = StoreDriver(entry.load()(spec), patience)
     try:
         await lent.start()
         yield lent
@@ -117,12 +118,15 @@ async def lend(
 async def flooding(
     spec: StoreSpec, factory: str | None, names: list[str]
 ) -> AsyncIterator[subprocess.Popen[bytes]]:
-    """Have a child write `names` without a pause, each value one byte `LARGE` times. Kill it."""
+    """Have a child write `names` without a pause, and kill it when the block ends.
+
+    Each value is a single byte repeated `LARGE` times, so that a mixture of two writes shows.
+    """
     ours, theirs = os.pipe()
     with open(ours, "rb", buffering=0) as ready:  # noqa: ASYNC230 (a pipe)
         with open(theirs, "wb"):  # noqa: ASYNC230
             process = subprocess.Popen(  # noqa: ASYNC220
-                [sys.executable, "-c", f"from {__name__} import _flood; _flood({theirs})"],
+                [sys.executable, "-c", f"from {__name__} import flood_main; flood_main({theirs})"],
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs],
                 env=environment(),
@@ -139,7 +143,7 @@ async def flooding(
                 process.kill()
 
 
-def _flood(ready: int) -> None:
+def flood_main(ready: int) -> None:
     async def flood(spec: StoreSpec, factory: str | None, names: list[str]) -> None:
         async with lend(spec, factory, START_LIMIT) as lent:
             buffers = [lent.memory.data[:LARGE]] * len(names)

@@ -10,10 +10,10 @@ _PR_SET_PDEATHSIG = 1
 
 
 def environment() -> dict[str, str]:
-    """Lets a child import the backend under test from wherever this process did."""
+    """Return an environment in which a child imports the backend from where this process did."""
     return os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
 
 
 def die_with_parent() -> None:
-    """A frozen process cannot notice that the test run has been killed."""
+    """Have the kernel kill this process with its parent, which a frozen process cannot notice."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

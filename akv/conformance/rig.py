@@ -20,20 +20,20 @@ from akv.backends import (
     Transport,
     TransportSpec,
 )
-from akv.conformance.arena import SMALL, Arena, Write, placed
-from akv.conformance.ends import Driven, Receiving, Sending, connected_pair
+from akv.conformance.arena import SMALL, Arena, ArenaWrite, placed
+from akv.conformance.ends import GatewayThread, ReaderEnd, WriterEnd, connected_pair
 from akv.copy.sockets import FramedSocket
 
 G = TypeVar("G", bound=Gateway)
 
 PROBE = b"probe"
-NO_BLOCKS = Write([], [])
+NO_BLOCKS = ArenaWrite([], [])
 
 _in_doubt: list[object] = []  # memory that a transport may still touch is never freed
 
 
 @dataclass(frozen=True)
-class Subject:
+class TransportUnderTest:
     """The transport under test. See `TransportSuite` for the fields."""
 
     transport: str
@@ -61,21 +61,21 @@ class Subject:
         return next(path for path in self.create().paths if path.name == name)
 
 
-class Link(NamedTuple):
+class RigConnection(NamedTuple):
     """A connection whose ends are both in this process."""
 
-    outlet: Driven[Outlet]
-    sending: Sending
-    inlet: Driven[Inlet]
-    receiving: Receiving
+    outlet: GatewayThread[Outlet]
+    sending: WriterEnd
+    inlet: GatewayThread[Inlet]
+    receiving: ReaderEnd
 
 
 class Rig:
-    """Closes all that a test has left open. It has two transports: one sends and one receives."""
+    """A sending and a receiving transport on one path. It closes all that a test has left open."""
 
-    def __init__(self, subject: Subject, path: str) -> None:
+    def __init__(self, subject: TransportUnderTest, path: str) -> None:
         self.subject, self._sender, self.path = subject, subject.path(path), subject.path(path)
-        self._open: list[Driven[Any]] = []
+        self._open: list[GatewayThread[Any]] = []
         self._used: list[Arena] = []
         self._signals = (b"write %d" % number for number in itertools.count())
 
@@ -92,31 +92,38 @@ class Rig:
             raise AssertionError(f"waited {self.subject.patience} s for {what} (errors: {errors})")
 
     def settle(self) -> None:
-        """Give what must not happen its chance. A slow machine can only miss a fault here."""
+        """Run for a while, so that a fault can show. Slowness can hide a fault but not fake one."""
         self._run(self.subject.quiet, lambda: False)
 
-    def inlet(self, arena: Arena, *, registered: bool = True) -> Driven[Inlet]:
+    def inlet(self, arena: Arena, *, registered: bool = True) -> GatewayThread[Inlet]:
         return self._start("Inlet", self.path.open_inlet, arena, registered)
 
-    def outlet(self, arena: Arena, *, registered: bool = True) -> Driven[Outlet]:
+    def outlet(self, arena: Arena, *, registered: bool = True) -> GatewayThread[Outlet]:
         return self._start("Outlet", self._sender.open_outlet, arena, registered)
 
-    def accept(self, inlet: Driven[Inlet], connected: socket.socket) -> Receiving:
+    def accept(self, inlet: GatewayThread[Inlet], connected: socket.socket) -> ReaderEnd:
         signals = FramedSocket(connected)
         reader = inlet.call("Inlet.accept", lambda: inlet.gateway.accept(signals))
-        inlet.ends.append(receiving := Receiving(signals, reader))
+        inlet.ends.append(receiving := ReaderEnd(signals, reader))
         return receiving
 
-    def connect(self, outlet: Driven[Outlet], connected: socket.socket, metadata: bytes) -> Sending:
+    def connect(
+        self, outlet: GatewayThread[Outlet], connected: socket.socket, metadata: bytes
+    ) -> WriterEnd:
         """Connect, and start the probe."""
         signals = FramedSocket(connected)
         writer = outlet.call("Outlet.connect", lambda: outlet.gateway.connect(signals, metadata))
-        outlet.ends.append(sending := Sending(signals, writer))
+        outlet.ends.append(sending := WriterEnd(signals, writer))
         self.post(outlet, sending, NO_BLOCKS, 0, PROBE)
         return sending
 
     def post(
-        self, outlet: Driven[Outlet], sending: Sending, write: Write, address: int, signal: bytes
+        self,
+        outlet: GatewayThread[Outlet],
+        sending: WriterEnd,
+        write: ArenaWrite,
+        address: int,
+        signal: bytes,
     ) -> None:
         """Start a write into the arena at `address`, unless the writer has raised."""
 
@@ -131,36 +138,38 @@ class Rig:
         if sending.error is None:
             outlet.call("Writer.write", start)
 
-    def join(self, outlet: Driven[Outlet], inlet: Driven[Inlet]) -> Link:
+    def join(self, outlet: GatewayThread[Outlet], inlet: GatewayThread[Inlet]) -> RigConnection:
         ours, theirs = connected_pair(self.subject.host)
         receiving = self.accept(inlet, theirs)
-        link = Link(outlet, self.connect(outlet, ours, inlet.gateway.metadata), inlet, receiving)
+        link = RigConnection(
+            outlet, self.connect(outlet, ours, inlet.gateway.metadata), inlet, receiving
+        )
         self.finish(link, PROBE)
         return link
 
-    def link(self, size: int = SMALL, *, beside: Link | None = None) -> Link:
+    def link(self, size: int = SMALL, *, beside: RigConnection | None = None) -> RigConnection:
         """Join a new outlet to a new inlet. They get new arenas, or those of another link."""
         source = beside.outlet.arena if beside else Arena(size, source=True)
         destination = beside.inlet.arena if beside else Arena(size, source=False)
         return self.join(self.outlet(source), self.inlet(destination))
 
-    def start(self, link: Link, write: Write) -> bytes:
+    def start(self, link: RigConnection, write: ArenaWrite) -> bytes:
         """Start a write that the receiver wants, and return its signal."""
         signal, address = next(self._signals), link.inlet.arena.base
         link.receiving.places[signal] = placed(write.destinations, address)
         self.post(link.outlet, link.sending, write, address, signal)
         return signal
 
-    def finish(self, link: Link, signal: bytes) -> None:
+    def finish(self, link: RigConnection, signal: bytes) -> None:
         self.until(
             f"{signal.decode()} to be done and to land",
             lambda: link.sending.done == link.sending.started and signal in link.receiving.landed,
         )
 
-    def write(self, link: Link, write: Write) -> None:
+    def write(self, link: RigConnection, write: ArenaWrite) -> None:
         self.finish(link, self.start(link, write))
 
-    def disconnect(self, link: Link) -> None:
+    def disconnect(self, link: RigConnection) -> None:
         link.outlet.ends.remove(link.sending)
         link.inlet.ends.remove(link.receiving)
         link.outlet.call("Writer.close", link.sending.writer.close)
@@ -168,32 +177,33 @@ class Rig:
         link.sending.socket.close()
         link.receiving.socket.close()
 
-    def close(self, driven: Driven[Any]) -> None:
-        self._open.remove(driven)
+    def close(self, thread: GatewayThread[Any]) -> None:
+        self._open.remove(thread)
         try:
-            driven.close()
+            thread.close()
         except BaseException:
-            _in_doubt.extend([driven, *self._used])
+            _in_doubt.extend([thread, *self._used])
             raise
 
     def close_all(self) -> None:
         with ExitStack() as stack:
-            for driven in self._open:
-                stack.callback(self.close, driven)
+            for thread in self._open:
+                stack.callback(self.close, thread)
 
     def _start(
         self, kind: str, opener: Callable[[list[Region]], G], arena: Arena, registered: bool
-    ) -> Driven[G]:
+    ) -> GatewayThread[G]:
         self._used.append(arena)
-        driven, regions = Driven[G](kind, arena, self.subject.patience), arena.regions * registered
+        thread = GatewayThread[G](kind, arena, self.subject.patience)
+        regions = arena.regions if registered else []
         try:
-            driven.gateway = driven.call(f"open_{kind.lower()}", lambda: opener(regions))
+            thread.gateway = thread.call(f"open_{kind.lower()}", lambda: opener(regions))
         except BaseException:
             _in_doubt.append(arena)
-            driven.stop()
+            thread.stop()
             raise
-        self._open.append(driven)
-        return driven
+        self._open.append(thread)
+        return thread
 
     def _run(self, seconds: float, condition: Callable[[], object]) -> bool:
         end = time.monotonic() + seconds
@@ -201,8 +211,8 @@ class Rig:
             if time.monotonic() > end:
                 return False
             busy = False
-            for driven in self._open:
-                if driven.step():
+            for thread in self._open:
+                if thread.step():
                     busy = True
                     if condition():
                         return True

@@ -9,7 +9,7 @@ import pytest
 
 from akv.backends import StoreSpec
 from akv.conformance.leaks import held
-from akv.conformance.lending import LARGE, Lent, flooding, lend, new_names
+from akv.conformance.lending import LARGE, StoreDriver, flooding, lend, new_names
 
 
 @pytest.mark.asyncio
@@ -100,7 +100,7 @@ class StoreSuite:
             assert await lent.read([], 0) == []
 
     async def test_calls_overlap(self, spec: StoreSpec) -> None:
-        async def use(lent: Lent) -> bool:
+        async def use(lent: StoreDriver) -> bool:
             names, values = new_names(6), [os.urandom(20_000 + i) for i in range(6)]
             await lent.write(names, values)
             await lent.within(lent.store.touch(names))
@@ -129,7 +129,7 @@ class StoreSuite:
     async def test_no_part_of_a_value_is_ever_seen(self, spec: StoreSpec) -> None:
         """Another process writes without a pause. It is frozen again and again, and then killed."""
 
-        async def check(lent: Lent) -> None:
+        async def check(lent: StoreDriver) -> None:
             for found in await lent.read(names, LARGE):
                 whole = found is None or found == (LARGE, (found[1][:1] or b"?") * LARGE)
                 assert whole, "a reader saw a part of a value"

@@ -12,10 +12,10 @@ import pytest
 
 from akv.backends import Revocation
 from akv.conformance.arena import CHANGED, LARGE, POISON, SMALL, Arena, placed
-from akv.conformance.child import EVERYTHING, Child
+from akv.conformance.child import EVERYTHING, PeerProcess
 from akv.conformance.ends import connected_pair
 from akv.conformance.leaks import held
-from akv.conformance.rig import PROBE, Rig, Subject
+from akv.conformance.rig import PROBE, Rig, TransportUnderTest
 
 
 class TransportSuite:
@@ -36,8 +36,10 @@ class TransportSuite:
     quiet: ClassVar[float] = 0.2
 
     @property
-    def subject(self) -> Subject:
-        return Subject(self.transport, dict(self.options), self.host, self.patience, self.quiet)
+    def subject(self) -> TransportUnderTest:
+        return TransportUnderTest(
+            self.transport, dict(self.options), self.host, self.patience, self.quiet
+        )
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if "rig" in metafunc.fixturenames:
@@ -51,8 +53,8 @@ class TransportSuite:
 
     @pytest.fixture(scope="class")
     @classmethod
-    def child(cls) -> Iterator[Child]:
-        child = Child()
+    def child(cls) -> Iterator[PeerProcess]:
+        child = PeerProcess()
         yield child
         child.end()
 
@@ -230,7 +232,7 @@ class TransportSuite:
         changed = int((link.inlet.arena.bytes == CHANGED).sum())
         assert changed == 0, "bytes were read from the source after Outlet.close"
 
-    def test_an_inlet_closes_while_its_writer_is_frozen(self, rig: Rig, child: Child) -> None:
+    def test_an_inlet_closes_while_its_writer_is_frozen(self, rig: Rig, child: PeerProcess) -> None:
         _skip_if_unproven(rig)
         inlet, revocation = rig.inlet(arena := Arena(LARGE, source=False)), rig.path.revocation
         with child.playing("writer", rig) as connected:
@@ -257,7 +259,9 @@ class TransportSuite:
         rig.settle()
         arena.check(POISON, f"a thawed writer's bytes landed after Inlet.close ({revocation})")
 
-    def test_an_outlet_closes_while_its_receiver_is_frozen(self, rig: Rig, child: Child) -> None:
+    def test_an_outlet_closes_while_its_receiver_is_frozen(
+        self, rig: Rig, child: PeerProcess
+    ) -> None:
         _skip_if_unproven(rig)
         outlet = rig.outlet(arena := Arena(LARGE, source=True))
         with child.playing("receiver", rig) as connected:

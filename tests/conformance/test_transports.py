@@ -11,7 +11,7 @@ from typing import ClassVar
 import pytest
 
 from akv.conformance import TransportSuite
-from akv.conformance.child import Child
+from akv.conformance.child import PeerProcess
 from akv.conformance.rig import Rig
 from tests.chaos.processes import run_once
 from tests.support import liars
@@ -19,7 +19,7 @@ from tests.support import liars
 
 @pytest.fixture(scope="module")
 def one_child():
-    child = Child()
+    child = PeerProcess()
     yield child
     child.end()
 

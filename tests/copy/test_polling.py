@@ -13,23 +13,26 @@ from tests.support.workers import pause
 def test_an_agent_spins_only_just_after_a_sign_of_life(monkeypatch):
     clock = SimpleNamespace(now=100.0)
     monkeypatch.setattr(polling, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    pace, pauses = polling.Pace(), []
-    pace.quicken()
+    interval, pauses = polling.PollInterval(), []
+    interval.reset()
     for quiet in 0, 0.0001, 0.001, 0.01, 1, 3600:
         clock.now = 100 + quiet
-        pauses.append(pace.pause(busy=True))
+        pauses.append(interval.pause(busy=True))
         assert pauses[-1] <= quiet / 2
 
     assert pauses[0] == pauses[1] == 0 < pauses[2] < pauses[3] < pauses[4] == pauses[5] < 0.1
-    assert pace.pause(busy=False) == math.inf
-    pace.quicken()
-    assert pace.pause(busy=True) == 0
+    assert interval.pause(busy=False) == math.inf
+    interval.reset()
+    assert interval.pause(busy=True) == 0
 
 
 def test_a_reader_is_asked_to_poll_for_rdma_only_after_a_stall(monkeypatch):
     clock = SimpleNamespace(now=100.0)
     monkeypatch.setattr(polling, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    over_tcp, over_rdma = polling.Help(one_sided=False), polling.Help(one_sided=True)
+    over_tcp, over_rdma = (
+        polling.ReaderPolling(one_sided=False),
+        polling.ReaderPolling(one_sided=True),
+    )
 
     def needed_after(idle, waiting):
         clock.now += idle

@@ -15,7 +15,7 @@ from tests.support.forks import forks
 from tests.support.slowdown import SLOWDOWN
 
 
-class ForkedChild(child.Child):
+class ForkedChild(child.PeerProcess):
     """It comes from the fork server, because a new interpreter takes minutes in the guest."""
 
     def launch(self, end):

@@ -157,7 +157,7 @@ class AkvInlet(Host):
             self._agent.accept(FramedSocket(ours)).poll({}.get)
 
     def card(self):
-        card = msgspec.msgpack.decode(self._agent.metadata, type=agent.Card)
+        card = msgspec.msgpack.decode(self._agent.metadata, type=agent.AgentMetadata)
         return Card(card.agent, self.memory.ctypes.data)
 
     def progress(self):

@@ -15,7 +15,7 @@ from akv.copy.sockets import FramedSocket
 from akv_nixl.agent import Agent
 from akv_nixl.inlet import NixlInlet
 from akv_nixl.outlet import NixlOutlet
-from akv_nixl.ucx import Backend, Ucx
+from akv_nixl.ucx import Ucx, UcxBackend
 from akv_tcp.inlet import TcpInlet
 from akv_tcp.outlet import TcpOutlet
 
@@ -81,7 +81,7 @@ def mapping(spec):
         raise ValueError("its one option is revocation")
 
     def agent():
-        return Agent(uuid.uuid4().hex, spec, Backend(Ucx(spec), "all"))
+        return Agent(uuid.uuid4().hex, spec, UcxBackend(Ucx(spec), "all"))
 
     path = Path(
         name="cma",

@@ -17,9 +17,9 @@ import pytest
 import akv
 import akv_tcp
 from akv.backends import Block, TransportSpec
-from akv.conformance.arena import Write
+from akv.conformance.arena import ArenaWrite
 from akv.conformance.leaks import held
-from akv.conformance.rig import Rig, Subject
+from akv.conformance.rig import Rig, TransportUnderTest
 from akv_tcp.vectors import HEADER
 from tests.copy.by_hand import ByHand
 from tests.support.caches import SCOPE, Kv
@@ -35,7 +35,7 @@ def hand():
 
 @pytest.fixture
 def rig():
-    with Rig(Subject("tcp", {}, "127.0.0.1", 30, 0.2), "tcp") as rig:
+    with Rig(TransportUnderTest("tcp", {}, "127.0.0.1", 30, 0.2), "tcp") as rig:
         yield rig
 
 
@@ -88,7 +88,7 @@ def test_many_ranges_do_not_set_off_the_garbage_collector(rig):
     link = rig.link()
     blocks = [Block(link.outlet.arena.whole().sources[0].bases, np.arange(33_000) * 2, 1)]
     before = gc.get_stats()[0]["collections"]
-    rig.write(link, Write(blocks, blocks))
+    rig.write(link, ArenaWrite(blocks, blocks))
     assert gc.get_stats()[0]["collections"] - before < 10
 
 

@@ -11,48 +11,48 @@ from typing import NamedTuple
 import msgspec
 
 from akv.backends import TransportSpec
-from akv_nixl.netlink import Route, routes
+from akv_nixl.netlink import KernelRoute, routes
 from akv_nixl.network import Address, Interface, Port, interfaces, parse_address, rdma_ports
 
 _MOST_DEVICES = 64  # UCX aborts the process if it is given more
 _LOOPBACK = IPv4Address("127.0.0.1")
 
 
-class Way(NamedTuple):
-    """An agent has one TCP address on each of its interfaces, so one IP version."""
+class TcpDevice(NamedTuple):
+    """An interface and an IP version. An agent has only one TCP address on each interface."""
 
     interface: str
     version: int
 
 
-class Reach(msgspec.Struct, frozen=True, array_like=True):
-    """How an agent can be reached.
+class AgentAddresses(msgspec.Struct, frozen=True, array_like=True):
+    """Where an agent can be reached. Peers exchange this to choose their devices.
 
     Attributes:
-        addresses: Where its TCP listens.
+        tcp: The addresses on which its TCP listens.
         ports: Its RDMA ports.
         home: Its runtime's own address.
         unused: Why it has no ports, if its host has RDMA devices.
     """
 
-    addresses: tuple[str, ...]
+    tcp: tuple[str, ...]
     ports: tuple[str, ...]
     home: str
     unused: str = ""
 
     @property
     def targets(self) -> list[Address]:
-        """The addresses toward which a peer chooses its interface."""
-        return [parse_address(each) for each in self.addresses or [self.home]]
+        """The addresses that a peer looks up in its routing table to choose an interface."""
+        return [parse_address(each) for each in self.tcp or [self.home]]
 
     def __str__(self) -> str:
-        tcp = f"TCP on {', '.join(self.addresses)}" if self.addresses else "no TCP link that is up"
+        tcp = f"TCP on {', '.join(self.tcp)}" if self.tcp else "no TCP link that is up"
         return f"{tcp} and " + (f"RDMA on {', '.join(self.ports)}" if self.ports else "no RDMA")
 
 
 @dataclass(frozen=True)
 class Devices:
-    """What one agent is given.
+    """The network devices that one agent is given.
 
     Attributes:
         names: For UCX's `NET_DEVICES`.
@@ -66,24 +66,25 @@ class Devices:
     ports: list[Port]
 
     @property
-    def addresses(self) -> dict[Way, Address]:
-        ways = (Way(link.name, self.version or min(link.usable)) for link in self.links)
-        return {way: link.usable[way.version] for way, link in zip(ways, self.links, strict=True)}
+    def addresses(self) -> dict[TcpDevice, Address]:
+        keys = (TcpDevice(link.name, self.version or min(link.usable)) for link in self.links)
+        return {key: link.usable[key.version] for key, link in zip(keys, self.links, strict=True)}
 
     def improve_on(self, earlier: "Devices") -> bool:
-        """An agent keeps the devices and addresses that it started with, for as long as it lives.
+        """Whether these devices are a reason to replace an agent that has the `earlier` ones.
 
-        A link that is down now is no reason for a new agent, which would not have it either.
+        An agent keeps the devices and addresses that it started with, for as long as it lives. A
+        link that is down now is no reason, because a new agent would not have that link either.
         """
-        changed = self._signs() != earlier._signs()
+        changed = self.fingerprint() != earlier.fingerprint()
         return self.ports != earlier.ports or (changed and bool(self.links))
 
-    def _signs(self) -> object:
-        # The count shows a link that was down only while UCX looked.
+    def fingerprint(self) -> object:
+        # The count of carrier changes reveals a link that was down only while UCX looked at it.
         return self.addresses, [link.carrier_changes for link in self.links]
 
 
-class Home:
+class HomeAddress:
     """The address at which peers reach a runtime, and the interfaces that carry its traffic."""
 
     def __init__(self, spec: TransportSpec) -> None:
@@ -92,11 +93,11 @@ class Home:
 
     @property
     def versions(self) -> tuple[int, int]:
-        """The IP versions, the best first. Peers on 127.0.0.1 and on ::1 meet on the first."""
+        """The IP versions, the best first. Loopback prefers IPv4, so 127.0.0.1 and ::1 can meet."""
         return (4, 6) if self.address.version == 4 or self.address.is_loopback else (6, 4)
 
     def locate(self) -> None:
-        """Resolve the names, unless that has been done. This may block."""
+        """Resolve `listen` and `advertise` to an address, unless that is done. This may block."""
         if self._settled:
             return
         found, advertise = _resolve(self._spec.host), self._spec.advertise
@@ -115,19 +116,23 @@ class Home:
         self._settled = True
 
     def interfaces(self, known: dict[str, Interface]) -> list[Interface]:
-        """An address on `lo` or on a dummy device has none, since each peer may have another."""
+        """Return the interfaces that carry the runtime's traffic.
+
+        A routed address on `lo` or on a dummy device has none, because each peer may be reached
+        through a different interface.
+        """
         address = self.address
         if address.is_loopback:
             return [known["lo"]] if "lo" in known else []
         holders = [each for each in known.values() if address in each.addresses]
         if not holders and self._spec.host in ("0.0.0.0", "::"):
-            return self._way_out(known)
+            return self._routed_link(known)
         return [each for each in holders if each.is_link]
 
-    def _way_out(self, known: dict[str, Interface]) -> list[Interface]:
-        """Find the link of an address that is behind NAT, or is not known yet."""
+    def _routed_link(self, known: dict[str, Interface]) -> list[Interface]:
+        """Choose a link by the routing table, for an address that is behind NAT or unknown."""
 
-        def rank(route: Route) -> tuple[int, ...]:
+        def rank(route: KernelRoute) -> tuple[int, ...]:
             fit = route.destination.prefixlen if self.address in route.destination else -1
             return fit, route.has_gateway, not links[route.interface].is_bridge, -route.metric
 
@@ -156,9 +161,12 @@ def _means_loopback(host: str) -> bool:
 
 
 def choose(
-    home: Home, setting: str, versions: Iterable[int], prefer: Callable[[list[Port]], list[Port]]
+    home: HomeAddress,
+    setting: str,
+    versions: Iterable[int],
+    prefer: Callable[[list[Port]], list[Port]],
 ) -> Devices:
-    """Choose from the devices that the host has now.
+    """Choose an agent's devices from those that the host has now.
 
     Args:
         setting: The user's `NET_DEVICES`. A list of devices stands as it is.

@@ -2,6 +2,8 @@
 
 UCX lists its contexts and their endpoints in a tree of names (`ucs/vfs/base/vfs_obj.h`), where an
 endpoint's name is its address. `ucp_ep_print_info` then describes that endpoint's *lanes*.
+
+If that fails, the network is shown as "unknown", and the receiver polls as it does over TCP.
 """
 
 import ctypes
@@ -10,7 +12,7 @@ from collections.abc import Callable
 from functools import partial
 
 from akv.backends import Network
-from akv_nixl.devices import Reach
+from akv_nixl.devices import AgentAddresses
 from akv_nixl.ucs import library, printed
 
 _CONTEXTS = "/ucp/context"
@@ -25,7 +27,7 @@ class Endpoints:
     Args:
         agent: The agent's name, which NIXL gives to its context from release 1.5 on. UCX keeps 31
             characters of it.
-        create_backend: Is called here, to see which context it adds.
+        create_backend: The constructor calls this, and sees which context it adds.
     """
 
     def __init__(self, agent: str, create_backend: Callable[[], object]) -> None:
@@ -58,13 +60,16 @@ class Endpoints:
 
 
 def lanes_for_writes(description: str) -> tuple[str, ...]:
-    """With no lane for remote memory access, UCX sends a write as messages."""
+    """Pick out the lanes that carry writes from UCX's description of an endpoint.
+
+    If no lane offers remote memory access, UCX sends a write as messages on the `am` lane.
+    """
     lanes = _LANE.findall(description)
     direct = [name for name, roles in lanes if " rma_bw#" in roles]
     return tuple(dict.fromkeys(direct or [name for name, roles in lanes if "am" in roles.split()]))
 
 
-def network_of(lanes: tuple[str, ...], sender: Reach, receiver: Reach) -> Network:
+def network_of(lanes: tuple[str, ...], sender: AgentAddresses, receiver: AgentAddresses) -> Network:
     if local := tuple(lane for lane in lanes if lane.startswith(_WITHIN_HOST)):
         return Network("local", local)
     if not all(lane.startswith("tcp/") for lane in lanes):
@@ -77,7 +82,7 @@ def is_one_sided(network: Network) -> bool:
     return bool(network.lanes) and all(lane.startswith(_ONE_SIDED) for lane in network.lanes)
 
 
-def _why_tcp(sender: Reach, receiver: Reach) -> str | None:
+def _why_tcp(sender: AgentAddresses, receiver: AgentAddresses) -> str | None:
     sides = {"sender": sender, "receiver": receiver}
     if not any(side.ports or side.unused for side in sides.values()):
         return None

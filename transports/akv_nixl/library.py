@@ -19,10 +19,10 @@ def bare_agent(name: str) -> Any:
 
 @functools.cache
 def bindings() -> Any:
-    """Return NIXL's C++ bindings. This blocks the first time.
+    """Return the `nixl` package, which exports the C++ bindings. This blocks the first time.
 
-    akv skips NIXL's Python wrapper, whose handles release themselves when they are collected, on
-    whichever thread that happens, and whose descriptor serialisation is pickle.
+    akv does not use the Python wrapper, `nixl_agent`. Its handles release themselves on whichever
+    thread collects them, and it serialises descriptors with pickle.
     """
     # UCX writes its warnings to standard output unless it is told otherwise before it loads.
     os.environ.setdefault("UCX_LOG_FILE", "stderr")
@@ -38,10 +38,10 @@ def bindings() -> Any:
 
         logging.config.dictConfig = configure_for_others
         try:
-            from nixl import _bindings
+            import nixl
         except ImportError as error:
             remedy = 'install nixl, or pass transport="tcp" on every worker'
             raise ImportError(f"NIXL cannot be imported ({error}): {remedy}") from error
         finally:
             logging.config.dictConfig, logging.raiseExceptions = configure, raising
-    return _bindings
+    return nixl

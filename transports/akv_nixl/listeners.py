@@ -30,21 +30,25 @@ _ADDRESS_AT = {socket.AF_INET: slice(4, 8), socket.AF_INET6: slice(8, 24)}  # in
 
 
 class Listeners:
-    _opening = threading.Lock()  # so that a new listener is one agent's for certain
+    """Finds the TCP listeners of one agent, and cleans up after any that UCX closes."""
+
+    _opening = threading.Lock()  # held so that each new listener belongs to a known agent
     _failures = 0
 
     def __init__(self) -> None:
         self._names: dict[int, bytes] = {}  # socket addresses, by descriptor
 
     def open(self, start_ucx: Callable[[], tuple[bytes, Sequence[str]]]) -> None:
-        """Call `start_ucx`, which returns the agent's metadata and addresses. Find its listeners.
+        """Call `start_ucx`, and find the listeners that it has opened.
 
-        Short of descriptors, UCX may leave devices out and say nothing. So this raises `OSError`
-        unless some are free both before and after.
+        `start_ucx` returns the agent's metadata and IP addresses. When descriptors are short, UCX
+        may leave devices out and say nothing. So this raises `OSError` unless some descriptors are
+        free both before and after.
         """
         cards = len(rdma_cards())
-        # A listener that closed before it was found has spoilt a number that nobody knows. So each
-        # failure moves the next agent to other numbers.
+        # If a listener closes before we find it, UCX refuses its descriptor's number from then on,
+        # and we do not know that number. So after each failure, more descriptors are held here,
+        # which moves the next agent to other numbers.
         with (
             self._opening,
             spare_descriptors(Listeners._failures % _MOST_SKIPPED),
@@ -62,15 +66,15 @@ class Listeners:
             self._names = {  # other threads may have opened some meanwhile
                 each: name for each, name in new if _is_among(name, addresses, metadata)
             }
-            self._shun_time_wait(_descriptors(status))
+            self._avoid_time_wait(_descriptors(status))
             with spare_descriptors(_FOR_A_CARD):
                 pass
         self._await_accepts()
 
     def prune(self) -> int:
-        """Remove the handlers of those that have closed, and return how many are left.
+        """Remove UCX's handlers for listeners that have closed, and return how many are open.
 
-        The agent must still be there, since a handler refers to it.
+        The agent must still exist, because a handler refers to it.
         """
         for descriptor, _ in self._names.items() - _listening(self._names).items():
             del self._names[descriptor]
@@ -90,10 +94,12 @@ class Listeners:
                 return
             time.sleep(0.0002)
 
-    def _shun_time_wait(self, descriptors: range) -> None:
-        """UCX cannot bind a port again while a closed connection lingers on it, for a minute.
+    def _avoid_time_wait(self, descriptors: range) -> None:
+        """Make connections reset when they close, so that none lingers in TIME_WAIT.
 
-        Connections inherit this from their listener, except the agent's own, which is older.
+        UCX cannot bind a port again during the minute for which a closed connection lingers on it.
+        New connections inherit the option from their listener. The agent's connection to itself
+        exists already, so the option is set on it too.
         """
         peers = _ask(brief.getpeername, descriptors)
         own = [each for each, peer in peers.items() if peer in self._names.values()]
@@ -103,7 +109,7 @@ class Listeners:
 
 
 def require_free_port(addresses: Sequence[str], port_range: str) -> None:
-    """Raise `OSError` unless each address has a port to spare. UCX would spin until it had."""
+    """Raise `OSError` unless each address has a free port. UCX would spin until one was free."""
     first, _, last = port_range.partition("-")
     ports = range(int(first), int(last or first) + 1)
     for address in addresses:
@@ -135,7 +141,7 @@ def _is_among(name: bytes, addresses: Sequence[str], metadata: bytes) -> bool:
 
 
 def _descriptors(status: BinaryIO) -> range:
-    """Return numbers that include all that are open. A listing releases the GIL for each."""
+    """Return a range that covers all open descriptors. Listing them would release the GIL often."""
     status.seek(0)
     [size] = re.findall(rb"^FDSize:\s*(\d+)", status.read(), re.MULTILINE)
     return range(int(size))
@@ -148,7 +154,10 @@ def _listening(descriptors: Iterable[int]) -> dict[int, bytes]:
 
 
 def _ask(call: Callable[..., int], descriptors: Iterable[int], *question: int) -> dict[int, bytes]:
-    """Return the answers of those that are sockets. Most are the host's, and stay as they are."""
+    """Make a query such as `getsockname` on each descriptor, and return the answers of sockets.
+
+    Most of the descriptors belong to the host application, so nothing here changes them.
+    """
     answer, size, answers = ctypes.create_string_buffer(128), ctypes.c_uint32(), {}
     arguments = *question, answer, ctypes.byref(size)
     for each in descriptors:

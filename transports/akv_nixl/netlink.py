@@ -1,6 +1,7 @@
-"""The kernel's tables of links and routes.
+"""Reading the kernel's tables of links and routes through netlink.
 
-They are this network namespace's own. /sys may be another's, and /proc has only the main routes.
+Netlink shows the tables of this network namespace. /sys may belong to another namespace, and /proc
+has only the main routing table.
 """
 
 import os
@@ -19,7 +20,7 @@ _DESTINATION, _INTERFACE, _GATEWAY, _METRIC, _MAIN_TABLE = 1, 4, 5, 6, 254
 _TYPE_BITS = 0x3FFF
 
 
-class Link(NamedTuple):
+class KernelLink(NamedTuple):
     """An interface. It is `stacked` if it is one end of a pair, or lies on top of another."""
 
     number: int
@@ -29,7 +30,7 @@ class Link(NamedTuple):
     carrier_changes: int
 
 
-class Route(NamedTuple):
+class KernelRoute(NamedTuple):
     interface: int
     destination: IPv4Network | IPv6Network
     in_main_table: bool
@@ -37,9 +38,9 @@ class Route(NamedTuple):
     metric: int
 
 
-def links() -> dict[str, Link]:
+def links() -> dict[str, KernelLink]:
     return {
-        _text(facts[_NAME]): Link(
+        _text(facts[_NAME]): KernelLink(
             number,
             flags,
             kind=_text(_attributes(facts.get(_LINK_INFO, b"")).get(_KIND, b"")),
@@ -50,14 +51,14 @@ def links() -> dict[str, Link]:
     }
 
 
-def routes(version: int) -> Iterator[Route]:
-    """Yield those of every table that name one interface, which are the ones that UCX reads."""
+def routes(version: int) -> Iterator[KernelRoute]:
+    """Yield the routes that UCX reads: those of any table that name exactly one interface."""
     wanted, network = (
         (socket.AF_INET6, IPv6Network) if version == 6 else (socket.AF_INET, IPv4Network)
     )
     for (family, length, table), facts in _dump(_GET_ROUTE, _ROUTE, wanted):
         if family == wanted and _INTERFACE in facts:  # a kernel without IPv6 sends the others
-            yield Route(
+            yield KernelRoute(
                 _number(facts[_INTERFACE]),
                 network((facts.get(_DESTINATION, 0), length), strict=False),
                 in_main_table=table == _MAIN_TABLE,
@@ -88,7 +89,7 @@ def _attributes(data: bytes) -> dict[int, bytes]:
 
 
 def _records(data: bytes, header: struct.Struct) -> Iterator[tuple[int, bytes]]:
-    """Each starts with its length and its type, at a multiple of four bytes."""
+    """Yield each record's type and body. A record starts with its length, and is 4-byte aligned."""
     start = 0
     while start < len(data):
         length, kind, *_ = header.unpack_from(data, start)

@@ -54,9 +54,9 @@ def parse_address(text: str) -> Address:
 
 
 def interfaces(holding: Address) -> dict[str, Interface]:
-    """Return those with that address, or with any that is not link-local.
+    """Return the interfaces that have the address `holding`, or any that is not link-local.
 
-    That leaves out the hundreds that a host may have for its containers.
+    That leaves out the hundreds of interfaces that a host may have for its containers.
     """
     found: dict[str, Interface] = {}
     links = netlink.links()
@@ -71,7 +71,7 @@ def interfaces(holding: Address) -> dict[str, Interface]:
     return found
 
 
-def _interface(name: str, link: netlink.Link) -> Interface:
+def _interface(name: str, link: netlink.KernelLink) -> Interface:
     is_dummy = not link.stacked and link.flags & _BROADCAST and link.flags & _NO_ARP
     return Interface(
         name,
@@ -87,9 +87,10 @@ def _interface(name: str, link: netlink.Link) -> Interface:
 
 
 def interfaces_toward(peer: Address) -> list[str]:
-    """Return those from which UCX will connect to that address, the kernel's favourite first.
+    """Return the interfaces from which UCX will connect to `peer`, the kernel's choice first.
 
-    They have the longest route to it in any table. For one of this host's, that is its holder.
+    They are those with the longest route to `peer` in any table. For an address of this host, that
+    is the interface that has the address.
     """
     names = dict(socket.if_nameindex())
     found = [each for each in netlink.routes(peer.version) if peer in each.destination]
@@ -102,11 +103,12 @@ def interfaces_toward(peer: Address) -> list[str]:
 
 
 def rdma_cards() -> list[str]:
-    """A container sees all of its host's RDMA devices, and can open only those it was given."""
+    """Return all of the host's RDMA devices. A container sees even those that it cannot open."""
     return _names_in(RDMA_DEVICES)
 
 
 def rdma_cards_given() -> list[str]:
+    """Return the RDMA devices that this process may open."""
     cards = []
     for node in _names_in(_VERBS_NODES):
         if os.access(_VERBS_NODES / node, os.R_OK | os.W_OK):

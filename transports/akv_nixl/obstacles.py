@@ -38,7 +38,10 @@ def no_port() -> Obstacle | None:
 
 
 def memlock_limit() -> Obstacle | None:
-    """RDMA locks its queues in memory, and all host memory that is registered, for each agent."""
+    """Describe the limit on locked memory, if this process has one.
+
+    For each agent, RDMA locks its queues and all the host memory that it registers.
+    """
     limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     [capabilities] = re.findall(rb"^CapEff:\s*(\w+)", _STATUS.read_bytes(), re.MULTILINE)
     # In a user namespace, as in a rootless container, the capability does not lift the limit.
@@ -53,7 +56,10 @@ def memlock_limit() -> Obstacle | None:
 
 
 def require_lockable(ports: int) -> None:
-    """UCX spins for ever, and floods the log, if it cannot lock a port's first receive buffers."""
+    """Raise unless the first receive buffers of so many ports can be locked in memory.
+
+    If UCX cannot lock them, it spins for ever and floods the log.
+    """
     if ports and (obstacle := memlock_limit()):
         limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
         pinned = sum(map(int, re.findall(rb"^VmPin:\s*(\d+)", _STATUS.read_bytes(), re.MULTILINE)))

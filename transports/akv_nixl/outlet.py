@@ -1,4 +1,4 @@
-"""Writing: one agent, whose destruction is the only way to stop a write that is under way."""
+"""The sending side of NIXL over UCX. Only destroying the agent stops a write that is under way."""
 
 import time
 import zlib
@@ -9,9 +9,9 @@ from contextlib import suppress
 import msgspec
 
 from akv.backends import Block, Network, Region, SignalSocket
-from akv_nixl.agent import Agent, Card
+from akv_nixl.agent import Agent, AgentMetadata
 from akv_nixl.lanes import is_one_sided
-from akv_nixl.polling import ASK, BUSY, IDLE, Help, Pace
+from akv_nixl.polling import ASK, BUSY, IDLE, PollInterval, ReaderPolling
 
 # When a send fails for want of buffers, UCX can drop a message of its handshake and wait for ever.
 _PROBE_TIMEOUT = 10.0
@@ -21,34 +21,37 @@ _STAGE_BELOW_TCP, _STAGE_BELOW_RDMA, _STAGE_BELOW_GPU = 64 << 10, 8 << 10, 32 <<
 
 
 class NixlOutlet:
+    """One sending agent, and the receivers whose metadata it has loaded."""
+
     def __init__(self, agent: Agent, regions: list[Region], *, on_host: bool) -> None:
         agent.create(regions)
-        self.agent, self.on_host, self.pace = agent, on_host, Pace()
+        self.agent, self.on_host, self.interval = agent, on_host, PollInterval()
         self.busy: set[NixlWriter] = set()
         self._loaded: Counter[str] = Counter()  # two connections may lead to one receiving agent
         self._networks: dict[str, Network] = {}
 
     def connect(self, socket: SignalSocket, metadata: bytes) -> "NixlWriter":
-        return NixlWriter(self, socket, msgspec.msgpack.decode(metadata, type=Card))
+        return NixlWriter(self, socket, msgspec.msgpack.decode(metadata, type=AgentMetadata))
 
-    def load(self, card: Card) -> Network:
-        # Loading a name again could revive a broken connection for the writers that already have
-        # it, and their writes may have been revoked.
-        if not self._loaded[card.name]:
-            self._networks[card.name] = self.agent.load(card)
-        self._loaded[card.name] += 1
-        return self._networks[card.name]
+    def load(self, peer: AgentMetadata) -> Network:
+        # An agent's metadata is not loaded a second time while it is in use. That could revive a
+        # broken connection for the writers that already have it, whose writes may have been
+        # revoked.
+        if not self._loaded[peer.name]:
+            self._networks[peer.name] = self.agent.load(peer)
+        self._loaded[peer.name] += 1
+        return self._networks[peer.name]
 
-    def unload(self, card: Card) -> None:
-        self._loaded[card.name] -= 1
-        if not self._loaded[card.name]:
-            del self._loaded[card.name], self._networks[card.name]
+    def unload(self, peer: AgentMetadata) -> None:
+        self._loaded[peer.name] -= 1
+        if not self._loaded[peer.name]:
+            del self._loaded[peer.name], self._networks[peer.name]
             with suppress(Exception):  # NIXL complains of a peer that has gone
-                self.agent.unload(card)
+                self.agent.unload(peer)
 
     def progress(self) -> float:
-        """Checking a write drives the agent."""
-        return self.pace.pause(busy=bool(self.busy))
+        """Only choose the next pause, because checking a write already drives the agent."""
+        return self.interval.pause(busy=bool(self.busy))
 
     def outdated(self) -> bool:
         return self.agent.outdated()
@@ -58,21 +61,25 @@ class NixlOutlet:
 
 
 class NixlWriter:
-    """A handle is kept until NIXL says that it is done: a released one can prove nothing."""
+    """One connection. It keeps each handle until NIXL says that the write is done.
+
+    A handle that has been released can no longer prove that its write has ended.
+    """
 
     depth = 3
     network = Network("unknown")
 
-    def __init__(self, outlet: NixlOutlet, socket: SignalSocket, card: Card) -> None:
-        self._outlet, self._agent, self._socket, self._card = outlet, outlet.agent, socket, card
+    def __init__(self, outlet: NixlOutlet, socket: SignalSocket, peer: AgentMetadata) -> None:
+        self._outlet, self._agent, self._socket, self._peer = outlet, outlet.agent, socket, peer
         self._writes: deque[tuple[int, bool, bytes]] = deque()  # handle, done already, signal
         self._unflushed = 0  # writes that are done, and whose signals have not left
         self._probed, self._probe_due = False, time.monotonic() + _PROBE_TIMEOUT
-        self._probe = b""  # its signal, while it waits for the reader's answer
-        self._help, self._helped = Help(one_sided=False), False  # what the reader was last told
-        self._asking = self._agent.backend.may_need_detour_at(card.reach)
+        self._probe = b""  # the probe's signal, kept until the reader has answered `ASK`
+        self._polling = ReaderPolling(one_sided=False)
+        self._reader_polls = False  # what the reader was last told
+        self._asking = self._agent.backend.may_need_extra_agent_at(peer.addresses)
         if self._asking:
-            socket.send(ASK + msgspec.msgpack.encode(self._agent.backend.reach))
+            socket.send(ASK + msgspec.msgpack.encode(self._agent.backend.addresses))
         else:
             self._load()
 
@@ -88,11 +95,11 @@ class NixlWriter:
             self._outlet.busy.add(self)
             return
         if not self._writes:
-            self._agent.backend.note_write(self._card.reach)
-            self._help.moved()
-            self._ask_for_help()
+            self._agent.backend.note_write(self._peer.addresses)
+            self._polling.moved()
+            self._ask_reader_to_poll()
         try:
-            handle = self._agent.prepare(self._card, sources, destinations)
+            handle = self._agent.prepare(self._peer, sources, destinations)
             self._writes.append((handle, False, signal))
             if self._agent.post(handle):
                 self._writes[-1] = handle, True, signal
@@ -100,21 +107,21 @@ class NixlWriter:
             self._outlet.busy.discard(self)
             raise
         self._outlet.busy.add(self)
-        self._outlet.pace.quicken()
+        self._outlet.interval.reset()
 
     def poll(self) -> int:
         """Check only the oldest write. Later ones seldom finish first, and signals keep order."""
-        self._outlet.busy.discard(self)  # for good, if this raises
+        self._outlet.busy.discard(self)  # it is added again below, unless this call raises
         try:
             self._signal_done()
             if not self._probed:
                 self._await_probe()
         except Exception:
             if not self._probed and self._socket.error is None:  # or the receiver has just left
-                self._agent.backend.missed(self._card.reach)
+                self._agent.backend.missed(self._peer.addresses)
             raise
         if self._writes:
-            self._ask_for_help()
+            self._ask_reader_to_poll()
         done = self._unflushed if self._socket.flush() else 0
         self._unflushed -= done
         if self._writes or self._unflushed or self._asking:
@@ -126,16 +133,16 @@ class NixlWriter:
         for probe, _, _ in self._writes:
             self._agent.release(probe)
         if not self._asking:
-            self._outlet.unload(self._card)
+            self._outlet.unload(self._peer)
 
     def _load(self) -> None:
         try:
-            self.network = self._outlet.load(self._card)
+            self.network = self._outlet.load(self._peer)
         except ConnectionError:
-            self._agent.backend.missed(self._card.reach)
+            self._agent.backend.missed(self._peer.addresses)
             raise
-        if self.network.kind == "tcp" and self._agent.backend.missed(self._card.reach):
-            self._outlet.unload(self._card)
+        if self.network.kind == "tcp" and self._agent.backend.missed(self._peer.addresses):
+            self._outlet.unload(self._peer)
             raise ConnectionError("the nearest RDMA ports have no way to the receiver's")
 
     def _signal_done(self) -> None:
@@ -143,30 +150,31 @@ class NixlWriter:
             handle, _, signal = self._writes.popleft()
             self._agent.release(handle)
             if not self._probed:
-                self._probed, self._help = True, Help(one_sided=is_one_sided(self.network))
-            self._help.moved()
-            self._helped = bool(self._writes) and self._help.needed()
-            self._socket.send((BUSY if self._helped else IDLE) + signal)
+                self._probed = True
+                self._polling = ReaderPolling(one_sided=is_one_sided(self.network))
+            self._polling.moved()
+            self._reader_polls = bool(self._writes) and self._polling.needed()
+            self._socket.send((BUSY if self._reader_polls else IDLE) + signal)
             self._unflushed += 1
-            self._outlet.pace.quicken()
+            self._outlet.interval.reset()
 
-    def _ask_for_help(self) -> None:
-        if not self._helped and self._help.needed():
-            self._helped = True
+    def _ask_reader_to_poll(self) -> None:
+        if not self._reader_polls and self._polling.needed():
+            self._reader_polls = True
             self._socket.send(BUSY)
-            self._outlet.pace.quicken()
+            self._outlet.interval.reset()
 
     def _await_probe(self) -> None:
-        frames = self._socket.receive()  # this also shows a receiver that has closed it
+        frames = self._socket.receive()  # this also notices if the receiver has closed the socket
         if frames and self._asking:
-            self._follow(frames[0])
+            self._connect_as_answered(frames[0])
         if time.monotonic() > self._probe_due:
             raise TimeoutError(f"NIXL's probe had no answer in {_PROBE_TIMEOUT:g} s")
 
-    def _follow(self, answer: bytes) -> None:
+    def _connect_as_answered(self, answer: bytes) -> None:
         """Connect to the agent that the reader has named, and probe it."""
         if answer:
-            self._card = msgspec.msgpack.decode(zlib.decompress(answer), type=Card)
+            self._peer = msgspec.msgpack.decode(zlib.decompress(answer), type=AgentMetadata)
         self._load()
         self._asking = False
         self.write((), (), self._probe)

@@ -5,34 +5,34 @@ from typing import Any
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 from akv.backends import Block, Region, merged
+from akv.backends.blocks import Ints
 from akv_nixl.library import bindings
 from akv_nixl.obstacles import memlock_hint
 
 SEGMENTS = {"cpu": "DRAM_SEG", "cuda": "VRAM_SEG"}
 
-Ints = NDArray[np.int64]
 
+class MemorySpace(msgspec.Struct, frozen=True, array_like=True):
+    """Where memory is: a torch device type, and that device's index."""
 
-class Place(msgspec.Struct, frozen=True, array_like=True):
     memory: str
     device: int
 
 
-HOST = Place("cpu", 0)
+HOST = MemorySpace("cpu", 0)
 
 
-def register(agent: Any, place: Place, regions: Sequence[Region]) -> None:
+def register(agent: Any, space: MemorySpace, regions: Sequence[Region]) -> None:
     nixl = bindings()
-    entries = [(address, length, place.device, "") for address, length in regions]
+    entries = [(address, length, space.device, "") for address, length in regions]
     try:
-        agent.registerMem(nixl.nixlRegDList(getattr(nixl, SEGMENTS[place.memory]), entries))
+        agent.registerMem(nixl.nixlRegDList(getattr(nixl, SEGMENTS[space.memory]), entries))
     except nixl.nixlBackendError as error:
         raise RuntimeError(
             f"NIXL did not register {sum(each.length for each in regions):,} bytes of "
-            f"{place.memory} memory ({error}), and has logged why{memlock_hint()}"
+            f"{space.memory} memory ({error}), and has logged why{memlock_hint()}"
         ) from None
 
 
@@ -43,7 +43,7 @@ def ranges_of(ours: Sequence[Block], theirs: Sequence[Block]) -> tuple[Ints, Int
     return here, there, lengths
 
 
-def describe(place: Place, starts: Ints, lengths: Ints) -> Any:
+def describe(space: MemorySpace, starts: Ints, lengths: Ints) -> Any:
     nixl, table = bindings(), np.empty((len(starts), 3), np.int64)
-    table[:, 0], table[:, 1], table[:, 2] = starts, lengths, place.device
-    return nixl.nixlXferDList(getattr(nixl, SEGMENTS[place.memory]), table.view(np.uint64))
+    table[:, 0], table[:, 1], table[:, 2] = starts, lengths, space.device
+    return nixl.nixlXferDList(getattr(nixl, SEGMENTS[space.memory]), table.view(np.uint64))

@@ -5,11 +5,11 @@ import os
 import re
 
 from akv.backends import TransportSpec
-from akv_nixl.catalog import Catalog
+from akv_nixl.config_tables import UcxConfigTables
 from akv_nixl.devices import listed_in
 from akv_nixl.network import device_names
 
-_ALIASES = {  # by which `TLS` can mean each
+_ALIASES = {  # the words in `TLS` that include each transport
     "posix": {"posix", "mm", "sm", "shm"},
     "sysv": {"sysv", "mm", "sm", "shm"},
     "cma": {"cma", "sm", "shm"},
@@ -19,7 +19,7 @@ _WITHIN_HOST = {"self", "knem", "xpmem", "cuda_copy", "gdr_copy"}.union(*_ALIASE
 
 
 class UcxSettings:
-    """The environment overrides `engine_config`, which overrides ucx.conf.
+    """The user's UCX settings. The environment comes first, then `engine_config`, then ucx.conf.
 
     Raises:
         ValueError: A setting is malformed, or would undo one that akv relies on.
@@ -46,7 +46,7 @@ class UcxSettings:
 
     @property
     def own(self) -> dict[str, str]:
-        """Those of `engine_config` that NIXL's parameter of that name has to carry."""
+        """The settings of `engine_config` that are passed on in NIXL's parameter of that name."""
         return {
             name: value
             for name, value in self._given.items()
@@ -99,21 +99,21 @@ class UcxSettings:
                 "one unreachable peer hold up all others for seconds: unset it"
             )
 
-    def consult(self, catalog: Catalog) -> None:
+    def consult(self, tables: UcxConfigTables) -> None:
         """Refuse what UCX would drop, and learn what ucx.conf says."""
         problems = [
             f"engine_config has {f'{name}={value}'!r}, but {problem}"
             for name, value in self._given.items()
-            if (problem := catalog.problem_with(name, value) or _stranger(catalog, name, value))
+            if (problem := tables.problem_with(name, value) or _unknown_word(tables, name, value))
         ]
         if problems:
             raise ValueError("; ".join(problems))
         names = ["TLS", "TCP_PORT_RANGE"] + ["NET_DEVICES"] * (not self._loopback)
-        self._from_files = {name: catalog.default(name) for name in (*names, "TCP_PORT_RANGE")}
+        self._from_files = {name: tables.default(name) for name in names}
 
 
 def _parse(text: str) -> dict[str, str]:
-    """An item with no `=` goes on with the list before it."""
+    """Split `engine_config` into settings. An item with no `=` continues the list before it."""
     settings: dict[str, str] = {}
     for item in filter(None, map(str.strip, text.split(","))):
         name, equals, value = map(str.strip, item.partition("="))
@@ -138,9 +138,9 @@ def _listed(transports: str) -> set[str]:
     return {name.lstrip("^\\").removesuffix(":aux") for name in transports.split(",")}
 
 
-def _stranger(catalog: Catalog, name: str, value: str) -> str | None:
-    """UCX takes any word for a transport, a family or a device, and goes on without it."""
-    if name == "TLS" and (unknown := _listed(value) - _WITHIN_HOST - catalog.transports()):
+def _unknown_word(tables: UcxConfigTables, name: str, value: str) -> str | None:
+    """Describe an unknown transport, address family or device. UCX would ignore it in silence."""
+    if name == "TLS" and (unknown := _listed(value) - _WITHIN_HOST - tables.transports()):
         return f"UCX has no transport {min(unknown)!r}"
     if name == "TCP_AF_PRIO" and not set(value.split(",")) <= {"inet", "inet6"}:
         return "UCX expects inet or inet6"

@@ -31,10 +31,10 @@ def place_of(gpu: int) -> Path:
 
 
 def nearest(gpu: Path, ports: list[Port]) -> list[Port]:
-    """Return those that share the most PCI bridges with the GPU, or else its NUMA node.
+    """Return the ports that share the most PCI bridges with the GPU, or else its NUMA node.
 
-    A port with less than half the best rate is left out, since it belongs to another network. Where
-    /sys does not tell, as in some sandboxes, all are as near as each other.
+    A port with less than half the best rate is left out, because it belongs to another network. If
+    /sys does not show the PCI tree, as in some sandboxes, every port is returned.
     """
     with suppress(OSError, ValueError):
         best = max(map(_gigabits, ports))

@@ -8,10 +8,10 @@ from akv_nixl import unproven
 from akv_nixl.agent import Agent
 from akv_nixl.inlet import NixlInlet
 from akv_nixl.outlet import NixlOutlet
-from akv_nixl.outlets import Outlets
+from akv_nixl.outlets import OutletGroup
 from akv_nixl.ranges import SEGMENTS
 from akv_nixl.ucs import event_thread
-from akv_nixl.ucx import Backend, Ucx
+from akv_nixl.ucx import Ucx, UcxBackend
 
 # UCX's `cma` names its target by process id, so a late write can land in a stranger. Neither value
 # of `SHM_DEVICES` has it, nor UCX's shared memory. The second leaves `cuda_ipc`.
@@ -25,16 +25,16 @@ def create(spec: TransportSpec) -> Transport:
         return unproven.create(spec, backend)
     ucx, numbers = Ucx(spec), itertools.count()
 
-    def agent(backend: Backend) -> Agent:
+    def agent(backend: UcxBackend) -> Agent:
         return Agent(f"akv-{spec.name}-{next(numbers)}", spec, backend)
 
     def path(name: str, revocation: Revocation, shm_devices: str) -> Path:
         def open_inlet(regions: list[Region]) -> NixlInlet:
-            return NixlInlet(agent(Backend(ucx, shm_devices)), regions)
+            return NixlInlet(agent(UcxBackend(ucx, shm_devices)), regions)
 
-        def open_outlet(regions: list[Region]) -> Outlets:
-            return Outlets(
-                Backend(ucx, shm_devices),
+        def open_outlet(regions: list[Region]) -> OutletGroup:
+            return OutletGroup(
+                UcxBackend(ucx, shm_devices),
                 lambda backend: NixlOutlet(agent(backend), regions, on_host=spec.memory == "cpu"),
             )
 

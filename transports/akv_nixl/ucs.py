@@ -20,7 +20,7 @@ _TO_START = 16  # descriptors, with room for what other threads take meanwhile
 
 @contextmanager
 def event_thread() -> Iterator[None]:
-    """Keep the thread running, with a handler that is never called. This blocks."""
+    """Keep UCX's event thread running, by a handler that is never called. This blocks."""
     with ExitStack() as stack:
         with spare_descriptors(_TO_START):  # or NIXL would find no plug-in
             pass
@@ -56,6 +56,6 @@ def printed(write_to: Callable[[ctypes.c_void_p], object]) -> str:
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    """Return NIXL's plug-in, through which names resolve to the very UCX that it uses."""
+    """Return NIXL's UCX plug-in. Symbols looked up in it come from the UCX that NIXL uses."""
     bare_agent("akv-loader").getPluginParams("UCX")
     return ctypes.CDLL("libplugin_UCX.so", os.RTLD_NOLOAD)

@@ -10,10 +10,11 @@ T = TypeVar("T")
 
 
 class CallLimiter:
-    """Lets a few calls run at once, in the order in which they came.
+    """Lets a few calls run at once, in the order in which they came, each with a timeout.
 
-    A call's time runs from when it was made, or from the last success before its turn if that is
-    later. So a queue of any length is served, and all of it fails within one timeout of a hang.
+    A call's timeout starts when the call is made. It starts again whenever another call succeeds
+    while this one is still queued. So a queue of any length is served, and the whole queue fails
+    within one timeout if the store hangs.
     """
 
     def __init__(self, width: int, timeout: float) -> None:
@@ -27,7 +28,7 @@ class CallLimiter:
             yield
 
     async def each(self, count: int, request: Callable[[int], Awaitable[T]]) -> list[T]:
-        """Give each of `count` requests a turn, before any that are asked for later.
+        """Run `request` for each index below `count`, ahead of any that a later `each` makes.
 
         Raises:
             BaseExceptionGroup: A request failed, and the others have been cancelled.

@@ -1,6 +1,6 @@
-"""A moment without memory, a thread or a descriptor must fail one call, and not the store.
+"""Turning a shortage of memory, threads or descriptors into an `OSError` with an `errno`.
 
-The runtime knows such a failure by its `errno`.
+A shortage must fail one call, and not the whole store. The runtime recognises it by that `errno`.
 """
 
 from collections.abc import Iterator
@@ -10,13 +10,13 @@ from akv.backends.shortages import shortage_of
 
 
 def failure(message: str, cause: BaseException | None) -> OSError:
-    """The error to raise in place of a client's, which `cause` lay behind."""
+    """Return the `OSError` to raise for a client's error. A shortage as `cause` sets `errno`."""
     return OSError(number, message) if (number := shortage_of(cause)) else OSError(message)
 
 
 @contextmanager
 def shortage_as_os_error() -> Iterator[None]:
-    """The block must have finished with its buffers however it ends."""
+    """Raise a shortage as `OSError`. The block must be done with its buffers however it ends."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:

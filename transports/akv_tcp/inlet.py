@@ -1,4 +1,4 @@
-"""Receiving. Bytes are stored only within a poll, and only where the runtime then says."""
+"""The receiving side of plain TCP. It stores bytes only during a poll, where `locate` says."""
 
 import ctypes
 import math
@@ -11,15 +11,15 @@ _SCRATCH_BYTES = 256 << 10
 
 
 class TcpInlet:
-    """It is its own reader, since it has one connection."""
+    """An inlet with one connection, which is therefore its own reader."""
 
     metadata = b""
 
     def __init__(self) -> None:
         self._descriptor = -1
         self._scratch = ctypes.create_string_buffer(_SCRATCH_BYTES)
-        self._head = b""  # what has come of the next header and signal
-        self._stored = 0  # of the bytes that follow them
+        self._head = b""  # as much of the next header and signal as has arrived
+        self._stored = 0  # how many of that write's bytes have been stored
 
     def accept(self, socket: SignalSocket) -> "TcpInlet":
         configure(socket)
@@ -57,7 +57,7 @@ class TcpInlet:
         return HEADER.unpack_from(self._head)
 
     def _place_for(self, signal: bytes, size: int, locate: Locate) -> Vectors:
-        """Return where the rest of a write goes or, if it is not wanted, some of the rest."""
+        """Return where the rest of a write goes. An unwanted write goes into scratch memory."""
         if (blocks := locate(signal)) is None:
             unwanted = min(size - self._stored, _SCRATCH_BYTES)
             return Vectors([Block.at(ctypes.addressof(self._scratch), unwanted)])

@@ -1,4 +1,4 @@
-"""Writing. A write is done once the kernel has taken its bytes."""
+"""The sending side of plain TCP. A write is done once the kernel has taken its bytes."""
 
 import ctypes
 import math
@@ -10,7 +10,7 @@ from akv_tcp.vectors import HEADER, Vectors, configure
 
 
 class TcpOutlet:
-    """It is its own writer, since it has one connection."""
+    """An outlet with one connection, which is therefore its own writer."""
 
     depth = 1  # the socket's buffer keeps the link busy
     stage_below = 4096  # the kernel gathers and scatters larger ranges faster than a copy would
@@ -48,5 +48,5 @@ class TcpOutlet:
         return False
 
     def close(self) -> None:
-        """Sources are read only within a poll."""
+        """Drop what is unsent. That is enough, because sources are read only during a poll."""
         self._unsent.clear()

@@ -15,8 +15,9 @@ HEADER = struct.Struct("<HQ")
 """Before each write: the sizes of its signal and of its bytes, which follow in that order."""
 
 _IOV_MAX = os.sysconf("SC_IOV_MAX")
-_BRIEF_BYTES = 256 << 10  # a call for so few keeps the GIL, and does not wait
-_PATIENCE = struct.pack("ll", 0, 20_000)  # of any other call, so that its thread soon hears orders
+_BRIEF_BYTES = 256 << 10  # a call for at most this many keeps the GIL, and does not wait
+# Any other call waits at most 20 ms, so that its thread soon gets back to its other work.
+_PATIENCE = struct.pack("ll", 0, 20_000)
 NOW, _QUIETLY, _ALL = int(socket.MSG_DONTWAIT), int(socket.MSG_NOSIGNAL), int(socket.MSG_WAITALL)
 
 
@@ -38,14 +39,15 @@ def configure(signals: SignalSocket) -> None:
         borrowed.setblocking(True)
         for option in socket.SO_SNDTIMEO, socket.SO_RCVTIMEO:
             borrowed.setsockopt(socket.SOL_SOCKET, option, _PATIENCE)
-        # Or the kernel would keep a closed socket's unsent bytes for as long as its peer is frozen.
+        # Reset on close. Otherwise the kernel keeps a closed socket's unsent bytes for as long as
+        # its peer is frozen.
         borrowed.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     finally:
         borrowed.detach()
 
 
 class Vectors:
-    """The ranges of some blocks, less the bytes that have moved."""
+    """The `iovec` array of some blocks, which shrinks as their bytes are sent or received."""
 
     def __init__(self, blocks: Sequence[Block]) -> None:
         ranges = [(starts, lengths) for [starts], lengths in map(merged, blocks)]

@@ -9,7 +9,7 @@ import akv
 from akv.cli.main import main
 from akv.integrations.metrics import read
 from akv_nixl import obstacles
-from akv_nixl.devices import Reach
+from akv_nixl.devices import AgentAddresses
 from akv_nixl.lanes import is_one_sided, lanes_for_writes, network_of
 from tests.support.caches import SCOPE, Kv
 from tests.support.logs import logged
@@ -66,11 +66,11 @@ async def test_both_sides_say_loudly_that_a_host_with_rdma_is_on_tcp(sysfs, pair
 def test_the_cause_is_named(sysfs, opened, state, options, cause):
     sysfs.port(0, state=state)
     inlet, _ = opened(**options)
-    assert cause in inlet._agent.backend.reach.unused
+    assert cause in inlet._agent.backend.addresses.unused
 
 
 def test_the_side_that_lacks_rdma_is_named():
-    has, lacks = Reach((), ("mlx5_0:1",), ""), Reach((), (), "")
+    has, lacks = AgentAddresses((), ("mlx5_0:1",), ""), AgentAddresses((), (), "")
     causes = [network_of(("tcp/eth0",), *sides).fallback for sides in [(has, lacks), (has, has)]]
     assert causes[0] == "the receiver has no RDMA device"
     assert "no way from the sender's mlx5_0:1 to the receiver's mlx5_0:1" in causes[1]
@@ -106,7 +106,7 @@ def described(*lanes):
     ],
 )  # fmt: skip
 def test_the_lanes_that_carry_writes_decide(lanes, kind, shown, one_sided):
-    network = network_of(lanes_for_writes(described(*lanes)), *[Reach((), (), "")] * 2)
+    network = network_of(lanes_for_writes(described(*lanes)), *[AgentAddresses((), (), "")] * 2)
     assert (network.kind, list(network.lanes), is_one_sided(network)) == (kind, shown, one_sided)
 
 

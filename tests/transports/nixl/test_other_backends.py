@@ -14,7 +14,7 @@ import akv_nixl
 from akv.backends import TransportSpec
 from akv.conformance import TransportSuite
 from akv.protocol.receiver import sessions
-from akv_nixl.unproven import agent, guard, inlet, suspects
+from akv_nixl.unproven import agent, backoff, inlet, watchdog
 from tests.support import unproven
 from tests.support.caches import SCOPE, Kv
 from tests.support.remote import SHAPE
@@ -95,12 +95,12 @@ async def test_a_call_that_never_returns_only_delays_the_requests(worker, caplog
     def hang(self, *_):
         monkeypatch.undo()
         threads.append(threading.current_thread())
-        self.guard._due -= guard._PATIENCE
+        self.thread._due -= watchdog._PATIENCE
         over.wait()
         raise ConnectionError
 
     with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setattr(agent.GuardedAgent, "write", hang)
+        monkeypatch.setattr(agent.UnprovenAgent, "write", hang)
         ticket = prefill.ticket()
         await asyncio.gather(prefill.send(ticket), decode.receive(ticket))
     assert decode.holds(ticket)
@@ -135,19 +135,20 @@ async def test_a_receiver_that_cannot_be_reached_fails_no_other_and_costs_two_ag
     worker, monkeypatch, hangs
 ):
     prefill, lost, healthy = [await worker(**QUICK) for _ in range(3)]
-    greet, tries, joined, over = agent.GuardedAgent.greet, [], threading.Event(), threading.Event()
+    send_probe, tries = agent.UnprovenAgent.send_probe, []
+    joined, over = threading.Event(), threading.Event()
 
-    def greet_all_but_one(self, card, notification):
-        if lost.runtime.endpoint.partition("#")[2] not in card.name:
-            return greet(self, card, notification)
+    def probe_all_but_one(self, peer, notification):
+        if lost.runtime.endpoint.partition("#")[2] not in peer.name:
+            return send_probe(self, peer, notification)
         tries.append(threading.current_thread())
         joined.wait()
         if hangs:
-            self.guard._due -= guard._PATIENCE
+            self.thread._due -= watchdog._PATIENCE
             over.wait()
         raise ConnectionError
 
-    monkeypatch.setattr(agent.GuardedAgent, "greet", greet_all_but_one)
+    monkeypatch.setattr(agent.UnprovenAgent, "send_probe", probe_all_but_one)
     monkeypatch.setattr(sessions, "_FIRST_TRIES", 1)  # so that one error would fail the healthy
     source = prefill.runtime.endpoint
     try:
@@ -170,8 +171,8 @@ async def test_a_receiver_that_cannot_be_reached_fails_no_other_and_costs_two_ag
 
 
 def test_only_the_receivers_that_have_failed_last_are_remembered(monkeypatch):
-    monkeypatch.setattr(suspects, "_MOST_RECORDS", 2)
-    known = suspects.Suspects()
+    monkeypatch.setattr(backoff, "_MOST_RECORDS", 2)
+    known = backoff.ProbeBackoff()
     for receiver in "kept", "gone", "gone", "kept", "new":
         known.failed(receiver)
     known.require_turn("gone")

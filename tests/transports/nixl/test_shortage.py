@@ -110,7 +110,7 @@ def transport():
 def lose_descriptors_as_ucx_starts():
     """Another thread takes them after akv's last check, and may give them back before its next."""
     paths, _, _, reserve = transport()
-    create = ucx.Backend.create
+    create = ucx.UcxBackend.create
     with reserve():
         for free in range(7):
 
@@ -119,7 +119,7 @@ def lose_descriptors_as_ucx_starts():
                     check.side_effect = lambda *_: stack.enter_context(only_descriptors(free))
                     create(backend, *arguments)
 
-            with mock.patch.object(ucx.Backend, "create", short_create), suppress(RuntimeError):
+            with mock.patch.object(ucx.UcxBackend, "create", short_create), suppress(RuntimeError):
                 inlet = paths[0].open_inlet([])
                 assert listening() or inlet.outdated()
                 inlet.close()

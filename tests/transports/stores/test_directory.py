@@ -15,7 +15,7 @@ import pytest
 
 from akv.backends import StoreSpec
 from akv.conformance.lending import lend, new_names
-from akv_stores.directory import ledger
+from akv_stores.directory import quota
 from tests.support.forks import forks, preload
 from tests.support.servers import PATIENT
 
@@ -83,8 +83,8 @@ async def test_replaced_and_deleted_values_give_their_room_back(tmp_path):
 
 
 async def test_a_full_store_scans_once_for_many_writes(tmp_path, monkeypatch):
-    scans, values_in = [], ledger.values_in
-    monkeypatch.setattr(ledger, "values_in", lambda path: scans.append(path) or values_in(path))
+    scans, values_in = [], quota.values_in
+    monkeypatch.setattr(quota, "values_in", lambda path: scans.append(path) or values_in(path))
     async with store(tmp_path, 100) as lent:
         for _ in range(300):
             await fill(lent, 1)

@@ -15,7 +15,7 @@ import pytest
 from akv.backends import StoreSpec
 from akv.conformance.lending import new_names
 from akv_stores import directory
-from akv_stores.directory import claims, ledger
+from akv_stores.directory import quota, reservations
 from akv_stores.directory.count import SharedCount
 from tests.support.forks import forks, preload
 from tests.support.servers import PATIENT
@@ -46,20 +46,20 @@ def counted(path):
 
 
 def left_by_an_older_release(path):
-    """A full store with no count but `ledger`, and the claim of a writer that was killed since."""
+    """A full store with only the old `ledger` count, and a killed writer's reservation."""
     (entries := path / "akv-store/entries").mkdir(parents=True)
     for age, name in enumerate(OLD):
         (entries / name).write_bytes(VALUE)
         os.utime(entries / name, (age, age))
     (path / "akv-store/ledger").write_text(f"{ROOM * len(VALUE):020}\n")
-    (claim := path / f"akv-store/pending/{claims._MARK:0<32}-4096").mkdir(parents=True)
-    (claim / "lock").touch()
-    (claim / "partial").touch()
+    (reservation := path / f"akv-store/pending/{reservations._MARK:0<32}-4096").mkdir(parents=True)
+    (reservation / "lock").touch()
+    (reservation / "partial").touch()
     return path
 
 
 async def life(path):
-    """It starts, counts, removes a dead claim, evicts, writes, recounts, replaces and deletes."""
+    """Start, count, remove a dead reservation, evict, write, recount, replace and delete."""
     await (store := create(path)).start([])
     await store.write(THEIRS[:1], [VALUE])
     await store.delete(OLD[1:2])
@@ -138,31 +138,31 @@ async def test_others_write_within_the_limit_at_whichever_step_a_writer_stops(sc
 
 
 async def test_frozen_writers_take_at_most_half_of_the_room(tmp_path):
-    store, frozen = create(tmp_path, 16), ledger.Ledger(str(tmp_path), 16 * len(VALUE))
+    store, frozen = create(tmp_path, 16), quota.DirectoryQuota(str(tmp_path), 16 * len(VALUE))
     await fill(store, 16)
     with ExitStack() as stack:
         held = [stack.enter_context(frozen.room_for(len(VALUE))) for _ in range(20)]
         assert await store.has(await fill(store, 10)) == [False] * 2 + [True] * 8
-        for claim, name in zip(held, new_names(20), strict=True):
-            Path(claim, name).write_bytes(VALUE)  # noqa: ASYNC240
-            frozen.commit(claim, {name: len(VALUE)})
+        for reservation, name in zip(held, new_names(20), strict=True):
+            Path(reservation, name).write_bytes(VALUE)  # noqa: ASYNC240
+            frozen.commit(reservation, {name: len(VALUE)})
             assert values(tmp_path, "entries") <= 16
     await store.close()
 
 
 async def test_a_scan_that_others_overtake_leaves_the_count_right(tmp_path, monkeypatch):
-    other, values_in = ledger.Ledger(str(tmp_path), 8 * len(VALUE)), ledger.values_in
+    other, values_in = quota.DirectoryQuota(str(tmp_path), 8 * len(VALUE)), quota.values_in
 
     def overtaken(folder):
-        monkeypatch.setattr(ledger, "values_in", values_in)
+        monkeypatch.setattr(quota, "values_in", values_in)
         yield from list(values_in(folder))
         other.remove(names[:3])
-        with other.room_for(len(VALUE)) as claim:
-            Path(claim, THEIRS[0]).write_bytes(VALUE)
-            other.commit(claim, {THEIRS[0]: len(VALUE)})
+        with other.room_for(len(VALUE)) as reservation:
+            Path(reservation, THEIRS[0]).write_bytes(VALUE)
+            other.commit(reservation, {THEIRS[0]: len(VALUE)})
 
     names = await fill(store := create(tmp_path, 8), 8)
-    monkeypatch.setattr(ledger, "values_in", overtaken)
+    monkeypatch.setattr(quota, "values_in", overtaken)
     await fill(store, 1)
     assert (values(tmp_path), counted(tmp_path)) == (7, 7)
     await store.close()

@@ -17,7 +17,7 @@ import pytest
 from akv.backends import StoreSpec
 from akv.conformance.lending import lend, new_names
 from akv_stores.directory import listing
-from akv_stores.directory.threads import Call
+from akv_stores.directory.threads import FileCall
 from tests.support import servers
 from tests.support.forks import preload, run_forked
 from tests.support.servers import HOST, PATIENT
@@ -40,7 +40,9 @@ async def test_a_burst_may_take_longer_than_the_timeout(spec, monkeypatch):
     loop, answers = asyncio.get_running_loop(), []
     now = loop.time()
     monkeypatch.setattr(asyncio, "Semaphore", lambda _, kind=asyncio.Semaphore: kind(1))
-    monkeypatch.setattr(Call, "run", lambda call, run=Call.run: time.sleep(0.002) or run(call))
+    monkeypatch.setattr(
+        FileCall, "run", lambda call, run=FileCall.run: time.sleep(0.002) or run(call)
+    )
 
     async def ask():
         answers.append(await lent.store.has(names))

@@ -1,4 +1,4 @@
-"""An agent whose every call runs under a `Guard`."""
+"""A NIXL agent over a back end other than UCX. All its calls run on a `WatchedThread`."""
 
 import mmap
 import socket
@@ -15,7 +15,7 @@ from akv_nixl.library import bare_agent, bindings
 from akv_nixl.network import rdma_cards, rdma_cards_given
 from akv_nixl.obstacles import no_port
 from akv_nixl.ranges import HOST, describe, ranges_of, register
-from akv_nixl.unproven.guard import Guard
+from akv_nixl.unproven.watchdog import WatchedThread
 
 T = TypeVar("T")
 
@@ -26,8 +26,8 @@ _COUNT_BYTES = 8
 _mapped_for_good: list[mmap.mmap] = []  # a late read may store into any agent's counts
 
 
-class Card(msgspec.Struct, frozen=True, array_like=True):
-    """The transport's metadata. `counts` is the address of the agent's counts."""
+class UnprovenMetadata(msgspec.Struct, frozen=True, array_like=True):
+    """What a writer needs in order to connect. `counts` is the address of the agent's counts."""
 
     name: str
     agent: bytes
@@ -39,8 +39,8 @@ class Card(msgspec.Struct, frozen=True, array_like=True):
         return self.name.rpartition("-")[0]
 
 
-class Places:
-    """The connections that an agent has had. Each keeps its place for the agent's life."""
+class ConnectionTable:
+    """The connections that an agent has had. Each keeps its index for the agent's life."""
 
     def __init__(self) -> None:
         self._sockets: list[SignalSocket] = []
@@ -59,26 +59,28 @@ class Places:
         return len(self._sockets) - 1
 
 
-class GuardedAgent:
-    """It has host memory alone. Its calls into NIXL go through `submit`, to the guard's thread.
+class UnprovenAgent:
+    """An agent for host memory. Callers make its NIXL calls on `thread`, as `submit` does.
 
     Attributes:
-        counts: One for each connection. A receiver keeps them, and a writer reads its own into it.
+        counts: A count of arrived writes for each connection. A receiver updates its counts, and a
+            writer reads the receiver's count into its own.
         spoilt: A call has failed. libfabric may then blame the wrong peer, and never return from
-            the next call for the right one, so a writer makes no more.
+            the next call for the right one, so a writer makes no more calls.
     """
 
     def __init__(self, name: str, backend: str, regions: list[Region]) -> None:
         self._page = mmap.mmap(-1, MOST_CONNECTIONS * _COUNT_BYTES, mmap.MAP_PRIVATE)
         _mapped_for_good.append(self._page)
         self.counts = np.frombuffer(self._page, np.int64)
-        self.spoilt = False
+        self.failed = False
         self._agent: Any = None
         self._loaded: set[str] = set()  # for good: libfabric cannot load a name a second time
-        self.guard = Guard(f"akv-{backend.lower()}")
+        self.thread = WatchedThread(f"akv-{backend.lower()}")
         try:
-            self.card = self.guard.submit(lambda: self._create(name, backend, regions)).result()
-            self.network = _network_of(backend, self.card.agent)
+            created = self.thread.submit(lambda: self._create(name, backend, regions))
+            self.metadata = created.result()
+            self.network = _network_of(backend, self.metadata.agent)
         except BaseException:
             self.destroy()
             raise
@@ -87,43 +89,47 @@ class GuardedAgent:
         """Run a writer's step, unless an earlier one has failed."""
 
         def run() -> T:
-            if self.spoilt:
+            if self.failed:
                 raise ConnectionError("NIXL has reported an error, so its agent is being replaced")
             try:
                 return step()
             except Exception:
-                self.spoilt = True
+                self.failed = True
                 raise
 
-        return self.guard.submit(run)
+        return self.thread.submit(run)
 
     def destroy(self) -> None:
-        """An agent that is stuck is destroyed if its call ever returns."""
-        self.guard.end(lambda: setattr(self, "_agent", None))
+        """Destroy the agent now or, if a call is stuck, whenever that call returns."""
+        self.thread.end(lambda: setattr(self, "_agent", None))
         self._page.madvise(mmap.MADV_DONTNEED)
 
     def notifications(self) -> list[bytes]:
-        """Make progress, and return those that have come."""
+        """Make progress, and return the notifications that have arrived."""
         return [message for each in self._agent.getNotifs({}).values() for message in each]
 
-    def greet(self, card: Card, notification: bytes) -> None:
-        """Send a notification. This waits until the receiver makes progress."""
-        if card.name not in self._loaded:
-            self._agent.loadRemoteMD(card.agent)
-            self._loaded.add(card.name)
-        self._agent.genNotif(card.name, notification)
+    def send_probe(self, peer: UnprovenMetadata, notification: bytes) -> None:
+        """Send a notification with no write. This waits until the receiver makes progress."""
+        if peer.name not in self._loaded:
+            self._agent.loadRemoteMD(peer.agent)
+            self._loaded.add(peer.name)
+        self._agent.genNotif(peer.name, notification)
 
     def write(
-        self, card: Card, sources: Sequence[Block], destinations: Sequence[Block], then: bytes
+        self,
+        peer: UnprovenMetadata,
+        sources: Sequence[Block],
+        destinations: Sequence[Block],
+        then: bytes,
     ) -> int:
         """Start a write, and return its handle. The notification comes after all its bytes."""
-        return self._post(self._nixl.NIXL_WRITE, card, sources, destinations, then)
+        return self._post(self._nixl.NIXL_WRITE, peer, sources, destinations, then)
 
-    def read_count(self, card: Card, theirs: int, ours: int) -> int:
+    def read_count(self, peer: UnprovenMetadata, theirs: int, ours: int) -> int:
         """Start to read one of the receiver's counts into one of ours, and return the handle."""
-        here = Block.at(self.card.counts + ours * _COUNT_BYTES, _COUNT_BYTES)
-        there = Block.at(card.counts + theirs * _COUNT_BYTES, _COUNT_BYTES)
-        return self._post(self._nixl.NIXL_READ, card, [here], [there], b"")
+        here = Block.at(self.metadata.counts + ours * _COUNT_BYTES, _COUNT_BYTES)
+        there = Block.at(peer.counts + theirs * _COUNT_BYTES, _COUNT_BYTES)
+        return self._post(self._nixl.NIXL_READ, peer, [here], [there], b"")
 
     def finish(self, handle: int) -> bool:
         """Release a handle if it is done. libfabric would go on using one that is not."""
@@ -131,7 +137,7 @@ class GuardedAgent:
             self._agent.releaseXferReq(handle)
         return done
 
-    def _create(self, name: str, backend: str, regions: list[Region]) -> Card:
+    def _create(self, name: str, backend: str, regions: list[Region]) -> UnprovenMetadata:
         self._nixl, self._agent = bindings(), bare_agent(name)
         plugins = {each.lower(): each for each in self._agent.getAvailPlugins()}
         if backend.lower() not in plugins:
@@ -148,20 +154,28 @@ class GuardedAgent:
             raise RuntimeError(f"NIXL's {backend} back end did not start, and {cause}") from None
         counts = Region(self.counts.ctypes.data, self.counts.nbytes)
         register(self._agent, HOST, [*regions, counts])
-        return Card(name, self._agent.getLocalMD(), counts.address)
+        return UnprovenMetadata(name, self._agent.getLocalMD(), counts.address)
 
     def _post(
-        self, what: Any, card: Card, ours: Sequence[Block], theirs: Sequence[Block], then: bytes
+        self,
+        what: Any,
+        peer: UnprovenMetadata,
+        ours: Sequence[Block],
+        theirs: Sequence[Block],
+        then: bytes,
     ) -> int:
         here, there, lengths = ranges_of(ours, theirs)
         lists = describe(HOST, here, lengths), describe(HOST, there, lengths)
-        handle = int(self._agent.createXferReq(what, *lists, card.name, then))
+        handle = int(self._agent.createXferReq(what, *lists, peer.name, then))
         self._agent.postXferReq(handle)
         return handle
 
 
 def _network_of(backend: str, metadata: bytes) -> Network:
-    """Without an RDMA provider, libfabric takes TCP in silence. Its listener gives that away."""
+    """Tell TCP from RDMA, by whether the metadata names one of this process's TCP listeners.
+
+    Without an RDMA provider, libfabric falls back to TCP in silence.
+    """
     for each in psutil.Process().net_connections("tcp"):
         address = socket.inet_pton(each.family, each.laddr.ip)
         name = each.laddr.port.to_bytes(2) + bytes(4 * (each.family == socket.AF_INET6)) + address

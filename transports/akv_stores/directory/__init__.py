@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from akv.backends import Store, StoreSpec, parse_size
 from akv_stores import urls
-from akv_stores.directory.ledger import BLOCK
+from akv_stores.directory.quota import BLOCK
 from akv_stores.directory.store import DirectoryStore
 
 __all__ = ["create"]

@@ -22,7 +22,7 @@ _FLAGS = os.O_RDONLY | os.O_CLOEXEC | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOATI
 _HOW = struct.pack("3Q", _FLAGS, 0, _RESOLVE_CACHED)
 _HOW_BYTES, _NO_FLAGS = c_size_t(len(_HOW)), c_long(0)
 _WHOLE_FILE = bytes(16)
-_PageCounts = ctypes.c_uint64 * 5  # the first is of those in the cache
+_PageCounts = ctypes.c_uint64 * 5  # the first count is of the pages that are in the cache
 _TWO_BUFFERS = struct.Struct("PNPN")
 _EXCESS = c_char()  # a value that is too long reaches this byte, which nobody reads
 
@@ -31,14 +31,14 @@ _preadv2.argtypes, _preadv2.restype = (c_int, c_char_p, c_int, c_long, c_int), c
 
 
 class CachedFiles:
-    """The files of one folder."""
+    """Reads the files of one folder from the page cache."""
 
     def __init__(self, folder: bytes, read_flags: int) -> None:
         self._prefix, self._read_flags = folder + b"/", read_flags
 
     @classmethod
     def of(cls, folder: str) -> "CachedFiles | None":
-        """Return `None` unless the kernel and the file system can promise not to wait.
+        """Return a reader, or `None` if the kernel or the file system cannot promise not to wait.
 
         This call itself may wait.
         """

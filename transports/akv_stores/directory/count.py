@@ -1,7 +1,7 @@
 """A count of bytes that processes share with no lock.
 
-It is the name of the only file in a folder. Renaming that file is a compare-and-swap: of those who
-have read one name, one succeeds, and the others read again.
+The count is the name of the only file in a folder. Renaming that file is a compare-and-swap: of the
+processes that have read the same name, one succeeds, and the others read again.
 """
 
 import os
@@ -15,7 +15,11 @@ _NAME = re.compile(r"([0-9a-f]{16})-([0-9]+)-([0-9]+)")
 
 
 class Count(NamedTuple):
-    """Both sums only grow, so no name comes twice, and two readings show what happened between."""
+    """One reading of the count, as the bytes ever added and the bytes ever removed.
+
+    Both sums only grow. So no file name comes twice, and two readings show what happened between
+    them.
+    """
 
     epoch: str  # changes when a recount sets it
     added: int
@@ -39,13 +43,13 @@ class SharedCount:
         self._folder = folder
 
     def read(self) -> Count | None:
-        """A listing that overlaps a change may show two names, and then the later one holds."""
+        """Return the latest count. A listing that overlaps a rename may show two names."""
         matches = filter(None, map(_NAME.fullmatch, self._names()))
         counts = (Count(match[1], int(match[2]), int(match[3])) for match in matches)
         return max(counts, key=lambda count: (count.added + count.removed, count), default=None)
 
     def change(self, count: Count | None, how: Callable[[Count], Count]) -> Count | None:
-        """Apply `how` to the latest count, trying `count` first. Return `None` if it is lost."""
+        """Apply `how` to the latest count, trying `count` first. Return `None` if there is none."""
         while count and (changed := how(count)) != count:
             try:
                 os.rename(f"{self._folder}/{count.name}", f"{self._folder}/{changed.name}")

@@ -1,7 +1,7 @@
-"""Asking about many files for one release of the GIL.
+"""Getting the status of many files while releasing the GIL only once.
 
-Python's own calls release it for each file, and beside a thread that runs Python it takes 5 ms to
-get back. So these go through libc, whose `fts` takes a list of paths.
+Python's own calls release the GIL for each file, and beside a thread that runs Python it takes 5 ms
+to get back. So these calls go through libc, whose `fts` takes a list of paths.
 """
 
 import ctypes
@@ -13,15 +13,15 @@ from ctypes import POINTER, c_char_p, c_int, c_int64, c_long, c_size_t, c_ushort
 from typing import NamedTuple
 
 from akv.backends.calls import blocking, brief, last_error
-from akv_stores.directory.claims import opened
+from akv_stores.directory.reservations import opened
 
-_AT_ONCE = 512  # files, which then keep the GIL for about a millisecond
-_LISTING_BYTES = 48 << 10  # about as many
+_AT_ONCE = 512  # files in one call, whose results hold the GIL for about a millisecond
+_LISTING_BYTES = 48 << 10  # room for about as many directory entries
 _VALUE = re.compile(rb"([0-9a-f]{66})\0")
 _FTS_NOCHDIR, _FTS_PHYSICAL, _FTS_F = 0x04, 0x10, 8
 
 
-class Status(NamedTuple):
+class FileStatus(NamedTuple):
     size: int
     modified: int  # nanoseconds
 
@@ -71,14 +71,14 @@ def exist(folder: str, names: Sequence[str]) -> list[bool]:
     return [node.info == _FTS_F for node in _nodes(folder, names)]
 
 
-def values_in(folder: str) -> Iterator[tuple[str, Status]]:
-    """Yield each plain file that is named as a value. None that stays throughout is missed."""
+def values_in(folder: str) -> Iterator[tuple[str, FileStatus]]:
+    """Yield each plain file that is named like a value. A file that stays there is never missed."""
     with opened(folder, os.O_DIRECTORY) as descriptor:
         while (names := _next_names(descriptor)) is not None:
             for name, node in zip(names, _nodes(folder, names), strict=True):
                 if node.info == _FTS_F:
                     stat = _Stat.from_address(node.stat)
-                    yield name, Status(stat.size, stat.seconds * 10**9 + stat.nanoseconds)
+                    yield name, FileStatus(stat.size, stat.seconds * 10**9 + stat.nanoseconds)
 
 
 def _next_names(descriptor: int) -> list[str] | None:

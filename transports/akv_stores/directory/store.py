@@ -1,4 +1,4 @@
-"""The directory store's calls. `ledger` describes its files."""
+"""The directory store's calls. `quota` describes its files."""
 
 import errno
 import os
@@ -9,10 +9,10 @@ from contextlib import suppress
 
 from akv.backends import Region
 from akv_stores.directory.cached import CachedFiles
-from akv_stores.directory.claims import opened
-from akv_stores.directory.ledger import PORTIONS, Ledger, charge
 from akv_stores.directory.listing import exist
-from akv_stores.directory.threads import Call, Threads
+from akv_stores.directory.quota import BATCHES, DirectoryQuota, charge
+from akv_stores.directory.reservations import opened
+from akv_stores.directory.threads import FileCall, FileThreads
 
 _Values = dict[str, memoryview]
 
@@ -31,12 +31,12 @@ class DirectoryStore:
 
     def __init__(self, path: str, limit: int, timeout: float) -> None:
         self._path, self._limit = path, limit
-        self._ledger = Ledger(path, limit)
-        self._lookups = Threads("akv-directory-has", 2, timeout)
-        self._reads = Threads("akv-directory-read", 4, timeout)
-        self._small_reads = Threads("akv-directory-read-small", 1, timeout)
-        self._writes = Threads("akv-directory-write", 2, timeout)
-        self._touches = Threads("akv-directory-touch", 1, timeout)
+        self._quota = DirectoryQuota(path, limit)
+        self._lookups = FileThreads("akv-directory-has", 2, timeout)
+        self._reads = FileThreads("akv-directory-read", 4, timeout)
+        self._small_reads = FileThreads("akv-directory-read-small", 1, timeout)
+        self._writes = FileThreads("akv-directory-write", 2, timeout)
+        self._touches = FileThreads("akv-directory-touch", 1, timeout)
         self._last_stamp = 0
         self._cached: CachedFiles | None = None
 
@@ -45,16 +45,16 @@ class DirectoryStore:
         return self._cached is not None
 
     def capacity(self, size: int) -> int:
-        """Leave some over, as a value counts twice for a moment while it is moved into place."""
+        """Leave a margin, because a value counts twice while it is moved into place."""
         most = self._limit // charge(size)
-        return most - 2 * most // PORTIONS
+        return most - 2 * most // BATCHES
 
     async def start(self, regions: list[Region]) -> None:
         with suppress(TimeoutError):  # a mount whose server is down
             await self._writes.run(lambda _: self._prepare())
 
     async def has(self, names: Sequence[str]) -> list[bool]:
-        return await self._lookups.run(lambda _: exist(self._ledger.entries, names))
+        return await self._lookups.run(lambda _: exist(self._quota.entries, names))
 
     async def read(self, names: Sequence[str], buffers: Sequence[memoryview]) -> list[int | None]:
         small = sum(map(len, buffers)) < _SMALL * len(buffers)
@@ -72,7 +72,7 @@ class DirectoryStore:
         await self._touches.run(lambda _: self._touch(names))
 
     async def delete(self, names: Sequence[str]) -> None:
-        await self._writes.run(lambda _: self._ledger.remove(names))
+        await self._writes.run(lambda _: self._quota.remove(names))
 
     async def close(self) -> None:
         for threads in self._lookups, self._reads, self._small_reads, self._writes, self._touches:
@@ -80,26 +80,26 @@ class DirectoryStore:
 
     def _prepare(self) -> None:
         try:
-            if not os.path.isdir(self._ledger.entries):
-                self._ledger.make_folders()
+            if not os.path.isdir(self._quota.entries):
+                self._quota.make_folders()
         except OSError as error:
             read_only = error.errno in _READ_ONLY and os.path.isdir(self._path)
             if not read_only and error.errno not in _FULL:
                 reason = "Not a directory" if error.errno == errno.EEXIST else error.strerror
                 raise OSError(f"cannot keep a store in {error.filename!r}: {reason}") from error
-        self._cached = CachedFiles.of(self._ledger.entries)
+        self._cached = CachedFiles.of(self._quota.entries)
 
     def _read_all(
-        self, call: Call, names: Sequence[str], buffers: Sequence[memoryview]
+        self, call: FileCall, names: Sequence[str], buffers: Sequence[memoryview]
     ) -> list[int | None]:
         try:
-            with opened(self._ledger.entries, os.O_DIRECTORY) as folder:
+            with opened(self._quota.entries, os.O_DIRECTORY) as folder:
                 pairs = zip(names, buffers, strict=True)
                 return [self._read(call, folder, name, buffer) for name, buffer in pairs]
         except FileNotFoundError:
             return [None] * len(names)
 
-    def _read(self, call: Call, folder: int, name: str, buffer: memoryview) -> int | None:
+    def _read(self, call: FileCall, folder: int, name: str, buffer: memoryview) -> int | None:
         try:
             file = os.open(name, _READING, dir_fd=folder)
         except OSError as error:
@@ -120,43 +120,45 @@ class DirectoryStore:
         finally:
             os.close(file)
 
-    def _write(self, call: Call, values: _Values) -> None:
-        for portion, size in self._portions(values):
+    def _write(self, call: FileCall, values: _Values) -> None:
+        for batch, size in self._batches(values):
             for retries in reversed(range(_RETRIES_WHEN_FULL + 1)):
                 try:
-                    self._write_portion(call, portion, size)
+                    self._write_batch(call, batch, size)
                     break
                 except OSError as error:
-                    if not (error.errno in _FULL and retries and self._ledger.free(2 * size)):
+                    if not (error.errno in _FULL and retries and self._quota.free(2 * size)):
                         raise
 
-    def _portions(self, values: _Values) -> Iterator[tuple[_Values, int]]:
-        portion: _Values = {}
+    def _batches(self, values: _Values) -> Iterator[tuple[_Values, int]]:
+        batch: _Values = {}
         size = 0
         for name, buffer in values.items():
             if (cost := charge(len(buffer))) > self._limit:
                 raise OSError(f"a value of {len(buffer)} bytes exceeds max_bytes={self._limit}")
-            if portion and size + cost > self._limit // PORTIONS:
-                yield portion, size
-                portion, size = {}, 0
-            portion[name] = buffer
+            if batch and size + cost > self._limit // BATCHES:
+                yield batch, size
+                batch, size = {}, 0
+            batch[name] = buffer
             size += cost
-        if portion:
-            yield portion, size
+        if batch:
+            yield batch, size
 
-    def _write_portion(self, call: Call, values: _Values, size: int) -> None:
+    def _write_batch(self, call: FileCall, values: _Values, size: int) -> None:
         while True:
             call.check()
             try:
-                with self._ledger.room_for(size) as claim:
+                with self._quota.room_for(size) as reservation:
                     for name, buffer in values.items():
-                        self._write_file(call, f"{claim}/{name}", buffer)
-                    self._ledger.commit(claim, {name: len(each) for name, each in values.items()})
+                        self._write_file(call, f"{reservation}/{name}", buffer)
+                    self._quota.commit(
+                        reservation, {name: len(each) for name, each in values.items()}
+                    )
                 return
             except FileNotFoundError:
-                self._ledger.make_folders()
+                self._quota.make_folders()
 
-    def _write_file(self, call: Call, path: str, buffer: memoryview) -> None:
+    def _write_file(self, call: FileCall, path: str, buffer: memoryview) -> None:
         with opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as file:
             done = 0
             while done < len(buffer):
@@ -166,7 +168,7 @@ class DirectoryStore:
 
     def _touch(self, names: Sequence[str]) -> None:
         try:
-            with opened(self._ledger.entries, os.O_DIRECTORY) as folder:
+            with opened(self._quota.entries, os.O_DIRECTORY) as folder:
                 for name in names:
                     with suppress(FileNotFoundError):
                         os.utime(name, ns=self._stamp(), dir_fd=folder, follow_symlinks=False)
@@ -175,6 +177,10 @@ class DirectoryStore:
                 raise
 
     def _stamp(self) -> tuple[int, int]:
-        """The kernel's own stamps move only once in a few milliseconds, which would lose order."""
+        """Return a time of use that is later than every earlier one, as `utime` takes it.
+
+        The kernel's own timestamps move only once in a few milliseconds, which would lose the
+        order.
+        """
         self._last_stamp = stamp = max(time.time_ns(), self._last_stamp + _TICK)
         return stamp, stamp

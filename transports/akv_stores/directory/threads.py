@@ -1,4 +1,4 @@
-"""Threads for calls into a file system, which may never return."""
+"""FileThreads for calls into a file system, which may never return."""
 
 import asyncio
 import threading
@@ -14,21 +14,21 @@ from akv_stores.shortages import shortage_as_os_error
 T = TypeVar("T")
 
 
-class Call:
-    """One job. Its thread uses the caller's buffers only inside `with call:`.
+class FileCall:
+    """One job for a thread, which may use the caller's buffers only inside `with call:`.
 
-    Outside that block the caller can be let go when its time is up. Inside it the kernel has the
-    buffer, so the caller is kept until the block ends.
+    Outside that block, the caller gets `TimeoutError` as soon as its time is up. Inside it the
+    kernel has a buffer, so the caller is kept waiting until the block ends.
     """
 
-    def __init__(self, job: Callable[["Call"], object], timeout: float) -> None:
+    def __init__(self, job: Callable[["FileCall"], object], timeout: float) -> None:
         self.future: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
-        self._job: Callable[[Call], object] | None = job
+        self._job: Callable[[FileCall], object] | None = job
         self._timeout = timeout
         self._busy = False
 
     def __enter__(self) -> None:
-        self._busy = True  # before the check, as `expire` does the reverse
+        self._busy = True  # set before the check, since `expire` does the two in reverse
         self.check()
 
     def __exit__(self, *_: object) -> None:
@@ -65,19 +65,19 @@ class Call:
             )
 
 
-class Threads:
-    """Daemons, which no standard executor offers: it would join a hung thread at exit."""
+class FileThreads:
+    """A pool of daemon threads. A standard executor would wait at exit for one that has hung."""
 
     def __init__(self, name: str, most: int, timeout: float) -> None:
         self._name, self._most, self._timeout = name, most, timeout
-        self._calls: SimpleQueue[Call | None] = SimpleQueue()
+        self._calls: SimpleQueue[FileCall | None] = SimpleQueue()
         self._limiter = CallLimiter(most, timeout)
         self._idle = threading.Semaphore(0)
         self._started = 0
 
-    async def run(self, job: Callable[[Call], T]) -> T:
+    async def run(self, job: Callable[[FileCall], T]) -> T:
         with shortage_as_os_error():
-            call = Call(job, self._timeout)
+            call = FileCall(job, self._timeout)
             try:
                 with suppress(TimeoutError):
                     async with self._limiter.take():
@@ -94,7 +94,7 @@ class Threads:
         for _ in range(self._started):
             self._calls.put(None)
 
-    def _submit(self, call: Call) -> None:
+    def _submit(self, call: FileCall) -> None:
         if self._started < self._most and not self._idle.acquire(blocking=False):
             try:
                 threading.Thread(target=self._serve, name=self._name, daemon=True).start()

@@ -5,6 +5,7 @@ socket. So redis-py only packs the commands here, and chooses the class of each 
 """
 
 import asyncio
+import socket
 from collections.abc import Generator, Iterable, Sequence
 from typing import Any, cast
 
@@ -16,6 +17,12 @@ Command = Sequence[Any]
 _STEP = 256 << 10  # bytes to pack between two turns of the loop
 _ARGUMENT_COST = 1 << 10  # packing an argument takes about as long as packing this many bytes
 _SCRATCH = 16 << 10  # bytes, which is also the limit on a reply that has no buffer
+_KEEPALIVE = (
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 3),
+)
 
 _pack = Connection().pack_command  # this object never connects
 
@@ -48,11 +55,10 @@ class RedisConnection(asyncio.BufferedProtocol):
         Raises:
             RedisError: The connection has failed, or one of the replies is an error.
         """
-        replies: list[Any] = []
-        self._buffers, self._replies, self._sent = buffers, replies, 0
+        self._buffers, self._replies, self._sent = buffers, [], 0
         try:
             await self._send(commands)
-            while len(replies) < self._sent and not self._failure:
+            while len(self._replies) < self._sent and not self._failure:
                 self._answered.clear()
                 await self._answered.wait()
         except BaseException:
@@ -60,10 +66,10 @@ class RedisConnection(asyncio.BufferedProtocol):
             raise
         finally:
             self._buffers = ()
-        for reply in *replies, self._failure:
+        for reply in *self._replies, self._failure:
             if isinstance(reply, BaseException):
                 raise reply
-        return replies
+        return self._replies
 
     def abort(self, reason: BaseException | None = None) -> None:
         """Stop receiving, and close the socket without waiting for a frozen server to read."""
@@ -76,6 +82,8 @@ class RedisConnection(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
+        for option in _KEEPALIVE:
+            transport.get_extra_info("socket").setsockopt(*option)
 
     def connection_lost(self, exc: Exception | None) -> None:
         if not self._failure:
@@ -153,5 +161,6 @@ class RedisConnection(asyncio.BufferedProtocol):
 
 def _error(header: bytes) -> Exception:
     if header.startswith(b"-"):
-        return cast(Exception, DefaultParser.parse_error(header[1:].decode(errors="replace")))  # type: ignore[no-untyped-call]
+        text = header[1:].decode(errors="replace")
+        return cast(Exception, DefaultParser.parse_error(text))  # type: ignore[no-untyped-call]
     return exceptions.InvalidResponse(f"Protocol Error: {header[:200]!r}")

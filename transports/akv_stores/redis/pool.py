@@ -5,7 +5,6 @@ in one step of the loop.
 """
 
 import asyncio
-import socket
 from collections.abc import Awaitable, Callable, Mapping
 from ssl import SSLContext
 from typing import Any, TypeVar
@@ -19,20 +18,16 @@ from akv_stores.redis.connection import RedisConnection
 from akv_stores.shortages import failure, shortage_as_os_error
 
 T = TypeVar("T")
-
-_KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 5, socket.TCP_KEEPCNT: 3}
+_Talk = Callable[[RedisConnection], Awaitable[T]]
 
 
 class ConnectionPool:
     """`server` has `host`, `port` and `db`, and may have a login and the `ssl_*` options."""
 
     def __init__(self, server: Mapping[str, Any], tls: bool, timeout: float) -> None:
-        self._server, self._tls, self._timeout = server, tls, timeout
+        self._server, self._tls, self.timeout = server, tls, timeout
         self._ssl: SSLContext | None = None
         self._idle: list[RedisConnection] = []
-
-    def limiter(self, connections: int) -> CallLimiter:
-        return CallLimiter(connections, self._timeout)
 
     async def load_certificates(self) -> None:
         """Load the TLS files once and off the loop, because that takes tens of milliseconds."""
@@ -44,7 +39,7 @@ class ConnectionPool:
                 except (OSError, TypeError) as error:
                     raise ValueError(f"cannot load the store's ssl_* files: {error}") from error
 
-    async def run(self, limiter: CallLimiter, talk: Callable[[RedisConnection], Awaitable[T]]) -> T:
+    async def run(self, limiter: CallLimiter, talk: _Talk[T]) -> T:
         """Wait for a turn, and call `talk` with a connection. It must be safe to call twice.
 
         Raises:
@@ -55,7 +50,7 @@ class ConnectionPool:
                 async with limiter.take():
                     return await self._use_any(talk)
         except TimeoutError:
-            raise TimeoutError(f"Redis did not answer within {self._timeout:g} s") from None
+            raise TimeoutError(f"Redis did not answer within {self.timeout:g} s") from None
         except (exceptions.RedisError, ValueError) as error:  # ValueError: it is not Redis
             reason = str(error)
             if password := self._server.get("password"):
@@ -67,18 +62,18 @@ class ConnectionPool:
         while self._idle:
             self._idle.pop().abort()
 
-    async def _use_any(self, talk: Callable[[RedisConnection], Awaitable[T]]) -> T:
+    async def _use_any(self, talk: _Talk[T]) -> T:
         if self._idle:
             try:
                 return await self._use(self._idle.pop(), talk)
             except exceptions.ConnectionError:  # the server may have restarted since
                 await self.close()
-        return await self._use(await self._connect(), talk)
+        return await self._use(await self._connect(), talk, new=True)
 
-    async def _use(
-        self, connection: RedisConnection, talk: Callable[[RedisConnection], Awaitable[T]]
-    ) -> T:
+    async def _use(self, connection: RedisConnection, talk: _Talk[T], *, new: bool = False) -> T:
         try:
+            if new:
+                await self._log_in(connection)
             result = await talk(connection)
         except BaseException:
             connection.abort()
@@ -90,29 +85,18 @@ class ConnectionPool:
         await self.load_certificates()  # so that TLS never depends on `start` having run
         host, port, loop = self._server["host"], self._server["port"], asyncio.get_running_loop()
         try:
-            _, connection = await loop.create_connection(RedisConnection, host, port, ssl=self._ssl)
+            return (await loop.create_connection(RedisConnection, host, port, ssl=self._ssl))[1]
         except Exception as error:
-            message = format_error_message(f"{host}:{port}", error)
-            raise exceptions.ConnectionError(message) from error
-        try:
-            sock = connection.transport.get_extra_info("socket")
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            for option, value in _KEEPALIVE.items():
-                sock.setsockopt(socket.IPPROTO_TCP, option, value)
-            await self._log_in(connection)
-        except BaseException:
-            connection.abort()
-            raise
-        return connection
+            raise exceptions.ConnectionError(
+                format_error_message(f"{host}:{port}", error)
+            ) from error
 
     async def _log_in(self, connection: RedisConnection) -> None:
         username, password = self._server.get("username"), self._server.get("password", "")
-        if username:
+        if username or password:
             try:
-                await connection.exchange([("AUTH", username, password)])
+                await connection.exchange([("AUTH", *([username] if username else []), password)])
             except exceptions.AuthenticationWrongNumberOfArgsError:  # Redis before 6 has no users
                 await connection.exchange([("AUTH", password)])
-        elif password:
-            await connection.exchange([("AUTH", password)])
         if self._server["db"]:
             await connection.exchange([("SELECT", self._server["db"])])

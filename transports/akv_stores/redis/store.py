@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from redis import exceptions
 
 from akv.backends import Region
+from akv_stores.limiter import CallLimiter
 from akv_stores.redis.connection import Command, RedisConnection
 from akv_stores.redis.pool import ConnectionPool
 
@@ -33,7 +34,7 @@ class RedisStore:
     def __init__(self, pool: ConnectionPool, namespace: str, ttl: int | None) -> None:
         self._pool, self._prefix, self._ttl = pool, f"{namespace}:".encode(), ttl
         self._lookups, self._reads, self._writes, self._upkeep = (
-            pool.limiter(_CONNECTIONS) for _ in range(4)
+            CallLimiter(_CONNECTIONS, pool.timeout) for _ in range(4)
         )
 
     async def start(self, regions: list[Region]) -> None:

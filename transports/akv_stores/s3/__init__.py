@@ -20,10 +20,10 @@ def create(spec: StoreSpec) -> Store:
             "the store's URL must be s3://bucket/prefix, with any login or endpoint in options"
         )
     try:
-        from akv_stores.s3.client import Client
+        from akv_stores.s3.client import S3Client
         from akv_stores.s3.store import S3Store
     except ImportError as error:
         raise ImportError(
             f"an s3:// store needs obstore: pip install 'akv-runtime[s3]' ({error})"
         ) from error
-    return S3Store(Client(url.netloc, unquote(url.path.strip("/")), options, spec.timeout))
+    return S3Store(S3Client(url.netloc, unquote(url.path.strip("/")), options, spec.timeout))

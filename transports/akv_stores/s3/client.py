@@ -41,7 +41,9 @@ def _endpoint(settings: Mapping[str, str]) -> str | None:
     return next(filter(None, map(settings.get, names)), None)
 
 
-class Client:
+class S3Client:
+    """An obstore client for one bucket and prefix."""
+
     def __init__(self, bucket: str, prefix: str, options: Mapping[str, str], timeout: float):
         self._timeout = timeout
         variables = {name: text for name, text in os.environ.items() if name.startswith("AWS_")}
@@ -65,9 +67,10 @@ class Client:
                 bucket,
                 prefix=prefix or None,
                 config=config,
-                # Later than our own deadline, which is the one that should be reported.
+                # This is later than our own deadline, so that ours is the one that is reported.
                 client_options=http | {"timeout": timedelta(seconds=timeout + 5)},
-                # Once, for a kept connection that has closed or a passing 503. The default is ten.
+                # Retry once, for an idle connection that has closed or a brief 503. The default is
+                # ten times.
                 retry_config={
                     "max_retries": 1,
                     "retry_timeout": timedelta(seconds=timeout),

@@ -1,4 +1,4 @@
-"""The S3 store's calls. obstore's threads never see a buffer, as they may outlast a call."""
+"""The S3 store's calls. obstore gets only copies of buffers, as its threads may outlast a call."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -6,7 +6,7 @@ from contextlib import suppress
 from obstore.exceptions import GenericError, NotFoundError
 
 from akv.backends import Region
-from akv_stores.s3.client import Client
+from akv_stores.s3.client import S3Client
 
 _MISSING = FileNotFoundError, NotFoundError
 _TRANSFERS = 32  # at once, in each direction
@@ -17,7 +17,7 @@ class S3Store:
     memory = ("cpu",)
     batch = 128
 
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: S3Client) -> None:
         self._client = client
         self._lookups = client.limiter(self.batch)
         self._reads, self._writes = client.limiter(_TRANSFERS), client.limiter(_TRANSFERS)
@@ -36,7 +36,7 @@ class S3Store:
         )
 
     async def write(self, names: Sequence[str], buffers: Sequence[memoryview]) -> None:
-        # Never in parts: those of a killed writer would stay, unseen and paid for.
+        # A multipart upload is never used: a killed writer's parts would stay, unseen and paid for.
         await self._client.each(
             self._writes,
             len(names),

@@ -19,10 +19,11 @@ _PATIENCE = 5.0  # seconds for a call
 _GLANCE = 0.001
 
 
-class Guard:
-    """With libfabric, some calls wait for the peer, and spin without end if that has died.
+class WatchedThread:
+    """Runs an agent's calls on a thread of their own, and gives that up if a call overruns.
 
-    On a copy thread, that would keep every request's pages. Here it costs only this thread.
+    With libfabric, some calls wait for the peer, and spin without end if the peer has died. On a
+    copy thread, such a call would hold every request's pages. Here it costs only this thread.
 
     Attributes:
         stuck: A call has overrun, and the thread is given no more.
@@ -40,7 +41,7 @@ class Guard:
         return future
 
     def has_run(self, future: Future[Any]) -> bool:
-        """Wait a moment for a call. Raise `TimeoutError` once the thread is stuck in any."""
+        """Wait briefly for a call. Raise `TimeoutError` if the thread is stuck in any call."""
         if wait([future], _GLANCE).done:
             return True
         self._check()

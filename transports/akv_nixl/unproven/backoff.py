@@ -1,4 +1,4 @@
-"""Keeping one receiver that cannot be reached from spoiling agent after agent."""
+"""Keeping a receiver that cannot be reached from costing the sender one agent after another."""
 
 import time
 
@@ -6,11 +6,12 @@ _FIRST_PAUSE = 10.0  # seconds
 _MOST_RECORDS = 1024  # a receiver that has gone for good is never reached again
 
 
-class Suspects:
-    """The receivers whose last probes have failed inside NIXL, which costs the sender its agent.
+class ProbeBackoff:
+    """Delays new probes of a receiver whose last probes have failed inside NIXL.
 
-    One failure is forgiven, since libfabric may blame the wrong peer. Then the pause doubles with
-    no limit, because each try may leave a thread and its pinned memory behind.
+    Each such failure costs the sender its agent. The first is forgiven, because libfabric may blame
+    the wrong peer. After that the pause doubles with no limit, because each try may leave a thread
+    and its pinned memory behind.
     """
 
     def __init__(self) -> None:

@@ -22,22 +22,22 @@ _WITH_DOCS = 0b101
 _LONGEST_VALUE = 1 << 12
 
 
-class _Link(ctypes.Structure):
+class _ListLink(ctypes.Structure):
     _fields_ = (("previous", c_void_p), ("next", c_void_p))
 
 
-class _Table(ctypes.Structure):
+class _ConfigTable(ctypes.Structure):
     _fields_ = (
         ("title", c_char_p),
         ("prefix", c_char_p),
         ("fields", ctypes.POINTER(ctypes.c_byte)),
         ("size", c_size_t),
-        ("link", _Link),
+        ("link", _ListLink),
     )
 
 
-class Catalog:
-    """Every call may block. None changes a setting."""
+class UcxConfigTables:
+    """UCX's tables of settings. Every call may block, and none changes a setting."""
 
     def __init__(self, agent: Any) -> None:
         agent.getPluginParams("UCX")  # this loads the plug-in, and UCX with it
@@ -48,7 +48,7 @@ class Catalog:
         if ucx.ucp_config_read(None, None, byref(config)) != _OK:  # this loads UCX's modules
             raise ValueError("a UCX_* variable or ucx.conf has a bad value, which UCX has logged")
         ucx.ucp_config_release(config)
-        self._head = _Link.in_dll(ucx, "ucs_config_global_list")
+        self._head = _ListLink.in_dll(ucx, "ucs_config_global_list")
 
     def default(self, name: str) -> str:
         """Return a setting of the context or of TCP, as the environment and ucx.conf leave it."""
@@ -63,7 +63,7 @@ class Catalog:
         return os.fsdecode(value.value)
 
     def problem_with(self, name: str, value: str) -> str | None:
-        """Say why an agent's own setting would have no effect, if it would have none."""
+        """Return the reason why a setting would have no effect on an agent, or `None`."""
         tables = []
         for table in self._tables():
             with self._options(table) as options:
@@ -91,22 +91,22 @@ class Catalog:
 
     @cached_property
     def _manual(self) -> dict[str, str]:
-        """What UCX says of each setting."""
+        """UCX's own documentation of each setting, by name."""
         print_all = self._ucx.ucs_config_parser_print_all_opts
         text = printed(lambda to: print_all(to, b"UCX_", _WITH_DOCS, byref(self._head), None))
         entries = re.findall(r"^((?:#.*\n)+)UCX_(\w+)=", text, re.MULTILINE)
         return {name: comment for comment, name in entries}
 
-    def _tables(self) -> Iterator[_Table]:
+    def _tables(self) -> Iterator[_ConfigTable]:
         link = self._head
         while link.next != ctypes.addressof(self._head):
-            table = _Table.from_address(link.next - _Table.link.offset)
+            table = _ConfigTable.from_address(link.next - _ConfigTable.link.offset)
             link = table.link
             if table.fields:
                 yield table
 
     @contextmanager
-    def _options(self, table: _Table) -> Iterator[object]:
+    def _options(self, table: _ConfigTable) -> Iterator[object]:
         """Yield a scratch copy of a table's values."""
         options = ctypes.create_string_buffer(table.size)
         if self._ucx.ucs_config_parser_fill_opts(options, byref(table), b"UCX_", 1) != _OK:

@@ -1,7 +1,8 @@
-"""Room for values that are being written: a folder named `<token>-<bytes>`, which they go into.
+"""Reserving room for values that are being written.
 
-A claim belongs to whoever has locked the file `lock` in it. The kernel drops that lock when its
-holder dies, and the next process to try it removes the folder. Nobody ever waits for the lock.
+A reservation is a folder named `<token>-<bytes>`, into which the values are written. It belongs to
+the process that has locked the file `lock` in it. The kernel drops that lock when the process dies,
+and the next process to try the lock removes the folder. Nobody ever waits for the lock.
 """
 
 import fcntl
@@ -13,8 +14,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-_CLAIM = re.compile(r"[0-9a-f]{32}-([0-9]+)")
-_MARK = "cafe0002"  # starts the token of a writer that tries again if it loses its claim
+_RESERVATION = re.compile(r"[0-9a-f]{32}-([0-9]+)")
+_MARK = "cafe0002"  # starts the token of a writer that tries again if it loses its reservation
 _GRACE = 60.0
 
 
@@ -28,8 +29,8 @@ def opened(path: str, flags: int, folder: int | None = None) -> Iterator[int]:
 
 
 @contextmanager
-def claiming(folder: str, size: int) -> Iterator[str]:
-    """Yield the path of a new claim, and then remove it with all that it holds.
+def reserving(folder: str, size: int) -> Iterator[str]:
+    """Yield the path of a new reservation, and then remove it with all that it holds.
 
     Raises:
         FileNotFoundError: Another process took it for a dead one before it was locked.
@@ -44,11 +45,11 @@ def claiming(folder: str, size: int) -> Iterator[str]:
         _remove(path)
 
 
-def claimed(folder: str, but: str | None) -> int:
-    """Add up the claims of live writers, leaving out the one at `but`, and remove the dead ones."""
+def reserved(folder: str, but: str | None) -> int:
+    """Add up the reservations of live writers, except the one at `but`. Remove the dead ones."""
     total = 0
     for name in os.listdir(folder):
-        if (match := _CLAIM.fullmatch(name)) and (path := f"{folder}/{name}") != but:
+        if (match := _RESERVATION.fullmatch(name)) and (path := f"{folder}/{name}") != but:
             with suppress(FileNotFoundError, NotADirectoryError):
                 if (name.startswith(_MARK) or not _just_made(path)) and _survives(path):
                     total += int(match[1])
@@ -56,7 +57,10 @@ def claimed(folder: str, but: str | None) -> int:
 
 
 def _just_made(path: str) -> bool:
-    """An older release fails its write if it loses a claim that it has yet to lock."""
+    """Whether a reservation is so new that its writer may not have locked it yet.
+
+    An older release fails its write if it loses such a reservation, so it must be left alone.
+    """
     return set(os.listdir(path)) <= {"lock"} and time.time() - os.path.getmtime(path) < _GRACE
 
 
@@ -80,7 +84,7 @@ def _locking(path: str) -> Iterator[bool]:
 
 
 def _remove(path: str) -> None:
-    """What cannot be removed now is a dead claim, which the next writer removes."""
+    """Remove a reservation. If that fails, the next writer finds it dead and removes it."""
     with suppress(OSError):
         os.unlink(f"{path}/lock")
     try:

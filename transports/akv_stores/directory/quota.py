@@ -1,14 +1,14 @@
 """How the processes that share a directory keep it within its limit, with none waiting for another.
 
     akv-store/entries/<name>   a value; its modification time is its last use
-    akv-store/pending/         the claims of writers: see `claims`
+    akv-store/pending/         the reservations of writers: see `reservations`
     akv-store/count/           the bytes in entries/: see `count`
     akv-store/ledger           the count of an older release, which may be sharing the directory
 
-A writer first shows its claim, and then evicts until the count and all claims fit the limit. Of two
-writers, the later one therefore makes room for both.
+A writer first makes its reservation, and then evicts until the count and all reservations fit the
+limit. So the later of two writers makes room for both.
 
-A value is counted before it is moved into place, and taken off after it is removed. So a process
+A value is counted before it is moved into place, and subtracted after it is removed. So a process
 that stops between two steps leaves the count too high. It is too low only by a value that is
 evicted just as a writer replaces it. The scan that chooses what to evict corrects both.
 """
@@ -20,24 +20,24 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
-from akv_stores.directory.claims import claimed, claiming
 from akv_stores.directory.count import Count, SharedCount
 from akv_stores.directory.listing import values_in
+from akv_stores.directory.reservations import reserved, reserving
 
 BLOCK = 4096
-PORTIONS = 16  # a claim is at most this part of the limit, so that writers evict little for it
+BATCHES = 16  # a reservation is at most 1/BATCHES of the limit, so that it evicts little
 
 _CANDIDATES = 65_536  # for eviction, remembered from one scan
 _ROUND = 64  # values that are evicted before the count shows it
 
 
 def charge(size: int) -> int:
-    """What a value counts for: whole blocks, and at least one."""
+    """Return the bytes that a value counts for: whole blocks, and at least one."""
     return max(-(-size // BLOCK), 1) * BLOCK
 
 
-class Ledger:
-    """One store's view. Its threads take turns at it, and other stores have their own."""
+class DirectoryQuota:
+    """Keeps the directory within its limit, for one store, whose threads take turns."""
 
     def __init__(self, path: str, limit: int) -> None:
         self._path, self._limit, self._root = path, limit, os.path.join(path, "akv-store")
@@ -53,22 +53,22 @@ class Ledger:
 
     @contextmanager
     def room_for(self, size: int) -> Iterator[str]:
-        """Claim room and evict for it. Yield the folder to write values into.
+        """Reserve room and evict for it. Yield the folder to write values into.
 
         Raises:
-            FileNotFoundError: Here or in `commit`, the claim or the store has been removed. Call
-                `make_folders`, and start again.
+            FileNotFoundError: Here or in `commit`, the reservation or the store has been removed.
+                Call `make_folders`, and start again.
         """
-        with claiming(self._pending, size) as claim:
+        with reserving(self._pending, size) as reservation:
             with self._changing():
-                self._catch_up(claim)
-                # Writers that are frozen keep their claims, and must not crowd out all the values.
-                others = min(claimed(self._pending, but=claim), self._limit // 2)
-                self._trim(self._limit - size - others, claim)
-            yield claim
+                self._catch_up(reservation)
+                # Frozen writers keep their reservations, which must not crowd out all the values.
+                others = min(reserved(self._pending, but=reservation), self._limit // 2)
+                self._trim(self._limit - size - others, reservation)
+            yield reservation
 
-    def commit(self, claim: str, sizes: Mapping[str, int]) -> None:
-        """Move the values that have these names and sizes from their claim into place."""
+    def commit(self, reservation: str, sizes: Mapping[str, int]) -> None:
+        """Move the values that have these names and sizes from their reservation into place."""
         total = sum(map(charge, sizes.values()))
         with self._changing():
             count = self._count.change(
@@ -80,20 +80,20 @@ class Ledger:
             try:
                 for name, size in sizes.items():
                     replaced = self._status(name)
-                    os.rename(f"{claim}/{name}", f"{self.entries}/{name}")
+                    os.rename(f"{reservation}/{name}", f"{self.entries}/{name}")
                     surplus -= charge(size) - (charge(replaced.st_size) if replaced else 0)
             finally:
-                self._take_off(surplus, count)
-            if count.used - surplus > self._limit:  # the claims came to more than half of it
-                self._trim(self._limit, claim)
+                self._subtract(surplus, count)
+            if count.used - surplus > self._limit:  # the reservations came to more than half of it
+                self._trim(self._limit, reservation)
 
     def remove(self, names: Iterable[str]) -> None:
         with self._changing():
             count = self._count.read()
-            self._take_off(sum(map(self._unlink, names)), count)
+            self._subtract(sum(map(self._unlink, names)), count)
 
     def free(self, size: int) -> bool:
-        """Evict `size` bytes whatever the limit, or all there is. Say whether there was any."""
+        """Evict up to `size` bytes, whatever the limit. Return whether any were freed."""
         freed = 0
         with self._changing():
             while freed < size and (self._candidates or self._recount(None)):
@@ -109,21 +109,24 @@ class Ledger:
                 self._candidates = []  # the count may be too high, so scan before evicting for it
                 raise
 
-    def _trim(self, most: int, claim: str) -> None:
+    def _trim(self, most: int, reservation: str) -> None:
         while (count := self._count.read()) and count.used > max(most, 0):
             if self._candidates:
                 self._evict(count.used - most, count)
-            elif not self._recount(claim):
+            elif not self._recount(reservation):
                 return
 
     def _evict(self, size: int, count: Count | None) -> int:
-        """Whatever was written or used since the scan is newer than every candidate."""
+        """Evict the oldest candidates, for up to `size` bytes, and return the bytes freed.
+
+        Any value that was written or used since the scan is newer than every candidate.
+        """
         freed = 0
         for _ in range(min(_ROUND, len(self._candidates))):
             if freed < size:
                 age, name = self._candidates.pop()
                 freed += self._unlink(name, last_used=-age)
-        self._take_off(freed, count)
+        self._subtract(freed, count)
         return freed
 
     def _unlink(self, name: str, last_used: int | None = None) -> int:
@@ -134,8 +137,8 @@ class Ledger:
                 return charge(status.st_size)
         return 0
 
-    def _take_off(self, size: int, before: Count | None) -> None:
-        """A recount since `before` may have left those bytes out already."""
+    def _subtract(self, size: int, before: Count | None) -> None:
+        """Subtract `size` from the count, unless a recount since `before` may have done so."""
 
         def less(count: Count) -> Count:
             stale = before is None or count.epoch != before.epoch
@@ -143,13 +146,13 @@ class Ledger:
 
         self._count.change(before, less)
 
-    def _recount(self, claim: str | None) -> bool:
-        """Scan, and correct the count if it cannot be right. Say whether there is any value.
+    def _recount(self, reservation: str | None) -> bool:
+        """Scan, and correct the count if it cannot be right. Return whether there is any value.
 
-        Others write and evict meanwhile, so the scan shows only the bounds of what is there.
+        Other processes write and evict meanwhile, so the scan gives only bounds for the true count.
         """
         before = self._count.read()
-        arriving = claimed(self._pending, but=claim)  # perhaps counted, and not yet in place
+        arriving = reserved(self._pending, but=reservation)  # perhaps counted, and not yet in place
         found = self._scan()
 
         def corrected(count: Count) -> Count:
@@ -168,26 +171,28 @@ class Ledger:
         for name, status in values_in(self.entries):
             used += charge(status.size)
             if len(oldest) < _CANDIDATES or status.modified < -oldest[0][0]:
-                # One sort at the end would keep the GIL from the loop for all its length.
+                # A single sort at the end would hold the GIL, and so stall the loop, until it was
+                # over.
                 bisect.insort(oldest, (-status.modified, name))
                 del oldest[:-_CANDIDATES]
         self._candidates = oldest
         return used
 
-    def _catch_up(self, claim: str) -> None:
-        """Count the values if nobody has, or if a release that keeps `ledger` has written.
+    def _catch_up(self, reservation: str) -> None:
+        """Count the values if there is no count yet, or if an older release has written.
 
-        Such a release sees our claims but not our count, and scans when it finds its own empty. So
-        while both write, both scan once for each portion that we add.
+        An older release keeps its own count in the file `ledger`. It sees our reservations but not
+        our count, and it scans when it finds that file empty. So while both releases write, both
+        scan once for each sixteenth of the limit that we add.
         """
         count, last, theirs = self._count.read(), self._caught_up, f"{self._root}/ledger"
-        if count and last and 0 <= count.added - last.added < self._limit // PORTIONS:
+        if count and last and 0 <= count.added - last.added < self._limit // BATCHES:
             return
         shared = os.path.isfile(theirs) and os.path.getsize(theirs) > 0
         if count is None:
-            self._count.create(self._scan(), scratch=f"{claim}/count")
+            self._count.create(self._scan(), scratch=f"{reservation}/count")
         elif shared:
-            self._recount(claim)
+            self._recount(reservation)
         if shared:
             os.close(os.open(theirs, os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW))
             self._caught_up = self._count.read()
