@@ -2,11 +2,11 @@
 
 import argparse
 import re
+from collections.abc import Sequence
 from importlib.metadata import version
-from pathlib import Path
 
 from akv.backends import parse_duration
-from akv.cli.bench.parts import PARTS
+from akv.cli.bench.parts import PARTS, QUICK_PARTS
 from akv.cli.demo import command as demo
 from akv.cli.qualify.parts import CHECKS, LEAST_MIB, MOST_MIB, USUAL_MIB
 
@@ -24,7 +24,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     def add(name: str, summary: str) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary, epilog=_EPILOG)
-        command.add_argument("--json", action="store_true", help="print one JSON object")
+        add_json(command)
         return command
 
     command = add("demo", "prefill in one process, decode in another, and compare with one process")
@@ -46,29 +46,7 @@ def build_parser() -> argparse.ArgumentParser:
         help="reuse and save the prompt's prefix there; repeat it for tiers",
     )
     command = add("bench", "measure akv beside bare NIXL, between two processes or two hosts")
-    command.add_argument(
-        "--quick",
-        action="store_true",
-        help="fewer sizes and rounds; only transfers, latency and ceiling; no gloo or Mooncake",
-    )
-    _add_only(command, "part", PARTS)
-    command.add_argument(
-        "--device",
-        choices=["cpu", "cuda"],
-        default="cpu",
-        help="where the pools are; cuda runs transfers and models (default: %(default)s)",
-    )
-    command.add_argument(
-        "--chart", type=Path, metavar="FILE", help="draw the rates as SVG; needs akv-runtime[bench]"
-    )
-    command.add_argument(
-        "--mib",
-        type=int,
-        choices=[2**power for power in range(9)],
-        default=256,
-        help="the most that one transfer moves (default: %(default)s)",
-    )
-    _add_hosts(command)
+    add_bench(command, PARTS, QUICK_PARTS)
     _add_qualify(add("qualify", "prove akv's guarantees on this host, or between two hosts"))
     command = add("doctor", "check this host, and find the path that a transfer takes on it")
     command.add_argument("--config", metavar="FILE", help="options to check (default: $AKV_CONFIG)")
@@ -90,6 +68,66 @@ def build_parser() -> argparse.ArgumentParser:
     }.items():
         steps.add_argument(f"--{step}", dest="step", action="store_const", const=step, help=summary)
     return parser
+
+
+def add_json(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def add_bench(
+    command: argparse.ArgumentParser, parts: dict[str, str], quick_parts: Sequence[str]
+) -> None:
+    command.add_argument(
+        "--quick",
+        action="store_true",
+        help=f"fewer sizes and rounds, and by default only these parts: {', '.join(quick_parts)}",
+    )
+    _add_only(command, "part", parts)
+    command.add_argument(
+        "--device",
+        choices=["cpu", "cuda"],
+        default="cpu",
+        help="where the pools are; cuda runs transfers and models (default: %(default)s)",
+    )
+    command.add_argument(
+        "--mib",
+        type=int,
+        choices=[2**power for power in range(9)],
+        default=256,
+        help="the most that one transfer moves (default: %(default)s)",
+    )
+    _add_hosts(command)
+
+
+def check_bench(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    """Exit with the usage if the options do not go together."""
+    if args.listen or args.connect:
+        if args.only:
+            parser.error("between two hosts only transfers are measured: leave --only out")
+        if args.device != "cpu":
+            parser.error("between two hosts the pools are in host memory: leave --device out")
+    _check_hosts(parser, args)
+
+
+def check_qualify(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    """Exit with the usage if the options do not go together."""
+    _check_hosts(parser, args)
+    if args.address is not None and (args.listen or args.connect):
+        parser.error("--address is for one host: between two, the workers listen where they meet")
+    if args.other_device and (args.listen or args.connect):
+        parser.error("--other-device is for one host: between two, each gives its own --device")
+    for name in "only", "path", "mib", "json":
+        if args.listen and getattr(args, name):
+            parser.error(f"--{name} goes with --connect: the host that listens only serves")
+
+
+def _check_hosts(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    if "" in (args.listen, args.connect):
+        parser.error("--listen and --connect need an address, such as 10.0.0.5:5700")
+    if (args.key or args.insecure) and not (args.listen or args.connect):
+        parser.error("--key and --insecure go with --listen or --connect")
+    if args.key and args.insecure:
+        parser.error("--key and --insecure contradict each other: give one")
 
 
 def _add_only(command: argparse.ArgumentParser, noun: str, summaries: dict[str, str]) -> None:

@@ -26,7 +26,7 @@ _LEAST_SILENCE = 20.0
 _NOT_YET, _NOT_YET_AFTER = b"[]", 1.0
 
 
-class Meeting(NamedTuple):
+class Rendezvous(NamedTuple):
     """The address at which one host listens, and how the two hosts trust each other."""
 
     address: str
@@ -96,7 +96,7 @@ class Remote:
 
 @asynccontextmanager
 async def connect(
-    command: str, meeting: Meeting, patience: float
+    command: str, meeting: Rendezvous, patience: float
 ) -> AsyncIterator[tuple[Remote, Site]]:
     """Begin a run of `akv command`. A call may then take `patience` seconds."""
     endpoint = meeting.endpoint()
@@ -122,7 +122,7 @@ async def connect(
                 await remote.call("goodbye")
 
 
-async def listen(command: str, meeting: Meeting, answer: Answer, patience: float) -> None:
+async def listen(command: str, meeting: Rendezvous, answer: Answer, patience: float) -> None:
     """Serve one run of `akv command`, for the first caller that starts one.
 
     Raises:
@@ -152,7 +152,7 @@ async def listen(command: str, meeting: Meeting, answer: Answer, patience: float
 
 class _Run:
     def __init__(
-        self, command: str, meeting: Meeting, router: ControlListener, answer: Answer
+        self, command: str, meeting: Rendezvous, router: ControlListener, answer: Answer
     ) -> None:
         self._command, self._meeting, self._router, self._answer = command, meeting, router, answer
         self._caller: bytes | None = None

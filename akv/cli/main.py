@@ -5,37 +5,39 @@ import asyncio
 import importlib.util
 import os
 import sys
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 from akv.cli import keygen, status
-from akv.cli.arguments import build_parser
+from akv.cli.arguments import build_parser, check_bench, check_qualify
+from akv.cli.bench import remote
 from akv.cli.children import ChildError
 from akv.cli.demo import command as demo
-from akv.cli.hosts import Meeting
+from akv.cli.hosts import Rendezvous
 from akv.cli.qualify.parts import USUAL_MIB
 from akv.cli.terminal import progress
 from akv.errors import AkvError
 
 
-def _qualify(parser: argparse.ArgumentParser, args: argparse.Namespace) -> Coroutine[Any, Any, int]:
+def _bench(args: argparse.Namespace) -> Coroutine[Any, Any, int]:
+    if args.listen:
+        return remote.listen(Rendezvous(args.listen, args.key, args.insecure))
+    from akv.cli.bench.command import Benchmark
+
+    return Benchmark(args).run()
+
+
+def _qualify(args: argparse.Namespace) -> Coroutine[Any, Any, int]:
     from akv.cli.qualify import command
     from akv.cli.qualify.options import Limits
 
-    if args.address is not None and (args.listen or args.connect):
-        parser.error("--address is for one host: between two, the workers listen where they meet")
-    if args.other_device and (args.listen or args.connect):
-        parser.error("--other-device is for one host: between two, each gives its own --device")
     limits = Limits(
         args.timeout, args.release_within or args.timeout, args.watch or args.timeout / 120
     )
     if args.listen:
-        for name in "only", "path", "mib", "json":
-            if getattr(args, name):
-                parser.error(f"--{name} goes with --connect: the host that listens only serves")
-        meeting = Meeting(args.listen, args.key, args.insecure)
+        meeting = Rendezvous(args.listen, args.key, args.insecure)
         return command.listen(meeting, args.config, args.device, limits)
-    peer = Meeting(args.connect, args.key, args.insecure) if args.connect else None
+    peer = Rendezvous(args.connect, args.key, args.insecure) if args.connect else None
     request = command.Request(
         args.mib or USUAL_MIB, args.only, args.path, args.address, peer, args.other_device
     )
@@ -45,21 +47,6 @@ def _qualify(parser: argparse.ArgumentParser, args: argparse.Namespace) -> Corou
 def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     if args.command in ("status", "confirm-dead"):
         target = status.Target(args.address, args.key, args.runtime_key, args.timeout)
-    if args.command == "bench":
-        between_hosts = args.listen or args.connect
-        if args.only and between_hosts:
-            parser.error("between two hosts only transfers are measured: leave --only out")
-        if args.device != "cpu" and between_hosts:
-            parser.error("between two hosts the pools are in host memory: leave --device out")
-        if args.chart and args.listen:
-            parser.error("--chart goes with --connect: the host that listens has no figures")
-    if args.command in ("bench", "qualify"):
-        if "" in (args.listen, args.connect):
-            parser.error("--listen and --connect need an address, such as 10.0.0.5:5700")
-        if (args.key or args.insecure) and not (args.listen or args.connect):
-            parser.error("--key and --insecure go with --listen or --connect")
-        if args.key and args.insecure:
-            parser.error("--key and --insecure contradict each other: give one")
     match args.command:  # only the commands that need torch wait for it to be imported
         case "keygen":
             return keygen.run(args.file, args.step or "create", as_json=args.json)
@@ -72,17 +59,11 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
 
             work = doctor.run(args.config, as_json=args.json)
         case "qualify":
-            work = _qualify(parser, args)
-        case "bench" if args.listen:
-            from akv.cli.bench import remote
-
-            work = remote.listen(Meeting(args.listen, args.key, args.insecure))
+            check_qualify(parser, args)
+            work = _qualify(args)
         case "bench":
-            from akv.cli.bench import command as bench
-
-            peer = Meeting(args.connect, args.key, args.insecure) if args.connect else None
-            options = bench.Options(args.quick, args.mib, args.only, peer, args.device, args.chart)
-            work = bench.run(options, as_json=args.json)
+            check_bench(parser, args)
+            work = _bench(args)
         case _:
             if importlib.util.find_spec("transformers") is None:
                 parser.error("the demo needs transformers: install akv-runtime[demo]")
@@ -99,10 +80,15 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = build_parser()
     args = parser.parse_args(argv)
+    return exit_status(f"akv {args.command}", lambda: _run(parser, args))
+
+
+def exit_status(name: str, command: Callable[[], int]) -> int:
+    """Run a command, and turn the failures that a user can cause into a message and a status."""
     try:
-        return _run(parser, args)
+        return command()
     except (ChildError, AkvError) as error:
-        progress(f"akv {args.command}: {error}")
+        progress(f"{name}: {error}")
         return 2
     except KeyboardInterrupt:
         return 130

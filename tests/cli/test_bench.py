@@ -2,33 +2,17 @@
 
 import json
 import os
-import sys
-from contextlib import asynccontextmanager
 from pathlib import Path
-from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 import torch
 
 import akv
-from akv.cli.bench import (
-    ceiling,
-    chart,
-    command,
-    contention,
-    cost,
-    latency,
-    lineup,
-    pair,
-    scale,
-    stores,
-    workload,
-)
-from akv.cli.bench.crowd import Member
+from akv.cli.bench import command, latency, pair, stores, workload
 from akv.cli.bench.models import MODELS
 from akv.cli.bench.report import lines
-from akv.cli.bench.worker import Worker
+from akv.cli.bench.worker import BenchWorker
 from akv.cli.main import main
 from akv.runtime.control.keys import generate
 from tests.support import commands
@@ -36,36 +20,33 @@ from tests.support.forks import preload, run_script, running
 from tests.support.servers import program
 from tests.support.workers import free_address
 
-PATHS = {"local": "shared-slots", "tcp": "nixl", "plain": "tcp"}
+PATHS = {"local": "shared-slots", "tcp": "nixl"}
 
 preload(pair.WORKER)
 
 
 @pytest.fixture(autouse=True)
 def forked_workers(monkeypatch):
-    for module in pair, lineup:
-        monkeypatch.setattr(module, "spawn", commands.spawn)
+    monkeypatch.setattr(pair, "spawn", commands.spawn)
+
+
+@pytest.fixture
+def in_one_process(monkeypatch):
+    monkeypatch.setattr(pair, "spawn", commands.on_this_loop(BenchWorker))
 
 
 def test_the_quick_benchmark_reports_every_case(capsys, monkeypatch):
     monkeypatch.setattr(command, "LATENCY", [(1, 1, 200)])
-    monkeypatch.setattr(command, "CEILING_ROUNDS", [1])
     assert main(["bench", "--quick", "--json", "--mib", "1"]) == 0
     report = json.loads(capsys.readouterr().out)
     text = "".join(lines(report))
-    assert all(words in text for words in ("per round trip", "no bytes moved", "shared-slots"))
+    assert all(words in text for words in ("per round trip", "shared-slots"))
 
     ms, rate, trip = map(report.pop, ["latency_ms", "transfers_per_s", "zmq_rtt_ms"])
     assert min(ms, rate, trip) > 0
     assert report.pop("latency_trips") == pytest.approx(ms / trip)
     assert report.pop("transfers_per_trip") == pytest.approx(rate * trip / 1e3)
     assert report.pop("latency_path") == "shared-slots"
-
-    top = report.pop("ceiling")
-    assert (top.pop("path"), top.pop("bytes"), top.pop("chunks")) == ("nixl", 320 << 20, 10)
-    assert min(top.values()) > 0
-    for key, time in ("ceiling_trips", "ms"), ("ceiling_trips_beside_gil", "beside_gil_ms"):
-        assert report.pop(key) == pytest.approx(top[time] / top["zmq_rtt_ms"])
 
     assert set(report) == {"cases", "idle_cpu", "loop_lag_p99_ms"}
     assert [(*map(case.pop, ["link", "path", "fragment_bytes"]),) for case in report["cases"]] == [
@@ -78,43 +59,6 @@ def test_the_quick_benchmark_reports_every_case(capsys, monkeypatch):
         assert min(case.values()) > 0
 
 
-def test_a_ceiling_with_chunks_of_another_size_is_refused(capsys, monkeypatch):
-    monkeypatch.setattr(ceiling, "CHUNKS", (20, 24))
-    assert main(["bench", "--only", "ceiling", "--json"]) == 1
-    out, err = capsys.readouterr()
-    assert (out, "must be staged whole in 20 to 24 chunks" in err) == ("", True)
-
-
-async def test_transfers_are_timed_beside_the_gil_on_every_path(monkeypatch):
-    monkeypatch.setattr(contention, "TOKENS", [16])
-    rows = await contention.measure(rounds=1)
-    assert {row["link"]: row["path"] for row in rows} == PATHS
-    assert all(0 < row["ratio"] == row["beside_ms"] / row["alone_ms"] for row in rows)
-    assert f"{rows[-1]['ratio']:.1f}x" in "".join(lines({"gil": rows}))
-
-
-@pytest.fixture
-def in_one_process(monkeypatch):
-    """Run the workers on the test's loop."""
-
-    class Here:
-        def __init__(self, worker):
-            self._worker = worker
-
-        async def call(self, method, /, **arguments):
-            return json.loads(json.dumps(await getattr(self._worker, method)(**arguments)))
-
-    @asynccontextmanager
-    async def spawn(name, module, env):
-        worker = Worker() if module == pair.WORKER else Member()
-        try:
-            yield Here(worker)
-        finally:
-            await worker.close_runtime()
-
-    monkeypatch.setattr(pair, "spawn", spawn)
-
-
 @pytest.mark.usefixtures("in_one_process")
 def test_a_row_that_took_another_path_ends_the_run(capsys, monkeypatch):
     monkeypatch.setitem(workload.ENGINE_CONFIG, "local", "TLS=tcp")
@@ -125,19 +69,6 @@ def test_a_row_that_took_another_path_ends_the_run(capsys, monkeypatch):
 
 
 @pytest.mark.usefixtures("in_one_process")
-async def test_the_loops_time_for_a_request_is_compared_with_that_for_one_page(monkeypatch):
-    monkeypatch.setattr(cost, "REQUESTS", [(name, 64) for name, _ in cost.REQUESTS])
-    rows = await cost.measure(rounds=1)
-    assert [(row["link"], row["path"], row["bytes"]) for row in rows] == [
-        (link, PATHS[link], 4 * page)
-        for page in (640 << 10, 256 << 10)
-        for link in ("local", "tcp")
-    ]
-    assert all(0 < row["ratio"] == row["request_ms"] / row["page_ms"] for row in rows)
-    assert "Llama-8B" in "".join(lines({"cost": rows}))
-
-
-@pytest.mark.usefixtures("in_one_process")
 async def test_single_pages_are_timed_beside_a_stream_on_both_links(monkeypatch):
     monkeypatch.setattr(latency, "STREAMS", [("local", 32768), ("tcp", 32768)])
     rows = await latency.beside_a_stream(4 << 20, samples=4)
@@ -145,18 +76,6 @@ async def test_single_pages_are_timed_beside_a_stream_on_both_links(monkeypatch)
     assert all(row["ratio"] == pytest.approx(row["p99_ms"] / row["alone_p50_ms"]) for row in rows)
     assert all(row["samples"] >= 4 and 0 < row["p50_ms"] <= row["p99_ms"] for row in rows)
     assert "stream of 4 MiB" in "".join(lines({"mixed": rows}))
-
-
-@pytest.mark.usefixtures("in_one_process")
-@pytest.mark.parametrize(("transport", "path"), [("nixl", "shared-slots"), ("tcp", "tcp")])
-async def test_one_more_transfer_is_timed_with_and_without_others_waiting(
-    monkeypatch, transport, path
-):
-    monkeypatch.setattr(scale, "_PROBES", 6)
-    row = await scale.measure(3, 100, transport, rest=0.02)
-    assert row["path"] == path
-    assert min(*row["none_waiting"].values(), *row["all_waiting"].values()) > 0
-    assert "3 peers and 100 waiting" in "".join(lines({"scale": [row]}))
 
 
 @pytest.mark.usefixtures("in_one_process")
@@ -179,51 +98,15 @@ async def test_the_fragments_that_the_others_get_are_those_that_akv_moves_for_ea
                 await two.check("nothing", name)
 
 
-async def test_the_other_libraries_deliver_every_byte_or_are_named_as_skipped():
-    async with lineup.installed() as rivals:
-        assert sorted([*rivals.names, *rivals.skipped]) == ["gloo", "mooncake"]
-        assert "gloo" in rivals.names
-        for name in rivals.names:
-            for shape in "DeepSeek MLA", 32768, 256 << 10:
-                async with rivals.pair.checked(name, shape, 24 << 20, seed=1):
-                    await rivals.pair.both("run_rival", name=name, at=0)
-
-
-def test_equal_figures_give_an_equal_chart(tmp_path):
-    pytest.importorskip("matplotlib")
-    local = {"link": "local", "fragment_bytes": 4096, "akv_gbps": 2.0, "nixl_gbps": 1.0}
-    cases = [
-        local | {"path": "shared-slots"},
-        local | {"link": "tcp", "path": "nixl", "gloo_gbps": 0.5},
-    ]
-    report = {"cases": cases, "models": [case | {"model": "A model"} for case in cases]}
-    for name in "one.svg", "other.svg":
-        chart.draw(report, tmp_path / name)
-    drawn = (tmp_path / "one.svg").read_bytes()
-    assert drawn == (tmp_path / "other.svg").read_bytes()
-    assert {"akv", "gloo", "TCP", "A model"} <= set(ElementTree.fromstring(drawn).itertext())
-    assert "4.00x" in "".join(lines({"models": report["models"]}))
-
-
 @pytest.mark.parametrize(
-    ("arguments", "missing", "complaint"),
-    [
-        ("--chart chart.svg", "matplotlib.figure", "akv-runtime[bench]"),
-        ("--chart chart.png", None, "ends in .svg"),
-        ("--chart nowhere/chart.svg", None, "cannot write"),
-        ("--chart chart.svg --only latency", None, "names neither"),
-        ("--device cuda", None, "needs a GPU"),
-        ("--device cuda --only scale", None, "only transfers and models"),
-    ],
+    ("arguments", "complaint"),
+    [("--device cuda", "needs a GPU"), ("--device cuda --only mixed", "only transfers and models")],
 )
 def test_what_cannot_work_is_refused_before_any_measuring(
-    capsys, monkeypatch, tmp_path, arguments, missing, complaint
+    capsys, monkeypatch, arguments, complaint
 ):
-    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(pair, "spawn", None)
-    if missing:
-        monkeypatch.setitem(sys.modules, missing, None)
     assert main(["bench", *arguments.split()]) == 2
     assert complaint in capsys.readouterr().err
 
@@ -254,8 +137,6 @@ def test_the_stores_benchmark_reports_every_case(capsys, monkeypatch):
         "redis"
     ] * 2
     assert all(row["akv_gbps"] > 0 < row["plain_gbps"] for row in report["fetch"])
-    assert [row["shape"] for row in report["beside_gil"]] == list(stores.SHAPES)
-    assert all(row["alone_ms"] > 0 < row["beside_ms"] for row in report["beside_gil"])
     assert [row["store"] for row in report["lookup"]] == ["directory", "redis"]
 
 

@@ -240,7 +240,7 @@ async def test_a_listener_makes_only_the_calls_of_a_qualification_for_one_host(
 ):
 
     monkeypatch.setenv("AKV_TRANSPORT", "tcp")
-    meeting = hosts.Meeting(free_address(), None, False)
+    meeting = hosts.Rendezvous(free_address(), None, False)
     listening = asyncio.create_task(command.listen(meeting, None, "cpu", Limits(60, 60, 1)))
     try:
         with pytest.raises(ChildError, match="it runs `akv qualify`"):
@@ -268,7 +268,7 @@ async def test_a_listener_makes_only_the_calls_of_a_qualification_for_one_host(
 
 async def test_a_listener_does_not_succeed_if_the_other_host_leaves_early(qualify, monkeypatch):
     monkeypatch.setenv("AKV_TRANSPORT", "tcp")
-    meeting = hosts.Meeting(free_address(), None, False)
+    meeting = hosts.Rendezvous(free_address(), None, False)
     listening = asyncio.create_task(command.listen(meeting, None, "cpu", Limits(60, 60, 1)))
     async with hosts.connect("qualify", meeting, 60):
         pass

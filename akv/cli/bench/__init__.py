@@ -1,1 +1,1 @@
-"""`akv bench`: akv beside bare NIXL. `docs/performance.md` has the method."""
+"""`akv bench`: measuring akv beside bare NIXL on an operator's own hardware."""

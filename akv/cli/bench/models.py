@@ -1,4 +1,4 @@
-"""Real models' pages in a pool: as a cache for akv, and as fragments for the others."""
+"""Real models' pages in a pool: as a cache for akv, and as fragments for other libraries."""
 
 import math
 from typing import NamedTuple
@@ -15,13 +15,14 @@ _HEADS = 8
 _RECEIVED_HEAD = 1  # the second of a sender's two
 
 
-class Model(NamedTuple):
-    """One rank's cache.
+class ModelShape(NamedTuple):
+    """The shape of one rank's cache for a model.
 
     Attributes:
-        axes: One layer's tensor on the receiver, in the order of memory. The pool sets its pages.
+        axes: The sizes of one layer's tensor on the receiver, in the order of memory. The number
+            of pages is a placeholder, which the size of the pool replaces.
         whole: How many of the last axes are contiguous on both sides, and so make a fragment.
-        sender_heads: How many the sender has, of which the receiver takes one.
+        sender_heads: How many heads the sender has. The receiver takes one of them.
     """
 
     layers: int
@@ -75,14 +76,11 @@ class Model(NamedTuple):
 _TOKEN_MAJOR = {"kv": 2, "page": 1, "token": 16, "head": 1, "dim": 128}
 _HEAD_MAJOR = {"kv": 2, "page": 1, "head": 1, "token": 16, "dim": 128}
 
-LLAMA_70B, LLAMA_8B = "Llama-70B, TP8 to TP8", "Llama-8B, TP8 to TP8"
+LLAMA_70B = "Llama-70B, TP8 to TP8"
 
 MODELS = {
-    LLAMA_70B: Model(80, _TOKEN_MAJOR, whole=3),
-    "Llama-70B, TP4 to TP8, head-major": Model(80, _HEAD_MAJOR, whole=2, sender_heads=2),
-    "Llama-70B, TP4 to TP8, token-major": Model(80, _TOKEN_MAJOR, whole=1, sender_heads=2),
-    "DeepSeek MLA": Model(61, {"page": 1, "token": 64, "dim": 576}, whole=2),
+    LLAMA_70B: ModelShape(80, _TOKEN_MAJOR, whole=3),
+    "Llama-70B, TP4 to TP8, head-major": ModelShape(80, _HEAD_MAJOR, whole=2, sender_heads=2),
+    "Llama-70B, TP4 to TP8, token-major": ModelShape(80, _TOKEN_MAJOR, whole=1, sender_heads=2),
+    "DeepSeek MLA": ModelShape(61, {"page": 1, "token": 64, "dim": 576}, whole=2),
 }
-"""Those whose throughput is measured."""
-
-SHAPES = MODELS | {LLAMA_8B: Model(32, _TOKEN_MAJOR, whole=3)}

@@ -9,7 +9,7 @@ from typing import Any
 from akv.cli.bench.remote import PATIENCE, WORKER
 from akv.cli.bench.workload import WrongBytesError, WrongPathError
 from akv.cli.children import Child, spawn, together
-from akv.cli.hosts import Meeting, Remote, connect
+from akv.cli.hosts import Remote, Rendezvous, connect
 
 _PATHS = {"local": "shared-slots", "tcp": "nixl", "network": "nixl", "plain": "tcp"}
 
@@ -75,7 +75,7 @@ async def on_this_host(module: str = WORKER, **setup: Any) -> AsyncIterator[Pair
 
 
 @asynccontextmanager
-async def between_hosts(peer: Meeting) -> AsyncIterator[Pair]:
+async def between_hosts(peer: Rendezvous) -> AsyncIterator[Pair]:
     async with (
         connect("bench", peer, PATIENCE) as (remote, site),
         spawn("sender", WORKER, loopback=False) as sender,

@@ -12,7 +12,7 @@ _CALLS = {"open_link", "open_runtime", "close_runtime", "draw", "check", "idle",
 _CALLS |= {"expect_akv", "await_akv", "sample_lag", "paths"}
 
 
-async def listen(meeting: hosts.Meeting) -> int:
+async def listen(meeting: hosts.Rendezvous) -> int:
     """Serve one run."""
     meeting.endpoint()  # so that a mistake is reported before a worker starts
     async with spawn("receiver", WORKER, loopback=False) as child:

@@ -10,14 +10,19 @@ import torch
 
 import akv
 from akv.cli.bench import workload
-from akv.cli.bench.models import SHAPES
+from akv.cli.bench.models import MODELS
 from akv.cli.hosts import Site
 
 SCOPE = akv.Scope(model="bench", revision="1")
 
 
-class Side:
-    """A *shape* is a model's name, or the size of a page that is a single fragment."""
+class BenchSide:
+    """The sender's or the receiver's half of a benchmark. The command calls its methods.
+
+    A `shape` is either the name of one of `models`, or the size of a page that is one fragment.
+    """
+
+    models = MODELS
 
     def __init__(self) -> None:
         self._exits = AsyncExitStack()
@@ -49,10 +54,10 @@ class Side:
         await self._exits.aclose()
 
     async def draw(self, shape: int | str, total_bytes: int, seed: int) -> int:
-        """Choose what to move next. Return its bytes, which are whole pages."""
+        """Choose the pages to move next, and return their size in bytes."""
         if isinstance(shape, str):
-            tables, self._workload = SHAPES[shape].draw(total_bytes, seed, self._memory.nbytes)
-            self._page_tokens = SHAPES[shape].axes["token"]
+            tables, self._workload = self.models[shape].draw(total_bytes, seed, self._memory.nbytes)
+            self._page_tokens = self.models[shape].axes["token"]
         else:
             self._workload = workload.draw(shape, total_bytes, seed, self._memory.nbytes)
             tables, self._page_tokens = list(self._workload[1:]), 1
@@ -64,7 +69,7 @@ class Side:
         size, sources, destinations = self._workload
         moved = workload.Workload(size, sources[:first], destinations[:first])
         right = workload.check_and_clear(self._memory.cpu().numpy().view(np.uint64), moved)
-        if self._memory.is_cuda:  # that cleared a copy
+        if self._memory.is_cuda:  # the check has cleared only a copy on the host
             self._memory.zero_()
             torch.cuda.synchronize()
         return right
@@ -77,7 +82,7 @@ class Side:
 
     def _cache(self, shape: int | str) -> akv.Cache:
         if isinstance(shape, str):
-            return SHAPES[shape].cache(self._memory, sends=self._sends)
+            return self.models[shape].cache(self._memory, sends=self._sends)
         return akv.Cache.from_tensors(self._memory.view(-1, 1, shape), axes="page token byte")
 
     async def _enter(self, cache: akv.Cache, **options: Any) -> akv.Runtime:
@@ -92,7 +97,7 @@ class Side:
 
 
 async def until(at: float) -> float:
-    """Return at the time `at` of the clock that all processes share, which no sleep can hit."""
+    """Return at the time `at` of the monotonic clock. It spins at the end, as a sleep is late."""
     if (early := at - time.monotonic() - 2 * workload.TICK) > 0:
         await asyncio.sleep(early)
     while (now := time.monotonic()) < at:  # noqa: ASYNC110

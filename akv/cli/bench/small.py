@@ -2,22 +2,24 @@
 
 import asyncio
 import time
-from contextlib import nullcontext
 
 import zmq
 
 import akv
 from akv.cli import calls
-from akv.cli.bench import gil
-from akv.cli.bench.side import Side, until
+from akv.cli.bench.side import BenchSide, until
 
 _START_IN = 0.001
 _PACE = 0.005
 _MESSAGE = bytes(64)
 
 
-class SmallSide(Side):
-    """The sender has a ROUTER and the receiver a DEALER, as in akv. They also keep step on it."""
+class LatencySide(BenchSide):
+    """Adds small transfers, and a bare ZeroMQ socket whose round trip they are compared with.
+
+    The sender has a ROUTER and the receiver a DEALER, as in akv. The two processes also use the
+    socket to agree on when a transfer starts.
+    """
 
     async def open_socket(self, address: str | None = None) -> str:
         context = self._exits.enter_context(calls.context())
@@ -29,7 +31,7 @@ class SmallSide(Side):
         return self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
     async def round_trips(self, count: int) -> list[float]:
-        """Return the seconds of each, in the receiver."""
+        """The receiver returns the seconds of each round trip."""
         times = []
         for _ in range(count):
             if self._sends:
@@ -50,22 +52,6 @@ class SmallSide(Side):
             times.append((called, time.monotonic()))
         return times
 
-    async def in_turn(
-        self, key: str, source: str, pages: int, beside_gil: bool = False
-    ) -> list[tuple[float, float, float]]:
-        """Move the drawn pages as requests of so many, one after another.
-
-        Return the times of each call and of its outcome, and the loop's CPU time between the two.
-        """
-        times = []
-        for first in range(0, len(self._pages), pages):
-            at = await self._agree_on_a_time()
-            with gil.held(since=at) if beside_gil else nullcontext():
-                called, cpu = await until(at), time.thread_time()
-                await self._start(f"{key}-{first}", source, slice(first, first + pages))
-                times.append((called, time.monotonic(), time.thread_time() - cpu))
-        return times
-
     async def many_at_once(self, key: str, source: str, in_flight: int) -> tuple[float, float]:
         """Move each drawn page alone. Return the times of the first call and the last outcome."""
         pages = iter(range(len(self._pages)))
@@ -83,8 +69,8 @@ class SmallSide(Side):
     ) -> tuple[list[float], float]:
         """Move the first `large` drawn pages as one transfer, and single pages while that lasts.
 
-        They start at a steady pace, whether or not the earlier ones have ended, and there are at
-        most `small`. The receiver returns the seconds of each, and those of the large one.
+        At most `small` single pages start, at a steady pace, whether or not the earlier ones have
+        ended. The receiver returns the seconds of each page, and those of the large transfer.
         """
         started = await until(await self._agree_on_a_time())
         stream = (

@@ -19,11 +19,11 @@ import numpy as np
 import torch
 
 import akv
-from akv.cli.bench import gil
 from akv.cli.bench.workload import WrongBytesError, lags_during
 from akv.cli.terminal import progress
 
-# Layers, heads and the axes of a layer. A head has 128 elements of two bytes, and a page 16 tokens.
+# Each shape is the number of layers, the number of heads and the axes of a layer.
+# A head has 128 elements of two bytes, and a page has 16 tokens.
 SHAPES = {
     "70B, one rank of 8": (80, 1, "kv page token head dim"),
     "8B, token-major": (32, 8, "kv page token head dim"),
@@ -31,13 +31,17 @@ SHAPES = {
 LOOKUP_TOKENS = 32_000
 
 _PAGE_TOKENS = 16
-_PIPELINES = 8, 64  # values in one; the faster counts
+_PIPELINES = 8, 64  # how many values a Redis pipeline reads; the faster of the two counts
 _Reader = Callable[[], None]
 
 
 async def measure(total_bytes: int, rounds: int) -> dict[str, Any]:
     fetches, lookups = [], []
-    for kind, fresh in ("disk", _directory), ("directory", _directory), ("redis", _redis):
+    for kind, fresh in (
+        ("disk", directory_store),
+        ("directory", directory_store),
+        ("redis", _redis_store),
+    ):
         if kind == "redis" and not (
             shutil.which("redis-server") and importlib.util.find_spec("redis")
         ):
@@ -52,16 +56,10 @@ async def measure(total_bytes: int, rounds: int) -> dict[str, Any]:
         if kind != "disk":
             with fresh() as (url, _):
                 lookups.append({"store": kind} | await _lookup(url, rounds))
-    beside_gil = []
-    for shape in SHAPES:
-        progress(f"directory, {shape}, beside a thread that holds the GIL")
-        with _directory() as (url, _):
-            times = await _beside_gil(url, shape, total_bytes, rounds)
-        beside_gil.append({"shape": shape} | times)
-    return {"fetch": fetches, "lookup": lookups, "beside_gil": beside_gil}
+    return {"fetch": fetches, "lookup": lookups}
 
 
-class _Pages:
+class StoredPrompt:
     """A runtime whose pages hold one prompt of random bytes, to be published and then fetched."""
 
     def __init__(self, url: str, shape: str, total_bytes: int) -> None:
@@ -70,7 +68,8 @@ class _Pages:
         tensors, self.runtime = _runtime(url, shape, count, 128)
         self._shape, self._prompt = shape, akv.Prompt(range(count * _PAGE_TOKENS))
         self._rng = np.random.default_rng(0)
-        # Through NumPy, because torch's threads would spin on into the timed runs.
+        # NumPy clears and compares the pages, because torch's threads would go on spinning
+        # during the timed runs.
         self._arrays = [tensor.random_().numpy() for tensor in tensors]
         self._original = [array.copy() for array in self._arrays]
 
@@ -80,7 +79,7 @@ class _Pages:
     async def fetch(
         self, beside: Callable[[], AbstractContextManager[None]] = nullcontext
     ) -> float:
-        """Return how long a fetch into scattered pages took."""
+        """Return the seconds that a fetch into scattered pages takes, inside `beside()`."""
         pages = self._rng.permutation(self._count)
         for array in self._arrays:
             array.fill(0)
@@ -102,7 +101,7 @@ async def _fetch(
     total_bytes: int,
     rounds: int,
 ) -> dict[str, float]:
-    pages = _Pages(url, shape, total_bytes)
+    pages = StoredPrompt(url, shape, total_bytes)
 
     async def read(reader: _Reader) -> float:
         started = time.perf_counter()
@@ -122,15 +121,6 @@ async def _fetch(
                 times[index].append(await contenders[index]())
     ours, *theirs = (size / statistics.median(each[1:]) / 1e9 for each in times)
     return {"akv_gbps": ours, "plain_gbps": max(theirs)}
-
-
-async def _beside_gil(url: str, shape: str, total_bytes: int, rounds: int) -> dict[str, float]:
-    pages = _Pages(url, shape, total_bytes)
-    async with pages.runtime:
-        await pages.publish()
-        times = [(await pages.fetch(), await pages.fetch(gil.held)) for _ in range(1 + rounds)]
-    alone, beside = (1e3 * statistics.median(each) for each in zip(*times[1:], strict=True))
-    return {"alone_ms": alone, "beside_ms": beside}
 
 
 async def _lookup(url: str, rounds: int) -> dict[str, float]:
@@ -170,7 +160,9 @@ def _uncache(folder: str) -> None:
 
 
 @contextmanager
-def _directory() -> Iterator[tuple[str, Callable[[], list[_Reader]]]]:
+def directory_store() -> Iterator[tuple[str, Callable[[], list[_Reader]]]]:
+    """Yield a new store's URL, and a function that makes plain readers of all its entries."""
+
     def readers() -> list[_Reader]:
         paths = list(Path(folder).glob("akv-store/entries/*"))
         memory = np.empty((len(paths), paths[0].stat().st_size), np.uint8)
@@ -187,7 +179,7 @@ def _directory() -> Iterator[tuple[str, Callable[[], list[_Reader]]]]:
 
 
 @contextmanager
-def _redis() -> Iterator[tuple[str, Callable[[], list[_Reader]]]]:
+def _redis_store() -> Iterator[tuple[str, Callable[[], list[_Reader]]]]:
     import redis
     from redis.backoff import ConstantBackoff
     from redis.retry import Retry

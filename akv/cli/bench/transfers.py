@@ -3,26 +3,41 @@
 import itertools
 import statistics
 import time
-from collections.abc import AsyncIterator, Sequence
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from akv.cli.bench.lineup import Lineup
 from akv.cli.bench.models import MODELS
 from akv.cli.bench.pair import Pair
 from akv.cli.bench.workload import WrongBytesError, transfer_bytes
 from akv.cli.terminal import progress
 
-_START_IN = 0.005
+START_IN = 0.005  # seconds: long enough for both processes to hear when to start
 _WARM_UP_BYTES = 16 << 20
-# Neither is any faster for moving more.
-_CONTIGUOUS_BYTES = 64 << 20
-_MOONCAKE_FRAGMENTS = 4096
+_CONTIGUOUS_BYTES = 64 << 20  # a longer write is no faster
 
 
-class Race:
-    def __init__(self, pair: Pair, rivals: Lineup | None, most_bytes: int, *, cuda: bool) -> None:
+class Contender(NamedTuple):
+    """One way to move the drawn pages, whose rate is measured.
+
+    Attributes:
+        pair: The two processes in which it runs.
+        timer: Moves the pages, given the pair, a request's key and its source. Returns the seconds.
+        most_fragments: A limit for a contender that is slow, and no faster for moving more.
+    """
+
+    pair: Pair
+    timer: Callable[[Pair, str, str], Awaitable[float]]
+    most_fragments: int | None = None
+
+
+class Throughput:
+    """Measures akv and bare NIXL on each link, and any `rivals` on the TCP link."""
+
+    def __init__(
+        self, pair: Pair, rivals: Mapping[str, Contender], most_bytes: int, *, cuda: bool
+    ) -> None:
         self._pair, self._rivals, self._most_bytes, self._cuda = pair, rivals, most_bytes, cuda
         self._links = ["network"] if pair.remote else ["local"] if cuda else ["local", "tcp"]
 
@@ -36,7 +51,7 @@ class Race:
                     rates = await self._rates(link, size, source, rounds)
                     path = await pair.path(link)
                     cases.append({"link": link, "path": path, "fragment_bytes": size} | rates)
-                    # Apart from the timed rounds, where sampling would burden akv alone.
+                    # The lag has rounds of its own, since sampling it would slow only akv down.
                     for seed in itertools.islice(pair.seeds, rounds // 2):
                         async with pair.checked("akv", size, self._total(size), seed):
                             samples = await pair.both("sample_lag", key=str(seed), source=source)
@@ -60,8 +75,8 @@ class Race:
 
     async def _each_link(self) -> AsyncIterator[str]:
         for link in self._links:
-            _, card = await self._pair.both("open_link", link=link)
-            await self._pair.sender.call("connect_bare", **card)
+            _, receiver = await self._pair.both("open_link", link=link)
+            await self._pair.sender.call("connect_bare", **receiver)
             yield link
 
     def _total(self, size: int) -> int:
@@ -71,19 +86,21 @@ class Race:
         self, link: str, shape: int | str, source: str, rounds: int
     ) -> dict[str, float]:
         size = MODELS[shape].fragment_bytes if isinstance(shape, str) else shape
-        pairs = dict.fromkeys(["akv", "nixl", "contiguous"], self._pair)
-        if self._rivals and link == "tcp":
-            pairs |= dict.fromkeys(self._rivals.names, self._rivals.pair)
-        limits = {"contiguous": _CONTIGUOUS_BYTES, "mooncake": _MOONCAKE_FRAGMENTS * size}
-        rates: dict[str, list[float]] = {name: [] for name in pairs}
+        bare = Contender(self._pair, _time_bare_nixl)
+        contenders = {"akv": Contender(self._pair, _time_akv), "nixl": bare, "contiguous": bare}
+        if link == "tcp":
+            contenders |= self._rivals
+        rates: dict[str, list[float]] = {name: [] for name in contenders}
         for turn in range(1 + rounds):  # the first connects and warms up, and does not count
             seed = next(self._pair.seeds)
             total = self._total(size) if turn else min(self._total(size), _WARM_UP_BYTES)
-            for name in np.roll(list(pairs), turn).tolist():
-                most = min(total, limits.get(name, total))
-                drawn = most if name == "contiguous" else shape
-                async with pairs[name].checked(name, drawn, most, seed) as moved:
-                    seconds = await _time(pairs[name], name, str(seed), source)
+            for name in np.roll(list(contenders), turn).tolist():
+                pair, timer, most_fragments = contenders[name]
+                drawn, most = shape, min(total, most_fragments * size) if most_fragments else total
+                if name == "contiguous":
+                    drawn = most = min(total, _CONTIGUOUS_BYTES)
+                async with pair.checked(name, drawn, most, seed) as moved:
+                    seconds = await timer(pair, str(seed), source)
                 rates[name].append(moved / seconds / 1e9)
             if self._cuda:
                 if (seconds := await self._pair.sender.call("time_copy", size=total)) is None:
@@ -92,17 +109,16 @@ class Race:
         return {f"{name}_gbps": statistics.median(runs[1:]) for name, runs in rates.items()}
 
 
-async def _time(pair: Pair, name: str, key: str, source: str) -> float:
-    if name in ("nixl", "contiguous"):
-        return float((await pair.both("run_bare"))[0])
+async def _time_bare_nixl(pair: Pair, key: str, source: str) -> float:
+    return float((await pair.both("run_bare"))[0])
+
+
+async def _time_akv(pair: Pair, key: str, source: str) -> float:
     if pair.remote:
         await pair.receiver.call("expect_akv", key=key, source=source)
         elapsed = await pair.sender.call("time_akv", key=key, source=source)
         await pair.receiver.call("await_akv")
         return float(elapsed)
-    at = time.monotonic() + _START_IN
-    if name == "akv":
-        (sent, _), (asked, arrived) = await pair.both("run_akv", key=key, source=source, at=at)
-        return float(arrived - min(sent, asked))
-    (sent, written), (asked, arrived) = await pair.both("run_rival", name=name, at=at)
-    return float(written - sent if name == "mooncake" else arrived - min(sent, asked))
+    at = time.monotonic() + START_IN
+    (sent, _), (asked, arrived) = await pair.both("run_akv", key=key, source=source, at=at)
+    return float(arrived - min(sent, asked))

@@ -9,11 +9,11 @@ import torch
 from akv.cli.bench import workload
 from akv.cli.bench.baseline import BareNixl
 from akv.cli.bench.side import until
-from akv.cli.bench.small import SmallSide
+from akv.cli.bench.small import LatencySide
 from akv.cli.children import serve
 
 
-class Worker(SmallSide):
+class BenchWorker(LatencySide):
     async def open_link(self, link: str) -> dict[str, Any]:
         self._bare = BareNixl(self._memory, link, loopback=self._loopback)
         return {"metadata": self._bare.metadata.hex(), "address": self._bare.address}
@@ -70,4 +70,4 @@ class Worker(SmallSide):
 
 
 if __name__ == "__main__":
-    asyncio.run(serve(Worker()))
+    asyncio.run(serve(BenchWorker()))

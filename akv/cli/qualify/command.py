@@ -12,7 +12,7 @@ import msgspec
 
 from akv.cli import hosts
 from akv.cli.children import ChildError
-from akv.cli.hosts import Meeting, Remote, Site
+from akv.cli.hosts import Remote, Rendezvous, Site
 from akv.cli.qualify import listener
 from akv.cli.qualify.crew import Crew, survey
 from akv.cli.qualify.options import Limits, Setup, load_setup
@@ -42,11 +42,11 @@ class Request(NamedTuple):
     only: list[str]
     paths: list[str]
     address: str | None
-    peer: Meeting | None
+    peer: Rendezvous | None
     other_device: str | None
 
 
-async def listen(meeting: Meeting, config: str | None, device: str, limits: Limits) -> int:
+async def listen(meeting: Rendezvous, config: str | None, device: str, limits: Limits) -> int:
     meeting.endpoint()  # so that a mistake is reported before a worker starts
     return await listener.listen(meeting, _setup(config, device), limits)
 

@@ -1,11 +1,11 @@
 """The caches that are moved: real models', and two whose ranges decide how a write travels."""
 
-from akv.cli.bench.models import MODELS, Model
+from akv.cli.bench.models import MODELS, ModelShape
 
 _FEW_RANGES = 32  # akv stages a request for its ranges only if it has more than 64
 
 
-def layout_of(name: str, request_bytes: int) -> Model:
+def layout_of(name: str, request_bytes: int) -> ModelShape:
     """Return a model's, or one with "large" or "small" ranges.
 
     Large ranges go in place on any path that allows it. Small ones, of 1 KiB, are staged unless the
@@ -13,7 +13,7 @@ def layout_of(name: str, request_bytes: int) -> Model:
     """
     if name == "large":
         elements = request_bytes // _FEW_RANGES // 2
-        return Model(4, {"page": 1, "token": 16, "dim": elements // 16}, whole=2)
+        return ModelShape(4, {"page": 1, "token": 16, "dim": elements // 16}, whole=2)
     if name == "small":
-        return Model(64, {"page": 1, "token": 4, "dim": 128}, whole=2)
+        return ModelShape(64, {"page": 1, "token": 4, "dim": 128}, whole=2)
     return MODELS[name]

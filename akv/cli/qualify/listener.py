@@ -21,7 +21,7 @@ _CALLS |= {"halfway", "landed", "write_on", "take_back", "still_held", "reuse_sl
 _CALLS |= {"open_bare", "receive_bare", "close_bare"}
 
 
-async def listen(meeting: hosts.Meeting, setup: Setup, limits: Limits) -> int:
+async def listen(meeting: hosts.Rendezvous, setup: Setup, limits: Limits) -> int:
     """Serve one run, and return the other host's exit status."""
     listener = _Listener(setup, limits, await survey(setup, limits))
     try:

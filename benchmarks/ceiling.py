@@ -1,11 +1,11 @@
-"""The rate at which akv's own Python could feed a link. It says nothing of any real link."""
+"""The `ceiling` part: how fast akv's own Python could feed a link. No byte really moves."""
 
 import asyncio
 import statistics
 from typing import Any
 
 from akv.cli.bench.latency import QUIET_AFTER, ROUND_TRIPS, elapsed
-from akv.cli.bench.models import LLAMA_70B, SHAPES
+from akv.cli.bench.models import LLAMA_70B, MODELS
 from akv.cli.bench.pair import Pair, on_this_host
 from akv.cli.bench.workload import WrongPathError
 from akv.cli.terminal import progress
@@ -13,10 +13,13 @@ from akv.cli.terminal import progress
 TOKENS = 8192
 CHUNKS = 10, 12  # 320 MiB in slots of 32, where a chunk may stop early at the end of a buffer
 
-_HOLLOW = "akv.cli.bench.hollow"
-_REQUESTS, _BESIDE_GIL = 5, 1  # in one round
-_PAGES = SHAPES[LLAMA_70B].pages_for(TOKENS)
-_PAGE_BYTES = SHAPES[LLAMA_70B].page_bytes
+_WORKER = "benchmarks.workers.ceiling"
+_REQUESTS, _BESIDE_GIL = (
+    5,
+    1,
+)  # requests in each round, alone and beside a thread that holds the GIL
+_PAGES = MODELS[LLAMA_70B].pages_for(TOKENS)
+_PAGE_BYTES = MODELS[LLAMA_70B].page_bytes
 _BYTES = _PAGES * _PAGE_BYTES
 
 
@@ -24,7 +27,7 @@ async def measure(rounds: int) -> dict[str, Any]:
     progress(f"{TOKENS:,} tokens, when the copies and the link take no time")
     trips, alone, beside = list[float](), list[float](), list[float]()
     async with (
-        on_this_host(_HOLLOW, pool_bytes=_REQUESTS * _BYTES) as pair,
+        on_this_host(_WORKER, pool_bytes=_REQUESTS * _BYTES) as pair,
         pair.runtimes("tcp", LLAMA_70B) as source,
     ):
         await pair.open_sockets()
@@ -59,7 +62,7 @@ async def measure(rounds: int) -> dict[str, Any]:
 async def _requests(
     pair: Pair, source: str, count: int, *, beside_gil: bool = False
 ) -> tuple[list[float], float]:
-    """Return the seconds of each, and how many chunks one had."""
+    """Move `count` requests. Return the seconds of each, and the number of chunks in a request."""
     seed = next(pair.seeds)
     await pair.both("draw", shape=LLAMA_70B, total_bytes=count * _BYTES, seed=seed)
     times = await pair.both(

@@ -1,18 +1,17 @@
-"""A process of the scale benchmark: the one runtime that is measured, or many of its peers."""
+"""A process of the `scale` part: the one runtime that is measured, or many of its peers."""
 
 import asyncio
-import os
 import resource
 import statistics
 import time
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
+import psutil
 
 import akv
 from akv.cli.bench import workload
-from akv.cli.bench.side import Side
+from akv.cli.bench.side import BenchSide
 from akv.cli.children import serve
 
 PAGE_BYTES = 1024
@@ -21,7 +20,7 @@ _CALLS_AT_ONCE = 64  # between two turns of the loop, as an engine's step might 
 _PEER = akv.Settings(staging_bytes=128 << 10, slot_bytes=64 << 10, spare_bytes=0)
 
 
-class Member(Side):
+class ScaleWorker(BenchSide):
     """The peers send, and share one cache. The measured runtime receives."""
 
     async def open_peers(self, count: int, transport: str) -> list[str]:
@@ -41,7 +40,7 @@ class Member(Side):
             peer = self._peers[number % len(self._peers)]
             peer.send(akv.Ticket(f"{key}-{number}", source=peer.endpoint, tokens=1), [page])
 
-    async def open_hub(self, most_receives: int, transport: str) -> None:
+    async def open_receiver(self, most_receives: int, transport: str) -> None:
         settings = akv.Settings(max_receives=max(most_receives, akv.Settings().max_receives))
         self._runtime = await self._enter(
             self._cache(PAGE_BYTES), settings=settings, transport=transport
@@ -53,7 +52,7 @@ class Member(Side):
             await self._runtime.connect(source)
 
     async def take(self, key: str, count: int) -> dict[str, float]:
-        """Receive what was offered, one page after another. Return what one costs."""
+        """Receive what was offered, one page after another. Return the cost of a transfer."""
         calls, outcomes, cpu = [], [], time.process_time()
         for number in range(count):
             started = time.monotonic()
@@ -76,7 +75,7 @@ class Member(Side):
                 await asyncio.sleep(0)
 
     async def rest(self, seconds: float) -> dict[str, float]:
-        """Do nothing, twice: sampling the lag takes CPU time itself."""
+        """Measure the idle CPU time, and then the lag, since sampling the lag takes CPU time."""
         idle = await workload.idle_cpu(seconds)
         lags = await workload.lags_during(asyncio.create_task(asyncio.sleep(seconds)))
         return {
@@ -96,8 +95,7 @@ class Member(Side):
             await transfer.released()
 
     async def resident_mib(self) -> float:
-        pages = int(Path("/proc/self/statm").read_text().split()[1])  # noqa: ASYNC240
-        return pages * os.sysconf("SC_PAGE_SIZE") / (1 << 20)
+        return psutil.Process().memory_info().rss / (1 << 20)
 
     def _receive(self, key: str, number: int) -> akv.Transfer:
         source = self._sources[number % len(self._sources)]
@@ -108,4 +106,4 @@ class Member(Side):
 if __name__ == "__main__":
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    asyncio.run(serve(Member()))
+    asyncio.run(serve(ScaleWorker()))

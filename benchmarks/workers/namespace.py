@@ -18,10 +18,13 @@ _NEW_USER, _NEW_NET = 0x10000000, 0x40000000  # CLONE_NEWUSER, CLONE_NEWNET
 _SET_FLAGS, _UP = 0x8914, 1  # SIOCSIFFLAGS, IFF_UP
 
 
-class Enclosure:
-    """Stands in for a `RivalSide`. Importing that starts threads, which would stay outside."""
+class NamespaceWorker:
+    """Passes calls on to a `RivalWorker`, which it imports only at the first of them.
 
-    async def enclose(self, join: int | None) -> str | None:
+    The import starts threads, and any that start before `isolate` stay outside the namespace.
+    """
+
+    async def isolate(self, join: int | None) -> str | None:
         """Make a network namespace, or enter that of the process `join`. Return any refusal."""
         try:
             _make() if join is None else _enter(join)
@@ -34,9 +37,9 @@ class Enclosure:
 
     @cached_property
     def _side(self) -> object:
-        from akv.cli.bench.rivals import RivalSide
+        from benchmarks.workers.rivals import RivalWorker
 
-        return RivalSide()
+        return RivalWorker()
 
 
 def _make() -> None:
@@ -71,4 +74,4 @@ def _libc(function: str, *arguments: int) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(serve(Enclosure()))
+    asyncio.run(serve(NamespaceWorker()))

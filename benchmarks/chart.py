@@ -43,11 +43,11 @@ def check(path: Path) -> None:
     try:
         importlib.import_module("matplotlib.figure")
     except ImportError:
-        raise ConfigError("--chart needs matplotlib: install akv-runtime[bench]") from None
+        raise ConfigError("--chart needs matplotlib: use `make bench`, which installs it") from None
 
 
 def draw(report: dict[str, Any], path: Path) -> None:
-    """Equal figures give an equal file."""
+    """Write the chart. Equal figures give an equal file."""
     with importlib.import_module("matplotlib.style").context(["default", _STYLE]):
         try:
             _figure(report).savefig(path, metadata={"Date": None})

@@ -6,12 +6,12 @@ from functools import partial
 from typing import Any
 
 import akv
-from akv.cli.bench import gil
-from akv.cli.bench.side import SCOPE, Side, until
+from akv.cli.bench.side import SCOPE, BenchSide, until
 from akv.cli.children import serve
+from benchmarks import gil
 
 
-class Engine(Side):
+class EngineWorker(BenchSide):
     async def move(self, key: str, source: str, at: float, holds_gil: bool) -> float:
         """Send now, or receive at the time `at`. Return the seconds until the outcome was seen.
 
@@ -33,4 +33,4 @@ class Engine(Side):
 
 
 if __name__ == "__main__":
-    asyncio.run(serve(Engine()))
+    asyncio.run(serve(EngineWorker()))

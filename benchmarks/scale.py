@@ -1,44 +1,44 @@
-"""One runtime with many peers and many waiting transfers, beside the same with none waiting."""
+"""The `scale` part: a runtime with many peers, with and without many waiting transfers."""
 
 import time
 from typing import Any
 
-from akv.cli.bench.crowd import PAGE_BYTES
 from akv.cli.bench.pair import Pair, on_this_host
 from akv.cli.terminal import progress
+from benchmarks.workers.scale import PAGE_BYTES
 
-_MEMBER = "akv.cli.bench.crowd"
+_WORKER = "benchmarks.workers.scale"
 _PROBES = 128
 
 
 async def measure(peers: int, waiting: int, transport: str, rest: float) -> dict[str, Any]:
     progress(f"{peers} peers and {waiting:,} waiting transfers")
     probes = max(peers, _PROBES)
-    async with on_this_host(_MEMBER) as pair:
-        crowd, hub = pair.sender, pair.receiver
-        sources = await crowd.call("open_peers", count=peers, transport=transport)
-        await hub.call("open_hub", most_receives=waiting + 1, transport=transport)
+    async with on_this_host(_WORKER) as pair:
+        senders, receiver = pair.sender, pair.receiver
+        sources = await senders.call("open_peers", count=peers, transport=transport)
+        await receiver.call("open_receiver", most_receives=waiting + 1, transport=transport)
         await pair.both(
             "draw", shape=PAGE_BYTES, total_bytes=(probes + waiting) * PAGE_BYTES, seed=0
         )
-        started, resident = time.monotonic(), await hub.call("resident_mib")
-        await hub.call("connect", sources=sources)
+        started, resident = time.monotonic(), await receiver.call("resident_mib")
+        await receiver.call("connect", sources=sources)
         await _probe(pair, peers)
-        connect_s, connected = time.monotonic() - started, await hub.call("resident_mib")
+        connect_s, connected = time.monotonic() - started, await receiver.call("resident_mib")
         none_waiting = await _probe(pair, _PROBES)
 
         started = time.monotonic()
-        await hub.call("wait_for_prefill", first=probes)
+        await receiver.call("wait_for_prefill", first=probes)
         await _probe(pair, peers)  # each peer answers this after the claims that came before it
         open_s = time.monotonic() - started
-        resting = await hub.call("rest", seconds=rest)
-        all_waiting, full = await _probe(pair, _PROBES), await hub.call("resident_mib")
+        resting = await receiver.call("rest", seconds=rest)
+        all_waiting, full = await _probe(pair, _PROBES), await receiver.call("resident_mib")
         path = await pair.path("plain" if transport == "tcp" else "local", peers)
 
         started = time.monotonic()
-        await hub.call("cancel")
+        await receiver.call("cancel")
         cancel_s = time.monotonic() - started
-        for process in hub, crowd:
+        for process in receiver, senders:
             await process.call("close_runtime")
     return {
         "peers": peers,

@@ -1,23 +1,25 @@
-"""The CPU time that the two event loops spend on a long request, against that for one page."""
+"""The `cost` part: the CPU time that the two event loops spend on a long request, and on a page."""
 
 import statistics
 from typing import Any
 
-from akv.cli.bench.models import LLAMA_8B, LLAMA_70B, SHAPES
+from akv.cli.bench.models import LLAMA_70B
 from akv.cli.bench.pair import Pair, on_this_host
 from akv.cli.terminal import progress
+from benchmarks.workers.requests import LLAMA_8B, SHAPES
 
-# 128,000 tokens of the larger model would take 5 GiB on each side, and these take 2.
+# 128,000 tokens of the larger model would take 5 GiB on each side. The smaller one takes 2.
 REQUESTS = (LLAMA_70B, 8192), (LLAMA_8B, 128_000)
 
-_SINGLES = 8  # in one round
+_WORKER = "benchmarks.workers.requests"
+_SINGLES = 8  # one-page transfers in each round
 
 
 async def measure(rounds: int) -> list[dict[str, Any]]:
     rows = []
     for name, tokens in REQUESTS:
         pages, page_bytes = SHAPES[name].pages_for(tokens), SHAPES[name].page_bytes
-        async with on_this_host(pool_bytes=(pages + _SINGLES) * page_bytes) as pair:
+        async with on_this_host(_WORKER, pool_bytes=(pages + _SINGLES) * page_bytes) as pair:
             for link in "local", "tcp":
                 progress(f"{link}, the loops' time for {tokens:,} tokens of {name}")
                 row = {"link": link, "model": name, "tokens": tokens, "bytes": pages * page_bytes}

@@ -1,4 +1,4 @@
-"""A process of the ceiling benchmark, in which the copies and the link take no time.
+"""A process of the `ceiling` part, in which the copies and the link take no time.
 
 Its runtime is the real one, on the NIXL transport, with a GPU's slots and chunks. Only two things
 are left out: the copier copies nothing, and a write that has been prepared is never posted.
@@ -11,12 +11,12 @@ from unittest import mock
 import torch
 
 import akv
-from akv.cli.bench.small import SmallSide
 from akv.cli.children import serve
 from akv.copy.copier import Packing
 from akv.runtime.peers import paths
 from akv.settings import staging_of
 from akv_nixl.agent import Agent
+from benchmarks.workers.requests import RequestWorker
 
 _GPU = staging_of(akv.Settings(), on_host=False)
 _SETTINGS = akv.Settings(
@@ -31,7 +31,7 @@ def _done(agent: Agent, handle: int) -> bool:
 
 
 class _CountingCopier:
-    """It notes the size of each chunk that it should have copied."""
+    """Stands in for the copier, and only notes the size of each chunk."""
 
     def __init__(self) -> None:
         self.chunks: list[int] = []
@@ -42,7 +42,7 @@ class _CountingCopier:
     scatter = gather
 
 
-class Hollow(SmallSide):
+class CeilingWorker(RequestWorker):
     def __init__(self) -> None:
         super().__init__()
         self._copier = _CountingCopier()
@@ -53,7 +53,7 @@ class Hollow(SmallSide):
         self._copier.chunks.clear()
 
     async def chunks(self) -> list[int]:
-        """Return the sizes of those that were staged since the last call."""
+        """Return the sizes of the chunks that were staged since the last call."""
         chunks, self._copier.chunks = self._copier.chunks, []
         return chunks
 
@@ -70,4 +70,4 @@ class Hollow(SmallSide):
 
 
 if __name__ == "__main__":
-    asyncio.run(serve(Hollow()))
+    asyncio.run(serve(CeilingWorker()))

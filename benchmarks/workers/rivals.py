@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import torch.distributed
 
-from akv.cli.bench.side import Side, until
+from akv.cli.bench.side import BenchSide, until
 from akv.cli.bench.workload import Workload
 
 # The connection pool is off by default, and a longer batch than the queue holds is refused.
@@ -34,10 +34,10 @@ class Mooncake:
         self._engine = importlib.import_module("mooncake.engine").TransferEngine()
         _succeed("start", self._engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", ""))
         _succeed("registration", self._engine.register_memory(self._address, memory.nbytes))
-        self.card = [f"127.0.0.1:{self._engine.get_rpc_port()}", self._address]
+        self.metadata = [f"127.0.0.1:{self._engine.get_rpc_port()}", self._address]
 
-    def connect(self, card: list[Any]) -> None:
-        self._remote, self._remote_address = card
+    def connect(self, metadata: list[Any]) -> None:
+        self._remote, self._remote_address = metadata
 
     def move(self, workload: Workload) -> None:
         size, sources, destinations = workload
@@ -57,13 +57,13 @@ class Gloo:
     Fragments that are large enough to be messages themselves are not copied.
     """
 
-    card = None
+    metadata = None
 
     def __init__(self, memory: torch.Tensor, sends: bool, folder: str) -> None:
         self._memory, self._sends, self._folder = memory.numpy(), sends, folder
         self._chunks = np.ones((_GLOO_CHUNKS, _GLOO_CHUNK_BYTES), np.uint8)
 
-    def connect(self, card: None) -> None:
+    def connect(self, metadata: None) -> None:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         torch.distributed.init_process_group(
             "gloo",
@@ -103,8 +103,8 @@ class Gloo:
         return post(torch.from_numpy(array), int(not self._sends))
 
 
-class RivalSide(Side):
-    """They have processes of their own, so that their threads count in no figure of akv's."""
+class RivalWorker(BenchSide):
+    """Runs the rivals apart from akv, so that their threads count in none of akv's figures."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -119,10 +119,10 @@ class RivalSide(Side):
             )
         except ImportError as error:
             return {"missing": str(error)}
-        return {"card": self._rivals[name].card}
+        return {"metadata": self._rivals[name].metadata}
 
-    async def connect_rival(self, name: str, card: Any) -> None:
-        self._rivals[name].connect(card)
+    async def connect_rival(self, name: str, metadata: Any) -> None:
+        self._rivals[name].connect(metadata)
 
     async def run_rival(self, name: str, at: float) -> tuple[float, float]:
         """Start at the time `at`. Return the times of the start and of this side's end."""

@@ -4,19 +4,19 @@ import time
 
 import pytest
 
-from tests.turns import __main__ as turns
+from benchmarks import turns
 
 pytestmark = pytest.mark.host_only
 
 
 async def test_each_load_runs_and_is_measured():
-    figures = await turns.run(share=128)
+    figures = await turns.measure(divisor=128)
     assert len(figures) == 11
     assert min(figures.values()) > 0
 
 
 async def test_a_long_turn_is_seen():
-    async with turns.measured(figures := {}, "spinning"):
+    async with turns.watched(figures := {}, "spinning"):
         end = time.thread_time() + 0.03
         while time.thread_time() < end:
             pass
