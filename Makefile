@@ -6,8 +6,10 @@ VLLM_PREVIOUS := 0.35.0
 
 .PHONY: demo test test-gpu test-rdma test-libfabric test-vllm lint docs bench servers
 
-demo: .venv/compiled
-	@$(BIN)/akv demo $(ARGS)
+# The demo installs only what it needs. When other targets are named too it shares their install,
+# so that `make --jobs` never runs two at once.
+demo: $(if $(filter-out demo,$(MAKECMDGOALS)),.venv/installed,.venv/installed-demo)
+	@PYTHONDONTWRITEBYTECODE= $(BIN)/akv demo $(ARGS)
 
 # Many tests wait, so three share two cores, and torch's idle threads must not spin on them.
 # They start many processes, so bytecode is kept.
@@ -50,8 +52,9 @@ test-vllm: $(addprefix .venv-vllm/releases/,$(or $(VLLM),$(VLLM_NEWEST) $(VLLM_P
 test-on-vllm = export PYTHONPATH="$(CURDIR)/.venv-vllm/releases/$1" PYTHONDONTWRITEBYTECODE= && \
 	.venv-vllm/bin/python -m tests.resolve vllm && .venv-vllm/bin/pytest -rfEs tests/integrations/vllm $(ARGS)
 
+# `akv bench`, and the parts that are not in the wheel. docs/performance.md describes them.
 bench: .venv/compiled
-	@$(BIN)/akv bench $(ARGS)
+	@$(BIN)/python -m benchmarks $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -72,12 +75,22 @@ servers: .servers/bin/weed
 .servers/bin/weed:
 	micromamba create --quiet --yes --prefix "$(CURDIR)/.servers" --channel conda-forge seaweedfs=4.09
 
-.venv/installed: pyproject.toml constraints.txt
-	@echo "Installing into .venv, which takes a few minutes the first time" >&2
-	@$(PYTHON) -m venv .venv
-	@$(BIN)/python -m pip install -q 'pip>=25.1' >&2
-	@$(BIN)/python -m pip install -q --no-compile -c constraints.txt -e '.[test]' --group lint >&2
+# Takes pip's arguments. All output goes to standard error, which leaves standard output to `--json`.
+define install
+@echo "Installing into .venv, which takes a few minutes the first time" >&2
+@$(PYTHON) -m venv .venv >&2
+@$(BIN)/python -m pip install -q 'pip>=25.1' >&2
+@$(BIN)/python -m pip install --no-compile -c constraints.txt $1 >&2
+endef
+
+.venv/installed-demo: pyproject.toml constraints.txt
+	$(call install,-e '.[demo]')
 	@touch $@
+
+# This includes all that the demo needs.
+.venv/installed: pyproject.toml constraints.txt
+	$(call install,-q -e '.[test]' --group lint --group bench)
+	@touch $@ .venv/installed-demo
 
 # pip would take a minute over this, on one core. As with pip, a file that does not compile is skipped.
 .venv/compiled: .venv/installed
