@@ -1,4 +1,4 @@
-"""Calling a runtime or a benchmark over ZeroMQ, as a command does: one question, one answer."""
+"""Calling a runtime or another host's command over ZeroMQ, one question at a time."""
 
 import secrets
 from collections.abc import Iterator
@@ -18,11 +18,15 @@ from akv.trust import TrustedPeers
 
 
 class Caller:
+    """A command's connection to a runtime, or to another host's command."""
+
     def __init__(self, zeromq: zmq.asyncio.Context, endpoint: Endpoint, keys: Keys | None) -> None:
-        self._address, self._suspicions = endpoint.address, list[str]()
+        self._address, self._handshake_failures = endpoint.address, list[str]()
         self.reached: Endpoint | None = None  # the numeric address that has answered
         name, keyring = secrets.token_hex(8).encode(), None if keys is None else Keyring(keys)
-        self._dealer = ControlConnection(zeromq, endpoint, name, keyring, self._suspicions.append)
+        self._connection = ControlConnection(
+            zeromq, endpoint, name, keyring, self._handshake_failures.append
+        )
 
     async def ask(self, data: bytes, timeout: float) -> bytes:
         answers, refusal = list[bytes](), None
@@ -31,13 +35,13 @@ class Caller:
             answers.append(frames[0])
             waiting.cancel()
 
-        self._dealer.send(data)
+        self._connection.send(data)
         with anyio.move_on_after(timeout) as waiting:
-            refusal = await self._dealer.serve(hear)
+            refusal = await self._connection.serve(hear)
         if answers:
-            self.reached = self._dealer.reached
+            self.reached = self._connection.reached
             return answers[0]
-        if refusal or self._suspicions:
+        if refusal or self._handshake_failures:
             raise UntrustedPeerError(
                 f"{self._address} refuses the handshake. If it has a key, give --key one that it "
                 "accepts, and name its own public key unless that is the same"
@@ -45,7 +49,7 @@ class Caller:
         raise PeerLostError(f"nothing answered at {self._address} within {timeout:g} s")
 
     def close(self) -> None:
-        self._dealer.close()
+        self._connection.close()
 
 
 @contextmanager
@@ -71,5 +75,5 @@ def context(linger_ms: int = 0) -> Iterator[zmq.asyncio.Context]:
 
 
 def endpoint_of(address: str) -> Endpoint:
-    """People leave the scheme out."""
+    """Parse an address from the command line, where `tcp://` may be left out."""
     return Endpoint.parse(address if "://" in address else f"tcp://{address}")

@@ -10,6 +10,8 @@ from typing import Any, Protocol
 
 import msgspec
 
+from akv.cli.loopback import environment
+
 LONGEST_LINE = 64 << 20
 _EXIT_WITHIN = 10.0
 
@@ -18,8 +20,8 @@ class ChildError(Exception):
     """A worker could not do what it was asked."""
 
 
-class Process(Protocol):
-    """What a `Child` needs of an `asyncio` subprocess."""
+class Subprocess(Protocol):
+    """What a `WorkerProcess` needs of an `asyncio` subprocess."""
 
     @property
     def stdin(self) -> asyncio.StreamWriter | None: ...
@@ -33,8 +35,10 @@ class Process(Protocol):
     async def wait(self) -> int: ...
 
 
-class Child:
-    def __init__(self, name: str, process: Process) -> None:
+class WorkerProcess:
+    """The command's end of one worker, which answers one call at a time."""
+
+    def __init__(self, name: str, process: Subprocess) -> None:
         self.name = name
         self.process = process
 
@@ -45,7 +49,7 @@ class Child:
         self.process.stdin.write(json.dumps([method, arguments]).encode() + b"\n")
         try:
             line = await self.process.stdout.readline()
-        except ConnectionError:  # a socket says this where a pipe would just end
+        except ConnectionError:  # a fork's socket raises this where a pipe would just end
             line = b""
         if not line:
             raise ChildError(f"the {self.name} process exited with {await self.process.wait()}")
@@ -58,22 +62,20 @@ class Child:
 @asynccontextmanager
 async def spawn(
     name: str, module: str, env: Mapping[str, str] | None = None, *, loopback: bool = True
-) -> AsyncIterator[Child]:
-    """Run `python -m module`, which calls `serve`."""
-    env = dict(os.environ if env is None else env)
-    if loopback:
-        env.pop("UCX_NET_DEVICES", None)  # a cluster's usual setting would take workers off it
+) -> AsyncIterator[WorkerProcess]:
+    """Run `python -m module`, which must call `serve`. `loopback` says that it listens there."""
+    env = os.environ if env is None else env
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", module),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
-        env=env,
+        env=environment(env) if loopback else env,
         limit=LONGEST_LINE,
         start_new_session=True,  # Ctrl-C is for the parent, which then ends its workers
     )
     assert process.stdin is not None
     try:
-        yield Child(name, process)
+        yield WorkerProcess(name, process)
         process.stdin.close()
         await asyncio.wait_for(process.wait(), _EXIT_WITHIN)
     finally:

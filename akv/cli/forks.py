@@ -1,14 +1,14 @@
-"""Worker processes that are forked from one which has imported torch, and that may be frozen.
+"""Worker processes that start quickly, as forks of a server, and that may be frozen.
 
-Importing torch takes seconds, and minutes on a slow machine, so a fork server does it once. It
-makes no call into CUDA or UCX, neither of which survives a fork.
+Importing torch takes seconds, and minutes on a slow machine, so a fork server does it once. The
+server makes no call into CUDA or UCX, neither of which survives a fork.
 """
 
 import asyncio
 import fcntl
-import importlib
 import multiprocessing
 import os
+import pkgutil
 import signal
 import socket
 from collections.abc import AsyncIterator, Mapping
@@ -21,14 +21,14 @@ from typing import cast
 import anyio
 import psutil
 
-from akv.cli.children import LONGEST_LINE, Child, ChildError, answer_calls
+from akv.cli.children import LONGEST_LINE, ChildError, WorkerProcess, answer_calls
 
 _FORKS = multiprocessing.get_context("forkserver")
 _TICK = 0.002
 
 
-class _Process:
-    """A fork, with as much of an `asyncio` subprocess as a `Child` needs."""
+class _ForkedSubprocess:
+    """A fork, with as much of an `asyncio` subprocess as a `WorkerProcess` needs."""
 
     def __init__(
         self, process: BaseProcess, stdout: asyncio.StreamReader, stdin: asyncio.StreamWriter
@@ -42,10 +42,10 @@ class _Process:
         return status
 
 
-class Fork(Child):
-    """A worker that can be watched and thawed. psutil never signals a later owner of its id."""
+class Fork(WorkerProcess):
+    """A worker that may freeze itself. psutil thaws it, and never signals a reused process id."""
 
-    def __init__(self, name: str, process: _Process) -> None:
+    def __init__(self, name: str, process: _ForkedSubprocess) -> None:
         super().__init__(name, process)
         self._system = psutil.Process(process.pid)
 
@@ -69,22 +69,26 @@ class Fork(Child):
 
 
 @asynccontextmanager
-async def fork(name: str, module: str, env: Mapping[str, str]) -> AsyncIterator[Fork]:
-    """Serve `module.Worker()` in a new process, which is killed on exit or when this one dies."""
+async def fork(
+    name: str, module: str, class_name: str, env: Mapping[str, str]
+) -> AsyncIterator[Fork]:
+    """Serve an object of the class in a new process, which dies on exit or with this process."""
     _start_server(module)
     ours, theirs = socket.socketpair()
     watched, lifeline = _FORKS.Pipe(duplex=False)
     with ours, lifeline:
         with theirs, watched:
-            process = _FORKS.Process(target=_serve, args=(module, dict(env), theirs, watched))
-            try:  # the first waits for the server's imports
+            process = _FORKS.Process(
+                target=_serve, args=(f"{module}:{class_name}", dict(env), theirs, watched)
+            )
+            try:  # the first fork waits for the server's imports
                 await anyio.to_thread.run_sync(process.start, abandon_on_cancel=True)
             except (OSError, EOFError) as error:
                 raise ChildError(f"the {name} process did not start: {error}") from None
         try:
             reader, writer = await asyncio.open_connection(sock=ours, limit=LONGEST_LINE)
             try:
-                yield Fork(name, _Process(process, reader, writer))
+                yield Fork(name, _ForkedSubprocess(process, reader, writer))
             finally:
                 writer.transport.abort()
         finally:
@@ -96,8 +100,8 @@ def _start_server(module: str) -> None:
     """Start the fork server unless it runs, and do not wait for its imports."""
     _FORKS.set_forkserver_preload([module])
     resource_tracker.ensure_running()  # first, because starting it unblocks the signal below
-    # The server inherits both. Ctrl-C is for this process, and a folder named `torch` in the
-    # current directory is not the library.
+    # The server inherits the signal mask and the variable. The mask keeps Ctrl-C for this process.
+    # The variable keeps a folder named `torch` in the current directory from being imported.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     before = os.environ.get("PYTHONSAFEPATH")
     os.environ["PYTHONSAFEPATH"] = "1"
@@ -111,7 +115,9 @@ def _start_server(module: str) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _serve(module: str, env: dict[str, str], calls: socket.socket, lifeline: Connection) -> None:
+def _serve(
+    worker_class: str, env: dict[str, str], calls: socket.socket, lifeline: Connection
+) -> None:
     os.setsid()  # Ctrl-C is for the command, which then ends its workers
     _die_with(lifeline)
     os.environ.clear()
@@ -120,7 +126,7 @@ def _serve(module: str, env: dict[str, str], calls: socket.socket, lifeline: Con
 
     async def serve() -> None:
         reader, writer = await asyncio.open_connection(sock=calls, limit=LONGEST_LINE)
-        await answer_calls(importlib.import_module(module).Worker(), reader, writer.write)
+        await answer_calls(pkgutil.resolve_name(worker_class)(), reader, writer.write)
 
     asyncio.run(serve())
 

@@ -44,7 +44,7 @@ class Rendezvous(NamedTuple):
 
 
 class Site(NamedTuple):
-    """Where one side's runtime listens, and whom it trusts."""
+    """Where one host's runtimes listen, and which peer they trust."""
 
     host: str
     peer: str
@@ -57,7 +57,7 @@ class Site(NamedTuple):
 
     @property
     def options(self) -> dict[str, Any]:
-        """The same, as arguments of a `Runtime`."""
+        """The arguments of a `Runtime` that listens here."""
         trust = {"peers": [self.peer], "key": self.key, "insecure": self.insecure}
         return {"listen": f"tcp://{self.host}:0", **trust}
 
@@ -67,7 +67,7 @@ Answer = Callable[[Site, str, dict[str, Any]], Awaitable[Any]]
 
 
 class Remote:
-    """Stands in for a `Child` of the host that listens. It takes one call at a time.
+    """Calls the host that listens, one call at a time, as a `WorkerProcess` calls a worker.
 
     That host answers a long call with `[]` every second, and is then asked to go on. So a host that
     has disappeared is noticed long before a slow call would be given up.
@@ -78,7 +78,7 @@ class Remote:
 
     async def call(self, method: str, /, **arguments: Any) -> Any:
         deadline = anyio.current_time() + self._patience
-        # A host that never answers is most often a wrong address, which should not take as long.
+        # A host that never answers is most often a wrong address, so it gets less time.
         silence = max(_LEAST_SILENCE, self._patience / (15 if method == "hello" else 3))
         answer = await self._caller.ask(json.dumps([method, arguments]).encode(), silence)
         while answer == _NOT_YET:
@@ -96,15 +96,15 @@ class Remote:
 
 @asynccontextmanager
 async def connect(
-    command: str, meeting: Rendezvous, patience: float
+    command: str, rendezvous: Rendezvous, patience: float
 ) -> AsyncIterator[tuple[Remote, Site]]:
     """Begin a run of `akv command`. A call may then take `patience` seconds."""
-    endpoint = meeting.endpoint()
+    endpoint = rendezvous.endpoint()
     try:
         await resolve(endpoint.bare_host, endpoint.port)
     except (OSError, ValueError) as error:
         raise AddressError(f"cannot reach {endpoint.address}: {error}") from None
-    with calls.calling(meeting.address, meeting.key) as caller:
+    with calls.calling(rendezvous.address, rendezvous.key) as caller:
         remote = Remote(caller, patience)
         try:
             await remote.call("hello", command=command)
@@ -116,20 +116,20 @@ async def connect(
         ours, theirs = _host_towards(caller.reached), caller.reached.host
         try:
             await remote.call("start", host=theirs, peer=ours)
-            yield remote, Site(ours, theirs, meeting.key, meeting.insecure)
+            yield remote, Site(ours, theirs, rendezvous.key, rendezvous.insecure)
         finally:
             with anyio.move_on_after(2, shield=True), suppress(AkvError, ChildError):
                 await remote.call("goodbye")
 
 
-async def listen(command: str, meeting: Rendezvous, answer: Answer, patience: float) -> None:
+async def listen(command: str, rendezvous: Rendezvous, answer: Answer, patience: float) -> None:
     """Serve one run of `akv command`, for the first caller that starts one.
 
     Raises:
         ChildError: The caller fell silent for `patience` seconds, or its last call failed.
     """
-    endpoint = meeting.endpoint()
-    keyring = None if meeting.key is None else Keyring(Keys(meeting.key, TrustedPeers(["*"])))
+    endpoint = rendezvous.endpoint()
+    keyring = None if rendezvous.key is None else Keyring(Keys(rendezvous.key, TrustedPeers(["*"])))
     try:
         listening = await listen_on(endpoint.bare_host, endpoint.port)
     except (OSError, ValueError) as refusal:
@@ -144,20 +144,27 @@ async def listen(command: str, meeting: Rendezvous, answer: Answer, patience: fl
             router.guard(tasks, lambda host, _: progress(f"refused {host}"))
             tasks.start_soon(router.port.read, lambda frames, _: packets.put_nowait(frames))
             progress(f"listening on {router.endpoint}")
-            error = await _Run(command, meeting, router, answer).serve(packets, patience)
+            error = await _ServedRun(command, rendezvous, router, answer).serve(packets, patience)
             tasks.cancel_scope.cancel()
     if error is not None:
         raise ChildError(error)
 
 
-class _Run:
+class _ServedRun:
+    """The listening host's half of a run. It admits one caller, and answers its calls."""
+
     def __init__(
-        self, command: str, meeting: Rendezvous, router: ControlListener, answer: Answer
+        self, command: str, rendezvous: Rendezvous, router: ControlListener, answer: Answer
     ) -> None:
-        self._command, self._meeting, self._router, self._answer = command, meeting, router, answer
+        self._command, self._rendezvous, self._router, self._answer = (
+            command,
+            rendezvous,
+            router,
+            answer,
+        )
         self._caller: bytes | None = None
         self._call: asyncio.Future[Any] | None = None
-        self._error: str | None = None  # of the latest call
+        self._error: str | None = None  # why the latest call failed
 
     async def serve(self, packets: asyncio.Queue[list[bytes]], patience: float) -> str | None:
         """Return what went wrong, if anything did."""
@@ -205,7 +212,7 @@ class _Run:
             self._reply(origin, self._error)
 
     def _admit(self, origin: bytes, method: str, arguments: dict[str, Any]) -> bool:
-        """Answer a caller that has not started the run. Return whether it now does."""
+        """Answer a caller that has not started the run. Return whether this call starts it."""
         if self._caller is not None:
             self._reply(origin, f"`akv {self._command}` is serving another host")
         elif method == "hello":
@@ -215,7 +222,7 @@ class _Run:
             host, peer = self._router.endpoint.host, parse_host(str(arguments["peer"]))
             if host in ("0.0.0.0", "[::]"):  # only the caller knows which address it has reached
                 host = parse_host(str(arguments["host"]))
-            self._site = Site(host, peer, self._meeting.key, self._meeting.insecure)
+            self._site = Site(host, peer, self._rendezvous.key, self._rendezvous.insecure)
             self._caller = origin
             progress(f"serving {peer}")
         return origin == self._caller

@@ -26,7 +26,7 @@ def run(path: str, step: Step, *, as_json: bool) -> int:
             generate(path)
         keys = Keys(path, TrustedPeers()).own
         if step == "promote":
-            if _PROMOTED.encode() not in Path(path).read_bytes():  # a job may be run twice
+            if _PROMOTED.encode() not in Path(path).read_bytes():  # a repeated step changes nothing
                 rewrite(path, keys := _after(step, keys, path), f"{_PROMOTED}\n")
         elif step in ("add", "retire"):
             rewrite(path, keys := _after(step, keys, path))

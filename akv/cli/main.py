@@ -35,10 +35,10 @@ def _qualify(args: argparse.Namespace) -> Coroutine[Any, Any, int]:
         args.timeout, args.release_within or args.timeout, args.watch or args.timeout / 120
     )
     if args.listen:
-        meeting = Rendezvous(args.listen, args.key, args.insecure)
-        return command.listen(meeting, args.config, args.device, limits)
+        rendezvous = Rendezvous(args.listen, args.key, args.insecure)
+        return command.listen(rendezvous, args.config, args.device, limits)
     peer = Rendezvous(args.connect, args.key, args.insecure) if args.connect else None
-    request = command.Request(
+    request = command.QualifyRequest(
         args.mib or USUAL_MIB, args.only, args.path, args.address, peer, args.other_device
     )
     return command.run(request, args.config, args.device, limits, as_json=args.json)

@@ -1,4 +1,4 @@
-"""`akv status` and `akv confirm-dead`: looking into a running worker, and giving it a proof."""
+"""`akv status` and `akv confirm-dead`: looking into a worker, and telling it of a peer's exit."""
 
 import asyncio
 import re
@@ -50,7 +50,7 @@ async def show(target: Target, *, every: float | None, as_json: bool) -> int:
 
 
 def confirm_dead(target: Target, peer: str, *, confirmed: bool, as_json: bool) -> int:
-    """It asks outside any loop, so that Ctrl-C at the question works as it should."""
+    """Run `akv confirm-dead`. It prompts outside any event loop, so that Ctrl-C works there."""
 
     async def ask(question: OperatorRequest) -> RuntimeStatus:
         with calling(target.address, target.key, target.runtime_key) as caller:

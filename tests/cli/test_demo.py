@@ -8,7 +8,7 @@ import transformers
 
 from akv.cli import children
 from akv.cli.demo import command
-from akv.cli.demo.worker import Worker
+from akv.cli.demo.worker import DemoWorker
 from akv.cli.main import main
 from akv.cli.terminal import printable
 from tests.support import commands
@@ -66,7 +66,7 @@ async def test_layers_land_while_prefill_runs_only_if_it_streams(
     tiny_model, monkeypatch, stream, allowed, path
 ):
     monkeypatch.setenv("UCX_TLS", allowed)
-    prefill, decode, ids = Worker(), Worker(), [0, 1, 2, 1] * 10
+    prefill, decode, ids = DemoWorker(), DemoWorker(), [0, 1, 2, 1] * 10
     loop, landed = asyncio.get_running_loop(), []
 
     async def first_layer_lands():
@@ -92,7 +92,7 @@ async def test_layers_land_while_prefill_runs_only_if_it_streams(
 def test_a_wrong_cache_is_a_mismatch_and_decode_never_sees_the_prompt(
     tiny_model, forked_workers, monkeypatch, capsys
 ):
-    call, told_to_decode = children.Child.call, []
+    call, told_to_decode = children.WorkerProcess.call, []
 
     async def prefill_another_prompt(child, method, **arguments):
         if method == "admit":
@@ -101,7 +101,7 @@ def test_a_wrong_cache_is_a_mismatch_and_decode_never_sees_the_prompt(
             told_to_decode.extend(arguments)
         return await call(child, method, **arguments)
 
-    monkeypatch.setattr(children.Child, "call", prefill_another_prompt)
+    monkeypatch.setattr(children.WorkerProcess, "call", prefill_another_prompt)
     options = ["--model", tiny_model, "--prompt", "a b a b a b", "--json", "--no-stream"]
     assert main(["demo", *options]) == 1
     report = json.loads(capsys.readouterr().out)

@@ -4,9 +4,12 @@ import json
 
 import pytest
 
+import akv
+from akv.cli import loopback
 from akv.cli.doctor import command as doctor
 from akv.cli.doctor import rdma
 from akv.cli.main import main
+from tests.support.caches import SCOPE, Kv
 
 
 @pytest.fixture
@@ -59,6 +62,21 @@ def test_verbs_alone_are_named_as_what_keeps_the_self_test_from_running(examine,
         assert "leaves out TCP, and a runtime that listens on loopback" in found[check]["detail"]
     assert "between hosts" in found  # which is an error unless this host has RDMA
     assert "NIXL_ERR" not in str(found)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"engine_config": "NET_DEVICES=eth0"}, True),
+        ({"engine_config": "TLS=rc"}, True),
+        ({"backend": "LIBFABRIC"}, True),
+        ({"engine_config": "TLS=sm"}, False),
+    ],
+)
+def test_each_refusal_that_another_address_would_cure_is_recognised(options, expected):
+    with pytest.raises(akv.ConfigError) as refusal:
+        akv.Runtime(Kv().cache, SCOPE, transport_options=options)
+    assert loopback.is_refusal(str(refusal.value)) == expected
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from akv.cli import hosts
 from akv.cli.children import ChildError
 from akv.cli.main import main
 from akv.cli.qualify import command, transfers
-from akv.cli.qualify.crew import WORKER, Local
+from akv.cli.qualify.crew import WORKER, LocalWorker
 from akv.cli.qualify.options import Limits
 from akv.runtime.control.keys import generate
 from tests.support.forks import forks, preload, run_script, running, start_as_a_copy
@@ -286,13 +286,13 @@ def test_a_rate_that_akv_cannot_finish_is_no_pass(qualify, monkeypatch):
 
 
 def test_the_other_device_is_the_keepers_alone(qualify, monkeypatch):
-    start, devices = Local.start, {}
+    start, devices = LocalWorker.start, {}
 
     async def on_the_host(name, setup, *arguments):
         devices[name] = setup.device
         return await start(name, setup._replace(device="cpu"), *arguments)
 
-    monkeypatch.setattr(Local, "start", on_the_host)
+    monkeypatch.setattr(LocalWorker, "start", on_the_host)
     arguments = "--device", "cuda:0", "--other-device", "cuda:1", "--only", "layouts"
     assert qualify(*arguments, TRANSPORT="tcp")[0] == 0
     assert (devices["victim"], devices["keeper"]) == ("cuda:0", "cuda:1")

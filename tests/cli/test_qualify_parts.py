@@ -12,7 +12,7 @@ from akv.cli.qualify import baseline, memory, survey
 from akv.cli.qualify.layouts import layout_of
 from akv.cli.qualify.marks import Mark
 from akv.cli.qualify.records import Comparison, Host, Row
-from akv.cli.qualify.report import Report
+from akv.cli.qualify.report import QualifyReport
 from akv_nixl.network import Interface, Port
 
 REQUEST = 5 << 20
@@ -85,7 +85,7 @@ def test_bare_nixl_is_kept_on_the_tcp_transports_own_interface(monkeypatch):
 
 def report_of(*rows, name="here", ports=(), error=None):
     host = Host(name, {}, "host memory", "nixl", {}, {}, {}, list(ports), None, [], [], [])
-    return Report([host], 4, [], rows=list(rows), error=error)
+    return QualifyReport([host], 4, [], rows=list(rows), error=error)
 
 
 def row(status="passed", **fields):

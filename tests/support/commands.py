@@ -20,7 +20,7 @@ async def spawn(name, module, env=None, *, loopback=True):
         (process := forks().Process(target=_run, args=arguments, daemon=True)).start()
     process.stdout, process.stdin = await asyncio.open_connection(sock=ours, limit=64 << 20)
     try:
-        yield children.Child(name, process)
+        yield children.WorkerProcess(name, process)
     finally:
         process.stdin.close()
         await asyncio.to_thread(process.join, 60)

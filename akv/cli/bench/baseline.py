@@ -11,7 +11,7 @@ from akv_nixl.library import bindings
 
 
 class BareNixl:
-    """One agent, with its pool registered.
+    """One NIXL agent with its pool registered, and nothing of akv.
 
     Args:
         backend: The arguments of `createBackend`, in place of those that `link` stands for.
@@ -69,7 +69,10 @@ class BareNixl:
         return elapsed
 
     def dismiss(self) -> None:
-        """A notification by itself could not be awaited, and NIXL 1.4 may only queue it."""
+        """End the receiver's `serve`, with a notification that is attached to an empty write.
+
+        A notification by itself could not be awaited, and NIXL 1.4 may only queue it.
+        """
         self.write(Workload(0, *np.zeros((2, 1), np.int64)), "done")
 
     def serve(self) -> None:

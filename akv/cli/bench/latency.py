@@ -14,7 +14,7 @@ from akv.cli.terminal import progress
 
 PAGE_BYTES = 4096
 IN_FLIGHT = 128
-# Links and sizes of page. By default, only the last is written in place.
+# The link and the page size of each row of `mixed`. By default, only the last goes in place.
 STREAMS = ("local", 4096), ("tcp", 4096), ("tcp", 256 << 10)
 
 ROUND_TRIPS, _ALONE = 50, 25  # in one round
@@ -113,5 +113,5 @@ async def _move(
 
 
 def elapsed(sender: Sequence[float], receiver: Sequence[float]) -> float:
-    """From the first of the two calls to the receiver's outcome."""
+    """Return the seconds from the first of the two calls to the receiver's outcome."""
     return receiver[1] - min(sender[0], receiver[0])

@@ -8,14 +8,16 @@ from typing import Any
 
 from akv.cli.bench.remote import PATIENCE, WORKER
 from akv.cli.bench.workload import WrongBytesError, WrongPathError
-from akv.cli.children import Child, spawn, together
+from akv.cli.children import WorkerProcess, spawn, together
 from akv.cli.hosts import Remote, Rendezvous, connect
 
 _PATHS = {"local": "shared-slots", "tcp": "nixl", "network": "nixl", "plain": "tcp"}
 
 
 class Pair:
-    def __init__(self, sender: Child, receiver: Child | Remote) -> None:
+    """Calls the sender and the receiver. A `link` is one of the keys of `_PATHS`."""
+
+    def __init__(self, sender: WorkerProcess, receiver: WorkerProcess | Remote) -> None:
         self.sender, self.receiver = sender, receiver
         self.remote = isinstance(receiver, Remote)
         self.seeds = itertools.count()
@@ -34,7 +36,7 @@ class Pair:
 
     @asynccontextmanager
     async def runtimes(self, link: str, shape: int | str) -> AsyncIterator[str]:
-        """Open a runtime on each side, and give the sender's endpoint."""
+        """Open a runtime on each side, and yield the sender's endpoint."""
         source, _ = await self.both("open_runtime", link=link, shape=shape)
         yield source
         await self.both("close_runtime")
@@ -55,7 +57,7 @@ class Pair:
     async def checked(
         self, name: str, shape: int | str, total: int, seed: int
     ) -> AsyncIterator[int]:
-        """Draw pages for the body to move, give their bytes, and check them afterwards."""
+        """Draw pages for the body to move, yield their size, and check the bytes afterwards."""
         yield (await self.both("draw", shape=shape, total_bytes=total, seed=seed))[0]
         await self.check(name, shape)
 
@@ -67,7 +69,7 @@ class Pair:
 
 @asynccontextmanager
 async def on_this_host(module: str = WORKER, **setup: Any) -> AsyncIterator[Pair]:
-    # It would override the choice of link, for every contender and without a word.
+    # UCX_TLS would silently override the choice of link, for every contender.
     env = {name: value for name, value in os.environ.items() if name != "UCX_TLS"}
     async with spawn("sender", module, env) as one, spawn("receiver", module, env) as other:
         await (pair := Pair(one, other)).start(**setup)

@@ -1,4 +1,4 @@
-"""The benchmark between two hosts: one serves its receiver's process, and the other calls that."""
+"""The benchmark between two hosts: the one that listens runs the receiver for the other."""
 
 from typing import Any
 
@@ -12,9 +12,9 @@ _CALLS = {"open_link", "open_runtime", "close_runtime", "draw", "check", "idle",
 _CALLS |= {"expect_akv", "await_akv", "sample_lag", "paths"}
 
 
-async def listen(meeting: hosts.Rendezvous) -> int:
+async def listen(rendezvous: hosts.Rendezvous) -> int:
     """Serve one run."""
-    meeting.endpoint()  # so that a mistake is reported before a worker starts
+    rendezvous.endpoint()  # so that a mistake is reported before a worker starts
     async with spawn("receiver", WORKER, loopback=False) as child:
 
         async def answer(site: hosts.Site, method: str, arguments: dict[str, Any]) -> Any:
@@ -24,5 +24,5 @@ async def listen(meeting: hosts.Rendezvous) -> int:
                 raise ChildError(f"{method!r} is not a call of the benchmark")
             return await child.call(method, **arguments)
 
-        await hosts.listen("bench", meeting, answer, PATIENCE)
+        await hosts.listen("bench", rendezvous, answer, PATIENCE)
     return 0

@@ -47,7 +47,7 @@ class BenchWorker(LatencySide):
         return called, time.monotonic()
 
     async def expect_akv(self, key: str, source: str) -> None:
-        """Two hosts share no clock. So the receive is in place first, and the sender times it."""
+        """Start the receive first, so that the sender can time it. Two hosts share no clock."""
         self._receiving = self._start(key, source)
         await self._runtime.connect(source)
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 POOL_BYTES = 256 << 20
-# UCX's settings for each link. Two hosts share no memory, even if one host plays both.
+# UCX's settings for each link. "network" forbids shared memory, in case one host plays both.
 # One more link, "plain", is akv's own TCP transport.
 ENGINE_CONFIG = {"local": "", "tcp": "TLS=tcp", "network": "TLS=^sm"}
 
@@ -20,7 +20,7 @@ Pool = NDArray[np.uint64]
 
 
 class WrongBytesError(Exception):
-    pass
+    """A contender delivered other bytes than it was given."""
 
 
 class WrongPathError(Exception):
@@ -28,6 +28,8 @@ class WrongPathError(Exception):
 
 
 class Workload(NamedTuple):
+    """The fragments to move. Their places in the two pools are counted in fragments."""
+
     fragment_bytes: int
     sources: NDArray[np.int64]
     destinations: NDArray[np.int64]
@@ -56,14 +58,14 @@ async def idle_cpu(seconds: float) -> float:
 
 
 def transfer_bytes(fragment_bytes: int) -> int:
-    """The whole pool, or less where bare NIXL would need seconds for so many fragments."""
+    """Return the pool's size, or less if bare NIXL would need seconds for so many fragments."""
     return min(POOL_BYTES, fragment_bytes * (32768 if fragment_bytes < 4096 else 16384))
 
 
 def draw(
     fragment_bytes: int, total_bytes: int, seed: int, pool_bytes: int = POOL_BYTES
 ) -> Workload:
-    """Both processes draw the same fragments from the same seed."""
+    """Choose fragments at random. Both processes get the same ones from the same seed."""
     rng, places = np.random.default_rng(seed), pool_bytes // fragment_bytes
     count = total_bytes // fragment_bytes
     return Workload(fragment_bytes, *(rng.choice(places, count, replace=False) for _ in range(2)))

@@ -23,7 +23,7 @@ _PAGE_TOKENS = 8
 _SPARE = 3  # times the pages that the prompt needs
 
 
-class Worker:
+class DemoWorker:
     def __init__(self) -> None:
         self._exits = AsyncExitStack()
 
@@ -129,7 +129,7 @@ class Worker:
     async def receive(self, ticket: dict[str, Any]) -> None:
         self._ticket = akv.Ticket.from_dict(ticket)
         self._pages = await self._pool.allocate(self._ticket.tokens)
-        # However long prefill takes: the router notices if it dies.
+        # There is no timeout, since prefill may be slow and the router notices if it dies.
         self._receive = self._runtime.receive(self._ticket, self._pages, timeout=None)
 
     async def arrival(self) -> dict[str, Any]:
@@ -161,10 +161,10 @@ class Worker:
 
 
 def _fingerprint(folder: Path) -> str:
-    """Stands in for a commit, so that a store never serves one checkpoint's cache to the next."""
+    """Hash a local checkpoint, which has no commit, so that a store never mixes two of them."""
     config = hashlib.sha256((folder / CONFIG_NAME).read_bytes()).hexdigest()
     return config + digest_of(folder, Path(HF_HOME, "akv", "digests"))
 
 
 if __name__ == "__main__":
-    asyncio.run(serve(Worker()))
+    asyncio.run(serve(DemoWorker()))

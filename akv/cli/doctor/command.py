@@ -1,4 +1,4 @@
-"""The checks, each with a remedy for what it finds."""
+"""The doctor's checks. Each finding that is not "ok" comes with a remedy."""
 
 import asyncio
 import os
@@ -16,6 +16,7 @@ import zmq
 import akv
 from akv.backends import Network
 from akv.cache.reservation import numa_nodes
+from akv.cli import loopback
 from akv.cli.children import ChildError, spawn, together
 from akv.cli.doctor import rdma, stores
 from akv.cli.doctor.finding import Finding
@@ -25,7 +26,6 @@ from akv_nixl.network import rdma_ports
 
 _WORKER = "akv.cli.doctor.worker"
 _PATIENCE = 120.0
-_NOT_ON_LOOPBACK = "listens on loopback"  # in the refusal of settings that need another address
 
 
 async def run(config: str | None, *, as_json: bool) -> int:
@@ -63,7 +63,7 @@ async def _examine(config: str | None) -> AsyncIterator[Finding]:
     for device in devices:
         how = {"device": device, "transport": transport, "transport_options": given}
         async for finding in _self_tests(options.get("settings", akv.Settings()), how):
-            tested &= _NOT_ON_LOOPBACK not in finding.detail
+            tested &= not loopback.is_refusal(finding.detail)
             yield finding
     if rdma_ports({}) or not tested:
         progress("writing as if to another host")
@@ -96,7 +96,7 @@ def _engines() -> Iterator[Finding]:
 
 
 def _settings(config: str | None) -> tuple[Finding, dict[str, Any]]:
-    """Building a runtime checks all of it, and binds and registers nothing."""
+    """Check the options by building a runtime, which binds and registers nothing."""
     try:
         options = akv.load_options(config)
         only_beyond_loopback = _build(options)
@@ -115,13 +115,17 @@ def _settings(config: str | None) -> tuple[Finding, dict[str, Any]]:
 
 
 def _build(options: dict[str, Any]) -> str | None:
-    """Return why the options need a `listen`, which a worker may get from elsewhere, or raise."""
+    """Raise `ConfigError` for bad options, but only return the refusal if they lack a `listen`.
+
+    A worker may get its `listen` from its engine. So options that are refused on loopback are tried
+    again with an address that is reserved for documentation. Nothing binds it.
+    """
     cache = akv.Cache.from_tensors(torch.zeros(1, 1), "page token")
     build = partial(akv.Runtime, cache, akv.Scope(model="doctor", revision="1"))
     try:
         build(**options)
     except akv.ConfigError as error:
-        if "listen" in options or _NOT_ON_LOOPBACK not in str(error):
+        if "listen" in options or not loopback.is_refusal(str(error)):
             raise
         elsewhere: dict[str, Any] = {
             "listen": "tcp://192.0.2.1:0",
@@ -134,7 +138,7 @@ def _build(options: dict[str, Any]) -> str | None:
 
 
 async def _stores(given: list[akv.StoreSettings]) -> list[Finding]:
-    """All at once, so that those which are down cost their timeouts only once."""
+    """Try all the stores at once, so that the timeouts of any that are down overlap."""
     if given:
         progress("trying the stores")
     trials = (stores.examine(f"store {number}", each) for number, each in enumerate(given, 1))
@@ -203,7 +207,7 @@ async def _self_test(
             )
             await together(one.call("stop"), other.call("stop"))
     except (ChildError, TimeoutError) as error:
-        if _NOT_ON_LOOPBACK in str(error):
+        if loopback.is_refusal(str(error)):
             remedy = "`akv qualify` tests these settings beyond loopback"
             return Finding(check, "warning", f"it could not run: {error}", remedy), None
         remedy = "unset UCX_TLS and the other UCX_* variables, and see that loopback is up"

@@ -57,9 +57,9 @@ async def examine(check: str, settings: StoreSettings) -> Finding:
         if place.scheme == "file":
             path = Path(unquote(urlsplit(place.url).path, errors="surrogateescape"))
             return await _directory(check, path, settings)
-        if place.scheme.startswith(("redis", "valkey")):  # in case the delete cannot follow
+        if place.scheme.startswith(("redis", "valkey")):  # the value expires if the delete fails
             settings = replace(settings, options={**settings.options, "ttl": "60"})
-        return Finding(check, "ok", f"{place.name}: {await _Trial(settings).run()}")
+        return Finding(check, "ok", f"{place.name}: {await _StoreTest(settings).run()}")
     except _StepError as error:
         cause = without_secrets(str(error), place.url, settings.options)
         remedy = next(text for sign, text in _REMEDIES.items() if re.search(sign, cause, re.I))
@@ -67,10 +67,10 @@ async def examine(check: str, settings: StoreSettings) -> Finding:
 
 
 async def _directory(check: str, path: Path, settings: StoreSettings) -> Finding:
-    """Write in a scratch store beside the real one, which therefore loses and gains nothing.
+    """Try a directory store. Writes go to a scratch store, so that the real one is unchanged.
 
-    Otherwise a doctor with a lower `max_bytes` than the workers' would evict, and one that is run
-    as root would leave folders that they cannot open.
+    Otherwise a doctor with a lower `max_bytes` than the workers' would evict their entries, and a
+    doctor that is run as root would leave folders that the workers cannot open.
     """
 
     def step(name: str, work: Callable[[], T]) -> Awaitable[T]:
@@ -78,7 +78,7 @@ async def _directory(check: str, path: Path, settings: StoreSettings) -> Finding
 
     root = path / "akv-store"
     if exists := await step("start", (root / "entries").is_dir):
-        done = await _Trial(replace(settings, publish=False)).run()
+        done = await _StoreTest(replace(settings, publish=False)).run()
     if not settings.publish:
         if exists:
             return Finding(check, "ok", f"{path}: {done}")
@@ -87,14 +87,14 @@ async def _directory(check: str, path: Path, settings: StoreSettings) -> Finding
     nearest = await step("start", lambda: next(filter(os.path.lexists, [root, *root.parents])))
     scratch = await step("write", partial(tempfile.mkdtemp, prefix="akv-doctor-", dir=nearest))
     try:
-        done = await _Trial(replace(settings, url=Path(scratch).as_uri())).run()
+        done = await _StoreTest(replace(settings, url=Path(scratch).as_uri())).run()
     finally:
         await step("delete", partial(shutil.rmtree, scratch))
     note = "" if exists else ", and the first worker to start will make the store"
     return Finding(check, "ok", f"{path}: {done}{note}")
 
 
-class _Trial:
+class _StoreTest:
     def __init__(self, settings: StoreSettings) -> None:
         self._settings, self._store = settings, tier_of(settings).store
         self._names, self._value = [secrets.token_hex(33)], secrets.token_bytes(_VALUE_BYTES)
@@ -102,7 +102,7 @@ class _Trial:
         self._step = partial(_step, timeout=settings.timeout + _GRACE)
 
     async def run(self) -> str:
-        """Say what has worked."""
+        """Return a sentence that says what has worked, or raise `_StepError`."""
         try:
             region = Region(self._memory.ctypes.data, self._memory.size)
             await self._step("start", self._store.start([region]))

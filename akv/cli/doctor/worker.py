@@ -20,7 +20,7 @@ _PAGES, _PAGE_BYTES = 64, 256 << 10
 _PATIENCE = 30.0
 
 
-class Worker:
+class DoctorWorker:
     def __init__(self) -> None:
         self._exits = AsyncExitStack()
 
@@ -58,7 +58,7 @@ class Worker:
         await self._exits.aclose()
 
     async def write_over(self, device: str, options: dict[str, str]) -> Network:
-        """Write from one agent to another, with the devices of a worker that is beyond loopback."""
+        """Write between two agents on the devices that a worker beyond loopback would choose."""
         spec = TransportSpec("doctor", device, 0, "127.0.0.1", loopback=False, options=options)
         transport = akv_nixl.create(spec)
         memory = _pattern()[:2].to(transport.memory)
@@ -74,7 +74,7 @@ class Worker:
             reader, writer = inlet.accept(theirs), outlet.connect(ours, inlet.metadata)
             for sources, destinations in ([], []), ([source], [destination]):  # the probe is first
                 writer.write(sources, destinations, b"")
-                while not writer.poll():  # the command bounds this
+                while not writer.poll():  # the command kills this process if it takes too long
                     reader.poll(lambda _: None)
                     inlet.progress()
         if not torch.equal(*memory):
@@ -98,4 +98,4 @@ def _pattern() -> torch.Tensor:
 if __name__ == "__main__":
     # The self-tests are on loopback on purpose, so this warning would mislead.
     logging.getLogger("akv").addFilter(lambda each: "fell_back_to_tcp" not in each.getMessage())
-    asyncio.run(serve(Worker()))
+    asyncio.run(serve(DoctorWorker()))

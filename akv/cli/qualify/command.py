@@ -14,11 +14,11 @@ from akv.cli import hosts
 from akv.cli.children import ChildError
 from akv.cli.hosts import Remote, Rendezvous, Site
 from akv.cli.qualify import listener
-from akv.cli.qualify.crew import Crew, survey
+from akv.cli.qualify.crew import WorkerSet, survey
 from akv.cli.qualify.options import Limits, Setup, load_setup
 from akv.cli.qualify.parts import CHECKS
 from akv.cli.qualify.records import Host
-from akv.cli.qualify.report import Report
+from akv.cli.qualify.report import QualifyReport
 from akv.cli.qualify.schedule import rows_of
 from akv.cli.terminal import print_json, progress
 from akv.errors import AddressError, AkvError, ConfigError
@@ -27,15 +27,15 @@ from akv.ticket import parse_host
 from akv.trust import TrustedPeers
 
 
-class Request(NamedTuple):
+class QualifyRequest(NamedTuple):
     """What the command line asks for.
 
     Attributes:
         only: The checks to run, or none for all.
-        paths: The same for paths.
+        paths: The paths to check, or none for all.
         address: Where the workers listen, when they are all on this host.
-        peer: The host that listens, when they are not.
-        other_device: That of the worker which is never frozen, when they are all on this host.
+        peer: The host that listens, for a run between two hosts.
+        other_device: The keeper's device, for a run on one host.
     """
 
     mib: int
@@ -46,19 +46,19 @@ class Request(NamedTuple):
     other_device: str | None
 
 
-async def listen(meeting: Rendezvous, config: str | None, device: str, limits: Limits) -> int:
-    meeting.endpoint()  # so that a mistake is reported before a worker starts
-    return await listener.listen(meeting, _setup(config, device), limits)
+async def listen(rendezvous: Rendezvous, config: str | None, device: str, limits: Limits) -> int:
+    rendezvous.endpoint()  # so that a mistake is reported before a worker starts
+    return await listener.listen(rendezvous, _setup(config, device), limits)
 
 
 async def run(
-    request: Request, config: str | None, device: str, limits: Limits, *, as_json: bool
+    request: QualifyRequest, config: str | None, device: str, limits: Limits, *, as_json: bool
 ) -> int:
     address = request.address and _own_address(request.address)
     if request.peer:
         request.peer.endpoint()
     setup = _setup(config, device)
-    report = Report([await survey(setup, limits)], request.mib, setup.ignored)
+    report = QualifyReport([await survey(setup, limits)], request.mib, setup.ignored)
     async with AsyncExitStack() as stack:
         remote, ours = None, report.hosts[0]
         if request.peer:
@@ -74,11 +74,11 @@ async def run(
         if site.loopback and ours.ucx.pop("UCX_NET_DEVICES", None) is not None:
             progress("ignoring UCX_NET_DEVICES, which cannot apply on loopback: see --address")
         paths, report.address = _paths(report.hosts, request.paths), site.host
-        crew = Crew(setup, site, request.mib, limits, remote, request.other_device)
-        await stack.enter_async_context(aclosing(crew))
+        workers = WorkerSet(setup, site, request.mib, limits, remote, request.other_device)
+        await stack.enter_async_context(aclosing(workers))
         try:
             for path in paths:
-                async for row in rows_of(crew, path, request.only or CHECKS, ours.models):
+                async for row in rows_of(workers, path, request.only or CHECKS, ours.models):
                     report.rows.append(row)
         except (ChildError, AkvError) as error:
             if not report.rows:
@@ -117,7 +117,7 @@ def _own_address(text: str) -> str:
 
 @asynccontextmanager
 async def _on_this_host(address: str | None) -> AsyncIterator[Site]:
-    """Beyond loopback, the workers share a key that lasts for this run."""
+    """Yield where the workers listen. Beyond loopback, they share a key made for this run."""
     host = address or "127.0.0.1"
     if TrustedPeers([host]).loopback:
         yield Site(host, host, None, False)

@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar, overload
 
 import msgspec
 
+from akv.cli import loopback
 from akv.cli.children import ChildError
 from akv.cli.forks import Fork, fork
 from akv.cli.hosts import Remote, Site
@@ -20,8 +21,8 @@ WORKER = "akv.cli.qualify.worker"
 T = TypeVar("T")
 
 
-class Member:
-    """One worker, on either host. Its answers are checked, and none is awaited for ever."""
+class WorkerHandle:
+    """Calls one worker on either host, with a deadline. `ask` also checks the answer's type."""
 
     def __init__(self, name: str, worker: Fork | Remote, patience: float) -> None:
         self.name, self._worker, self._patience = name, worker, patience
@@ -50,7 +51,7 @@ class Member:
             raise ChildError(f"the {self.name}'s answer to {method} is wrong: {error}") from None
 
 
-class Local(Member):
+class LocalWorker(WorkerHandle):
     """A worker on this host. Closing it kills its process."""
 
     host: Host
@@ -65,7 +66,9 @@ class Local(Member):
             exits = await on_error.enter_async_context(AsyncExitStack())
             try:
                 async with asyncio.timeout(limits.start):
-                    process = await exits.enter_async_context(fork(name, WORKER, env))
+                    process = await exits.enter_async_context(
+                        fork(name, WORKER, "QualifyWorker", env)
+                    )
             except TimeoutError:
                 raise ChildError(
                     f"the {name} process did not start within {limits.start:g} s: "
@@ -79,23 +82,17 @@ class Local(Member):
 
 async def survey(setup: Setup, limits: Limits) -> Host:
     """Ask a worker what this host has, which also finds any mistake in its options."""
-    worker = await Local.start("first worker", setup, limits, os.environ)
+    worker = await LocalWorker.start("first worker", setup, limits, os.environ)
     await worker.aclose()
     return worker.host
 
 
-def environment_at(site: Site) -> dict[str, str]:
-    """A cluster's usual `UCX_NET_DEVICES` is refused on loopback, where it cannot apply."""
-    unfit = "UCX_NET_DEVICES" if site.loopback else None
-    return {name: value for name, value in os.environ.items() if name != unfit}
-
-
-class Crew:
-    """Starts each worker when it is first needed, and again once it has been dismissed.
+class WorkerSet:
+    """A run's workers. Each starts when it is first needed, and again after it is dismissed.
 
     Args:
         remote: The host that listens, if the keeper is there.
-        other_device: The keeper's, if it is on this host and not on the device of `setup`.
+        other_device: The keeper's device, if it is on this host and not on the device of `setup`.
     """
 
     def __init__(
@@ -109,24 +106,25 @@ class Crew:
     ) -> None:
         self._setup, self._site, self._mib, self.limits = setup, site, mib, limits
         self._remote, self._other_device = remote, other_device
-        self._locals: dict[str, Local] = {}
-        self._far: Member | None = None
+        self._locals: dict[str, LocalWorker] = {}
+        self._remote_keeper: WorkerHandle | None = None
         self.seeds = itertools.count()
 
-    async def keeper(self) -> Member:
+    async def keeper(self) -> WorkerHandle:
         if self._remote is None:
             return await self.local("keeper")
-        if self._far is None:
+        if self._remote_keeper is None:
             await self._remote.call("renew", mib=self._mib, limits=self.limits)
-            self._far = Member("keeper", self._remote, self.limits.call)
-        return self._far
+            self._remote_keeper = WorkerHandle("keeper", self._remote, self.limits.call)
+        return self._remote_keeper
 
-    async def local(self, name: str) -> Local:
+    async def local(self, name: str) -> LocalWorker:
         if name not in self._locals:
-            env, setup = environment_at(self._site), self._setup
+            env = loopback.environment(os.environ) if self._site.loopback else os.environ
+            setup = self._setup
             if name == "keeper" and self._other_device:
                 setup = setup._replace(device=self._other_device)
-            worker = self._locals[name] = await Local.start(name, setup, self.limits, env)
+            worker = self._locals[name] = await LocalWorker.start(name, setup, self.limits, env)
             await worker.call("allocate", site=self._site, mib=self._mib, limits=self.limits)
         return self._locals[name]
 
@@ -134,14 +132,14 @@ class Crew:
         await self._locals.pop(name).aclose()
 
     async def reset(self) -> None:
-        """Dismiss them all."""
+        """Dismiss the workers of both hosts."""
         await self.aclose()
         if self._remote is not None:
-            self._far = None
+            self._remote_keeper = None
             await self._remote.call("dismiss")
 
     async def aclose(self) -> None:
-        """Dismiss those of this host."""
+        """Dismiss the workers of this host."""
         async with AsyncExitStack() as exits:
             for name in self._locals:
                 exits.push_async_callback(self.dismiss, name)

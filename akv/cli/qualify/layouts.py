@@ -6,7 +6,7 @@ _FEW_RANGES = 32  # akv stages a request for its ranges only if it has more than
 
 
 def layout_of(name: str, request_bytes: int) -> ModelShape:
-    """Return a model's, or one with "large" or "small" ranges.
+    """Return the layout of the model with this name, or one with "large" or "small" ranges.
 
     Large ranges go in place on any path that allows it. Small ones, of 1 KiB, are staged unless the
     settings forbid that.

@@ -10,7 +10,7 @@ import msgspec
 
 from akv.cli import hosts
 from akv.cli.children import ChildError
-from akv.cli.qualify.crew import Crew, Local, survey
+from akv.cli.qualify.crew import LocalWorker, WorkerSet, survey
 from akv.cli.qualify.options import Limits, Setup
 from akv.cli.qualify.records import Host
 from akv.cli.qualify.report import VERDICTS
@@ -21,11 +21,11 @@ _CALLS |= {"halfway", "landed", "write_on", "take_back", "still_held", "reuse_sl
 _CALLS |= {"open_bare", "receive_bare", "close_bare"}
 
 
-async def listen(meeting: hosts.Rendezvous, setup: Setup, limits: Limits) -> int:
+async def listen(rendezvous: hosts.Rendezvous, setup: Setup, limits: Limits) -> int:
     """Serve one run, and return the other host's exit status."""
-    listener = _Listener(setup, limits, await survey(setup, limits))
+    listener = _KeeperServer(setup, limits, await survey(setup, limits))
     try:
-        await hosts.listen("qualify", meeting, listener.answer, 2 * limits.call)
+        await hosts.listen("qualify", rendezvous, listener.answer, 2 * limits.call)
     finally:
         await listener.dismiss()
     if listener.status is None:
@@ -34,11 +34,11 @@ async def listen(meeting: hosts.Rendezvous, setup: Setup, limits: Limits) -> int
     return listener.status
 
 
-class _Listener:
+class _KeeperServer:
     def __init__(self, setup: Setup, limits: Limits, host: Host) -> None:
         self._setup, self._limits, self._host = setup, limits, host
-        self._crew: Crew | None = None
-        self._keeper: Local | None = None
+        self._workers: WorkerSet | None = None
+        self._keeper: LocalWorker | None = None
         self.status: int | None = None
 
     async def answer(self, site: hosts.Site, method: str, arguments: dict[str, Any]) -> Any:
@@ -57,14 +57,14 @@ class _Listener:
         return None
 
     async def dismiss(self) -> None:
-        crew, self._crew, self._keeper = self._crew, None, None
-        if crew is not None:
-            await crew.aclose()
+        workers, self._workers, self._keeper = self._workers, None, None
+        if workers is not None:
+            await workers.aclose()
 
     async def _renew(self, site: hosts.Site, mib: object, limits: object) -> None:
         theirs = msgspec.convert(limits, Limits)
         if not all(0 < one <= own for one, own in zip(theirs, self._limits, strict=True)):
             raise ChildError("give --listen as long a --timeout, --release-within and --watch")
         await self.dismiss()
-        self._crew = Crew(self._setup, site, msgspec.convert(mib, int), theirs)
-        self._keeper = await self._crew.local("keeper")
+        self._workers = WorkerSet(self._setup, site, msgspec.convert(mib, int), theirs)
+        self._keeper = await self._workers.local("keeper")

@@ -6,7 +6,7 @@ from akv.options import load_options
 
 
 class Limits(NamedTuple):
-    """In seconds.
+    """How long a run waits, in seconds.
 
     Attributes:
         step: For each thing that a worker waits for, such as a connection or a transfer.
@@ -20,12 +20,12 @@ class Limits(NamedTuple):
 
     @property
     def call(self) -> float:
-        """For a worker's answer. Only one that has hung takes this long."""
+        """The wait for a worker's answer. Only a worker that has hung takes this long."""
         return self.step + 2 * max(self.step, self.release) + self.quiet
 
     @property
     def start(self) -> float:
-        """For a worker to start, which the first time includes importing torch."""
+        """The wait for a worker to start, which the first time includes importing torch."""
         return 10 * self.step
 
 
@@ -33,7 +33,7 @@ class Setup(NamedTuple):
     """A host's own options, as plain data for its workers. None of them comes from the other host.
 
     Attributes:
-        ignored: The names of those that cannot apply to a qualification.
+        ignored: The names of the options that cannot apply to a qualification.
     """
 
     device: str
@@ -44,7 +44,7 @@ class Setup(NamedTuple):
 
 
 def load_setup(config: str | None, device: str) -> Setup:
-    """The workers choose their own addresses, ports and peers, and open no store."""
+    """Load the options. The workers choose their addresses, ports and peers, and open no store."""
     options = load_options(config)
     transport, settings = options.pop("transport", "nixl"), vars(options.pop("settings"))
     transport_options = dict(options.pop("transport_options", {}))

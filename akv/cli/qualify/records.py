@@ -1,4 +1,4 @@
-"""What the workers tell the command. Those of the other host are checked against these types."""
+"""What the workers tell the command. The other host's answers are checked against these types."""
 
 from typing import Any, Literal
 
@@ -11,10 +11,10 @@ class Host(Struct):
     """What a host has.
 
     Attributes:
-        paths: Those that its options allow, the best first.
-        local_paths: Those among them that work only within a host.
-        rdma_ports: The active ones that a worker can open.
-        address: One of its own beyond loopback, if it has RDMA. A runtime needs that to use it.
+        paths: The paths that its options allow, the best first.
+        local_paths: The paths that work only within a host.
+        rdma_ports: The active ports that a worker can open.
+        address: An address beyond loopback if the host has RDMA, which a runtime needs to use RDMA.
         ucx: UCX's variables in its environment.
     """
 
@@ -32,7 +32,7 @@ class Host(Struct):
     models: list[str]
 
 
-class Route(Struct):
+class PathTaken(Struct):
     """The way that a sender's bytes really take, and why that is TCP if a host has RDMA."""
 
     paths: list[str]
@@ -48,7 +48,7 @@ class Progress(Struct):
         size: The bytes of the whole request.
         staged: Whether its writes go into slots. If not, they go straight into the pages.
         posted: The bytes that the transport has been given.
-        pending: The writes among those that the transport has not reported as done.
+        pending: How many posted writes the transport has not reported as done.
         held: The next write is ready, and waits to be let go.
     """
 
@@ -89,7 +89,7 @@ class Comparison(Struct):
 
 
 class Strays(Struct):
-    """The bytes of one origin in a receiver's pages, and in its slots."""
+    """How many bytes with one mark are in a receiver's pages, and in its slots."""
 
     pages: int
     slots: int
@@ -99,7 +99,7 @@ class Return(Struct):
     """How the memory of a cancelled transfer has come back.
 
     Attributes:
-        seconds: Until the pages did, or `None` if they did not.
+        seconds: How long the pages took to come back, or `None` if they did not.
         held: What the runtime still holds after that.
         awaits_writer: On this path a slot may stay held until its writer thaws or exits.
     """

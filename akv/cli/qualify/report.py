@@ -13,11 +13,11 @@ from akv.cli.terminal import printable
 
 
 @dataclass
-class Report:
+class QualifyReport:
     """What was checked, and on what.
 
     Attributes:
-        hosts: This one, and then the one that listens if there are two.
+        hosts: This host, and then the host that listens if there are two.
         address: Where this host's workers listened.
         error: What ended the run before its last check.
     """
@@ -72,7 +72,7 @@ class Report:
         }
 
     def lines(self) -> Iterator[str]:
-        """Any part of a line may have come from the other host, so none can begin another."""
+        """Return the text. The other host may have written parts, so they cannot break a line."""
         return (printable(line.replace("\n", " ")).rstrip() for line in self._lines())
 
     def _lines(self) -> Iterator[str]:

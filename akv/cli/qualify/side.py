@@ -11,13 +11,14 @@ import torch
 import xxhash
 
 import akv
+from akv.cli import loopback
 from akv.cli.hosts import Site
 from akv.cli.qualify import memory
 from akv.cli.qualify.layouts import layout_of
 from akv.cli.qualify.marks import Mark
 from akv.cli.qualify.options import Limits, Setup
 from akv.cli.qualify.parts import LEAST_MIB, MOST_MIB
-from akv.cli.qualify.records import Comparison, Ending, Host, Progress, Route
+from akv.cli.qualify.records import Comparison, Ending, Host, PathTaken, Progress
 from akv.cli.qualify.survey import device_of, survey
 from akv.cli.qualify.tap import TAP, Gate
 
@@ -25,8 +26,11 @@ _SCOPE = akv.Scope(model="qualify", revision="1")
 _TICK = 0.002
 
 
-class Side:
-    """Long work on memory runs on a thread, or the peers would take a slow worker for dead."""
+class QualifySide:
+    """The sender's or the receiver's half of a check. The command calls its methods.
+
+    Long work on memory runs on a thread, or the peers would take a slow worker for dead.
+    """
 
     def __init__(self) -> None:
         self._exits = AsyncExitStack()
@@ -35,7 +39,7 @@ class Side:
         self._setup = Setup(*setup)
         self._device = device_of(self._setup.device)
         host = survey(self._setup, self._device, TAP.install(self._setup.transport))
-        logging.getLogger("akv").setLevel(logging.ERROR)  # its warnings would be of our own faults
+        logging.getLogger("akv").setLevel(logging.ERROR)  # the faults would cause warnings
         return host
 
     async def allocate(self, site: list[Any], mib: int, limits: list[float]) -> None:
@@ -44,15 +48,15 @@ class Side:
             raise ValueError(f"a request has {LEAST_MIB} to {MOST_MIB} MiB, not {mib}")
         self._site, self._request_bytes, self._limits = Site(*site), mib << 20, Limits(*limits)
         self._pool = torch.empty(2 * self._request_bytes, dtype=torch.uint8, device=self._device)
-        self._pattern: Mark | None = None  # that the pool is known to hold
+        self._pattern: Mark | None = None  # the pattern that the pool is known to hold
         try:  # building a runtime checks all its options, and acquires nothing
             self._build(layout_of("large", self._request_bytes).cache(self._pool, sends=True))
         except akv.ConfigError as error:
-            hint = self._site.loopback and "listens on loopback" in str(error)
+            hint = self._site.loopback and loopback.is_refusal(str(error))
             raise ValueError(f"{error}{'. See --address' * hint}") from None
 
     async def open(self, path: str, layout: str, mark: int) -> str:
-        """Start a runtime that sends bytes with this mark or, with a blank one, receives."""
+        """Start a runtime that sends bytes with this mark. With `Mark.BLANK` it receives."""
         self._model, self._sends = layout_of(layout, self._request_bytes), mark != Mark.BLANK
         if not self._sends:
             await self.blank()
@@ -70,10 +74,12 @@ class Side:
     async def connect(self, source: str) -> None:
         await self._runtime.connect(source, timeout=self._limits.step)
 
-    async def route(self) -> Route:
+    async def route(self) -> PathTaken:
         await until(lambda: bool(self._runtime.statistics().networks), self._limits.step)
         used = self._runtime.statistics()
-        return Route(sorted(used.paths), sorted(used.networks), sorted(used.lanes), TAP.fallback)
+        return PathTaken(
+            sorted(used.paths), sorted(used.networks), sorted(used.lanes), TAP.fallback
+        )
 
     async def blank(self) -> None:
         self._pattern = None

@@ -32,7 +32,7 @@ def device_of(name: str) -> torch.device:
 
 
 def survey(setup: Setup, device: torch.device, factory: TransportFactory) -> Host:
-    """A factory acquires nothing, so the address that it is given here is never used."""
+    """Describe this host. A factory acquires nothing, so nothing listens on the address below."""
     on_host, options = device.type == "cpu", setup.transport_options
     spec = TransportSpec("qualify", device.type, device.index or 0, "0.0.0.0", False, options)
     transport, settings = factory(spec), akv.Settings(**setup.settings)
@@ -68,7 +68,10 @@ def _versions(device: torch.device) -> dict[str, str]:
 
 
 def rdma() -> tuple[list[str], str | None]:
-    """Return the active ports, and the address of one or, as on InfiniBand, of any other link."""
+    """Return the active RDMA ports, and an address to listen on.
+
+    That is a port's own address. If no port has one, as on InfiniBand, it is another link's.
+    """
     known = interfaces(IPv4Address("127.0.0.1"))
     if not (ports := rdma_ports(known)):
         return [], None

@@ -1,4 +1,4 @@
-"""Standing between a worker's runtime and its real transport, to stop a writer exactly halfway.
+"""The tap: a layer between a worker's runtime and its transport, which stops a writer halfway.
 
 A signal from outside cannot be aimed at a transfer that takes milliseconds. So the tap holds the
 write that crosses the middle, after akv has made all its checks and before the transport has it.
@@ -8,15 +8,14 @@ The tap changes no byte and no call, and revokes nothing.
 
 import os
 import signal
-import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from importlib.metadata import Distribution, DistributionFinder, entry_points
 from typing import Any, cast
+from unittest import mock
 
 from akv.backends import (
     TRANSPORT_ENTRY_POINTS,
@@ -36,6 +35,7 @@ from akv.backends import (
 from akv.cli.qualify.records import Progress
 from akv.copy import shared_slots
 from akv.copy.signals import decode_filled
+from akv.runtime import configuration
 from akv.runtime.backends import factory_of
 from akv.runtime.peers import paths
 
@@ -67,6 +67,7 @@ class Gate:
         self._open.set()
 
     def stops(self, size: int) -> bool:
+        """Whether to hold a write of this size. The first write is never held."""
         posted = self.progress.posted
         return not self.is_open and posted > 0 and 2 * (posted + size) >= self.progress.size
 
@@ -77,12 +78,12 @@ class Gate:
 
 
 class Tap:
-    """A process has one. From `install` on, its runtimes take the path that `path` names.
+    """Wraps a process's transport. After `install`, its runtimes take only the path in `path`.
 
     Attributes:
-        gate: That of the latest send.
+        gate: The gate of the latest send.
         receiving: The memory that inlets have been given, and that the runtime may use again.
-        sending: The same for outlets.
+        sending: The memory that outlets have been given, and that the runtime may use again.
         memory: The kind of memory that the transport's slots are in.
         awaits_writer: The path's slots come back only when their writer has stopped.
         fallback: Why the latest connection uses TCP, if one of the two hosts has RDMA.
@@ -96,16 +97,21 @@ class Tap:
         self.fallback: str | None = None
 
     def install(self, transport: str) -> TransportFactory:
-        """Take the transport's place under its own name, and return its real factory."""
-        self._factory: TransportFactory = _real_factory(transport)
-        sys.meta_path.insert(0, _Finder(transport))
-        if factory_of(TRANSPORT_ENTRY_POINTS, transport, "transport") != self.create:
-            raise ValueError(f"this process has used the {transport} transport before")
-        # Shared slots are akv's own path, which no transport's factory returns.
-        setattr(paths, "shared_slots", lambda size: self._tapped(shared_slots.shared_slots(size)))  # noqa: B010
-        return self._factory
+        """Put the tap under this process's runtimes, and return the transport's real factory.
+
+        A runtime has no option for this. So the tap replaces the two functions from which a runtime
+        gets its paths: one finds the transport's factory, and the other makes akv's shared slots.
+        """
+        factory: TransportFactory = factory_of(TRANSPORT_ENTRY_POINTS, transport, "transport")
+        self._factory = factory
+        mock.patch.object(configuration, "factory_of", return_value=self.create).start()
+        mock.patch.object(
+            paths, "shared_slots", lambda size: self._tapped(shared_slots.shared_slots(size))
+        ).start()
+        return factory
 
     def create(self, spec: TransportSpec) -> Transport:
+        """Stand in for the transport's factory."""
         transport = self._factory(spec)
         if not self.path:
             return transport
@@ -127,16 +133,16 @@ class Tap:
 
         def open_inlet(regions: list[Region]) -> Inlet:
             inlet = path.open_inlet(regions)
-            return cast("Inlet", _Gateway(inlet, noted(self.receiving, regions)))
+            return cast("Inlet", _TappedGateway(inlet, noted(self.receiving, regions)))
 
         def open_outlet(regions: list[Region]) -> Outlet:
             outlet = path.open_outlet(regions)
-            return cast("Outlet", _Outlet(outlet, noted(self.sending, regions), self))
+            return cast("Outlet", _TappedOutlet(outlet, noted(self.sending, regions), self))
 
         return replace(path, open_inlet=open_inlet, open_outlet=open_outlet)
 
 
-class _Gateway:
+class _TappedGateway:
     def __init__(self, gateway: Gateway, closed: Callable[[], None]) -> None:
         self._gateway, self._closed = gateway, closed
 
@@ -148,20 +154,22 @@ class _Gateway:
         self._closed()
 
 
-class _Outlet(_Gateway):
+class _TappedOutlet(_TappedGateway):
     def __init__(self, outlet: Outlet, closed: Callable[[], None], tap: Tap) -> None:
         super().__init__(outlet, closed)
         self._outlet, self._tap = outlet, tap
 
-    def connect(self, socket: SignalSocket, metadata: bytes, /) -> "_Writer":
-        return _Writer(self._outlet.connect(socket, metadata), self._outlet, self._tap)
+    def connect(self, socket: SignalSocket, metadata: bytes, /) -> "_TappedWriter":
+        return _TappedWriter(self._outlet.connect(socket, metadata), self._outlet, self._tap)
 
 
-class _Writer:
+class _TappedWriter:
+    """Passes each write on to the real writer, once the latest send's gate lets it."""
+
     def __init__(self, writer: Writer, outlet: Outlet, tap: Tap) -> None:
         self._writer, self._outlet, self._tap = writer, outlet, tap
         self._pending: deque[Gate | None] = deque()  # the probe has no gate
-        self._served: Gate | None = None  # that of the latest write that is done
+        self._served: Gate | None = None  # the gate of the latest write that is done
         self._unreported = 0
 
     def __getattr__(self, name: str) -> Any:
@@ -196,7 +204,7 @@ class _Writer:
         return done
 
     def _finish_one(self, gate: Gate) -> None:
-        """Some of the request must be able to land while the rest is held."""
+        """Wait until a write of this send is done, so that some bytes land before the hold."""
         while self._served is not gate and self._pending and not gate.is_open:
             time.sleep(min(self._outlet.progress(), _TICK))
             self._reap()
@@ -212,39 +220,3 @@ class _Writer:
 
 
 TAP = Tap()
-
-
-def _real_factory(transport: str) -> TransportFactory:
-    """`factory_of` remembers an entry point that it has found, so it is asked only for an error."""
-    found = entry_points(group=TRANSPORT_ENTRY_POINTS, name=transport)
-    if not found:
-        factory_of(TRANSPORT_ENTRY_POINTS, transport, "transport")
-    return cast("TransportFactory", found[transport].load())
-
-
-class _Finder(DistributionFinder):
-    """A runtime finds its transport by entry point. This adds one that comes before all others."""
-
-    def __init__(self, transport: str) -> None:
-        self._distribution = _Distribution(transport)
-
-    def find_spec(self, *_: object) -> None:
-        """It has no modules."""
-
-    def find_distributions(
-        self, context: DistributionFinder.Context | None = None
-    ) -> Iterator[Distribution]:
-        if context is None or context.name is None:
-            yield self._distribution
-
-
-class _Distribution(Distribution):
-    def __init__(self, transport: str) -> None:
-        listed = f"[{TRANSPORT_ENTRY_POINTS}]\n{transport} = {__name__}:TAP.create\n"
-        self._files = {"METADATA": "Name: akv-qualify-tap\n", "entry_points.txt": listed}
-
-    def read_text(self, filename: str) -> str | None:
-        return self._files.get(filename)
-
-    def locate_file(self, path: str | os.PathLike[str]) -> Any:
-        raise FileNotFoundError(path)

@@ -4,47 +4,47 @@ import statistics
 
 from akv.cli.children import ChildError, together
 from akv.cli.qualify.records import Comparison, Progress
-from akv.cli.qualify.trial import InconclusiveError, Link, Trial, in_mib, mode_of
+from akv.cli.qualify.steps import Check, ConnectedPair, InconclusiveError, in_mib, mode_of
 
 _ROUNDS = 3  # after one that warms up
 
 
-async def layouts(trial: Trial) -> str:
-    """Two requests, so that the second finds the first's bytes in the slots."""
-    link = await trial.link(await trial.crew.local("victim"), await trial.crew.keeper())
-    await trial.move(link, "the first request")
-    size, _ = await trial.move(link, "the second request")
+async def layouts(check: Check) -> str:
+    """Move two requests, so that the second finds the first's bytes in the slots."""
+    link = await check.link(await check.workers.local("victim"), await check.workers.keeper())
+    await check.move(link, "the first request")
+    size, _ = await check.move(link, "the second request")
     progress = await link.sender.ask(Progress, "progress")
-    await trial.note_route(link)
-    trial.row.figures = {"bytes": size}
+    await check.note_route(link)
+    check.row.figures = {"bytes": size}
     return f"2 x {in_mib(size)} MiB, {mode_of(progress)}"
 
 
-async def rate(trial: Trial) -> str:
-    """The receive is posted first and the sender's clock times the send, as two hosts need."""
-    link = await trial.link(await trial.crew.local("victim"), await trial.crew.keeper())
-    rounds = [await trial.move(link, "a request") for _ in range(1 + _ROUNDS)]
-    await trial.note_route(link)
-    await trial.close()
+async def rate(check: Check) -> str:
+    """Time akv and bare NIXL on the sender's clock, since two hosts share no clock."""
+    link = await check.link(await check.workers.local("victim"), await check.workers.keeper())
+    rounds = [await check.move(link, "a request") for _ in range(1 + _ROUNDS)]
+    await check.note_route(link)
+    await check.close()
     ours = _median_gbps(rounds)
-    trial.row.figures = {"bytes": rounds[0][0], "akv_gbps": ours}
+    check.row.figures = {"bytes": rounds[0][0], "akv_gbps": ours}
     try:
-        bare, contiguous = await _bare_rates(trial, link)
+        bare, contiguous = await _bare_rates(check, link)
     except (ChildError, InconclusiveError) as error:
-        await trial.crew.reset()  # nothing else ends a bare write
+        await check.workers.reset()  # nothing else ends a bare write
         return f"{ours:.3g} GB/s; bare NIXL is left out: {error}"
-    trial.row.figures |= {"nixl_gbps": bare, "contiguous_gbps": contiguous}
+    check.row.figures |= {"nixl_gbps": bare, "contiguous_gbps": contiguous}
     return f"{ours:.3g} GB/s; bare NIXL {bare:.3g}; contiguous {contiguous:.3g}"
 
 
-async def _bare_rates(trial: Trial, link: Link) -> tuple[float, float]:
+async def _bare_rates(check: Check, link: ConnectedPair) -> tuple[float, float]:
     sender, receiver = link.sender, link.receiver
     await sender.call("open_bare")
     await sender.call("connect_bare", **await receiver.ask(dict[str, object], "open_bare"))
 
     async def write(contiguous: bool) -> tuple[int, float]:
         await receiver.call("blank")
-        await trial.draw(link, next(trial.crew.seeds))
+        await check.draw(link, next(check.workers.seeds))
         seconds, found = await together(
             sender.ask(float, "write_bare", contiguous=contiguous),
             receiver.ask(Comparison, "receive_bare", contiguous=contiguous, mark=link.mark),

@@ -18,13 +18,13 @@ from akv.cli.bench.workload import Workload
 from akv.cli.qualify import baseline, memory
 from akv.cli.qualify.marks import Mark
 from akv.cli.qualify.records import Comparison, Host, Progress, Return, Strays
-from akv.cli.qualify.side import Side, until
+from akv.cli.qualify.side import QualifySide, until
 from akv.cli.qualify.tap import TAP
 
 _TICK = 0.002
 
 
-class Worker(Side):
+class QualifyWorker(QualifySide):
     async def configure(self, setup: list[Any]) -> Host:
         gc.freeze()  # or a full collection would stall it to walk all of torch's objects
         torch.set_num_threads(1)  # its threads spin, which would starve the other workers
@@ -60,7 +60,7 @@ class Worker(Side):
     async def go_on(self) -> None:
         TAP.gate.open()
 
-    # The faults. The host that listens never makes these two calls.
+    # The faults. The host that listens does not accept these two calls.
 
     async def freeze(self) -> bool:
         """Stop this process. After the thaw, return whether a held write has been posted.
@@ -127,7 +127,7 @@ class Worker(Side):
         return Strays(found[0], sum(found[1:]))
 
     def _slots(self) -> list[torch.Tensor]:
-        """Return those that the path has for this side's direction. Shared slots are not reused."""
+        """Return the path's slots for this side's direction. Shared slots are never reused."""
         device = self._device if TAP.memory == self._device.type else torch.device("cpu")
         regions = list(TAP.sending if self._sends else TAP.receiving)
         return [memory.view(each, device) for each in regions if not self._has_pages(each)]

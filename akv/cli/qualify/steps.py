@@ -1,11 +1,11 @@
-"""The steps that the checks share, and the two ways in which one can end badly."""
+"""The steps that the checks share, and the two ways in which a check can end badly."""
 
 from typing import NamedTuple
 
 from akv.cli.children import together
-from akv.cli.qualify.crew import Crew, Member
+from akv.cli.qualify.crew import WorkerHandle, WorkerSet
 from akv.cli.qualify.marks import Mark
-from akv.cli.qualify.records import Comparison, Ending, Progress, Route, Row
+from akv.cli.qualify.records import Comparison, Ending, PathTaken, Progress, Row
 
 
 class BrokenGuaranteeError(Exception):
@@ -16,23 +16,25 @@ class InconclusiveError(Exception):
     """The check could not be set up, so it shows nothing either way."""
 
 
-class Link(NamedTuple):
+class ConnectedPair(NamedTuple):
     """A sender and a receiver that have made first contact, and the mark of the sender's bytes."""
 
-    sender: Member
-    receiver: Member
+    sender: WorkerHandle
+    receiver: WorkerHandle
     source: str
     mark: Mark
 
 
-class Trial:
-    """One check on one path. It notes in `row` what it learns, so that a failure has that too."""
+class Check:
+    """One check on one path. It fills in `row` as it goes, so that a failed check has details."""
 
-    def __init__(self, crew: Crew, row: Row, layout: str) -> None:
-        self.crew, self.row, self._path, self._layout = crew, row, row.path, layout
-        self._open: list[Member] = []
+    def __init__(self, workers: WorkerSet, row: Row, layout: str) -> None:
+        self.workers, self.row, self._path, self._layout = workers, row, row.path, layout
+        self._open: list[WorkerHandle] = []
 
-    async def link(self, sender: Member, receiver: Member, mark: Mark = Mark.SENDER) -> Link:
+    async def link(
+        self, sender: WorkerHandle, receiver: WorkerHandle, mark: Mark = Mark.SENDER
+    ) -> ConnectedPair:
         """Start the runtimes that are not open yet, and connect the two."""
         marks = {sender: mark} | ({} if receiver in self._open else {receiver: Mark.BLANK})
         how = {"path": self._path, "layout": self._layout}
@@ -40,13 +42,13 @@ class Trial:
         source, *_ = await together(*opening, finish=True)
         self._open += marks
         await receiver.call("connect", source=source)
-        link = Link(sender, receiver, source, mark)
+        link = ConnectedPair(sender, receiver, source, mark)
         await self.note_route(link)
         return link
 
-    async def note_route(self, link: Link) -> None:
-        """All the connections of a check must take one way, or its result would name none."""
-        route, row = await link.sender.ask(Route, "route"), self.row
+    async def note_route(self, link: ConnectedPair) -> None:
+        """Record the path and the network. All the connections of a check must use the same."""
+        route, row = await link.sender.ask(PathTaken, "route"), self.row
         if route.paths != [self._path]:
             raise InconclusiveError(f"it was meant for {self._path}, and used {route.paths}")
         network = " and ".join(route.networks)
@@ -55,22 +57,27 @@ class Trial:
         row.network, row.fallback = network, row.fallback or route.fallback
         row.lanes = sorted({*row.lanes, *route.lanes})
 
-    async def draw(self, link: Link, seed: int) -> None:
+    async def draw(self, link: ConnectedPair, seed: int) -> None:
         digests = [await each.call("draw", seed=seed) for each in (link.sender, link.receiver)]
         if digests[0] != digests[1]:
             raise InconclusiveError("the two hosts chose different pages: give both the same NumPy")
 
     async def start(
-        self, link: Link, seed: int, *, hold: bool = False, reuser: Member | None = None
+        self,
+        link: ConnectedPair,
+        seed: int,
+        *,
+        hold: bool = False,
+        reuser: WorkerHandle | None = None,
     ) -> None:
         """Post the receive and then the send. `reuser` overwrites its pages on their release."""
         await self.draw(link, seed)
-        request = {"key": f"request {next(self.crew.seeds)}", "source": link.source}
+        request = {"key": f"request {next(self.workers.seeds)}", "source": link.source}
         await link.receiver.call("start", **request, reuse=reuser is link.receiver)
         await link.sender.call("start", **request, hold=hold, reuse=reuser is link.sender)
 
     async def hold(
-        self, link: Link, seed: int, reuser: Member | None = None
+        self, link: ConnectedPair, seed: int, reuser: WorkerHandle | None = None
     ) -> tuple[Progress, int]:
         """Start a request, and prove that it is halfway. Return also the bytes that have landed."""
         await self.start(link, seed, hold=True, reuser=reuser)
@@ -86,7 +93,7 @@ class Trial:
         return progress, landed
 
     async def complete(
-        self, link: Link, what: str, on_error: type[Exception] = InconclusiveError
+        self, link: ConnectedPair, what: str, on_error: type[Exception] = InconclusiveError
     ) -> tuple[int, float]:
         """See a healthy request to its end. Return its bytes and its sender's seconds."""
         received, found = await link.receiver.ask(
@@ -104,19 +111,19 @@ class Trial:
         return found.size, sent.seconds
 
     async def move(
-        self, link: Link, what: str, on_error: type[Exception] = InconclusiveError
+        self, link: ConnectedPair, what: str, on_error: type[Exception] = InconclusiveError
     ) -> tuple[int, float]:
         """Move a new request into a blank pool."""
         await link.receiver.call("blank")
-        await self.start(link, next(self.crew.seeds))
+        await self.start(link, next(self.workers.seeds))
         return await self.complete(link, what, on_error)
 
-    def forget(self, member: Member) -> None:
-        self._open.remove(member)
+    def forget(self, worker: WorkerHandle) -> None:
+        self._open.remove(worker)
 
     async def close(self) -> None:
         closing, self._open = self._open, []
-        await together(*(member.call("close") for member in closing), finish=True)
+        await together(*(worker.call("close") for worker in closing), finish=True)
 
 
 def require_right(found: Comparison, what: str) -> None:
