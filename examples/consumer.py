@@ -1,4 +1,4 @@
-"""Receive producer.py's pages, as a decode worker would. Start the two in either order.
+"""Receive producer.py's pages, as a decode worker would. Either script may start first.
 
 Usage: python examples/consumer.py [ADDRESS]
 """

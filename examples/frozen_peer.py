@@ -1,7 +1,7 @@
 """Freeze a prefill worker in the middle of a write, and watch what becomes of the pages.
 
-Within one host a writer fills shared slots, and only the receiver stores to its own pages. So the
-pages can go to another request while the writer is still frozen.
+Within one host, a writer only fills shared slots, and the receiver copies from those into its own
+pages. So the pages can go to another request while the writer is still frozen.
 
 Usage: python examples/frozen_peer.py
 """
@@ -30,7 +30,7 @@ def make_cache(value):
 
 
 def prefill(pipe, value):
-    """A worker whose pages all hold `value`. It sends each ticket, and says how that ended."""
+    """Run a worker whose pages all hold `value`. It sends each ticket, and reports the outcome."""
 
     async def serve():
         async with akv.Runtime(make_cache(value)[1], SCOPE) as runtime:
@@ -65,7 +65,7 @@ def check(condition, text):
 
 
 async def freeze_mid_write(runtime, pool, memory, pid, pipe, source):
-    """Start a long receive and stop its writer. If the write gets away, try again."""
+    """Start a long receive and freeze its writer. Try again if the write finishes first."""
     for attempt in range(50):
         ticket = akv.Ticket("long", source=source, tokens=LONG, attempt=attempt)
         pages = await pool.allocate(tokens=LONG)

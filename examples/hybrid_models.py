@@ -47,7 +47,7 @@ async def with_handoff(name, model, ids):
     here.run(ids[:PROMPT], sent)
     async with akv.Runtime(here.cache, scope) as prefill, akv.Runtime(there.cache, scope) as decode:
         ticket = akv.Ticket(name, source=prefill.endpoint, tokens=PROMPT)
-        pages = await pool.allocate(PROMPT)  # none for what a window no longer sees
+        pages = await pool.allocate(PROMPT)  # no pages for tokens that are behind a window
         _, result = await asyncio.gather(prefill.send(ticket, sent), decode.receive(ticket, pages))
 
     whole = 0
@@ -81,5 +81,5 @@ async def main():
 
 
 if __name__ == "__main__":
-    transformers.logging.set_verbosity_error()  # or Jamba asks for its GPU kernels
+    transformers.logging.set_verbosity_error()  # otherwise Jamba asks for its GPU kernels
     asyncio.run(main())

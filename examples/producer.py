@@ -16,7 +16,7 @@ async def main(address: str) -> None:
     cache = akv.Cache.from_tensors(layers, axes="kv page token head dim")
     pool = akv.PagePool(cache)
     async with akv.Runtime(cache, akv.Scope(model="toy", revision="1"), listen=address) as runtime:
-        # A router would carry the ticket across. Here each side writes the same one.
+        # A router would carry the ticket across. Here both scripts write the same ticket.
         ticket = akv.Ticket("req-1", source=address, tokens=160, content="toy prompt")
         pages = await pool.allocate(tokens=ticket.tokens)
         try:
@@ -25,7 +25,7 @@ async def main(address: str) -> None:
                     layer[:, page] = position + 1
             transfer = runtime.send(ticket, pages, aux={"first_token": 42}, claim_timeout=300)
         finally:
-            pool.free(pages)  # they return to the pool when the transfer releases them
+            pool.free(pages)  # the pool keeps them back until the transfer releases them
         print(f"offering {len(pages)} pages at {runtime.address}", flush=True)
         print(f"sent {(await transfer).bytes} bytes")
 

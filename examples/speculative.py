@@ -30,7 +30,10 @@ PROMPTS = [
 
 
 async def compute(function, *arguments, **options):
-    """A thread cannot be stopped, so even a cancelled call waits for it: it writes to pages."""
+    """Run `function` on a thread, and wait for that thread even if this call is cancelled.
+
+    A thread cannot be stopped, and its pages must not be freed while it still writes to them.
+    """
     thread = asyncio.create_task(asyncio.to_thread(function, *arguments, **options))
     try:
         return await asyncio.shield(thread)
@@ -50,7 +53,7 @@ def prefill(models, tokenizer, pipe):
         try:
             token = int((await compute(kv.run, ids, pages, logits_to_keep=1)).argmax())
             await compute(kv.run, ids, pages, drafter=True, logits_to_keep=1)
-            # Decode takes it twice: whole, and without the drafter's pages.
+            # Decode receives this twice: once whole, and once without the drafter's pages.
             return runtime.send(ticket, pages, aux=token, receivers=2, claim_timeout=600)
         finally:
             pool.free(pages)  # both models' pages come back with the release
@@ -68,7 +71,7 @@ def prefill(models, tokenizer, pipe):
 def speculate(run, token, history):
     """Draft after `token`, and return the drafts that the target accepts and its own next token."""
     ids = [token]
-    for step in range(DRAFTS + 1):  # the last step only brings the drafter's cache level
+    for step in range(DRAFTS + 1):  # the last step only adds the last draft to the cache
         ids.append(int(run(ids[-1:], history=history + step, drafter=True).argmax()))
     wanted = run(ids[:-1], history=history, drafter=False).argmax(-1).tolist()
     accepted = next((at for at in range(DRAFTS) if ids[at + 1] != wanted[at]), DRAFTS)
@@ -77,15 +80,14 @@ def speculate(run, token, history):
 
 @torch.inference_mode()
 def alone(models, ids):
-    """The single-process run, on transformers' own caches. It returns the tokens of each round."""
+    """Decode in one process, on transformers' own caches. Return the tokens of each round."""
     caches = [transformers.DynamicCache() for _ in models]
 
     def run(ids, history, drafter):
         model, cache = models[drafter], caches[drafter]
         cache.crop(history - cache.get_seq_length())
-        return model(torch.tensor([ids]), use_cache=True, **{cache_argument(model): cache}).logits[
-            0
-        ]
+        output = model(torch.tensor([ids]), use_cache=True, **{cache_argument(model): cache})
+        return output.logits[0]
 
     run(ids, 0, drafter=True)
     token, history, rounds = int(run(ids, 0, drafter=False)[-1].argmax()), len(ids), []
@@ -96,8 +98,9 @@ def alone(models, ids):
 
 
 async def decode(runtime, kv, pool, ticket, withhold):
-    """The same, on pages that come from the prefill process."""
-    have = {"full": 0, "drafter": ticket.tokens if withhold else 0}  # claiming to have it already
+    """Decode as `alone` does, but on pages that come from the prefill process."""
+    # To withhold the drafter's cache, pretend that it is here already.
+    have = {"full": 0, "drafter": ticket.tokens if withhold else 0}
     pages = await pool.allocate(ticket.tokens)
     try:
         result = await runtime.receive(ticket, pages, have=have)

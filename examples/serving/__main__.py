@@ -1,4 +1,4 @@
-"""Serve a model through a router, prefill workers and decode workers, or be just one of them."""
+"""Serve a model through a router, prefill workers and decode workers, or run just one of them."""
 
 import argparse
 import ctypes
@@ -52,7 +52,7 @@ def url_of(listener: socket.socket) -> str:
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """A name with addresses of both families gets its IPv4 one, as it does in a runtime."""
+    """Open the HTTP socket. As in a runtime, a name's IPv4 address comes before its IPv6 one."""
     found = socket.getaddrinfo(host.strip("[]") or "0.0.0.0", port, type=socket.SOCK_STREAM)
     family, *_, address = min(found, key=lambda entry: entry[0])
     return socket.create_server(address, family=family, dualstack_ipv6=address[0] == "::")
@@ -64,8 +64,9 @@ def serve(role: str, options: Namespace, listener: socket.socket) -> None:
     except (OSError, ValueError) as error:
         sys.exit(f"{role}: {error}")
     server = uvicorn.Server(uvicorn.Config(app, loop=options.loop, log_level="warning"))
+    # After its drain, uvicorn raises the signal again. With these handlers that does not kill us.
     for number in signal.SIGTERM, signal.SIGINT:
-        signal.signal(number, server.handle_exit)  # or uvicorn would drain, and then die of it
+        signal.signal(number, server.handle_exit)
     print(f"{role} (pid {os.getpid()}) at {url_of(listener)}\n", end="", flush=True)
     server.run([listener])
     if not server.started or server.lifespan.shutdown_failed:
@@ -73,7 +74,7 @@ def serve(role: str, options: Namespace, listener: socket.socket) -> None:
 
 
 def serve_as_child(role: str, options: Namespace, listener: socket.socket) -> None:
-    os.setsid()  # Ctrl-C is for the router, whose requests need the workers to finish
+    os.setsid()  # only the router gets Ctrl-C, because it needs the workers while it drains
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // sum(options.workers)))
     serve(role, Namespace(**vars(options) | {"host": "127.0.0.1"}), listener)

@@ -21,7 +21,7 @@ from .wire import Chunks, Messages, Reply
 
 
 class Strict(BaseModel, extra="forbid"):
-    """An option that is not listed might change the answer, so it is refused unless it is null."""
+    """A model that refuses unknown options unless they are null: they might change the answer."""
 
     @model_validator(mode="before")
     @classmethod
@@ -53,13 +53,13 @@ class Chat(Strict):
     max_completion_tokens: PositiveInt | None = None
     stream: bool = False
     stream_options: dict[Literal["include_usage"], bool] = {}
-    # Decoding is greedy. These may only say so,
+    # Decoding is greedy, so each of these options has only one allowed value.
     temperature: Literal[0] = 0
     frequency_penalty: Literal[0] = 0
     presence_penalty: Literal[0] = 0
     logprobs: Literal[False] = False
     n: Literal[1] = 1
-    # and these make no difference to it.
+    # These options make no difference to greedy decoding.
     top_p: float = 1
     seed: int = 0
     user: str = ""
@@ -99,7 +99,7 @@ async def events(pieces: Messages, head: dict[str, Any], with_usage: bool) -> Ch
                 yield event(choices=[choice])
     except akv.AkvError as error:
         if role:
-            raise  # the status can still say so
+            raise  # nothing has been sent yet, so the HTTP status can report the error
         yield f"data: {json.dumps(failure(error))}\n\n"
         return
     if with_usage:

@@ -12,18 +12,19 @@ from .engine import Engine, worker_app
 from .wire import Messages, answer
 
 
-class Job(BaseModel):
+class DecodeJob(BaseModel):
     ticket: dict[str, Any]
     max_tokens: PositiveInt
 
 
-async def decode(engine: Engine, job: Job) -> Messages:
+async def decode(engine: Engine, job: DecodeJob) -> Messages:
     ticket, receive = akv.Ticket.from_dict(job.ticket), None
-    await engine.runtime.connect(ticket.source, timeout=5)  # a wrong key or a firewall is silent
+    # A source behind a firewall, or with another key, may never answer. Find that out early.
+    await engine.runtime.connect(ticket.source, timeout=5)
     engine.runtime.expect(ticket)  # keeps the offer open while this waits for pages
     try:
         async with engine.pages(ticket.tokens + job.max_tokens, history=ticket.tokens) as pages:
-            receive = engine.runtime.receive(ticket, pages, timeout=None)  # the router has one
+            receive = engine.runtime.receive(ticket, pages, timeout=None)  # the router times out
             token = (await receive).aux["first_token"]
             history, last = ticket.tokens, ticket.tokens + job.max_tokens - 1
             while token not in engine.stop_tokens and history < last:
@@ -41,7 +42,7 @@ def create_app(options: Namespace) -> FastAPI:
     app, engine = worker_app(options)
 
     @app.post("/")
-    async def start(job: Job) -> Response:
+    async def start(job: DecodeJob) -> Response:
         return answer(decode(engine, job))
 
     return app

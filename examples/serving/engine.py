@@ -33,7 +33,7 @@ class Engine:
         self.stop_tokens = [stop] if isinstance(stop, int) else stop or []
         self.kv = PagedKV(model, FULL_REQUESTS * -(-options.context // PAGE_TOKENS), PAGE_TOKENS)
         self.pool = akv.PagePool(self.kv.cache)
-        self.thread = ThreadPoolExecutor(max_workers=1)  # `pages` relies on there being one
+        self.thread = ThreadPoolExecutor(max_workers=1)  # `pages` relies on a single thread
         self.runtime = akv.Runtime(
             self.kv.cache,
             akv.Scope(model=options.model, revision=revision),
@@ -44,12 +44,13 @@ class Engine:
 
     @asynccontextmanager
     async def pages(self, tokens: int, *, history: int) -> AsyncIterator[Pages]:
+        """Allocate a request's pages, and free them once nothing can write to them any more."""
         pages = await self.pool.allocate(tokens, history=history)
         try:
             yield pages
         finally:
-            # The pool waits for transfers, but knows nothing of the compute thread, which a
-            # cancellation does not stop. So the free queues behind whatever may still write.
+            # The pool waits for transfers, but not for the compute thread, which a cancellation
+            # does not stop. So queue the free on that thread, behind any work that still writes.
             loop = asyncio.get_running_loop()
             self.thread.submit(loop.call_soon_threadsafe, self.pool.free, pages)
 
@@ -73,7 +74,7 @@ def worker_app(options: Namespace) -> tuple[FastAPI, Engine]:
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        async with engine.runtime:  # on SIGTERM, uvicorn finishes its requests and then this drains
+        async with engine.runtime:  # it drains on SIGTERM, after uvicorn has finished its requests
             yield
             await asyncio.to_thread(engine.thread.shutdown)
 

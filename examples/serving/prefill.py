@@ -15,13 +15,13 @@ from .engine import Engine, worker_app
 from .wire import Messages, answer
 
 
-class Job(BaseModel):
+class PrefillJob(BaseModel):
     key: str
     attempt: int
     ids: list[int]
 
 
-async def prefill(engine: Engine, job: Job) -> Messages:
+async def prefill(engine: Engine, job: PrefillJob) -> Messages:
     loop, abandoned = asyncio.get_running_loop(), threading.Event()
     ticket = akv.Ticket(
         job.key,
@@ -36,7 +36,7 @@ async def prefill(engine: Engine, job: Job) -> Messages:
             raise InterruptedError("nobody wants the other layers")
         loop.call_soon_threadsafe(partial(stream.feed, pages, layers=[layer]))
 
-    # Pages first, and then the ticket. Otherwise two full pools could wait for each other.
+    # Get pages before handing out the ticket. Otherwise two full pools could wait for each other.
     async with engine.pages(ticket.tokens, history=0) as pages:
         stream = engine.runtime.stream(ticket)
         try:
@@ -53,7 +53,7 @@ def create_app(options: Namespace) -> FastAPI:
     app, engine = worker_app(options)
 
     @app.post("/")
-    async def start(job: Job) -> Response:
+    async def start(job: PrefillJob) -> Response:
         return answer(prefill(engine, job))
 
     return app

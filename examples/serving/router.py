@@ -17,7 +17,8 @@ from .chat import add_chat_api
 from .wire import Messages, call
 
 LEAST_ATTEMPTS = 3
-TIMEOUT = httpx.Timeout(300, connect=5)  # for a worker's next message: queued, or frozen
+# How long to wait for a worker's next message. The request may be queued, or the worker frozen.
+TIMEOUT = httpx.Timeout(300, connect=5)
 
 
 class Router:
@@ -28,7 +29,7 @@ class Router:
         self.http = httpx.AsyncClient(timeout=TIMEOUT, limits=limits, trust_env=False)
 
     async def generate(self, key: str, prompt: list[int], max_tokens: int) -> Messages:
-        """Yield each token once. A new attempt prefills the reply so far too, and goes on."""
+        """Yield each token once. A retry prefills the reply so far too, and goes on from there."""
         ids, end, turn = list(prompt), len(prompt) + max_tokens, next(self.turns)
         attempts = max(LEAST_ATTEMPTS, len(self.pairs))
         for attempt in range(attempts):
@@ -59,7 +60,10 @@ class Router:
 
 
 async def first_step(offer: Messages, steps: Messages) -> dict[str, Any]:
-    """Watch both workers: a connection breaks at once, where a peer may need a timeout."""
+    """Return decode's first token, or raise the first error of either worker.
+
+    If a worker dies, its HTTP connection breaks at once, but its peer may only notice at a timeout.
+    """
     try:
         async with asyncio.TaskGroup() as group:
             group.create_task(anext(offer))

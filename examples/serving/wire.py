@@ -17,10 +17,11 @@ Chunks = AsyncGenerator[str, None]
 
 
 class Reply(Response):
-    """Cancels and closes `chunks` as soon as the client disconnects.
+    """A streamed response that cancels and closes `chunks` as soon as the client disconnects.
 
-    `StreamingResponse` leaves closing to the garbage collector, and sends its status at once. Here
-    an error before the first chunk still reaches the application's exception handlers.
+    FastAPI's `StreamingResponse` leaves closing to the garbage collector, and sends its status at
+    once. This class waits for the first chunk, so an earlier error still reaches the application's
+    exception handlers.
     """
 
     def __init__(self, chunks: Chunks, media_type: str) -> None:
@@ -51,7 +52,7 @@ class Reply(Response):
 
 
 def answer(messages: Messages) -> Reply:
-    """A worker's side of `call`: lines of JSON, of which the last may be an error."""
+    """Reply to a `call` with one line of JSON for each message. The last may be an error."""
 
     async def lines() -> Chunks:
         try:

@@ -88,7 +88,7 @@ async def options_beyond_loopback(stage, block):
 
 @scene("asyncio.run(main())")
 async def whole_program(stage, block):
-    """It gets no names."""
+    """A whole program must import and define every name that it uses."""
     said = []
     stage.names = {"print": lambda *words: said.extend(map(str, words))}
     await stage.run(block)

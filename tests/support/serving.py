@@ -27,11 +27,11 @@ preload(*(f"examples.serving.{role}" for role in ("router", "prefill", "decode")
 
 CONTEXT, PAGES = 128, 32
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
-_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # unused, and a default one is slow to make
+_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # never used, but httpx's default is slow to make
 
 
 class Model:
-    """Random weights with a token for each byte, so that it splits every wide character."""
+    """A random model with a token for each byte, so that wide characters are split."""
 
     def __init__(self, folder):
         self.name, self.expected = str(folder), cache(self._generate)
@@ -119,17 +119,8 @@ class Command:
         self.model, self._log = model, folder / "log"
         self._log.touch()
         self.gates = {kind: Gate(folder, kind) for kind in ("prefill", "decode", "last layer")}
-        arguments = [
-            "--model",
-            model.name,
-            "--revision",
-            "1",
-            "--context",
-            CONTEXT,
-            "--port",
-            0,
-            *arguments,
-        ]
+        common = "--model", model.name, "--revision", 1, "--context", CONTEXT, "--port", 0
+        arguments = [*common, *arguments]
         self.process = forks().Process(
             target=_run, args=(list(map(str, arguments)), self.gates, self._log, namespace)
         )
@@ -173,7 +164,7 @@ class Command:
             return (await http.get(f"{self.url}/health")).json()
 
     async def health(self):
-        """Of the workers that answer, by process id."""
+        """Return the health of each worker that answers, by its process id."""
         report = await self.own_health()
         return {pid: report[url] for pid, url in self.urls().items() if report.get(url)}
 
@@ -200,7 +191,7 @@ def is_connected(url):
 
 
 def _states(url, pid):
-    """Of the server's sockets, from the kernel's table in that process's namespace."""
+    """Return the TCP states of the server's sockets, as seen in that process's namespace."""
     host, port = url.removeprefix("http://").split(":")
     local = f"{int.from_bytes(socket.inet_aton(host), sys.byteorder):08X}:{int(port):04X}"
     rows = map(str.split, Path(f"/proc/{pid}/net/tcp").read_text().splitlines())
@@ -208,7 +199,7 @@ def _states(url, pid):
 
 
 async def inside(namespace, coroutine):
-    """Run it on a new thread that has joined a network namespace."""
+    """Run a coroutine on a new thread that has joined a network namespace."""
 
     def run():
         with open(f"/proc/{namespace}/ns/net") as file:

@@ -48,7 +48,7 @@ class InjectedError(Exception):
 
 
 class Allocator:
-    """An engine's own, which knows nothing of leases."""
+    """Stands in for an engine's own allocator, which knows nothing of leases."""
 
     def __init__(self, cache):
         self._cache, self.frees = cache, []
@@ -101,7 +101,7 @@ class Stage:
         return await self.stack.enter_async_context(akv.Runtime(cache, SCOPE, transport="tcp"))
 
     async def supply(self, block):
-        """Make the dearer things that the block uses and does not make."""
+        """Make the pool, allocator, runtime and ticket that the block uses but does not make."""
         nodes = [node for node in ast.walk(ast.parse(block.code)) if isinstance(node, ast.Name)]
         made = {node.id for node in nodes if isinstance(node.ctx, ast.Store)}
         wanted, names = block.names - made - set(self.names), self.names
@@ -118,7 +118,7 @@ class Stage:
             self.peer = (peer.send if source is peer else peer.receive)(ticket, [0, 1, 2])
 
     async def run(self, block):
-        """A block that runs a loop of its own, or calls a server, gets a thread."""
+        """Run a block. If it runs a loop of its own or calls a server, it gets a thread."""
         flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
         code = compile(self.localized(block.code), block.name, "exec", flags)
 
