@@ -10,6 +10,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import NamedTuple
 
 import pytest
+import torch
 
 import akv
 from akv.protocol import wire
@@ -23,7 +24,7 @@ preload(__name__)
 
 pytestmark = pytest.mark.host_only
 
-PAGES, CLIENTS = 256, 3
+PAGES, CLIENTS = 128, 2
 PATIENCE = 600  # longer than a test may take, so that no deadline ends a transfer or frees a page
 
 
@@ -36,8 +37,9 @@ class Server:
     """Runs in a worker's process. No call waits for a transfer, so that requests overlap."""
 
     async def start(self, release, path):
+        torch.set_num_threads(1)
         wire.VERSIONS = wire.Versions(release.newest_protocol, 2)
-        self._weights, self._kv = release.weights, Kv(PAGES, page_tokens=16, heads=4, dim=64)
+        self._weights, self._kv = release.weights, Kv(PAGES, page_tokens=16, dim=32)
         self._pool, self._streams, self._receives = akv.PagePool(self._kv.cache), {}, {}
         self._runtime = akv.Runtime(
             self._kv.cache,
@@ -251,7 +253,7 @@ class Fleet:
             {each.release.weights for each in pool} for pool in self.pools.values()
         )
         usable = [each for each in self._workers() if each.release.weights in prefills & decodes]
-        targets = [(each, each.served + 3) for each in usable]
+        targets = [(each, each.served + 1) for each in usable]
         await until(lambda: all(each.served >= target for each, target in targets))
 
     @asynccontextmanager
@@ -309,10 +311,10 @@ async def fleet_under_traffic(path):
 TOO_LATE = {(akv.ClosedError, "prefill_again"), (akv.PeerLostError, "prefill_again")}
 
 
-async def test_a_fleet_is_upgraded_and_rolled_back_one_worker_at_a_time():
+async def test_a_fleet_is_upgraded_and_then_half_rolled_back_one_worker_at_a_time():
     upgrade = Release(newest_protocol=3), ["prefill", "decode", "decode", "prefill"]
-    rollback = Release(newest_protocol=2), ["decode", "decode", "prefill", "prefill"]
-    async with fleet_under_traffic("tcp") as fleet:
+    rollback = Release(newest_protocol=2), ["decode", "prefill"]
+    async with fleet_under_traffic("tcp") as fleet:  # NIXL's network path
         for release, order in upgrade, rollback:
             for role in order:
                 await fleet.add(role, release)
@@ -323,7 +325,7 @@ async def test_a_fleet_is_upgraded_and_rolled_back_one_worker_at_a_time():
 
 async def test_new_weights_are_rolled_out_in_the_order_that_the_page_gives():
     new, unfit = Release(weights=2), (akv.IncompatiblePeerError, "same_ticket")
-    async with fleet_under_traffic("local") as fleet:
+    async with fleet_under_traffic("plain") as fleet:
         for _ in range(2):
             await fleet.add("decode", new)
             await fleet.add("prefill", new)

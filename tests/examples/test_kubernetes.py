@@ -111,7 +111,7 @@ def pod(request):
 
 
 @pytest.mark.parametrize("name", [*ROLES, "router"])
-def test_every_variable_is_text_and_is_defined_before_it_is_used(name):
+def test_every_variable_is_defined_before_it_is_used(name):
     pod = Pod(name)
     assert [each for each in [*pod.variables.values(), *pod.arguments] if "$(" in each] == []
 
