@@ -98,10 +98,16 @@ def test_the_producer_and_the_consumer_start_in_either_order(order):
 
 
 def test_the_api_page_names_everything_public():
-    code = re.findall(r"`([^`]+)`", (ROOT / "docs/api.md").read_text())
+    code = re.findall(r"`([^`\n]+)`", (ROOT / "docs/api.md").read_text())
     page = set(re.findall(r"\w+", " ".join(code)))
     names = [*akv.__all__, *akv.Settings.__dataclass_fields__, *akv.Scope.__dataclass_fields__]
     kinds = akv.Runtime, akv.Transfer, akv.Stream, akv.PagePool, akv.Cache, akv.Group
     kinds += akv.BlockingRuntime, akv.BlockingTransfer, akv.PrefixLookup
     names += [name for kind in kinds for name in vars(kind)]
     assert [name for name in names if not name.startswith("_") and name not in page] == []
+
+
+def test_the_api_page_gives_each_error_its_real_advice():
+    rows = re.findall(r"(?m)^\| `(\w+Error)` \|.*\| `(\w+)`", (ROOT / "docs/api.md").read_text())
+    kinds = sorted(name for name in akv.__all__ if name.endswith("Error") and name != "AkvError")
+    assert rows == [(name, getattr(akv, name).retry) for name in kinds]
