@@ -166,7 +166,7 @@ def key(tmp_path):
     def key(name):
         if not (path := tmp_path / name).exists():
             keys.generate(path)
-        return path, keys.Keys(path, TrustedPeers()).public_text
+        return path, repr(keys.Keys(path, TrustedPeers()).own[0])
 
     return key
 

@@ -21,8 +21,8 @@ from akv.prefix.shortages import is_shortage
 from akv.prefix.slices import RankSlices
 from akv.prefix.slots import StoreSlot
 from akv.prefix.tier import DIRECTIONS, Direction, Tier
-from akv.protocol.accessors import Accessors
 from akv.protocol.messages import Failure
+from akv.protocol.request import Accessors
 from akv.ticket import Ticket
 from akv.transfers.table import TransferTable
 from akv.transfers.transfer import Transfer

@@ -10,15 +10,17 @@ from functools import partial
 
 import anyio
 import msgspec
+import numpy as np
 
 from akv.cache.device import HOST
+from akv.cache.internals import CacheInternals
 from akv.cache.keepalive import KeepAlive
-from akv.cache.pages import Pages
+from akv.cache.layout import NO_PAGE, Tables
+from akv.cache.pages import Pages, destination_tables, page_numbers, page_table, tables_in
 from akv.copy.copier import copier_for
 from akv.copy.executor import DaemonExecutor
-from akv.errors import AkvError, ClosedError, ConfigError
+from akv.errors import ClosedError, ConfigError, PageError
 from akv.outcomes import Held, Shortfall
-from akv.prefix import tables as checked
 from akv.prefix.batches import Batches
 from akv.prefix.catalog import Catalog, EntryFamily
 from akv.prefix.fetch import THREADS, FetchJob
@@ -29,7 +31,7 @@ from akv.prefix.publish import PublishJob
 from akv.prefix.slices import RankSlices
 from akv.prefix.tier import DIRECTIONS, Direction, Tier
 from akv.settings import Settings
-from akv.ticket import Ticket
+from akv.ticket import Ticket, is_count
 from akv.transfers.table import TransferRecord, TransferTable
 from akv.transfers.transfer import Transfer
 
@@ -73,13 +75,8 @@ class Stores:
 
     async def start(self) -> None:
         for tier in self.tiers:
-            try:
-                directions = [d for d in DIRECTIONS if tier in self._routes[d]]
-                await tier.start(self._context.batches.slot_bytes, directions, self._cache.device)
-            except AkvError:
-                raise
-            except Exception as error:
-                raise ConfigError(f"the store {tier.name!r} did not start: {error}") from error
+            directions = [each for each in DIRECTIONS if tier in self._routes[each]]
+            await tier.start(self._context.batches.slot_bytes, directions, self._cache.device)
 
     def serve(
         self,
@@ -107,7 +104,7 @@ class Stores:
     ) -> Transfer:
         count, call_number = self._count("fetch", prompt, tokens)
         step = self._context.catalog.step
-        tables, target = checked.to_fetch(self._cache, pages, count, have, step)
+        tables, target = _tables_to_fetch(self._cache, pages, count, have, step)
         ticket = self._ticket(prompt, count, have, target)
         tiers, refusal = self._to_fetch_from(prompt)
         job = FetchJob(self._context, prompt, ticket, tables, tiers, int(have), target)
@@ -118,7 +115,7 @@ class Stores:
     ) -> Transfer:
         count, call_number = self._count("publish", prompt, tokens)
         history, step = count if history is None else history, self._context.catalog.step
-        tables = checked.to_publish(self._cache, pages, count, have, history, step)
+        tables = _tables_to_publish(self._cache, pages, count, have, history, step)
         ticket = self._ticket(prompt, count, have, count)
         tiers, refusal = self._to_publish_to(prompt, self._cache.layout.size(tables))
         job = PublishJob(self._context, prompt, ticket, tables, tiers, int(have), int(history))
@@ -185,7 +182,7 @@ class Stores:
     def _admit(self, prompt: Prompt, tokens: int | None) -> int:
         if self._draining is not None:
             raise ClosedError("the runtime is draining or has closed, and admits nothing more")
-        return checked.count_of(self._cache, prompt, tokens)
+        return _token_count(self._cache, prompt, tokens)
 
     def _count(self, direction: Direction, prompt: Prompt, tokens: int | None) -> tuple[int, int]:
         """Return how many tokens a call is for, and its call number."""
@@ -224,3 +221,49 @@ class Stores:
                 tier.counts["dropped"] += 1
                 refusal = "overloaded" if tier.serves("publish") else "store_failed"
         return tiers, refusal
+
+
+def _token_count(cache: CacheInternals, prompt: Prompt, tokens: int | None) -> int:
+    if not isinstance(prompt, Prompt):
+        raise ConfigError(f"expected an akv.Prompt, not a {type(prompt).__name__}")
+    count = _up_to("tokens", len(prompt) if tokens is None else tokens, len(prompt))
+    if cache.max_tokens is not None and count > cache.max_tokens:
+        raise PageError(f"{prompt!r} needs {count} tokens, and max_tokens is {cache.max_tokens}")
+    return count
+
+
+def _tables_to_fetch(
+    cache: CacheInternals, pages: Pages, tokens: int, have: int, step: int
+) -> tuple[Tables, int]:
+    """Return the pages to be written, and how many tokens they reach."""
+    layout, have = cache.layout, _up_to("have", have, tokens)
+    tables = {}
+    for given, group in zip(tables_in(pages, layout), layout.groups, strict=True):
+        tables[group.name] = table = page_numbers(given, group, group.pages_for(tokens))
+        tokens = min(tokens, len(table) * (group.page_tokens or tokens))
+    if (target := tokens - tokens % step) <= have:
+        return (), have
+    return destination_tables(tables, layout, cache.leases.spaces, target, have)[0], target
+
+
+def _tables_to_publish(
+    cache: CacheInternals, pages: Pages, tokens: int, have: int, history: int, step: int
+) -> Tables:
+    """Return the complete pages from `have` on, and the state if `tokens` is a boundary."""
+    have, history = _up_to("have", have, tokens), _up_to("history", history, tokens)
+    tables = []
+    for given, group in zip(tables_in(pages, cache.layout), cache.layout.groups, strict=True):
+        if size := group.page_tokens:
+            start, stop = have - have % size, tokens - tokens % size
+        else:
+            start, stop = 0, 0 if tokens % step or have == tokens else tokens
+        table = page_table(given, group, history, start, stop)
+        table[: group.entries(start, stop).start] = NO_PAGE
+        tables.append(table if start < stop else np.empty(0, np.int64))
+    return tuple(tables)
+
+
+def _up_to(name: str, value: int, most: int) -> int:
+    if not is_count(value) or value > most:
+        raise PageError(f"{name} must be an integer from 0 to {most}, not {value!r}")
+    return int(value)

@@ -18,6 +18,7 @@ from akv.backends.store import Limited
 from akv.cache.device import HOST
 from akv.cache.keepalive import KeepAlive
 from akv.copy.slots import HostSlots
+from akv.errors import ConfigError
 from akv.log import log
 from akv.outcomes import Held, Shortfall
 from akv.pauses import pauses
@@ -77,15 +78,18 @@ class Tier:
     async def start(
         self, slot_bytes: int, directions: Sequence[Direction], device: torch.device = HOST
     ) -> None:
-        count = max(1, self.settings.staging_bytes // (len(directions) * slot_bytes))
-        total = len(directions) * count
-        memory = await anyio.to_thread.run_sync(HostSlots, total, slot_bytes, device)
-        self._memory, self._keepalive = memory, KeepAlive(self.store, memory)
-        for number, direction in enumerate(directions):
-            free = [memory.address_of(number * count + slot) for slot in range(count)]
-            self.slots[direction] = SlotPool(free)
-        self.slot_count, self._region = count, Region(memory.address, total * slot_bytes)
-        await self._start_store()
+        try:
+            count = max(1, self.settings.staging_bytes // (len(directions) * slot_bytes))
+            total = len(directions) * count
+            memory = await anyio.to_thread.run_sync(HostSlots, total, slot_bytes, device)
+            self._memory, self._keepalive = memory, KeepAlive(self.store, memory)
+            for number, direction in enumerate(directions):
+                free = [memory.address_of(number * count + slot) for slot in range(count)]
+                self.slots[direction] = SlotPool(free)
+            self.slot_count, self._region = count, Region(memory.address, total * slot_bytes)
+            await self._start_store()
+        except Exception as error:
+            raise ConfigError(f"the store {self.name!r} did not start: {error}") from error
 
     @property
     def capacity(self) -> Callable[[int], int] | None:

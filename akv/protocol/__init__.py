@@ -2,5 +2,5 @@
 
 Events and the time go in through `core.Core`, and `actions` come out. `receiver/` and `sender/`
 hold the two sides, and the files beside them are shared by both. To see why memory is released,
-read `states.py`, `accessors.py`, `receiver/grants.py` and `sender/writes.py`.
+read `states.py`, `request.py`, `receiver/grants.py` and `sender/writes.py`.
 """

@@ -34,6 +34,8 @@ class CoreContext:
         self.timers = Timers()
         self.actions: deque[Action] = deque()
         self.deferred: deque[tuple[Callable[[Any], object], deque[Any]]] = deque()
+        self.requests: dict[int, Any] = {}  # each `Request` that has not been released
+        self.quarantined: dict[Any, None] = {}  # those of them that have ended
         self.ids = itertools.count()
         self.flushes: dict[Callable[[], None], None] = {}  # an ordered set
         self._warned: dict[str, float] = {}

@@ -20,10 +20,10 @@ from akv.protocol.gateways import Gateways
 from akv.protocol.messages import Failure, Intent, Profile
 from akv.protocol.operator import PeerRow
 from akv.protocol.peers import Peers
-from akv.protocol.receiver.contact import ReceiverSessions
 from akv.protocol.receiver.receives import Receives
 from akv.protocol.receiver.records import Grant, ReceiveRequest
-from akv.protocol.request import Request, Requests
+from akv.protocol.receiver.sessions import ReceiverSessions
+from akv.protocol.request import Request
 from akv.protocol.sender.records import SendRequest, Write
 from akv.protocol.sender.sends import Sends
 from akv.protocol.sender.sessions import SenderSessions
@@ -62,7 +62,7 @@ class Core:
         send_slots: int,
     ) -> None:
         self._context = context = CoreContext(profile, settings, trusted, paths)
-        self._requests = Requests()
+        self._requests: dict[int, Request] = context.requests
         self._peers = Peers(context)
         self._sends = Sends(context, send_slots)
         self._writes = self._sends.writes
@@ -99,10 +99,7 @@ class Core:
 
     def fire_timer(self) -> bool:
         """Fire the next timer that is due, and return whether there was one."""
-        for callback in self._context.timers.due(self._context.now):
-            callback()
-            return True
-        return False
+        return self._context.timers.fire_next(self._context.now)
 
     @property
     def busy(self) -> bool:
@@ -126,7 +123,7 @@ class Core:
         """Start a send with nothing ready and return its id, or raise having changed nothing."""
         self._check_admitting(ticket)
         self._sends.check(ticket)
-        send = SendRequest(self._context, self._requests, ticket, receivers, claim_timeout)
+        send = SendRequest(self._context, ticket, receivers, claim_timeout)
         self._sends.start(send, timeout)
         return send.id
 
@@ -143,7 +140,7 @@ class Core:
 
         `tables` lists the pages of all that is ready, and must agree with every earlier offer.
         """
-        if isinstance(send := self._requests.by_id.get(transfer), SendRequest) and send.open:
+        if isinstance(send := self._requests.get(transfer), SendRequest) and send.open:
             send.trace = trace
             self._sends.offer(send, tables, layers, tokens, aux)
 
@@ -168,7 +165,7 @@ class Core:
         self._check_admitting(ticket)
         self._receiver_sessions.check(ticket)
         self._receives.check(ticket, intent)
-        receive = ReceiveRequest(self._context, self._requests, ticket, tables, have, intent)
+        receive = ReceiveRequest(self._context, ticket, tables, have, intent)
         receive.ready, receive.checked = ready, checked
         if tokens is not None:
             receive.tokens = tokens
@@ -182,35 +179,29 @@ class Core:
 
     def ready(self, transfer: int) -> None:
         """The device has finished its earlier work on a receive's pages, so they may be granted."""
-        if (
-            isinstance(receive := self._requests.by_id.get(transfer), ReceiveRequest)
-            and receive.open
-        ):
+        if isinstance(receive := self._requests.get(transfer), ReceiveRequest) and receive.open:
             self._receives.ready(receive)
 
     def is_claimed(self, transfer: int) -> bool:
         """Whether a receive has asked for an open send. It only reads, so any thread may ask."""
-        send = self._requests.by_id.get(transfer)
+        send = self._requests.get(transfer)
         return isinstance(send, SendRequest) and send.open and send.claimed
 
     def refusal(self, transfer: int) -> AkvError | None:
         """Say why a receiver could not take a send that is still open. Any thread may ask."""
-        send = self._requests.by_id.get(transfer)
+        send = self._requests.get(transfer)
         failure = send.failure if isinstance(send, SendRequest) and send.open else None
         return failure.error(str(send.ticket)) if send and failure else None
 
     def has_layer(self, transfer: int, layer: int) -> bool:
         """Whether all that an open receive wants of `layer` is in its pages."""
-        if (
-            isinstance(receive := self._requests.by_id.get(transfer), ReceiveRequest)
-            and receive.open
-        ):
+        if isinstance(receive := self._requests.get(transfer), ReceiveRequest) and receive.open:
             return self._receives.has_layer(receive, layer)
         return False
 
     def cancel(self, transfer: int, failure: Failure | None = None) -> None:
         self._end(
-            self._requests.by_id.get(transfer),
+            self._requests.get(transfer),
             failure or Failure.of(TransferCancelledError, "the sender cancelled it"),
             failure or Failure.of(TransferCancelledError, "the receiver cancelled it"),
         )
@@ -240,7 +231,7 @@ class Core:
 
         Once none is left, it says goodbye to every peer.
         """
-        still_open = (request for request in self._requests.by_id.values() if request.open)
+        still_open = (request for request in self._requests.values() if request.open)
         for request in list(islice(still_open, _PER_TURN)):
             self._end(request, _SENDER_CLOSED, _RECEIVER_CLOSED)
         if self.idle:
@@ -264,7 +255,7 @@ class Core:
     def quiet(self) -> bool:
         """Whether everything is released, and no peer is owed a message."""
         return not (
-            self._requests.by_id or self._sender_sessions.sessions or len(self._receiver_sessions)
+            self._requests or self._sender_sessions.sessions or len(self._receiver_sessions)
         )
 
     @property
@@ -283,7 +274,7 @@ class Core:
         return [session.row(role) for role, sessions in sides for session in sessions]
 
     def held(self) -> tuple[Held, ...]:
-        pages = filter(None, (request.held() for request in self._requests.ended))
+        pages = filter(None, (request.held() for request in self._context.quarantined))
         return (*pages, *self._writes.slots.held(), *self._grants.held_slots())
 
     # From the sockets.

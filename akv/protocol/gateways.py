@@ -15,6 +15,7 @@ from akv.protocol.actions import (
     OpenGateway,
 )
 from akv.protocol.context import CoreContext
+from akv.protocol.request import Accessor
 from akv.protocol.states import GATEWAY, GatewayEvent, GatewayState, Machine
 
 _MOST_PATIENCE = 8  # times `rotation_timeout`
@@ -32,19 +33,7 @@ class GatewayUser(Protocol):
     def gateway_retired(self) -> None: ...
 
 
-class GatewayAccess(Protocol):
-    """A grant that an inlet carries, or a write that an outlet carries."""
-
-    @property
-    def overdue(self) -> bool:
-        """Whether we have stopped waiting for it, and want its gateway closed instead."""
-
-    @property
-    def orphaned(self) -> bool:
-        """Whether its claim has ended, so that it will not be granted again."""
-
-
-A = TypeVar("A", bound=GatewayAccess)
+A = TypeVar("A", bound=Accessor)
 
 
 @dataclass(eq=False)
@@ -57,7 +46,7 @@ class GatewayRecord(Generic[A]):
     metadata: bytes = b""
     slots_at: int | None = None
     users: dict[GatewayUser, None] = field(default_factory=dict)
-    accesses: dict[A, None] = field(default_factory=dict)
+    accessors: dict[A, None] = field(default_factory=dict)
     deadline: int | None = None  # the timer of its rotation
     predecessor: "GatewayRecord[A] | None" = None  # it serves until this one has opened
     stalled: bool = False
@@ -166,9 +155,9 @@ class Gateways(Generic[A]):
                 gateway.obsolete = True
                 self.rotate(gateway)
 
-    def finished(self, gateway: GatewayRecord[A], access: A) -> None:
-        del gateway.accesses[access]
-        if gateway in self._retiring and not access.overdue:
+    def finished(self, gateway: GatewayRecord[A], accessor: A) -> None:
+        del gateway.accessors[accessor]
+        if gateway in self._retiring and not accessor.overdue:
             self._extend(gateway)  # it is making progress, and its queue is bounded
 
     def close_retired(self) -> None:
@@ -177,14 +166,14 @@ class Gateways(Generic[A]):
             # closes anyway, since its successor may need the port or the memory that it has.
             successor = self._current.get(gateway.path.name)
             replaced = successor is None or successor.usable or not self._serving
-            if gateway.stalled or (replaced and all(each.overdue for each in gateway.accesses)):
+            if gateway.stalled or (replaced and all(each.overdue for each in gateway.accessors)):
                 gateway.machine.fire(
                     GatewayEvent.STALLED if gateway.stalled else GatewayEvent.DRAINED
                 )
                 del self._retiring[gateway]
                 self._context.timers.cancel(gateway.deadline)
                 self._context.actions.append(CloseGateway(gateway.id))
-                if gateway.path.shared and not all(each.orphaned for each in gateway.accesses):
+                if gateway.path.shared and not all(each.orphaned for each in gateway.accessors):
                     self._back_off()
 
     def opened(self, number: int, event: Opened) -> None:
@@ -217,9 +206,9 @@ class Gateways(Generic[A]):
     def closed(self, number: int) -> None:
         gateway = self._all.pop(number)
         gateway.machine.fire(GatewayEvent.CLOSED)
-        for access in list(gateway.accesses):
-            if access in gateway.accesses:  # settling one can settle another
-                self._on_gone(access)
+        for accessor in list(gateway.accessors):
+            if accessor in gateway.accessors:  # settling one can settle another
+                self._on_gone(accessor)
 
     def _open(self, path: Path) -> GatewayRecord[A]:
         gateway = GatewayRecord[A](next(self._context.ids), path)

@@ -1,35 +1,81 @@
-"""What the core keeps for every send and receive: its outcome, and what may touch its pages."""
+"""The rule that releases a transfer's pages, and the core's record of a send or a receive."""
 
-from dataclasses import dataclass, field
-from typing import Protocol
+from collections.abc import Iterator
+from typing import Generic, Protocol, TypeVar
 
 from akv.cache.layout import Tables
 from akv.outcomes import Held, held_fields
-from akv.protocol.accessors import Accessors
 from akv.protocol.actions import End, Release
 from akv.protocol.context import CoreContext
 from akv.protocol.messages import Failure
+from akv.protocol.states import PAGES, Machine, PagesEvent, PagesState
 from akv.ticket import Ticket
 
+A = TypeVar("A")
 _WARN_AFTER = 1.0  # a healthy peer answers a fence well within this
+_OPEN = PagesState.IDLE, PagesState.IN_USE
+
+
+class Accessors(Generic[A]):
+    """All that may touch one transfer's pages: its grants, its writes or its local copies.
+
+    Every kind of transfer uses this. The pages are released when it has been closed and is empty,
+    and at no other time. An accessor is added before it can touch them, and is dropped only on
+    evidence that it no longer can. `states.PAGES` is its table.
+    """
+
+    def __init__(self) -> None:
+        self._machine = Machine(PAGES)
+        self._accessors: dict[A, None] = {}
+
+    def __iter__(self) -> Iterator[A]:
+        """Yield the oldest first."""
+        return iter(self._accessors)
+
+    @property
+    def open(self) -> bool:
+        """Whether an accessor may still be added."""
+        return self._machine.state in _OPEN
+
+    @property
+    def released(self) -> bool:
+        return self._machine.state is PagesState.RELEASED
+
+    def add(self, accessor: A) -> None:
+        self._machine.fire(PagesEvent.ACCESSOR_ADDED)
+        self._accessors[accessor] = None
+
+    def drop(self, accessor: A) -> bool:
+        """Forget an accessor that has ended, and return whether that releases the pages."""
+        del self._accessors[accessor]
+        if not self._accessors:
+            self._machine.fire(PagesEvent.LAST_ACCESSOR_ENDED)
+        return self.released
+
+    def close(self) -> bool:
+        """Allow no new accessor, and return whether that releases the pages."""
+        self._machine.fire(PagesEvent.CLOSED)
+        return self.released
 
 
 class Accessor(Protocol):
-    """A grant or a write. It names its peer, and the proof that it is still `missing`."""
+    """A grant or a write, which may touch pages, slots and the gateway that carries it."""
+
+    overdue: bool  # we have stopped waiting for it, and want its gateway closed instead
+
+    @property
+    def ticket(self) -> Ticket: ...
 
     @property
     def peer(self) -> str: ...
 
     @property
-    def missing(self) -> str: ...
+    def missing(self) -> str:
+        """The evidence that it is still waiting for."""
 
-
-@dataclass
-class Requests:
-    """The requests that have not been released. Those in `ended` are in quarantine."""
-
-    by_id: dict[int, "Request"] = field(default_factory=dict)
-    ended: dict["Request", None] = field(default_factory=dict)
+    @property
+    def orphaned(self) -> bool:
+        """Whether its claim has ended, so that it will not be granted again."""
 
 
 class Request:
@@ -38,7 +84,6 @@ class Request:
     def __init__(
         self,
         context: CoreContext,
-        requests: Requests,
         ticket: Ticket,
         tables: Tables,
     ) -> None:
@@ -52,10 +97,9 @@ class Request:
         self._ended = 0.0
         self.deadline: int | None = None
         self._context = context
-        self._requests = requests
         self._accessors: Accessors[Accessor] = Accessors()
         self._warning: int | None = None
-        requests.by_id[self.id] = self
+        context.requests[self.id] = self
 
     @property
     def open(self) -> bool:
@@ -93,7 +137,7 @@ class Request:
         if released:
             self._release()
         else:
-            self._requests.ended[self] = None
+            self._context.quarantined[self] = None
             self._warning = self._context.after(_WARN_AFTER, self._warn)
 
     def held(self) -> Held | None:
@@ -107,8 +151,8 @@ class Request:
 
     def _release(self) -> None:
         self._context.timers.cancel(self._warning)
-        del self._requests.by_id[self.id]
-        self._requests.ended.pop(self, None)
+        del self._context.requests[self.id]
+        self._context.quarantined.pop(self, None)
         self._context.actions.append(Release(self.id))
 
     def _warn(self) -> None:

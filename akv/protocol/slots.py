@@ -2,25 +2,12 @@
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from akv.copy.orders import MOST_SLOTS, Loan
 from akv.outcomes import Held
 from akv.protocol.context import CoreContext
 from akv.protocol.peers import Peer
 from akv.protocol.request import Accessor
-from akv.ticket import Ticket
-
-
-class SlotHolder(Accessor, Protocol):
-    """A grant or a write that uses a loan."""
-
-    @property
-    def ticket(self) -> Ticket: ...
-
-    @property
-    def orphaned(self) -> bool:
-        """Whether its claim has ended, so that it only waits for a proof."""
 
 
 @dataclass(eq=False)
@@ -28,7 +15,7 @@ class _OpenLoan:
     loan: Loan
     peer: Peer
     since: float
-    holders: dict[SlotHolder, None] = field(default_factory=dict)
+    holders: dict[Accessor, None] = field(default_factory=dict)
 
     @property
     def orphaned(self) -> bool:
@@ -77,10 +64,10 @@ class SlotLender:
                 self._context.after(self._context.settings.fence_timeout, self._wake)
         return lent.loan if lent else None
 
-    def hold(self, connection: Hashable, holder: SlotHolder) -> None:
+    def hold(self, connection: Hashable, holder: Accessor) -> None:
         self._lent[connection].holders[holder] = None
 
-    def release(self, connection: Hashable, holder: SlotHolder) -> None:
+    def release(self, connection: Hashable, holder: Accessor) -> None:
         """A holder has been settled. The slots are free again once their loan has no holder."""
         lent = self._lent[connection]
         del lent.holders[holder]

@@ -3,7 +3,7 @@
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 _Entry = tuple[float, int]
 _SLACK = 0.1
@@ -40,6 +40,7 @@ class Timers:
             heapq.heappop(self._heap)
         return self._heap[0][0] if self._heap else math.inf
 
-    def due(self, now: float) -> Iterator[Callable[[], None]]:
-        while self.earliest() <= now:
-            yield self._live.pop(heapq.heappop(self._heap)[1])
+    def fire_next(self, now: float) -> bool:
+        if due := self.earliest() <= now:
+            self._live.pop(heapq.heappop(self._heap)[1])()
+        return due

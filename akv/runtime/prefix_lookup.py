@@ -79,10 +79,7 @@ class PrefixLookup:
     async def _open(self) -> AsyncIterator[None]:
         try:
             for tier in self._tiers:
-                try:
-                    await tier.start(MiB, ["fetch"])  # lookups never touch these slots
-                except Exception as error:
-                    raise ConfigError(f"the store {tier.name!r} did not start: {error}") from error
+                await tier.start(MiB, ["fetch"])  # lookups never touch these slots
             yield
         finally:
             await asyncio.gather(*(tier.close() for tier in self._tiers))

@@ -1,7 +1,7 @@
 """The runtime's record of each transfer. Every lease of a transfer starts and ends in this file.
 
-This file does not decide when a release is safe. `akv.protocol.accessors` does, for sends and
-receives as well as for fetches and publishes.
+This file does not decide when a release is safe. `Accessors`, in `akv/protocol/request.py`, decides
+that for every kind of transfer.
 """
 
 import asyncio

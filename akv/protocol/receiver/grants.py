@@ -97,7 +97,7 @@ class Grants:
         )
         self._grants[number] = sender.grants[number] = connection.grants[number] = grant
         sender.unreported.add(number)
-        connection.inlet.accesses[grant] = None
+        connection.inlet.accessors[grant] = None
         receive.add_accessor(grant)
         if loan is None:
             self.budget.charge_pages(claim, sender.session.counterpart)

@@ -5,8 +5,10 @@ from functools import partial
 from akv.errors import (
     OverloadedError,
     ProtocolError,
+    TicketMismatchError,
     TransferTimeoutError,
 )
+from akv.planning.assignment import assign
 from akv.protocol import messages
 from akv.protocol.context import CoreContext
 from akv.protocol.messages import (
@@ -15,8 +17,8 @@ from akv.protocol.messages import (
     FinishMessage,
     Intent,
     OfferMessage,
+    Profile,
 )
-from akv.protocol.receiver import wanted
 from akv.protocol.receiver.grants import Grants
 from akv.protocol.receiver.records import (
     Grant,
@@ -26,9 +28,14 @@ from akv.protocol.receiver.records import (
     RemoteSender,
 )
 from akv.protocol.receiver.scheduler import GrantScheduler
+from akv.protocol.session import incompatible
 from akv.protocol.states import ClaimEvent, ClaimState
 from akv.ticket import Ticket, TicketId, endpoints_of, id_of
 
+_KEPT_ASSIGNMENTS = 16
+_MIXED = Failure.of(
+    TicketMismatchError, "its sources are ranks of different engines, or of different replicas"
+)
 _LARGE_AUX = 32 << 10
 
 
@@ -111,7 +118,7 @@ class Receives:
         if known := len(senders) == len(receive.claims) and (
             whole or receive.intent is Intent.TAKE
         ):
-            failure = wanted.assign_sources(receive, senders, self._context.profile)
+            failure = _assign_sources(receive, senders, self._context.profile)
         single_source = (
             known and failure is None and receive.intent is Intent.TAKE and len(senders) == 1
         )
@@ -161,7 +168,7 @@ class Receives:
 
     def has_layer(self, receive: ReceiveRequest, layer: int) -> bool:
         """Whether `layer` has arrived. If not, `LayersArrived` follows when that may change."""
-        if receive.begun and not any(wanted.lacks(claim, layer) for claim in receive.claims):
+        if receive.begun and not any(claim.lacks(layer) for claim in receive.claims):
             return True
         receive.watched = True
         for claim in receive.claims:
@@ -244,7 +251,7 @@ class Receives:
                 continue
             if claim.asked is not offer.ready:
                 before, claim.asked = claim.asked or [0] * len(offer.ready), offer.ready
-                tiles = wanted.tiles_of(claim, sender.plan.source.layers, before, offer.ready)
+                tiles = claim.tiles(sender.plan.source.layers, before, offer.ready)
                 if failure := self._scheduler.schedule(claim, sender, tiles, offer.runs):
                     self.end(receive, failure, claim)
                     return
@@ -320,3 +327,38 @@ def _aux_of(receive: ReceiveRequest) -> bytes | None:
     return next(
         (claim.offer.aux for claim in receive.claims if claim.offer and claim.offer.aux), None
     )
+
+
+def _assign_sources(
+    receive: ReceiveRequest, senders: list[RemoteSender], profile: Profile
+) -> Failure | None:
+    """Give each claim its share of the buffers, or say why these sources cannot fill this rank."""
+    replicas = [sender.session.profile.replica for sender in senders]
+    if len({replica.name for replica in replicas}) > 1 and any(
+        replica.size > 1 for replica in replicas
+    ):
+        return _MIXED
+    plans, assignments = tuple(sender.plan for sender in senders), senders[0].assignments
+    if plans not in assignments:
+        if len(assignments) >= _KEPT_ASSIGNMENTS:
+            assignments.clear()
+        theirs = set().union(*{replica.name: replica.buffers for replica in replicas}.values())
+        absent = {n for n, buffer in enumerate(profile.layout.buffers) if buffer.key not in theirs}
+        assignments[plans] = assign(
+            plans,
+            profile.layout,
+            profile.replica.rank,
+            together=replicas[0].size > 1,
+            absent=absent,
+        )
+    assignment = assignments[plans]
+    for claim, shares in zip(receive.claims, assignment.shares, strict=False):
+        claim.shares = shares
+    wanting = assignment.unserved if receive.intent is Intent.TAKE else ()
+    lacking = [
+        f"the sender lacks the buffers of group {profile.layout.groups[group].name!r}: "
+        "to do without them, give have= all the tokens for that group"
+        for group in wanting
+        if receive.have[group] < receive.tokens
+    ]
+    return incompatible(assignment.obstacles + lacking)

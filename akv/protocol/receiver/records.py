@@ -1,18 +1,19 @@
 """The receiver's records: a receive, its claim on each source, and the grants that fill it."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from akv.backends.transport import Revocation
 from akv.cache.layout import Tables
 from akv.planning.assignment import Assignment, Share
 from akv.planning.description import Copy
-from akv.planning.group_plan import Tile
+from akv.planning.group_plan import DESTINATION, Tile
 from akv.planning.peer_plan import PeerPlan
 from akv.protocol.context import CoreContext
 from akv.protocol.gateways import GatewayRecord
 from akv.protocol.messages import Intent, OfferMessage, PathProfile, WriteResult
-from akv.protocol.request import Request, Requests
+from akv.protocol.request import Request
 from akv.protocol.session import Session
 from akv.protocol.states import (
     CLAIM,
@@ -34,14 +35,13 @@ class ReceiveRequest(Request):
     def __init__(
         self,
         context: CoreContext,
-        requests: Requests,
         ticket: Ticket,
         tables: Tables,
         have: tuple[int, ...],
         intent: Intent,
     ) -> None:
         self.size = context.profile.layout.size(tables)  # first, since it may run out of memory
-        super().__init__(context, requests, ticket, tables)
+        super().__init__(context, ticket, tables)
         self.have = have  # tokens, in each group
         self.intent = intent
         self.call_number = self.id
@@ -138,6 +138,32 @@ class OutgoingClaim:
     early: Portion | None = None  # granted with the claim, until the first offer or its settling
     moved: int = 0
 
+    def tiles(self, layers: list[int], before: list[int], ready: list[int]) -> list[Tile]:
+        """Return the tiles that this claim wants among the tokens between two offers.
+
+        `before` and `ready` are the two offers' token counts for each of the source's `layers`.
+        """
+        receive, tiles, first = self.receive, [], 0
+        for (start, stop), count in _runs(before, ready):
+            last = first + count - 1
+            for group_plan, share in self.shares if start < stop else ():
+                pairs = group_plan.of_layers(share, layers[first], layers[last])
+                have = receive.have[group_plan.group_numbers[DESTINATION]]
+                if pairs[0] < pairs[1] and have < receive.tokens:
+                    end = min(stop, group_plan.round_up(receive.tokens))
+                    tiles += group_plan.wanted(pairs, max(start, have), end, receive.ticket.tokens)
+            first = last + 1
+        return tiles
+
+    def lacks(self, layer: int) -> bool:
+        """Whether some of what this claim wants of `layer` is missing. The receive has begun."""
+        if any(portion.layers[0] <= layer <= portion.layers[1] for portion in self.portions):
+            return True
+        if self.sender is None or layer not in (layers := self.sender.plan.source.layers):
+            return False
+        asked = self.asked[layers.index(layer)] if self.asked else 0
+        return bool(self.tiles([layer], [asked], [self.receive.ticket.tokens]))
+
     @property
     def closed(self) -> bool:
         return self.machine.state is ClaimState.CLOSED
@@ -208,3 +234,12 @@ class Grant:
             return f"the closing of the connection that carried grant {self.id}"
         other = "the closing of its connection" if self.revocable else "its exit (confirm_dead)"
         return f"the writer's report on grant {self.id}, or {other}"
+
+
+def _runs(before: list[int], ready: list[int]) -> Iterator[tuple[tuple[int, int], int]]:
+    """Count the neighbouring layers that have gained the same tokens."""
+    if before.count(before[0]) == ready.count(ready[0]) == len(ready):  # as in any whole send
+        yield (before[0], ready[0]), len(ready)
+    else:
+        for gained, run in itertools.groupby(zip(before, ready, strict=True)):
+            yield gained, len(list(run))

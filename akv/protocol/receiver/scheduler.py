@@ -15,7 +15,6 @@ from akv.planning.peer_plan import PeerPlan
 from akv.protocol import messages
 from akv.protocol.context import CoreContext
 from akv.protocol.messages import MAX_GRANT_TILES, MAX_OPEN_GRANTS, Failure
-from akv.protocol.receiver import wanted
 from akv.protocol.receiver.grants import Grants
 from akv.protocol.receiver.records import InletConnection, OutgoingClaim, Portion, RemoteSender
 
@@ -194,7 +193,7 @@ def _whole_of(claim: OutgoingClaim, sender: RemoteSender) -> Portion | None:
     if (key := (tokens, claim.receive.tokens, claim.receive.have)) not in sender.whole_portions:
         if len(sender.whole_portions) >= _KEPT_WHOLE_PORTIONS:
             sender.whole_portions.clear()
-        tiles = wanted.tiles_of(claim, [layers[0], layers[-1]], [0, 0], [tokens, tokens])
+        tiles = claim.tiles([layers[0], layers[-1]], [0, 0], [tokens, tokens])
         portions = list(_portions_of(sender.plan, tiles))
         sender.whole_portions[key] = portions[0] if len(portions) == 1 else None
     return sender.whole_portions[key]

@@ -12,7 +12,7 @@ from akv.protocol import messages
 from akv.protocol.context import CoreContext
 from akv.protocol.gateways import GatewayRecord
 from akv.protocol.messages import Failure, PathProfile
-from akv.protocol.request import Request, Requests
+from akv.protocol.request import Request
 from akv.protocol.sender.receivers import ReceiverGroup, ReceiverQuota
 from akv.protocol.session import Session
 from akv.protocol.states import (
@@ -33,12 +33,11 @@ class SendRequest(Request):
     def __init__(
         self,
         context: CoreContext,
-        requests: Requests,
         ticket: Ticket,
         quota: int,
         claim_timeout: float,
     ) -> None:
-        super().__init__(context, requests, ticket, tables=())
+        super().__init__(context, ticket, tables=())
         self.ready: dict[int, int] = {}  # how many tokens of each layer, from the first offer on
         self.runs: list[int] | None = None  # counted when an offer first needs them
         self.aux: bytes | None = None  # none until the send is complete

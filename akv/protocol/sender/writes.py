@@ -126,7 +126,7 @@ class Writes:
         """A connection has broken. That frees nothing, and writes in doubt start a rotation."""
         if (connection := self._connections.get(event.connection)) is None:
             return
-        writes = [write for write in connection.writes if write in connection.outlet.accesses]
+        writes = [write for write in connection.writes if write in connection.outlet.accessors]
         if writes and not connection.retired:
             self._context.log("warning", "write_failed", peer=writes[0].peer, cause=event.cause)
             for claim in dict.fromkeys(write.claim for write in writes):
@@ -206,7 +206,7 @@ class Writes:
             write.target,
             write.tiles[0],
         )
-        connection.outlet.accesses[write] = None
+        connection.outlet.accessors[write] = None
         order = orders.StartWrite(
             connection=connection.id,
             job=write.id,
@@ -263,7 +263,7 @@ class Writes:
         receiver.session.post(
             ReportMessage(write.grant, _RESULTS[write.machine.state], write.checksum)
         )
-        if write in connection.outlet.accesses:
+        if write in connection.outlet.accessors:
             self.outlets.finished(connection.outlet, write)
         if not connection.writes:
             del self._connections[connection.id]

@@ -103,10 +103,6 @@ class Keys:
         self._regular = list(filter(Path.is_file, self._files))  # a pipe can be read only once
         self._gather()
 
-    @property
-    def public_text(self) -> str:
-        return repr(self.own[0])
-
     def of(self, endpoint: Endpoint) -> list[bytes]:
         """Return the public keys with which a trusted address may answer."""
         return self._public(self._peers[self._trusted.entry_of(endpoint)])

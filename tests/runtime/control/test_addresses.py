@@ -165,7 +165,7 @@ async def a_stranger_has_the_first_address(key):
             invitation, _ = listener.invite(socket.socket.close)
             (await data_sockets.dial("both", invitation)).close()
 
-        public = akv.runtime.control.keys.Keys(key, TrustedPeers()).public_text
+        public = repr(akv.runtime.control.keys.Keys(key, TrustedPeers()).own[0])
         akv.runtime.control.keys.generate(other := key.with_name("other"))
         stranger = await start(key=other, peers={"*": public})
         refused = stranger.runtime.connect("tcp://silent-four:5600")

@@ -275,7 +275,7 @@ def test_keygen_takes_a_file_through_the_three_steps_and_no_other_way(tmp_path, 
     assert first == old != new
     assert "second key already" in keygen("--add")
     assert keygen("--promote") == keygen("--promote") == keygen("--public") == [new, old]
-    assert keygen("--retire") == [new] == [Keys(path, TrustedPeers()).public_text]
+    assert keygen("--retire") == [new] == [repr(Keys(path, TrustedPeers()).own[0])]
     assert (path.stat().st_mode & 0o777, link.is_symlink()) == (0o640, True)
     assert sorted(tmp_path.iterdir()) == [path, link]
 

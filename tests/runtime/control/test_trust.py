@@ -212,7 +212,7 @@ def test_a_key_file_is_read_as_editors_save_it_or_says_why_not(key):
     line = path.read_text().strip()
     for data in line.encode(), f"\ufeff{line} \r\n\r\n".encode():
         path.write_bytes(data)
-        assert keys.Keys(path, TrustedPeers()).public_text == public
+        assert repr(keys.Keys(path, TrustedPeers()).own[0]) == public
     for data, cause in [
         (line.encode("utf-16"), "not UTF-8"),
         (line[:-1].encode(), "something else"),
