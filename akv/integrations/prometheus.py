@@ -3,6 +3,7 @@
 import itertools
 import threading
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
@@ -18,6 +19,13 @@ from prometheus_client.utils import floatToGoString
 from akv.integrations.metrics import METRICS, Labels, Source, read, statistics_of
 
 
+@dataclass
+class _SeriesOwner:
+    """The runtime whose series have one number, or `None` once another has taken that number."""
+
+    runtime: Source | None
+
+
 class RuntimeCollector(Collector):
     """Register one for a runtime or a `PrefixLookup`. It may be scraped from any thread.
 
@@ -29,12 +37,12 @@ class RuntimeCollector(Collector):
     """
 
     def __init__(self, runtime: Source) -> None:
-        self._runtime: Source | None = runtime
+        self._owner = _SeriesOwner(runtime)
         with _LOCK:
             number = next(filter(_is_free, itertools.count()))
-            if (replaced := _COLLECTORS.get(number)) is not None:
-                replaced._runtime = None
-            _COLLECTORS[number] = self
+            if (replaced := _OWNERS.get(number)) is not None:
+                replaced.runtime = None
+            _OWNERS[number] = self._owner
             if not _NAMED:
                 _NAMED.add(self)
         self._labels = {"runtime": str(number)} if number else {}
@@ -44,7 +52,7 @@ class RuntimeCollector(Collector):
         return list(self.collect()) if self in _NAMED else []
 
     def collect(self) -> Iterator[Metric]:
-        if (runtime := self._runtime) is None:  # another has taken over its series
+        if (runtime := self._owner.runtime) is None:
             return
         for name, series in read(statistics_of(runtime)).items():
             metric = _family(name, series)
@@ -52,15 +60,15 @@ class RuntimeCollector(Collector):
             yield metric
 
 
-_COLLECTORS = WeakValueDictionary[int, RuntimeCollector]()
-_NAMED = WeakSet[RuntimeCollector]()  # at most one
+_OWNERS = WeakValueDictionary[int, _SeriesOwner]()  # each lives as long as its collector
+_NAMED = WeakSet[RuntimeCollector]()  # the one collector, if any, that describes the metrics
 _LOCK = threading.Lock()
 
 
 def _is_free(number: int) -> bool:
-    if (collector := _COLLECTORS.get(number)) is None or collector._runtime is None:
+    if (owner := _OWNERS.get(number)) is None or owner.runtime is None:
         return True
-    now = statistics_of(collector._runtime)
+    now = statistics_of(owner.runtime)
     return now is not None and now.closed
 
 

@@ -42,16 +42,13 @@ class SchedulerHooks:
                 f"{_SCHEDULER}.on_idle": self._on_idle,
                 f"{_SCHEDULER}.release_host_resources": self._shut_down,
                 "disaggregation.prefill.PrefillBootstrapQueue.create_sender": _create_sender,
-                # No public method has both a request and its receiver.
-                "disaggregation.decode.DecodePreallocQueue._create_receiver_and_enqueue": (
-                    _create_receiver
-                ),
+                # This record is the first thing that has both a request and its receiver.
+                "disaggregation.decode.DecodeRequest.__init__": _bind_receiver,
                 "managers.scheduler_components.request_retirer.RequestRetirer.release": (
                     self._release_request
                 ),
                 f"{_SCHEDULER}.flush_cache": self._flush_cache,
-                # No public method sees a request after it is made and before its key is used.
-                f"{_SCHEDULER}._maybe_namespace_elastic_radix_cache": self._set_cache_key,
+                "managers.req.Req.__init__": self._set_cache_key,
                 f"{_UPDATER}.update_weights_from_disk": self._update_weights,
                 f"{_UPDATER}.update_weights_from_ipc": self._update_weights,
                 # Those two also report a failure if only a drafter or the flush has failed.
@@ -103,9 +100,13 @@ class SchedulerHooks:
             self._manager.weights.on_flush()
         return flushed
 
-    def _set_cache_key(self, original: _Original, scheduler: Any, req: Any) -> None:
-        original(scheduler, req)
-        req.extra_key = with_generation(req.extra_key, self._manager.weights.generation)
+    def _set_cache_key(
+        self, original: _Original, req: Any, *arguments: Any, **options: Any
+    ) -> None:
+        """Keep a new request from the cached prefixes that earlier weights have computed."""
+        original(req, *arguments, **options)
+        if hasattr(self, "_manager"):  # SGLang may profile with dummy requests before it makes one
+            req.extra_key = with_generation(req.extra_key, self._manager.weights.generation)
 
     def _update_weights(self, original: _Original, *arguments: Any) -> Any:
         self._update = Update.NOTHING
@@ -154,11 +155,10 @@ def _create_sender(original: _Original, queue: Any, req: Any, *arguments: Any) -
         req.disagg_kv_sender.open(req)
 
 
-def _create_receiver(original: _Original, *arguments: Any, **options: Any) -> Any:
-    queued = original(*arguments, **options)
+def _bind_receiver(original: _Original, queued: Any, *arguments: Any, **options: Any) -> None:
+    original(queued, *arguments, **options)
     if isinstance(queued.kv_receiver, decode.Receiver):
         queued.kv_receiver.bind(queued.req, recomputed=queued.is_rebootstrap)
-    return queued
 
 
 def _check_deadlines(scheduler: Any) -> None:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from array import array
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -11,6 +12,7 @@ import huggingface_hub
 import numpy as np
 import sglang
 from sglang.srt.environ import envs
+from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.runtime_context import get_model, get_spec
 
 import akv
@@ -74,7 +76,8 @@ def content_of(scheduler: Any, request: Any, tokens: int) -> str:
     embeddings, overrides = request.input_embeds, request.positional_embed_overrides
     key = with_generation(request.extra_key, None) or ""
     others = [
-        request._user_cache_salt,  # its public `cache_salt` has the names of the media mixed in
+        # This is the client's salt. `request.cache_salt` has the names of the media mixed in.
+        RadixKey.from_req(request, array("q")).request_cache_salt,
         _ELASTIC.sub("", key).replace(request.lora_id or "", ""),
         [(item.modality.name, item.offsets) for item in media],
         embeddings and hashlib.sha256(np.array(embeddings, np.float32).data).hexdigest(),

@@ -28,6 +28,7 @@ class AkvConnector(base.KVConnectorBase_V1, base.SupportsHMA):
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
+        self._config, self._caches = vllm_config, kv_cache_config
         self._options = options_of(vllm_config)
         self._side: Scheduler | Worker | None = None
         parallel = vllm_config.parallel_config
@@ -53,11 +54,15 @@ class AkvConnector(base.KVConnectorBase_V1, base.SupportsHMA):
 
     # In the scheduler
 
+    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+        super().bind_kv_cache_manager(kv_cache_manager)
+        self._manager = kv_cache_manager
+
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Introduction]) -> None:
         """vLLM calls this at start-up, and after each sleep."""
         if self._side is None:
-            config, manager = self._vllm_config, self._kv_cache_manager
-            self._side = self._scheduler = Scheduler(config, manager, self._options, metadata[0, 0])
+            self._scheduler = Scheduler(self._config, self._manager, self._options, metadata[0, 0])
+            self._side = self._scheduler
         else:
             self._scheduler.woken(metadata[0, 0])
 
@@ -72,7 +77,7 @@ class AkvConnector(base.KVConnectorBase_V1, base.SupportsHMA):
 
     def get_loaded_kv_cache_group_ids(self, request: Any) -> Any:
         """vLLM must not zero these groups' new blocks, because that could follow the load."""
-        return self._kv_cache_config.transfer_group_ids
+        return self._caches.transfer_group_ids
 
     def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> Any:
         from_peer = self._scheduler.loads_from_peer(request.request_id)
@@ -111,8 +116,7 @@ class AkvConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     # In each worker
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
-        config, caches = self._vllm_config, self._kv_cache_config
-        self._side = self._worker = Worker(config, caches, self._options, kv_caches)
+        self._side = self._worker = Worker(self._config, self._caches, self._options, kv_caches)
 
     def get_handshake_metadata(self) -> Introduction:
         """The runtimes first start here, since vLLM calls all ranks with the cache mapped."""

@@ -122,7 +122,9 @@ class Offers:
         if any(each.offset + each.length > tokens for each in media):
             return False
         del request.prompt_token_ids[tokens:]
-        del request._all_token_ids[tokens:]  # vLLM has no public way to shorten a prompt
+        # vLLM has a second list of the tokens, which this property gives once the two differ.
+        del request.prefill_token_ids[tokens:]
+        assert request.num_tokens == tokens
         request.num_prompt_tokens, request.max_tokens = tokens, 1
         request.truncate_block_hashes(
             self._context.caches.hash_block_size, self._context.config.num_hash_lookahead_tokens
