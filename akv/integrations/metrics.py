@@ -52,7 +52,7 @@ def _of_stores(name: str) -> Metric:
 
 
 def _printable(label: str) -> str:
-    """A store's path may have bytes that are not UTF-8, and a label may not."""
+    """Escape bytes that are not UTF-8. A store's path may have them, and a label may not."""
     return label.encode(errors="backslashreplace").decode()
 
 
@@ -88,9 +88,9 @@ METRICS: Mapping[str, Metric] = {
 
 
 def statistics_of(source: Source) -> Statistics | None:
-    """Return `None` for a runtime that has not started, or whose loop is stalled or is ending.
+    """Return the statistics, or `None` if the runtime has not started, is stalled or is ending.
 
-    That is when its host's other metrics matter most.
+    Raising would fail the whole scrape, just when the host's other metrics matter most.
     """
     try:
         return source.statistics()

@@ -27,11 +27,11 @@ class _SeriesOwner:
 
 
 class RuntimeCollector(Collector):
-    """Register one for a runtime or a `PrefixLookup`. It may be scraped from any thread.
+    """Exports the metrics of a runtime or a `PrefixLookup`. It may be scraped from any thread.
 
-    Several can share a registry. Each takes the lowest number whose runtime has closed or that is
-    unused, and from 1 on its series have that as the label `runtime`. So a process that makes its
-    collectors in the same order has the same series after a restart.
+    Several collectors can share a registry. Each takes the lowest number that is unused or whose
+    runtime has closed. From 1 on, its series have that number as the label `runtime`. So a process
+    that makes its collectors in the same order has the same series after a restart.
 
     No label has a request or a peer in it.
     """
@@ -48,7 +48,10 @@ class RuntimeCollector(Collector):
         self._labels = {"runtime": str(number)} if number else {}
 
     def describe(self) -> list[Metric]:
-        """Only one may claim the names, which a registry needs for a scrape that lists some."""
+        """List the metrics, which a registry needs for a scrape that asks for some by name.
+
+        A registry refuses two collectors with the same names, so only one of ours lists them.
+        """
         return list(self.collect()) if self in _NAMED else []
 
     def collect(self) -> Iterator[Metric]:

@@ -1,4 +1,4 @@
-"""What every engine's adapter needs, in no engine's words. See docs/engines.md."""
+"""The parts of an engine's adapter that do not depend on the engine. See docs/engines.md."""
 
 from akv.integrations.common.addresses import host_of, on_loopback
 from akv.integrations.common.checkpoint import checkpoint_of

@@ -1,4 +1,4 @@
-"""Knowing a checkpoint. A local one is known by its content, of which its path says nothing."""
+"""Identifying a checkpoint. A local one is hashed, since its path says nothing of its content."""
 
 import os
 import re
@@ -15,7 +15,7 @@ from xxhash import xxh3_128
 import akv
 
 _WEIGHTS = re.compile(r"\.(safetensors|bin|pth?|gguf|tensors)$")
-# What decides how weights are read and applied, and is not part of a model's config.
+# These files decide how the weights are read and applied, and are not in a model's config.
 _BESIDE = re.compile(r"\.py$|(\.index|quant[^/]*|processor_config)\.json$")
 # No engine loads hidden files, a trainer's state, or the copy in a publisher's own format.
 _UNUSED = re.compile(
@@ -27,7 +27,7 @@ _PATIENCE = 120.0  # seconds for another process to hash one file, after which i
 
 
 class _Stamp(NamedTuple):
-    """What shows that a file is unchanged. No program can set its change time back."""
+    """The facts that show that a file is unchanged. No program can set its change time back."""
 
     inode: int
     size: int
@@ -92,9 +92,9 @@ def _files_of(checkpoint: Path) -> list[tuple[str, Path]]:
 
 
 def _remembered(file: Path, cache: Path) -> str:
-    """Of the ranks that start together, one reads the file and the others take its digest."""
+    """Return a file's digest. When ranks start together, one hashes the file for all of them."""
     stamp = _stamp_of(file)
-    # In two images that were built alike, as with SquashFS, different weights have one stamp.
+    # Two images that were built alike, as with SquashFS, can give different weights one stamp.
     if stamp.has_whole_seconds and os.statvfs(file).f_flag & os.ST_RDONLY:
         return _hashed(file, stamp)
     record = cache / xxh3_128(ascii([str(file.resolve()), stamp]).encode()).hexdigest()
@@ -132,7 +132,7 @@ def _hashed(file: Path, stamp: _Stamp) -> str:
 
 def _segment(file: Path, start: int) -> bytes:
     digest = xxh3_128()
-    with file.open("rb") as reader:  # each has its own, so that the kernel reads ahead for each
+    with file.open("rb") as reader:  # a file object for each thread, so that each gets read-ahead
         reader.seek(start)
         for _ in range(_SEGMENT_BYTES // _READ_BYTES):
             digest.update(reader.read(_READ_BYTES))

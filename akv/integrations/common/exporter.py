@@ -14,7 +14,7 @@ class Exporter:
     """akv's metrics as ordinary instruments. Unlike a collector, those work in multiprocess mode.
 
     Args:
-        prefix: For each name, such as "vllm:".
+        prefix: What goes before each metric's name, such as "vllm:".
         labels: The names of the labels that the engine gives all its metrics.
         classes: The engine's replacements for `Counter`, `Gauge` and `Histogram`, if it has any.
     """
@@ -35,7 +35,7 @@ class Exporter:
             self._instruments[name] = make(f"{prefix}akv_{name}", metric.meaning, **options)
 
     def record(self, changes: Changes, labels: Sequence[object]) -> None:
-        """`labels` are the values of the engine's."""
+        """Add one reading to the metrics. `labels` are the values of the engine's own labels."""
         for (name, *own), count in changes.counts.items():
             self._instruments[name].labels(*labels, *own).inc(count)
         for (name, *own), level in changes.levels.items():

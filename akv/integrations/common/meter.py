@@ -1,7 +1,8 @@
 """Reading akv's metrics at an engine's steps, for an engine that exports them from elsewhere.
 
-An engine's frontend may be several processes, each of which hears of only some steps. So counters
-travel as increments and histograms as durations, which add up whoever records them.
+An engine's frontend may be several processes, and each hears of only some steps. So counters travel
+as increments and histograms as durations, which give the right totals whichever process records
+them.
 """
 
 import math
@@ -90,7 +91,7 @@ class Meter:
         self._behind, self._touched_at = True, time.monotonic()
 
     def take(self) -> Changes | None:
-        """Return the changes since the last that it returned, if a reading is ready."""
+        """Return the changes since the previous reading, or `None` if no new reading is ready."""
         now = time.monotonic()
         if (source := self._current()) is not self._asked:
             self.touch()
@@ -103,7 +104,7 @@ class Meter:
         if not self._reading.done():
             return None
         changes, self._reading, self._read_at = self._reading.result(), None, now
-        if now < self._touched_at + _PATIENCE:  # a publish, for one, ends after its release
+        if now < self._touched_at + _PATIENCE:  # a publish, for example, ends after its release
             unsettled = ("open_transfers", self._rank), ("quarantined_bytes", self._rank)
             self._behind |= any(map(changes.levels.get, unsettled))
         return changes
@@ -114,7 +115,7 @@ class Meter:
     def _read(self, source: Source | None) -> Changes:
         changes = Changes()
         if source is not self._source:
-            changes = self._advance()  # what the last one did before it closed
+            changes = self._advance()  # the previous source's last changes
             self._source, self._totals = source, {}
         changes.add(self._advance())
         return changes
@@ -145,8 +146,8 @@ class Meter:
 def _durations(before: Timing | None, after: Timing) -> list[float]:
     """Return durations that add as much to each bucket, and to the sum, as the real ones did.
 
-    A runtime keeps only those totals, and an engine's histograms take only durations. Each is put
-    equally far into its bucket, so a single one comes out as it was.
+    A runtime keeps only those totals, and an engine's histograms take only durations. All the
+    durations lie at the same fraction of their buckets, so a single duration is recovered exactly.
     """
     seconds = after.seconds - (before.seconds if before else 0)
     ranges: list[tuple[float, float]] = []

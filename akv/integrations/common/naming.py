@@ -19,7 +19,7 @@ def digest_of_data(value: Any) -> str:
 
 @dataclass(frozen=True)
 class Weights:
-    """Which weights a running engine has, since its scope names only those that it started with.
+    """The weights that a running engine has now. Its scope names only those that it started with.
 
     Attributes:
         digest: A hash of the weights as its ranks hold them, or "" if they are those of the scope.
@@ -34,7 +34,7 @@ class Weights:
 
 @dataclass(frozen=True)
 class Content:
-    """All that belongs to one request and decides what its pages hold.
+    """Everything about one request that decides what its pages hold.
 
     Attributes:
         key: The request's id, for logs. It is no part of a name.
@@ -42,8 +42,8 @@ class Content:
         salt: What keeps tenants apart, as JSON-like data, if there is any.
         adapter: What identifies the LoRA adapter, as JSON-like data, if there is one.
         media: What identifies each multimodal input, by the position of its first token.
-        lasting: Whether those names always mean the same bytes. A file's path does not, and a
-            request that is known by one must bypass the stores.
+        lasting: Whether the names of the adapter and the media always mean the same bytes. A file's
+            path does not, so a request that is identified by a path must bypass the stores.
     """
 
     key: str
@@ -81,9 +81,9 @@ class Content:
 def ticket_for(
     key: str, sources: Sequence[str], tokens: int, digests: Sequence[str], weights: Weights
 ) -> akv.Ticket:
-    """Make a ticket that no other request has, for a receiver whose prompt has any of `digests`.
+    """Make a unique ticket, for a receiver whose prompt has any of `digests`.
 
-    The source checks that a receiver's ticket has its own content tag, so a client that carries the
+    The source refuses a ticket whose content tag differs from its own. So a client that carries the
     ticket cannot change what it says of the prompt or of the weights.
     """
     tag = f"{'/'.join(digests)} {_short(weights.digest)} {_short(weights.version)}"

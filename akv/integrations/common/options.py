@@ -13,7 +13,7 @@ _Version = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
 
 
 class Options(msgspec.Struct, frozen=True):
-    """An adapter adds options of its own as the fields of a subclass.
+    """The options of an adapter, which may add more as the fields of a subclass.
 
     Attributes:
         runtime: The keyword arguments of `Runtime`.

@@ -1,4 +1,4 @@
-"""Knowing a loaded model by its parameters, to tell whether an update has changed them."""
+"""Hashing a loaded model's parameters, to tell whether an update has changed them."""
 
 from collections.abc import Iterable, Iterator
 from functools import cache
@@ -18,7 +18,7 @@ def digest_of_model(model: torch.nn.Module, *, without: str | None = None) -> st
     tensors: list[tuple[str, torch.Tensor]] = list(model.named_parameters())
     for prefix, module in model.named_modules():
         # Only `state_dict` shows in public which buffers persist, and it runs an engine's hooks.
-        transient = module._non_persistent_buffers_set  # noqa: SLF001
+        transient = module._non_persistent_buffers_set  # noqa: SLF001, RUF100
         buffers = module.named_buffers(recurse=False)
         tensors += ((f"{prefix}.{name}", each) for name, each in buffers if name not in transient)
     return digest_of_parameters(each for each in tensors if not (without and without in each[0]))
@@ -31,7 +31,7 @@ def digest_of_parameters(parameters: Iterable[tuple[str, torch.Tensor]]) -> str:
     Each chunk is reduced to the sum of its 32-bit words times random 64-bit factors. That runs at
     the speed of the device's memory, and misses a changed chunk with a chance of at most 2**-33.
     """
-    factors = cache(_factors)  # they are freed on return
+    factors = cache(_factors)  # a local cache, so that the factors are freed on return
     digest = xxh3_128()
     for name, parameter in parameters:
         for tensor in _plain(parameter):
@@ -49,7 +49,7 @@ def _factors(device: torch.device) -> torch.Tensor:
 
 
 def _plain(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    """A quantised parameter may be a wrapper, whose bytes are in the tensors that it lists."""
+    """Yield the tensors that hold a parameter's bytes. A quantised parameter may wrap several."""
     if hasattr(tensor, "__tensor_flatten__"):
         for name in tensor.__tensor_flatten__()[0]:
             yield from _plain(getattr(tensor, name))

@@ -9,7 +9,7 @@ import akv
 
 @dataclass
 class Report:
-    """Each order that has pages gets exactly one report in which `released` is true.
+    """What became of an order. An order with pages gets exactly one report with `released` true.
 
     An order that fails while its pages are still held gets one more report before that, so that the
     engine can fail the request at once.

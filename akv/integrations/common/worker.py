@@ -10,7 +10,8 @@ from akv.integrations.common import orders
 from akv.integrations.common.options import Options
 from akv.integrations.common.reports import Report
 
-_DECLINE_WITHIN = 2.0  # a client's ticket may name anything, and must not fill the table of peers
+# Seconds; a client's ticket may name any host, and such hosts must not fill the table of peers.
+_DECLINE_WITHIN = 2.0
 
 _Start = orders.Send | orders.Open | orders.Receive | orders.Fetch | orders.Publish
 
@@ -67,7 +68,7 @@ class Worker:
         """
         self._check_clean()
         try:
-            with self._stack:  # its drain lets the stores finish with what they have been given
+            with self._stack:  # closing drains the runtime, so the stores finish their writes
                 self.submit(map(orders.Cancel, self._started))
         except Exception as error:
             self._unclean = error
@@ -190,7 +191,7 @@ def _continue(started: _Started, order: orders.Feed | orders.Finish | orders.Can
 
 
 def _report(name: str, started: _Started, *, released: bool) -> Report:
-    if not started.transfer.done():  # a publish, whose outcome comes later and is of no use here
+    if not started.transfer.done():  # a publish; its outcome comes later, and no engine needs it
         return Report(name, released)
     try:
         result = started.transfer.result()

@@ -1,7 +1,7 @@
 """A transfer back end that unmodified SGLang loads as a plug-in. See docs/sglang.md.
 
-Every SGLang process calls `register` where akv is installed. So it only adds the choice "akv", and
-all else waits until a server has made that choice.
+Where akv is installed, every SGLang process calls `register`. So that function only adds the choice
+"akv", and everything else waits until a server has made that choice.
 """
 
 from typing import Any
@@ -22,7 +22,7 @@ def register() -> None:
 
 
 def _install_if_chosen(server_args: Any, *_: Any, role: str | None = None, **__: Any) -> None:
-    """This runs in any release of SGLang, and must not break one that has not chosen akv."""
+    """Install akv if the server has chosen it. Otherwise this must be harmless in any release."""
     if getattr(server_args, "disaggregation_transfer_backend", None) == BACKEND:
         from akv.integrations.sglang.plugin import install
 

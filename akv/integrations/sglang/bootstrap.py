@@ -22,7 +22,7 @@ TRUSTED_SECONDS = 2.0
 HTTP_TIMEOUT = 5.0
 _ROUTE = "/akv"
 _ASK_EVERY = 1.0
-_MOST_ADDRESSES = 4096  # a client chooses them
+_MOST_ADDRESSES = 4096  # clients choose the addresses, so their number must be bounded
 _MOST_BYTES = 1 << 20
 _MEANINGS = {
     404: "it does not use akv",
@@ -37,7 +37,7 @@ class RefusedError(OSError):
     """A server has answered with an error."""
 
 
-class Prefill(msgspec.Struct):
+class PrefillInfo(msgspec.Struct):
     """A prefill server. SGLang's decode reads `dp_size` and `follow_bootstrap_room` from it.
 
     Attributes:
@@ -59,14 +59,14 @@ class Prefill(msgspec.Struct):
 
 class _Registration(msgspec.Struct):
     dp_rank: int
-    prefill: Prefill  # only that rank's sources count
+    prefill: PrefillInfo  # only that rank's sources count
 
 
-class Server(CommonKVBootstrapServer):
-    """SGLang's own server, which still says which data-parallel rank has a room."""
+class BootstrapServer(CommonKVBootstrapServer):
+    """SGLang's bootstrap server, plus akv's route. It still maps rooms to data-parallel ranks."""
 
     def run(self) -> None:
-        self._prefill: Prefill | None = None
+        self._prefill: PrefillInfo | None = None
         self._http_port = get_serving().port
         self.app.add_routes([web.get(_ROUTE, self._answer), web.put(_ROUTE, self._register)])
         super().run()
@@ -91,7 +91,7 @@ class Server(CommonKVBootstrapServer):
         return web.Response()
 
 
-def register(url: str, dp_rank: int, prefill: Prefill) -> None:
+def register(url: str, dp_rank: int, prefill: PrefillInfo) -> None:
     """Tell the bootstrap server at `url` one rank's sources, or raise `OSError`."""
     call("PUT", url + _ROUTE, _Registration(dp_rank, prefill))
 
@@ -113,7 +113,7 @@ def call(method: str, url: str, body: object = None, timeout: float = HTTP_TIMEO
         ) as response:
             answer: bytes = next(response.iter_content(_MOST_BYTES), b"")
     if (status := response.status_code) != 200:
-        # A client chooses the host and reads the error, so that has none of the answer's text.
+        # A client chooses the host and reads the error, so the error must not quote the answer.
         meaning = _MEANINGS.get(status) if url.endswith(_ROUTE) else None
         raise RefusedError(f"{url} answered {status}" + (f": {meaning}" if meaning else ""))
     return answer
@@ -127,32 +127,32 @@ class Answer(NamedTuple):
         error: Why it has not answered since, or `None` if it has not failed to.
     """
 
-    prefill: Prefill | None = None
+    prefill: PrefillInfo | None = None
     asked_at: float = -math.inf
     error: str | None = None
 
 
-class _Entry:
+class _DirectoryEntry:
     answer = Answer()
     due = -math.inf
     lookup: Future[None] | None = None
 
 
-class Directory:
-    """What decode knows of each prefill. Its calls never wait, since threads do the asking."""
+class PrefillDirectory:
+    """What decode knows of each prefill server. No call waits, since threads do the asking."""
 
     def __init__(self) -> None:
-        self._entries: OrderedDict[str, _Entry] = OrderedDict()
+        self._entries: OrderedDict[str, _DirectoryEntry] = OrderedDict()
         self._threads = ThreadPoolExecutor(thread_name_prefix="akv-bootstrap")
 
-    def get(self, address: str) -> Prefill | None:
+    def get(self, address: str) -> PrefillInfo | None:
         """Return what was last heard, however long ago."""
         return self._entries[address].answer.prefill if address in self._entries else None
 
     def watch(self, address: str) -> Answer:
         """Return the last answer, and ask for another if that is due."""
         if (entry := self._entries.get(address)) is None:
-            entry = self._entries[address] = _Entry()
+            entry = self._entries[address] = _DirectoryEntry()
             if len(self._entries) > _MOST_ADDRESSES:
                 _, oldest = self._entries.popitem(last=False)
                 if oldest.lookup is not None:
@@ -167,10 +167,10 @@ class Directory:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
 
-def _ask(address: str, entry: _Entry) -> None:
+def _ask(address: str, entry: _DirectoryEntry) -> None:
     now = time.monotonic()
     try:
-        prefill = msgspec.json.decode(call("GET", f"http://{address}{_ROUTE}"), type=Prefill)
+        prefill = msgspec.json.decode(call("GET", f"http://{address}{_ROUTE}"), type=PrefillInfo)
         entry.answer = Answer(prefill, now)
     except Exception as error:  # whatever it is, the requests that wait must hear of it
         entry.answer = entry.answer._replace(error=str(error))

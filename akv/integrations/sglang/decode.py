@@ -16,8 +16,8 @@ from sglang.srt.utils.network import NetworkAddress
 import akv
 from akv.integrations.common import Decline, Receive, Report, on_loopback
 from akv.integrations.sglang import bootstrap, network
-from akv.integrations.sglang.bootstrap import Answer, Directory, Prefill, Sources
-from akv.integrations.sglang.manager import Manager, Transfer, recompute_id
+from akv.integrations.sglang.bootstrap import Answer, PrefillDirectory, PrefillInfo, Sources
+from akv.integrations.sglang.manager import Manager, RoomTransfer, recompute_id
 from akv.integrations.sglang.scope import adapter_name, with_generation
 
 
@@ -28,7 +28,7 @@ class DecodeManager(Manager):
             get_disagg().disaggregation_decode_enable_radix_cache
             or get_disagg().disaggregation_decode_enable_offload_kvcache
         )
-        self.prefill_info_table = Directory()
+        self.prefill_info_table = PrefillDirectory()
         # The scheduler waits for these queries, so they must not queue behind any other call.
         self._rank_queries = ThreadPoolExecutor(thread_name_prefix="akv-ranks")
         super().__init__(scheduler, kv_args)
@@ -49,9 +49,9 @@ class DecodeManager(Manager):
         return not self.holds(bootstrap_room)
 
     def clear_deferred_abort_state(self, bootstrap_room: int) -> None:
-        """A transfer is forgotten with its release."""
+        """Do nothing, since a transfer is forgotten when it is released."""
 
-    def submit_prefill_recompute(self, receiver: "Receiver", payload: dict[str, Any]) -> None:
+    def submit_prefill_recompute(self, receiver: "AkvKVReceiver", payload: dict[str, Any]) -> None:
         """Have prefill compute a retracted request again. No router is there to ask it."""
         prefill = self.prefill_info_table.get(receiver.bootstrap_addr)
         if self.leads and prefill is not None and receiver.failure is None:
@@ -67,14 +67,18 @@ class DecodeManager(Manager):
             )
 
     def _ensure_prefill_recompute_executor(self) -> ThreadPoolExecutor:
-        """SGLang calls this, private as it is, to ask which data-parallel rank has a room."""
+        """Return the threads on which SGLang asks which data-parallel rank has a room.
+
+        The name is private, but SGLang calls it on every manager, and has no public equivalent.
+        """
         return self._rank_queries
 
 
-class Receiver(Transfer, BaseKVReceiver):
+class AkvKVReceiver(RoomTransfer, BaseKVReceiver):
     kv_mgr: DecodeManager
 
-    # SGLang keeps a failed request's pages only if prefill has been notified, as it always is.
+    # SGLang keeps a failed request's pages only if prefill has been told of the failure. akv always
+    # tells it.
     abort_notified = True
     bootstrap_infos = ()
 
@@ -87,22 +91,23 @@ class Receiver(Transfer, BaseKVReceiver):
         self._arrived_at = time.monotonic()
         self._replica: tuple[int, int] | None = None  # prefill's data-parallel rank and size
         self._sources: Sources = ()
-        self._made: akv.Ticket | None = None  # its ticket
+        self._made: akv.Ticket | None = None  # the ticket, once it has been made
         self._row = 0
         self._received = self._closed = False
 
     def bind(self, req: Any, *, recomputed: bool) -> None:
         self.req, self.prefill_rid = req, recompute_id(req) if recomputed else req.rid
-        # It has no pages now, and the weights may have changed since it got its key.
+        # The request has no pages now, and the weights may have changed since it got its key.
         req.extra_key = with_generation(req.extra_key, self.kv_mgr.weights.generation)
         self.describe(req, pre_alloc_fill_len(req), self.prefill_rid)
-        if self.bootstrap_room is None:  # it has failed, but SGLang would derive a rank from that
+        if self.bootstrap_room is None:  # this fails, but SGLang would first derive a rank from it
             req.disagg_prefill_dp_rank = 0
 
     def init(self, prefill_dp_rank: int) -> None:
         prefill = self.kv_mgr.prefill_info_table.get(self.bootstrap_addr)
         self._replica = prefill_dp_rank, prefill.dp_size if prefill else 0
-        self.req.disagg_prefill_dp_rank = prefill_dp_rank  # which computes it again if retracted
+        # That rank recomputes it after a retraction.
+        self.req.disagg_prefill_dp_rank = prefill_dp_rank
 
     def send_metadata(
         self,
@@ -113,7 +118,7 @@ class Receiver(Transfer, BaseKVReceiver):
     ) -> None:
         layout, self._row = self.kv_mgr.layout, aux_index
         counts = {"tokens": self._tokens, "have": decode_prefix_len or 0}
-        if self.kv_mgr.caches_prefixes:  # even with no match, caching swaps in the pages it finds
+        if self.kv_mgr.caches_prefixes:  # even after a miss, the cache may swap in pages later
             self._check_prefixes(self.req.extra_key)
         try:
             self._made = ticket = self._ticket(self._sources)
@@ -147,13 +152,13 @@ class Receiver(Transfer, BaseKVReceiver):
                 self.fail(self._reason(error))
 
     def abort(self) -> None:
-        """SGLang also calls this when it gives up on a prefill that has never answered."""
+        """Fail the request. SGLang also calls this when it gives up on a silent prefill server."""
         answer = self.kv_mgr.prefill_info_table.watch(self.bootstrap_addr)
         silent = answer.prefill is None and answer.error is not None
         self.fail(self._silence(answer) if silent else ABORT_REASON_REQUEST)
 
     def ensure_abort_notified(self, *, force_arm: bool = False) -> None:
-        """A failure has told prefill already."""
+        """Do nothing, since a failure has told prefill already."""
 
     def failure_exception(self) -> NoReturn:
         try:
@@ -168,7 +173,7 @@ class Receiver(Transfer, BaseKVReceiver):
         self._closed = True
         self.fail(ABORT_REASON_REQUEST)
         if sources := self._sources or self._last_known_sources():
-            with suppress(akv.AkvError):  # they may be malformed, which is then why it has failed
+            with suppress(akv.AkvError):  # the request may have failed for malformed sources
                 self._submit(Decline(self._made or self._ticket(sources)))
 
     def _watch_prefill(self) -> None:
@@ -185,7 +190,7 @@ class Receiver(Transfer, BaseKVReceiver):
         elif trusted and answer.prefill and self._replica:
             self._take_sources(answer.prefill, *self._replica)
 
-    def _take_sources(self, prefill: Prefill, rank: int, size: int) -> None:
+    def _take_sources(self, prefill: PrefillInfo, rank: int, size: int) -> None:
         server = f"the prefill server at {self.bootstrap_addr}"
         if not 0 <= rank < size:
             self.fail(f"{server} has no data-parallel rank {rank}")

@@ -10,7 +10,7 @@ from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 
 import akv
 from akv.integrations.sglang.parts import parts_of
-from akv.integrations.sglang.pools import Part
+from akv.integrations.sglang.pools import PoolPart
 from akv.integrations.sglang.regions import KV
 
 Table = NDArray[np.int64]
@@ -21,9 +21,9 @@ _NONE: Table = np.empty(0, np.int64)
 
 @dataclass(frozen=True)
 class _Indexing:
-    """How one kind of SGLang's indices becomes a page table. This kind is one slot of state."""
+    """Turns one kind of SGLang's indices into a page table. This base class is for state slots."""
 
-    def group(self, parts: Sequence[Part]) -> akv.Group:
+    def group(self, parts: Sequence[PoolPart]) -> akv.Group:
         return akv.Group(*_buffers(parts), state=True)
 
     def table(self, indices: Table, tokens: int, have: int) -> Table:
@@ -39,13 +39,13 @@ class _Indexing:
 
 
 @dataclass(frozen=True)
-class _Pages(_Indexing):
-    """The pages of the last `tail` tokens, or of all, that are not in decode's own prefix."""
+class _PageIndexing(_Indexing):
+    """Indexes the pages of all tokens, or of the last `tail`, that follow decode's own prefix."""
 
     page_size: int
     tail: int | None = None
 
-    def group(self, parts: Sequence[Part]) -> akv.Group:
+    def group(self, parts: Sequence[PoolPart]) -> akv.Group:
         window = None if self.tail is None else self.tail + 1  # akv counts the next token too
         return akv.Group(*_buffers(parts), page_tokens=self.page_size, window=window)
 
@@ -67,10 +67,10 @@ class _Pages(_Indexing):
 
 
 @dataclass(frozen=True)
-class _IndexTail(_Pages):
-    """A request's ring of keys that a sparse indexer has not pooled yet. Its size may differ."""
+class _RingIndexing(_PageIndexing):
+    """Indexes a ring of keys that a sparse indexer has not pooled yet. Peers' sizes may differ."""
 
-    def group(self, parts: Sequence[Part]) -> akv.Group:
+    def group(self, parts: Sequence[PoolPart]) -> akv.Group:
         rows = [each._replace(tensor=each.tensor.flatten(0, 1), axes="page dim") for each in parts]
         return super().group(rows)
 
@@ -84,7 +84,7 @@ class _IndexTail(_Pages):
         return 0 if len(indices) else tokens  # no prefix includes the ring
 
 
-class Layout:
+class PoolLayout:
     """One rank's cache, with a group for each kind of indices that SGLang has for it.
 
     In the methods, `tokens` is the length of the whole prompt, and `have` that of decode's own
@@ -96,7 +96,7 @@ class Layout:
 
     def __init__(self, scheduler: Any, kv_args: Any) -> None:
         self._page_size: int = scheduler.token_to_kv_pool_allocator.page_size
-        parts: dict[str, list[Part]] = {}
+        parts: dict[str, list[PoolPart]] = {}
         for part in parts_of(scheduler, kv_args):
             parts.setdefault(part.kind, []).append(part)
         self._kinds = [kind.value for kind in kv_args.state_types]
@@ -142,20 +142,20 @@ def _indexing(kind: str, scheduler: Any) -> _Indexing:
     pool = allocator.get_kvcache()
     match kind:
         case "kv":
-            return _Pages(allocator.page_size)
+            return _PageIndexing(allocator.page_size)
         case "swa":
             storage = kv_storage_of(scheduler.req_to_token_pool, allocator)
             (tail,) = storage.retained_window_lengths().values()
-            return _Pages(allocator.page_size, tail)
+            return _PageIndexing(allocator.page_size, tail)
         case "dsa_tail":
-            return _IndexTail(1, getattr(pool, "full_kv_pool", pool).index_kpool - 1)
+            return _RingIndexing(1, getattr(pool, "full_kv_pool", pool).index_kpool - 1)
         case "mamba" | "qsa_pending" | "request_row" | "c128_state":
             return _Indexing()
     raise akv.ConfigError(f"akv cannot move SGLang's state of the type {kind!r}")
 
 
-def _buffers(parts: Sequence[Part]) -> list[akv.Buffers]:
-    """Some tensors of a group have spare pages, which SGLang never gives to a request."""
+def _buffers(parts: Sequence[PoolPart]) -> list[akv.Buffers]:
+    """Describe the parts, without the spare pages that SGLang never gives to a request."""
     pages = min(len(part.tensor) for part in parts)
     return [
         akv.Buffers(

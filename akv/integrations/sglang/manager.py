@@ -20,10 +20,10 @@ from akv.integrations.common.exporter import Exporter
 from akv.integrations.common.meter import Meter
 from akv.integrations.sglang import network
 from akv.integrations.sglang.bootstrap import Sources
-from akv.integrations.sglang.layout import Layout
-from akv.integrations.sglang.rows import Rows
+from akv.integrations.sglang.layout import PoolLayout
+from akv.integrations.sglang.rows import MetadataRows
 from akv.integrations.sglang.scope import content_of, scope_of, with_generation
-from akv.integrations.sglang.weights import Weights
+from akv.integrations.sglang.weights import WeightTracker
 
 _REFRESH_EVERY = 0.0005  # SGLang polls each request in turn, and one look at the worker serves all
 _REMEMBERED_ROOMS = 65536
@@ -35,7 +35,7 @@ _UNNAMED = (
 
 
 class Manager(BaseKVManager):
-    """One rank's runtime. Only the scheduler's thread calls it.
+    """SGLang's KV manager, which owns one rank's runtime. Only the scheduler's thread calls it.
 
     A *replica* is the ranks that serve the same requests: all of a server's, or one data-parallel
     rank's share of them.
@@ -48,9 +48,12 @@ class Manager(BaseKVManager):
         self.scheduler, self.kv_args = scheduler, kv_args
         options, parallel = network.load_options(), get_parallel()
         self.settings: akv.Settings = options.runtime["settings"]
-        self.layout, self.rows = Layout(scheduler, kv_args), Rows(scheduler.disagg_metadata_buffers)
+        self.layout, self.rows = (
+            PoolLayout(scheduler, kv_args),
+            MetadataRows(scheduler.disagg_metadata_buffers),
+        )
         scope = scope_of(scheduler)
-        self.weights = Weights(scheduler, scope)
+        self.weights = WeightTracker(scheduler, scope)
         # A scope lasts as long as its runtime. Weights may change, so the tickets name those.
         scope = dataclasses.replace(scope, model="SGLang", revision="as its tickets say")
         world = parallel.world_group
@@ -61,7 +64,7 @@ class Manager(BaseKVManager):
         self.worker = Worker(self.layout.cache, scope, options, index=index, ranks=_replica())
         self.threads = ThreadPoolExecutor(thread_name_prefix="akv-http")
         self.sources: Sources = ()
-        self._unreleased: dict[str, Transfer] = {}
+        self._unreleased: dict[str, RoomTransfer] = {}
         self._names = map(str, itertools.count())
         self._attempts: OrderedDict[tuple[Sources, str], int] = OrderedDict()
         self._refreshed_at = -math.inf
@@ -81,7 +84,10 @@ class Manager(BaseKVManager):
         self.worker.stop()
 
     def deregister_buffer_to_engine(self) -> None:
-        """SGLang is about to unmap the cache. With pipeline stages, it has no memory saver."""
+        """Stop the runtime, since SGLang is about to unmap the cache.
+
+        With pipeline stages the memory saver is refused, so the cache stays mapped.
+        """
         if get_parallel().pp_size == 1:
             self.stop()
 
@@ -93,14 +99,17 @@ class Manager(BaseKVManager):
         """Only prefill has something to register."""
 
     def next_attempt(self, sources: Sources, key: str) -> int:
-        """Count the uses of a ticket's key, since akv sends one once. Both servers count alike."""
+        """Return a ticket's attempt number. A room may be reused, and a ticket may not.
+
+        Both servers count the uses of each key in the same way.
+        """
         self._attempts[sources, key] = attempt = self._attempts.pop((sources, key), -1) + 1
         if len(self._attempts) > _REMEMBERED_ROOMS:
             self._attempts.popitem(last=False)
         return attempt
 
-    def track(self, transfer: "Transfer") -> str:
-        """Return a name for a transfer's orders. It hears of each report on them."""
+    def track(self, transfer: "RoomTransfer") -> str:
+        """Return a name for a transfer's orders, and pass their reports to it from now on."""
         self._unreleased[name := next(self._names)] = transfer
         return name
 
@@ -137,7 +146,7 @@ def recompute_id(req: Any) -> str:
     return f"{req.rid}-akv-retraction-{req.retraction_count}"
 
 
-class Transfer:
+class RoomTransfer:
     """One request's transfer on one rank.
 
     Attributes:
@@ -149,19 +158,22 @@ class Transfer:
         self.kv_mgr, self.bootstrap_room = manager, room
         self.failure: str | None = None
         self.released = True
-        self._name: str | None = None  # of its orders, once it has started
+        self._name: str | None = None  # the name of its orders, once it has started
         self._tokens, self._prompt = 0, ""
         self._key = f"room {room!s:.40}"
         self._weights: str | None = None
 
     def describe(self, req: Any, tokens: int, rid: str) -> None:
-        """`rid` is the request's id on prefill. Whatever a client has sent, this does not raise."""
+        """Note the request's length and content. This does not raise, whatever a client has sent.
+
+        `rid` is the request's id on prefill.
+        """
         self._tokens = tokens
         try:
             if retraction := _RETRACTION.search(rid):
                 self._key += f", retraction {retraction[1]}"
             self._prompt = content_of(self.kv_mgr.scheduler, req, tokens)[:32]
-        except Exception as error:  # in the scheduler, it would stop the server
+        except Exception as error:  # an exception here would stop the whole server
             self.fail(f"the request is malformed: {error!a:.300}")
         if self.bootstrap_room == 0:  # decode would wait for its metadata for ever
             self.fail("SGLang takes a bootstrap_room of 0 to mean none: use another")

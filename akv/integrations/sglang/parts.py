@@ -12,14 +12,14 @@ from sglang.srt.layers.dcp.layout import dsa_shards_index_k
 
 import akv
 from akv.integrations.sglang import pools
-from akv.integrations.sglang.pools import Part, Split
-from akv.integrations.sglang.regions import Region, Tensors, regions_of
+from akv.integrations.sglang.pools import PoolPart, Split
+from akv.integrations.sglang.regions import PoolRegion, Tensors, regions_of
 from akv.integrations.sglang.scope import drafter_name
 
 _EVERY_LAYER = 2**31  # SGLang gives a number above this to a buffer that serves all layers
 
 
-def parts_of(scheduler: Any, args: Any) -> list[Part]:
+def parts_of(scheduler: Any, args: Any) -> list[PoolPart]:
     """Describe a scheduler's pools, and check the description against its `KVArgs`.
 
     Raises:
@@ -79,8 +79,8 @@ def _check_modes(scheduler: Any, args: Any) -> None:
         raise akv.ConfigError(f"akv does not support SGLang's {', nor '.join(reasons)}")
 
 
-def _drafter_parts(scheduler: Any, regions: Sequence[Region], args: Any) -> Iterator[Part]:
-    """SGLang moves only some kinds of a drafter's memory, and only from some ranks."""
+def _drafter_parts(scheduler: Any, regions: Sequence[PoolRegion], args: Any) -> Iterator[PoolPart]:
+    """Describe the drafter's memory. SGLang moves only some kinds, and only from some ranks."""
     worker = scheduler.draft_worker
     if (pool := worker.primary_draft_kv_pool) is None:
         return
@@ -99,8 +99,8 @@ def _drafter_parts(scheduler: Any, regions: Sequence[Region], args: Any) -> Iter
 
 
 def _whole_items(
-    regions: Iterable[Region], pool: Any, tensors: Tensors, args: Any
-) -> Iterator[Part]:
+    regions: Iterable[PoolRegion], pool: Any, tensors: Tensors, args: Any
+) -> Iterator[PoolPart]:
     """Describe the regions in `tensors` whose items are known to be safe to move as they are."""
     packed, layers = type(pool) in pools.PACKED, pools.packed_layers(pool)
     seen: Counter[tuple[str, int | None]] = Counter()
@@ -114,22 +114,22 @@ def _whole_items(
             layer, role = 0, f"{role} of {pool.layer_num} layers from {pool.start_layer}"
         elif layer is None or layer > _EVERY_LAYER:
             layer, role = 0, f"{role} of all layers"
-        part = Part(region.follows, layer, role, tensor, "page cell", {}, args.kv_layout or "")
+        part = PoolPart(region.follows, layer, role, tensor, "page cell", {}, args.kv_layout or "")
         yield part if region.replicated or is_mla_backend(pool) else _split("attn_tp").opaque(part)
 
 
-def _undescribed(regions: Iterable[Region], parts: Iterable[Part]) -> list[Region]:
+def _undescribed(regions: Iterable[PoolRegion], parts: Iterable[PoolPart]) -> list[PoolRegion]:
     ordered = sorted(parts, key=lambda part: part.address)
     addresses = [part.address for part in ordered]
 
-    def starting_in(region: Region) -> list[Part]:
+    def starting_in(region: PoolRegion) -> list[PoolPart]:
         first = bisect_left(addresses, region.address)
         return ordered[first : bisect_left(addresses, region.address + region.item_bytes)]
 
     return [region for region in regions if not _fills(starting_in(region), region)]
 
 
-def _fills(parts: Sequence[Part], region: Region) -> bool:
+def _fills(parts: Sequence[PoolPart], region: PoolRegion) -> bool:
     """Whether the parts have every byte of a region, in pages that its indices address."""
     page = sum(part.tensor[0].nbytes for part in parts)
     if not parts or any(part.kind != region.follows or part.stride != page for part in parts):

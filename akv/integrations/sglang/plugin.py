@@ -1,7 +1,8 @@
 """Fitting akv into an SGLang process, or refusing to let it start.
 
-SGLang only logs a plug-in that fails. This runs later, from inside SGLang's own start-up, where an
-exception stops the server. It imports SGLang's modules only once it knows the release.
+If a plug-in's entry point fails, SGLang only logs that. So this module runs later, from inside
+SGLang's own start-up, where an exception stops the server. It imports SGLang's modules only once it
+has checked the release.
 """
 
 import enum
@@ -34,7 +35,7 @@ def install(server_args: Any, *, in_scheduler: bool) -> None:
 
 
 def _refuse_features(arguments: Any) -> None:
-    """The kinds of cache that akv cannot move are refused with the layout."""
+    """Refuse unsupported arguments. Unsupported kinds of cache are refused in `parts.py`."""
     refused = {
         "--enable-pd-role-switch": arguments.enable_pd_role_switch,
         "--elastic-ep-backend": arguments.elastic_ep_backend,
@@ -77,11 +78,11 @@ def _get_kv_class(original: Callable[..., Any], backend: enum.Enum, kind: enum.E
         case "manager":
             return _scheduler_hooks().make_manager
         case "sender":
-            return prefill.Sender
+            return prefill.AkvKVSender
         case "receiver":
-            return decode.Receiver
+            return decode.AkvKVReceiver
         case "bootstrap_server":
-            return bootstrap.Server
+            return bootstrap.BootstrapServer
     return original(backend, kind)
 
 

@@ -21,7 +21,7 @@ from akv.integrations.sglang.regions import KV
 
 Shards = Mapping[str, tuple[int, int]]
 
-# Not their subclasses, which may keep more, or keep it elsewhere.
+# These match exactly, since a subclass may keep more state, or keep it elsewhere.
 _MHA = pools.MHATokenToKVPool, pools.MHATokenToKVPoolMXFP8
 _HYBRID = pools.HybridLinearKVPool, QSATokenToKVPool
 PACKED = DeepSeekV4TokenToKVPool, MiniMaxM3Nvfp4KVPool
@@ -30,8 +30,8 @@ PACKED = DeepSeekV4TokenToKVPool, MiniMaxM3Nvfp4KVPool
 _MAMBA2 = FalconH1Config, GraniteMoeHybridConfig, Mamba2Config, NemotronHConfig
 
 
-class Part(NamedTuple):
-    """One tensor. Its first axis is the one that SGLang's indices of that `kind` address."""
+class PoolPart(NamedTuple):
+    """One tensor of a pool. SGLang's indices of that `kind` address its first axis."""
 
     kind: str
     layer: int
@@ -61,14 +61,14 @@ class Split(NamedTuple):
     def of(self, own: int, total: int | None = None) -> tuple[int, int] | None:
         """Return the shard of a rank that has `own` of `total`, if they fit an even division.
 
-        With fewer than one for each rank, neighbours are replicas.
+        If `total` is less than the number of ranks, neighbouring ranks are replicas.
         """
         total = own * self.size if total is None else total
         fits = own * self.size == total or (own == 1 and total and self.size % total == 0)
         return (self.rank * total // self.size, total) if fits else None
 
-    def opaque(self, part: Part) -> Part:
-        """Match `part` only with that of the same rank among equally many."""
+    def opaque(self, part: PoolPart) -> PoolPart:
+        """Make `part` move only between ranks with the same number, in splits of the same size."""
         return part._replace(
             tensor=part.tensor.unsqueeze(-1),
             axes=f"{part.axes} rank",
@@ -77,7 +77,7 @@ class Split(NamedTuple):
         )
 
 
-def attention_parts(pool: Any, model: Any, split: Split) -> Iterator[Part]:
+def attention_parts(pool: Any, model: Any, split: Split) -> Iterator[PoolPart]:
     """Describe a pool's keys and values. `model` is a `ModelConfig`."""
     if type(pool) in PACKED:
         return
@@ -96,7 +96,9 @@ def attention_parts(pool: Any, model: Any, split: Split) -> Iterator[Part]:
     yield from _layers(pool, kind, layers, split, model.get_num_kv_heads(1))
 
 
-def _layers(pool: Any, kind: str, layers: Sequence[int], split: Split, heads: int) -> list[Part]:
+def _layers(
+    pool: Any, kind: str, layers: Sequence[int], split: Split, heads: int
+) -> list[PoolPart]:
     if type(pool) in _MHA:
         return list(_heads(pool, kind, layers, split, heads))
     if type(pool) is pools.MLATokenToKVPool:
@@ -106,7 +108,9 @@ def _layers(pool: Any, kind: str, layers: Sequence[int], split: Split, heads: in
     raise akv.ConfigError(f"akv cannot move the cache of SGLang's {type(pool).__name__}")
 
 
-def _heads(pool: Any, kind: str, layers: Sequence[int], split: Split, total: int) -> Iterator[Part]:
+def _heads(
+    pool: Any, kind: str, layers: Sequence[int], split: Split, total: int
+) -> Iterator[PoolPart]:
     encoding = f"{_name(pool.dtype)} {pool.quant_method.name}"
     shard = split.of(pool.head_num, total)
     for role, attribute in (
@@ -120,14 +124,14 @@ def _heads(pool: Any, kind: str, layers: Sequence[int], split: Split, total: int
         for layer, tensor in zip(layers, getattr(pool, attribute, None) or (), strict=False):
             if tensor.dim() <= 3:  # a row for each token
                 pages = _paged(pool, tensor.view(len(tensor), pool.head_num, -1))
-                part = Part(kind, layer, role, pages, "page token head dim", {}, encoding)
+                part = PoolPart(kind, layer, role, pages, "page token head dim", {}, encoding)
             else:  # a kernel's own order within each head of a page
                 pages, tag = tensor.flatten(2), f"{encoding} {list(tensor.shape[2:])}"
-                part = Part(kind, layer, role, pages, "page head cell", {}, tag)
+                part = PoolPart(kind, layer, role, pages, "page head cell", {}, tag)
             yield part._replace(shards={"head": shard}) if shard else split.opaque(part)
 
 
-def _latents(pool: Any, kind: str, layers: Sequence[int]) -> Iterator[Part]:
+def _latents(pool: Any, kind: str, layers: Sequence[int]) -> Iterator[PoolPart]:
     encoding = _name(pool.dtype) + (" with ue8m0 scales" if pool.kv_scale_ue8m0 else "")
     parallel, shards = get_parallel(), {}
     if pool.rows_are_dcp_collapsed:  # the ranks take one token each in turn
@@ -135,13 +139,16 @@ def _latents(pool: Any, kind: str, layers: Sequence[int]) -> Iterator[Part]:
     for layer, tensor in zip(layers, pool.kv_buffer, strict=True):
         if len(tensor):  # a layer may use another's
             pages = _paged(pool, tensor.flatten(1))
-            yield Part(kind, layer, "latent", pages, "page token dim", shards, encoding)
+            yield PoolPart(kind, layer, "latent", pages, "page token dim", shards, encoding)
 
 
-def _indexer(pool: Any, kind: str, layers: Sequence[int]) -> Iterator[Part]:
-    """Its kernel has pages of its own, with keys and scales in an order that depends on the GPU.
+def _indexer(pool: Any, kind: str, layers: Sequence[int]) -> Iterator[PoolPart]:
+    """Describe a sparse indexer's keys.
 
-    Under decode context parallelism every rank has all of them, so several make one of SGLang's.
+    Its kernel has pages of its own, with keys and scales in an order that depends on the GPU.
+
+    Under decode context parallelism every rank has all the keys, so several of the kernel's pages
+    make one of SGLang's.
     """
     ranks = get_parallel().attn_dcp_size if pool.rows_are_dcp_collapsed else 1
     tokens = pool.index_page_size * pool.index_kpool
@@ -153,11 +160,11 @@ def _indexer(pool: Any, kind: str, layers: Sequence[int]) -> Iterator[Part]:
             continue
         kernel_pages = keys.view(-1, pool.index_page_size * pool.index_bytes_per_token)
         pages = _in_runs(kernel_pages, pool.page_size * ranks // tokens)
-        yield Part(kind, layer, "index key", pages, "page token cell", {}, encoding, tokens)
+        yield PoolPart(kind, layer, "index key", pages, "page token cell", {}, encoding, tokens)
         if pool.kpool_use_compress:
             tails = pool.get_compress_tail_buffers(pool.start_layer + index)
             for role, ring in zip(("index tail", "index tail score"), tails, strict=True):
-                yield Part("dsa_tail", layer, role, ring, "page slot dim", {})
+                yield PoolPart("dsa_tail", layer, role, ring, "page slot dim", {})
 
 
 def packed_layers(pool: Any) -> dict[int, int]:
@@ -174,16 +181,18 @@ def packed_layers(pool: Any) -> dict[int, int]:
     return {tensor.data_ptr(): layer for layer, tensor in found}
 
 
-def recurrent_parts(pool: Any, model: Any, split: Split) -> Iterator[Part]:
+def recurrent_parts(pool: Any, model: Any, split: Split) -> Iterator[PoolPart]:
     """Describe a `MambaPool`, which all kinds of recurrent and convolution state use."""
     state, axis = pool.mamba_cache, 1 + pool.conv_slice_axis
     axes = "page channel tap" if axis == 1 else "page tap channel"
     for index, layer in enumerate(pool.mamba_layer_ids):
         if (temporal := state.temporal[index]).numel():
             shards = {"head": (split.rank * temporal.shape[1], split.size * temporal.shape[1])}
-            yield Part("mamba", layer, "recurrent", temporal.flatten(2), "page head cell", shards)
+            yield PoolPart(
+                "mamba", layer, "recurrent", temporal.flatten(2), "page head cell", shards
+            )
         for number, conv in enumerate(each[index] for each in state.conv if each.numel()):
-            whole = Part("mamba", layer, f"conv {number}", conv, axes, {})
+            whole = PoolPart("mamba", layer, f"conv {number}", conv, axes, {})
             sections = _sections(pool, model, split) if len(state.conv) == 1 else []
             widths = [width for width, _ in sections]
             if sum(widths) != conv.shape[axis]:
@@ -220,7 +229,7 @@ def _sections(pool: Any, model: Any, split: Split) -> list[tuple[int, tuple[int,
 
 
 def _paged(pool: Any, rows: torch.Tensor) -> torch.Tensor:
-    """A pool may reserve addresses for more rows than it has memory for."""
+    """Split rows into pages, leaving out those for which the pool has only reserved addresses."""
     return _in_runs(rows[: pool.size + pool.page_size], pool.page_size)
 
 

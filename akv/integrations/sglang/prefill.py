@@ -19,7 +19,7 @@ from sglang.srt.utils.network import NetworkAddress
 import akv
 from akv.integrations.common import Cancel, Feed, Finish, Open, Report, on_loopback
 from akv.integrations.sglang import bootstrap, network
-from akv.integrations.sglang.manager import Manager, Transfer
+from akv.integrations.sglang.manager import Manager, RoomTransfer
 
 _REGISTER_WITHIN = 120.0  # another process starts the bootstrap server, at about the same time
 _LAST_MESSAGE_WITHIN = 1.0
@@ -41,7 +41,7 @@ class PrefillManager(Manager):
         ports = get_disagg().disaggregation_bootstrap_port, get_serving().port
         port, self._http_port = parallel.world_group.broadcast_object(ports, src=0)
         self._url: str = NetworkAddress(_bootstrap_host(), port).to_url()
-        self._trusted_until = 0.0  # by decode, the sources of the last runtime
+        self._trusted_until = 0.0  # until then, decode may trust the last runtime's sources
         super().__init__(scheduler, kv_args)
 
     def start(self) -> None:
@@ -81,7 +81,7 @@ class PrefillManager(Manager):
         ranks = range(get_parallel().num_dp_ranks)
         replicas = [sources if rank == self.dp_rank else () for rank in ranks]
         place = network.namespace(), on_loopback(self.sources[0])
-        prefill = bootstrap.Prefill(replicas, self._follows_room, self._http_port, *place)
+        prefill = bootstrap.PrefillInfo(replicas, self._follows_room, self._http_port, *place)
         deadline = time.monotonic() + _REGISTER_WITHIN
         while True:
             try:
@@ -97,7 +97,7 @@ class PrefillManager(Manager):
 
 
 @CommonKVSender.register  # SGLang waits for no other kind of sender before it frees pages
-class Sender(Transfer, BaseKVSender):
+class AkvKVSender(RoomTransfer, BaseKVSender):
     kv_mgr: PrefillManager
 
     def __init__(
@@ -113,7 +113,8 @@ class Sender(Transfer, BaseKVSender):
         self._claimed = self._finished = False
         self._pages: NDArray[np.int64] = np.empty(0, np.int64)
         self._page_count = self._row = self._bytes = 0
-        # SGLang sets this if a forward pass may still be writing the pages of the next `send`.
+        # SGLang sets this if a forward pass may still be writing the pages of the next `send`. The
+        # name is private, but SGLang passes the event in no other way.
         self._next_send_wait_event: Any = None
 
     def open(self, req: Any) -> None:
@@ -126,7 +127,8 @@ class Sender(Transfer, BaseKVSender):
             self.fail(reason)
         name = self._start()
         self._submit(Open(name, ticket))
-        if self.failure is not None:  # it was opened so that decode hears of that
+        # The stream was opened only so that decode hears of the failure.
+        if self.failure is not None:
             self._submit(Cancel(name))
 
     def init(self, num_kv_indices: int, aux_index: int = 0) -> None:
@@ -149,7 +151,8 @@ class Sender(Transfer, BaseKVSender):
         except akv.AkvError as error:
             self.fail(self._reason(error))
             return
-        # akv waits for the current stream. One of its own holds up none of the scheduler's work.
+        # akv waits for the work on the current stream. Using a separate stream here keeps that wait
+        # from holding up the scheduler's work.
         device, stream = self.kv_mgr.scheduler.device_module, self.kv_mgr.stream
         stream.wait_stream(device.current_stream())
         if (written := self._next_send_wait_event) is not None:
@@ -176,12 +179,12 @@ class Sender(Transfer, BaseKVSender):
             return KVPoll.Success if self.released else KVPoll.Transferring
         return KVPoll.WaitingForInput if self._claimed else KVPoll.Bootstrapping
 
-    # The first pipeline stage polls for all. Its send succeeds only when decode has every stage's
-    # pages, and decode passes any stage's failure on to the others.
+    # The first pipeline stage polls for all stages. Its send succeeds only when decode has every
+    # stage's pages, and decode passes any stage's failure on to the others.
     poll_pp_consensus = poll_pp_release = poll
 
     def wait_for_success(self) -> None:
-        """Give decode's last message, which the first stage has had, a moment to get here too."""
+        """Wait briefly for decode's last message, which has reached the first stage already."""
         if self._name is not None and self._finished:
             self.kv_mgr.worker.wait(self._name, _LAST_MESSAGE_WITHIN)
 

@@ -22,7 +22,7 @@ _FOLLOWS = {
 _REPLICATED = {"minimax_index_k", "qsa_compressed", "qsa_pending", "request_row"}
 
 
-class Region(NamedTuple):
+class PoolRegion(NamedTuple):
     """An array of `items` that one of SGLang's lists of indices addresses."""
 
     kind: str
@@ -42,7 +42,7 @@ class Region(NamedTuple):
         return f"a {self.kind!r} buffer{layer} with items of {self.item_bytes} bytes"
 
 
-def regions_of(args: Any) -> list[Region]:
+def regions_of(args: Any) -> list[PoolRegion]:
     """List the regions of a `KVArgs`, but for the empty ones that stand in for skipped layers."""
     pages = args.kv_data_ptrs, args.kv_data_lens, args.kv_item_lens
     regions = list(_regions(KV, zip(*pages, strict=True), args.kv_layer_ids, []))
@@ -55,11 +55,11 @@ def regions_of(args: Any) -> list[Region]:
 
 def _regions(
     kind: str, arrays: Iterable[tuple[int, ...]], layers: Sequence[int], widths: Sequence[int]
-) -> Iterator[Region]:
+) -> Iterator[PoolRegion]:
     """`widths` are those of the axes that ranks divide, with 0 where there is no such axis."""
     for (address, size, item), layer, width in zip_longest(arrays, layers, widths):
         if size:
-            yield Region(
+            yield PoolRegion(
                 kind, address, size // item, item, layer, kind in _REPLICATED or width == 0
             )
 
@@ -73,7 +73,7 @@ class Tensors:
         for owner in filter(None, owners):
             self._collect(vars(owner))
 
-    def view(self, region: Region) -> torch.Tensor | None:
+    def view(self, region: PoolRegion) -> torch.Tensor | None:
         """Return the region with a row for each item, if it lies within one of the tensors."""
         size = region.items * region.item_bytes
         for tensor in self._tensors:

@@ -16,7 +16,7 @@ _SETTINGS = (
 _FRAMING = 4096  # more than the buffers' names and lengths take
 
 
-class Rows:
+class MetadataRows:
     """The scheduler's thread copies each row, so no transfer ever touches SGLang's buffers.
 
     Raises:

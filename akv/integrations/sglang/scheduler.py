@@ -27,13 +27,16 @@ _DEADLINES = (
 
 
 class SchedulerHooks:
-    """Making one lifts SGLang's deadlines and applies the hooks, before a scheduler is made."""
+    """akv's hooks in a scheduler. Making this lifts SGLang's deadlines and applies the hooks.
+
+    It must be made before the scheduler is.
+    """
 
     _manager: Manager
 
     def __init__(self) -> None:
         self._scheduler: Any = None
-        self._update = Update.NOTHING  # so far, of the one from disk or by IPC that is under way
+        self._update = Update.NOTHING  # what the current update from disk or by IPC has done so far
         for deadline in _DEADLINES:
             deadline.set(math.inf)
         hooks.apply(
@@ -51,7 +54,8 @@ class SchedulerHooks:
                 "managers.req.Req.__init__": self._set_cache_key,
                 f"{_UPDATER}.update_weights_from_disk": self._update_weights,
                 f"{_UPDATER}.update_weights_from_ipc": self._update_weights,
-                # Those two also report a failure if only a drafter or the flush has failed.
+                # The two hooks above also see a failure if only a drafter or the flush has failed.
+                # These two show what happened to the target model itself.
                 f"{_RUNNER}.update_weights_from_disk": self._load_from_disk,
                 f"{_RUNNER}.update_weights_from_ipc": self._load_from_ipc,
                 # Every other kind of update must come between these two.
@@ -61,7 +65,10 @@ class SchedulerHooks:
         )
 
     def make_manager(self, kv_args: Any, mode: Any, *_: Any) -> Manager:
-        """Stands for the manager's class. SGLang gives it addresses, and akv needs the tensors."""
+        """Make the manager. SGLang calls this in place of the manager's class.
+
+        SGLang passes only addresses, so this adds the scheduler, which has the tensors.
+        """
         if self._scheduler is None:
             raise akv.ConfigError(f"akv's hook on {_SCHEDULER}.init_disaggregation did not run")
         _check_deadlines(self._scheduler)
@@ -84,12 +91,12 @@ class SchedulerHooks:
         original(scheduler)
 
     def _release_request(self, original: _Original, retirer: Any, req: Any, **options: Any) -> None:
-        """Every request gives up its pages here, so none does before its sender's release.
+        """Make a request wait for its sender's release. Every request gives up its pages here.
 
         A later pipeline stage gets here as soon as the first stage's send has succeeded.
         """
         sender = req.disagg_kv_sender
-        if isinstance(sender, prefill.Sender) and not sender.released:
+        if isinstance(sender, prefill.AkvKVSender) and not sender.released:
             if not is_aborted(req):
                 sender.wait_for_success()
             self._scheduler.release_prefill_sender(req, abort_sender=True)
@@ -140,7 +147,7 @@ class SchedulerHooks:
 
 
 def _outcome_of_load(success: bool, message: str) -> Update:
-    """Only its message says how far a load got. One that akv does not know means the worst."""
+    """Tell from SGLang's message how far a load got. An unknown message means the worst."""
     if success:
         return Update.LOADED
     if message.startswith(("Failed to get model loader", "Failed to get weights iterator")):
@@ -151,13 +158,13 @@ def _outcome_of_load(success: bool, message: str) -> Update:
 
 def _create_sender(original: _Original, queue: Any, req: Any, *arguments: Any) -> None:
     original(queue, req, *arguments)
-    if isinstance(req.disagg_kv_sender, prefill.Sender):  # a warm-up has a fake one
+    if isinstance(req.disagg_kv_sender, prefill.AkvKVSender):  # a warm-up has a fake one
         req.disagg_kv_sender.open(req)
 
 
 def _bind_receiver(original: _Original, queued: Any, *arguments: Any, **options: Any) -> None:
     original(queued, *arguments, **options)
-    if isinstance(queued.kv_receiver, decode.Receiver):
+    if isinstance(queued.kv_receiver, decode.AkvKVReceiver):
         queued.kv_receiver.bind(queued.req, recomputed=queued.is_rebootstrap)
 
 

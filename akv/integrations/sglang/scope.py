@@ -102,7 +102,7 @@ def adapter_name(scheduler: Any, lora_id: str) -> str:
 
 
 def _adapter(scheduler: Any, lora_id: str) -> tuple[str, str]:
-    """Each server makes up its own id for an adapter, and a path says nothing of the weights."""
+    """Return an adapter's name and digest. Its id is local, and its path does not name weights."""
     manager = getattr(scheduler.tp_worker.model_runner, "lora_manager", None)
     if manager is None or lora_id not in manager.loras:
         raise LookupError("no LoRA adapter has its lora_id, so name one with lora_path")
@@ -120,7 +120,7 @@ def _adapter(scheduler: Any, lora_id: str) -> tuple[str, str]:
 
 
 def _checkpoint(name: str, revision: str | None, weights: str | None = None) -> tuple[str, str]:
-    """SGLang does not record which commit of a hub's repository it has loaded. The cache does."""
+    """Identify a checkpoint. SGLang does not record a hub's commit, so ask the hub's cache."""
     if not Path(name).exists() and "://" not in name:
         config = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
         revision = Path(config).parent.name if isinstance(config, str) else revision

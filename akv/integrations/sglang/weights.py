@@ -17,22 +17,23 @@ class Update(Enum):
     NOTHING = auto()
     LOADED = auto()  # the checkpoint that SGLang's config now names
     ROLLED_BACK = auto()  # it failed, and SGLang loaded the earlier checkpoint again
-    FAILED = auto()  # at some point, so that they may be anything
+    FAILED = auto()  # part of the way through, so that the weights may be anything
     IN_MEMORY = auto()
 
 
-class Weights:
-    """Follows a scheduler's updates. All of its ranks must `begin` and `end` each one together."""
+class WeightTracker:
+    """Follows a scheduler's weight updates. All ranks must `begin` and `end` each one together."""
 
     def __init__(self, scheduler: Any, scope: akv.Scope) -> None:
         self._scheduler = scheduler
         self._digest = self._hash_parameters()
-        self._checkpoint: str | None = _checkpoint_name(scope)  # while the weights are one's
+        # While the weights equal a checkpoint's.
+        self._checkpoint: str | None = _checkpoint_name(scope)
         self._last_checkpoint = self._digest, self._checkpoint
-        self._in_memory = False  # whether they have been updated there since they were loaded
-        self._old_version = get_serving().weight_version  # that of the weights before these
+        self._in_memory = False  # whether an update in memory has followed the last load
+        self._old_version = get_serving().weight_version  # the version of the previous weights
         self._versions_at_begin: list[str] = []  # one for each update that is under way
-        self._history = ""  # a hash of every name that they have changed to
+        self._history = ""  # a hash of every name that the weights have changed to
         self._flushed = True  # since the last update began
         self._stale = False  # whether SGLang's prefix cache may have pages of other weights
 
@@ -42,11 +43,12 @@ class Weights:
 
     @property
     def name(self) -> str | None:
-        """What another server with the same weights calls them, or `None` if that is not known.
+        """The weights' name, on which servers with equal weights agree, or `None` if unknown.
 
-        A version and a checkpoint are the same however a server splits the model. A hash of the
-        parameters is not, so it comes last. The version comes first, because a server that takes
-        no hash cannot tell that an update has left it with the checkpoint's weights.
+        The name is the version, or else the checkpoint, or else a hash of the parameters. The hash
+        comes last because it depends on how a server splits the model. The version comes first
+        because a server that takes no hash cannot tell that an update has left it with the
+        checkpoint's weights.
         """
         if self.updating:
             return None
@@ -56,11 +58,12 @@ class Weights:
 
     @property
     def generation(self) -> str | None:
-        """What keeps a new request from the prefixes that other weights have left, if any have."""
+        """A cache key that makes new requests miss other weights' prefixes, if there may be any."""
         if self.updating:
             return digest_of_data([self._history, "updating"])
         if self._history and _may_have_storage():
-            # Other servers share it, and a history lacks a version that came after its update.
+            # Other servers share the storage, and the history lacks any version that was set after
+            # its update.
             return digest_of_data([self._history, self.name])
         return self._history if self._stale else None
 
@@ -85,7 +88,7 @@ class Weights:
         digest, checkpoint = self._last_checkpoint
         from_disk = update is Update.LOADED or (update is Update.ROLLED_BACK and not same)
         loaded = self._configured_checkpoint() if from_disk else None
-        # A name that has stayed the same while the parameters have not is no name for them.
+        # If the parameters have changed and the checkpoint's name has not, that name is of no use.
         if loaded is not None and (loaded != checkpoint or digest == self._digest):
             same = same or loaded == self._checkpoint
             self._checkpoint, self._last_checkpoint = loaded, (self._digest, loaded)

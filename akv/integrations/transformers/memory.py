@@ -7,19 +7,19 @@ import torch
 
 from akv.cache.buffers import Buffers
 from akv.cache.group import Group
-from akv.integrations.transformers.parts import Part
+from akv.integrations.transformers.parts import LayerPart
 
 _ALIGNMENT = 16  # of a page, so that it can be viewed as any dtype
 
 
-class Place(NamedTuple):
+class PartLocation(NamedTuple):
     """Where a part is kept: `tensor` is indexed by the group's page numbers, and then by row."""
 
     group: str
     tensor: torch.Tensor
 
 
-class Memory:
+class PageMemory:
     """The pages of a model and its drafter. A page holds all layers of its group, end to end.
 
     Attributes:
@@ -30,8 +30,8 @@ class Memory:
 
     def __init__(
         self,
-        model: Sequence[Part],
-        drafter: Sequence[Part],
+        model: Sequence[LayerPart],
+        drafter: Sequence[LayerPart],
         pages: int,
         page_tokens: int,
         states: int,
@@ -39,23 +39,23 @@ class Memory:
     ) -> None:
         self.groups: dict[str, Group] = {}
         self.slabs: dict[str, torch.Tensor] = {}
-        self.places: dict[Part, Place] = {}
-        guests = {
+        self.places: dict[LayerPart, PartLocation] = {}
+        drafter_groups = {
             "drafter" if name == "full" else f"drafter {name}": parts
             for name, parts in _grouped(drafter).items()
         }
         for name, parts in _grouped(model).items():
             rows = -(-page_tokens // parts[0].tokens_per_row)
             count, rows = (states, 1) if parts[0].is_state else (pages, rows)
-            width = max([rows * _bytes(parts), *map(_bytes, guests.values())])
+            width = max([rows * _bytes(parts), *map(_bytes, drafter_groups.values())])
             width += -width % _ALIGNMENT
             self.slabs[name] = torch.zeros((count, width), dtype=torch.uint8, device=device)
             self._carve(name, parts, rows, name)
-            for guest, theirs in guests.items():
-                self._carve(guest, theirs, width // _bytes(theirs), name)
-            guests = {}  # they draw on the first group alone
+            for drafter_group, theirs in drafter_groups.items():
+                self._carve(drafter_group, theirs, width // _bytes(theirs), name)
+            drafter_groups = {}  # the drafter's groups share the pages of the first group alone
 
-    def _carve(self, name: str, parts: list[Part], rows: int, owner: str) -> None:
+    def _carve(self, name: str, parts: list[LayerPart], rows: int, owner: str) -> None:
         slab, offset, buffers = self.slabs[owner], 0, []
         for part in sorted(parts, key=lambda part: -part.dtype.itemsize):  # so all are aligned
             role, inner = part.kind, ["head", "dim"]
@@ -71,7 +71,7 @@ class Memory:
                 )
             tensor = slab[:, offset : offset + size].view(part.dtype).view(-1, *shape)
             offset += size
-            self.places[part] = Place(name, tensor)
+            self.places[part] = PartLocation(name, tensor)
             buffers.append(
                 Buffers(
                     {part.layer: tensor},
@@ -88,9 +88,9 @@ class Memory:
         )
 
 
-def _grouped(parts: Sequence[Part]) -> dict[str, list[Part]]:
+def _grouped(parts: Sequence[LayerPart]) -> dict[str, list[LayerPart]]:
     """Full attention comes first, then compressed rows, then windows, then state."""
-    groups: dict[str, list[Part]] = {}
+    groups: dict[str, list[LayerPart]] = {}
     for part in sorted(
         parts, key=lambda part: (part.is_state, part.window or 0, part.tokens_per_row)
     ):
@@ -101,5 +101,5 @@ def _grouped(parts: Sequence[Part]) -> dict[str, list[Part]]:
     return groups
 
 
-def _bytes(parts: Sequence[Part]) -> int:
+def _bytes(parts: Sequence[LayerPart]) -> int:
     return sum(part.nbytes for part in parts)

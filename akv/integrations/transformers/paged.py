@@ -9,9 +9,9 @@ from transformers import DynamicCache, PreTrainedModel
 from akv.cache.cache import Cache
 from akv.cache.layout import NO_PAGE
 from akv.errors import ConfigError, LayoutError, PageError
-from akv.integrations.transformers.memory import Memory
-from akv.integrations.transformers.parts import Part, Survey, states_of
-from akv.integrations.transformers.watched import Watched
+from akv.integrations.transformers.memory import PageMemory
+from akv.integrations.transformers.parts import CacheSurvey, LayerPart, states_of
+from akv.integrations.transformers.watched import WatchedCache
 from akv.ticket import is_count
 
 Tables = Mapping[str, Sequence[int]]
@@ -55,10 +55,12 @@ class PagedKV:
         for name, count in ("pages", pages), ("page_tokens", page_tokens), ("states", states):
             if not is_count(count) or count < 1:
                 raise LayoutError(f"{name} must be an integer of at least 1, not {count!r}")
-        self._target = _Model(model, 0)
-        self._drafter = None if drafter is None else _Model(drafter, self._target.survey.layers)
+        self._target = _PagedModel(model, 0)
+        self._drafter = (
+            None if drafter is None else _PagedModel(drafter, self._target.survey.layers)
+        )
         drafted = self._drafter.parts if self._drafter else []
-        memory = Memory(self._target.parts, drafted, pages, page_tokens, states, model.device)
+        memory = PageMemory(self._target.parts, drafted, pages, page_tokens, states, model.device)
         self._places = memory.places
         self.memory = memory.slabs
         self.cache = Cache(memory.groups)
@@ -94,7 +96,7 @@ class PagedKV:
         if len(ids) == 0:
             raise ConfigError("there are no tokens to run")
         model = self._model(drafter)
-        past, stop = Watched(self._layers(model, pages, history)), history + len(ids)
+        past, stop = WatchedCache(self._layers(model, pages, history)), history + len(ids)
         slots = self._slots(model, pages, history, stop)
         waiting, unwritten = dict(model.layers), {p for p in model.parts if not p.is_state}
 
@@ -134,7 +136,7 @@ class PagedKV:
         prompt = torch.as_tensor(ids, device=self.cache.device)[None]
         options[model.survey.argument] = past
         logits: torch.Tensor = model.module(prompt, use_cache=True, **options).logits
-        past.watcher = None  # or a cycle would keep its tensors until the next collection
+        past.watcher = None  # or else a cycle would keep the tensors until the next collection
         for number in list(waiting):
             finish(number)
         return logits[0]
@@ -152,12 +154,12 @@ class PagedKV:
         past.layers = self._layers(self._model(drafter), pages, tokens)
         return past
 
-    def _model(self, drafter: bool) -> "_Model":
+    def _model(self, drafter: bool) -> "_PagedModel":
         if (model := self._drafter if drafter else self._target) is None:
             raise ConfigError("this PagedKV was given no drafter")
         return model
 
-    def _layers(self, model: "_Model", pages: Tables, tokens: int) -> list[Any]:
+    def _layers(self, model: "_PagedModel", pages: Tables, tokens: int) -> list[Any]:
         """Return transformers' own cache layers, with the first `tokens` tokens of `pages`."""
         if not is_count(tokens):
             raise PageError(f"a count of tokens must be an integer of at least 0, not {tokens!r}")
@@ -189,9 +191,9 @@ class PagedKV:
         return layers
 
     def _slots(
-        self, model: "_Model", pages: Tables, start: int, stop: int
+        self, model: "_PagedModel", pages: Tables, start: int, stop: int
     ) -> dict[str, tuple[torch.Tensor, ...]]:
-        """For each group, the page and offset of the rows that have one, and their numbers."""
+        """For each group, return the page, offset and number of each row that has a page."""
         slots: dict[str, tuple[torch.Tensor, ...]] = {}
         for name, part in {self._places[part].group: part for part in model.parts}.items():
             if not isinstance(pages, Mapping) or name not in pages:
@@ -213,12 +215,12 @@ class PagedKV:
         return slots
 
 
-class _Model:
+class _PagedModel:
     """A model and the parts of its cache, with its layers numbered from `first`."""
 
     def __init__(self, module: PreTrainedModel, first: int) -> None:
-        self.module, self.first, self.survey = module, first, Survey(module)
+        self.module, self.first, self.survey = module, first, CacheSurvey(module)
         self.parts = [part._replace(layer=first + part.layer) for part in self.survey.parts]
-        self.layers: dict[int, list[Part]] = {}
+        self.layers: dict[int, list[LayerPart]] = {}
         for part in self.parts:
             self.layers.setdefault(part.layer, []).append(part)

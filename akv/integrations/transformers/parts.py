@@ -8,10 +8,10 @@ import torch
 from transformers import DynamicCache, PreTrainedModel, cache_utils
 
 from akv.errors import LayoutError
-from akv.integrations.transformers.watched import Watched, cache_argument
+from akv.integrations.transformers.watched import WatchedCache, cache_argument
 
-# Matched exactly: a subclass keeps something more, which would be left behind. Not every release
-# of transformers has them all.
+# These classes are matched exactly, because a subclass may keep more state, which would not be
+# moved. Some releases of transformers lack some of them.
 _KINDS = {
     getattr(cache_utils, name, None)
     for name in (
@@ -29,7 +29,7 @@ _KINDS = {
 _STATES = {"conv": "conv_states", "recurrent": "recurrent_states", "tail": "compression_tails"}
 
 
-class Part(NamedTuple):
+class LayerPart(NamedTuple):
     """One tensor of one cache layer.
 
     Attributes:
@@ -57,8 +57,10 @@ class Part(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-class Survey:
-    """The layers of a model's cache and their parts. A config has too many spellings to tell.
+class CacheSurvey:
+    """The layers of a model's cache and their parts.
+
+    They are found by running the model, because configs describe them in too many different ways.
 
     Raises:
         LayoutError: The model caches nothing, or something that cannot be paged.
@@ -80,7 +82,7 @@ class Survey:
             )
         self._layers = list(past.layers)
         self.layers = len(self._layers)
-        watched = Watched(self.empty_layers())
+        watched = WatchedCache(self.empty_layers())
         if any(hasattr(layer, "compressed_states") for layer in self._layers):
             model(probe, use_cache=True, **{self.argument: watched})  # only an update shows sizes
         self.parts = [
@@ -107,7 +109,7 @@ def states_of(layer: Any, kind: str) -> dict[int | str, Any]:
 
 def _parts(
     number: int, layer: Any, tokens_per_row: Mapping[tuple[int, str], int]
-) -> Iterator[Part]:
+) -> Iterator[LayerPart]:
     if getattr(layer, "keys", None) is not None:
         window = getattr(layer, "sliding_window", None)
         for kind, tensor in ("key", layer.keys), ("value", layer.values):
@@ -117,11 +119,11 @@ def _parts(
                     f"{tuple(tensor.shape)}, not (1, heads, 1, dim)"
                 )
             if kind == "key" or tensor.numel():  # latent attention without RoPE has empty values
-                yield Part(number, kind, 0, tuple(tensor.shape[1::2]), tensor.dtype, window)
+                yield LayerPart(number, kind, 0, tuple(tensor.shape[1::2]), tensor.dtype, window)
     for name, rows in getattr(layer, "compressed_states", {}).items():
         size = tokens_per_row[number, name]
-        yield Part(number, "compressed", name, tuple(rows.shape[2:]), rows.dtype, None, size)
+        yield LayerPart(number, "compressed", name, tuple(rows.shape[2:]), rows.dtype, None, size)
     for kind in _STATES:
         for slot, state in states_of(layer, kind).items():
             if state is not None:
-                yield Part(number, kind, slot, tuple(state.shape[1:]), state.dtype)
+                yield LayerPart(number, kind, slot, tuple(state.shape[1:]), state.dtype)

@@ -19,8 +19,8 @@ def cache_argument(model: PreTrainedModel) -> str:
     return next((name for name in _NAMES if name in parameters), _NAMES[0])
 
 
-class Watched(DynamicCache):  # type: ignore[misc]
-    """Shows each update to a watcher, with the layer's index and the tensors by kind and slot.
+class WatchedCache(DynamicCache):  # type: ignore[misc]
+    """A cache that shows `watcher` each update: the layer's index, and tensors by kind and slot.
 
     Keys and values are only the new ones, before a window can drop any. Compressed rows are all of
     them, from the first token on.

@@ -9,9 +9,9 @@ from vllm.logger import init_logger
 import akv
 from akv.integrations.common import Cancel, Decline, Expect, Receive, fits_weights
 from akv.integrations.vllm import layout
-from akv.integrations.vllm.context import Context
+from akv.integrations.vllm.context import SchedulerContext
 from akv.integrations.vllm.messages import OptionalReceive
-from akv.integrations.vllm.requests import Record
+from akv.integrations.vllm.requests import RequestRecord
 from akv.integrations.vllm.tickets import Offer
 
 logger = init_logger("vllm.akv")
@@ -25,22 +25,25 @@ _WORTH_LOADING = 64  # tokens of an earlier turn; fewer are computed sooner than
 
 
 @dataclass
-class _Claim:
+class _TicketUse:
     ticket: akv.Ticket
-    tokens: int  # that this request can take
-    optional: bool  # it is a prefill that reads an earlier turn
+    tokens: int  # how many of the ticket's tokens this request can take
+    optional: bool  # the request is a prefill that loads an earlier turn
 
 
 class Claims:
-    """All samples and prompts of one API request come with the same ticket.
+    """Decides which request receives each ticket.
 
-    The first that it fits is its *holder*, and receives or declines it. Others that it fits wait,
-    and then find the pages in vLLM's prefix cache. The rest compute their own.
+    vLLM gives all the samples and prompts of one API request the same ticket.
+
+    The first request that the ticket fits is its *holder*, and receives or declines it. Other
+    requests that it fits wait for the holder, and then find the pages in vLLM's prefix cache. The
+    rest compute their own pages.
     """
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: SchedulerContext) -> None:
         self._context = context
-        self._claims: dict[str, _Claim] = {}
+        self._claims: dict[str, _TicketUse] = {}
         self._holders: dict[akv.Ticket, str] = {}
         self._spent: OrderedDict[akv.Ticket, None] = OrderedDict()
         self._queued: dict[str, akv.Ticket] = {}  # holders that have arrived since the last step
@@ -49,7 +52,7 @@ class Claims:
     def busy(self) -> bool:
         return bool(self._queued)
 
-    def arrive(self, record: Record) -> None:
+    def arrive(self, record: RequestRecord) -> None:
         params, request = record.params, record.request
         optional = not params.get("do_remote_prefill")
         if optional and not (params.get("do_remote_decode") and params.get("akv_ticket")):
@@ -65,8 +68,8 @@ class Claims:
             if not (tokens or optional) and offer.has_media_for(record.content):
                 tokens = record.uncomputable = offer.ticket.tokens
                 record.isolate(offer.ticket)
-        self._claims[record.id] = _Claim(offer.ticket, tokens, optional)
-        if not tokens and not request.abort_immediately:  # vLLM's stand-in for one that it rejected
+        self._claims[record.id] = _TicketUse(offer.ticket, tokens, optional)
+        if not tokens and not request.abort_immediately:  # vLLM's stand-in for a rejected request
             logger.info("Computing %r here: its ticket is for another prompt", record.key)
         if tokens and self._is_new(offer.ticket):
             self._holders[offer.ticket] = record.id
@@ -77,8 +80,8 @@ class Claims:
         self._context.before += map(Expect, self._queued.values())
         self._queued.clear()
 
-    def offer(self, record: Record) -> int | None:
-        """How many leading tokens it can receive, or `None` while it should wait for the holder."""
+    def offer(self, record: RequestRecord) -> int | None:
+        """How many leading tokens a request can receive, or `None` to wait for the holder."""
         claim = self._claims.get(record.id)
         if claim is None or not claim.tokens:
             return 0
@@ -93,8 +96,8 @@ class Claims:
         self.finish(record.id)
         return 0
 
-    def admit(self, record: Record, blocks: Any, lacking: int) -> bool:
-        """Return whether the `lacking` tokens come from the ticket."""
+    def admit(self, record: RequestRecord, blocks: Any, lacking: int) -> bool:
+        """Order a receive of the `lacking` tokens if the ticket has them. Return whether it has."""
         if (claim := self._claims.get(record.id)) is None or not claim.tokens:
             return False
         if not lacking:
@@ -106,7 +109,7 @@ class Claims:
         kind = OptionalReceive if claim.optional else Receive
         try:
             pages, have = self._destination(record, claim.ticket, blocks, tokens)
-        except akv.AkvError as error:  # vLLM now waits for a load, so let it have one that fails
+        except akv.AkvError as error:  # vLLM already waits for a load, so order one that fails
             logger.error("Cannot load %r: %s", record.key, error)
             self._context.before += kind(record.id, claim.ticket, {}, {}, tokens), Cancel(record.id)
         else:
@@ -117,7 +120,10 @@ class Claims:
         return self._claims[request_id].optional
 
     def finish(self, request_id: str, *, received: bool = False) -> None:
-        """Decline a ticket that nobody here will use. A failed receive may not have reached it."""
+        """Forget a request, and decline its ticket if no request here will use it.
+
+        A ticket is declined after a failed receive too, which may never have reached the source.
+        """
         if (claim := self._claims.pop(request_id, None)) is None:
             return
         self._queued.pop(request_id, None)
@@ -130,7 +136,7 @@ class Claims:
                 self._context.before.append(Decline(ticket))
 
     def _destination(
-        self, record: Record, ticket: akv.Ticket, blocks: Any, tokens: int
+        self, record: RequestRecord, ticket: akv.Ticket, blocks: Any, tokens: int
     ) -> tuple[layout.Tables, dict[str, int]]:
         """Return a receive's `pages` and `have`, or raise the reason why there must be none."""
         context = self._context

@@ -1,4 +1,4 @@
-"""vLLM's connector interface. It makes one instance in its scheduler, and one in each worker."""
+"""vLLM's connector interface. vLLM makes one instance in its scheduler, and one in each worker."""
 
 from typing import Any
 
@@ -8,10 +8,10 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 import akv
 from akv.integrations.vllm import layout, metrics
-from akv.integrations.vllm.messages import Feedback, Introduction, Step
+from akv.integrations.vllm.messages import Feedback, Handshake, Step
 from akv.integrations.vllm.options import options_of
-from akv.integrations.vllm.scheduler import Scheduler
-from akv.integrations.vllm.worker import Worker
+from akv.integrations.vllm.scheduler import SchedulerSide
+from akv.integrations.vllm.worker import WorkerSide
 
 _Finished = tuple[bool, dict[str, Any] | None]
 
@@ -19,18 +19,18 @@ _Finished = tuple[bool, dict[str, Any] | None]
 class AkvConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     """Moves blocks between prefill and decode, and to and from prefix stores."""
 
-    _scheduler: Scheduler
-    _worker: Worker
+    _scheduler: SchedulerSide
+    _worker: WorkerSide
 
     supports_transfer_polling = True
     supports_divergent_local_hybrid_hits = True
-    has_unordered_loads = True  # whatever its role, since any engine may read a store or a reply
+    has_unordered_loads = True  # in any role, since any engine may load from a store or a reply
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._config, self._caches = vllm_config, kv_cache_config
         self._options = options_of(vllm_config)
-        self._side: Scheduler | Worker | None = None
+        self._side: SchedulerSide | WorkerSide | None = None
         parallel = vllm_config.parallel_config
         if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
             raise akv.ConfigError("akv needs one scheduler for all ranks, not external_launcher")
@@ -58,10 +58,12 @@ class AkvConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         super().bind_kv_cache_manager(kv_cache_manager)
         self._manager = kv_cache_manager
 
-    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Introduction]) -> None:
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Handshake]) -> None:
         """vLLM calls this at start-up, and after each sleep."""
         if self._side is None:
-            self._scheduler = Scheduler(self._config, self._manager, self._options, metadata[0, 0])
+            self._scheduler = SchedulerSide(
+                self._config, self._manager, self._options, metadata[0, 0]
+            )
             self._side = self._scheduler
         else:
             self._scheduler.woken(metadata[0, 0])
@@ -97,7 +99,7 @@ class AkvConnector(base.KVConnectorBase_V1, base.SupportsHMA):
             self._scheduler.hear(connector_output.kv_connector_worker_meta)
 
     def request_finished(self, request: Any, block_ids: list[int]) -> _Finished:
-        """The request may be freed, because blocks that are being read are pinned."""
+        """Let vLLM free the request at once. Any block that a send or a publish reads is pinned."""
         return False, self._scheduler.finish(request)
 
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> _Finished:
@@ -116,11 +118,11 @@ class AkvConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     # In each worker
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
-        self._side = self._worker = Worker(self._config, self._caches, self._options, kv_caches)
+        self._side = self._worker = WorkerSide(self._config, self._caches, self._options, kv_caches)
 
-    def get_handshake_metadata(self) -> Introduction:
+    def get_handshake_metadata(self) -> Handshake:
         """The runtimes first start here, since vLLM calls all ranks with the cache mapped."""
-        return self._worker.introduce()
+        return self._worker.shake_hands()
 
     def unregister_kv_caches(self) -> None:
         self._worker.stop()
@@ -157,11 +159,11 @@ class AkvConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return bool(vllm_config.model_config.checkpoint_prepare_on_startup)
 
     def checkpoint_prepare(self) -> None:
-        if isinstance(self._side, Worker) and not self._side.awaits_checkpoint:
+        if isinstance(self._side, WorkerSide) and not self._side.awaits_checkpoint:
             raise akv.ConfigError("akv has started in this process, so it cannot be checkpointed")
 
     def checkpoint_restore(self) -> None:
-        if isinstance(self._side, Worker):
+        if isinstance(self._side, WorkerSide):
             self._side.awaits_checkpoint = False
 
     # Statistics

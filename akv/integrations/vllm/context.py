@@ -4,19 +4,22 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from akv.integrations.common import Order
-from akv.integrations.vllm.options import Options
+from akv.integrations.vllm.options import ConnectorOptions
 from akv.integrations.vllm.pins import Pins
 from akv.integrations.vllm.ranks import RankTracker
-from akv.integrations.vllm.requests import Record
+from akv.integrations.vllm.requests import RequestRecord
 
 
 @dataclass
-class Context:
-    """`before` and `after` collect the next step's orders, on either side of its forward pass."""
+class SchedulerContext:
+    """The state that the scheduler's parts share.
+
+    `before` and `after` collect the orders that start before and after the next forward pass.
+    """
 
     config: Any  # VllmConfig
     manager: Any  # KVCacheManager
-    options: Options
+    options: ConnectorOptions
     ranks: RankTracker
     pins: Pins
     before: list[Order] = field(default_factory=list)
@@ -26,10 +29,10 @@ class Context:
     def caches(self) -> Any:
         return self.manager.kv_cache_config
 
-    def is_current(self, record: Record) -> bool:
+    def is_current(self, record: RequestRecord) -> bool:
         """Whether all of a request's KV is from the weights that the ranks hold now."""
         return record.epoch == self.ranks.epoch
 
-    def may_share(self, record: Record) -> bool:
+    def may_share(self, record: RequestRecord) -> bool:
         """Whether a request's KV may be sent or published."""
         return record.content is not None and self.is_current(record)

@@ -9,7 +9,7 @@ from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.engine.core import EngineCore
 
 from akv.integrations.common import Send
-from akv.integrations.vllm.context import Context
+from akv.integrations.vllm.context import SchedulerContext
 from akv.integrations.vllm.hooks import on_each_call
 from akv.integrations.vllm.offers import Offers
 
@@ -17,13 +17,17 @@ logger = init_logger("vllm.akv")
 
 
 class Controls:
-    """vLLM may take no step between such a call and the next request, so this calls the ranks.
+    """Hooks an operator's calls, and talks to the ranks directly when one is made.
+
+    Orders cannot wait for a step here, because vLLM may take none before the next request.
 
     Args:
-        released: It is given the name of each order that all ranks have released.
+        released: Called with the name of each order that all ranks have released.
     """
 
-    def __init__(self, context: Context, offers: Offers, released: Callable[[str], None]) -> None:
+    def __init__(
+        self, context: SchedulerContext, offers: Offers, released: Callable[[str], None]
+    ) -> None:
         self._context, self._offers, self._released = context, offers, released
         scheduler, self._hooks = context.config.scheduler_config.get_scheduler_cls(), ExitStack()
         for hook in (
@@ -38,7 +42,7 @@ class Controls:
         self._hooks.close()
 
     def _after_call_to_workers(self, engine: Any, *_: Any, **__: Any) -> None:
-        """Any method of a worker extension may have updated the weights."""
+        """Ask the ranks whether that call has updated their weights, as any extension's may."""
         for notice in filter(None, engine.model_executor.collective_rpc("akv_notice")):
             self._context.ranks.hear(notice)
 
@@ -52,7 +56,10 @@ class Controls:
     def _before_reset(
         self, engine: Any, reset_running_requests: bool = False, reset_connector: bool = False
     ) -> None:
-        """vLLM cannot clear its cache while a block is pinned, and may not step until it has."""
+        """Withdraw the sends now.
+
+        vLLM cannot clear its cache while a block is pinned, and may take no step until it has.
+        """
         context = self._context
         if not context.pins or not (reset_running_requests or reset_connector):
             return
@@ -63,6 +70,6 @@ class Controls:
             self._released(name)
 
     def _before_output(self, scheduler: Any, *_: Any, **__: Any) -> None:
-        """Requests go on finishing while a pause waits for them, so this is done in every step."""
+        """Wind the offers down in every step of a pause, since requests go on finishing in it."""
         if scheduler.pause_state != PauseState.UNPAUSED:
             self._offers.wind_down()

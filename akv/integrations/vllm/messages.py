@@ -12,8 +12,8 @@ class OptionalReceive(Receive):
 
 
 @dataclass
-class Introduction(base.KVConnectorHandshakeMetadata):
-    """What the scheduler needs of the runtimes. It is empty while they are stopped."""
+class Handshake(base.KVConnectorHandshakeMetadata):
+    """What the scheduler needs to know of the runtimes. It is empty while they are stopped."""
 
     sources: tuple[str, ...]
     catalog: bytes
@@ -25,7 +25,7 @@ class Step(base.KVConnectorMetadata):
 
     Attributes:
         restart: All ranks start new runtimes together, because one has been stopped.
-        inquire: Each rank hashes its weights, and answers with a `Status`.
+        inquire: Each rank hashes its weights, and answers with a `RankStatus`.
         before: Orders that start before the forward pass, such as loads.
         after: Orders that start after it, because they read what it computes.
     """
@@ -37,19 +37,19 @@ class Step(base.KVConnectorMetadata):
 
 
 @dataclass
-class Status:
-    """One rank's answer to an inquiry, or its notice that one is needed.
+class RankStatus:
+    """One rank's answer to `Step.inquire`, or its notice that the scheduler should inquire.
 
     Attributes:
         updated: Its weights have been written to since its last status.
         digest: In an answer, the hash of its weights, or "" if they are those that it started with.
-        introduction: `None` if its runtime is stopped.
+        handshake: `None` if its runtime is stopped.
     """
 
     rank: int
     updated: bool
     digest: str | None
-    introduction: Introduction | None
+    handshake: Handshake | None
 
 
 @dataclass
@@ -57,7 +57,7 @@ class Feedback(base.KVConnectorWorkerMetadata):
     """What the ranks tell the scheduler, beside the request ids that vLLM itself acts on."""
 
     reports: list[Report] = field(default_factory=list)
-    statuses: list[Status] = field(default_factory=list)
+    statuses: list[RankStatus] = field(default_factory=list)
 
     def aggregate(self, other: "Feedback") -> "Feedback":
         return Feedback(self.reports + other.reports, self.statuses + other.statuses)

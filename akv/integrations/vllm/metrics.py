@@ -25,7 +25,7 @@ _MIB = 2**20  # which vLLM's log calls MB
 
 @dataclass
 class Stats(KVConnectorStats):
-    """`pending` is a worker's request for another step, and goes no further than the scheduler."""
+    """One step's changes. `pending` asks the scheduler for another step, and is not passed on."""
 
     changes: Changes = field(default_factory=Changes)
     pending: bool = False
@@ -63,7 +63,7 @@ class Stats(KVConnectorStats):
 
 
 class PromMetrics(KVConnectorPromMetrics):
-    """The names start with "vllm:", by which vLLM and the programs around it know its metrics."""
+    """akv's Prometheus metrics. The programs around vLLM know its metrics by the prefix "vllm:"."""
 
     def __init__(
         self,
@@ -83,8 +83,8 @@ class PromMetrics(KVConnectorPromMetrics):
 class StatsRelay:
     """Gives vLLM the statistics of a worker's runtime, or those of the scheduler's lookups.
 
-    Statistics travel only with a step. So while a worker has more to tell, each of its outputs says
-    so, and the scheduler answers each of those with another step.
+    Statistics travel only with a step. So while a worker has more to report, it sets `pending` in
+    each output, and the scheduler answers with another step.
     """
 
     def __init__(self, config: Any, role: Any, source: CurrentSource) -> None:
@@ -95,7 +95,7 @@ class StatsRelay:
         self._wanted = True  # so that the gauges are there before the first request
 
     def take(self) -> Stats | None:
-        """Never waits. On most steps there is nothing to give."""
+        """Return the latest changes without waiting. On most steps there are none."""
         changes, pending = self._meter.take(), self._meter.pending
         return Stats(changes=changes or Changes(), pending=pending) if changes or pending else None
 
@@ -131,7 +131,7 @@ class StatsRelay:
 
 
 def _summed(values: Mapping[Series, float]) -> Counter[Any]:
-    """Return the sum for each series, and for each start of one, such as a name alone."""
+    """Return the sum for each series, and for each prefix of a series, such as its name alone."""
     sums: Counter[Any] = Counter()
     for series, value in values.items():
         sums.update({series[:length]: value for length in range(1, len(series) + 1)})
@@ -139,7 +139,7 @@ def _summed(values: Mapping[Series, float]) -> Counter[Any]:
 
 
 def _transfers(counts: Counter[Any], durations: Mapping[Series, list[float]]) -> dict[str, float]:
-    """The figures of NixlConnector keep their names. As there, each rank counts a transfer."""
+    """Return the log's figures on transfers, named and counted as NixlConnector's are: by rank."""
     kinds = "send", "receive"
 
     def ended(*outcome: str) -> int:

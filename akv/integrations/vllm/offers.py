@@ -11,45 +11,50 @@ from vllm.v1.request import RequestStatus
 
 from akv.integrations.common import Cancel, Order, Send, ticket_for
 from akv.integrations.vllm import layout, tickets
-from akv.integrations.vllm.context import Context
-from akv.integrations.vllm.requests import Record
+from akv.integrations.vllm.context import SchedulerContext
+from akv.integrations.vllm.requests import RequestRecord
 
 _COMPLETED = RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED
-# vLLM returns the parameters of a completion's first prompt alone, so no other could be redeemed.
+# For a completion with several prompts, vLLM returns the parameters of the first alone. A ticket
+# for a later prompt could never reach decode.
 _LATER_PROMPT = re.compile(r"(\d+_)?cmpl-.*-[1-9]\d*-[0-9a-f]{8}")
 # With n > 1, vLLM makes a request "<index>_<id>" of each sample, and returns the parameters of one.
 _SAMPLE = re.compile(r"^\d+_")
 
-_Family = tuple[str, ...]
+_PromptKey = tuple[str, ...]
 """The id of an API request, and then the digests of its prompt."""
 
 
 @dataclass
-class _Sending:
-    name: str  # of its order
+class _PromptSend:
+    name: str  # the name of the send's order
     offer: tickets.Offer
     handed_out: bool = False
 
 
 class Offers:
-    """A prompt's ticket leaves out its last token, from which decode gets its logits.
+    """Decides what this engine sends, and makes the tickets.
 
-    The samples of one API request share a send, or all but one would wait for their claim timeouts.
+    A prompt's ticket leaves out its last token, which decode computes to get its logits.
+
+    The samples of one API request share a send. Decode gets only one of their tickets, so separate
+    sends would hold their blocks until their claim timeouts.
     """
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: SchedulerContext) -> None:
         self._context, config = context, context.config
         self._left_out = max(1, config.num_reprefillable_tokens)
         self._divisible = layout.keeps_every_token(context.caches)
-        # One more token would advance a state, move a window off its block or unsettle a drafter.
+        # Prefill must not compute the token that is left out if that would advance a recurrent
+        # state, move a window off its block or change a drafter's cache.
         self._stops_short = config.num_reprefillable_tokens > 0 or not self._divisible
-        self._planned: dict[str, tuple[int, _Family]] = {}  # by request
-        self._prompts: dict[_Family, _Sending] = {}
-        self._families: dict[str, _Family] = {}  # by order
-        self._replies: dict[str, None] = {}  # their orders, the oldest first
+        self._planned: dict[str, tuple[int, _PromptKey]] = {}  # by request
+        self._prompts: dict[_PromptKey, _PromptSend] = {}
+        self._prompt_keys: dict[str, _PromptKey] = {}  # by order
+        self._replies: dict[str, None] = {}  # the names of the replies' sends, the oldest first
         self._deadlines: dict[str, float] = {}  # of the orders that hold up a pause
 
-    def arrive(self, record: Record) -> None:
+    def arrive(self, record: RequestRecord) -> None:
         request, content = record.request, record.content
         tokens = request.num_prompt_tokens - self._left_out
         if not record.params.get("do_remote_decode") or content is None or tokens < 1:
@@ -60,13 +65,13 @@ class Offers:
             tokens = self._context.manager.get_state_checkpoint_tokens(tokens + 1) or tokens
         if self._stops_short and not self._shorten(request, tokens):
             return
-        family = _SAMPLE.sub("", record.id), *tickets.digests_of(content, tokens)
-        self._planned[record.id] = tokens, family
+        key = _SAMPLE.sub("", record.id), *tickets.digests_of(content, tokens)
+        self._planned[record.id] = tokens, key
 
-    def scheduled(self, record: Record, count: int) -> None:
-        """Order a send for the end of the step that completes the prompt, if that is its last.
+    def scheduled(self, record: RequestRecord, count: int) -> None:
+        """If this step completes the prompt and is the request's last, order a send after it.
 
-        vLLM hears that the request has finished only after it has scheduled another step or two.
+        Waiting for `finish` would be slower, because vLLM first schedules another step or two.
         """
         request = record.request
         if record.id not in self._planned or request.max_tokens > 1:
@@ -74,16 +79,16 @@ class Offers:
         if request.num_computed_tokens + count >= request.num_prompt_tokens:
             self._send_prompt(record, self._context.after)
 
-    def finish(self, record: Record) -> dict[str, Any] | None:
+    def finish(self, record: RequestRecord) -> dict[str, Any] | None:
         """Return the `kv_transfer_params` of the request's reply."""
         completed = record.request.status in _COMPLETED
         if not record.params.get("do_remote_decode"):
             return self._send_reply(record) if completed and record.params else None
         sending = self._send_prompt(record, self._context.before) if completed else None
-        _, family = self._planned.pop(record.id, (0, None))
+        _, key = self._planned.pop(record.id, (0, None))
         if not completed:
-            if family in self._prompts and not self._prompts[family].handed_out:
-                self._context.before.append(Cancel(self._prompts.pop(family).name))
+            if key in self._prompts and not self._prompts[key].handed_out:
+                self._context.before.append(Cancel(self._prompts.pop(key).name))
             return None
         if sending is None:
             return tickets.NOTHING.copy()
@@ -94,27 +99,30 @@ class Offers:
     def released(self, name: str) -> None:
         self._replies.pop(name, None)
         self._deadlines.pop(name, None)
-        family = self._families.pop(name, None)
-        if family in self._prompts and self._prompts[family].name == name:
-            del self._prompts[family]
+        key = self._prompt_keys.pop(name, None)
+        if key in self._prompts and self._prompts[key].name == name:
+            del self._prompts[key]
 
     def make_room(self) -> bool:
-        """Withdraw the oldest reply, if any. Its next turn may never come, and blocks are short."""
+        """Free blocks by withdrawing the oldest reply, if any. Its next turn may never come."""
         self._context.before += map(Cancel, islice(self._replies, 1))
         return bool(self._replies)
 
     def wind_down(self) -> None:
-        """vLLM pauses only once no block is held, and a paused decode keeps its offers open."""
+        """Prepare for a pause: withdraw the replies, and give every other send a deadline.
+
+        vLLM pauses only once no block is held, and a paused decode would keep the sends open.
+        """
         self._context.before += map(Cancel, self._replies)
         deadline = time.monotonic() + self._context.options.claim_timeout
-        self._deadlines = dict.fromkeys(self._families, deadline) | self._deadlines
+        self._deadlines = dict.fromkeys(self._prompt_keys, deadline) | self._deadlines
 
     def step(self) -> None:
         now = time.monotonic()
         self._context.before += (Cancel(name) for name, at in self._deadlines.items() if at < now)
 
     def withdraw(self) -> None:
-        self._context.before += map(Cancel, [*self._families, *self._replies])
+        self._context.before += map(Cancel, [*self._prompt_keys, *self._replies])
         self._prompts.clear()
 
     def _shorten(self, request: Any, tokens: int) -> bool:
@@ -131,18 +139,18 @@ class Offers:
         )
         return True
 
-    def _send_prompt(self, record: Record, orders: list[Order]) -> _Sending | None:
+    def _send_prompt(self, record: RequestRecord, orders: list[Order]) -> _PromptSend | None:
         if record.id not in self._planned or not self._context.may_share(record):
             return None
-        tokens, family = self._planned[record.id]
-        if family not in self._prompts:
-            order = self._send(record, tokens, digests=family[1:])
-            self._prompts[family] = _Sending(order.name, tickets.Offer(order.ticket, []))
-            self._families[order.name] = family
+        tokens, key = self._planned[record.id]
+        if key not in self._prompts:
+            order = self._send(record, tokens, digests=key[1:])
+            self._prompts[key] = _PromptSend(order.name, tickets.Offer(order.ticket, []))
+            self._prompt_keys[order.name] = key
             orders.append(order)
-        return self._prompts[family]
+        return self._prompts[key]
 
-    def _send_reply(self, record: Record) -> dict[str, Any] | None:
+    def _send_reply(self, record: RequestRecord) -> dict[str, Any] | None:
         context, request = self._context, record.request
         timeout, tokens = context.options.next_turn_timeout, self._tokens_of_reply(request)
         if not timeout or not tokens or record.content is None or not context.may_share(record):
@@ -169,13 +177,13 @@ class Offers:
         computed = int(request.num_computed_tokens)
         return computed if exact and computed <= request.num_tokens else 0
 
-    def _send(self, record: Record, tokens: int, digests: Sequence[str]) -> Send:
+    def _send(self, record: RequestRecord, tokens: int, digests: Sequence[str]) -> Send:
         context, ranks = self._context, self._context.ranks
-        ticket = ticket_for(record.id, ranks.introduction.sources, tokens, digests, ranks.weights)
+        ticket = ticket_for(record.id, ranks.handshake.sources, tokens, digests, ranks.weights)
         held = context.manager.get_blocks(record.id)
         name = context.pins.add(block for table in held.blocks for block in table)
         return Send(name, ticket, layout.tables_of(context.caches, held.get_block_ids()))
 
-    def _params(self, record: Record, offer: tickets.Offer) -> dict[str, Any]:
+    def _params(self, record: RequestRecord, offer: tickets.Offer) -> dict[str, Any]:
         engine = self._context.config.kv_transfer_config.engine_id
         return offer.to_params(record.id, engine, self._context.manager.get_block_ids(record.id))

@@ -6,7 +6,7 @@ from akv.integrations import common
 from akv.integrations.common.options import Seconds
 
 
-class Options(common.Options, frozen=True):
+class ConnectorOptions(common.Options, frozen=True):
     """The options that only vLLM has.
 
     Attributes:
@@ -19,5 +19,5 @@ class Options(common.Options, frozen=True):
     mamba_checkpoint_backoff: bool = False
 
 
-def options_of(config: Any) -> Options:
-    return Options.load(config.kv_transfer_config.kv_connector_extra_config)
+def options_of(config: Any) -> ConnectorOptions:
+    return ConnectorOptions.load(config.kv_transfer_config.kv_connector_extra_config)

@@ -6,7 +6,10 @@ from typing import Any
 
 
 class Pins:
-    """A pin outlasts its request, and holds if the request is preempted or its window moves on."""
+    """References to blocks in vLLM's pool, by the name of the order that reads them.
+
+    A pin outlasts its request, and holds if the request is preempted or its window moves on.
+    """
 
     def __init__(self, pool: Any) -> None:
         self._pool = pool
@@ -26,5 +29,9 @@ class Pins:
         return name
 
     def release(self, name: str) -> None:
-        """Call this only when every rank has released the order. The tail is evicted first."""
+        """Unpin an order's blocks. Call this only when every rank has released the order.
+
+        The blocks are freed last to first, so that vLLM evicts the end of a prefix before its
+        start.
+        """
         self._pool.free_blocks(reversed(self._blocks.pop(name, [])))

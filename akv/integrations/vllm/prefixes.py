@@ -10,36 +10,36 @@ from typing import Any
 import akv
 from akv.integrations.common import Fetch, Publish
 from akv.integrations.vllm import layout
-from akv.integrations.vllm.context import Context
-from akv.integrations.vllm.requests import Record
+from akv.integrations.vllm.context import SchedulerContext
+from akv.integrations.vllm.requests import RequestRecord
 
 
 @dataclass
 class _Prefix:
     prompt: akv.Prompt
-    epoch: int | None  # of the weights for which it is named
+    epoch: int | None  # the epoch of the weights that `prompt` is named for
     lookup: Future[int] | None = None
     due: float = math.inf  # when a lookup that still waits its turn becomes a miss
     stored: int = 0  # leading tokens that a store has, or has been given
 
 
 class Prefixes:
-    """It does nothing unless the connector has stores."""
+    """Looks up, fetches and publishes prompts. It does nothing unless the connector has stores."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: SchedulerContext) -> None:
         self.lookup: akv.PrefixLookup | None = None
         self._context, self._stack = context, ExitStack()
         self._sizes = layout.page_tokens(context.config, context.caches)
         self._step = math.lcm(*self._sizes)
         self._prefixes: dict[str, _Prefix] = {}
-        self._publishes: set[str] = set()  # that have not been released
+        self._publishes: set[str] = set()  # the orders that have not been released
 
     @property
     def publishing(self) -> bool:
         return bool(self._publishes)
 
     def open(self) -> None:
-        stores, catalog = self._context.options.stores, self._context.ranks.introduction.catalog
+        stores, catalog = self._context.options.stores, self._context.ranks.handshake.catalog
         if stores and catalog and self.lookup is None:
             self.lookup = self._stack.enter_context(akv.PrefixLookup(catalog, stores))
 
@@ -47,7 +47,7 @@ class Prefixes:
         self.lookup = None
         self._stack.close()
 
-    def name(self, record: Record) -> None:
+    def name(self, record: RequestRecord) -> None:
         """Name a request's prompt for the weights with which it is about to be admitted."""
         known = self._prefixes.get(record.id)
         if self.lookup is None or record.content is None or (known and known.epoch == record.epoch):
@@ -55,7 +55,7 @@ class Prefixes:
         if prompt := record.content.prompt(self._context.ranks.weights):
             self._prefixes[record.id] = _Prefix(prompt, record.epoch)
 
-    def offer(self, record: Record) -> int | None:
+    def offer(self, record: RequestRecord) -> int | None:
         """How many leading tokens the stores have, or `None` until they have answered."""
         if self.lookup is None or (prefix := self._prefixes.get(record.id)) is None:
             return 0
@@ -71,17 +71,17 @@ class Prefixes:
             return None
         return 0 if prefix.lookup.cancelled() else prefix.lookup.result()
 
-    def fetch(self, record: Record, blocks: Any, lacking: int) -> None:
+    def fetch(self, record: RequestRecord, blocks: Any, lacking: int) -> None:
         prompt, have = self._prefixes[record.id].prompt, record.have
         pages = layout.tables_of(self._context.caches, blocks.get_block_ids())
         self._context.before.append(Fetch(record.id, prompt, pages, have, have + lacking))
 
-    def skip(self, record: Record, tokens: int) -> None:
+    def skip(self, record: RequestRecord, tokens: int) -> None:
         """Never publish the first `tokens` of a request."""
         if prefix := self._prefixes.get(record.id):
             prefix.stored = max(prefix.stored, tokens)
 
-    def scheduled(self, record: Record, count: int) -> None:
+    def scheduled(self, record: RequestRecord, count: int) -> None:
         """Order the prompt's blocks that this step completes, to be published at its end."""
         context = self._context
         if (prefix := self._prefixes.get(record.id)) is None or not context.may_share(record):

@@ -3,26 +3,30 @@
 from collections.abc import Sequence
 
 from akv.integrations.common import Weights, digest_of_data
-from akv.integrations.vllm.messages import Introduction, Status, Step
+from akv.integrations.vllm.messages import Handshake, RankStatus, Step
 
 
 class RankTracker:
-    """After anything that may have changed either, no request is admitted until all have answered.
+    """Follows the ranks' addresses and weights.
 
-    The ranks are asked only when a request wants in. vLLM resets its caches before it updates its
-    weights, and may take a step while it sleeps, so an earlier answer would be of no use.
+    After anything that may have changed either, the scheduler makes an *inquiry*: each rank hashes
+    its weights and answers. No request is admitted until all have answered.
+
+    The ranks are asked only when a request is waiting to be admitted. vLLM resets its caches before
+    it updates its weights, and may take a step while it sleeps, so an earlier answer could be
+    stale.
 
     Attributes:
         epoch: Counts the possible changes of weights. KV may leave this engine only for a request
             that was admitted in the current one.
     """
 
-    def __init__(self, ranks: int, introduction: Introduction) -> None:
-        self.introduction, self.weights, self.epoch = introduction, Weights(), 0
+    def __init__(self, ranks: int, handshake: Handshake) -> None:
+        self.handshake, self.weights, self.epoch = handshake, Weights(), 0
         self._ranks = ranks
         self._doubt = False  # an inquiry is needed
-        self._wanted = False  # and a request is waiting for it
-        self._answers: dict[int, str] | None = None  # while one is under way
+        self._wanted = False  # a request is waiting for the inquiry
+        self._answers: dict[int, str] | None = None  # by rank, while an inquiry is under way
         self._stopped = False  # some rank has no runtime
         self._named = Weights()  # the last weights that had a version
         self._cache_is_empty = True
@@ -30,7 +34,7 @@ class RankTracker:
 
     @property
     def salt(self) -> str:
-        """What keeps new requests from the blocks that earlier weights left in vLLM's own cache."""
+        """A salt that makes new requests miss the blocks that earlier weights left in vLLM."""
         return f"akv weights {self.epoch}" if self._cache_is_mixed else ""
 
     def admits(self) -> bool:
@@ -42,37 +46,40 @@ class RankTracker:
         return True
 
     def reset(self, *, cache_is_empty: bool) -> None:
-        """The weights may have changed, or may be about to."""
+        """Note that the weights may have changed, or may be about to."""
         self._doubt, self.epoch = True, self.epoch + 1
         if cache_is_empty:
             self._cache_is_empty, self._cache_is_mixed = True, False
 
-    def woken(self, introduction: Introduction) -> None:
-        """Only a sleep that has stopped the runtimes has also discarded the cache."""
-        self._stopped = not introduction.sources
+    def woken(self, handshake: Handshake) -> None:
+        """Note a wake. vLLM has discarded its cache only if the sleep stopped the runtimes."""
+        self._stopped = not handshake.sources
         self.reset(cache_is_empty=self._stopped)
         if not self._stopped:
-            self.introduction = introduction
+            self.handshake = handshake
 
     def set_version(self, version: str, digests: Sequence[str]) -> None:
-        """A version names one set of weights. Others that are given the same go without."""
+        """Give the current weights a version, unless that is the last version given."""
         if version != self._named.version:
             self._named = Weights(_combined(digests), version)
             self.weights = self._with_version(self.weights.digest)
 
     def ask(self, step: Step, *, idle: bool) -> None:
-        """A restart waits for an `idle` step, in which pipeline stages cannot block each other."""
+        """Add an inquiry to `step` if a request waits for one, with a restart if that is needed.
+
+        A restart waits for an `idle` step, in which pipeline stages cannot block each other.
+        """
         wanted, self._wanted = self._wanted, False
         if wanted and self._answers is None and self._doubt and (idle or not self._stopped):
             step.inquire, step.restart = True, self._stopped
             self._answers, self._doubt, self._stopped = {}, False, False
 
-    def hear(self, status: Status) -> None:
-        if status.introduction is None:
+    def hear(self, status: RankStatus) -> None:
+        if status.handshake is None:
             self._doubt = self._stopped = True
         else:
-            self.introduction = status.introduction
-        if status.updated or status.introduction is None:
+            self.handshake = status.handshake
+        if status.updated or status.handshake is None:
             self._changed()
         if status.digest is None:
             self._doubt = True

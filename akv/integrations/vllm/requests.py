@@ -8,7 +8,7 @@ from akv.integrations.common import Content
 
 @dataclass
 class Load:
-    """A request gets at most one.
+    """A receive or a fetch into a request's blocks. A request gets at most one.
 
     Attributes:
         tokens: How many leading tokens the request has if all of the load arrives.
@@ -23,12 +23,12 @@ class Load:
 
 
 @dataclass
-class Record:
-    """It lasts from the request's arrival to its finish.
+class RequestRecord:
+    """What the connector knows of a request, from its arrival to its finish.
 
     Attributes:
         request: vLLM's own record.
-        content: What names its pages, or `None` if nothing can, so that they never move.
+        content: What names the request's pages, or `None` if nothing can. Such pages never move.
         cache_salt: The salt that its client gave, and whatever `isolate` has added.
         epoch: The epoch of the weights in which vLLM last asked to admit it.
         have: The tokens that vLLM's prefix cache had for it then.
@@ -50,7 +50,7 @@ class Record:
 
     @property
     def key(self) -> str:
-        """Its id for a log. A client chooses most of an id, and so its length."""
+        """The id, cut short for a log. A client chooses most of an id, and so its length."""
         return self.id[-200:]
 
     @property
@@ -60,12 +60,12 @@ class Record:
         return params if isinstance(params, dict) else {}
 
     def isolate(self, cause: object) -> None:
-        """Its KV depends on more than its tokens say, so share that with nobody, here or afar."""
+        """Share the request's KV with no other request or engine, since `cause` affects it."""
         self.content, self.cache_salt = None, repr((self.cache_salt, cause))
         self.salt_with("")
 
     def salt_with(self, extra: str) -> bool:
-        """Add to the salt of its hashes in vLLM's prefix cache. Return whether they changed."""
+        """Salt the request's hashes in vLLM's prefix cache. Return whether they have changed."""
         request, salt = self.request, self.cache_salt
         if (salt := f"{extra} {salt!r}" if extra else salt) == request.cache_salt:
             return False

@@ -10,31 +10,35 @@ import akv
 from akv.integrations.common import Aggregator, Cancel, Report
 from akv.integrations.vllm import layout
 from akv.integrations.vllm.claims import Claims
-from akv.integrations.vllm.context import Context
+from akv.integrations.vllm.context import SchedulerContext
 from akv.integrations.vllm.controls import Controls
 from akv.integrations.vllm.hooks import on_each_call
-from akv.integrations.vllm.messages import Feedback, Introduction, Step
+from akv.integrations.vllm.messages import Feedback, Handshake, Step
 from akv.integrations.vllm.offers import Offers
-from akv.integrations.vllm.options import Options
+from akv.integrations.vllm.options import ConnectorOptions
 from akv.integrations.vllm.pins import Pins
 from akv.integrations.vllm.prefixes import Prefixes
 from akv.integrations.vllm.ranks import RankTracker
-from akv.integrations.vllm.requests import Load, Record
+from akv.integrations.vllm.requests import Load, RequestRecord
 from akv.integrations.vllm.scope import content_of
 
 logger = init_logger("vllm.akv")
 
 
-class Scheduler:
+class SchedulerSide:
     """Follows each request from its arrival, through one load, to its finish."""
 
-    def __init__(self, config: Any, manager: Any, options: Options, ranks: Introduction) -> None:
+    def __init__(
+        self, config: Any, manager: Any, options: ConnectorOptions, ranks: Handshake
+    ) -> None:
         size = config.parallel_config.world_size
         self._ranks, self._reports = RankTracker(size, ranks), Aggregator(size)
-        self._context = Context(config, manager, options, self._ranks, Pins(manager.block_pool))
+        self._context = SchedulerContext(
+            config, manager, options, self._ranks, Pins(manager.block_pool)
+        )
         self._offers, self._claims = Offers(self._context), Claims(self._context)
         self._prefixes = Prefixes(self._context)
-        self._records: dict[str, Record] = {}
+        self._records: dict[str, RequestRecord] = {}
         self._refused: set[str] = set()  # requests that vLLM is to fail
         self._short_of_blocks = False  # a request that could have started in this step did not
         self._stack = ExitStack()
@@ -55,7 +59,9 @@ class Scheduler:
 
     def arrive(self, request: Any) -> None:
         content = content_of(self._context.config, request, self._context.options.adapters)
-        self._records[request.request_id] = record = Record(request, content, request.cache_salt)
+        self._records[request.request_id] = record = RequestRecord(
+            request, content, request.cache_salt
+        )
         self._offers.arrive(record)  # first, because it may shorten the prompt
         self._claims.arrive(record)
         # For a request with no multimodal inputs, vLLM lets the client shift the positions.
@@ -120,7 +126,7 @@ class Scheduler:
                 self._released(report.name)
 
     def finish(self, request: Any) -> dict[str, Any] | None:
-        """Return its `kv_transfer_params`. vLLM itself keeps the blocks of an aborted load."""
+        """Return the reply's `kv_transfer_params`. vLLM keeps an aborted load's blocks itself."""
         record = self._records.pop(request.request_id)
         self._refused.discard(record.id)
         if record.load is not None and not record.load.over:
@@ -130,25 +136,28 @@ class Scheduler:
         return self._offers.finish(record)
 
     def reset(self) -> None:
-        """The weights may be about to change. What loads under way bring will be thrown away."""
+        """Withdraw every send, since the weights may change. Open loads will be thrown away."""
         self._offers.withdraw()
         self._ranks.reset(cache_is_empty=not self._context.manager.usage)
 
-    def woken(self, introduction: Introduction) -> None:
-        self._ranks.woken(introduction)
+    def woken(self, handshake: Handshake) -> None:
+        self._ranks.woken(handshake)
         self._prefixes.open()
 
     def close(self) -> None:
         self._stack.close()
 
-    def _loadable(self, record: Record) -> int | None:
-        """A request gets one load. vLLM would count its whole prompt against a second, for ever."""
+    def _loadable(self, record: RequestRecord) -> int | None:
+        """How many leading tokens can be loaded, or `None` if that is not known yet.
+
+        A request gets only one load. vLLM would count its whole prompt against a second, for ever.
+        """
         if record.load is not None or record.request.skip_reading_external_kv:
             return 0
         tokens = self._claims.offer(record)
         return self._prefixes.offer(record) if tokens == 0 else tokens
 
-    def _refuses(self, record: Record, loadable: int) -> bool:
+    def _refuses(self, record: RequestRecord, loadable: int) -> bool:
         """Fail a request that would compute a wrong answer, whatever vLLM's policy."""
         if loadable >= record.uncomputable:
             return False
@@ -162,7 +171,7 @@ class Scheduler:
             self._refused.add(record.id)
         return True
 
-    def _loaded(self, record: Record, report: Report) -> None:
+    def _loaded(self, record: RequestRecord, report: Report) -> None:
         load, context = record.load, self._context
         assert load is not None
         load.over = True
@@ -175,7 +184,11 @@ class Scheduler:
             self._prefixes.skip(record, arrived)
 
     def _compute_after(self, request: Any, arrived: int) -> int:
-        """Do what vLLM's recompute policy would. Reporting a failure could fail the request."""
+        """Have vLLM compute what did not arrive, and return how many tokens the request keeps.
+
+        This is what vLLM's recompute policy does. Under its other policy, reporting the load as
+        failed would fail the request.
+        """
         manager, caches = self._context.manager, self._context.caches
         if not arrived or not layout.keeps_every_token(caches):  # a window has no earlier blocks
             manager.free(request)
@@ -191,5 +204,5 @@ class Scheduler:
         self._prefixes.released(name)
 
     def _fail_refused(self, scheduler: Any, *_: Any, **__: Any) -> None:
-        """This is how vLLM fails a request whose encoder inputs it cannot use."""
+        """Fail the refused requests, as vLLM fails one whose encoder inputs it cannot use."""
         scheduler.encoder_cache_mismatch_reqs |= self._refused

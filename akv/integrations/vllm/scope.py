@@ -14,12 +14,13 @@ import akv
 from akv.integrations.common import Content, checkpoint_of, digest_of_data
 
 _INCIDENTAL = {"_name_or_path", "_commit_hash", "transformers_version"}
-# Anything else is a name that the client chose, which others may choose too.
+# vLLM's hash of a multimodal input. Any other identifier was chosen by the client, and another
+# client may choose it too.
 _HASHED = re.compile(r"([0-9a-f]+:)?content:[0-9a-f]+")
 
 
 def scope_of(config: Any) -> akv.Scope:
-    """It leaves out the drafter, which only one side may have. See `drafter_of`."""
+    """Describe the model, but not its drafter, which only one side may have. See `drafter_of`."""
     model = config.model_config
     rope = getattr(model.hf_text_config, "rope_parameters", None)
     name, revision = _checkpoint(model)
@@ -69,9 +70,9 @@ def content_of(config: Any, request: Any, adapters: Mapping[str, str]) -> Conten
 
 
 def _numbers_media(config: Any) -> bool:
-    """With its caches off, vLLM names an input by a counter, or by a hash of that counter.
+    """Whether vLLM names multimodal inputs by a counter, as it does with its caches off.
 
-    Two engines would give different inputs the same name, so each gets one that nothing has.
+    Two engines would then give different inputs the same name, so akv gives each a random one.
     """
     multimodal, encoder = config.model_config.multimodal_config, config.ec_transfer_config
     if multimodal is None or (encoder is not None and encoder.is_ec_transfer_instance):

@@ -68,7 +68,7 @@ class Offer:
         return max((stop for stop, own, offered in pairs if own == offered), default=0)
 
     def has_media_for(self, content: Content) -> bool:
-        """Whether it is for this prompt, with multimodal inputs that only the sender was given.
+        """Whether the ticket is for this prompt, plus multimodal inputs that only prefill got.
 
         A decode engine with no encoder gets only their placeholders, and cannot compute those.
         """

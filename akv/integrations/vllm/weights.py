@@ -51,9 +51,10 @@ class WeightWatcher:
         self._on_update()
 
     def _hash(self) -> str:
-        """Prefetched layers, and experts that other engines hold or that move, cannot be hashed.
+        """Hash this rank's weights.
 
-        Any update may have changed those, in a way that no other engine can be shown to share.
+        Prefetched layers cannot be hashed, nor can experts that move or that other engines hold. If
+        there are any, each update adds a random value, so that the hash matches no other engine's.
         """
         model = self._worker.get_model()
         digest = digest_of_model(model, without=".experts." if self._moves_experts else None)

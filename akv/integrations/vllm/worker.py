@@ -15,8 +15,8 @@ import akv
 from akv.integrations import common
 from akv.integrations.vllm import layout
 from akv.integrations.vllm.hooks import on_each_call
-from akv.integrations.vllm.messages import Feedback, Introduction, Status, Step
-from akv.integrations.vllm.options import Options
+from akv.integrations.vllm.messages import Feedback, Handshake, RankStatus, Step
+from akv.integrations.vllm.options import ConnectorOptions
 from akv.integrations.vllm.scope import scope_of
 from akv.integrations.vllm.weights import WeightWatcher
 
@@ -28,11 +28,18 @@ _LOADS = common.Receive, common.Fetch
 _SAVES = common.Send, common.Publish
 
 
-class Worker:
-    """Reports an order only on its release. The scheduler acts once every rank has done so."""
+class WorkerSide:
+    """One rank's side of the connector.
+
+    It reports an order only on its release, and the scheduler acts once every rank has done so.
+    """
 
     def __init__(
-        self, config: Any, caches: Any, options: Options, tensors: Mapping[str, torch.Tensor]
+        self,
+        config: Any,
+        caches: Any,
+        options: ConnectorOptions,
+        tensors: Mapping[str, torch.Tensor],
     ) -> None:
         # A process in which UCX has started cannot be restored from a checkpoint.
         self.awaits_checkpoint = config.model_config.checkpoint_prepare_on_startup
@@ -45,15 +52,16 @@ class Worker:
             index=parallel.data_parallel_index * parallel.world_size + self._rank,
             ranks=_ranks(first, parallel.world_size),
         )
-        self._blanks = layout.Blanks(config, caches, tensors)
+        self._zeroer = layout.BlockZeroer(config, caches, tensors)
         self._weights: WeightWatcher | None = None
-        # vLLM makes this call once the model is ready, and it is the only way to its worker.
+        # vLLM calls this method once the model is ready. Wrapping it is the only way to get hold of
+        # vLLM's worker.
         kind, self._hooks = resolve_obj_by_qualname(parallel.worker_cls), ExitStack()
         self._hooks.enter_context(on_each_call(kind, _HANDSHAKE, self._attach))
         self._has_started = False
-        self._updated = False  # and the scheduler has not learnt the new weights
-        self._notified = False  # that an inquiry is needed
-        self._orders: dict[str, common.Order] = {}  # that have not been released
+        self._updated = False  # the weights have changed, and the scheduler has not learnt them
+        self._notified = False  # the scheduler has been told that an inquiry is needed
+        self._orders: dict[str, common.Order] = {}  # those that have not been released
         self._after: list[common.Order] = []
         self._feedback = Feedback()
 
@@ -61,16 +69,17 @@ class Worker:
     def source_of_statistics(self) -> akv.BlockingRuntime | None:
         return self._engine.runtime
 
-    def introduce(self) -> Introduction:
+    def shake_hands(self) -> Handshake:
         """Start the first runtime. Only the scheduler's step starts a later one.
 
         vLLM also calls this after a wake that has mapped nothing, or when just some ranks have
-        stopped. Those would register an unmapped cache, or wait for the others for ever.
+        stopped. Starting then would register an unmapped cache, or wait for the other ranks for
+        ever.
         """
         if not (self._has_started or self.awaits_checkpoint):
             self._engine.start()
             self._has_started = True
-        return self._introduction() or Introduction((), b"")
+        return self._handshake() or Handshake((), b"")
 
     def stop(self) -> None:
         """End every registration. It raises, and so keeps the cache mapped, if any is in doubt."""
@@ -123,7 +132,7 @@ class Worker:
             worker.akv_hash_weights, worker.akv_withdraw = self._hash_weights, self._withdraw
             worker.akv_notice = self._notice
 
-    def _notice(self) -> Status | None:
+    def _notice(self) -> RankStatus | None:
         """Say once that an inquiry is needed."""
         if self._notified or not (self._updated or self._engine.runtime is None):
             return None
@@ -146,33 +155,33 @@ class Worker:
     def _submit(self, orders: list[common.Order]) -> None:
         for order in orders:
             if isinstance(order, _LOADS) and order.pages:
-                self._zero_blanks(order.pages, order.have, order.tokens)
+                self._zero_unwritten(order.pages, order.have, order.tokens)
             if isinstance(order, _LOADS + _SAVES):
                 self._orders[order.name] = order
         # Until the scheduler hears of an update, it names new KV for the old weights.
         self._engine.submit(orders + _withdrawals(orders) if self._updated else orders)
 
-    def _zero_blanks(self, pages: Any, have: int | Mapping[str, int], tokens: Any) -> None:
+    def _zero_unwritten(self, pages: Any, have: int | Mapping[str, int], tokens: Any) -> None:
         by_group = dict.fromkeys(pages, have) if isinstance(have, int) else have
-        self._blanks.zero(pages, by_group, tokens)
+        self._zeroer.zero(pages, by_group, tokens)
 
     def _before_update(self) -> None:
         self._updated, self._notified = True, False
         self._engine.submit(_withdrawals(self._orders.values()))
 
-    def _status(self, digest: str | None) -> Status:
-        return Status(self._rank, self._updated, digest, self._introduction())
+    def _status(self, digest: str | None) -> RankStatus:
+        return RankStatus(self._rank, self._updated, digest, self._handshake())
 
-    def _introduction(self) -> Introduction | None:
+    def _handshake(self) -> Handshake | None:
         if self._engine.runtime is None:
             return None
         return self._engine.runtime.call(
-            lambda runtime: Introduction(runtime.sources, runtime.catalog)
+            lambda runtime: Handshake(runtime.sources, runtime.catalog)
         )
 
 
 def _withdrawals(orders: Iterable[common.Order]) -> list[common.Order]:
-    """Loads may go on, because the scheduler throws away what they bring."""
+    """Cancel the sends and publishes. Loads go on, and the scheduler discards what they bring."""
     return [common.Cancel(order.name) for order in orders if isinstance(order, _SAVES)]
 
 
@@ -183,7 +192,7 @@ def _place(size: int) -> tuple[int, int]:
 
 
 def _ranks(first: int, size: int) -> akv.Ranks | None:
-    """The group leaves out other data-parallel engines, which sleep and wake at their own times."""
+    """Group this engine's ranks. Other data-parallel engines sleep and wake at their own times."""
     if size == 1:
         return None
     members = list(range(first, first + size))

@@ -28,7 +28,7 @@ from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 import akv
-from akv.integrations.sglang.layout import Layout
+from akv.integrations.sglang.layout import PoolLayout
 from tests.support.caches import SCOPE
 
 LAYERS, REQUESTS, SIZE = 4, 6, 2048
@@ -133,7 +133,7 @@ class Rank:
         with self.configured():
             self._queue.kv_manager = queue._init_kv_manager(self._queue)
             self.args = self._queue.kv_manager.kv_args
-            self.layout = Layout(self.scheduler, self.args)
+            self.layout = PoolLayout(self.scheduler, self.args)
         return self
 
     def admit(self, tokens, have, seed):

@@ -13,7 +13,7 @@ from sglang.srt.mem_cache import memory_pool as pools
 from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
 
 import akv
-from akv.integrations.sglang.layout import Layout
+from akv.integrations.sglang.layout import PoolLayout
 from akv.planning.group_plan import SOURCE
 from akv.planning.peer_plan import PeerPlan
 from tests.integrations.sglang.pools import (
@@ -215,7 +215,7 @@ class TestRefusals:
 
     def describe(self, rank):
         with rank.configured():
-            return Layout(rank.scheduler, rank.args)
+            return PoolLayout(rank.scheduler, rank.args)
 
     @pytest.mark.parametrize("kind", [StateType.DSV4_C128, StateType.DSA, StateType.MAMBA])
     def test_a_buffer_that_is_not_understood(self, rank, kind):

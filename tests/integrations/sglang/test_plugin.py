@@ -222,9 +222,9 @@ def test_a_retracted_request_is_recomputed_with_its_adapter(tmp_path, model, sin
 
 
 def poll_after_a_failure_between_chunks(rank):
-    from akv.integrations.sglang.prefill import Sender
+    from akv.integrations.sglang.prefill import AkvKVSender
 
-    sender = Sender(rank.scheduler.disagg_prefill_bootstrap_queue.kv_manager, "", 9)
+    sender = AkvKVSender(rank.scheduler.disagg_prefill_bootstrap_queue.kv_manager, "", 9)
     sender.init(2)
     sender.released = False  # a write is under way
     sender.fail("decode has gone")

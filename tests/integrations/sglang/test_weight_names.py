@@ -11,7 +11,7 @@ from sglang.srt.runtime_context import get_context, get_parallel
 
 import akv
 from akv.integrations.sglang.scope import with_generation
-from akv.integrations.sglang.weights import Update, Weights
+from akv.integrations.sglang.weights import Update, WeightTracker
 
 STORAGE = [
     {"enable_hierarchical_cache": True},
@@ -33,7 +33,9 @@ def started(**flags):
     get_context().override("test", **flags)
     model = torch.nn.BatchNorm1d(4)  # it has parameters and persistent buffers
     worker = SimpleNamespace(model_runner=SimpleNamespace(model=model))
-    return model, Weights(SimpleNamespace(tp_worker=worker), akv.Scope(model="m", revision="1"))
+    return model, WeightTracker(
+        SimpleNamespace(tp_worker=worker), akv.Scope(model="m", revision="1")
+    )
 
 
 def update(weights, tensor):

@@ -101,7 +101,7 @@ class Rank:
             )
             self.wipe()
             self.cache = layout.cache_of(self.config, caches, self.tensors)
-            self.blanks = layout.Blanks(self.config, caches, self.tensors)
+            self.zeroer = layout.BlockZeroer(self.config, caches, self.tensors)
 
     def wipe(self):
         self.memory.view(torch.uint8).fill_(JUNK)
@@ -319,7 +319,7 @@ def _transfer(prefill, decode, blocks, local, tokens, zero):
     source = layout.tables_of(prefill.caches, sent)
     destination = layout.tables_of(decode.caches, blocks.get_block_ids())
     for rank in decode.ranks if zero else ():
-        rank.blanks.zero(destination, have, tokens)
+        rank.zeroer.zero(destination, have, tokens)
     asyncio.run(_move(prefill, decode, source, destination, have, tokens))
     return have
 

@@ -19,8 +19,8 @@ import akv
 from akv.integrations.common import Weights, ticket_for
 from akv.integrations.vllm import AkvConnector, prefixes, scope, tickets
 from akv.integrations.vllm.hooks import on_each_call
-from akv.integrations.vllm.options import Options, options_of
-from akv.integrations.vllm.requests import Record
+from akv.integrations.vllm.options import ConnectorOptions, options_of
+from akv.integrations.vllm.requests import RequestRecord
 from tests.integrations.vllm.servers import REAL_MODEL
 
 
@@ -183,12 +183,12 @@ def test_a_lookup_that_still_waits_at_the_load_timeout_is_a_miss(monkeypatch):
     now, waiting = 0.0, Future()
     monkeypatch.setattr(prefixes, "time", SimpleNamespace(monotonic=lambda: now))
     monkeypatch.setattr(prefixes.layout, "page_tokens", lambda *_: [16])
-    options, ranks = Options({}, load_timeout=30), SimpleNamespace(weights=Weights())
+    options, ranks = ConnectorOptions({}, load_timeout=30), SimpleNamespace(weights=Weights())
     stores = prefixes.Prefixes(
         SimpleNamespace(config=None, caches=None, options=options, ranks=ranks)
     )
     stores.lookup = SimpleNamespace(submit=lambda *_, **__: waiting)
-    stores.name(record := Record(request(), content_of(request()), None))
+    stores.name(record := RequestRecord(request(), content_of(request()), None))
     offers = []
     for now in 0, 29, 31, 32:  # noqa: B007 (the clock reads it)
         offers.append(stores.offer(record))

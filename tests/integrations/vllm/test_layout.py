@@ -449,7 +449,7 @@ class TestRecurrentState:
             layout.have_of(decode.config, decode.caches, blocks, local, TOKENS)
 
 
-class TestBlanks:
+class TestZeroing:
     """Memory starts full of NaNs, as another group of a hybrid model can leave it."""
 
     def nans(self, prefill, decode):
@@ -470,7 +470,7 @@ class TestBlanks:
         prefill, decode = (engine(models.windows(), block=size) for size in (16, 64))
         [rank] = decode.ranks
         rank.caches.needs_kv_cache_zeroing = True
-        rank.blanks = layout.Blanks(rank.config, rank.caches, rank.tensors)
+        rank.zeroer = layout.BlockZeroer(rank.config, rank.caches, rank.tensors)
         assert not self.nans(prefill, decode)
 
     def test_a_drafter_is_zeroed_and_nothing_that_vllm_would_not_zero(self):

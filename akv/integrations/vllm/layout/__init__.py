@@ -3,7 +3,7 @@
 `config` is always vLLM's `VllmConfig`, and `caches` its `KVCacheConfig`.
 """
 
-from akv.integrations.vllm.layout.cache import Blanks, cache_of
+from akv.integrations.vllm.layout.cache import BlockZeroer, cache_of
 from akv.integrations.vllm.layout.groups import (
     Tables,
     check,
@@ -15,7 +15,7 @@ from akv.integrations.vllm.layout.groups import (
 )
 
 __all__ = [
-    "Blanks",
+    "BlockZeroer",
     "Tables",
     "cache_of",
     "check",

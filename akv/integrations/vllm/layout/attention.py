@@ -17,9 +17,9 @@ import akv
 from akv.integrations.vllm.layout import heads
 from akv.integrations.vllm.layout.layer import Layer
 
-# These keep a token in a row: its key and then its value, or MLA's latent. They are listed by
-# class, since backends that shuffle a block inherit the names of those that do not. Most cannot be
-# imported without their kernels.
+# These backends keep each token in one row: its key and then its value, or MLA's latent. They are
+# listed by their implementation's class, since backends that shuffle a block inherit the names of
+# those that do not. The classes are strings, since most cannot be imported without their kernels.
 _TOKEN_ROWS = {
     *("FlashAttentionImpl", "FlashAttentionDiffKVImpl", "FlashInferImpl", "FlashInferTSImpl"),
     *("TritonAttentionImpl", "TritonAttentionDiffKVImpl", "FlexAttentionImpl"),
@@ -63,7 +63,10 @@ def _by_kernel_block(layer: Layer) -> list[akv.Buffers]:
 
 
 def _opaque(layer: Layer, part: str, tensor: torch.Tensor) -> akv.Buffers:
-    """`tensor` is (block, kernel block, head, slot of that head, row, content)."""
+    """Describe kernel blocks that move whole, since only the backend knows their order.
+
+    `tensor` is (block, kernel block, head, slot of that head, row, content).
+    """
     spec, tag, parallel = layer.spec, _packing(layer), layer.config.parallel_config
     if tensor.size(2) == spec.num_kv_heads:
         shards = {"head": heads.shard_of(layer, spec.num_kv_heads)}
@@ -113,7 +116,7 @@ def _packing(layer: Layer) -> str:
 
 
 def _quantization(layer: Layer) -> str:
-    """A quantised tensor is of bytes, and platforms differ in what they mean by FP8."""
+    """Name the quantisation. The dtype shows only bytes, and FP8 differs between platforms."""
     if (mode := layer.spec.kv_quant_mode) == KVQuantMode.NONE:
         return ""
     name = getattr(layer.module, "kv_cache_dtype", mode.name)

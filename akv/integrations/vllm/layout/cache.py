@@ -26,13 +26,13 @@ def cache_of(config: Any, caches: Any, tensors: Mapping[str, torch.Tensor]) -> a
     return akv.Cache(described)
 
 
-class Blanks:
+class BlockZeroer:
     """Zeroes the parts of a request's blocks that a load may leave unwritten.
 
-    Where groups keep different types in the same blocks, what one has left can be a NaN to another,
-    and a kernel that masks a token by multiplying with zero spreads it. vLLM then zeroes new
-    blocks, but not those that are being loaded. A load writes nothing after its last token or
-    before a window, and nothing for a drafter that its source lacks.
+    Where groups keep different types in the same blocks, one group's old bytes can be a NaN to
+    another, and a kernel that masks a token by multiplying with zero spreads that NaN. So vLLM
+    zeroes new blocks, except those that are being loaded. But a load writes nothing after its last
+    token or before a window, and nothing for a drafter that its source lacks.
     """
 
     def __init__(self, config: Any, caches: Any, tensors: Mapping[str, torch.Tensor]) -> None:

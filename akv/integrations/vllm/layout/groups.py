@@ -40,7 +40,7 @@ def check(config: Any, caches: Any, *, stores: bool) -> None:
 
 
 def required_layout(config: Any) -> str | None:
-    """The order of bytes to ask vLLM for. Any will do, but this keeps a head's block together."""
+    """The layout to ask vLLM for. Any would work, but this one keeps a head's block together."""
     return None if config.model_config is None or config.model_config.use_mla else "LBHNC"
 
 
@@ -63,8 +63,8 @@ def tables_of(caches: Any, blocks: Sequence[Sequence[int]]) -> Tables:
     tables = {}
     for number, group in numbered(caches):
         table = _running_state(group, blocks[number]) if is_state(group) else blocks[number]
-        # To akv a chunk is a window, which may reach into the chunk before. vLLM has freed that
-        # one, and `have_of` asks for none of it, so the null block can stand in for it.
+        # akv treats chunked attention as a window, which may reach into the previous chunk. vLLM
+        # has freed that chunk, and `have_of` asks for none of it, so the null block can stand in.
         null = _NULL_BLOCK if group.manager_cls is _CHUNKED else akv.NO_PAGE
         tables[str(number)] = [null if block == _NULL_BLOCK else block for block in table]
     return tables
@@ -115,7 +115,7 @@ def window_of(group: Any) -> int | None:
 
 
 def _running_state(group: Any, table: Sequence[Any]) -> Sequence[Any]:
-    """Earlier states come before it, and scratch blocks for speculation after it."""
+    """Pick the current state's block, which follows earlier states and precedes scratch blocks."""
     scratch = getattr(group.manager_config.params, "num_speculative_blocks", 0)
     return table[: max(1, len(table) - scratch)][-1:]
 

@@ -37,8 +37,8 @@ def shard_of(layer: Layer, heads: int) -> tuple[int, int]:
     """The first of this rank's `heads`, and how many the layer has on all ranks.
 
     A rank with one head may have a replica of it, which only the model's configuration shows. If
-    that is in doubt, the heads count as distinct. Another tensor-parallel size is then refused,
-    whereas the opposite mistake would move the wrong head.
+    that is in doubt, the heads count as distinct. At worst that refuses a peer with another
+    tensor-parallel size, whereas the opposite mistake would move the wrong head.
     """
     if is_whole(layer):
         return 0, heads

@@ -52,7 +52,7 @@ def _convolution(
             {"x": values, "B": keys, "C": keys} if mamba else {"q": keys, "k": keys, "v": values}
         )
     for name, part in zip(parts, torch.split(state, list(parts.values()), 1), strict=True):
-        # Mamba 2 gives every rank a copy of a lone group. Only its norm remembers that it is one.
+        # If Mamba 2 has one group, every rank has a copy. Only its norm keeps the true count.
         whole = name in ("B", "C") and module.norm.n_groups == 1
         shards = {} if whole else {"channel": (rank * part.size(1), size * part.size(1))}
         yield layer.describe(part, "page channel column", part=f"conv {name}", shards=shards)
