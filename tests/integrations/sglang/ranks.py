@@ -30,6 +30,7 @@ from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 import akv
 from akv.integrations.sglang.layout import PoolLayout
 from tests.support.caches import SCOPE
+from tests.support.engines import LocalRanks
 
 LAYERS, REQUESTS, SIZE = 4, 6, 2048
 ON_CPU = {"device": "cpu", "enable_memory_saver": False}
@@ -194,30 +195,13 @@ def _context(**flags):
     return made
 
 
-class _Ranks(akv.Ranks):
-    """Ranks that share one event loop, in place of a process group."""
-
-    def __init__(self, rank, size, meeting):
-        self._rank, self._size, self._replica, self._meeting = rank, size, 0, meeting
-
-    @classmethod
-    def of(cls, size):
-        meeting = {}, asyncio.Barrier(size)
-        return [cls(rank, size, meeting) for rank in range(size)]
-
-    async def _gather(self, own, kind, *, binding=False):
-        said, barrier = self._meeting
-        said[self._rank] = own
-        await barrier.wait()
-        everything = [said[rank] for rank in range(self._size)]
-        await barrier.wait()
-        return everything
-
-
 async def _runtimes(stack, ranks):
+    rounds = {}
     runtimes = [
-        akv.Runtime(rank.layout.cache, SCOPE, ranks=group, transport="tcp")
-        for rank, group in zip(ranks, _Ranks.of(len(ranks)), strict=True)
+        akv.Runtime(
+            rank.layout.cache, SCOPE, ranks=LocalRanks(rounds, number, len(ranks)), transport="tcp"
+        )
+        for number, rank in enumerate(ranks)
     ]
     return await asyncio.gather(*map(stack.enter_async_context, runtimes))
 

@@ -300,10 +300,10 @@ def test_chunks_move_before_the_last_up_to_the_window(kind, ready):
 def test_pages_of_one_token_are_planned_once_for_all_layers(decode, width):
     """A plan has an offset for each token, and not one for each layer, or for each head."""
     sides = [Engine(Attention(), tp=tp, page=1).ranks()[0].start("decode") for tp in (1, decode)]
-    route = PeerPlan(*(side.layout.cache.internals.layout for side in sides))
-    (leg,) = route.legs
-    pieces = leg.wanted((0, len(leg.pairs)), 0, 2000, 2000)
-    (block,) = route.describe(SOURCE, pieces, [np.arange(1, 2001)]).blocks
+    plan = PeerPlan(*(side.layout.cache.internals.layout for side in sides))
+    (group,) = plan.groups
+    tiles = group.wanted((0, len(group.pairs)), 0, 2000, 2000)
+    (block,) = plan.describe(SOURCE, tiles, [np.arange(1, 2001)]).blocks
     assert (len(block.bases), len(block.offsets), block.width) == (2 * LAYERS, 2000, width)
 
 
