@@ -40,9 +40,9 @@ class RuntimeCollector(Collector):
         self._owner = _SeriesOwner(runtime)
         with _LOCK:
             number = next(filter(_is_free, itertools.count()))
-            if (replaced := _OWNERS.get(number)) is not None:
+            if (replaced := _COLLECTORS.get(number)) is not None:
                 replaced.runtime = None
-            _OWNERS[number] = self._owner
+            _COLLECTORS[number] = self._owner
             if not _NAMED:
                 _NAMED.add(self)
         self._labels = {"runtime": str(number)} if number else {}
@@ -63,13 +63,13 @@ class RuntimeCollector(Collector):
             yield metric
 
 
-_OWNERS = WeakValueDictionary[int, _SeriesOwner]()  # each lives as long as its collector
+_COLLECTORS = WeakValueDictionary[int, _SeriesOwner]()  # an entry ends with its collector
 _NAMED = WeakSet[RuntimeCollector]()  # the one collector, if any, that describes the metrics
 _LOCK = threading.Lock()
 
 
 def _is_free(number: int) -> bool:
-    if (owner := _OWNERS.get(number)) is None or owner.runtime is None:
+    if (owner := _COLLECTORS.get(number)) is None or owner.runtime is None:
         return True
     now = statistics_of(owner.runtime)
     return now is not None and now.closed
