@@ -7,6 +7,9 @@ for every call, even one that cannot block.
 import ctypes
 import errno
 import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 brief = ctypes.PyDLL(None, use_errno=True)
 """libc, for calls that never block. They keep the GIL."""
@@ -36,3 +39,14 @@ for _libc in brief, blocking:
 def would_block() -> bool:
     """Whether the call that has just failed only needs to be made again later."""
     return ctypes.get_errno() in (errno.EAGAIN, errno.EINTR)
+
+
+@contextmanager
+def borrowed(descriptor: int, *, blocks: bool) -> Iterator[socket.socket]:
+    """Wrap a descriptor in a Python socket for a while, without taking ownership of it."""
+    wrapper = socket.socket(fileno=descriptor)
+    try:
+        wrapper.setblocking(blocks)  # whatever default timeout the host has set
+        yield wrapper
+    finally:
+        wrapper.detach()

@@ -18,7 +18,7 @@ from akv.cache.mappings import MAP_NORESERVE, libc, map_anonymous
 _READ_AND_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 
 
-class WithOwnSlots:
+class GatewayWithSlots:
     """A gateway together with its own slots, which are `size` new bytes at `slots_at`.
 
     Building it opens the gateway, and blocks. Every call but `close` is passed on to the gateway.

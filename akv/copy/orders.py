@@ -210,5 +210,5 @@ Event = (
 Emit = Callable[[Event], None]
 
 
-def describe(error: Exception) -> str:
+def error_text(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"

@@ -28,7 +28,7 @@ from akv.copy.orders import (
     Slots,
     StartRead,
     StopJob,
-    describe,
+    error_text,
     is_small,
 )
 from akv.copy.signals import Chunk, Filled, Free
@@ -107,17 +107,17 @@ class ReceiveEngine:
         return self._mapped and not is_small(order, self._slot_bytes)
 
     @property
-    def light(self) -> bool:
+    def only_small_jobs(self) -> bool:
         return not self._large_jobs
 
     @property
-    def awaited(self) -> tuple[tuple[SignalSocket, bool], ...]:
-        listens = not (self._mapped and self.light)
+    def sockets_to_poll(self) -> tuple[tuple[SignalSocket, bool], ...]:
+        listens = not (self._mapped and self.only_small_jobs)
         if listens not in self._awaited:
             self._awaited[listens] = tuple((socket, listens) for socket in self._by_socket)
         return self._awaited[listens]
 
-    def obey(self) -> None:
+    def run_orders(self) -> None:
         # Count the orders before admitting arrivals, so that every job or connection which these
         # orders name has been admitted.
         orders = len(self._orders)
@@ -147,12 +147,12 @@ class ReceiveEngine:
             except (_ViolationError, msgspec.DecodeError) as error:
                 self._break(connection, f"a signal is wrong: {error}", violation=True)
             except Exception as error:
-                self._break(connection, describe(error))
+                self._break(connection, error_text(error))
         return self._inlet.progress()
 
     def close(self) -> None:
         """End every job. The inlet's `close` comes next."""
-        self.obey()
+        self.run_orders()
         for job in list(self._jobs.values()):
             self._end(job)
         for connection in self._connections.values():
@@ -163,7 +163,7 @@ class ReceiveEngine:
             reader = self._inlet.accept(order.socket)
         except Exception as error:
             order.socket.close()
-            self._emit(Broken(order.connection, describe(error)))
+            self._emit(Broken(order.connection, error_text(error)))
             return
         connection = _IncomingConnection(order.connection, order.socket, reader)
         self._connections[order.connection] = self._by_socket[order.socket] = connection
@@ -267,7 +267,7 @@ class ReceiveEngine:
                 None if job.layer is None else job.destination.first_lacking(job.placed + size)
             )
         except Exception as error:
-            self._end(job, describe(error))
+            self._end(job, error_text(error))
             return
         job.placed += size
         if job.placed == job.order.size:

@@ -27,7 +27,7 @@ from akv.copy.orders import (
     Slots,
     StartWrite,
     StopJob,
-    describe,
+    error_text,
     is_small,
 )
 from akv.copy.outgoing import JobQueue, OutgoingConnection, PostedWrite, WriteJob, waiting_jobs
@@ -88,14 +88,14 @@ class SendEngine:
         return True
 
     @property
-    def light(self) -> bool:
+    def only_small_jobs(self) -> bool:
         return not self._large_jobs
 
     @property
-    def awaited(self) -> tuple[tuple[SignalSocket, bool], ...]:
+    def sockets_to_poll(self) -> tuple[tuple[SignalSocket, bool], ...]:
         return tuple((each.socket, True) for each in self._busy if not each.broken)
 
-    def obey(self) -> None:
+    def run_orders(self) -> None:
         while self._orders:
             match order := self._orders.popleft():
                 case StartWrite():
@@ -118,7 +118,7 @@ class SendEngine:
                 moved |= self._serve(connection, readable=connection.socket in readable)
             except Exception as error:
                 connection.raised = True
-                self._break(connection, describe(error))
+                self._break(connection, error_text(error))
             if connection.raised or not (connection.jobs or connection.writes):
                 del self._busy[connection]
         timeout = self._outlet.progress()
@@ -126,7 +126,7 @@ class SendEngine:
 
     def close(self) -> None:
         """End the jobs that have no write under way. The outlet's `close` revokes the rest."""
-        self.obey()
+        self.run_orders()
         for job in list(self._jobs.values()):
             self._stop(job)
         for connection in self._connections.values():
@@ -138,7 +138,7 @@ class SendEngine:
             writer = self._outlet.connect(order.socket, order.metadata)
         except Exception as error:
             order.socket.close()
-            self._emit(Broken(order.connection, describe(error)))
+            self._emit(Broken(order.connection, error_text(error)))
             return
         connection = OutgoingConnection(order.connection, order.socket, writer, order.slots)
         self._connections[order.connection] = connection
@@ -146,7 +146,7 @@ class SendEngine:
             self._write(connection, [], [], Filled([]), PostedWrite([], None, self._now))
             self._busy[connection] = None
         except Exception as error:
-            self._break(connection, describe(error))
+            self._break(connection, error_text(error))
 
     def _admit(self, order: StartWrite) -> None:
         connection = self._connections[order.connection]
@@ -175,7 +175,7 @@ class SendEngine:
             self._collect_writes(connection)
         listens = connection.probed and not connection.broken
         if listens and (readable or connection.theirs.slots):  # drain an ended loan's signals too
-            self._hear(connection)
+            self._read_free_signals(connection)
         for (_, staged), queue in connection.queues.items():
             if queue and (self._fill_slot if staged else self._write_in_place)(connection, queue):
                 wrote = True
@@ -184,7 +184,7 @@ class SendEngine:
             self._break(connection, connection.socket.error)
         return wrote
 
-    def _hear(self, connection: OutgoingConnection) -> None:
+    def _read_free_signals(self, connection: OutgoingConnection) -> None:
         """Read the receiver's `Free` signals. Those of an earlier loan are dropped."""
         theirs = connection.theirs
         for frame in connection.socket.receive():
@@ -394,7 +394,7 @@ class SendEngine:
                 self._stop(job)
 
     def _fail(self, job: WriteJob, error: Exception) -> None:
-        job.error = describe(error)
+        job.error = error_text(error)
         self._stop(job)
 
     def _stop(self, job: WriteJob) -> None:

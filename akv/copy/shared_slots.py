@@ -12,10 +12,11 @@ import mmap
 import os
 import socket
 import struct
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 
 from akv.backends import Block, Locate, Network, Path, Revocation, SignalSocket
+from akv.backends.calls import borrowed
 
 NAME = "shared-slots"
 
@@ -83,7 +84,7 @@ class SharedInlet(_Mapping):
 
     def accept(self, signals: SignalSocket, /) -> "_SharedReader":
         rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, _DESCRIPTOR.pack(self._descriptor)
-        with _borrowed(signals) as unix:
+        with borrowed(signals.fileno(), blocks=False) as unix:
             unix.sendmsg([b"\0"], [rights], socket.MSG_NOSIGNAL)
         return _SharedReader(signals)
 
@@ -112,7 +113,7 @@ class SharedOutlet(_Mapping):
 
     def map_from(self, signals: SignalSocket, size: int) -> bool:
         """Map the receiver's slots, if their descriptor has come."""
-        with _borrowed(signals) as unix:
+        with borrowed(signals.fileno(), blocks=False) as unix:
             flags = socket.MSG_DONTWAIT | socket.MSG_CMSG_CLOEXEC
             try:
                 _, rights, _, _ = unix.recvmsg(1, socket.CMSG_LEN(_DESCRIPTOR.size), flags)
@@ -163,14 +164,3 @@ def _never_overcommits() -> bool:
     with suppress(FileNotFoundError, PermissionError), open(_OVERCOMMIT) as policy:
         return int(policy.read()) == 2
     return False
-
-
-@contextmanager
-def _borrowed(signals: SignalSocket) -> Iterator[socket.socket]:
-    """Wrap the descriptor in a Python socket for a while, without taking ownership of it."""
-    unix = socket.socket(fileno=signals.fileno())
-    try:
-        unix.setblocking(False)  # whatever default timeout the host has set
-        yield unix
-    finally:
-        unix.detach()

@@ -110,7 +110,7 @@ class Poller:
     def wait(
         self, awaited: Sequence[tuple[SignalSocket, bool]], timeout: float
     ) -> list[SignalSocket]:
-        """Return the sockets that are ready. `CopyEngine.awaited` says what `awaited` holds."""
+        """Return the sockets that are ready. `awaited` is as in `CopyEngine.sockets_to_poll`."""
         if awaited != self._awaited:
             self._watch(awaited)
         table, limit = self._table, None

@@ -20,7 +20,7 @@ from akv.copy.orders import (
     Outdated,
     StartRead,
     StartWrite,
-    describe,
+    error_text,
 )
 from akv.copy.sockets import EventFd, Poller
 from akv.log import log
@@ -36,16 +36,16 @@ _QUICK_GATHERS = 3  # this many gathers in a row without a wait make chunks smal
 class CopyEngine(Protocol):
     """What a `CopyThread` needs of a `SendEngine` or a `ReceiveEngine`.
 
-    An engine works in *rounds*. A round is a call of `obey` and then a call of `advance`, and only
+    An engine works in *rounds*. A round calls `run_orders` and then `advance`, and only
     one thread runs a round at a time.
     """
 
     @property
-    def light(self) -> bool:
+    def only_small_jobs(self) -> bool:
         """Whether all the engine's jobs are small, so that a round is brief."""
 
     @property
-    def awaited(self) -> tuple[tuple[SignalSocket, bool], ...]:
+    def sockets_to_poll(self) -> tuple[tuple[SignalSocket, bool], ...]:
         """The sockets to wait on, each with a flag.
 
         With true, a signal on that socket ends the wait. With false, only its breaking does.
@@ -54,7 +54,7 @@ class CopyEngine(Protocol):
     def post(self, order: Order) -> bool:
         """Queue an order, from any thread. Return whether it needs a round."""
 
-    def obey(self) -> None:
+    def run_orders(self) -> None:
         """Carry out the queued orders."""
 
     def advance(self, readable: Collection[SignalSocket], now: float) -> float:
@@ -123,7 +123,7 @@ class CopyThread(Generic[G]):
         """Queue an order for a gateway that is open. It runs after a `kick` or a `wake`."""
         assert self._engine is not None
         self._wanted |= self._engine.post(order)
-        if isinstance(order, StartRead | StartWrite) and not self._engine.light:
+        if isinstance(order, StartRead | StartWrite) and not self._engine.only_small_jobs:
             self._posted_at = time.monotonic()
 
     def kick(self) -> None:
@@ -134,9 +134,9 @@ class CopyThread(Generic[G]):
         serves = not (self._closing or self._failed)
         if self._inline and serves and self._round_lock.acquire(blocking=False):
             try:
-                engine.obey()
-                idle = engine.light and engine.advance((), time.monotonic()) == math.inf
-                if idle and engine.awaited == self._awaited:
+                engine.run_orders()
+                idle = engine.only_small_jobs and engine.advance((), time.monotonic()) == math.inf
+                if idle and engine.sockets_to_poll == self._awaited:
                     return
             except MemoryError:
                 self._failed = True
@@ -147,7 +147,7 @@ class CopyThread(Generic[G]):
     def wake(self) -> None:
         self._wakeup.ring()
 
-    def examine(self) -> None:
+    def check_outdated(self) -> None:
         """Have the thread ask the gateway whether it is outdated, and report `Outdated` if so."""
         self._check_outdated = True
         self._wakeup.ring()
@@ -177,7 +177,7 @@ class CopyThread(Generic[G]):
                 slots_at = getattr(gateway, "slots_at", None)
                 self._emit(Opened(getattr(gateway, "metadata", b""), slots_at))
             except Exception as error:
-                self._revoke(NotOpened(describe(error)))
+                self._revoke(NotOpened(error_text(error)))
                 return
             try:
                 self._serve(gateway, engine, poller)
@@ -199,15 +199,15 @@ class CopyThread(Generic[G]):
             with self._round_lock:
                 if self._closing or self._failed:
                     return
-                engine.obey()
+                engine.run_orders()
                 timeout = engine.advance(readable, time.monotonic())
-                self._awaited = awaited = engine.awaited
+                self._awaited = awaited = engine.sockets_to_poll
             if self._check_outdated:
                 self._check_outdated = False
                 with suppress(Exception):  # only a hint, after a failure that was reported
                     if gateway.outdated():
                         self._emit(Outdated())
-            if not engine.light and time.monotonic() < self._posted_at + _LOOP_IS_BUSY:
+            if not engine.only_small_jobs and time.monotonic() < self._posted_at + _LOOP_IS_BUSY:
                 blocking.sched_yield()  # with no idle core, the loop would wait out this time slice
             readable = poller.wait(awaited, timeout)
 
@@ -235,7 +235,7 @@ class CopyThread(Generic[G]):
                 if self._gateway is not None:
                     self._gateway.close()
             except Exception as error:
-                log("error", "revocation_failed", cause=describe(error))
+                log("error", "revocation_failed", cause=error_text(error))
                 if last:
                     return
                 self._last_try.wait(pause)

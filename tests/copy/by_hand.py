@@ -43,7 +43,7 @@ class ByHand:
 
     def order(self, order):
         self.engine.post(order)
-        self.engine.obey()
+        self.engine.run_orders()
 
     def grant(self, number, at, size, loan=None, start=0, connection=0):
         copy = Copy([(Block.at(self.pages.ctypes.data + at, size), [0])])
@@ -98,5 +98,5 @@ class ByHand:
             ours.close()
 
     def _drain(self, theirs):
-        while theirs in dict(self.engine.awaited) and is_readable(theirs.fileno()):
+        while theirs in dict(self.engine.sockets_to_poll) and is_readable(theirs.fileno()):
             self.engine.advance([theirs], 0)

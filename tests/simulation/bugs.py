@@ -190,7 +190,7 @@ def free_a_slot_before_its_scatter(patch):
 
 @bug("not filled|wrong bytes")
 def accept_a_signal_of_an_old_loan(patch):
-    @around(patch, sender.SendEngine, "_hear")
+    @around(patch, sender.SendEngine, "_read_free_signals")
     def credulous(usual, self, connection):
         frees = map(signals.decode_free, connection.socket.arrived)
         renamed = [signals.encode(signals.Free(connection.theirs.number, f.slot)) for f in frees]

@@ -46,11 +46,11 @@ class Thread:
         """The loop runs a round of small jobs on shared slots itself, unless the thread is busy."""
         self.wanted = False
         if self.path.name == "shared" and self.serves and not self._in_round:
-            self.engine.obey()
-            if self.engine.light:
+            self.engine.run_orders()
+            if self.engine.only_small_jobs:
                 self.world.seen["inline round"] += 1
                 patience = self.engine.advance((), self.world.now)
-                if patience == math.inf and self.engine.awaited == self._awaited:
+                if patience == math.inf and self.engine.sockets_to_poll == self._awaited:
                     return True
         self.wake()
         return False
@@ -65,7 +65,7 @@ class Thread:
         if not self._awake and self._readable():
             self.wake()
 
-    def examine(self):
+    def check_outdated(self):
         require(self.serves, "a gateway that is not open was examined")
         self._examining = True
         self.wake()
@@ -145,7 +145,7 @@ class Thread:
             self.world.soon(self.node, self._revoke)
             return
         readable = self._readable()
-        self.engine.obey()
+        self.engine.run_orders()
         if self.world.chance(0.3):  # the loop runs beside a round, and its orders then wait
             self._in_round = True
             self._resume(lambda: self._advance(readable))
@@ -154,7 +154,7 @@ class Thread:
 
     def _advance(self, readable):
         patience = self.engine.advance(readable, self.world.now)
-        self._awaited = self.engine.awaited
+        self._awaited = self.engine.sockets_to_poll
         self._awake = self._in_round = False
         if self._examining and self.gateway.outdated():
             self.emit(orders.Outdated())
@@ -202,7 +202,7 @@ class Threads:
                 self._opening = {n: t for n, t in self._opening.items() if t is not thread}
                 thread.close()
             case actions.ExamineGateway():
-                self.all[action.gateway].examine()
+                self.all[action.gateway].check_outdated()
             case actions.Invite():
                 self._opening[action.connection] = self.all[action.inlet]
                 invitation = f"{self._node.endpoint} {action.connection}".encode()

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from akv.backends import Block, SignalSocket, merged
-from akv.backends.calls import blocking, brief, last_error, would_block
+from akv.backends.calls import blocking, borrowed, brief, last_error, would_block
 
 HEADER = struct.Struct("<HQ")
 """Before each write: the sizes of its signal and of its bytes, which follow in that order."""
@@ -34,16 +34,12 @@ class _Message(ctypes.Structure):
 
 
 def configure(signals: SignalSocket) -> None:
-    borrowed = socket.socket(fileno=signals.fileno())
-    try:
-        borrowed.setblocking(True)
+    with borrowed(signals.fileno(), blocks=True) as connection:
         for option in socket.SO_SNDTIMEO, socket.SO_RCVTIMEO:
-            borrowed.setsockopt(socket.SOL_SOCKET, option, _PATIENCE)
+            connection.setsockopt(socket.SOL_SOCKET, option, _PATIENCE)
         # Reset on close. Otherwise the kernel keeps a closed socket's unsent bytes for as long as
         # its peer is frozen.
-        borrowed.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-    finally:
-        borrowed.detach()
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
 class Vectors:

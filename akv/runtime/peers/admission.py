@@ -12,7 +12,7 @@ from akv.cache.device import StreamMark, mark, wait_for
 from akv.cache.layout import Tables
 from akv.cache.loops import call_soon
 from akv.cache.pages import Pages, check_prefix, destination_tables, source_tables
-from akv.copy.orders import describe
+from akv.copy.orders import error_text
 from akv.errors import (
     ClosedError,
     ConfigError,
@@ -204,7 +204,7 @@ class Admission:
             try:
                 await wait_for(marked)
             except Exception as error:
-                cause = f"the device's work on its pages could not be awaited: {describe(error)}"
+                cause = f"the device's work on its pages could not be awaited: {error_text(error)}"
                 with driver.step() as core:
                     core.cancel(number, Failure.of(TransportError, cause))
                 break

@@ -10,7 +10,7 @@ from typing import Any
 import anyio
 from anyio.abc import TaskGroup
 
-from akv.copy.orders import Attach, Broken, Closed, Detach, Event, NotOpened, Order, describe
+from akv.copy.orders import Attach, Broken, Closed, Detach, Event, NotOpened, Order, error_text
 from akv.copy.sockets import EventFd, FramedSocket
 from akv.copy.threads import CopyThread
 from akv.protocol import actions
@@ -88,7 +88,7 @@ class CopyThreads:
             case actions.OpenGateway():
                 self._open(action)
             case actions.ExamineGateway(gateway):
-                self._threads[gateway][0].examine()
+                self._threads[gateway][0].check_outdated()
             case actions.CloseGateway(gateway):
                 self._cancel_openings(gateway)
                 self._threads[gateway][0].close()
@@ -135,7 +135,7 @@ class CopyThreads:
         try:
             self._threads[action.gateway] = start(action.path, report), action.path
         except (OSError, RuntimeError, MemoryError) as error:
-            report(NotOpened(describe(error)))
+            report(NotOpened(error_text(error)))
 
     def _post(self, gateway: int, order: Order) -> None:
         thread, _ = self._threads[gateway]

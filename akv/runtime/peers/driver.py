@@ -14,7 +14,7 @@ import anyio.lowlevel
 from anyio.abc import TaskGroup
 
 from akv.copy.checksums import checksum
-from akv.copy.orders import describe
+from akv.copy.orders import error_text
 from akv.errors import AkvError, TransportError, UntrustedPeerError
 from akv.log import log
 from akv.outcomes import Result
@@ -145,7 +145,7 @@ class Driver:
                 limiter=self._hashers,
             )
         except Exception as error:
-            failure = describe(error)
+            failure = error_text(error)
         with self.step() as core:
             core.checksum_taken(job.job, digest, failure)
 

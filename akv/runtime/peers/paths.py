@@ -9,7 +9,7 @@ from akv.backends import Gateway, Inlet, Outlet, Path, Region, Revocation, Trans
 from akv.cache.device import HOST, may_span_allocations
 from akv.cache.internals import CacheInternals
 from akv.copy.copier import copier_for
-from akv.copy.disposable import WithOwnSlots
+from akv.copy.disposable import GatewayWithSlots
 from akv.copy.orders import MOST_SLOTS, Event, Slots
 from akv.copy.receiver import ReceiveEngine
 from akv.copy.sender import SendEngine
@@ -144,12 +144,14 @@ class Paths:
     ) -> Callable[[], G]:
         path, profile = self._by_name[name]
         if path.revocation is Revocation.UNPROVEN:
-            return lambda: cast("G", WithOwnSlots(open_with, count * self.slot_bytes, self._device))
+            return lambda: cast(
+                "G", GatewayWithSlots(open_with, count * self.slot_bytes, self._device)
+            )
         regions = list(self.pages) if profile.pages else []
         if slots is not None and slots.count:
             regions.append(Region(slots.address, slots.count * slots.slot_bytes))
         return partial(open_with, regions)
 
     def _slots(self, gateway: object, usual: int | None) -> Slots:
-        own = gateway.slots_at if isinstance(gateway, WithOwnSlots) else usual
+        own = gateway.slots_at if isinstance(gateway, GatewayWithSlots) else usual
         return Slots(own, self.slot_bytes)

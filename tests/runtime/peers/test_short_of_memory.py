@@ -31,7 +31,7 @@ OF_THE_PATH = {
     "plain": [TcpInlet, TcpOutlet, SendEngine, ReceiveEngine, Poller, HostCopier],
 }
 ON_EVERY_PATH = [
-    *[(engine, "obey") for engine in (SendEngine, ReceiveEngine)],
+    *[(engine, "run_orders") for engine in (SendEngine, ReceiveEngine)],
     *[(FramedSocket, name) for name in ("receive", "send", "flush")],
     *[(Copy, name) for name in ("packed", "between")],
 ]
@@ -83,7 +83,7 @@ async def test_each_call_of_a_copy_engine_may_run_out_of_memory(pair, path, gate
         assert all(isinstance(error, akv.TransportError) for error in errors), key
         assert not await move(*workers, f"{key} next", SMALL), key
         await until(lambda: not any(each.leased or each.runtime.held() for each in workers))
-    assert hit >= {"SendEngine.obey", "ReceiveEngine.obey", "Copy.packed"}
+    assert hit >= {"SendEngine.run_orders", "ReceiveEngine.run_orders", "Copy.packed"}
     assert len(hit) > len(methods) / 2
 
 
