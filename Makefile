@@ -105,7 +105,8 @@ VLLM_PIP := .venv-vllm/bin/pip install -q --no-compile --no-warn-conflicts
 VLLM_REQUIREMENTS := .venv-vllm/bin/python -P tests/integrations/vllm/requirements.py
 
 # vLLM's official wheel, less what only a GPU needs, with the torch of .venv and our CPU platform.
-.venv-vllm/releases/$(VLLM_NEWEST): pyproject.toml constraints.txt tests/integrations/vllm/requirements.py
+.venv-vllm/releases/$(VLLM_NEWEST): pyproject.toml constraints.txt \
+		tests/integrations/vllm/requirements.py tests/integrations/vllm/plugin/pyproject.toml
 	@echo "Installing into .venv-vllm, which takes a few minutes the first time" >&2
 	@$(PYTHON) -m venv .venv-vllm
 	@$(VLLM_PIP) --no-deps vllm==$(VLLM_NEWEST) >&2

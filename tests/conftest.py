@@ -40,7 +40,17 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(items):
     """Start the long tests first, so that none runs alone at the end."""
-    long = "simulation", "demo", "examples", "chaos", "fuzz", "bench", "soak", "operating"
+    long = (
+        "simulation",
+        "demo",
+        "examples",
+        "chaos",
+        "fuzz",
+        "bench",
+        "benchmarks",
+        "soak",
+        "operating",
+    )
     items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in long)
 
 

@@ -61,7 +61,7 @@ class BlockingTransfer:
                 await self._transfer.released()
 
         if not (self.done() and self.is_released()):
-            self._owner._run(both)
+            self._owner._run(both)  # noqa: SLF001 - `run` would first wait for the CUDA stream
         return self.done() and self.is_released()
 
     def __repr__(self) -> str:

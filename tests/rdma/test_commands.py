@@ -42,7 +42,7 @@ async def test_the_doctor_finds_the_ports_and_writes_through_one(ports):
     found = {each.check: each for each in rdma.examine(gpus=0)}
     assert [found[name].status for name in ("RDMA", "memlock")] == ["ok", "ok"]
     assert all(port.name in found["RDMA"].detail for port in ports)
-    assert (await worker.Worker().write_over("cpu", {})).kind == "rdma"
+    assert (await worker.DoctorWorker().write_over("cpu", {})).kind == "rdma"
 
 
 def _start_with_little_to_lock(limit, options):

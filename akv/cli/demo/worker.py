@@ -115,7 +115,8 @@ class DemoWorker:
         if opened is not None:
             opened.finish(aux={"first_token": token})  # every layer has been fed
         await (opened or self._runtime.send(self._ticket, pages, aux={"first_token": token}))
-        await self._runtime.publish(prompt, pages, have=cached, history=cached)
+        if self._runtime.statistics().stores:
+            await self._runtime.publish(prompt, pages, have=cached, history=cached)
         self._pool.free(pages)
         return {"started": started, "ended": ended, "cached": cached}
 

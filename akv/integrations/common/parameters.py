@@ -18,7 +18,7 @@ def digest_of_model(model: torch.nn.Module, *, without: str | None = None) -> st
     tensors: list[tuple[str, torch.Tensor]] = list(model.named_parameters())
     for prefix, module in model.named_modules():
         # Only `state_dict` shows in public which buffers persist, and it runs an engine's hooks.
-        transient = module._non_persistent_buffers_set  # noqa: SLF001, RUF100
+        transient = module._non_persistent_buffers_set  # noqa: SLF001
         buffers = module.named_buffers(recurse=False)
         tensors += ((f"{prefix}.{name}", each) for name, each in buffers if name not in transient)
     return digest_of_parameters(each for each in tensors if not (without and without in each[0]))

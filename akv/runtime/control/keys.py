@@ -101,7 +101,7 @@ class Keys:
             [self._path] if given is None else self._open(given, place) for given in trusted.keys
         ]
         self._regular = list(filter(Path.is_file, self._files))  # a pipe can be read only once
-        self._gather()
+        self.use(self._files)
 
     def of(self, endpoint: Endpoint) -> list[bytes]:
         """Return the public keys with which a trusted address may answer."""
@@ -121,8 +121,7 @@ class Keys:
         if files == self._files:
             return self, problems
         keys = copy.copy(self)
-        keys._files = files
-        keys._gather()
+        keys.use(files)
         return keys, problems
 
     def _open(self, given: PublicKeys, place: str) -> list[Key | Path]:
@@ -142,8 +141,9 @@ class Keys:
                 ) from None
         return sources
 
-    def _gather(self) -> None:
-        self.own = self._files[self._path]
+    def use(self, files: dict[Path, list[Key]]) -> None:
+        """Take the keys from these contents of the files."""
+        self._files, self.own = files, files[self._path]
         self.accepted = frozenset(key for entry in self._peers for key in self._public(entry))
         self.operators = frozenset(self._public(self._operators))
 
