@@ -37,10 +37,10 @@ from akv.options import load_options
 from akv.outcomes import Held, Result
 from akv.prefix.prompt import UNNAMED, Prompt
 from akv.runtime.blocking import BlockingRuntime, BlockingTransfer
-from akv.runtime.prefix_lookup import PrefixLookup
 from akv.runtime.ranks.group import Ranks
 from akv.runtime.ranks.verdicts import Verdict
 from akv.runtime.runtime import Runtime
+from akv.runtime.standalone_lookup import PrefixLookup
 from akv.settings import Settings, StoreSettings
 from akv.telemetry.statistics import Statistics, StoreStatistics, Timing
 from akv.ticket import Ticket

@@ -9,6 +9,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 
 
 def call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> bool:
@@ -88,3 +89,15 @@ class FairLock:
 
     async def __aexit__(self, *_: object) -> None:
         self.release()
+
+
+def on_loop(loop: asyncio.AbstractEventLoop) -> bool:
+    """Whether the caller is running on `loop`."""
+    with suppress(RuntimeError):
+        return asyncio.get_running_loop() is loop
+    return False
+
+
+def check_on_loop(loop: asyncio.AbstractEventLoop) -> None:
+    if not on_loop(loop):
+        raise RuntimeError("call a runtime only on the loop that entered it")

@@ -15,10 +15,10 @@ from akv.cli import calls
 from akv.cli.children import ChildError
 from akv.cli.terminal import progress
 from akv.errors import AddressError, AkvError, ConfigError, PeerLostError, UntrustedPeerError
-from akv.runtime.addresses import listen_on
 from akv.runtime.control.keyring import Keyring
 from akv.runtime.control.keys import Keys
 from akv.runtime.control.listener import ControlListener
+from akv.runtime.listen_and_dial import listen_on
 from akv.ticket import Endpoint, parse_host
 from akv.trust import TrustedPeers
 

@@ -1,8 +1,8 @@
 """The path within a host: slots in a `memfd` that the receiver and one sender both map.
 
-The sender gathers straight into the slots, and never maps the receiver's pages. The receiver
-revokes a frozen sender by unmapping the slots. That sender then keeps only its own mapping of
-memory that nobody reads any more, so the receiver does not have to see it exit.
+The sender gathers straight into the slots, and never maps the receiver's pages. So the receiver
+gets its pages back by stopping its own scatters. When the connection ends it unmaps the slots, and
+a frozen sender keeps only its own mapping of memory that nobody reads.
 """
 
 import ctypes

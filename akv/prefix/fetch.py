@@ -49,8 +49,8 @@ class FetchJob(StoreJob):
         super().__init__(context, prompt, ticket, tables, tiers, have)
         self._target = target
         self._wanted = self._lister.stops(lambda family: family.stops(have, target, target))
-        self._hole = target  # the first token that is known to be lost
-        self._hole_cause: Shortfall | None = None  # none if no store has it
+        self._first_lost = target  # the first token that is known to be lost
+        self._first_lost_cause: Shortfall | None = None  # none if no store has it
         self._next = have  # the first of those that have not been asked for
         self._asked_all = False
         self._pending: list[int] = []  # the first token of each batch under way
@@ -75,22 +75,22 @@ class FetchJob(StoreJob):
                 async with anyio.create_task_group() as workers:
                     for _ in range(min(_MOST_READS, max(tier.slot_count for tier in self._tiers))):
                         workers.start_soon(self._work, batches)
-        reach = self._hole - self._hole % self._context.catalog.step
+        reach = self._first_lost - self._first_lost % self._context.catalog.step
         used = self._lister.stops(lambda family: family.stops(self._have, reach, self._target))
         for tier in self._used:
             self._lister.touch_later(tier, used)
 
     def _achieved(self, cause: Shortfall | None) -> tuple[int, Shortfall | None]:
-        arrived = min(self._hole, self._next, *self._pending)
+        arrived = min(self._first_lost, self._next, *self._pending)
         tokens = self._context.catalog.usable(self._have, self._target, arrived)
         if tokens == self._target:
             return tokens, None
-        return tokens, cause if cause and arrived < self._hole else self._hole_cause
+        return tokens, cause if cause and arrived < self._first_lost else self._first_lost_cause
 
     def _in_turn(self, batches: Iterator[list[StoreEntry]]) -> Iterator[list[StoreEntry]]:
         """Yield the batches, and keep track of which tokens are pending and which come next."""
         batch = next(batches, None)
-        while batch is not None and batch[0].start < self._hole:
+        while batch is not None and batch[0].start < self._first_lost:
             following = next(batches, None)
             self._pending.append(min(entry.start for entry in batch))
             # Groups with larger pages come later in the order, and begin up to a step earlier.
@@ -122,7 +122,7 @@ class FetchJob(StoreJob):
                 return
             with ExitStack() as stack:
                 slots = [stack.enter_context(tier.slots["fetch"].use(self._ticket))]
-                if short and self._copies.open:
+                if short and self._copies.open:  # it runs here with no await, so needs no accessor
                     self._count(tier, *self._take_cached(tier, slots[0], batches))
                     continue
                 while len(slots) < threads and tier.slots["fetch"].reserve_if_free():
@@ -177,8 +177,8 @@ class FetchJob(StoreJob):
                     await self._position.reach(number)
                     lacking, trouble = await self._read(tier, lacking, self._tiers[:number])
                     cause = cause or trouble
-            if lacking and (lost := min(entry.start for entry in lacking)) < self._hole:
-                self._hole, self._hole_cause = lost, cause
+            if lacking and (lost := min(entry.start for entry in lacking)) < self._first_lost:
+                self._first_lost, self._first_lost_cause = lost, cause
             self._pending.remove(min(entry.start for entry in batch))
             await self._context.budget.turn()
 
@@ -213,7 +213,7 @@ class FetchJob(StoreJob):
         tier.counts.update(misses=len(batch) - len(found) - len(flaws), damaged=len(flaws))
         for name, flaw in flaws.items():
             tier.warn("entry_unreadable", request=self._ticket.key, entry=name, cause=str(flaw))
-        if flaws and tier.settings.publish:  # or no publish would ever replace them
+        if flaws and tier.settings.publish:  # delete them, since a publish skips names that exist
             tier.call("publish", lambda store: store.delete(list(flaws)))
 
     async def _promote(self, tier: Tier, found: list[SlotEntry]) -> None:

@@ -1,6 +1,7 @@
 """The life that a fetch and a publish share: leasing pages, copying them, and releasing them."""
 
 import asyncio
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from contextvars import Context
@@ -11,7 +12,7 @@ from typing import ClassVar, TypeVar
 from akv.cache.device import StreamMark, mark, wait_for
 from akv.cache.layout import Tables
 from akv.errors import AkvError, TransferCancelledError, TransportError
-from akv.outcomes import Result, Shortfall
+from akv.outcomes import Held, Result, Shortfall
 from akv.prefix.batches import Batches
 from akv.prefix.catalog import Catalog
 from akv.prefix.listing import EntryLister
@@ -94,8 +95,10 @@ class StoreJob:
         """Lease the pages and begin. With no tier it leases none, and ends with `refusal`."""
         context, transfers = self._context, self._context.transfers
         marked = mark(transfers.cache.device) if self._tables else None
-        self._record = record = transfers.start(
-            self.direction, self._ticket, self._tables, call_number, give_way=give_way
+        with transfers.leasing(self.direction, self._tables, give_way) as lease:
+            number = next(transfers.store_numbers)
+        self._record = record = transfers.add(
+            number, self.direction, self._ticket, lease, call_number
         )
         record.cancel = self._cancel
         if not self._tiers:
@@ -119,6 +122,14 @@ class StoreJob:
         if self._task is not None and self._task is not asyncio.current_task():
             self._context.budget.soon(self._task.cancel)
         self._task = None
+
+    def held(self) -> Held | None:
+        """Describe the pages, if the job has stopped and is waiting for a copy to end."""
+        if self._copies.open or self._copies.released:
+            return None
+        stores, size = ", ".join(tier.name for tier in self._tiers), self._record.leased_bytes
+        age = time.monotonic() - self._stopped_at
+        return Held(self._ticket, stores, "pages", size, "the end of a local copy", age)
 
     async def _run(self) -> None:
         raise NotImplementedError
@@ -175,8 +186,10 @@ class StoreJob:
         return copy
 
     def _stop_copying(self) -> None:
-        if self._copies.open and self._copies.close():
-            self._release()
+        if self._copies.open:
+            self._stopped_at = time.monotonic()
+            if self._copies.close():
+                self._release()
 
     def _release(self) -> None:
         """No copy is running, and none will start. A publish may still be writing its slots."""
@@ -186,7 +199,7 @@ class StoreJob:
             tier.leased[self.direction] -= self._size
         self._leave_if_over()
         self._record.release()
-        self._succeed()
+        self._succeed()  # a publish's outcome comes after its release
 
     def _cancel(self, failure: Failure | None) -> None:
         self._fail((failure or _CANCELLED).error(str(self._ticket)))

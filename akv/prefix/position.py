@@ -8,14 +8,14 @@ import anyio
 
 
 class QueuePosition:
-    """Holds the semaphore of one tier, which is the slowest that this call has needed so far.
+    """A place in the queue of one tier: the slowest that this call has needed so far.
 
     In a burst, the first calls then finish before the last begin. Calls that wait for a slow tier
     do not keep others from a fast one.
     """
 
-    def __init__(self, lines: Sequence[anyio.Semaphore]) -> None:
-        self._lines, self._tier = lines, -1
+    def __init__(self, limits: Sequence[anyio.Semaphore]) -> None:
+        self._limits, self._tier = limits, -1
         self._held: anyio.Semaphore | None = None
         self._moving = asyncio.Lock()
 
@@ -32,5 +32,5 @@ class QueuePosition:
             async with self._moving:
                 if tier > self._tier:
                     self.__exit__()
-                    await self._lines[tier].acquire()
-                    self._held, self._tier = self._lines[tier], tier
+                    await self._limits[tier].acquire()
+                    self._held, self._tier = self._limits[tier], tier

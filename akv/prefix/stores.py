@@ -24,7 +24,7 @@ from akv.outcomes import Held, Shortfall
 from akv.prefix.batches import Batches
 from akv.prefix.catalog import Catalog, EntryFamily
 from akv.prefix.fetch import THREADS, FetchJob
-from akv.prefix.job import StoreContext
+from akv.prefix.job import StoreContext, StoreJob
 from akv.prefix.lookup import Lookups
 from akv.prefix.prompt import Prompt
 from akv.prefix.publish import PublishJob
@@ -71,7 +71,6 @@ class Stores:
         self._draining: asyncio.Handle | None = None
         self._drain_by = math.inf  # uvloop's handle for a delay of 0 has no `when`
         self._waits: set[anyio.CancelScope] = set()  # for releases
-        self._gave_up = False  # on one of those
 
     async def start(self) -> None:
         for tier in self.tiers:
@@ -122,13 +121,7 @@ class Stores:
         return job.start(call_number, refusal, give_way=job.give_way)
 
     def held(self) -> tuple[Held, ...]:
-        stores, age = ", ".join(tier.name for tier in self.tiers), time.monotonic() - self._drain_by
-        pages = (
-            Held(
-                record.ticket, stores, "pages", record.leased_bytes, "the end of a local copy", age
-            )
-            for record in (self._unreleased() if self._gave_up else ())
-        )
+        pages = filter(None, (job.held() for job in self._jobs()))
         return (*pages, *(held for tier in self.tiers for held in tier.held()))
 
     def drain(self, timeout: float) -> None:
@@ -159,6 +152,9 @@ class Stores:
         self._transfers.counters.closed = True
         return [tier.name for tier, clean in zip(self.tiers, closed, strict=True) if not clean]
 
+    def _jobs(self) -> list[StoreJob]:
+        return [job for jobs in self._context.jobs.values() for job in jobs]
+
     def _unreleased(self) -> list[TransferRecord]:
         return [record for record in self._transfers.unreleased() if record.uses_stores]
 
@@ -172,11 +168,9 @@ class Stores:
                     await asyncio.wait(self._context.tasks)
             finally:
                 self._waits.remove(scope)
-        self._gave_up |= scope.cancelled_caught
 
     def _halt_all(self) -> None:
-        jobs = [job for jobs in self._context.jobs.values() for job in jobs]
-        for job in jobs:
+        for job in self._jobs():
             self._context.budget.soon(partial(job.halt, "drain"))
 
     def _admit(self, prompt: Prompt, tokens: int | None) -> int:

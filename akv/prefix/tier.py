@@ -18,7 +18,7 @@ from akv.backends.store import Limited
 from akv.cache.device import HOST
 from akv.cache.keepalive import KeepAlive
 from akv.copy.slots import HostSlots
-from akv.errors import ConfigError
+from akv.errors import AkvError, ConfigError
 from akv.log import log
 from akv.outcomes import Held, Shortfall
 from akv.pauses import pauses
@@ -34,7 +34,7 @@ DIRECTIONS: tuple[Direction, ...] = "fetch", "publish"
 _WARN_EVERY = 1.0
 _SEARCHING, _FETCHING, _PUBLISHING = 16, 64, 4  # at once
 _ASKING = 16  # calls at once that need no slot, in each direction
-_MOST_CHORES = 1024
+_MOST_QUEUED = 1024
 _UNPROVEN = "the closing of the store"
 _T = TypeVar("_T")
 
@@ -43,8 +43,8 @@ class Tier:
     """One store in a runtime's list, with its slots and its circuit breakers.
 
     A call never raises. It returns `None` if the store fails, is late or is resting. Only time
-    inside the store counts towards the deadline. A caller that waits here for a slot has none, and
-    is turned away when a call fails.
+    inside the store counts towards the deadline. Waiting for a slot has no deadline, but ends when
+    a call fails.
 
     Args:
         build: Makes another store like `store`.
@@ -68,8 +68,8 @@ class Tier:
         self._keepalive: KeepAlive | None = None
         self._calls: set[asyncio.Task[None]] = set()
         self._in_store: set[asyncio.Task[Any]] = set()  # those that have got as far as the store
-        self._chores = OrderedDict[Hashable, Callable[[], Awaitable[object]]]()
-        self._doing_chores = False
+        self._background = OrderedDict[Hashable, Callable[[], Awaitable[object]]]()
+        self._in_background = False
         self._in_doubt: dict[StoreSlot, str] = {}  # with the proof that each lacks
         self._reopened: asyncio.Event | None = None
         self._closing: asyncio.Task[None] | None = None
@@ -88,6 +88,8 @@ class Tier:
                 self.slots[direction] = SlotPool(free)
             self.slot_count, self._region = count, Region(memory.address, total * slot_bytes)
             await self._start_store()
+        except AkvError:
+            raise
         except Exception as error:
             raise ConfigError(f"the store {self.name!r} did not start: {error}") from error
 
@@ -145,15 +147,15 @@ class Tier:
         answer.add_done_callback(lambda _: asking.release())
         return await asyncio.shield(answer)
 
-    def later(self, key: Hashable, chore: Callable[[], Awaitable[object]]) -> None:
+    def later(self, key: Hashable, work: Callable[[], Awaitable[object]]) -> None:
         """Queue optional background work. It replaces any waiting work with the same key."""
-        self._chores.pop(key, None)
-        self._chores[key] = chore
-        if len(self._chores) > _MOST_CHORES:
-            self._chores.popitem(last=False)
-        if not self._doing_chores:
-            self._spawn(self._do_chores())
-            self._doing_chores = True
+        self._background.pop(key, None)
+        self._background[key] = work
+        if len(self._background) > _MOST_QUEUED:
+            self._background.popitem(last=False)
+        if not self._in_background:
+            self._spawn(self._run_background())
+            self._in_background = True
 
     def warn(self, event: str, **fields: object) -> None:
         if (now := time.monotonic()) >= self._warned + _WARN_EVERY:
@@ -188,14 +190,14 @@ class Tier:
         self._calls.add(task := asyncio.create_task(work, context=Context()))
         task.add_done_callback(self._calls.discard)
 
-    async def _do_chores(self) -> None:
+    async def _run_background(self) -> None:
         try:
-            while self._chores and self.serves("publish"):
+            while self._background and self.serves("publish"):
                 with suppress(MemoryError):
-                    await self._chores.popitem(last=False)[1]()
+                    await self._background.popitem(last=False)[1]()
         finally:
-            self._chores.clear()
-            self._doing_chores = False
+            self._background.clear()
+            self._in_background = False
 
     async def _start_store(self) -> None:
         await self.store.start([self._region])

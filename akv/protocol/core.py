@@ -112,7 +112,7 @@ class Core:
         act, items = deferred[0]
         if len(items) == 1:
             deferred.popleft()
-        act(items.popleft())  # which frees it now, and not with all the others at the end
+        act(items.popleft())  # popping frees each item now, and not with the whole batch
         return True
 
     # From the host.
@@ -149,9 +149,9 @@ class Core:
         ticket: Ticket,
         tables: Tables,
         *,
-        have: tuple[int, ...],
-        intent: Intent,
         timeout: float | None,
+        have: tuple[int, ...] = (),
+        intent: Intent = Intent.TAKE,
         ready: bool = True,
         call_number: int = 0,
         checked: bool = False,

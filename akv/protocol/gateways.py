@@ -18,8 +18,8 @@ from akv.protocol.context import CoreContext
 from akv.protocol.request import Accessor
 from akv.protocol.states import GATEWAY, GatewayEvent, GatewayState, Machine
 
-_MOST_PATIENCE = 8  # times `rotation_timeout`
-_CALM = 4  # the patience is reset after this many times its length with no cut-off chunk
+_LONGEST_GRACE = 8  # times `rotation_timeout`
+_CALM = 4  # the grace period is reset after this many times its length with no cut-off chunk
 _LONGEST_OPENING = 15  # times `rotation_timeout`, for a successor to register its memory
 
 
@@ -69,7 +69,7 @@ class Gateways(Generic[A]):
 
     A rotation first opens a successor, which may have tens of GB to register. The old gateway
     serves its connections meanwhile, and then retires. It closes once everything on it is overdue,
-    or once nothing on it has finished for `patience` seconds. All who need it closed share that one
+    or once nothing on it has finished within `grace_period`. All who need it closed share that one
     rotation.
     """
 
@@ -82,7 +82,7 @@ class Gateways(Generic[A]):
         self._all: dict[int, GatewayRecord[A]] = {}
         self._retiring: dict[GatewayRecord[A], None] = {}
         self._current: dict[str, GatewayRecord[A]] = {}  # of each shared path
-        self._patience = self._patient_until = 0.0
+        self._grace = self._grace_until = 0.0
         self._serving = True
 
     def __contains__(self, gateway: int) -> bool:
@@ -93,15 +93,15 @@ class Gateways(Generic[A]):
         return not any(gateway.obsolete for gateway in self._all.values())
 
     @property
-    def patience(self) -> float:
+    def grace_period(self) -> float:
         """How many seconds a retiring gateway waits for chunks that are still wanted.
 
         Cutting a chunk off makes its peer rotate too, which may cut off other chunks. On a link
         that is too slow for `rotation_timeout` this could go on for ever, so each such rotation
         doubles the wait.
         """
-        recent = self._context.now < self._patient_until
-        return self._patience if recent else self._context.settings.rotation_timeout
+        recent = self._context.now < self._grace_until
+        return self._grace if recent else self._context.settings.rotation_timeout
 
     def join(self, user: GatewayUser, path: Path) -> GatewayRecord[A]:
         """Return the gateway for a new connection. If it is still opening, `user` is told later."""
@@ -232,9 +232,9 @@ class Gateways(Generic[A]):
                 user.gateway_retired()
 
     def _back_off(self) -> None:
-        most = _MOST_PATIENCE * self._context.settings.rotation_timeout
-        self._patience = min(2 * self.patience, most)
-        self._patient_until = self._context.now + _CALM * self._patience
+        most = _LONGEST_GRACE * self._context.settings.rotation_timeout
+        self._grace = min(2 * self.grace_period, most)
+        self._grace_until = self._context.now + _CALM * self._grace
 
     def _extend(self, gateway: GatewayRecord[A]) -> None:
         def stall() -> None:
@@ -242,4 +242,4 @@ class Gateways(Generic[A]):
 
         self._context.timers.cancel(gateway.deadline)
         gateway.stalled = False
-        gateway.deadline = self._context.after(self.patience, stall)
+        gateway.deadline = self._context.after(self.grace_period, stall)

@@ -42,8 +42,8 @@ class Accessors(Generic[A]):
         return self._machine.state is PagesState.RELEASED
 
     def add(self, accessor: A) -> None:
+        self._accessors[accessor] = None  # first, so that a `MemoryError` changes nothing
         self._machine.fire(PagesEvent.ACCESSOR_ADDED)
-        self._accessors[accessor] = None
 
     def drop(self, accessor: A) -> bool:
         """Forget an accessor that has ended, and return whether that releases the pages."""

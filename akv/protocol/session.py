@@ -23,9 +23,8 @@ def refusal(sender: Profile, receiver: Profile) -> Failure | None:
     """Say why these two cannot exchange pages, if they cannot. Each side works it out itself."""
     ours, theirs = (side.meaning | {"transport": side.transport} for side in (sender, receiver))
     wanted = set(receiver.replica.buffers)
-    if wanted != set(
-        sender.replica.buffers
-    ):  # one may have a drafter: compare each buffer by itself
+    # If only one side has a drafter, the buffers are compared one by one instead.
+    if wanted != set(sender.replica.buffers):
         ours["geometry"] = theirs["geometry"] = ""
     reasons = differences(ours, theirs)
     unwanted = (b for b in sender.layout.buffers if b.key not in wanted and not b.optional)
@@ -80,7 +79,7 @@ class Session(ABC):
         self.origin = origin
         self.profile = profile
         self.version = version  # of the protocol
-        self.counterpart = peers.join(self, profile)
+        self.peer_state = peers.join(self, profile)
         self.path: str | None = None  # of the last connection whose probe landed
         self._network: Network | None = None  # of that connection too
         self._context = context
@@ -132,12 +131,12 @@ class Session(ABC):
         ours, theirs = self._context.profile.process, self.profile.process
         if ours is None or theirs is None:
             where = "on an unknown host"
-        elif self.counterpart.elsewhere:
+        elif self.peer_state.elsewhere:
             where = "on another host"
         else:
             namespace = "this" if ours.namespace == theirs.namespace else "another"
             where = f"on this host, in {namespace} PID namespace"
-        state = "dead" if self.counterpart.dead else self.state.name.lower()
+        state = "dead" if self.peer_state.dead else self.state.name.lower()
         pid, silence = theirs.pid if theirs else None, self._context.now - self._heard
         return PeerRow(self.peer, role, state, pid, where, silence, self.path, *self._network or ())
 
@@ -150,7 +149,7 @@ class Session(ABC):
         self._context.flushes[self._flush] = None
 
     def on_batch(self, batch: Batch) -> None:
-        self._heard, self._reachable = self._context.now, not self.counterpart.dead
+        self._heard, self._reachable = self._context.now, not self.peer_state.dead
         self.flush_soon()
         try:
             messages = self._channel.accept(batch, self._context.now)
@@ -223,7 +222,7 @@ class Session(ABC):
         if over:
             self._machine.fire(SessionEvent.SETTLED)
             self._context.timers.cancel(self._timer)
-            self._peers.leave(self, self.counterpart)
+            self._peers.leave(self, self.peer_state)
             self._forgotten()
             return
         due = min(self._channel.deadline, self._beat_due)

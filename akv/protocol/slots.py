@@ -25,8 +25,8 @@ class _OpenLoan:
 class SlotLender:
     """Lends the staging slots of one path and one direction.
 
-    All the grants of a connection share one loan, which comes back when the last of them is
-    settled. A connection can take at most half of the free slots, so a frozen peer cannot starve
+    All the grants of a connection share one loan, which comes back when none of them can touch it
+    any more. A connection can take at most half of the free slots, so a frozen peer cannot starve
     the others. While a connection is waiting for slots, no existing loan takes on a new grant, so
     that busy connections take turns.
     """
@@ -59,7 +59,7 @@ class SlotLender:
             lent = self._lent[connection] = _OpenLoan(loan, peer, self._context.now)
         else:
             self._wanted |= wanted > 0
-            if not self._waking:  # look again later, as `lost_to` changes with time alone
+            if not self._waking:  # `lost_to` can become true with time alone, so flush again later
                 self._waking = True
                 self._context.after(self._context.settings.fence_timeout, self._wake)
         return lent.loan if lent else None
@@ -67,12 +67,14 @@ class SlotLender:
     def hold(self, connection: Hashable, holder: Accessor) -> None:
         self._lent[connection].holders[holder] = None
 
-    def release(self, connection: Hashable, holder: Accessor) -> None:
-        """A holder has been settled. The slots are free again once their loan has no holder."""
+    def release(self, connection: Hashable, holder: Accessor) -> int:
+        """A holder can touch the slots no more. Return how many that frees: all, or none."""
         lent = self._lent[connection]
         del lent.holders[holder]
-        if not lent.holders:
-            self._free += reversed(self._lent.pop(connection).loan.slots)
+        if lent.holders:
+            return 0
+        self._free += reversed(self._lent.pop(connection).loan.slots)
+        return len(lent.loan.slots)
 
     def lost_to(self, peer: Peer) -> bool:
         """Whether `peer` should stop waiting, because stalled peers hold every slot.

@@ -2,7 +2,7 @@
 
 A record starts in its table's first state, and an event that its state does not list raises. Read
 `PAGES`, `GRANT` and `WRITE` to see why memory is released: in none of them does a timeout or an
-error lead out of a state in which something may still touch that memory.
+error release memory that something may still touch.
 
 The text of each state and event appears in the docs. Run `make docs` after changing this file.
 """
@@ -59,7 +59,7 @@ class GrantState(_Label):
     """
 
     OPEN = "The writer and the local copy may both touch the memory. It holds pages and slots."
-    AWAITING_COPY = "The writer can write no more. It holds pages and slots for the local copy."
+    AWAITING_COPY = "The writer can do no more harm. It holds pages and slots for the local copy."
     AWAITING_WRITER = "The local copy has ended. It holds pages and slots for the writer."
     SLOTS_ONLY = "It holds only slots, because the writer was never given the pages."
     QUIET = "Both proofs are in, so its slots go back."
@@ -69,8 +69,8 @@ class GrantState(_Label):
 
 class GrantEvent(_Label):
     WRITER_REPORTED = "the writer reports that none of its chunks is under way"
-    INLET_CLOSED = "the inlet closes, where that stops the writer"
-    CUT_OFF = "it is given up, where only the receiver stores to its pages"
+    INLET_CLOSED = "the inlet closes (on cuda-ipc, once the writer has stopped too)"
+    CUT_OFF = "the receiver abandons it, on shared-slots or tcp"
     COPY_ENDED = "the copy engine ends its job"
     STAGED_RECEIVE_ENDED = "its receive has ended, and it is staged"
     CHECKSUM_STARTED = "a checksum starts"

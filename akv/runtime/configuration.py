@@ -14,8 +14,8 @@ from akv.cache.scope import Scope
 from akv.errors import AddressError, ConfigError
 from akv.prefix.slices import RankSlices, slices_of
 from akv.prefix.tier import Tier
-from akv.runtime.backends import factory_of, routes_of, tier_of
 from akv.runtime.control.keys import Keys
+from akv.runtime.load_backends import factory_of, routes_of, tier_of
 from akv.runtime.peers.paths import reaches_pages
 from akv.settings import Settings, problems_with
 from akv.ticket import Endpoint, parse_host

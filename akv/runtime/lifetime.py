@@ -2,8 +2,6 @@
 
 import asyncio
 import contextvars
-from contextlib import suppress
-from functools import partial
 
 import anyio
 from anyio.abc import TaskGroup
@@ -14,11 +12,8 @@ from akv.log import log
 from akv.outcomes import Held, held_fields
 from akv.prefix.catalog import Catalog
 from akv.prefix.stores import Stores
-from akv.protocol.core import Core
 from akv.runtime.configuration import Configuration
 from akv.runtime.control.sockets import OperatorHandler
-from akv.runtime.peers.admission import Admission
-from akv.runtime.peers.driver import Driver
 from akv.runtime.peers.service import PeerService
 from akv.runtime.ranks.group import Ranks
 from akv.runtime.ranks.startup import RankInfo, ReplicaRanks, start_together
@@ -32,8 +27,6 @@ class Lifetime:
     have to be sent and answered. If the peers' half fails, the stores serve on until `close`.
 
     Attributes:
-        core: The protocol core, once the runtime has started.
-        driver: The core's driver, for as long as the runtime serves peers.
         error: Why it failed to start, stopped serving peers, or did not close.
         clean: It has closed, and every backend has shut down and returned all that it was lent.
     """
@@ -42,41 +35,17 @@ class Lifetime:
         self, config: Configuration, ranks: Ranks | None, on_operator: OperatorHandler
     ) -> None:
         self.config, self._ranks = config, ranks
-        self.loop = asyncio.get_running_loop()
         self.transfers = TransferTable(config.cache, alone=ranks is None)
-        self.admission = Admission(self.transfers, self.serving_driver)
         self.peers = PeerService(config, self.transfers, on_operator)
         self.stores = Stores(config.tiers, config.slices, config.settings, self.transfers)
-        self.core: Core | None = None
-        self.driver: Driver | None = None
         self.clean = False
         self.error: BaseException | None = None
-        self._held_by_peers: tuple[Held, ...] = ()  # what was left when the peers' half stopped
         self._waiting_for_ranks = anyio.CancelScope()
         self._started, self._stop = anyio.Event(), anyio.Event()
-        self._task = self.loop.create_task(self._run(), name="akv", context=contextvars.Context())
-
-    @property
-    def on_loop(self) -> bool:
-        """Whether the caller is running on the runtime's loop."""
-        with suppress(RuntimeError):
-            return asyncio.get_running_loop() is self.loop
-        return False
-
-    def check_loop(self) -> None:
-        if not self.on_loop:
-            raise RuntimeError("call a runtime only on the loop that entered it")
-
-    def serving_driver(self) -> Driver:
-        if self.driver is None:
-            raise ClosedError("the runtime has drained and closed") from self.error
-        self.check_loop()
-        return self.driver
+        self._task = asyncio.create_task(self._run(), name="akv", context=contextvars.Context())
 
     def held(self) -> tuple[Held, ...]:
-        if self.driver is not None:
-            return self.driver.core.at(self.loop.time()).held() + self.stores.held()
-        return self._held_by_peers + self.stores.held()
+        return self.peers.held() + self.stores.held()
 
     async def started(self) -> None:
         try:
@@ -112,18 +81,7 @@ class Lifetime:
             if then_stop:
                 self._stop.set()
 
-        async def drain(driver: Driver) -> None:
-            try:
-                await self.peers.drain(driver, timeout)
-            finally:
-                finish()
-
-        if self.driver is not None:
-            with self.driver.step() as core:
-                core.drain()
-            self.driver.spawn(partial(drain, self.driver))
-        else:
-            finish()
+        self.peers.start_drain(timeout, finish)
         return drained
 
     async def _run(self) -> None:
@@ -139,39 +97,18 @@ class Lifetime:
 
     async def _run_peers(self) -> None:
         try:
-            try:
-                await self._serve()
-            finally:
-                self._held_by_peers += self.transfers.fail_peer_transfers(self._held_by_peers)
-                _log_held(self._held_by_peers)
-                await self.peers.close(in_doubt=bool(self._held_by_peers))
+            async with self.peers.running() as tasks:
+                await self._start(tasks)
+                self._started.set()
+                await self._stop.wait()
         except Exception as error:
             while isinstance(error, ExceptionGroup) and len(error.exceptions) == 1:
                 error = error.exceptions[0]
-            self.error = error
+            self.error = self.peers.failure = error
             if self._started.is_set():
                 log("error", "runtime_failed", error=repr(error))
 
-    async def _serve(self) -> None:
-        driver = None
-        try:
-            async with anyio.create_task_group() as tasks:
-                self.driver = driver = await self._start(tasks)
-                self.core = driver.core
-                self._started.set()
-                try:
-                    await self._stop.wait()
-                finally:
-                    self.driver = None
-                tasks.cancel_scope.cancel()
-            assert driver is not None
-            driver.repeat_all()
-        finally:
-            if driver is not None:
-                driver.stop()
-                self._held_by_peers = driver.core.held()
-
-    async def _start(self, tasks: TaskGroup) -> Driver:
+    async def _start(self, tasks: TaskGroup) -> None:
         config = self.config
         async with config.cache.memory.lock:  # the cache must not grow or shrink meanwhile
             try:
@@ -190,7 +127,7 @@ class Lifetime:
             meaning = meaning_of(config.scope, ranks.geometry)
             self.replica_ranks, self.digest = ranks, digest_of(meaning)
             self.stores.serve(Catalog(self.digest, ranks.families), ranks.endpoints, ranks.replicas)
-            return self.peers.serve(tasks, self.endpoint, meaning, ranks.replica)
+            self.peers.serve(tasks, self.endpoint, meaning, ranks.replica)
 
     async def _meet(self, ranks: Ranks, own: RankInfo | Exception) -> ReplicaRanks:
         with self._waiting_for_ranks:
@@ -201,13 +138,9 @@ class Lifetime:
         if not self._stop.is_set():
             self.stores.drain(0)
         unclosed = await self.stores.close()
-        _log_held(held := self.stores.held())
+        for each in (held := self.stores.held()):
+            log("warning", "memory_held", **held_fields(each))
         if unclosed and not held:
             self.error = self.error or MemoryHeldError(f"the stores {unclosed} did not close")
-        self.clean = not (self.error or self._held_by_peers or unclosed)
+        self.clean = not (self.error or self.peers.held() or unclosed)
         log("info", "runtime_closed", clean=self.clean)
-
-
-def _log_held(held: tuple[Held, ...]) -> None:
-    for each in held:
-        log("warning", "memory_held", **held_fields(each))

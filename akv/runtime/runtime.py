@@ -8,6 +8,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from akv.cache.cache import Cache
+from akv.cache.loops import check_on_loop, on_loop
 from akv.cache.pages import Pages
 from akv.cache.scope import Scope, digest_of, geometry_of, meaning_of
 from akv.errors import ClosedError, ConfigError, MemoryHeldError
@@ -16,9 +17,9 @@ from akv.outcomes import Held
 from akv.prefix.prompt import Prompt
 from akv.prefix.stores import Stores
 from akv.protocol.messages import Intent
-from akv.runtime.backends import Routes
 from akv.runtime.configuration import Configuration
 from akv.runtime.lifetime import Lifetime
+from akv.runtime.load_backends import Routes
 from akv.runtime.peers.admission import deadline, seconds
 from akv.runtime.ranks.group import Ranks
 from akv.runtime.ranks.startup import start_together
@@ -219,7 +220,9 @@ class Runtime:
         Raises:
             PageError, TicketError, PayloadError, OverloadedError, ClosedError: Nothing was started.
         """
-        return self._started().admission.send(ticket, pages, aux, receivers, claim_timeout, timeout)
+        return self._started().peers.admission.send(
+            ticket, pages, aux, receivers, claim_timeout, timeout
+        )
 
     def stream(
         self,
@@ -233,7 +236,7 @@ class Runtime:
 
         The arguments are those of `send`.
         """
-        return self._started().admission.stream(ticket, receivers, claim_timeout, timeout)
+        return self._started().peers.admission.stream(ticket, receivers, claim_timeout, timeout)
 
     def receive(
         self,
@@ -266,8 +269,9 @@ class Runtime:
             PageError, TicketError, UntrustedPeerError, OverloadedError, ClosedError: Nothing was
                 started.
         """
-        return self._started().admission.receive(
-            ticket, pages, have, timeout, bool(checksum) or self._settings.checksum, tokens
+        checked = bool(checksum) or self._settings.checksum
+        return self._started().peers.admission.receive(
+            ticket, pages, have, tokens, timeout, checked
         )
 
     def expect(self, ticket: Ticket, *, timeout: float | None = 600.0) -> Transfer:
@@ -277,14 +281,14 @@ class Runtime:
         `timeout`, or until this runtime goes silent. You need not await the result. If you do, it
         returns once the source has taken note, and raises if the send is already over.
         """
-        return self._started().admission.ask(ticket, Intent.EXPECT, timeout)
+        return self._started().peers.admission.ask(ticket, Intent.EXPECT, timeout)
 
     def decline(self, ticket: Ticket, *, timeout: float | None = 60.0) -> Transfer:
         """Tell the source that this receiver will not take the send, so that it need not wait.
 
         You need not await the result. If you do, it returns once the source has taken note.
         """
-        return self._started().admission.ask(ticket, Intent.DECLINE, timeout)
+        return self._started().peers.admission.ask(ticket, Intent.DECLINE, timeout)
 
     def connect(self, source: str | Sequence[str], *, timeout: float | None = 60.0) -> Transfer:
         """Make first contact with a source now, so that the first receive need not.
@@ -293,7 +297,7 @@ class Runtime:
         Given all of an engine's `sources`, it also raises if they cannot fill this rank's cache.
         """
         ticket = Ticket("first contact", source=source, tokens=0)  # type: ignore[arg-type]
-        return self._started().admission.ask(ticket, Intent.CONTACT, timeout)
+        return self._started().peers.admission.ask(ticket, Intent.CONTACT, timeout)
 
     async def lookup(self, prompt: Prompt, *, tokens: int | None = None) -> int:
         """Return how many leading tokens the stores can serve, for every group and every rank.
@@ -325,7 +329,7 @@ class Runtime:
         Args:
             tokens: What `lookup` offered. The default is the whole prompt.
             have: How many leading tokens are here already, in whole pages.
-            timeout: After this it succeeds with what has arrived.
+            timeout: After this it succeeds with what has arrived, once a running copy has ended.
 
         Raises:
             PageError, ConfigError, ClosedError: Nothing was started.
@@ -366,16 +370,16 @@ class Runtime:
             TimeoutError: It was called from another thread, and the runtime's loop is stalled.
         """
         lifetime = self._started()
-        if lifetime.on_loop or not lifetime.loop.is_running():
+        if on_loop(lifetime.peers.loop) or not lifetime.peers.loop.is_running():
             return statistics_of(lifetime)
 
-        async def on_loop() -> Statistics:
+        async def read() -> Statistics:
             return statistics_of(lifetime)
 
-        return asyncio.run_coroutine_threadsafe(on_loop(), lifetime.loop).result(_STALLED_AFTER)
+        return asyncio.run_coroutine_threadsafe(read(), lifetime.peers.loop).result(_STALLED_AFTER)
 
     async def agree(self, transfers: Iterable[Transfer]) -> list[Verdict]:
-        """Find out where each of these transfers stands on all ranks. Every rank gets one answer.
+        """Say where each of these transfers stands on all ranks. All ranks get the same answer.
 
         Every rank of the group must call this equally often, each with the requests of its own
         replica. Keep listing a transfer until its verdict says `released`. A request that has
@@ -408,7 +412,7 @@ class Runtime:
             incarnation: The peer's `endpoint`, as in `Held.peer`, or just the part after its `#`.
         """
         lifetime = self._started()
-        driver, name = lifetime.serving_driver(), str(incarnation).rpartition("#")[2]
+        driver, name = lifetime.peers.driver(), str(incarnation).rpartition("#")[2]
         if not re.fullmatch("[0-9a-f]{16}", name):
             raise ConfigError(
                 f"{incarnation!r} names no incarnation: pass Held.peer or the peer's endpoint. "
@@ -434,12 +438,12 @@ class Runtime:
         return self.held()
 
     def _started(self) -> Lifetime:
-        if self._lifetime is None or self._lifetime.core is None:
+        if self._lifetime is None or self._lifetime.peers.core is None:
             raise ClosedError("the runtime has not started: enter it with `async with`")
         return self._lifetime
 
     def _stores(self) -> Stores:
-        (lifetime := self._started()).check_loop()
+        check_on_loop((lifetime := self._started()).peers.loop)
         return lifetime.stores
 
     def _answer_operator(self, request: bytes) -> bytes:

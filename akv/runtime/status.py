@@ -17,8 +17,8 @@ from akv.transfers.table import TransferRecord
 
 def statistics_of(lifetime: Lifetime) -> Statistics:
     """Add the state of now to the counts since the start. Call it on the runtime's loop."""
-    assert lifetime.core is not None
-    core, records = lifetime.core, lifetime.transfers.records
+    assert lifetime.peers.core is not None
+    core, records = lifetime.peers.core, lifetime.transfers.records
     held, peers, oldest = lifetime.held(), core.peers(), next(iter(records.values()), None)
     stores = {tier.name: tier.statistics() for tier in lifetime.stores.tiers}
     return replace(
@@ -52,8 +52,8 @@ def answer_operator(
 
 
 def _status_of(lifetime: Lifetime) -> RuntimeStatus:
-    assert lifetime.core is not None
-    core, records = lifetime.core, lifetime.transfers.records
+    assert lifetime.peers.core is not None
+    core, records = lifetime.peers.core, lifetime.transfers.records
     counters, held, by_peer = lifetime.transfers.counters, lifetime.held(), Counter[str]()
     for each in held:
         by_peer[each.peer] += each.bytes

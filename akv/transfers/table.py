@@ -7,7 +7,8 @@ that for every kind of transfer.
 import asyncio
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from akv.cache.internals import CacheInternals
 from akv.cache.layout import Tables
@@ -34,14 +35,14 @@ class TransferTable:
     def __init__(self, cache: CacheInternals, *, alone: bool) -> None:
         self.cache, self.counters = cache, Counters()
         self.records: dict[int, TransferRecord] = {}  # by number, the oldest first
-        self._store_numbers = itertools.count(-1, -1)  # the protocol core counts up from 0
+        self.store_numbers = itertools.count(-1, -1)  # the protocol core counts up from 0
         self._all_calls = itertools.count() if alone else None
         self._calls: OrderedDict[tuple[str, str, int], int] = OrderedDict()
 
     def count_call(self, kind: str, ticket: Ticket) -> int:
-        """Return how many calls of this kind have named `ticket` before, even ones that raised.
+        """Number a call, even one that is going to raise. Later calls get higher numbers.
 
-        Ranks that make the same calls get the same numbers, which tells a retry from the first try.
+        With several ranks, each ticket has its own count, so ranks that make the same calls agree.
         """
         if self._all_calls is not None:
             return next(self._all_calls)
@@ -51,28 +52,24 @@ class TransferTable:
             self._calls.popitem(last=False)
         return number
 
-    def start(
-        self,
-        kind: str,
-        ticket: Ticket,
-        tables: Tables,
-        call_number: int = 0,
-        *,
-        admit: Callable[[], int] | None = None,
-        give_way: Callable[[], None] | None = None,
-    ) -> "TransferRecord":
-        """Lease the pages and record a transfer, or raise with nothing leased.
+    @contextmanager
+    def leasing(
+        self, kind: str, tables: Tables, give_way: Callable[[], None] | None = None
+    ) -> Iterator[Lease]:
+        """Lease pages while the body starts their transfer. Then pass the lease to `add`.
 
-        Args:
-            admit: Starts the transfer in the protocol core, and returns its number there.
-            give_way: Asks the transfer to stop, because somebody is waiting for its pages.
+        `give_way` asks the transfer to stop, because somebody is waiting for its pages.
         """
         lease = self.cache.leases.lease(tables, writes=kind in _WRITING_KINDS, give_way=give_way)
         try:
-            number = next(self._store_numbers) if admit is None else admit()
+            yield lease
         except Exception:
             self.cache.leases.release(lease)  # the transfer never started, so it touched nothing
             raise
+
+    def add(
+        self, number: int, kind: str, ticket: Ticket, lease: Lease, call_number: int = 0
+    ) -> "TransferRecord":
         self.records[number] = record = TransferRecord(self, number, kind, ticket, call_number)
         record.keep(lease)
         return record

@@ -134,7 +134,7 @@ def test_polling_raises_once_the_runtime_has_failed_and_reports_no_release():
     reports = []
     with pytest.raises(RuntimeError, match="planted"), started(Kv()) as worker:  # noqa: PT012
         worker.submit([common.Send("s", ticket_of(worker, 1), [0])])
-        worker.runtime.call(lambda runtime: runtime._lifetime.driver.spawn(fault))
+        worker.runtime.call(lambda runtime: runtime._lifetime.peers._driver.spawn(fault))
         with pytest.raises(akv.ClosedError, match=r"has failed.*planted"):  # noqa: PT012
             while True:
                 reports += worker.poll()
@@ -148,7 +148,7 @@ def test_a_stop_that_has_failed_never_succeeds_on_a_second_try():
 
     worker = common.Worker(Kv().cache, SCOPE, common.Options.load({"transport": "tcp"}))
     worker.start()
-    worker.runtime.call(lambda runtime: runtime._lifetime.driver.spawn(fault))
+    worker.runtime.call(lambda runtime: runtime._lifetime.peers._driver.spawn(fault))
     while worker.runtime.failure is None:
         time.sleep(0.001)
     with pytest.raises(RuntimeError, match="planted"):

@@ -162,7 +162,9 @@ async def test_stores_serve_on_when_the_peers_side_has_stopped(tmp_path, monkeyp
     kv = Kv()
     with pytest.raises(KeyError, match="a bug"):  # noqa: PT012
         async with akv.Runtime(kv.cache, SCOPE, transport="tcp", stores=[tmp_path]) as runtime:
-            monkeypatch.setattr(runtime._lifetime.driver.core, "advance", lambda: {}["a bug"])
+            monkeypatch.setattr(
+                runtime._lifetime.peers._driver.core, "advance", lambda: {}["a bug"]
+            )
             await fails(akv.ClosedError, runtime.connect(runtime.endpoint))
             await runtime.publish(PROMPT, OURS)
             served = await runtime.lookup(PROMPT)
@@ -177,7 +179,9 @@ async def test_a_fetch_under_way_outlives_the_peers_side(store, monkeypatch):
             await runtime.publish(PROMPT, OURS)
             store.stall("read")
             fetching = runtime.fetch(PROMPT, THEIRS)
-            monkeypatch.setattr(runtime._lifetime.driver.core, "advance", lambda: {}["a bug"])
+            monkeypatch.setattr(
+                runtime._lifetime.peers._driver.core, "advance", lambda: {}["a bug"]
+            )
             await fails(akv.ClosedError, runtime.connect(runtime.endpoint))
             held = {each.ticket for each in runtime.held()}
             store.resume()
@@ -392,3 +396,24 @@ async def test_a_copy_that_never_ends_holds_its_pages_and_not_the_process(tmp_pa
     finally:
         freed.set()
     await publish.released()
+
+
+@pytest.mark.host_only
+async def test_pages_are_listed_as_held_while_an_ended_publish_waits_for_its_copy(
+    tmp_path, monkeypatch
+):
+    copying, freed = threading.Event(), threading.Event()
+    monkeypatch.setattr(HostCopier, "gather", lambda *_: copying.set() or freed.wait())
+    async with build(tmp_path) as runtime:
+        try:
+            publish = runtime.publish(PROMPT, OURS)
+            await until(copying.is_set)
+            assert runtime.held() == ()
+            publish.cancel()
+            (held,) = runtime.held()
+            assert (held.ticket, held.missing) == (publish.ticket, "the end of a local copy")
+            assert held.bytes == runtime.statistics().leased_bytes > 0
+        finally:
+            freed.set()
+        await publish.released()
+        assert runtime.held() == ()

@@ -65,7 +65,7 @@ async def test_a_flood_of_garbage_is_logged_rarely(prefill, caplog):
 
 
 async def test_timers_that_fall_due_together_wait_for_a_busy_socket_once(prefill, monkeypatch):
-    channel = prefill.runtime._lifetime.driver._sockets
+    channel = prefill.runtime._lifetime.peers._driver._sockets
     monkeypatch.setattr(channel, "catch_up", catch_up := mock.AsyncMock())
     sends = [prefill.runtime.send(prefill.ticket(str(n), 0), [], timeout=0.1) for n in range(640)]
     time.sleep(0.1)  # noqa: ASYNC251 (all are due before the first fires)
@@ -173,7 +173,7 @@ async def test_one_peer_too_many_is_refused_until_another_leaves(start):
     with pytest.raises(akv.OverloadedError, match="max_peers"):
         full.receive(first.ticket())
     await first.runtime.drain()
-    await until(lambda: not full.runtime._lifetime.driver.core._sender_sessions.sessions)
+    await until(lambda: not full.runtime._lifetime.peers._driver.core._sender_sessions.sessions)
     assert await is_served(full, second)
 
 

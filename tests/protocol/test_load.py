@@ -124,7 +124,7 @@ async def test_large_payloads_that_arrive_together_are_decoded_a_few_in_a_turn(
     (tap := Tap(prefill)).hold(OfferMessage)
     receives = [decode.receive(ticket, []) for ticket in tickets]
     await until(lambda: len(sent(tap.held, OfferMessage)) == 56)
-    turns = counting(monkeypatch, decode.runtime._lifetime.driver, "_end")
+    turns = counting(monkeypatch, decode.runtime._lifetime.peers._driver, "_end")
     tap.lift()
     tap.replay(tap.held)
     await asyncio.gather(*receives)
@@ -143,7 +143,7 @@ async def test_the_requests_of_a_peer_that_fails_end_a_few_in_a_turn(
     here, peer, transfers = prefill, decode, streams
     if survivor == "receiver":
         here, peer, transfers = decode, prefill, receives
-    turns = counting(monkeypatch, here.runtime._lifetime.driver, "_end")
+    turns = counting(monkeypatch, here.runtime._lifetime.peers._driver, "_end")
     here.runtime.confirm_dead(peer.runtime.endpoint)
     assert await errors_of(transfers) == {akv.PeerLostError}
     assert turns.most() <= 40
@@ -153,7 +153,7 @@ async def test_the_requests_of_a_peer_that_fails_end_a_few_in_a_turn(
 async def test_so_do_those_that_wait_for_a_first_contact(start, why, slow_clock, monkeypatch):
     prefill, decode = await start(peers=["127.0.0.2"]), await start(Kv(pages=MANY, dim=1))
     receives = receive_many(decode, prefill.runtime.endpoint)
-    turns = counting(monkeypatch, decode.runtime._lifetime.driver, "_end")
+    turns = counting(monkeypatch, decode.runtime._lifetime.peers._driver, "_end")
     if why == "confirmed dead":
         decode.runtime.confirm_dead(prefill.runtime.endpoint)
     expected = akv.UntrustedPeerError if why == "refused" else akv.SourceRestartedError
@@ -165,7 +165,7 @@ async def test_so_do_those_that_a_drain_ends(start, slow_clock, monkeypatch):
     prefill, decode = await crowd(start)
     receives = receive_many(decode, prefill.runtime.endpoint)
     await round_trip(decode, prefill)
-    turns = counting(monkeypatch, prefill.runtime._lifetime.core._sends, "_close")
+    turns = counting(monkeypatch, prefill.runtime._lifetime.peers.core._sends, "_close")
     await prefill.runtime.drain(60)
     assert await errors_of(receives) == {akv.ClosedError}
     assert turns.most() <= 40
@@ -177,7 +177,7 @@ async def test_claims_that_waited_for_their_source_are_made_in_order_and_a_few_i
     address, decode = free_address(), await start(Kv(pages=MANY, dim=1))
     receives, tap = receive_many(decode, address), Tap(decode)
     prefill = await start(Kv(dim=1), listen=address)
-    turns = counting(monkeypatch, decode.runtime._lifetime.core._receives, "announce")
+    turns = counting(monkeypatch, decode.runtime._lifetime.peers.core._receives, "announce")
     await until(lambda: turns.counts)
     await decode.runtime.expect(late := prefill.ticket("late"))
     assert turns.most() <= 40

@@ -43,12 +43,12 @@ def joint_ticket(stages):
 
 
 def session_of(sender):
-    (session,) = sender.runtime._lifetime.driver.core._sender_sessions.sessions.values()
+    (session,) = sender.runtime._lifetime.peers._driver.core._sender_sessions.sessions.values()
     return session
 
 
 def forge(sender, message):
-    with sender.runtime._lifetime.driver.step():
+    with sender.runtime._lifetime.peers._driver.step():
         session_of(sender).post(message)
 
 
@@ -169,7 +169,7 @@ async def on_two_ports(start):
 
 async def rotate(decode):
     before = decode.gate.revoked["inlet"]
-    with decode.runtime._lifetime.driver.step() as core:
+    with decode.runtime._lifetime.peers._driver.step() as core:
         core.renew()
     await until(lambda: decode.gate.revoked["inlet"] > before)
 

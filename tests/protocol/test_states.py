@@ -67,6 +67,11 @@ def test_a_started_write_ends_only_on_the_word_of_the_copy_engine_or_the_transpo
     assert reachable(WRITE, WriteState.SLOTS_ONLY, evidence) == {WriteState.SLOTS_ONLY}
 
 
+def test_a_checksum_holds_its_pages_until_it_ends():
+    assert list(GRANT[GrantState.CHECKING]) == [GrantEvent.CHECKSUM_ENDED]
+    assert list(WRITE[WriteState.CHECKING]) == [WriteEvent.CHECKSUM_ENDED]
+
+
 def test_a_gateway_that_has_opened_is_gone_only_when_the_transport_has_closed_it():
     assert GatewayState.GONE not in reachable(GATEWAY, GatewayState.OPEN, [GatewayEvent.CLOSED])
 

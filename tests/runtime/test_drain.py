@@ -44,7 +44,7 @@ async def left_behind(start, gate):
     """
     gate.with_writer = True
     yield (sender := await start(path="plain"))
-    for peer in sender.runtime._lifetime.driver.core.peers():
+    for peer in sender.runtime._lifetime.peers._driver.core.peers():
         sender.runtime.confirm_dead(peer.endpoint)
 
 

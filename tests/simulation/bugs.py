@@ -47,11 +47,6 @@ def around(patch, owner, name):
 
 
 def ignore_engines_on_settled_grants(patch):
-    @around(patch, Grants, "on_job_ended")
-    def unless_settled(usual, self, event):
-        if event.job in self._grants:
-            usual(self, event)
-
     @around(patch, Grants, "_copy_ended")
     def once(usual, self, grant, placed):
         if grant.placed is None:
@@ -217,7 +212,8 @@ def take_back_a_loan_with_its_first_grant(patch):
     def whole(usual, self, connection, holder):
         if lent := self._lent.get(connection):
             lent.holders = {holder: None}
-            usual(self, connection, holder)
+            return usual(self, connection, holder)
+        return 0
 
 
 @bug("a source was read after its release", NETWORK)
@@ -356,5 +352,5 @@ def fail_what_was_revoked(patch):
 def wake_nobody_for_a_layer(patch):
     @around(patch, Grants, "on_placed")
     def quietly(usual, self, event):
-        self._grants[event.job].claim.receive.watched = False
+        self._grants[event.job].claim.receive.layer_awaited = False
         usual(self, event)

@@ -88,7 +88,7 @@ class Storm:
         )
         world.trouble = self.trouble
         self.paths = paths or rng.choice(MENUS)
-        self.patient, self._patience = {}, patience
+        self.patient, self._grace = {}, patience
         self._victim, self._outages = rng.choice(list(_SHAPES)), Counter()
         self._lacking = rng.choice([None, None, "slots", "pages"])  # what some nodes' paths lack
         self._places = {
@@ -144,13 +144,13 @@ class Storm:
         ticket = akv.Ticket("r", source=named, tokens=tokens, attempt=number)
         engines = [[address] for address in _WHOLE] + [_STAGES] * world.chance(0.4)
         receivers = rng.sample(engines, rng.choice([1, 1, 2]))
-        sending = (self._patience, None) if patient else (3, rng.choice([None, 1.5]))
+        sending = (self._grace, None) if patient else (3, rng.choice([None, 1.5]))
         for address in sources:
             self.at(world.pause(), address, lambda n: n.send(ticket, len(receivers), *sending))
         for address in itertools.chain(*receivers):
             have = rng.choice([0, 0, 0, 0, 6 * (tokens // 12), tokens * (tokens % 6 == 0)])
             intent = rng.choice([Intent.TAKE] * 10 + [Intent.EXPECT, Intent.DECLINE])
-            how = (have, self._patience) if patient else (have, rng.choice([0.7, 6]), intent)
+            how = (have, self._grace) if patient else (have, rng.choice([0.7, 6]), intent)
             self.at(world.pause(), address, lambda node, how=how: node.receive(ticket, *how))
         if patient:
             self.patient[number] = sources, list(itertools.chain(*receivers))
@@ -161,7 +161,7 @@ class Storm:
         kind, seconds = kind or rng.choice(_TROUBLES), 0
         if kind in ("freeze", "cut", "stall", "crash"):
             seconds = rng.choice([0.5, 1.5, 3.5] + [10, 14] * (kind != "stall"))
-            seconds = self._patience if kind == "crash" else seconds
+            seconds = self._grace if kind == "crash" else seconds
             others = self._outages.total() - self._outages[self._victim]
             if self._mild and node.address != self._victim and others + seconds > _BEARABLE:
                 return
@@ -247,7 +247,7 @@ class Storm:
             require(not core._grants.budget._exposed, "some of the budget is still held")
 
     def _run_until(self, condition):
-        for _ in range(int(self._patience) + 50):
+        for _ in range(int(self._grace) + 50):
             if condition():
                 return
             self.world.run(1)

@@ -130,7 +130,7 @@ def test_on_a_link_too_slow_for_a_rotation_the_rotations_that_it_causes_die_down
         return storm.world.seen["rotation_started", None]
 
     patient = sum(map(rotations, range(12)))
-    monkeypatch.setattr(gateways, "_MOST_PATIENCE", 1)
+    monkeypatch.setattr(gateways, "_LONGEST_GRACE", 1)
     assert 24 < patient < sum(map(rotations, range(12)))
 
 

@@ -57,7 +57,7 @@ def listening():
 
 def rotate(runtime):
     """Replace its agents, as a cache that grows does."""
-    with runtime._lifetime.driver.step() as core:
+    with runtime._lifetime.peers._driver.step() as core:
         core.renew()
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from akv.runtime import backends as routes
+from akv.runtime import load_backends as routes
 from akv_stores import directory
 
 

@@ -40,7 +40,7 @@ async def test_statistics_count_outcomes_bytes_phases_and_quarantine(pair, gate)
     assert min(now.oldest_quarantine_seconds, now.phases["receive"]["wait"].seconds) > 0.29
     gate.open()
     await asyncio.gather(send.released(), receive.released())
-    with decode.runtime._lifetime.driver.step() as core:
+    with decode.runtime._lifetime.peers._driver.step() as core:
         core.renew()
     later = decode.runtime.statistics()
     assert (later.leased_bytes, later.oldest_quarantine_seconds, later.rotations) == (0, 0, 1)

@@ -8,6 +8,7 @@ import pytest
 import akv
 from akv.copy.device import DeviceCopier
 from akv.copy.host import HostCopier
+from tests.support.caches import Kv
 from tests.support.gate import Gate
 from tests.support.tap import Tap
 from tests.support.workers import fails, fails_and_is_released, pause, round_trip, stall, until
@@ -240,3 +241,15 @@ async def test_others_are_served_while_every_slot_is_held_for_a_stalled_peer(sta
     held = {"tcp": ["slot"], "plain": ["slot"] * (side == "sender")}
     if path in held:  # shared slots belong to one connection, and so keep nobody else waiting
         assert [each.memory for each in here.runtime.held()] == held[path]
+
+
+async def test_a_timeout_names_the_source_that_the_others_are_waiting_for(start):
+    feeding, silent = await start(Kv(layers=1)), await start(Kv(layers=1, first_layer=1))
+    decode = await start(Kv(layers=2))
+    ticket = akv.Ticket("req", source=(silent.runtime.endpoint, feeding.runtime.endpoint), tokens=8)
+    await decode.runtime.connect(ticket.source)
+    stream = feeding.runtime.stream(ticket)
+    stream.feed([0, 1], tokens=4)
+    receive = decode.runtime.receive(ticket, [0, 1], timeout=1)
+    await fails(TimeoutError, receive, f"{silent.runtime.endpoint}.*waiting for the source to send")
+    stream.cancel()

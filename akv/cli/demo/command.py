@@ -14,7 +14,9 @@ _WORKER = "akv.cli.demo.worker"
 
 
 async def run(model: str, prompt: str, *, stream: bool, stores: list[str], as_json: bool) -> int:
-    from akv.runtime.backends import tier_of  # it imports torch, which other commands do without
+    from akv.runtime.load_backends import (
+        tier_of,  # it imports torch, which other commands do without
+    )
 
     try:
         for store in stores:  # before the model takes its time to load

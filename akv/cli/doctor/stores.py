@@ -20,7 +20,7 @@ import numpy as np
 from akv.backends import Region
 from akv.backends.locations import without_secrets
 from akv.cli.doctor.finding import Finding
-from akv.runtime.backends import locate, tier_of
+from akv.runtime.load_backends import locate, tier_of
 from akv.settings import StoreSettings
 
 T = TypeVar("T")

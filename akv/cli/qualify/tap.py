@@ -36,7 +36,7 @@ from akv.cli.qualify.records import Progress
 from akv.copy import shared_slots
 from akv.copy.signals import decode_filled
 from akv.runtime import configuration
-from akv.runtime.backends import factory_of
+from akv.runtime.load_backends import factory_of
 from akv.runtime.peers import paths
 
 _TICK = 0.001

@@ -7,7 +7,7 @@ from akv.protocol.receiver.records import OutgoingClaim
 
 
 class QuarantineBudget:
-    """Counts memory from the moment that it is granted, since by quarantine it is too late.
+    """Counts memory when it is granted, because any grant may end in quarantine.
 
     A grant in place counts as all the pages of its receive, because they are released together.
     Pages may not use up the whole budget, so that healthy peers can still be served through slots.

@@ -100,7 +100,7 @@ class Grants:
         connection.inlet.accessors[grant] = None
         receive.add_accessor(grant)
         if loan is None:
-            self.budget.charge_pages(claim, sender.session.counterpart)
+            self.budget.charge_pages(claim, sender.session.peer_state)
         elif not connection.mapped:
             self.slots[connection.ours.name].hold(connection, grant)
         if portion.start < portion.size:
@@ -108,9 +108,9 @@ class Grants:
                 connection.number, number, portion.start, portion.size, describe, loan
             )
             self.inlets.order(connection.inlet, order)
-        else:  # only the writer's report was missing
+        else:  # an earlier grant placed every byte, but was revoked before its report came
             self._copy_ended(grant, portion.size)
-        if receive.watched:
+        if receive.layer_awaited:
             self.follow(grant)
         return messages.GrantMessage(
             number,
@@ -147,8 +147,8 @@ class Grants:
         self.progress(grant.claim.receive)
 
     def progress(self, receive: ReceiveRequest) -> None:
-        if receive.watched and receive.open:
-            receive.watched = False
+        if receive.layer_awaited and receive.open:
+            receive.layer_awaited = False
             self._context.actions.append(LayersArrived(receive.id))
 
     def abandon(self, grant: Grant) -> None:
@@ -158,7 +158,7 @@ class Grants:
         grant.abandoned = True
         self._stop_copy(grant)
         if grant.inlet.path.revocation is Revocation.AT_ONCE:
-            grant.revoked = True
+            grant.revoked = True  # only our own copy touches the pages, so no report is needed
             self._writer_stopped(grant, GrantEvent.CUT_OFF)
             return
         if grant.writable and not grant.overdue:
@@ -189,7 +189,7 @@ class Grants:
         if result is not WriteResult.DONE and not grant.connection.dropped and not grant.revoked:
             self._on_failure(grant.claim, _NOT_WRITTEN)  # granting it again would change nothing
         if number not in sender.grants:
-            return
+            return  # failing the receive has settled it
         grant.result, grant.checksum = result, checksum
         if result is not WriteResult.DONE:  # after `DONE`, its last signals are still on their way
             self._stop_copy(grant)
@@ -201,7 +201,8 @@ class Grants:
 
     def on_job_ended(self, event: JobEnded) -> None:
         """The copy engine touches neither the grant's slots nor its pages any more."""
-        grant = self._grants[event.job]
+        if (grant := self._grants.get(event.job)) is None or grant.placed is not None:
+            return  # an engine that ran out of memory may say this twice
         if event.error is not None:
             cause = f"the receiver could not scatter a slot: {event.error}"
             self._on_failure(grant.claim, Failure.of(TransportError, cause))
@@ -261,7 +262,7 @@ class Grants:
                 self._settle(grant, GrantEvent.NO_CHECKSUM)
 
     def _release_slots_and_budget(self, grant: Grant) -> None:
-        sender, connection, peer = grant.sender, grant.connection, grant.sender.session.counterpart
+        sender, connection, peer = grant.sender, grant.connection, grant.sender.session.peer_state
         del sender.grants[grant.id], connection.grants[grant.id]
         sender.session.flush_soon()
         self._context.timers.cancel(grant.timer)
@@ -271,10 +272,8 @@ class Grants:
         if not grant.staged:
             self.budget.refund_pages(grant.claim, peer)
         elif not connection.mapped:
-            slots = self.slots[connection.ours.name]
-            before = slots.count(connection)
-            slots.release(connection, grant)
-            self.budget.count_slots(peer, slots.count(connection) - before)
+            freed = self.slots[connection.ours.name].release(connection, grant)
+            self.budget.count_slots(peer, -freed)
 
     def _settle(self, grant: Grant, event: GrantEvent) -> None:
         grant.machine.fire(event)

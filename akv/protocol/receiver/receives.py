@@ -170,7 +170,7 @@ class Receives:
         """Whether `layer` has arrived. If not, `LayersArrived` follows when that may change."""
         if receive.begun and not any(claim.lacks(layer) for claim in receive.claims):
             return True
-        receive.watched = True
+        receive.layer_awaited = True
         for claim in receive.claims:
             for portion in claim.portions:
                 if portion.grant is not None:
@@ -214,7 +214,7 @@ class Receives:
             return
         claim.early, claim.asked, claim.portions[portion] = None, offer.ready, None
         claim.receive.granted()
-        if claim.receive.watched:
+        if claim.receive.layer_awaited:
             self.grants.follow(grant)
 
     def _on_settled(self, grant: Grant) -> None:
@@ -222,7 +222,7 @@ class Receives:
         claim, portion, receive = grant.claim, grant.portion, grant.claim.receive
         if claim.closed:
             return
-        if claim.early is portion:  # with no offer yet, its bytes may not be the right ones
+        if claim.early is portion:  # it ended before any offer, so discard its bytes
             claim.early = None
             self._advance(receive, claim)
         elif grant.complete:
@@ -290,7 +290,8 @@ class Receives:
 
     def _expire(self, receive: ReceiveRequest, timeout: float) -> None:
         # The claim that has come least far is the one that the others wait for.
-        claim = min(receive.claims, key=lambda claim: (claim.complete, claim.machine.state.value))
+        progress = list(ClaimState).index
+        claim = min(receive.claims, key=lambda each: (each.complete, progress(each.machine.state)))
         lacking = sum(portion.size - portion.start for portion in claim.portions)
         awaited = {
             ClaimState.QUEUED: "first contact: is the source running there, and do the keys match?",

@@ -48,7 +48,7 @@ class ReceiveRequest(Request):
         self.ready = True  # the device has finished with its pages
         self.checked = False
         self.begun = False  # its shares are fixed, and some may have been granted
-        self.watched = False  # somebody is waiting for a layer
+        self.layer_awaited = False
         self.in_place = 0  # claims that have unsettled grants of its pages
         self.claims: list[OutgoingClaim] = []
 
@@ -85,9 +85,7 @@ class RemoteSender:
     stage_below: int = 0
     grants: dict[int, "Grant"] = field(default_factory=dict)  # those whose bytes may arrive
     unreported: set[int] = field(default_factory=set)  # a revoked grant may still be reported
-    early: set[int] = field(
-        default_factory=set
-    )  # the unreported grants that went with their claims
+    early: set[int] = field(default_factory=set)  # unreported grants sent with their claims
     large: set[int] = field(default_factory=set)  # the other unreported grants that are large
     assignments: dict[tuple[PeerPlan, ...], Assignment] = field(default_factory=dict)  # a cache
     # What a receive from this source alone wants, if that is one portion. The key is the ticket's
@@ -132,9 +130,7 @@ class OutgoingClaim:
     asked: list[int] | None = None  # how much of each layer has been queued
     complete: bool = False
     in_place: int = 0  # unsettled grants of its pages
-    portions: dict[Portion, None] = field(
-        default_factory=dict
-    )  # queued or granted, and not complete
+    portions: dict[Portion, None] = field(default_factory=dict)  # those that are not complete
     early: Portion | None = None  # granted with the claim, until the first offer or its settling
     moved: int = 0
 

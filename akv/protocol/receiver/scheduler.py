@@ -94,7 +94,7 @@ class GrantScheduler:
         if (whole := _whole_of(claim, sender)) is None:
             return None
         claim.early = Portion(whole.tiles, whole.size, whole.layers, staged=False)
-        loan = self._grants.borrow(connection, sender.session.counterpart, small=False)
+        loan = self._grants.borrow(connection, sender.session.peer_state, small=False)
         assert loan is not None  # a connection with slots of its own always has them
         message = self._grants.issue(claim, sender, connection, claim.early, loan)
         sender.early.add(message.grant)
@@ -163,7 +163,7 @@ class GrantScheduler:
     ) -> Loan | bool:
         """Return slots for the claim's next portion, or whether its pages may be exposed now."""
         sender, budget = queue.sender, self._grants.budget
-        peer = sender.session.counterpart
+        peer = sender.session.peer_state
         exposable = (
             connection.ours.pages
             and connection.theirs.pages

@@ -319,7 +319,7 @@ class ReceiverSession(Session):
             self.gateway_opened()
 
     def _suits(self, name: str) -> bool:
-        ours, peer = self._context.profile.path(name), self.counterpart
+        ours, peer = self._context.profile.path(name), self.peer_state
         if self._context.paths[name].revocation is Revocation.WITH_WRITER:
             return peer.watched and not self._grants.slots[name].lost_to(peer)
         return not (ours and ours.address is None and peer.elsewhere)
@@ -402,9 +402,7 @@ class ReceiverSession(Session):
                 self.state is SessionState.OPEN
             ):
                 claim = self._receives.claim(self._address, message.claim)
-                if (
-                    claim and claim.sender is sender
-                ):  # or it has ended here, as the sender will hear
+                if claim and claim.sender is sender:  # otherwise it has ended on this side
                     self._answer(claim, sender, message)
             case _:
                 raise ProtocolError(f"the sender sent {message.__struct_config__.tag} out of turn")
@@ -433,9 +431,7 @@ class ReceiverSession(Session):
         def end_or_move(claim: OutgoingClaim) -> None:
             if claim.closed or claim.sender not in (None, self._sender):
                 return
-            orphaned = (
-                self.counterpart.dead and claim.source.incarnation == self.profile.incarnation
-            )
+            orphaned = self.peer_state.dead and claim.source.incarnation == self.profile.incarnation
             if not recoverable or orphaned or claim.offer is not None or claim.receive.begun:
                 self._receives.end(claim.receive, failure, claim)
                 return
@@ -449,9 +445,8 @@ class ReceiverSession(Session):
         self._context.defer(end_or_move, self._receives.claims_on(self._address))
 
     def _forgotten(self) -> None:
-        if (
-            self._sender is not None and self._sender.unreported
-        ):  # or the sender would repeat reports
+        # Without a reset, the sender would repeat its reports on grants that we have revoked.
+        if self._sender is not None and self._sender.unreported:
             reset = Reset(self.name, self._context.profile.incarnation)
             self._context.transmit(self._address, reset, self.version)
         self._owner.forget(self._address, self.name)

@@ -59,9 +59,7 @@ class RemoteReceiver:
     session: Session
     plan: PeerPlan | None  # none if the peer is refused
     claims: dict[int, "IncomingClaim"] = field(default_factory=dict)
-    unoffered: OrderedDict["IncomingClaim", None] = field(
-        default_factory=OrderedDict
-    )  # owed an offer
+    unoffered: OrderedDict["IncomingClaim", None] = field(default_factory=OrderedDict)
     writes: int = 0  # unsettled
     early: int = 0  # of those, the ones that came with their claims
     connection: "OutletConnection | None" = None  # the last that the receiver asked for

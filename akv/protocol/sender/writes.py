@@ -94,7 +94,7 @@ class Writes:
         if not connection.writes:
             self.outlets.disconnect(connection.outlet, connection.id)
         for write in list(connection.writes):
-            self._stop(write, self.outlets.patience)
+            self._stop(write, self.outlets.grace_period)
 
     def on_checksum(self, job: int, checksum: bytes, error: str | None) -> None:
         write = self._writes[job]
@@ -146,9 +146,8 @@ class Writes:
     ) -> None:
         connection = receiver.connection
         if claim is None or connection is None or connection.number != grant.via:
-            receiver.session.post(
-                ReportMessage(grant.grant, WriteResult.STOPPED)
-            )  # it was sent before the receiver heard of that
+            # The receiver had not yet heard that this claim or this connection has ended.
+            receiver.session.post(ReportMessage(grant.grant, WriteResult.STOPPED))
             return
         send, plan = claim.send, receiver.plan
         if send is None or plan is None or claim.machine.state is not ClaimState.OFFERED:
@@ -188,7 +187,7 @@ class Writes:
             self._start(write, None)
 
     def _start_staged(self, write: Write) -> bool:
-        connection, peer = write.connection, write.claim.receiver.session.counterpart
+        connection, peer = write.connection, write.claim.receiver.session.peer_state
         wanted = 1 if write.size - write.start <= SMALL_JOB else MOST_SLOTS
         if loan := self.slots.lend(connection, peer, wanted):
             self.slots.hold(connection, write)

@@ -10,11 +10,11 @@ import zmq
 import zmq.asyncio
 
 from akv.backends import resolve
-from akv.runtime.addresses import race
 from akv.runtime.control.handshake import Credentials, DealerSocket, HandshakeResult
 from akv.runtime.control.keyring import Keyring
 from akv.runtime.control.keys import Keys
 from akv.runtime.control.packet_socket import Deliver
+from akv.runtime.listen_and_dial import race
 from akv.ticket import Endpoint, parse_host
 
 _LOOK_UP_EVERY = 1.0  # while the source does not answer

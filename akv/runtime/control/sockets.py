@@ -18,12 +18,12 @@ from akv.backends import resolve
 from akv.errors import AddressError, TransportError
 from akv.protocol import operator
 from akv.protocol.actions import Origin
-from akv.runtime.addresses import listen_on
 from akv.runtime.control.connection import ControlConnection
 from akv.runtime.control.context import end_context, start_context
 from akv.runtime.control.keyring import Keyring
 from akv.runtime.control.keys import Keys
 from akv.runtime.control.listener import OPERATOR, PEER, ControlListener
+from akv.runtime.listen_and_dial import listen_on
 from akv.settings import Settings
 from akv.ticket import Endpoint
 

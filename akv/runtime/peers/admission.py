@@ -10,6 +10,7 @@ from numbers import Real
 
 from akv.cache.device import StreamMark, mark, wait_for
 from akv.cache.layout import Tables
+from akv.cache.leases import Lease
 from akv.cache.loops import call_soon
 from akv.cache.pages import Pages, check_prefix, destination_tables, source_tables
 from akv.copy.orders import error_text
@@ -57,29 +58,30 @@ class Admission:
         claim_timeout: float,
         timeout: float | None,
     ) -> Transfer:
-        driver, admit = self._driver(), self._sending(ticket, receivers, claim_timeout, timeout)
+        driver, start = self._driver(), self._sending(ticket, receivers, claim_timeout, timeout)
         layout = self._cache.layout
         tables = source_tables(pages, layout, ticket.tokens)
         whole = ReadyPages(tables, tables, layout.layers, ticket.tokens, payload.encode(aux))
         marked = self._mark(tables)
-        with driver.step():  # one step, so that the offer leaves together with the send
-            record = self._start(driver, "send", ticket, tables, admit)
+        with driver.step() as core:  # one step, so that the offer leaves together with the send
+            record = start(core, tables)
             self._offer(driver, record, whole, marked)
         return Transfer(record)
 
     def stream(
         self, ticket: Ticket, receivers: int, claim_timeout: float, timeout: float | None
     ) -> Stream:
-        driver, admit = self._driver(), self._sending(ticket, receivers, claim_timeout, timeout)
-        record = self._start(driver, "send", ticket, (), admit)
+        driver, start = self._driver(), self._sending(ticket, receivers, claim_timeout, timeout)
+        with driver.step() as core:
+            record = start(core, ())
         # The stream may be collected on any thread, or in the middle of the core's work.
         cancel = partial(self._cancel_dropped, record)
         return Stream(
             record,
             self._cache.layout,
             offer=partial(self._feed, record),
-            claimed=partial(driver.core.is_claimed, record.number),
-            refusal=partial(driver.core.refusal, record.number),
+            claimed=partial(core.is_claimed, record.number),
+            refusal=partial(core.refusal, record.number),
             on_dropped=partial(call_soon, asyncio.get_running_loop(), cancel),
         )
 
@@ -88,9 +90,9 @@ class Admission:
         ticket: Ticket,
         pages: Pages,
         have: int | Mapping[str, int],
+        tokens: int | None,
         timeout: float | None,
         checked: bool,
-        tokens: int | None,
     ) -> Transfer:
         call_number = self._transfers.count_call("receive", _ticket(ticket))
         driver, layout, spaces = self._driver(), self._cache.layout, self._cache.leases.spaces
@@ -100,67 +102,57 @@ class Admission:
         tables, haves = destination_tables(pages, layout, spaces, tokens, have)
         if tokens < ticket.tokens:
             check_prefix(layout, haves, tokens, ticket.tokens)
-        marked = self._mark(tables)
-        admit = partial(
-            Core.receive,
-            ticket=ticket,
-            tables=tables,
-            have=haves,
-            intent=Intent.TAKE,
-            timeout=deadline(timeout),
-            ready=marked is None,
-            checked=checked,
-            tokens=tokens,
-            call_number=call_number,
-        )
-        record = self._start(driver, "receive", ticket, tables, admit, call_number)
+        marked, timeout = self._mark(tables), deadline(timeout)
+        with driver.step() as core:
+            with self._transfers.leasing("receive", tables) as lease:
+                number = core.receive(
+                    ticket,
+                    tables,
+                    have=haves,
+                    timeout=timeout,
+                    ready=marked is None,
+                    call_number=call_number,
+                    checked=checked,
+                    tokens=tokens,
+                )
+            record = self._add(number, "receive", ticket, lease, call_number)
         if marked is not None:
-            ready = partial(Core.ready, transfer=record.number)
-            self._after_device(driver, record.number, marked, ready)
-        return Transfer(record, layout.layers, partial(self._has_layer, record.number))
+            self._after_device(driver, number, marked, lambda core: core.ready(number))
+        return Transfer(record, layout.layers, partial(self._has_layer, number))
 
     def ask(self, ticket: Ticket, intent: Intent, timeout: float | None) -> Transfer:
         """Start an expect, a decline or a first contact. None of them has pages."""
-        declines = intent is Intent.DECLINE
-        call_number = self._transfers.count_call("receive", _ticket(ticket)) if declines else 0
-        driver = self._driver()
-        admit = partial(
-            Core.receive,
-            ticket=_ticket(ticket),
-            tables=(),
-            have=(),
-            intent=intent,
-            call_number=call_number,
-            timeout=deadline(timeout),
-        )
-        return Transfer(self._start(driver, intent.name.lower(), ticket, (), admit))
+        kind, declines = intent.name.lower(), intent is Intent.DECLINE
+        call = self._transfers.count_call("receive", _ticket(ticket)) if declines else 0
+        driver, ticket, timeout = self._driver(), _ticket(ticket), deadline(timeout)
+        with driver.step() as core:
+            with self._transfers.leasing(kind, ()) as lease:
+                number = core.receive(ticket, (), intent=intent, timeout=timeout, call_number=call)
+            return Transfer(self._add(number, kind, ticket, lease))
 
     def _sending(
         self, ticket: Ticket, receivers: int, claim_timeout: float, timeout: float | None
-    ) -> Callable[[Core], int]:
+    ) -> Callable[[Core, Tables], TransferRecord]:
+        """Check the options of a send or a stream, and return a function that starts it."""
         if not is_count(receivers) or receivers < 1:
             raise ConfigError(f"receivers must be an integer of at least 1, not {receivers!r}")
-        return partial(
-            Core.send,
-            ticket=self._checked(ticket),
-            receivers=int(receivers),
-            claim_timeout=seconds("claim_timeout", claim_timeout),
-            timeout=deadline(timeout),
-        )
+        self._checked(ticket)
+        wait, timeout = seconds("claim_timeout", claim_timeout), deadline(timeout)
 
-    def _start(
-        self,
-        driver: Driver,
-        kind: str,
-        ticket: Ticket,
-        tables: Tables,
-        admit: Callable[[Core], int],
-        call_number: int = 0,
+        def start(core: Core, tables: Tables) -> TransferRecord:
+            with self._transfers.leasing("send", tables) as lease:
+                number = core.send(
+                    ticket, receivers=int(receivers), claim_timeout=wait, timeout=timeout
+                )
+            return self._add(number, "send", ticket, lease)
+
+        return start
+
+    def _add(
+        self, number: int, kind: str, ticket: Ticket, lease: Lease, call_number: int = 0
     ) -> TransferRecord:
-        with driver.step() as core:
-            start = partial(admit, core)
-            record = self._transfers.start(kind, ticket, tables, call_number, admit=start)
-            record.cancel = partial(self._cancel, record.number)
+        record = self._transfers.add(number, kind, ticket, lease, call_number)
+        record.cancel = partial(self._cancel, number)
         return record
 
     def _feed(self, record: TransferRecord, ready: ReadyPages) -> None:

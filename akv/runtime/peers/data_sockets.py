@@ -15,7 +15,7 @@ import msgspec
 from msgspec import Meta
 
 from akv.backends import resolve
-from akv.runtime.addresses import listen_on, race
+from akv.runtime.listen_and_dial import listen_on, race
 
 MAGIC = b"akv-data"
 SECRET_BYTES = 16

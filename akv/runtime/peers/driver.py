@@ -246,7 +246,7 @@ class Driver:
         self._wake()
 
     def _exchange(self, core: Core) -> bool:
-        """Exchange orders and events with the copy engines. Return whether none is left."""
+        """Exchange orders and events with the copy engines. Return false if events are left."""
         end = time.perf_counter() + _SHARE
         for _ in range(_ROUNDS):
             core.advance()

@@ -1,4 +1,9 @@
-"""Opening, draining and closing the half of a runtime that talks to peers."""
+"""The half of a runtime that talks to peers: opening it, draining it and closing it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from functools import partial
 
 import anyio
 import anyio.lowlevel
@@ -6,13 +11,16 @@ from anyio.abc import TaskGroup
 
 from akv.backends import Region
 from akv.cache.keepalive import KeepAlive
+from akv.cache.loops import check_on_loop
 from akv.cache.scope import Meaning, digest_of
-from akv.errors import TransportError
+from akv.errors import ClosedError, TransportError
 from akv.log import log
+from akv.outcomes import Held, held_fields
 from akv.protocol.core import Core
 from akv.protocol.messages import Profile, Replica
 from akv.runtime.configuration import Configuration
 from akv.runtime.control.sockets import ControlSockets, OperatorHandler
+from akv.runtime.peers.admission import Admission
 from akv.runtime.peers.copy_threads import CopyThreads
 from akv.runtime.peers.driver import Driver
 from akv.runtime.peers.paths import Paths, reaches_pages
@@ -34,12 +42,37 @@ class PeerService:
         self, config: Configuration, transfers: TransferTable, on_operator: OperatorHandler
     ) -> None:
         self._config, self._transfers, self._memory = config, transfers, config.cache.memory
+        self.loop, self.admission = asyncio.get_running_loop(), Admission(transfers, self.driver)
+        self.core: Core | None = None  # it is set once the service has started
+        self.failure: Exception | None = None
         self._sockets = ControlSockets(config.settings, config.keys, on_operator)
         self._keepalive: KeepAlive | None = None
         self._copy_threads: CopyThreads | None = None
         self._driver: Driver | None = None
+        self._left_held: tuple[Held, ...] = ()  # what was in quarantine when the driver stopped
         self._closed = anyio.Event()
         self._next_change_at = 0.0
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[TaskGroup]:
+        """Give the body a task group to `open` and `serve` in. Leaving it stops and closes all."""
+        driver = None
+        try:
+            async with anyio.create_task_group() as tasks:
+                try:
+                    yield tasks
+                finally:
+                    driver, self._driver = self._driver, None
+                tasks.cancel_scope.cancel()
+            if driver is not None:
+                driver.repeat_all()
+        finally:
+            try:
+                if driver is not None:
+                    driver.stop()
+                    self._left_held = driver.core.held()
+            finally:
+                await self._close()
 
     async def open(self) -> Endpoint:
         """Listen and allocate the slots. The caller must hold the lock on the cache's memory."""
@@ -64,7 +97,7 @@ class PeerService:
 
     def serve(
         self, tasks: TaskGroup, endpoint: Endpoint, meaning: Meaning, replica: Replica
-    ) -> Driver:
+    ) -> None:
         """Start the protocol core, now that the ranks have agreed on what they serve."""
         assert self._copy_threads is not None
         config, paths = self._config, self._copy_threads.paths
@@ -82,12 +115,38 @@ class PeerService:
         )
         fields = {"endpoint": profile.endpoint, "transport": profile.transport}
         log("info", "runtime_started", **fields, keys=bool(config.keys), digest=digest_of(meaning))
-        core = Core(profile, config.settings, config.trusted, paths.all, paths.send_slots)
+        self.core = core = Core(
+            profile, config.settings, config.trusted, paths.all, paths.send_slots
+        )
         self._driver = Driver(core, self._transfers, self._sockets, self._copy_threads, tasks)
+
+    def driver(self) -> Driver:
+        """Return the driver, or raise if the service has stopped or this is not its loop."""
+        if self._driver is None:
+            raise ClosedError("the runtime has drained and closed") from self.failure
+        check_on_loop(self.loop)
         return self._driver
 
-    async def drain(self, driver: Driver, timeout: float) -> None:
+    def held(self) -> tuple[Held, ...]:
+        return self._driver.core.at(self.loop.time()).held() if self._driver else self._left_held
+
+    def start_drain(self, timeout: float, on_done: Callable[[], None]) -> None:
         """Let open transfers finish, fence the rest, and revoke what peers do not answer for."""
+
+        async def drain(driver: Driver) -> None:
+            try:
+                await self._drain(driver, timeout)
+            finally:
+                on_done()
+
+        if self._driver is None:
+            on_done()
+        else:
+            with self._driver.step() as core:
+                core.drain()
+            self._driver.spawn(partial(drain, self._driver))
+
+    async def _drain(self, driver: Driver, timeout: float) -> None:
         core, settings = driver.core, self._config.settings
         await driver.until(lambda: core.idle, timeout)
         closed = False
@@ -102,8 +161,12 @@ class PeerService:
                 await driver.until(lambda: core.quiet, settings.fence_timeout)
         await self._sockets.catch_up()  # a report may have come while the loop was stalled
 
-    async def close(self, *, in_doubt: bool) -> None:
-        """Close the transport and free the slots. With memory `in_doubt`, keep both for good."""
+    async def _close(self) -> None:
+        """Close the transport and free the slots. If any memory is held, keep both for good."""
+        self._left_held += self._transfers.fail_peer_transfers(self._left_held)
+        for held in self._left_held:
+            log("warning", "memory_held", **held_fields(held))
+        in_doubt = bool(self._left_held)
         try:
             if self._keepalive is not None and self._copy_threads is not None:
                 if await self._copy_threads.close(in_doubt=in_doubt):
@@ -122,7 +185,6 @@ class PeerService:
                 self._memory.abandon()
             if self._register in self._memory.registrars:
                 self._memory.registrars.remove(self._register)
-            self._driver = None
             self._closed.set()
             await self._sockets.close()
 
@@ -131,7 +193,7 @@ class PeerService:
 
     async def _register(self) -> None:
         """Follow a cache that has grown or shrunk. Return once the old regions are deregistered."""
-        if (driver := self._driver) is not None and not driver.stopped:
+        if (driver := self._driver) is not None:
             await self._replace_gateways(driver, self._regions())
         if driver is None or driver.stopped:
             await self._closed.wait()

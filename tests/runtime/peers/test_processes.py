@@ -414,7 +414,7 @@ async def test_a_sender_that_gives_up_and_then_closes_leaves_a_frozen_receiver_i
         await asyncio.sleep(1)
         prefill.gate.open()
         await send.released()
-        await until(lambda: prefill.runtime._lifetime.driver.core.quiet)
+        await until(lambda: prefill.runtime._lifetime.peers._driver.core.quiet)
 
         await prefill.runtime.__aexit__(None, None, None)
 
@@ -442,7 +442,7 @@ async def test_a_report_that_is_made_after_the_drain_still_reaches_a_frozen_rece
         await child.freeze()
         assert prefill.paths == {WITH_WRITER}
         monkeypatch.setattr(
-            "akv.runtime.peers.service.PeerService.drain", drain_then_finish_the_write
+            "akv.runtime.peers.service.PeerService._drain", drain_then_finish_the_write
         )
 
         await prefill.runtime.__aexit__(None, None, None)

@@ -220,4 +220,4 @@ async def test_a_peer_that_could_not_be_watched_at_first_is_watched_later(start,
 
 
 def peers_of(worker):
-    return worker.runtime._lifetime.core._peers._peers.values()
+    return worker.runtime._lifetime.peers.core._peers._peers.values()

@@ -65,7 +65,7 @@ async def serve(sender, receiver, key):
 
 
 async def rotate(sender):
-    driver = sender.runtime._lifetime.driver
+    driver = sender.runtime._lifetime.peers._driver
     with driver.step() as core:
         core.renew()
     await until(lambda: core.renewed)

@@ -9,7 +9,7 @@ import pytest
 
 import akv
 from akv.cli.main import main
-from akv.runtime.backends import tier_of
+from akv.runtime.load_backends import tier_of
 from tests.support.caches import SCOPE, Kv
 
 MISTAKES = {

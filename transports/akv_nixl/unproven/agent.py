@@ -65,7 +65,7 @@ class UnprovenAgent:
     Attributes:
         counts: A count of arrived writes for each connection. A receiver updates its counts, and a
             writer reads the receiver's count into its own.
-        spoilt: A call has failed. libfabric may then blame the wrong peer, and never return from
+        failed: A call has failed. libfabric may then blame the wrong peer, and never return from
             the next call for the right one, so a writer makes no more calls.
     """
 

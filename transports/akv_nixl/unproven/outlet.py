@@ -119,7 +119,7 @@ class _ConnectionWrites:
     Attributes:
         answer: The reader's answer, with the index of its count and the probe's number.
         waiting: The sources and destinations of the writes that have not been posted.
-        within: `advance` has begun and has not returned, as when it is stuck or has raised.
+        in_call: `advance` has begun and has not returned, as when it is stuck or has raised.
     """
 
     def __init__(self, agent: UnprovenAgent, peer: UnprovenMetadata, ours: int) -> None:

@@ -60,4 +60,4 @@ class TorchWorker(CPUWorker):
             raise RuntimeError("a planted fault")
 
         runtime = get_kv_transfer_group()._worker.source_of_statistics
-        runtime.call(lambda runtime: runtime._lifetime.driver.spawn(fault))
+        runtime.call(lambda runtime: runtime._lifetime.peers._driver.spawn(fault))

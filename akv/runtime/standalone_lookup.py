@@ -15,7 +15,7 @@ from akv.prefix.catalog import Catalog
 from akv.prefix.lookup import Lookups
 from akv.prefix.loop_budget import LoopBudget
 from akv.prefix.prompt import Prompt
-from akv.runtime.backends import tier_of
+from akv.runtime.load_backends import tier_of
 from akv.settings import MiB, StoreSettings
 from akv.telemetry.statistics import Counters, Statistics
 from akv.ticket import is_count
