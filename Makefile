@@ -7,8 +7,8 @@ VLLM_PREVIOUS := 0.35.0
 .PHONY: demo test test-gpu test-rdma test-libfabric test-vllm lint docs bench servers
 
 # The demo installs only what it needs. When other targets are named too it shares their install,
-# so that `make --jobs` never runs two at once.
-demo: $(if $(filter-out demo,$(MAKECMDGOALS)),.venv/installed,.venv/installed-demo)
+# so that `make --jobs` never runs two at once. So it does for a store's URL, which needs a client.
+demo: $(if $(filter-out demo,$(MAKECMDGOALS))$(findstring ://,$(ARGS)),.venv/installed,.venv/installed-demo)
 	@PYTHONDONTWRITEBYTECODE= $(BIN)/akv demo $(ARGS)
 
 # Many tests wait, so three share two cores, and torch's idle threads must not spin on them.

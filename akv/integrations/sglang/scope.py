@@ -19,8 +19,6 @@ import akv
 from akv.integrations.common import Content, checkpoint_of, digest_of_data, digest_of_parameters
 
 _INCIDENTAL = {"_name_or_path", "transformers_version"}
-# With elastic expert parallelism, SGLang adds this to the key on servers that cache prefixes.
-_ELASTIC = re.compile(r"\|?elastic_ep_size=\d+$")
 _GENERATION = re.compile(r"\|akv_weights=[0-9a-f]{32}")
 _adapter_digests: WeakKeyDictionary[Any, str] = WeakKeyDictionary()  # while each is loaded
 
@@ -78,7 +76,7 @@ def content_of(scheduler: Any, request: Any, tokens: int) -> str:
     others = [
         # This is the client's salt. `request.cache_salt` has the names of the media mixed in.
         RadixKey.from_req(request, array("q")).request_cache_salt,
-        _ELASTIC.sub("", key).replace(request.lora_id or "", ""),
+        key.replace(request.lora_id or "", ""),
         [(item.modality.name, item.offsets) for item in media],
         embeddings and hashlib.sha256(np.array(embeddings, np.float32).data).hexdigest(),
         overrides and overrides.positions,

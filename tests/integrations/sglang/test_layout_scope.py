@@ -156,7 +156,6 @@ class TestContent:
     def test_what_each_server_makes_up_does_not(self):
         assert content(adapter="a", extra_key="k") == content(adapter="a", extra_key="k")
         assert content(image=(1, torch.ones(4))) == content(image=(1, torch.ones(4) + 1e-6))
-        assert content(extra_key="k|elastic_ep_size=8") == content(extra_key="k")
         assert content(extra_key=with_generation("k", "0" * 64)) == content(extra_key="k")
 
     def test_an_adapter_is_hashed_once_and_is_not_kept(self, monkeypatch):

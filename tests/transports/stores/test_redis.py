@@ -95,6 +95,25 @@ async def test_a_lookup_is_sent_whole_before_any_answer_is_awaited(server, clien
         assert await lookup == [False] * 15_999 + [True]
 
 
+async def test_replies_that_a_stall_has_held_back_are_too_few_to_stall_the_loop(server, client):
+    def executed():
+        return client.info("commandstats").get("cmdstat_set", {}).get("calls", 0)
+
+    async with lend(server.spec()) as lent:
+        names = new_names(5000)
+        await lent.write(names[:1], [b"x"])
+        [connection] = lent.store._pool._idle
+        connection.transport.pause_reading()
+        client.config_resetstat()
+        write = asyncio.create_task(lent.write(names, [b"x"] * len(names)))
+        await until(lambda: executed() > 1024)
+        await asyncio.sleep(0.1)
+        assert executed() < 1200
+        connection.transport.resume_reading()
+        await write
+        assert executed() == len(names)
+
+
 async def test_a_full_server_fails_writes_and_serves_the_rest(server, client):
     async with lend(server.spec()) as lent:
         await lent.write(names := new_names(1), [b"value"])

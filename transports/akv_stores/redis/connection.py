@@ -16,6 +16,7 @@ Command = Sequence[Any]
 
 _STEP = 256 << 10  # bytes to pack between two turns of the loop
 _ARGUMENT_COST = 1 << 10  # packing an argument takes about as long as packing this many bytes
+_MOST_UNANSWERED = 1024  # after a stall their replies come at once, and are parsed in one turn
 _SCRATCH = 16 << 10  # bytes, which is also the limit on a reply that has no buffer
 _KEEPALIVE = (
     (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
@@ -46,7 +47,7 @@ class RedisConnection(asyncio.BufferedProtocol):
     async def exchange(
         self, commands: Iterable[Command], buffers: Sequence[memoryview] = ()
     ) -> list[Any]:
-        """Send every command without waiting for a reply, and then return all the replies.
+        """Send the commands in a pipeline, and return all their replies.
 
         With `buffers`, each reply is a value that goes into the buffer at the same index. It is
         returned as its size, or as `None` for a key of another type. No buffer is touched once this
@@ -58,9 +59,7 @@ class RedisConnection(asyncio.BufferedProtocol):
         self._buffers, self._replies, self._sent = buffers, [], 0
         try:
             await self._send(commands)
-            while len(self._replies) < self._sent and not self._failure:
-                self._answered.clear()
-                await self._answered.wait()
+            await self._all_answered()
         except BaseException:
             self.abort()  # the replies that are still due must never answer another call
             raise
@@ -119,10 +118,17 @@ class RedisConnection(asyncio.BufferedProtocol):
                 await self._writable.wait()
                 await asyncio.sleep(0)
                 pieces, work = [], 0
+                if self._sent - len(self._replies) > _MOST_UNANSWERED:
+                    await self._all_answered()
             if self._failure:
                 return
         if pieces:
             self.transport.writelines(pieces)
+
+    async def _all_answered(self) -> None:
+        while len(self._replies) < self._sent and not self._failure:
+            self._answered.clear()
+            await self._answered.wait()
 
     def _parse(self) -> Generator[memoryview, int, None]:
         """Parse replies for ever. It yields where the next bytes go, and is told how many came."""
