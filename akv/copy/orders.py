@@ -5,7 +5,6 @@ counts bytes from the start of the grant's `Copy`.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
@@ -37,25 +36,22 @@ class Loan(Struct, frozen=True, array_like=True):
     slots: Annotated[tuple[WireInt, ...], Meta(min_length=1, max_length=MOST_SLOTS)]
 
 
-@dataclass(slots=True)
-class Attach:
+class Attach(Struct):
     """Serve a connection on this socket. A sender also gets the inlet's metadata and slots."""
 
     connection: int
     socket: SignalSocket
     metadata: bytes = b""
-    slots: Slots = Slots(None, 0)  # noqa: RUF009 - it is immutable
+    slots: Slots = Slots(None, 0)
 
 
-@dataclass(slots=True)
-class Detach:
+class Detach(Struct):
     """Close a connection, all of whose jobs have ended."""
 
     connection: int
 
 
-@dataclass(slots=True)
-class StartWrite:
+class StartWrite(Struct):
     """Start a job that writes a grant from the position `start` up to `size`.
 
     Attributes:
@@ -79,8 +75,7 @@ class StartWrite:
     address: int
 
 
-@dataclass(slots=True)
-class StartRead:
+class StartRead(Struct):
     """Start a job that takes in a grant from the position `start` up to `size`.
 
     The chunks arrive in the slots of `loan`. Without a loan, they are written in place.
@@ -99,22 +94,19 @@ def is_small(order: StartWrite | StartRead, slot_bytes: int) -> bool:
     return order.size - order.start <= min(SMALL_JOB, slot_bytes // 2)
 
 
-@dataclass(slots=True)
-class StopJob:
+class StopJob(Struct):
     """Start no more of a job's chunks. It may have ended already."""
 
     job: int
 
 
-@dataclass(slots=True)
-class ReportLayers:
+class ReportLayers(Struct):
     """Report each layer of a `StartRead` as it is completed."""
 
     job: int
 
 
-@dataclass(slots=True)
-class ReadSignals:
+class ReadSignals(Struct):
     """Read a connection's signals now, even though its thread is not listening for them."""
 
     connection: int
@@ -123,21 +115,18 @@ class ReadSignals:
 Order = Attach | Detach | StartWrite | StartRead | StopJob | ReportLayers | ReadSignals
 
 
-@dataclass(slots=True)
-class Opened:
+class Opened(Struct):
     """The gateway is open. With `slots_at`, it uses its own slots there, and not its path's."""
 
     metadata: bytes
     slots_at: int | None = None
 
 
-@dataclass(slots=True)
-class NotOpened:
+class NotOpened(Struct):
     error: str
 
 
-@dataclass(slots=True)
-class Outdated:
+class Outdated(Struct):
     """The gateway should be replaced.
 
     Either a new gateway might reach a peer that this one cannot, or this one's engine has `failed`.
@@ -146,13 +135,11 @@ class Outdated:
     failed: bool = False
 
 
-@dataclass(slots=True)
-class Closed:
+class Closed(Struct):
     """The gateway has closed, which revoked every write. A receiver's jobs ended before this."""
 
 
-@dataclass(slots=True)
-class Probed:
+class Probed(Struct):
     """A connection's probe is done, so its path works."""
 
     connection: int
@@ -160,8 +147,7 @@ class Probed:
     network: Network
 
 
-@dataclass(slots=True)
-class Broken:
+class Broken(Struct):
     """A connection carries nothing more, and its jobs have been stopped.
 
     Attributes:
@@ -175,8 +161,7 @@ class Broken:
     violation: bool = False
 
 
-@dataclass(slots=True)
-class JobEnded:
+class JobEnded(Struct):
     """The engine starts no more of this job's chunks, and all that it started have ended.
 
     Attributes:
@@ -189,15 +174,13 @@ class JobEnded:
     error: str | None = None
 
 
-@dataclass(slots=True)
-class Gathered:
+class Gathered(Struct):
     """A stopped job no longer reads its pages, though writes from its slots are still under way."""
 
     job: int
 
 
-@dataclass(slots=True)
-class LayersPlaced:
+class LayersPlaced(Struct):
     """A job that was sent `ReportLayers` has completed all its layers below `layer`."""
 
     job: int

@@ -9,7 +9,7 @@ from akv.copy.host import host_bytes
 from akv.copy.slots import ALIGNMENT
 from akv.prefix import entries
 from akv.prefix.entries import HEADER_BYTES, HEADROOM
-from akv.prefix.payloads import Payload
+from akv.prefix.slices import Payload
 
 BATCH_BYTES = 4 << 20
 """The size of a store's slot. A batch is read, checked and copied while it is in a CPU's cache."""

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from akv.cache.layout import Span, stale_tokens, without
 from akv.prefix.entries import VERSION
-from akv.prefix.loop_budget import LoopBudget
+from akv.prefix.pacing import LoopBudget
 from akv.prefix.prompt import Prompt
 
 _STATE_STEP = 16  # the step of a model that has only recurrent state

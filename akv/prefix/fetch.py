@@ -16,7 +16,7 @@ from akv.outcomes import Shortfall
 from akv.prefix import entries
 from akv.prefix.batches import Batches, SlotEntry, StoreEntry, duplicate, payload_bytes
 from akv.prefix.job import StoreContext, StoreJob
-from akv.prefix.position import QueuePosition
+from akv.prefix.pacing import QueuePosition
 from akv.prefix.prompt import Prompt
 from akv.prefix.publish import write
 from akv.prefix.slots import StoreSlot

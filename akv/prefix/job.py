@@ -16,7 +16,7 @@ from akv.outcomes import Held, Result, Shortfall
 from akv.prefix.batches import Batches
 from akv.prefix.catalog import Catalog
 from akv.prefix.listing import EntryLister
-from akv.prefix.loop_budget import LoopBudget
+from akv.prefix.pacing import LoopBudget
 from akv.prefix.prompt import Prompt
 from akv.prefix.shortages import is_shortage
 from akv.prefix.slices import RankSlices

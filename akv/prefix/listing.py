@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice, repeat
 
@@ -9,7 +10,7 @@ from akv.backends import Store
 from akv.cache.layout import NO_PAGE, Tables
 from akv.prefix.batches import StoreEntry
 from akv.prefix.catalog import Catalog, EntryFamily, EntryNames
-from akv.prefix.loop_budget import LoopBudget
+from akv.prefix.pacing import LoopBudget
 from akv.prefix.prompt import Prompt
 from akv.prefix.slices import RankSlices
 from akv.prefix.tier import Tier
@@ -23,36 +24,31 @@ Stops = tuple[tuple[range, ...], ...]
 """Some pages of each family, in rising order. A page is given by the token at which it stops."""
 
 
+@dataclass
 class EntryLister:
     """Lists the entries of one fetch or one publish.
 
-    Args:
+    Attributes:
         every_page: A fetch needs every page. In a publish, ranks with the same bytes take turns.
     """
 
-    def __init__(
-        self,
-        catalog: Catalog,
-        slices: Sequence[RankSlices],
-        budget: LoopBudget,
-        prompt: Prompt,
-        tables: Tables,
-        *,
-        every_page: bool,
-    ) -> None:
-        self._catalog, self._slices, self._budget = catalog, slices, budget
-        self._prompt, self._tables, self._every_page = prompt, tables, every_page
+    catalog: Catalog
+    slices: Sequence[RankSlices]
+    budget: LoopBudget
+    prompt: Prompt
+    tables: Tables
+    every_page: bool
 
     async def names(self, start: int, tokens: int) -> EntryNames:
-        return await EntryNames.of(self._catalog, self._prompt, start, tokens, self._budget)
+        return await EntryNames.of(self.catalog, self.prompt, start, tokens, self.budget)
 
     def stops(self, of: Callable[[EntryFamily], list[range]]) -> Stops:
-        return tuple(tuple(of(own.family)) for own in self._slices)
+        return tuple(tuple(of(own.family)) for own in self.slices)
 
     def touch_later(self, tier: Tier, stops: Stops) -> None:
         if tier.settings.publish and any(stops):
             last = max(each[-1] for each in chain(*stops))
-            key = self._prompt.fingerprint(last), stops, self._every_page
+            key = self.prompt.fingerprint(last), stops, self.every_page
             tier.later(key, partial(self.touch, tier, stops))
 
     async def touch(self, tier: Tier, stops: Stops) -> None:
@@ -61,7 +57,7 @@ class EntryLister:
         names = await self.names(min(r[0] for r in ranges) - 1, max(r[-1] for r in ranges))
         entries, some = self.entries(names, stops, backwards=True), list[str]()
         while tier.serves("publish"):
-            await self._budget.turn()
+            await self.budget.turn()
             some += (more := [entry.name for entry in islice(entries, ENTRIES_AT_ONCE)])
             last = len(more) < ENTRIES_AT_ONCE
             if some and (last or len(some) >= _TOUCHED_AT_ONCE):
@@ -80,16 +76,16 @@ class EntryLister:
             for number, ranges in enumerate(stops)
         )
         for stop, number in heapq.merge(*each, reverse=backwards):
-            own = self._slices[number]
+            own = self.slices[number]
             size = own.family.page_tokens
             position = stop // size - 1 if size else 0
-            start, table = position * size if size else stop - 1, self._tables[own.group]
+            start, table = position * size if size else stop - 1, self.tables[own.group]
             page = table[position] if len(table) else NO_PAGE  # then only its name is wanted
             named = names.of_page(own.family, stop, own.slices)
             for name, payload, (place, count) in zip(
                 named[::way], own.payloads[::way], own.replicas[::way], strict=True
             ):
-                if self._every_page or position % count == place:
+                if self.every_page or position % count == place:
                     yield StoreEntry(name, start, int(page), own.entry_bytes, payload)
 
 

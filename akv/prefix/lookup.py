@@ -15,8 +15,7 @@ from numpy.typing import NDArray
 
 from akv.backends import Store
 from akv.prefix.catalog import Catalog, EntryFamily, EntryNames
-from akv.prefix.loop_budget import LoopBudget
-from akv.prefix.position import QueuePosition
+from akv.prefix.pacing import LoopBudget, QueuePosition
 from akv.prefix.prompt import Prompt
 from akv.prefix.tier import Direction, Tier
 

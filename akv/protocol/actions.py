@@ -1,8 +1,9 @@
 """What the core asks the runtime to do."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 from akv.copy.orders import Order, Slots
 from akv.errors import AkvError
@@ -14,32 +15,27 @@ Origin = str | bytes
 """The other end of a socket: an address that we dialled, or the routing id of a caller."""
 
 
-@dataclass(slots=True)
-class Transmit:
+class Transmit(Struct):
     to: Origin
     data: bytes
 
 
-@dataclass(slots=True)
-class HangUp:
+class HangUp(Struct):
     address: str
 
 
-@dataclass(slots=True)
-class Watch:
+class Watch(Struct):
     """Call `Core.exited` when this process exits, and `Core.set_watched` if that cannot be seen."""
 
     incarnation: str
     process: ProcessId
 
 
-@dataclass(slots=True)
-class Unwatch:
+class Unwatch(Struct):
     incarnation: str
 
 
-@dataclass(slots=True)
-class OpenGateway:
+class OpenGateway(Struct):
     """Open an inlet or an outlet, and pass its thread's events to `Core.copy_event`."""
 
     gateway: int
@@ -47,30 +43,26 @@ class OpenGateway:
     path: str
 
 
-@dataclass(slots=True)
-class CloseGateway:
+class CloseGateway(Struct):
     """Close an inlet or an outlet. The core gives it no more orders after this."""
 
     gateway: int
 
 
-@dataclass(slots=True)
-class ExamineGateway:
+class ExamineGateway(Struct):
     """Ask the transport whether a new gateway might reach a peer that this one cannot."""
 
     gateway: int
 
 
-@dataclass(slots=True)
-class Invite:
+class Invite(Struct):
     """Wait for a sender to dial this inlet, and give `Core.invited` the invitation to pass on."""
 
     inlet: int
     connection: int
 
 
-@dataclass(slots=True)
-class Dial:
+class Dial(Struct):
     """Open a connection's socket, and have this outlet write a probe to the peer's inlet."""
 
     outlet: int
@@ -81,39 +73,34 @@ class Dial:
     slots: Slots
 
 
-@dataclass(slots=True)
-class CloseConnection:
+class CloseConnection(Struct):
     """Close a connection that has no job. It may be open, still opening, or never opened."""
 
     gateway: int
     connection: int
 
 
-@dataclass(slots=True)
-class GiveOrder:
+class GiveOrder(Struct):
     """Give an order to a gateway's copy engine."""
 
     gateway: int
     order: Order
 
 
-@dataclass(slots=True)
-class TakeChecksum:
+class TakeChecksum(Struct):
     """Take the checksum of some pages, and then call `Core.checksum_taken`."""
 
     job: int
     describe: Callable[[], Copy]
 
 
-@dataclass(slots=True)
-class LayersArrived:
+class LayersArrived(Struct):
     """More of a receive has arrived since `Core.has_layer` last returned false."""
 
     transfer: int
 
 
-@dataclass(slots=True)
-class End:
+class End(Struct):
     """A transfer has its outcome. This alone says nothing about its pages."""
 
     transfer: int
@@ -127,15 +114,13 @@ class End:
     tokens: int  # how many the transfer asked for
 
 
-@dataclass(slots=True)
-class Release:
+class Release(Struct):
     """Nothing can touch this transfer's pages any more. This always comes after its `End`."""
 
     transfer: int
 
 
-@dataclass(slots=True)
-class Log:
+class Log(Struct):
     level: Literal["debug", "info", "warning"]
     event: str
     fields: dict[str, object]

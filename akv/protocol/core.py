@@ -66,9 +66,9 @@ class Core:
         self._peers = Peers(context)
         self._sends = Sends(context, send_slots)
         self._writes = self._sends.writes
-        self._sender_sessions = SenderSessions(context, self._peers, self._sends, self._writes)
+        self._sender_sessions = SenderSessions(context, self._peers, self._sends)
         self._receives = Receives(context)
-        self._grants = self._receives.grants
+        self._grants, self._scheduler = self._receives.grants, self._receives.scheduler
         self._receiver_sessions = ReceiverSessions(context, self._peers, self._receives)
         self._draining = False
 
@@ -85,7 +85,8 @@ class Core:
 
     def advance(self) -> None:
         self._sends.offers.flush()
-        self._receives.flush()
+        self._scheduler.issue()
+        self._grants.flush()
         self._writes.flush()
 
     def transmit(self) -> None:
@@ -103,7 +104,7 @@ class Core:
 
     @property
     def busy(self) -> bool:
-        return bool(self._context.deferred) or self._sends.offers.busy or self._receives.busy
+        return bool(self._context.deferred or self._sends.offers.busy or self._scheduler.busy)
 
     def work(self) -> bool:
         """Take the next step of what has been deferred, and return whether there was one."""

@@ -8,13 +8,12 @@ from akv.cache.scope import differences
 from akv.errors import IncompatiblePeerError, PeerLostError, ProtocolError
 from akv.planning.peer_plan import obstacles, summarise
 from akv.protocol.actions import Origin
-from akv.protocol.context import CoreContext
+from akv.protocol.context import CoreContext, worth_moving
 from akv.protocol.messages import Batch, Failure, Message, Profile
 from akv.protocol.operator import PeerRow
 from akv.protocol.peers import Peers
 from akv.protocol.reliable import ReliableChannel
 from akv.protocol.states import SESSION, Machine, SessionEvent, SessionState
-from akv.protocol.timers import worth_moving
 
 _BEATS_PER_TIMEOUT = 4
 

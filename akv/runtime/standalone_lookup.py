@@ -13,7 +13,7 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 from akv.errors import ClosedError, ConfigError
 from akv.prefix.catalog import Catalog
 from akv.prefix.lookup import Lookups
-from akv.prefix.loop_budget import LoopBudget
+from akv.prefix.pacing import LoopBudget
 from akv.prefix.prompt import Prompt
 from akv.runtime.load_backends import tier_of
 from akv.settings import MiB, StoreSettings

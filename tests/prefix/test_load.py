@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import akv
-from akv.prefix import breaker, lookup, loop_budget
+from akv.prefix import breaker, lookup, pacing
 from akv.prefix.catalog import EntryNames
 from akv.transfers.table import TransferRecord
 from tests.prefix.prompts import OURS, PROMPT, THEIRS, counts, other, settled, tier_of
@@ -194,7 +194,7 @@ async def most_in_a_turn(monkeypatch):
         handle = asyncio.get_running_loop().call_soon(tick)
 
     turn, most, handle = Counter(), Counter(), None
-    monkeypatch.setattr(loop_budget, "_SECONDS", 0)
+    monkeypatch.setattr(pacing, "_SECONDS", 0)
     monkeypatch.setattr(akv.Prompt, "digests", digests)
     counted(EntryNames, "of_page", "names", lambda names, family, stop, slices: len(slices))
     counted(lookup, "_has", "asked", lambda names, store: len(names))

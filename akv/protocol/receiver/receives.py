@@ -45,7 +45,7 @@ class Receives:
     def __init__(self, context: CoreContext) -> None:
         self._context = context
         self.grants = Grants(context, self._on_settled, self._fail_claim)
-        self._scheduler = GrantScheduler(context, self.grants, self._fail_claim)
+        self.scheduler = GrantScheduler(context, self.grants, self._fail_claim)
         self._open: dict[ReceiveRequest, None] = {}
         self._expecting: dict[TicketId, ReceiveRequest] = {}
         self._claims: dict[
@@ -55,19 +55,11 @@ class Receives:
     def __len__(self) -> int:
         return len(self._open)
 
-    @property
-    def busy(self) -> bool:
-        return self._scheduler.busy
-
     def claim(self, address: str, claim: int) -> OutgoingClaim | None:
         return self._claims.get(address, {}).get(claim)
 
     def claims_on(self, address: str) -> list[OutgoingClaim]:
         return list(self._claims.get(address, {}).values())
-
-    def flush(self) -> None:
-        self._scheduler.issue()
-        self.grants.flush()
 
     def check(self, ticket: Ticket, intent: Intent) -> None:
         """Raise if there is no room for `ticket`."""
@@ -123,7 +115,7 @@ class Receives:
             known and failure is None and receive.intent is Intent.TAKE and len(senders) == 1
         )
         early = (
-            self._scheduler.grant_early(claim, sender) if single_source and receive.ready else None
+            self.scheduler.grant_early(claim, sender) if single_source and receive.ready else None
         )
         sender.session.post(claim_message(claim, receive.intent, early=early))
         if failure is not None:
@@ -233,7 +225,7 @@ class Receives:
             self._complete_if_whole(claim)
         else:
             portion.start = grant.placed or 0
-            self._scheduler.queue(claim, grant.sender, portion, again=True)
+            self.scheduler.queue(claim, grant.sender, portion, again=True)
 
     def _advance(self, receive: ReceiveRequest, offered: OutgoingClaim | None = None) -> None:
         """Queue what has been offered, once every source is known and the pages may be written."""
@@ -252,7 +244,7 @@ class Receives:
             if claim.asked is not offer.ready:
                 before, claim.asked = claim.asked or [0] * len(offer.ready), offer.ready
                 tiles = claim.tiles(sender.plan.source.layers, before, offer.ready)
-                if failure := self._scheduler.schedule(claim, sender, tiles, offer.runs):
+                if failure := self.scheduler.schedule(claim, sender, tiles, offer.runs):
                     self.end(receive, failure, claim)
                     return
             self._complete_if_whole(claim)
@@ -279,7 +271,7 @@ class Receives:
         if (sender := claim.sender) is None:
             return
         if failure is not None:
-            self._scheduler.withdraw(claim, sender)
+            self.scheduler.withdraw(claim, sender)
         if sender.session.live and claim.receive.intent in (Intent.TAKE, Intent.EXPECT):
             last = (
                 FinishMessage(claim.id, claim.moved)

@@ -30,7 +30,6 @@ from akv.protocol.peers import Peers
 from akv.protocol.sender import records
 from akv.protocol.sender.records import OutletConnection, RemoteReceiver
 from akv.protocol.sender.sends import Sends
-from akv.protocol.sender.writes import Writes
 from akv.protocol.session import Session, common_paths, refusal
 from akv.protocol.states import SessionState
 from akv.ticket import Endpoint
@@ -41,11 +40,10 @@ _MAX_BACKLOG = 65536  # unacknowledged messages, beside those about open claims
 class SenderSessions:
     """All sessions in which this runtime is the sender."""
 
-    def __init__(self, context: CoreContext, peers: Peers, sends: Sends, writes: Writes) -> None:
+    def __init__(self, context: CoreContext, peers: Peers, sends: Sends) -> None:
         self.context = context
         self.peers = peers
         self.sends = sends
-        self.writes = writes
         self.sessions: dict[str, SenderSession] = {}
         self.greeted: dict[tuple[bytes, str], SenderSession] = {}
         self.connections: dict[int, SenderSession] = {}  # by the id of its connection
@@ -117,7 +115,7 @@ class SenderSession(Session):
         context, peer = owner.context, hello.profile
         super().__init__(context, owner.peers, context.fresh_name(), origin, peer, version)
         self._owner = owner
-        self._writes = owner.writes
+        self._writes = owner.sends.writes
         self._greeting = origin, hello.nonce
         self._reachable = False  # until its first batch, since it may have left after its hello
         # A refused peer gets a session too, in which it can only decline: that tells our sends why.

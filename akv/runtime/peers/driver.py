@@ -20,9 +20,9 @@ from akv.log import log
 from akv.outcomes import Result
 from akv.protocol import actions
 from akv.protocol.actions import Action, Origin
+from akv.protocol.context import worth_moving
 from akv.protocol.core import Core
 from akv.protocol.messages import Failure
-from akv.protocol.timers import worth_moving
 from akv.runtime.control.sockets import ControlSockets, Handlers
 from akv.runtime.peers.copy_threads import CopyThreads
 from akv.runtime.peers.processes import ExitWatcher

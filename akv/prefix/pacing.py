@@ -1,11 +1,14 @@
-"""Limiting how long all lookups, fetches and publishes together take in one turn of the loop."""
+"""Making a burst of lookups, fetches and publishes take turns, on the loop and at each tier."""
 
 import asyncio
 import time
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import Context
 from itertools import islice
+from typing import Self
+
+import anyio
 
 _SECONDS = 0.003  # of tasks' work in one turn
 _AT_ONCE = 24  # callbacks that run in one turn, and again tasks that are woken
@@ -69,3 +72,32 @@ class LoopBudget:
         while self._callbacks and self._called < _AT_ONCE:
             self._called += 1
             self._callbacks.popleft()()
+
+
+class QueuePosition:
+    """A place in the queue of one tier: the slowest that this call has needed so far.
+
+    In a burst, the first calls then finish before the last begin. Calls that wait for a slow tier
+    do not keep others from a fast one.
+    """
+
+    def __init__(self, limits: Sequence[anyio.Semaphore]) -> None:
+        self._limits, self._tier = limits, -1
+        self._held: anyio.Semaphore | None = None
+        self._moving = asyncio.Lock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._held is not None:
+            self._held.release()
+            self._held = None
+
+    async def reach(self, tier: int) -> None:
+        if tier > self._tier:
+            async with self._moving:
+                if tier > self._tier:
+                    self.__exit__()
+                    await self._limits[tier].acquire()
+                    self._held, self._tier = self._limits[tier], tier
