@@ -12,7 +12,7 @@ from typing import ClassVar, TypeVar
 from akv.cache.device import StreamMark, mark, wait_for
 from akv.cache.layout import Tables
 from akv.errors import AkvError, TransferCancelledError, TransportError
-from akv.outcomes import Held, Result, Shortfall
+from akv.outcomes import Result, Shortfall
 from akv.prefix.batches import Batches
 from akv.prefix.catalog import Catalog
 from akv.prefix.listing import EntryLister
@@ -84,6 +84,7 @@ class StoreJob:
         self._timer: asyncio.Handle | None = None
         self._result: tuple[int, Shortfall | None] | None = None  # fixed when the job is halted
         self._ended = False
+        self.stopped_at: float | None = None  # since then, it has started no more copies
 
     def start(
         self,
@@ -97,7 +98,7 @@ class StoreJob:
         marked = mark(transfers.cache.device) if self._tables else None
         with transfers.leasing(self.direction, self._tables, give_way) as lease:
             number = next(transfers.store_numbers)
-        self._record = record = transfers.add(
+        self.record = record = transfers.add(
             number, self.direction, self._ticket, lease, call_number
         )
         record.cancel = self._cancel
@@ -122,14 +123,6 @@ class StoreJob:
         if self._task is not None and self._task is not asyncio.current_task():
             self._context.budget.soon(self._task.cancel)
         self._task = None
-
-    def held(self) -> Held | None:
-        """Describe the pages, if the job has stopped and is waiting for a copy to end."""
-        if self._copies.open or self._copies.released:
-            return None
-        stores, size = ", ".join(tier.name for tier in self._tiers), self._record.leased_bytes
-        age = time.monotonic() - self._stopped_at
-        return Held(self._ticket, stores, "pages", size, "the end of a local copy", age)
 
     async def _run(self) -> None:
         raise NotImplementedError
@@ -187,7 +180,7 @@ class StoreJob:
 
     def _stop_copying(self) -> None:
         if self._copies.open:
-            self._stopped_at = time.monotonic()
+            self.stopped_at = time.monotonic()
             if self._copies.close():
                 self._release()
 
@@ -198,7 +191,7 @@ class StoreJob:
         for tier in self._tiers:
             tier.leased[self.direction] -= self._size
         self._leave_if_over()
-        self._record.release()
+        self.record.release()
         self._succeed()  # a publish's outcome comes after its release
 
     def _cancel(self, failure: Failure | None) -> None:
@@ -217,7 +210,7 @@ class StoreJob:
         if not self._ended:
             self._ended = True
             self._leave_if_over()
-            self._record.end(outcome, self._record.observer.seconds)
+            self.record.end(outcome, self.record.observer.seconds)
 
     def _leave_if_over(self) -> None:
         """Give back the job's place under the limits, before its caller can see that it is over."""

@@ -35,6 +35,7 @@ from akv.ticket import Ticket, is_count
 from akv.transfers.table import TransferRecord, TransferTable
 from akv.transfers.transfer import Transfer
 
+_MISSING = "the end of a local copy"
 _LAST_COPY = 5.0  # seconds that a halted job's copy gets to end. On a failed device it never does.
 
 
@@ -71,6 +72,7 @@ class Stores:
         self._draining: asyncio.Handle | None = None
         self._drain_by = math.inf  # uvloop's handle for a delay of 0 has no `when`
         self._waits: set[anyio.CancelScope] = set()  # for releases
+        self._gave_up = False  # on one of those
 
     async def start(self) -> None:
         for tier in self.tiers:
@@ -121,7 +123,16 @@ class Stores:
         return job.start(call_number, refusal, give_way=job.give_way)
 
     def held(self) -> tuple[Held, ...]:
-        pages = filter(None, (job.held() for job in self._jobs()))
+        """List the pages of stopped jobs or, once a drain has given up, all that are leased."""
+        since = {job.record: job.stopped_at for job in self._jobs() if job.stopped_at is not None}
+        if self._gave_up:
+            since = dict.fromkeys(self._unreleased(), self._drain_by) | since
+        stores, now = ", ".join(tier.name for tier in self.tiers), time.monotonic()
+        pages = (
+            Held(record.ticket, stores, "pages", record.leased_bytes, _MISSING, now - start)
+            for record, start in since.items()
+            if not record.released
+        )
         return (*pages, *(held for tier in self.tiers for held in tier.held()))
 
     def drain(self, timeout: float) -> None:
@@ -168,6 +179,7 @@ class Stores:
                     await asyncio.wait(self._context.tasks)
             finally:
                 self._waits.remove(scope)
+        self._gave_up |= scope.cancelled_caught
 
     def _halt_all(self) -> None:
         for job in self._jobs():

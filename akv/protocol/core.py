@@ -46,7 +46,8 @@ class Core:
 
     No call takes long. If work is left over, `busy` is true, and the caller must call `work()` and
     `advance()` again soon. A transfer's pages must be leased before it starts here, and stay leased
-    until its `Release` action.
+    until its `Release` action. If `send` or `receive` raises and still leaves a new request behind,
+    as it may for lack of memory, the caller must stop the core without another `transmit()`.
 
     Args:
         paths: The paths that the profile lists.
@@ -121,7 +122,7 @@ class Core:
     def send(
         self, ticket: Ticket, *, receivers: int, claim_timeout: float, timeout: float | None
     ) -> int:
-        """Start a send with nothing ready and return its id, or raise having changed nothing."""
+        """Start a send with nothing ready and return its id, or refuse it with an `AkvError`."""
         self._check_admitting(ticket)
         self._sends.check(ticket)
         send = SendRequest(self._context, ticket, receivers, claim_timeout)
@@ -158,7 +159,7 @@ class Core:
         checked: bool = False,
         tokens: int | None = None,
     ) -> int:
-        """Start a receive and return its id, or raise having changed nothing.
+        """Start a receive and return its id, or refuse it with an `AkvError`.
 
         All ranks of a replica pass the same `call_number` for the same try at a ticket. If `ready`
         is false, no memory is granted until `Core.ready` is called.
@@ -246,6 +247,10 @@ class Core:
         """Send again every message that has not been acknowledged. This needs no `transmit`."""
         for session in *self._sender_sessions.sessions.values(), *self._receiver_sessions.sessions:
             session.repeat_all()
+
+    @property
+    def newest_request(self) -> int | None:
+        return next(reversed(self._requests), None)
 
     @property
     def idle(self) -> bool:

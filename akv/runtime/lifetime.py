@@ -59,6 +59,7 @@ class Lifetime:
     async def drain(self, timeout: float) -> None:
         await self._start_drain(timeout, then_stop=False).wait()
         await self.stores.drained()
+        await self.peers.settle()
 
     async def close(self, timeout: float) -> None:
         """Drain and close. A cancellation cuts the drain short, but still waits for the close."""
@@ -96,11 +97,13 @@ class Lifetime:
                 self._started.set()
 
     async def _run_peers(self) -> None:
+        async def serve(tasks: TaskGroup) -> None:
+            await self._start(tasks)
+            self._started.set()
+            await self._stop.wait()
+
         try:
-            async with self.peers.running() as tasks:
-                await self._start(tasks)
-                self._started.set()
-                await self._stop.wait()
+            await self.peers.run(serve)
         except Exception as error:
             while isinstance(error, ExceptionGroup) and len(error.exceptions) == 1:
                 error = error.exceptions[0]
@@ -142,5 +145,5 @@ class Lifetime:
             log("warning", "memory_held", **held_fields(each))
         if unclosed and not held:
             self.error = self.error or MemoryHeldError(f"the stores {unclosed} did not close")
-        self.clean = not (self.error or self.peers.held() or unclosed)
+        self.clean = not (self.error or self.held() or unclosed)
         log("info", "runtime_closed", clean=self.clean)

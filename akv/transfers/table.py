@@ -64,7 +64,7 @@ class TransferTable:
         try:
             yield lease
         except Exception:
-            self.cache.leases.release(lease)  # the transfer never started, so it touched nothing
+            self.cache.leases.release(lease)  # no peer or store has been told of these pages
             raise
 
     def add(

@@ -390,7 +390,7 @@ async def test_a_copy_that_never_ends_holds_its_pages_and_not_the_process(tmp_pa
         await until(lambda: threads)
         with pytest.raises(akv.MemoryHeldError, match="awaiting the end of a local copy"):
             await runtime.__aexit__(None, None, None)
-        assert not publish.is_released()
+        assert (publish.is_released(), runtime.closed_clean) == (False, False)
         assert kv.cache.leased_pages == len(OURS)
         assert threads[0].daemon
     finally:
@@ -417,3 +417,17 @@ async def test_pages_are_listed_as_held_while_an_ended_publish_waits_for_its_cop
             freed.set()
         await publish.released()
         assert runtime.held() == ()
+
+
+async def test_closing_lists_pages_whose_lease_could_not_be_ended(tmp_path, monkeypatch):
+    def short(*_):
+        raise MemoryError
+
+    monkeypatch.setattr("akv.prefix.stores._LAST_COPY", 0.1)
+    monkeypatch.setattr("akv.cache.leases.LeaseTable.release", short)
+    runtime = await build(tmp_path).__aenter__()
+    await runtime.publish(PROMPT, OURS)
+    assert [held.memory for held in await runtime.drain(0)] == ["pages"]
+    with pytest.raises(akv.MemoryHeldError):
+        await runtime.__aexit__(None, None, None)
+    assert not runtime.closed_clean

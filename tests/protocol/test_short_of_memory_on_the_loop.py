@@ -6,8 +6,8 @@ import pkgutil
 import pytest
 
 import akv
-from tests.support.caches import AXES, Kv
-from tests.support.workers import round_trip
+from tests.support.caches import AXES, SCOPE, Kv
+from tests.support.workers import options_for, round_trip
 
 
 def fail_once(monkeypatch, name, when=lambda *_: True):
@@ -80,3 +80,24 @@ async def test_a_release_that_is_tried_again_does_not_end_another_sends_lease(st
     assert (len(failed), prefill.leased) == (1, 2)
     second.cancel()
     assert prefill.leased == 0
+
+
+@pytest.mark.parametrize(
+    "place",
+    ["akv.protocol.receiver.receives.Receives.supersede", "akv.transfers.table.TransferTable.add"],
+)
+async def test_a_receive_that_raises_after_it_has_begun_gets_no_bytes(start, monkeypatch, place):
+    def short(*_):
+        raise MemoryError
+
+    prefill, kv = await start(), Kv()
+    decode = await akv.Runtime(kv.cache, SCOPE, **options_for("local")).__aenter__()
+    await decode.connect(prefill.runtime.endpoint)
+    send = prefill.send(ticket := prefill.ticket())
+    monkeypatch.setattr(place, short)
+    with pytest.raises(MemoryError):
+        decode.receive(ticket, range(8))
+    with pytest.raises(MemoryError):
+        await decode.__aexit__(None, None, None)
+    assert (kv.written(), prefill.gate.writes, send.done()) == (0, [], False)
+    send.cancel()

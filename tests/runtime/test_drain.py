@@ -235,3 +235,19 @@ def test_a_drain_with_no_time_can_be_followed_by_a_close_on_uvloop():
         return runtime.closed_clean
 
     assert uvloop.run(main())
+
+
+async def test_a_drain_that_an_internal_error_interrupts_lists_the_pages_that_stay_held():
+    async def fault():
+        raise ZeroDivisionError
+
+    kv = Kv()
+    runtime = await akv.Runtime(kv.cache, SCOPE, transport="tcp").__aenter__()
+    runtime.send(akv.Ticket("req", source=runtime.endpoint, tokens=8), [0])
+    drain = asyncio.create_task(runtime.drain(60))
+    await asyncio.sleep(0)
+    runtime._lifetime.peers.driver().spawn(fault)
+    assert [held.ticket.key for held in await drain] == ["req"]
+    with pytest.raises(ZeroDivisionError):
+        await runtime.__aexit__(None, None, None)
+    assert kv.cache.leased_pages == 1

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager
 from contextvars import Context
-from typing import Any
+from typing import Any, cast
 
 import anyio
 import anyio.lowlevel
@@ -95,13 +95,17 @@ class Driver:
         self._steps += 1
         return self.core.at(self._loop.time())
 
-    def __exit__(self, raised: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, kind: object, raised: BaseException | None, traceback: object) -> None:
         """Flush at once after the first event in a turn of the loop, and batch the later ones.
 
         A lone request then waits for no turn of the loop, which takes 5 ms beside a thread that
         runs Python.
         """
         self._steps -= 1
+        newest = self.core.newest_request if isinstance(raised, Exception) else None
+        if newest is not None and newest not in self._transfers.records:
+            # Its caller will reuse the pages, so no message about this request may ever leave.
+            self._crash(cast(Exception, raised))
         if raised is not None or self._steps or self._performing:
             return
         if self._flush_soon is None:
@@ -116,6 +120,8 @@ class Driver:
 
     def repeat_all(self) -> None:
         """After the task group has ended, send peers every message that they are still owed."""
+        if self._error is not None:
+            raise self._error
         self.core.at(self._loop.time()).repeat_all()
         while action := self.core.next_action():
             if isinstance(action, actions.Transmit) and self._sockets.reaches(action.to):

@@ -1,8 +1,7 @@
 """The half of a runtime that talks to peers: opening it, draining it and closing it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 import anyio
@@ -50,17 +49,16 @@ class PeerService:
         self._copy_threads: CopyThreads | None = None
         self._driver: Driver | None = None
         self._left_held: tuple[Held, ...] = ()  # what was in quarantine when the driver stopped
-        self._closed = anyio.Event()
+        self._stopped, self._closed = anyio.Event(), anyio.Event()
         self._next_change_at = 0.0
 
-    @asynccontextmanager
-    async def running(self) -> AsyncIterator[TaskGroup]:
-        """Give the body a task group to `open` and `serve` in. Leaving it stops and closes all."""
+    async def run(self, body: Callable[[TaskGroup], Awaitable[None]]) -> None:
+        """Give `body` a task group to `open` and `serve` in. When it ends, stop and close all."""
         driver = None
         try:
             async with anyio.create_task_group() as tasks:
                 try:
-                    yield tasks
+                    await body(tasks)
                 finally:
                     driver, self._driver = self._driver, None
                 tasks.cancel_scope.cancel()
@@ -130,6 +128,11 @@ class PeerService:
     def held(self) -> tuple[Held, ...]:
         return self._driver.core.at(self.loop.time()).held() if self._driver else self._left_held
 
+    async def settle(self) -> None:
+        """If the service is stopping, wait until `held` lists all that it leaves in quarantine."""
+        if self.core is not None and self._driver is None:
+            await self._stopped.wait()
+
     def start_drain(self, timeout: float, on_done: Callable[[], None]) -> None:
         """Let open transfers finish, fence the rest, and revoke what peers do not answer for."""
 
@@ -164,6 +167,7 @@ class PeerService:
     async def _close(self) -> None:
         """Close the transport and free the slots. If any memory is held, keep both for good."""
         self._left_held += self._transfers.fail_peer_transfers(self._left_held)
+        self._stopped.set()
         for held in self._left_held:
             log("warning", "memory_held", **held_fields(held))
         in_doubt = bool(self._left_held)
