@@ -59,16 +59,16 @@ def test_a_later_stage_keeps_its_pages_until_its_own_write_has_ended(staged, sin
 
 def withhold_releases(rank):
     """As if decode's last message were slow to reach this stage."""
-    from akv.transfers.table import TransferTable
+    from akv.transfers.table import TransferRecord
 
-    def release(ledger, number, real=TransferTable.release):
+    def release(record, real=TransferRecord.release):
         if rank.withholds:
-            asyncio.get_running_loop().call_later(0.05, ledger.release, number)
+            asyncio.get_running_loop().call_later(0.05, record.release)
         else:
-            TransferTable.release = real
-            real(ledger, number)
+            TransferRecord.release = real
+            real(record)
 
-    rank.withholds, TransferTable.release = True, release
+    rank.withholds, TransferRecord.release = True, release
 
 
 def test_a_later_stage_keeps_its_pages_after_the_first_has_succeeded(staged, single):
