@@ -10,6 +10,9 @@ from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from typing import TypeVar
+
+_T = TypeVar("_T")
 
 
 def call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> bool:
@@ -21,15 +24,15 @@ def call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -
     return True
 
 
-def complete(future: Future[None], work: Callable[[], None]) -> None:
+def complete(future: Future[_T], work: Callable[[], _T]) -> None:
     """Do `work` on this thread and put its outcome in `future`, unless that was cancelled first."""
     if future.set_running_or_notify_cancel():
         try:
-            work()
+            result = work()
         except BaseException as error:
             future.set_exception(error)
         else:
-            future.set_result(None)
+            future.set_result(result)
 
 
 class Wakeup:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
+from concurrent.futures import Executor, Future
 from contextvars import Context
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,6 +11,7 @@ from typing import ClassVar, TypeVar
 
 from akv.cache.device import StreamMark, mark, wait_for
 from akv.cache.layout import Tables
+from akv.cache.loops import complete
 from akv.errors import AkvError, TransferCancelledError, TransportError
 from akv.outcomes import Result, Shortfall
 from akv.prefix.batches import Batches
@@ -162,20 +163,21 @@ class StoreJob:
             raise asyncio.CancelledError  # the job has been halted, and its task has not heard yet
 
         def ended(copy: asyncio.Future[_T]) -> None:
-            copy.exception()  # this marks it as seen, since a halted job no longer awaits it
+            if not copy.cancelled():
+                copy.exception()  # this marks it as seen, since a halted job no longer awaits it
             slot.let_go()
             if self._copies.drop(work):
                 self._release()
 
-        self._copies.add(work)
-        try:
-            threads = self._context.threads[self.direction]
-            copy = asyncio.get_running_loop().run_in_executor(threads, work)
-        except BaseException:
-            self._copies.drop(work)  # no thread has taken it
-            raise
-        slot.keep()
+        copy = asyncio.wrap_future(outcome := Future[_T]())
         copy.add_done_callback(ended)
+        self._copies.add(work)
+        slot.keep()
+        try:
+            self._context.threads[self.direction].submit(partial(complete, outcome, work))
+        except BaseException:
+            outcome.cancel()  # this succeeds only if no thread has begun it, and then none will
+            raise
         return copy
 
     def _stop_copying(self) -> None:

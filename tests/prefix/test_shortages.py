@@ -6,6 +6,7 @@ import threading
 
 import pytest
 
+from akv.copy.executor import DaemonExecutor
 from akv.prefix.batches import Batches
 from akv.prefix.catalog import EntryNames
 from akv_stores.directory.store import DirectoryStore
@@ -76,6 +77,32 @@ async def test_a_copy_thread_that_cannot_start_shortens_only_its_request(start, 
         patch.setattr(threading.Thread, "start", start_thread)
         assert (await worker.runtime.publish(PROMPT, OURS)).shortfall == "shortage"
         assert (await worker.runtime.fetch(PROMPT, THEIRS)).shortfall == "shortage"
+    await assert_all_is_well(worker)
+
+
+async def test_a_copy_that_started_despite_a_shortage_keeps_its_pages(stocked, monkeypatch):
+    def held_up(*arguments):
+        entered.set()
+        proceed.wait(30)
+        return scatter(*arguments)
+
+    def submit_and_fail(threads, work):
+        submit(threads, work)
+        entered.wait(30)
+        raise MemoryError
+
+    worker, entered, proceed = await stocked(), threading.Event(), threading.Event()
+    scatter, submit = Batches.scatter, DaemonExecutor.submit
+    with monkeypatch.context() as patch:
+        patch.setattr(Batches, "scatter", held_up)
+        patch.setattr(DaemonExecutor, "submit", submit_and_fail)
+        fetch = worker.runtime.fetch(PROMPT, THEIRS)
+        await until(lambda: fetch.is_released() or worker.runtime.held())
+        assert entered.is_set()
+        assert worker.leased
+        assert not fetch.is_released()
+        proceed.set()
+        assert (await fetch).shortfall == "shortage"
     await assert_all_is_well(worker)
 
 
