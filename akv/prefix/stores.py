@@ -87,13 +87,11 @@ class Stores:
     ) -> None:
         """Begin to serve. The ranks have met, so the whole engine's entries can be named."""
         context, counts = self._context, self._transfers.counters.lookups
-        context.catalog, context.slices = (
-            catalog,
-            [
-                own._replace(replicas=[replicas(own.family, number) for number in own.slices])
-                for own in self._slices
-            ],
-        )
+        context.catalog = catalog
+        context.slices = [
+            own._replace(replicas=[replicas(own.family, number) for number in own.slices])
+            for own in self._slices
+        ]
         self.catalog, self._sources = msgspec.msgpack.encode(catalog), sources
         self._lookups = Lookups(catalog, self._routes["fetch"], context.budget, counts)
 

@@ -40,11 +40,9 @@ class Benchmark:
 
     def __init__(self, args: argparse.Namespace) -> None:
         self.args, self.figures = args, dict[str, Any]()
-        self.full, self.cuda, self.most_bytes = (
-            not args.quick,
-            args.device == "cuda",
-            args.mib << 20,
-        )
+        self.full = not args.quick
+        self.cuda = args.device == "cuda"
+        self.most_bytes = args.mib << 20
         if args.connect or args.only:
             self.parts = set(args.only or ["transfers"])
         elif self.cuda:
