@@ -154,6 +154,10 @@ class MemoryHeldError(AkvError):
     """A runtime closed without proof that some memory is free. That memory stays leased."""
 
 
+def error_text(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
 _KINDS = {
     name: kind
     for name, kind in dict(globals()).items()

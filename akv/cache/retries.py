@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 
+from akv.errors import error_text
 from akv.log import log
 from akv.pauses import pauses
 
@@ -13,7 +14,7 @@ def persist(step: Callable[[], None], event: str) -> None:
         try:
             step()
         except Exception as error:
-            log("error", event, cause=f"{type(error).__name__}: {error}")
+            log("error", event, cause=error_text(error))
             time.sleep(pause)
         else:
             return

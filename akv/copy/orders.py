@@ -191,7 +191,3 @@ Event = (
     Opened | NotOpened | Outdated | Closed | Probed | Broken | JobEnded | Gathered | LayersPlaced
 )
 Emit = Callable[[Event], None]
-
-
-def error_text(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}"

@@ -28,10 +28,10 @@ from akv.copy.orders import (
     Slots,
     StartRead,
     StopJob,
-    error_text,
     is_small,
 )
 from akv.copy.signals import Chunk, Filled, Free
+from akv.errors import error_text
 from akv.planning.description import Copy
 
 

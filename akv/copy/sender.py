@@ -27,12 +27,12 @@ from akv.copy.orders import (
     Slots,
     StartWrite,
     StopJob,
-    error_text,
     is_small,
 )
 from akv.copy.outgoing import JobQueue, OutgoingConnection, PostedWrite, WriteJob, waiting_jobs
 from akv.copy.signals import MOST_CHUNKS, Chunk, Filled
 from akv.copy.slots import ALIGNMENT
+from akv.errors import error_text
 from akv.planning.description import range_sizes
 
 _MOST_RANGES = 1024  # in one write: a transport may take microseconds for each

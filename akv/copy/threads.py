@@ -20,9 +20,9 @@ from akv.copy.orders import (
     Outdated,
     StartRead,
     StartWrite,
-    error_text,
 )
 from akv.copy.sockets import EventFd, Poller
+from akv.errors import error_text
 from akv.log import log
 from akv.pauses import pauses
 

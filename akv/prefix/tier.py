@@ -18,7 +18,7 @@ from akv.backends.store import Limited
 from akv.cache.device import HOST
 from akv.cache.keepalive import KeepAlive
 from akv.copy.slots import HostSlots
-from akv.errors import AkvError, ConfigError
+from akv.errors import AkvError, ConfigError, error_text
 from akv.log import log
 from akv.outcomes import Held, Shortfall
 from akv.pauses import pauses
@@ -264,7 +264,7 @@ class Tier:
             if not late:
                 breaker.succeeded(answer, moved=slot is not None)
         except Exception as error:
-            cause = f"{type(error).__name__}: {error}"
+            cause = error_text(error)
             if is_shortage(error):
                 self.counts["errors"] += 1
                 self.warn("store_call_failed", direction=direction, cause=cause)

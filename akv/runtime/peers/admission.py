@@ -13,7 +13,6 @@ from akv.cache.layout import Tables
 from akv.cache.leases import Lease
 from akv.cache.loops import call_soon
 from akv.cache.pages import Pages, check_prefix, destination_tables, source_tables
-from akv.copy.orders import error_text
 from akv.errors import (
     ClosedError,
     ConfigError,
@@ -21,6 +20,7 @@ from akv.errors import (
     TicketError,
     TransferCancelledError,
     TransportError,
+    error_text,
 )
 from akv.protocol.core import Core
 from akv.protocol.messages import Failure, Intent

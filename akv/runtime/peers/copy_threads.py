@@ -10,9 +10,10 @@ from typing import Any
 import anyio
 from anyio.abc import TaskGroup
 
-from akv.copy.orders import Attach, Broken, Closed, Detach, Event, NotOpened, Order, error_text
+from akv.copy.orders import Attach, Broken, Closed, Detach, Event, NotOpened, Order
 from akv.copy.sockets import EventFd, FramedSocket
 from akv.copy.threads import CopyThread
+from akv.errors import error_text
 from akv.protocol import actions
 from akv.runtime.peers.data_sockets import DataListener, dial
 from akv.runtime.peers.paths import Paths

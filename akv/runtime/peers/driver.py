@@ -14,8 +14,7 @@ import anyio.lowlevel
 from anyio.abc import TaskGroup
 
 from akv.copy.checksums import checksum
-from akv.copy.orders import error_text
-from akv.errors import AkvError, TransportError, UntrustedPeerError
+from akv.errors import AkvError, TransportError, UntrustedPeerError, error_text
 from akv.log import log
 from akv.outcomes import Result
 from akv.protocol import actions
