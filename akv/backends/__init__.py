@@ -8,7 +8,16 @@ A store is called on the runtime's loop, and a transport on the runtime's copy t
 from akv.backends.addresses import Addresses, resolve
 from akv.backends.blocks import Block, merged
 from akv.backends.quantities import parse_duration, parse_size
-from akv.backends.store import STORE_ENTRY_POINTS, CachedReads, Store, StoreFactory, StoreSpec
+from akv.backends.store import (
+    STORE_ENTRY_POINTS,
+    CachedReads,
+    Evicting,
+    Limited,
+    Listable,
+    Store,
+    StoreFactory,
+    StoreSpec,
+)
 from akv.backends.threads import defer_to_loop
 from akv.backends.transport import (
     TRANSPORT_ENTRY_POINTS,
@@ -34,8 +43,11 @@ __all__ = [
     "Addresses",
     "Block",
     "CachedReads",
+    "Evicting",
     "Gateway",
     "Inlet",
+    "Limited",
+    "Listable",
     "Locate",
     "Network",
     "Outlet",

@@ -4,7 +4,7 @@ A store keeps values under names. It knows nothing of their format, and may lose
 It is lent staging slots and never the engine's pages.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -108,6 +108,33 @@ class Limited(Protocol):
 
     def capacity(self, size: int) -> int:
         """How many values of `size` bytes it can keep at once."""
+
+
+class Listable(Protocol):
+    """What a store may add if it can list its values, so that they can be shown or removed."""
+
+    async def scan(self, cursor: bytes | None) -> tuple[list[tuple[str, int]], bytes | None]:
+        """Return a bounded batch of names with their sizes in bytes, and the next call's cursor.
+
+        The cursor is `None` at the start and at the end. Any other is good for one call to the
+        store that gave it, so start again after an error. A batch before the end may be empty.
+
+        A scan changes no value, and lists only those of this store's namespace or prefix. It lists
+        each value that is there throughout, even if others are deleted, and may repeat a name.
+
+        Raises:
+            PermissionError: The store may not list. The message names the permission.
+        """
+
+
+class Evicting(Protocol):
+    """What a store may add if it evicts values itself, so that routers can be told."""
+
+    def on_evicted(self, callback: Callable[[Sequence[str]], None]) -> None:
+        """Have `callback` called on the runtime's loop with the names that this process evicts.
+
+        This is called once, before `start`. The names given to `delete` are not reported.
+        """
 
 
 class StoreFactory(Protocol):

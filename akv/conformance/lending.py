@@ -8,12 +8,12 @@ import sys
 from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import asynccontextmanager
 from importlib.metadata import EntryPoint, entry_points
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import msgspec
 import numpy as np
 
-from akv.backends import STORE_ENTRY_POINTS, Region, Store, StoreSpec
+from akv.backends import STORE_ENTRY_POINTS, Listable, Region, Store, StoreSpec
 from akv.conformance.processes import START_LIMIT, die_with_parent, environment
 
 T = TypeVar("T")
@@ -73,6 +73,15 @@ class StoreDriver:
     async def holds(self, names: Sequence[str], values: Sequence[bytes | None]) -> bool:
         found = await self.read(names, max(len(value or b"") for value in values))
         return found == [None if value is None else (len(value), value) for value in values]
+
+    async def scan(self) -> AsyncIterator[list[tuple[str, int]]]:
+        """Yield each batch of a whole scan."""
+        cursor = None
+        while True:
+            batch, cursor = await self.within(cast(Listable, self.store).scan(cursor))
+            yield batch
+            if cursor is None:
+                return
 
     def is_untouched(self) -> bool:
         return bool((self.memory == _POISON).all())

@@ -23,12 +23,14 @@ class StoreSuite:
         patience: Seconds after which a call has hung.
         quiet: Seconds to watch for something that must not happen.
         linger: Seconds for which a closed store's threads and descriptors may remain.
+        scanned: How many values a scan is tried on. It should be more than one batch of `scan`.
     """
 
     factory: ClassVar[str | None] = None
     patience: ClassVar[float] = 60.0
     quiet: ClassVar[float] = 0.1
     linger: ClassVar[float] = 30.0
+    scanned: ClassVar[int] = 1100
 
     async def test_values_of_any_size_come_back_as_written(self, spec: StoreSpec) -> None:
         values = [os.urandom(size) for size in (0, 1, 8192, 300_001, 5 * LARGE + 1)]
@@ -90,6 +92,23 @@ class StoreSuite:
             await lent.write(names[1:], [b"value"])
             await lent.within(lent.store.touch(names))
             assert await lent.holds(names, [None, b"value"]), "touch() changed a value"
+
+    async def test_a_scan_lists_every_value_while_others_are_deleted(self, spec: StoreSpec) -> None:
+        sizes = {name: index % 50 for index, name in enumerate(new_names(self.scanned))}
+        async with lend(spec, self.factory, self.patience) as lent:
+            if not hasattr(lent.store, "scan"):
+                pytest.skip("the store is not Listable")
+            await lent.write(list(sizes), [bytes(size) for size in sizes.values()])
+            listed: dict[str, int] = {}
+            async for batch in lent.scan():
+                ours = {name: size for name, size in batch if name in sizes}
+                assert all(await lent.has(list(ours.keys() - listed))), "scan() removed a value"
+                await lent.within(lent.store.delete(list(ours)))
+                listed |= ours
+            assert listed.keys() == sizes.keys(), "scan() missed a value"
+            assert listed == sizes, "scan() gave a wrong size"
+            left = [name async for batch in lent.scan() for name, _ in batch if name in sizes]
+            assert not left, "scan() listed a value that had been deleted"
 
     async def test_calls_with_no_names_succeed(self, spec: StoreSpec) -> None:
         async with lend(spec, self.factory, self.patience) as lent:

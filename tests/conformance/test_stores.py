@@ -178,6 +178,10 @@ class Broken:
                     file.write(buffer[start : start + 4096])
         return None
 
+    async def scan(self, cursor):
+        batch, cursor = await self.store.scan(cursor)
+        return batch, None if self.fault == "scans end early" else cursor
+
     async def delete(self, names):
         if self.fault != "nothing is deleted":
             await self.store.delete(names)
@@ -199,6 +203,7 @@ leaked = []
         ("sizes are cut", "test_a_value_that_does_not_fit_gives_its_start", "seemed to fit"),
         ("reads go on", "test_a_call_that_has_ended_is_done_with_its_buffers", "buffer changed"),
         ("nothing is deleted", "test_delete_removes_only_what_it_names", "went wrong"),
+        ("scans end early", "test_a_scan_lists_every_value_while_others_are_deleted", "missed"),
         ("writes are in place", "test_no_part_of_a_value_is_ever_seen", "a part of a value"),
         ("descriptor leaks", "test_no_thread_descriptor_or_task_is_left", os.devnull),
     ],

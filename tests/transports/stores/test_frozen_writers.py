@@ -138,7 +138,10 @@ async def test_others_write_within_the_limit_at_whichever_step_a_writer_stops(sc
 
 
 async def test_frozen_writers_take_at_most_half_of_the_room(tmp_path):
-    store, frozen = create(tmp_path, 16), quota.DirectoryQuota(str(tmp_path), 16 * len(VALUE))
+    store, frozen = (
+        create(tmp_path, 16),
+        quota.DirectoryQuota(str(tmp_path), 16 * len(VALUE), [].extend),
+    )
     await fill(store, 16)
     with ExitStack() as stack:
         held = [stack.enter_context(frozen.room_for(len(VALUE))) for _ in range(20)]
@@ -151,7 +154,10 @@ async def test_frozen_writers_take_at_most_half_of_the_room(tmp_path):
 
 
 async def test_a_scan_that_others_overtake_leaves_the_count_right(tmp_path, monkeypatch):
-    other, values_in = quota.DirectoryQuota(str(tmp_path), 8 * len(VALUE)), quota.values_in
+    other, values_in = (
+        quota.DirectoryQuota(str(tmp_path), 8 * len(VALUE), [].extend),
+        quota.values_in,
+    )
 
     def overtaken(folder):
         monkeypatch.setattr(quota, "values_in", values_in)

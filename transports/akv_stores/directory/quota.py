@@ -17,7 +17,7 @@ import bisect
 import os
 import stat
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from akv_stores.directory.count import Count, SharedCount
@@ -37,9 +37,13 @@ def charge(size: int) -> int:
 
 
 class DirectoryQuota:
-    """Keeps the directory within its limit, for one store, whose threads take turns."""
+    """Keeps the directory within its limit, for one store, whose threads take turns.
 
-    def __init__(self, path: str, limit: int) -> None:
+    `evicted` is told the names that it evicts, on the thread that evicts them.
+    """
+
+    def __init__(self, path: str, limit: int, evicted: Callable[[list[str]], None]) -> None:
+        self._evicted = evicted
         self._path, self._limit, self._root = path, limit, os.path.join(path, "akv-store")
         self.entries, self._pending = f"{self._root}/entries", f"{self._root}/pending"
         self._count = SharedCount(f"{self._root}/count")
@@ -121,11 +125,18 @@ class DirectoryQuota:
 
         Any value that was written or used since the scan is newer than every candidate.
         """
-        freed = 0
-        for _ in range(min(_ROUND, len(self._candidates))):
-            if freed < size:
+        freed, names = 0, list[str]()
+        try:
+            for _ in range(min(_ROUND, len(self._candidates))):
+                if freed >= size:
+                    break
                 age, name = self._candidates.pop()
-                freed += self._unlink(name, last_used=-age)
+                if room := self._unlink(name, last_used=-age):
+                    freed += room
+                    names.append(name)
+        finally:
+            if names:
+                self._evicted(names)
         self._subtract(freed, count)
         return freed
 

@@ -1,15 +1,18 @@
 """The directory store's calls. `quota` describes its files."""
 
+import asyncio
 import errno
 import os
+import secrets
 import stat
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from itertools import islice
 
 from akv.backends import Region
 from akv_stores.directory.cached import CachedFiles
-from akv_stores.directory.listing import exist
+from akv_stores.directory.listing import FileStatus, exist, values_in
 from akv_stores.directory.quota import BATCHES, DirectoryQuota, charge
 from akv_stores.directory.reservations import opened
 from akv_stores.directory.threads import FileCall, FileThreads
@@ -22,6 +25,8 @@ _READ_ONLY = errno.EROFS, errno.EACCES, errno.EPERM
 _NO_VALUE = errno.ENOENT, errno.ELOOP
 _RETRIES_WHEN_FULL = 3  # other writers may take the room that one has freed
 _SMALL = 32 << 10  # for smaller values, several threads would only fight over the GIL
+_LISTED = 1024  # values in one batch of a scan
+_OPEN_SCANS = 16  # each holds a descriptor until it ends, so the oldest is then dropped
 _TICK = 1000  # nanoseconds between stamps, as some file systems keep only microseconds
 
 
@@ -31,7 +36,7 @@ class DirectoryStore:
 
     def __init__(self, path: str, limit: int, timeout: float) -> None:
         self._path, self._limit = path, limit
-        self._quota = DirectoryQuota(path, limit)
+        self._quota = DirectoryQuota(path, limit, self._report_evicted)
         self._lookups = FileThreads("akv-directory-has", 2, timeout)
         self._reads = FileThreads("akv-directory-read", 4, timeout)
         self._small_reads = FileThreads("akv-directory-read-small", 1, timeout)
@@ -39,6 +44,8 @@ class DirectoryStore:
         self._touches = FileThreads("akv-directory-touch", 1, timeout)
         self._last_stamp = 0
         self._cached: CachedFiles | None = None
+        self._on_evicted: Callable[[Sequence[str]], None] | None = None
+        self._scans: dict[bytes, Iterator[tuple[str, FileStatus]]] = {}
 
     @property
     def reads_cached(self) -> bool:
@@ -49,7 +56,11 @@ class DirectoryStore:
         most = self._limit // charge(size)
         return most - 2 * most // BATCHES
 
+    def on_evicted(self, callback: Callable[[Sequence[str]], None]) -> None:
+        self._on_evicted = callback
+
     async def start(self, regions: list[Region]) -> None:
+        self._loop = asyncio.get_running_loop()
         with suppress(TimeoutError):  # a mount whose server is down
             await self._writes.run(lambda _: self._prepare())
 
@@ -74,9 +85,34 @@ class DirectoryStore:
     async def delete(self, names: Sequence[str]) -> None:
         await self._writes.run(lambda _: self._quota.remove(names))
 
+    async def scan(self, cursor: bytes | None) -> tuple[list[tuple[str, int]], bytes | None]:
+        """A cursor stands for an open folder, since an offset in one may not survive a deletion."""
+        values = values_in(self._quota.entries) if cursor is None else self._scans.pop(cursor, None)
+        if values is None:
+            raise OSError("the directory's scan is no longer open: start it again")
+        try:
+            batch = await self._lookups.run(
+                lambda _: [(name, status.size) for name, status in islice(values, _LISTED)]
+            )
+        except FileNotFoundError:
+            return [], None
+        if len(batch) < _LISTED:
+            return batch, None
+        if len(self._scans) == _OPEN_SCANS:
+            del self._scans[next(iter(self._scans))]
+        self._scans[cursor := secrets.token_bytes(8)] = values
+        return batch, cursor
+
     async def close(self) -> None:
+        self._on_evicted = None
+        self._scans.clear()
         for threads in self._lookups, self._reads, self._small_reads, self._writes, self._touches:
             threads.stop()
+
+    def _report_evicted(self, names: list[str]) -> None:
+        if callback := self._on_evicted:
+            with suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(callback, names)
 
     def _prepare(self) -> None:
         try:

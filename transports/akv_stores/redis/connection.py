@@ -133,23 +133,34 @@ class RedisConnection(asyncio.BufferedProtocol):
     def _parse(self) -> Generator[memoryview, int, None]:
         """Parse replies for ever. It yields where the next bytes go, and is told how many came."""
         while True:
-            while (end := self._unread.find(b"\r\n")) < 0:
-                if len(self._unread) > _SCRATCH:
-                    raise exceptions.InvalidResponse("a reply has no end")
-                self._unread.extend(self._scratch[: (yield self._scratch)])
-            header, self._unread[: end + 2] = bytes(self._unread[:end]), b""
+            header = yield from self._line()
             if len(self._replies) == self._sent:  # a server that refuses a client may speak first
                 raise _error(header)
             self._replies.append((yield from self._parse_reply(header)))
             if len(self._replies) == self._sent:
                 self._answered.set()
 
+    def _line(self) -> Generator[memoryview, int, bytes]:
+        while (end := self._unread.find(b"\r\n")) < 0:
+            if len(self._unread) > _SCRATCH:
+                raise exceptions.InvalidResponse("a reply has no end")
+            self._unread.extend(self._scratch[: (yield self._scratch)])
+        line, self._unread[: end + 2] = bytes(self._unread[:end]), b""
+        return line
+
     def _parse_reply(self, header: bytes) -> Generator[memoryview, int, object]:
         buffer = self._buffers[len(self._replies)] if self._buffers else None
         if header.startswith(b"-"):
             return None if self._buffers and header.startswith(b"-WRONGTYPE") else _error(header)
-        if buffer is None and header.startswith((b"+", b":", b"$-1")):
-            return None  # no caller needs a status or a number
+        if buffer is None and header.startswith((b"+", b"$-1")):
+            return None  # no caller needs a status
+        if buffer is None and header.startswith(b":"):
+            return int(header[1:])
+        if buffer is None and header.startswith(b"*"):
+            items = []
+            for _ in range(int(header[1:])):
+                items.append((yield from self._parse_reply((yield from self._line()))))
+            return items
         most = _SCRATCH if buffer is None else len(buffer) + 1
         if not header.startswith(b"$") or not 0 <= (size := int(header[1:])) <= most:
             raise _error(header)

@@ -1,6 +1,7 @@
 """The Redis store's calls. Each is one pipeline, packed and parsed in short steps of the loop."""
 
 import asyncio
+import re
 from collections.abc import Iterator, Sequence
 
 from redis import exceptions
@@ -90,6 +91,18 @@ class RedisStore:
             self._upkeep,
             lambda each: each.exchange(("UNLINK", *keys) for keys in self._keys(names)),
         )
+
+    async def scan(self, cursor: bytes | None) -> tuple[list[tuple[str, int]], bytes | None]:
+        pattern = re.sub(rb"[][*?\\]", rb"\\\g<0>", self._prefix) + b"[0-9a-f]" * 66
+
+        async def talk(connection: RedisConnection) -> tuple[list[tuple[str, int]], bytes | None]:
+            command = "SCAN", cursor or 0, "MATCH", pattern, "COUNT", 1000, "TYPE", "string"
+            [(following, keys)] = await connection.exchange([command])
+            sizes = await connection.exchange(("STRLEN", key) for key in keys)
+            batch = [(key[-66:].decode(), size) for key, size in zip(keys, sizes, strict=True)]
+            return batch, None if following == b"0" else following
+
+        return await self._pool.run(self._upkeep, talk)
 
     async def close(self) -> None:
         await self._pool.close()

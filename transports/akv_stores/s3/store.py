@@ -1,5 +1,6 @@
 """The S3 store's calls. obstore gets only copies of buffers, as its threads may outlast a call."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -10,6 +11,8 @@ from akv_stores.s3.client import S3Client
 
 _MISSING = FileNotFoundError, NotFoundError
 _TRANSFERS = 32  # at once, in each direction
+_LISTED = 1000  # in one answer, which is S3's limit
+_NAME = re.compile(r"[0-9a-f]{66}")
 _DELETES = 1000  # in one request, which is S3's limit
 
 
@@ -53,6 +56,22 @@ class S3Store:
         await self._client.each(
             self._writes, len(parts), lambda i: self._client.bucket.delete_async(parts[i])
         )
+
+    async def scan(self, cursor: bytes | None) -> tuple[list[tuple[str, int]], bytes | None]:
+        """The cursor is the last key that was listed, since S3 lists keys in order."""
+        after = cursor.decode() if cursor else None
+        try:
+            [objects] = await self._client.each(
+                self._lookups,
+                1,
+                lambda _: anext(self._client.bucket.list(offset=after, chunk_size=_LISTED), []),
+            )
+        except OSError as error:
+            if "403 Forbidden" not in str(error):
+                raise
+            raise PermissionError(f"listing needs the permission s3:ListBucket. {error}") from None
+        batch = [(each["path"], each["size"]) for each in objects if _NAME.fullmatch(each["path"])]
+        return batch, objects[-1]["path"].encode() if len(objects) >= _LISTED else None
 
     async def close(self) -> None:
         self._client.close()
