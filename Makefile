@@ -67,13 +67,17 @@ docs: .venv/installed
 	$(BIN)/python -m tests.docs.diagrams
 
 # For the stores' tests, which skip without them. This needs apt, as root, and micromamba.
-servers: .servers/bin/weed
+servers: .servers/bin/weed .servers/valkey/bin/valkey-server
 	@command -v redis-server >/dev/null || \
 		{ apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qqy redis-server; }
 
 # 4.18 works too, but refuses writes for its first 15 seconds.
 .servers/bin/weed:
 	micromamba create --quiet --yes --prefix "$(CURDIR)/.servers" --channel conda-forge seaweedfs=4.09
+
+# In a prefix of its own, because it also installs itself under the name redis-server.
+.servers/valkey/bin/valkey-server: | .servers/bin/weed
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.servers/valkey" --channel conda-forge valkey-server=9.1
 
 # Takes pip's arguments. All output goes to standard error, which leaves standard output to `--json`.
 define install
