@@ -35,6 +35,7 @@ from akv.errors import (
 )
 from akv.options import load_options
 from akv.outcomes import Held, Result
+from akv.prefix.events import StoreEvent
 from akv.prefix.prompt import UNNAMED, Prompt
 from akv.runtime.blocking import BlockingRuntime, BlockingTransfer
 from akv.runtime.ranks.group import Ranks
@@ -82,6 +83,7 @@ __all__ = [
     "Settings",
     "SourceRestartedError",
     "Statistics",
+    "StoreEvent",
     "StoreSettings",
     "StoreStatistics",
     "Stream",

@@ -6,12 +6,13 @@ from typing import Any, Literal
 from akv.ticket import Ticket
 
 Shortfall = Literal[
-    "store_failed",  # a store is down, full, late or closed
+    "store_failed",  # a store or a peer is down, full, late or closed
     "damaged",  # an entry could not be read
     "timeout",  # the fetch's own
     "pages_needed",  # the publish gave way to an allocation or a shrink
     "overloaded",  # the runtime is at `max_sends` or `max_receives`, or a store at `lease_bytes`
     "too_long",  # the rest of the prompt would only evict its head
+    "not_computed",  # the cache of the last token is all zeros
     "shortage",  # the process lacked a thread, a descriptor or memory
     "drain",
     "no_store",  # none takes publishes, or the prompt has no name

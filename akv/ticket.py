@@ -22,7 +22,8 @@ MAX_COUNT = 2**31 - 1
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,252}")  # or an IPv4 address
 _IPV6 = re.compile(r"(\[)?(?P<address>[0-9A-Fa-f:.]{2,45})(?(1)\])")
 _ENDPOINT = re.compile(
-    r"tcp://(?P<host>.{1,253}):(?P<port>[0-9]{1,5})(?:#(?P<incarnation>[0-9a-f]{1,32}))?"
+    r"tcp://(?P<host>.{1,253}):(?P<port>[0-9]{1,5})(?P<memory>/memory)?"
+    r"(?:#(?P<incarnation>[0-9a-f]{1,32}))?"
 )
 
 
@@ -45,18 +46,22 @@ class Endpoint(NamedTuple):
 
     The port is required. It is therefore whatever follows the last colon, even if an IPv6 host has
     no brackets, as when Kubernetes expands `tcp://$(POD_IP):5600`.
+
+    With `/memory` after the port, it names the sender that serves that runtime's memory tier.
     """
 
     host: str
     port: int
     incarnation: str | None = None
+    memory: bool = False
 
     @classmethod
     def parse(cls, text: str) -> "Endpoint":
         match = _ENDPOINT.fullmatch(text) if isinstance(text, str) else None
         if match is not None and int(match["port"]) <= 65535:
             with suppress(ValueError):
-                return cls(parse_host(match["host"]), int(match["port"]), match["incarnation"])
+                host, port = parse_host(match["host"]), int(match["port"])
+                return cls(host, port, match["incarnation"], bool(match["memory"]))
         raise AddressError(
             f"malformed address {reprlib.repr(text)}: expected tcp://host:port, "
             "such as tcp://127.0.0.1:5600 or tcp://[::1]:5600"
@@ -69,7 +74,7 @@ class Endpoint(NamedTuple):
 
     @property
     def address(self) -> str:
-        return f"tcp://{self.host}:{self.port}"
+        return f"tcp://{self.host}:{self.port}{'/memory' * self.memory}"
 
     def __str__(self) -> str:
         return f"{self.address}#{self.incarnation}" if self.incarnation else self.address

@@ -35,7 +35,7 @@ class _Rule(NamedTuple):
             raise AddressError("peers= lists a key as a host: pass {host: public_key}")
         try:
             if "://" in host:
-                host, port, _ = Endpoint.parse(host)
+                host, port, *_ = Endpoint.parse(host)
             if _NAME.fullmatch(host) and not re.fullmatch(r"[0-9.]+", host):
                 return cls(host, port)
             return cls(_network_of(host), port)

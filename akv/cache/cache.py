@@ -32,6 +32,9 @@ class Cache:
         groups: One group, or several by name. The names are this rank's own: peers match buffers
             by layer and role, however each has grouped them.
         max_tokens: The longest request. A window of at least this is full attention.
+        lookahead: How many later tokens the cache of a position depends on. That is 1 with an EAGLE
+            or MTP drafter. A store then serves a page only if those tokens match too. The default
+            comes from the scope's `speculation`, and from optional buffers.
 
     Attributes:
         groups: The groups by name. A lone one is named "".
@@ -42,10 +45,15 @@ class Cache:
     """
 
     def __init__(
-        self, groups: Group | Mapping[str, Group], *, max_tokens: int | None = None
+        self,
+        groups: Group | Mapping[str, Group],
+        *,
+        max_tokens: int | None = None,
+        lookahead: int | None = None,
     ) -> None:
-        if max_tokens is not None and not is_count(max_tokens):
-            raise LayoutError(f"max_tokens must be an integer of at least 0, not {max_tokens!r}")
+        for name, count in ("max_tokens", max_tokens), ("lookahead", lookahead):
+            if count is not None and not is_count(count):
+                raise LayoutError(f"{name} must be an integer of at least 0, not {count!r}")
         self.groups = MappingProxyType(_named(groups))
         views = [view for group in self.groups.values() for view in group.internals.views]
         _check_views(views)
@@ -70,6 +78,7 @@ class Cache:
             views=views,
             device=views[0].tensor.device,
             max_tokens=max_tokens,
+            lookahead=None if lookahead is None else int(lookahead),
             spaces=spaces,
             leases=leases,
             memory=ElasticMemory(by_space, leases),

@@ -22,6 +22,7 @@ class CacheInternals:
         views: The engine's tensor behind each buffer of `layout`, in the same order.
         device: The device that holds those tensors.
         max_tokens: The length of the longest request, if the engine has stated it.
+        lookahead: How many later tokens a position depends on, if the engine has stated it.
         spaces: The state of each group's pages, by the group's name.
         leases: Records which pages a transfer may still touch.
         memory: Lists the addresses to register, and tells runtimes when that list changes.
@@ -31,6 +32,7 @@ class CacheInternals:
     views: Sequence[View]
     device: torch.device
     max_tokens: int | None
+    lookahead: int | None
     spaces: Mapping[str, PageSpace]
     leases: LeaseTable
     memory: ElasticMemory

@@ -44,7 +44,7 @@ def _field(name: str, type_: Type, meaning: str, *labels: str) -> Metric:
 
 def _of_stores(name: str) -> Metric:
     return Metric(
-        "gauge" if name in ("leased_bytes", "stopped") else "counter",
+        "gauge" if name in ("stored_bytes", "leased_bytes", "stopped") else "counter",
         f"StoreStatistics.{name}",
         ("store",),
         lambda now: {store: int(getattr(counts, name)) for store, counts in now.stores.items()},

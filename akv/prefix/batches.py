@@ -9,6 +9,7 @@ from akv.copy.host import host_bytes
 from akv.copy.slots import ALIGNMENT
 from akv.prefix import entries
 from akv.prefix.entries import HEADER_BYTES, HEADROOM
+from akv.prefix.events import PageId
 from akv.prefix.slices import Payload
 
 BATCH_BYTES = 4 << 20
@@ -26,6 +27,7 @@ class StoreEntry(NamedTuple):
     page: int
     size: int
     payload: Payload
+    owner: PageId
 
 
 class SlotEntry(NamedTuple):

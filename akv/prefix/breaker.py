@@ -26,9 +26,13 @@ class CircuitBreaker:
         self._open[call] = None
 
     def succeeded(self, call: object, *, moved: bool) -> None:
-        """Note a call that was in time. Only one that `moved` clears a failure to move any."""
+        """Note a call that was in time."""
         if call is next(iter(self._open)):
             self.advanced = time.monotonic()
+        self.recovered(moved=moved)
+
+    def recovered(self, *, moved: bool) -> None:
+        """Make the next rest short again. Only what `moved` bytes clears a failure to move any."""
         if moved or not self._failed_to_move:
             self._rest, self._failed_to_move = 0.0, False
 

@@ -4,17 +4,20 @@ import hashlib
 import math
 from collections.abc import Sequence
 from itertools import chain, islice
+from typing import Annotated, NamedTuple
 
-from msgspec import Struct
+import numpy as np
+from msgspec import Meta, Struct
 
-from akv.cache.layout import Span, stale_tokens, without
+from akv.cache.layout import Ints, Layout, Span, stale_tokens, without
 from akv.prefix.entries import VERSION
 from akv.prefix.pacing import LoopBudget
-from akv.prefix.prompt import Prompt
+from akv.prefix.prompt import Prompt, page_name
 
 _STATE_STEP = 16  # the step of a model that has only recurrent state
 _STOPS_AT_ONCE, _TOKENS_AT_ONCE = 256, 32768  # that are hashed
-_DIGEST = 64  # bytes
+_DIGEST, PAGE_NAME_BYTES = 64, 32
+_NAME = np.dtype(f"V{PAGE_NAME_BYTES}")
 
 
 class EntryFamily(Struct, frozen=True, array_like=True):
@@ -45,11 +48,32 @@ class EntryFamily(Struct, frozen=True, array_like=True):
         return [stops for start, stop in spans if (stops := range(start + size, stop + 1, size))]
 
 
+def families_of(layout: Layout) -> list[EntryFamily]:
+    """Describe how each group divides a prompt. That is all that a memory tier or a peer needs."""
+    return [EntryFamily("", 1, g.page_tokens, g.window, g.sinks) for g in layout.groups]
+
+
 class Catalog(Struct, frozen=True):
     """All that a process needs to name an engine's entries, even if it has no cache."""
 
     digest: str  # of the meaning
     families: Sequence[EntryFamily]
+    lookahead: int  # a page is named by so many tokens past its end
+    ranks: Annotated[tuple[str, ...], Meta(min_length=1)]  # their addresses
+
+    @property
+    def unit(self) -> int:
+        """Every page ends at a multiple of this many tokens."""
+        return math.gcd(*(family.page_tokens or self.step for family in self.families))
+
+    @property
+    def whole(self) -> bool:
+        """Whether every group has full attention, so that any part of a prefix is a prefix."""
+        return all(family.whole for family in self.families)
+
+    def nameable(self, prompt: Prompt, tokens: int) -> int:
+        """Return how many of the first `tokens` have all that their names depend on in `prompt`."""
+        return max(0, min(tokens, len(prompt) - self.lookahead))
 
     @property
     def step(self) -> int:
@@ -83,17 +107,41 @@ def _reach(family: EntryFamily, have: int, target: int, tokens: int) -> int:
     return start if skipped else tokens
 
 
+class PageNames(NamedTuple):
+    """The names of a prompt's pages in a memory tier: one for every `unit` tokens, end to end."""
+
+    packed: bytes
+    unit: int
+
+    @property
+    def tokens(self) -> int:
+        return len(self.packed) // PAGE_NAME_BYTES * self.unit
+
+    def up_to(self, tokens: int) -> "PageNames":
+        return PageNames(self.packed[: tokens // self.unit * PAGE_NAME_BYTES], self.unit)
+
+    def of(self, stop: int) -> bytes:
+        end = stop // self.unit * PAGE_NAME_BYTES
+        return self.packed[end - PAGE_NAME_BYTES : end]
+
+    def at(self, stops: Ints) -> list[bytes]:
+        """Return the names of the pages that end at `stops`."""
+        names: list[bytes] = np.frombuffer(self.packed, _NAME)[stops // self.unit - 1].tolist()
+        return names
+
+
 class EntryNames:
     """The names of the entries of one prompt's pages that end after `start` tokens."""
 
     def __init__(self, catalog: Catalog, start: int) -> None:
-        self._unit = math.gcd(*(family.page_tokens or catalog.step for family in catalog.families))
+        self._unit = catalog.unit
         self._first = start - start % self._unit + self._unit
         self._count = max(1, min(_STOPS_AT_ONCE, _TOKENS_AT_ONCE // self._unit))
         self._digests: list[bytes] = []  # `_count` in each, for the stops from the first on
+        ahead = f" lookahead {catalog.lookahead}" if catalog.lookahead else ""
         self._roots = {
             family.layout: hashlib.sha256(
-                f"akv entry {VERSION} {catalog.digest} {family.layout}".encode()
+                f"akv entry {VERSION} {catalog.digest} {family.layout}{ahead}".encode()
             ).digest()
             for family in catalog.families
         }
@@ -105,7 +153,8 @@ class EntryNames:
         """Hash the prompt on the loop, a little at a time. A thread would keep the GIL longer."""
         names = cls(catalog, start)
         skipped = range(_TOKENS_AT_ONCE, names._first, _TOKENS_AT_ONCE)
-        stops = range(names._first, tokens + 1, names._unit)
+        assert tokens == catalog.nameable(prompt, tokens)
+        stops = range(names._first + catalog.lookahead, tokens + catalog.lookahead + 1, names._unit)
         digests = prompt.digests(chain(skipped, stops))
         for _ in skipped:
             await budget.turn()
@@ -116,9 +165,21 @@ class EntryNames:
         return names
 
     def of_page(self, family: EntryFamily, stop: int, slices: range) -> list[str]:
+        page = hashlib.sha256(self._roots[family.layout] + self._digest(stop)).hexdigest()
+        return [f"{page}{number:02x}" for number in slices]
+
+    def page_name(self, stop: int) -> bytes:
+        return page_name(self._digest(stop))
+
+    def page_names(self) -> PageNames:
+        """Return the `page_name` of every stop. These names must start at the prompt's start."""
+        assert self._first == self._unit
+        halves = np.frombuffer(b"".join(self._digests), f"V{PAGE_NAME_BYTES // 2}")
+        return PageNames(halves[::2].tobytes(), self._unit)
+
+    def _digest(self, stop: int) -> bytes:
         some, at = divmod((stop - self._first) // self._unit, self._count)
         digest = self._digests[some][at * _DIGEST : (at + 1) * _DIGEST]
         if some < 0 or not digest:  # or the page would get another's name
             raise IndexError(f"the page that ends at {stop} has not been hashed")
-        page = hashlib.sha256(self._roots[family.layout] + digest).hexdigest()
-        return [f"{page}{number:02x}" for number in slices]
+        return digest

@@ -2,12 +2,13 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future
+from contextlib import contextmanager
 from contextvars import Context
 from dataclasses import dataclass, field
 from functools import partial
-from typing import ClassVar, TypeVar
+from typing import ClassVar, Protocol, TypeVar
 
 from akv.cache.device import StreamMark, mark, wait_for
 from akv.cache.layout import Tables
@@ -15,22 +16,37 @@ from akv.cache.loops import complete
 from akv.errors import AkvError, TransferCancelledError, TransportError
 from akv.outcomes import Result, Shortfall
 from akv.prefix.batches import Batches
+from akv.prefix.blank import BlankCheck
 from akv.prefix.catalog import Catalog
 from akv.prefix.listing import EntryLister
 from akv.prefix.pacing import LoopBudget
 from akv.prefix.prompt import Prompt
 from akv.prefix.shortages import is_shortage
 from akv.prefix.slices import RankSlices
-from akv.prefix.slots import StoreSlot
-from akv.prefix.tier import DIRECTIONS, Direction, Tier
+from akv.prefix.tier import DIRECTIONS, BaseTier, Direction
 from akv.protocol.messages import Failure
 from akv.protocol.request import Accessors
 from akv.ticket import Ticket
-from akv.transfers.table import TransferTable
+from akv.transfers.table import TransferRecord, TransferTable
 from akv.transfers.transfer import Transfer
 
 _CANCELLED = Failure.of(TransferCancelledError, "it was cancelled")
 _T = TypeVar("_T")
+
+THREADS = 2
+"""A fetch uses two threads. One prepares a copy with the GIL, while the other copies."""
+
+
+class Shared(Protocol):
+    """Memory that a copy uses beside the pages: a store's slot, or pages of the memory tier."""
+
+    def keep(self) -> None: ...
+
+    def let_go(self) -> None: ...
+
+
+Receive = Callable[["StoreJob", Ticket, int, float], TransferRecord]
+"""Starts a receive into a job's pages, given its ticket, its `have` and its timeout."""
 
 
 @dataclass
@@ -45,6 +61,7 @@ class StoreContext:
     transfers: TransferTable
     batches: Batches
     threads: dict[Direction, Executor]
+    is_blank: BlankCheck
     catalog: Catalog = field(init=False)  # these two are known once the ranks have met
     slices: Sequence[RankSlices] = ()
     budget: LoopBudget = field(default_factory=LoopBudget)
@@ -55,10 +72,15 @@ class StoreContext:
 
 
 class StoreJob:
-    """One fetch or one publish. Only its own copies, between pages and slots, touch the pages.
+    """One fetch or one publish. Only its own copies, and its receives from peers, touch the pages.
 
-    So its pages are released once it will start no more copies and none is running, whatever the
-    store is doing. A subclass supplies `_run` and `_achieved`.
+    So its pages are released once it will start no more of those, no copy is running and the core
+    has released each receive, whatever a store is doing. A subclass supplies `_run` and
+    `_achieved`.
+
+    Attributes:
+        moved: The bytes of cache that it has moved so far.
+        receiving: Its receive from a peer, until the core has released that.
     """
 
     direction: ClassVar[Direction]
@@ -69,18 +91,19 @@ class StoreJob:
         prompt: Prompt,
         ticket: Ticket,
         tables: Tables,
-        tiers: Sequence[Tier],
+        tiers: Sequence[BaseTier],
         have: int,
     ) -> None:
-        self._context, self._ticket, self._tiers, self._have = context, ticket, tiers, have
-        self._tables = tables if tiers else ()
-        self._size = context.transfers.cache.layout.size(self._tables)
-        self._lister = EntryLister(
+        self.context, self.ticket, self._tiers, self.have = context, ticket, tiers, have
+        self.tables = tables if tiers else ()
+        self._size = context.transfers.cache.layout.size(self.tables)
+        self.lister = EntryLister(
             *(context.catalog, context.slices, context.budget, prompt, tables),
             every_page=self.direction == "fetch",
         )
         self._copies: Accessors[object] = Accessors()
-        self._moved = 0
+        self.moved = 0
+        self.receiving: TransferRecord | None = None
         self._task: asyncio.Task[None] | None = None
         self._timer: asyncio.Handle | None = None
         self._result: tuple[int, Shortfall | None] | None = None  # fixed when the job is halted
@@ -95,12 +118,12 @@ class StoreJob:
         give_way: Callable[[], None] | None = None,
     ) -> Transfer:
         """Lease the pages and begin. With no tier it leases none, and ends with `refusal`."""
-        context, transfers = self._context, self._context.transfers
-        marked = mark(transfers.cache.device) if self._tables else None
-        with transfers.leasing(self.direction, self._tables, give_way) as lease:
+        context, transfers = self.context, self.context.transfers
+        marked = mark(transfers.cache.device) if self.tables else None
+        with transfers.leasing(self.direction, self.tables, give_way) as lease:
             number = next(transfers.store_numbers)
         self.record = record = transfers.add(
-            number, self.direction, self._ticket, lease, call_number
+            number, self.direction, self.ticket, lease, call_number
         )
         record.cancel = self._cancel
         if not self._tiers:
@@ -122,8 +145,35 @@ class StoreJob:
         if self._copies.released:
             self._succeed()
         if self._task is not None and self._task is not asyncio.current_task():
-            self._context.budget.soon(self._task.cancel)
+            self.context.budget.soon(self._task.cancel)
         self._task = None
+
+    @property
+    def copying(self) -> bool:
+        """Whether it may still touch its pages. Any thread may ask."""
+        return self._copies.open
+
+    @contextmanager
+    def accessing(self) -> Iterator[Callable[[TransferRecord], None]]:
+        """Keep the pages for a receive that the body starts. Then call what this yields with it."""
+        if not self._copies.open:
+            raise asyncio.CancelledError
+
+        def released() -> None:
+            self.receiving = None
+            if self._copies.drop(released):
+                self._release()
+
+        def follow(record: TransferRecord) -> None:
+            self.receiving = record
+            record.release_callbacks.append(released)
+
+        self._copies.add(released)
+        try:
+            yield follow
+        except Exception:
+            released()  # no peer has been told of these pages
+            raise
 
     async def _run(self) -> None:
         raise NotImplementedError
@@ -139,7 +189,7 @@ class StoreJob:
                 await self._run()
             except Exception as error:
                 if not is_shortage(error):
-                    self._fail(TransportError(f"{self._ticket}: a copy failed: {error!r}"))
+                    self.fail(TransportError(f"{self.ticket}: a copy failed: {error!r}"))
                 self.halt("shortage")
             else:
                 self.halt()
@@ -151,13 +201,13 @@ class StoreJob:
                 self.halt("shortage")
             else:
                 self._task = task
-                self._context.tasks.add(task)
-                task.add_done_callback(self._context.tasks.discard)
+                self.context.tasks.add(task)
+                task.add_done_callback(self.context.tasks.discard)
 
-    async def _copy(self, slot: StoreSlot, work: Callable[[], _T]) -> _T:
-        return await asyncio.shield(self._start_copy(slot, work))
+    async def copy(self, slot: Shared | None, work: Callable[[], _T]) -> _T:
+        return await asyncio.shield(self.start_copy(slot, work))
 
-    def _start_copy(self, slot: StoreSlot, work: Callable[[], _T]) -> asyncio.Future[_T]:
+    def start_copy(self, slot: Shared | None, work: Callable[[], _T]) -> asyncio.Future[_T]:
         """Run `work` on a thread. Never cancel the future, because the thread would not stop."""
         if not self._copies.open:
             raise asyncio.CancelledError  # the job has been halted, and its task has not heard yet
@@ -165,16 +215,18 @@ class StoreJob:
         def ended(copy: asyncio.Future[_T]) -> None:
             if not copy.cancelled():
                 copy.exception()  # this marks it as seen, since a halted job no longer awaits it
-            slot.let_go()
+            if slot is not None:
+                slot.let_go()
             if self._copies.drop(work):
                 self._release()
 
         copy = asyncio.wrap_future(outcome := Future[_T]())
         copy.add_done_callback(ended)
         self._copies.add(work)
-        slot.keep()
+        if slot is not None:
+            slot.keep()
         try:
-            self._context.threads[self.direction].submit(partial(complete, outcome, work))
+            self.context.threads[self.direction].submit(partial(complete, outcome, work))
         except BaseException:
             outcome.cancel()  # this succeeds only if no thread has begun it, and then none will
             raise
@@ -185,6 +237,8 @@ class StoreJob:
             self.stopped_at = time.monotonic()
             if self._copies.close():
                 self._release()
+            elif self.receiving is not None and self.receiving.cancel is not None:
+                self.receiving.cancel(None)
 
     def _release(self) -> None:
         """No copy is running, and none will start. A publish may still be writing its slots."""
@@ -197,16 +251,16 @@ class StoreJob:
         self._succeed()  # a publish's outcome comes after its release
 
     def _cancel(self, failure: Failure | None) -> None:
-        self._fail((failure or _CANCELLED).error(str(self._ticket)))
+        self.fail((failure or _CANCELLED).error(str(self.ticket)))
 
-    def _fail(self, error: AkvError) -> None:
+    def fail(self, error: AkvError) -> None:
         self._result = self._result or self._achieved(None)
         self._end(error)
         self.halt()
 
     def _succeed(self) -> None:
         if self._result is not None:
-            self._end(Result(self._ticket, self._moved, None, 0, *self._result))
+            self._end(Result(self.ticket, self.moved, None, 0, *self._result))
 
     def _end(self, outcome: Result | AkvError) -> None:
         if not self._ended:
@@ -219,4 +273,4 @@ class StoreJob:
         if self._timer is not None:
             self._timer.cancel()
         if self._ended and self._copies.released:
-            self._context.jobs[self.direction].pop(self, None)
+            self.context.jobs[self.direction].pop(self, None)

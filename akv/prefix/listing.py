@@ -48,13 +48,24 @@ class EntryLister:
     def touch_later(self, tier: Tier, stops: Stops) -> None:
         if tier.settings.publish and any(stops):
             last = max(each[-1] for each in chain(*stops))
-            key = self.prompt.fingerprint(last), stops, self.every_page
+            key = self.prompt.fingerprint(last + self.catalog.lookahead), stops, self.every_page
             tier.later(key, partial(self.touch, tier, stops))
+
+    async def report(self, tier: Tier, stops: Stops) -> None:
+        """Report pages as stored, also those that another rank with the same bytes has written."""
+        if tier.events.watchers and any(stops):
+            entries = self.entries(await self._names_of(stops), stops, every_page=True)
+            while some := list(islice(entries, ENTRIES_AT_ONCE)):
+                tier.report(some)
+                await self.budget.turn()
+
+    async def _names_of(self, stops: Stops) -> EntryNames:
+        ranges = list(chain(*stops))
+        return await self.names(min(r[0] for r in ranges) - 1, max(r[-1] for r in ranges))
 
     async def touch(self, tier: Tier, stops: Stops) -> None:
         """Mark entries as used, the head last, since a prefix is of no use without its head."""
-        ranges = list(chain(*stops))
-        names = await self.names(min(r[0] for r in ranges) - 1, max(r[-1] for r in ranges))
+        names = await self._names_of(stops)
         entries, some = self.entries(names, stops, backwards=True), list[str]()
         while tier.serves("publish"):
             await self.budget.turn()
@@ -67,7 +78,7 @@ class EntryLister:
                 return
 
     def entries(
-        self, names: EntryNames, stops: Stops, *, backwards: bool = False
+        self, names: EntryNames, stops: Stops, *, backwards: bool = False, every_page: bool = False
     ) -> Iterator[StoreEntry]:
         """Yield the entries of these pages, in the order of their tokens."""
         way = -1 if backwards else 1
@@ -82,11 +93,12 @@ class EntryLister:
             start, table = position * size if size else stop - 1, self.tables[own.group]
             page = table[position] if len(table) else NO_PAGE  # then only its name is wanted
             named = names.of_page(own.family, stop, own.slices)
+            owner = own.group, names.page_name(stop)
             for name, payload, (place, count) in zip(
                 named[::way], own.payloads[::way], own.replicas[::way], strict=True
             ):
-                if self.every_page or position % count == place:
-                    yield StoreEntry(name, start, int(page), own.entry_bytes, payload)
+                if self.every_page or every_page or position % count == place:
+                    yield StoreEntry(name, start, int(page), own.entry_bytes, payload, owner)
 
 
 async def _touch(names: list[str], store: Store) -> None:

@@ -84,16 +84,37 @@ class Prompt:
         rest = hashlib.sha256(msgspec.msgpack.encode((self._owner, media)))
         return rest.hexdigest()[:32] + xxhash.xxh3_128_hexdigest(self._ids[:tokens].data)
 
+    def page_names(self, page_tokens: int, lookahead: int = 0) -> list[bytes]:
+        """Return the names that `StoreEvent`s give to this prompt's complete pages, in order.
+
+        Args:
+            page_tokens: How many tokens a page of the group spans.
+            lookahead: That of the worker's `Cache`.
+        """
+        if not is_count(page_tokens) or not page_tokens or not is_count(lookahead):
+            raise ConfigError(
+                f"page_tokens must be an integer of at least 1, and lookahead one of at least 0: "
+                f"got {page_tokens!r} and {lookahead!r}"
+            )
+        stops = range(page_tokens + lookahead, len(self) + 1, page_tokens) if self.named else ()
+        return list(map(page_name, self.digests(stops)))
+
     def digests(self, stops: Iterable[int]) -> Iterator[bytes]:
         """Return the digest of the first `stop` tokens, for each of `stops`. They must rise."""
         ids, media = hashlib.sha256(), hashlib.sha256(msgspec.msgpack.encode(self._owner))
-        waiting, start = self._media[::-1], 0
+        waiting, start, owner, data = self._media[::-1], 0, media.digest(), self._ids.data
         for stop in stops:
-            ids.update(self._ids[start:stop].data)
+            ids.update(data[start:stop])
             while waiting and waiting[-1][0] < stop:
                 media.update(msgspec.msgpack.encode(waiting.pop()))
-            yield media.digest() + ids.digest()
+                owner = media.digest()
+            yield owner + ids.digest()
             start = stop
+
+
+def page_name(digest: bytes) -> bytes:
+    """Shorten one of `Prompt.digests` to the first half of each of its two hashes."""
+    return digest[:16] + digest[32:48]
 
 
 def _ids(tokens: Any) -> NDArray[np.int64]:

@@ -15,10 +15,12 @@ from akv.prefix.batches import SlotEntry, payload_bytes
 from akv.prefix.catalog import EntryFamily
 from akv.prefix.job import StoreContext, StoreJob
 from akv.prefix.listing import ENTRIES_AT_ONCE, Stops
-from akv.prefix.lookup import present
+from akv.prefix.memory import copies
+from akv.prefix.memory.tier import MemoryTier
 from akv.prefix.prompt import Prompt
+from akv.prefix.search import present
 from akv.prefix.slots import StoreSlot
-from akv.prefix.tier import Tier
+from akv.prefix.tier import BaseTier, Tier
 from akv.ticket import Ticket
 
 _Writes = set[asyncio.Future[int | None]]
@@ -35,19 +37,26 @@ class PublishJob(StoreJob):
         prompt: Prompt,
         ticket: Ticket,
         tables: Tables,
-        tiers: Sequence[Tier],
+        tiers: Sequence[BaseTier],
         have: int,
         history: int,
     ) -> None:
         super().__init__(context, prompt, ticket, tables, tiers, have)
         self._history = history
+        self._tokens = context.catalog.nameable(prompt, ticket.tokens)
         self._uncopied, self._unfinished = set(tiers), set(tiers)
-        self._troubles: dict[Tier, Shortfall] = {}
+        self._troubles: dict[BaseTier, Shortfall] = {}
         self._stored = have  # the most tokens that one tier has
+        rest = context.catalog.nameable(prompt, len(prompt)) - self._tokens
         # The last chunk marks the whole prompt as used, so that its head is evicted last.
-        self._used_from = 0 if len(prompt) - ticket.tokens < context.catalog.step else have
+        self._used_from = 0 if rest < context.catalog.step else have
 
     async def _run(self) -> None:
+        if await self._is_blank():
+            cause = "its last token's cache is all zeros: give tokens= only what has been computed"
+            self.record.observer.log("warning", "publish_not_computed", cause=cause)
+            self.halt("not_computed")
+            return
         async with anyio.create_task_group() as tasks:
             for tier in self._tiers[1:]:
                 tasks.start_soon(self._save, tier)
@@ -61,55 +70,84 @@ class PublishJob(StoreJob):
     def _achieved(self, cause: Shortfall | None) -> tuple[int, Shortfall | None]:
         for tier in self._unfinished:
             tier.counts["dropped"] += 1
-        if self._stored >= self._whole(self._ticket.tokens):
+        if self._stored >= self._whole(self._tokens):
             return self._stored, None
         return self._stored, cause or next(iter(self._troubles.values()), None)
 
+    async def _is_blank(self) -> bool:
+        check = partial(self.context.is_blank, self.tables)
+        on_host = self.context.transfers.cache.device.type == "cpu"
+        return self.copying and (check() if on_host else await self.copy(None, check))
+
     def _whole(self, tokens: int) -> int:
-        return tokens - tokens % self._context.catalog.step
+        return tokens - tokens % self.context.catalog.step
+
+    def _stops(self, family: EntryFamily, tokens: int, start: int) -> list[range]:
+        """List this publish's pages below `tokens`, and earlier chunks' pages from `start` on."""
+        if family.page_tokens is None:  # no lookup would ask for a state off a boundary
+            exact = tokens == self.ticket.tokens == self._whole(tokens)
+            return family.stops(self.have, tokens, tokens) if exact else []
+        earlier = family.stops(start, min(self.have, tokens), self.ticket.tokens)
+        return earlier + family.stops(self.have, tokens, self._history)
 
     def _up_to(self, tokens: int, start: int) -> Stops:
-        """List this publish's pages below `tokens`, and earlier chunks' pages from `start` on."""
-
-        def stops(family: EntryFamily) -> list[range]:
-            if family.page_tokens is None:  # no lookup would ask for a state off a boundary
-                exact = tokens == self._ticket.tokens == self._whole(tokens)
-                return family.stops(self._have, tokens, tokens) if exact else []
-            earlier = family.stops(start, min(self._have, tokens), self._ticket.tokens)
-            return earlier + family.stops(self._have, tokens, self._history)
-
-        return self._lister.stops(stops)
+        return self.lister.stops(lambda family: self._stops(family, tokens, start))
 
     def _room(self, tier: Tier) -> int:
         """Return how many of the tokens fit in a store. More would only evict the first ones."""
-        tokens, step = self._ticket.tokens, self._context.catalog.step
+        tokens, step = self._tokens, self.context.catalog.step
         if (capacity := tier.capacity) is None:
             return tokens
         share = sum(
             part.family.slices * step / part.family.page_tokens / max(1, capacity(part.entry_bytes))
-            for part in self._context.slices
+            for part in self.context.slices
             if part.family.page_tokens and part.family.whole
         )
         steps = math.floor(1 / share + 1e-9) if share else tokens
         return tokens if steps >= tokens // step else steps * step
 
-    async def _save(self, tier: Tier) -> None:
+    async def _save(self, tier: BaseTier) -> None:
+        if isinstance(tier, MemoryTier):
+            await self._save_in_memory(tier)
+        else:
+            assert isinstance(tier, Tier)
+            await self._save_in_store(tier)
+
+    async def _save_in_memory(self, tier: MemoryTier) -> None:
+        async with tier.publishing:
+            names = (await self.lister.names(0, self._tokens)).page_names()
+            stops = {n: self._stops(each, self._tokens, 0) for n, each in enumerate(tier.families)}
+            tokens, added = await copies.save(self, tier, names, stops, self.have)
+        self.moved += added
+        self._copied(tier)
+        if tokens < names.tokens and tier.could_hold(stops):  # readers have the other pages pinned
+            self._troubles[tier] = "store_failed"
+        self._saved(tier, self._tokens if tokens == names.tokens else tokens)
+
+    async def _save_in_store(self, tier: Tier) -> None:
         writes, tokens = _Writes(), self._room(tier)
         async with tier.publishing:
             if not await self._copy_all(tier, tokens, writes):
                 self._troubles.setdefault(tier, tier.trouble("publish"))
-        self._uncopied.remove(tier)
-        if not self._uncopied:
-            self._stop_copying()
+        self._copied(tier)
         if writes:
             await asyncio.wait(writes)
         if tier not in self._troubles:
-            self._stored = max(self._stored, self._whole(tokens))
-            self._lister.touch_later(tier, self._up_to(tokens, self._used_from))
-            if tokens == self._ticket.tokens:
-                self._unfinished.remove(tier)
-            else:
-                self._troubles[tier] = "too_long"
+            self.lister.touch_later(tier, self._up_to(tokens, self._used_from))
+            self._saved(tier, tokens)
+            await self.lister.report(tier, self._up_to(tokens, self.have))
+
+    def _copied(self, tier: BaseTier) -> None:
+        self._uncopied.remove(tier)
+        if not self._uncopied:
+            self._stop_copying()
+
+    def _saved(self, tier: BaseTier, tokens: int) -> None:
+        self._stored = max(self._stored, self._whole(tokens))
+        if tokens == self._tokens:
+            self._unfinished.remove(tier)
+        else:
+            self._troubles.setdefault(tier, "too_long")
 
     async def _copy_all(self, tier: Tier, tokens: int, writes: _Writes) -> bool:
         def written(write: asyncio.Future[int | None]) -> None:
@@ -117,14 +155,14 @@ class PublishJob(StoreJob):
             if (size := write.result()) is None:
                 self._troubles.setdefault(tier, tier.trouble("publish"))
             else:
-                self._moved += size
+                self.moved += size
 
-        budget, batches, first = self._context.budget, self._context.batches, True
+        budget, batches, first = self.context.budget, self.context.batches, True
         await budget.turn()
         if not tier.serves("publish"):
             return False
-        names = await self._lister.names(self._have, tokens)
-        wanted = self._lister.entries(names, self._up_to(tokens, self._have))
+        names = await self.lister.names(self.have, tokens)
+        wanted = self.lister.entries(names, self._up_to(tokens, self.have))
         while some := list(islice(wanted, ENTRIES_AT_ONCE)):
             if (found := await present(tier, "publish", [entry.name for entry in some])) is None:
                 return False
@@ -134,10 +172,10 @@ class PublishJob(StoreJob):
                     first = False
                 if tier in self._troubles or not await tier.reserve_slot("publish"):
                     return False
-                with tier.slots["publish"].use(self._ticket) as slot:
+                with tier.slots["publish"].use(self.ticket) as slot:
                     await budget.turn()
                     placed = batches.place(batch, slot.address)
-                    await self._copy(slot, partial(batches.gather, placed))
+                    await self.copy(slot, partial(batches.gather, placed))
                     writes.add(writing := write(tier, slot, placed))
                     writing.add_done_callback(written)
             await budget.turn()
@@ -146,16 +184,20 @@ class PublishJob(StoreJob):
     async def _protect_head(self, tier: Tier, tokens: int) -> None:
         """A full store must not evict a prompt's first `tokens` to make room for the rest."""
         if tier.capacity and any(head := self._up_to(tokens, self._used_from)):
-            await self._lister.touch(tier, head)
+            await self.lister.touch(tier, head)
 
 
-def write(tier: Tier, slot: StoreSlot, batch: list[SlotEntry]) -> asyncio.Future[int | None]:
+def write(
+    tier: Tier, slot: StoreSlot, batch: list[SlotEntry], *, report: bool = False
+) -> asyncio.Future[int | None]:
     """Start to write sealed entries. The future gives how many bytes of cache they hold."""
 
     async def call(store: Store) -> int:
         await store.write([each.entry.name for each in batch], [each.value for each in batch])
         size = payload_bytes(batch)
         tier.counts.update(published_bytes=size)
+        if report:
+            tier.report(each.entry for each in batch)
         return size
 
     return tier.call("publish", call, slot)

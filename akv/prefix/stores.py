@@ -22,18 +22,26 @@ from akv.copy.executor import DaemonExecutor
 from akv.errors import ClosedError, ConfigError, PageError
 from akv.outcomes import Held, Shortfall
 from akv.prefix.batches import Batches
-from akv.prefix.catalog import Catalog, EntryFamily
-from akv.prefix.fetch import THREADS, FetchJob
-from akv.prefix.job import StoreContext, StoreJob
+from akv.prefix.blank import BlankCheck
+from akv.prefix.catalog import EntryFamily
+from akv.prefix.events import EventFeed, Watcher
+from akv.prefix.fetch import FetchJob
+from akv.prefix.job import THREADS, Receive, StoreContext, StoreJob
 from akv.prefix.lookup import Lookups
+from akv.prefix.memory.tier import MemoryTier
+from akv.prefix.peers.receives import PeerReceives
+from akv.prefix.peers.remote import PeerLink
+from akv.prefix.peers.sources import Candidates, Hint, PeerTier
 from akv.prefix.prompt import Prompt
 from akv.prefix.publish import PublishJob
 from akv.prefix.slices import RankSlices
-from akv.prefix.tier import DIRECTIONS, Direction, Tier
+from akv.prefix.tier import DIRECTIONS, BaseTier, Direction, Tier, route
 from akv.settings import Settings
+from akv.telemetry.statistics import StoreStatistics
 from akv.ticket import Ticket, is_count
 from akv.transfers.table import TransferRecord, TransferTable
 from akv.transfers.transfer import Transfer
+from akv.trust import TrustedPeers
 
 _MISSING = "the end of a local copy"
 _LAST_COPY = 5.0  # seconds that a halted job's copy gets to end. On a failed device it never does.
@@ -47,17 +55,19 @@ class Stores:
 
     def __init__(
         self,
-        tiers: Sequence[Tier],
+        tiers: Sequence[BaseTier],
         slices: Sequence[RankSlices],
         settings: Settings,
         transfers: TransferTable,
     ) -> None:
         self.tiers, self._slices, self._settings = tiers, slices, settings
         self._transfers, self._cache = transfers, transfers.cache
-        self._routes = {
-            direction: [tier for tier in tiers if getattr(tier.settings, direction)]
-            for direction in DIRECTIONS
-        }
+        self.shared = [tier for tier in tiers if isinstance(tier, Tier)]
+        self.memory = next((tier for tier in tiers if isinstance(tier, MemoryTier)), None)
+        self._routes = {direction: route(tiers, direction) for direction in DIRECTIONS}
+        self._events = EventFeed([group.name for group in self._cache.layout.groups])
+        for tier in tiers:
+            tier.events = self._events
         batches = Batches(
             copier_for(self._cache.device, HOST),
             settings.slot_bytes,
@@ -68,45 +78,75 @@ class Stores:
             "fetch": DaemonExecutor(2 * THREADS, "akv-fetch"),  # one long fetch cannot take all
             "publish": DaemonExecutor(1, "akv-publish"),
         }
-        self._context = StoreContext(transfers, batches, threads)
+        self._context = StoreContext(transfers, batches, threads, BlankCheck(self._cache))
         self._draining: asyncio.Handle | None = None
         self._drain_by = math.inf  # uvloop's handle for a delay of 0 has no `when`
         self._waits: set[anyio.CancelScope] = set()  # for releases
         self._gave_up = False  # on one of those
 
     async def start(self) -> None:
-        for tier in self.tiers:
+        if self.memory is not None:
+            await self.memory.start()
+        for tier in self.shared:
             directions = [each for each in DIRECTIONS if tier in self._routes[each]]
             await tier.start(self._context.batches.slot_bytes, directions, self._cache.device)
 
     def serve(
         self,
-        catalog: Catalog,
+        link: PeerLink,
+        trusted: TrustedPeers,
+        receive: Receive,
         sources: tuple[str, ...],
         replicas: Callable[[EntryFamily, int], tuple[int, int]],
     ) -> None:
         """Begin to serve. The ranks have met, so the whole engine's entries can be named."""
         context, counts = self._context, self._transfers.counters.lookups
-        context.catalog = catalog
+        context.catalog = catalog = link.catalog
         context.slices = [
             own._replace(replicas=[replicas(own.family, number) for number in own.slices])
             for own in self._slices
         ]
         self.catalog, self._sources = msgspec.msgpack.encode(catalog), sources
-        self._lookups = Lookups(catalog, self._routes["fetch"], context.budget, counts)
+        self._receive, tiers, alone = receive, self._routes["fetch"], len(sources) == 1
+        self._lookups = Lookups(link, trusted, tiers, context.budget, counts, local=alone)
 
-    async def lookup(self, prompt: Prompt, tokens: int | None) -> int:
-        return await self._lookups.lookup(prompt, self._admit(prompt, tokens))
+    def statistics(self) -> dict[str, StoreStatistics]:
+        return self._lookups.peers.statistics(self.tiers)
+
+    def watch(self, watcher: Watcher) -> Callable[[], None]:
+        """Tell `watcher` what the tiers have now, and then of each change until it is stopped."""
+        if not callable(watcher):
+            raise ConfigError(f"watch takes a function of one akv.StoreEvent, not {watcher!r}")
+        self._events.watchers[key := object()] = watcher
+        for tier in self.tiers:
+            for group, names in tier.reported().items():
+                self._events.emit("stored", tier.name, group, names, to=watcher)
+
+        def stop() -> None:
+            self._events.watchers.pop(key, None)
+
+        return stop
+
+    async def lookup(self, prompt: Prompt, tokens: int | None, source: Hint) -> int:
+        return await self._lookups.lookup(prompt, self._admit(prompt, tokens), source)
 
     def fetch(
-        self, prompt: Prompt, pages: Pages, tokens: int | None, have: int, timeout: float | None
+        self,
+        prompt: Prompt,
+        pages: Pages,
+        tokens: int | None,
+        have: int,
+        timeout: float | None,
+        source: Hint,
     ) -> Transfer:
         count, call_number = self._count("fetch", prompt, tokens)
-        step = self._context.catalog.step
-        tables, target = _tables_to_fetch(self._cache, pages, count, have, step)
+        catalog, have = self._context.catalog, _up_to("have", have, count)
+        most = catalog.nameable(prompt, count)
+        tables, target = _tables_to_fetch(self._cache, pages, most, have, catalog.step)
         ticket = self._ticket(prompt, count, have, target)
-        tiers, refusal = self._to_fetch_from(prompt)
-        job = FetchJob(self._context, prompt, ticket, tables, tiers, int(have), target)
+        peers = PeerReceives(self._lookups.peers.of(source), self._receive)
+        tiers, refusal = self._to_fetch_from(prompt, peers.sources)
+        job = FetchJob(self._context, prompt, ticket, tables, tiers, have, target, peers)
         return job.start(call_number, refusal, timeout)
 
     def publish(
@@ -125,13 +165,16 @@ class Stores:
         since = {job.record: job.stopped_at for job in self._jobs() if job.stopped_at is not None}
         if self._gave_up:
             since = dict.fromkeys(self._unreleased(), self._drain_by) | since
+        for job in self._jobs():
+            if job.receiving is not None:  # the core lists these pages, with the peer
+                since.pop(job.record, None)
         stores, now = ", ".join(tier.name for tier in self.tiers), time.monotonic()
         pages = (
             Held(record.ticket, stores, "pages", record.leased_bytes, _MISSING, now - start)
             for record, start in since.items()
             if not record.released
         )
-        return (*pages, *(held for tier in self.tiers for held in tier.held()))
+        return (*pages, *(held for tier in self.shared for held in tier.held()))
 
     def drain(self, timeout: float) -> None:
         """Admit nothing more, and cut short what is not done after `timeout`."""
@@ -146,20 +189,32 @@ class Stores:
 
     async def drained(self) -> None:
         await self._released()
-        await asyncio.gather(*(tier.settle() for tier in self.tiers))
+        await asyncio.gather(*(tier.settle() for tier in self.shared))
 
-    async def close(self) -> list[str]:
-        """Close every store, and return the names of those that did not close."""
+    def fail_receives(self) -> None:
+        """Fail the fetches that wait for a receive, which a stopped core never releases."""
+        for job in self._jobs():
+            if job.receiving is not None and not job.receiving.released:
+                job.fail(ClosedError(f"{job.ticket}: the runtime stopped while a peer could write"))
+
+    async def close(self, *, sending: bool) -> list[str]:
+        """Close every store, and return the names of those that did not close.
+
+        Args:
+            sending: A write to a peer may still read the memory tier.
+        """
         await self._released()
         if self._unreleased():  # a copy may yet touch the cache or a slot
             KeepAlive(self).keep_for_good()
-        closed = await asyncio.gather(*(tier.close() for tier in self.tiers))
+        closed = await asyncio.gather(*(tier.close() for tier in self.shared))
+        if self.memory is not None:
+            await self.memory.close(in_doubt=sending or bool(self._unreleased()))
         if self._draining is not None:
             self._draining.cancel()
         for threads in self._context.threads.values():
             threads.shutdown(wait=False)
         self._transfers.counters.closed = True
-        return [tier.name for tier, clean in zip(self.tiers, closed, strict=True) if not clean]
+        return [tier.name for tier, clean in zip(self.shared, closed, strict=True) if not clean]
 
     def _jobs(self) -> list[StoreJob]:
         return [job for jobs in self._context.jobs.values() for job in jobs]
@@ -197,13 +252,17 @@ class Stores:
 
     def _ticket(self, prompt: Prompt, tokens: int, have: int, target: int) -> Ticket:
         """Name a fetch or a publish. Ranks compare results only if their tickets are equal."""
-        digest = prompt.fingerprint(target) if self._sources[1:] else ""
+        named_by = target + self._context.catalog.lookahead
+        digest = prompt.fingerprint(named_by) if self._sources[1:] else ""
         content = f"from {have} to {target} {digest}"
         return Ticket(prompt.key, source=self._sources, tokens=tokens, content=content)
 
-    def _to_fetch_from(self, prompt: Prompt) -> tuple[Sequence[Tier], Shortfall | None]:
+    def _to_fetch_from(
+        self, prompt: Prompt, peers: Candidates
+    ) -> tuple[Sequence[BaseTier], Shortfall | None]:
         """Return the tiers that a fetch may use, or the reason why there are none."""
-        tiers = self._routes["fetch"] if prompt.named else []
+        own = [tier for tier in self._routes["fetch"] if not isinstance(tier, PeerTier)]
+        tiers = [*own, *peers.tiers] if prompt.named else []
         full = len(self._context.jobs["fetch"]) >= self._settings.max_receives
         skipped = [tier for tier in tiers if full or not tier.serves("fetch")]
         for tier in skipped:
@@ -212,7 +271,7 @@ class Stores:
             return [], "overloaded" if full else "store_failed"
         return tiers, None
 
-    def _to_publish_to(self, prompt: Prompt, size: int) -> tuple[Sequence[Tier], Shortfall]:
+    def _to_publish_to(self, prompt: Prompt, size: int) -> tuple[Sequence[BaseTier], Shortfall]:
         """Return the tiers that have room for a publish, and why there might be none."""
         full = len(self._context.jobs["publish"]) >= self._settings.max_sends
         refusal: Shortfall = "no_store"
@@ -240,8 +299,7 @@ def _tables_to_fetch(
     cache: CacheInternals, pages: Pages, tokens: int, have: int, step: int
 ) -> tuple[Tables, int]:
     """Return the pages to be written, and how many tokens they reach."""
-    layout, have = cache.layout, _up_to("have", have, tokens)
-    tables = {}
+    layout, tables = cache.layout, {}
     for given, group in zip(tables_in(pages, layout), layout.groups, strict=True):
         tables[group.name] = table = page_numbers(given, group, group.pages_for(tokens))
         tokens = min(tokens, len(table) * (group.page_tokens or tokens))

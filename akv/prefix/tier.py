@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Awaitable, Callable, Coroutine, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable, Sequence
 from contextlib import suppress
 from contextvars import Context
 from functools import partial
@@ -14,7 +14,7 @@ import anyio
 import torch
 
 from akv.backends import CachedReads, Region, Store
-from akv.backends.store import Limited
+from akv.backends.store import Evicting, Limited
 from akv.cache.device import HOST
 from akv.cache.keepalive import KeepAlive
 from akv.copy.slots import HostSlots
@@ -22,7 +22,9 @@ from akv.errors import AkvError, ConfigError, error_text
 from akv.log import log
 from akv.outcomes import Held, Shortfall
 from akv.pauses import pauses
+from akv.prefix.batches import StoreEntry
 from akv.prefix.breaker import CircuitBreaker
+from akv.prefix.events import EventFeed, ReportedPages
 from akv.prefix.shortages import is_shortage
 from akv.prefix.slots import SlotPool, StoreSlot
 from akv.settings import StoreSettings
@@ -39,7 +41,42 @@ _UNPROVEN = "the closing of the store"
 _T = TypeVar("_T")
 
 
-class Tier:
+class BaseTier:
+    """What every entry of a runtime's `stores` has: a name, settings and counts."""
+
+    def __init__(self, settings: StoreSettings, name: str) -> None:
+        self.settings, self.name = settings, name
+        self.counts = Counter[str]()
+        self.leased = Counter[Direction]()  # bytes of the engine's pages
+        self.events = EventFeed()
+        self.stopped = False
+
+    @property
+    def stored_bytes(self) -> int:
+        return 0
+
+    def serves(self, direction: Direction) -> bool:
+        return not self.stopped
+
+    def reported(self) -> dict[int, list[bytes]]:
+        """Return the names of each group's pages that a new watcher should be told of."""
+        return {}
+
+    def statistics(self) -> StoreStatistics:
+        return StoreStatistics(
+            **self.counts,
+            stored_bytes=self.stored_bytes,
+            leased_bytes=self.leased.total(),
+            stopped=self.stopped,
+        )
+
+
+def route(tiers: Iterable[BaseTier], direction: Direction) -> list[BaseTier]:
+    """List the tiers that one direction uses."""
+    return [tier for tier in tiers if getattr(tier.settings, direction)]
+
+
+class Tier(BaseTier):
     """One store in a runtime's list, with its slots and its circuit breakers.
 
     A call never raises. It returns `None` if the store fails, is late or is resting. Only time
@@ -53,17 +90,17 @@ class Tier:
     def __init__(
         self, store: Store, settings: StoreSettings, name: str, build: Callable[[], Store]
     ) -> None:
-        self.store, self.settings, self.name = store, settings, name
-        self.counts = Counter[str]()
+        super().__init__(settings, name)
+        self.store = store
+        self.pages = ReportedPages(lambda kind, *rest: self.events.emit(kind, self.name, *rest))
         self.breakers = {direction: CircuitBreaker() for direction in DIRECTIONS}
         self.slots = {direction: SlotPool() for direction in DIRECTIONS}
         self.slot_count = 0  # in each direction
-        self.leased = Counter[Direction]()  # bytes of the engine's pages
         self._asking = {each: anyio.Semaphore(_ASKING, fast_acquire=True) for each in DIRECTIONS}
         self.searching = anyio.Semaphore(_SEARCHING, fast_acquire=True)
         self.fetching = anyio.Semaphore(_FETCHING, fast_acquire=True)
         self.publishing = anyio.Semaphore(_PUBLISHING, fast_acquire=True)
-        self.stopped = self.reads_cached = False
+        self.reads_cached = False
         self._build = build
         self._keepalive: KeepAlive | None = None
         self._calls: set[asyncio.Task[None]] = set()
@@ -169,9 +206,13 @@ class Tier:
             for slot, missing in self._in_doubt.items()
         ]
 
-    def statistics(self) -> StoreStatistics:
-        leased = sum(self.leased[direction] for direction in DIRECTIONS)
-        return StoreStatistics(**self.counts, leased_bytes=leased, stopped=self.stopped)
+    def reported(self) -> dict[int, list[bytes]]:
+        return self.pages.by_group()
+
+    def report(self, entries: Iterable[StoreEntry]) -> None:
+        """Tell those who watch that the store has these entries."""
+        if self.events.watchers:
+            self.pages.add((entry.name, entry.owner) for entry in entries)
 
     async def settle(self) -> None:
         """Wait for the running calls, for up to the store's timeout."""
@@ -200,6 +241,8 @@ class Tier:
             self._in_background = False
 
     async def _start_store(self) -> None:
+        if hasattr(type(self.store), "on_evicted"):
+            cast(Evicting, self.store).on_evicted(self.pages.drop)
         await self.store.start([self._region])
         self.reads_cached = getattr(self.store, "reads_cached", False)
 

@@ -13,6 +13,7 @@ from akv.protocol import wire
 from akv.protocol.actions import Action, Log, Origin, Transmit
 from akv.protocol.messages import Packet, Profile
 from akv.settings import Settings
+from akv.ticket import Endpoint
 from akv.trust import TrustedPeers
 
 _Entry = tuple[float, int]
@@ -66,6 +67,8 @@ class CoreContext:
         self, profile: Profile, settings: Settings, trusted: TrustedPeers, paths: Sequence[Path]
     ) -> None:
         self.profile = profile
+        # Each rank that fetches from a memory tier asks for a send of its own.
+        self.serves_memory = Endpoint.parse(profile.endpoint).memory
         self.settings = settings
         self.trusted = trusted
         self.paths = {path.name: path for path in paths}  # the core only reads their properties

@@ -269,6 +269,11 @@ class Core:
         return self._context.profile
 
     @property
+    def serves_memory(self) -> bool:
+        """Whether this core only sends, from a memory tier, beside a runtime's own core."""
+        return self._context.serves_memory
+
+    @property
     def rotations(self) -> int:
         return self._context.rotations
 

@@ -2,16 +2,22 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import parse_qsl
 
-from akv.backends import STORE_ENTRY_POINTS, Store, StoreSpec
+from akv.backends import STORE_ENTRY_POINTS, Store, StoreSpec, parse_size
 from akv.backends.locations import is_directory
-from akv.prefix.tier import DIRECTIONS, Tier
+from akv.errors import AddressError
+from akv.prefix.memory.tier import MemoryTier
+from akv.prefix.peers.sources import PeerTier
+from akv.prefix.tier import DIRECTIONS, BaseTier, Tier, route
 from akv.settings import StoreSettings, problems_with_store
+from akv.ticket import Endpoint
+from akv.trust import TrustedPeers
 
 Routes = Mapping[tuple[str, str], tuple[str, ...]]
 """For each direction and kind of memory, the backends that carry it, in order."""
@@ -56,13 +62,15 @@ def locate(settings: StoreSettings) -> StoreLocation:
     return StoreLocation(scheme.lower(), url, f"{scheme}://{shown[1] if shown else '...'}")
 
 
-def tier_of(given: object) -> Tier:
+def tier_of(given: object) -> BaseTier:
     """Build a store. Raises `ValueError` with the store's name, and never with its password."""
     settings = given if isinstance(given, StoreSettings) else StoreSettings(given)  # type: ignore[arg-type]
     if problems := problems_with_store(settings):
         raise ValueError("; ".join(problems))
     scheme, url, name = locate(settings)
     try:
+        if scheme in _BUILT_IN:
+            return _BUILT_IN[scheme](url, settings, name)
         factory = factory_of(STORE_ENTRY_POINTS, scheme, "store")
         build = partial(factory, StoreSpec(url, float(settings.timeout), dict(settings.options)))
         store: Store = build()
@@ -75,7 +83,49 @@ def tier_of(given: object) -> Tier:
     return Tier(store, settings, name, build)
 
 
-def routes_of(transport: str, memory: str, tiers: Sequence[Tier]) -> Routes:
+def _memory_tier(url: str, settings: StoreSettings, name: str) -> MemoryTier:
+    place, _, query = url.partition("://")[2].partition("?")
+    options = dict(parse_qsl(query, keep_blank_values=True)) | dict(settings.options)
+    if place.strip("/") or set(options) != {"max_bytes"}:
+        raise ValueError("it takes only max_bytes, and needs that: write memory://?max_bytes=64GiB")
+    if not settings.publish:
+        raise ValueError("only a publish fills it, so it needs publish=True")
+    try:
+        return MemoryTier(settings, "memory://", parse_size(options["max_bytes"]))
+    except ValueError as error:
+        raise ValueError(f"max_bytes {error}") from None
+
+
+def _peer_tier(url: str, settings: StoreSettings, name: str) -> PeerTier:
+    try:
+        endpoint = Endpoint.parse(f"tcp://{url.partition('://')[2].removesuffix('/')}")
+    except AddressError:
+        endpoint = None
+    if endpoint is None or not endpoint.port or endpoint.memory or settings.options:
+        raise ValueError("write peer://host:port, with a worker's control port and no options")
+    if not settings.fetch:
+        raise ValueError("a peer is only fetched from, so it needs fetch=True")
+    return PeerTier(settings, f"peer://{endpoint.host}:{endpoint.port}", endpoint.address)
+
+
+_BUILT_IN: dict[str, Callable[[str, StoreSettings, str], BaseTier]] = {
+    "memory": _memory_tier,
+    "peer": _peer_tier,
+}
+
+
+def check_peer_tiers(tiers: Sequence[BaseTier], trusted: TrustedPeers) -> None:
+    """Raise `ValueError` unless the tiers are in the order that a fetch takes, and are trusted."""
+    ranks = [0 if isinstance(t, MemoryTier) else 1 if isinstance(t, PeerTier) else 2 for t in tiers]
+    if ranks != sorted(ranks) or ranks.count(0) > 1:
+        raise ValueError("stores lists one memory:// first, then each peer://, and then the rest")
+    for tier in tiers:
+        address = tier.address if isinstance(tier, PeerTier) else None
+        if address and not trusted.trusts(Endpoint.parse(address)):
+            raise ValueError(f"the store {tier.name!r} is not a trusted peer: add it to peers=")
+
+
+def routes_of(transport: str, memory: str, tiers: Sequence[BaseTier]) -> Routes:
     names = [tier.name for tier in tiers]
     for number, tier in enumerate(tiers):
         twins = [tiers[earlier] for earlier in range(number) if names[earlier] == tier.name]
@@ -84,7 +134,7 @@ def routes_of(transport: str, memory: str, tiers: Sequence[Tier]) -> Routes:
         tier.name += f" ({number + 1})" * bool(twins)  # the two differ in a part that names omit
     peers = {(direction, memory): (transport,) for direction in ("send", "receive")}
     stores = {
-        (direction, SLOT_MEMORY): tuple(t.name for t in tiers if getattr(t.settings, direction))
+        (direction, SLOT_MEMORY): tuple(tier.name for tier in route(tiers, direction))
         for direction in DIRECTIONS
     }
     return peers | {route: names for route, names in stores.items() if names}

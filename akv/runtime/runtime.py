@@ -3,7 +3,7 @@
 import asyncio
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Self
 
@@ -14,6 +14,8 @@ from akv.cache.scope import Scope, digest_of, geometry_of, meaning_of
 from akv.errors import ClosedError, ConfigError, MemoryHeldError
 from akv.log import log
 from akv.outcomes import Held
+from akv.prefix.events import Watcher
+from akv.prefix.peers.sources import Hint
 from akv.prefix.prompt import Prompt
 from akv.prefix.stores import Stores
 from akv.protocol.messages import Intent
@@ -62,7 +64,8 @@ class Runtime:
         settings: Limits and deadlines.
         transport: The entry point name of the transport.
         transport_options: Passed to the transport.
-        stores: Where prefixes are shared: directories, URLs or `StoreSettings`, fastest first.
+        stores: Where prefixes are kept: directories, URLs or `StoreSettings`, fastest first. A
+            `memory://` tier comes first, and any `peer://` entries next.
 
     Raises:
         ConfigError: With every problem in the configuration.
@@ -269,9 +272,8 @@ class Runtime:
             PageError, TicketError, UntrustedPeerError, OverloadedError, ClosedError: Nothing was
                 started.
         """
-        checked = bool(checksum) or self._settings.checksum
         return self._started().peers.admission.receive(
-            ticket, pages, have, tokens, timeout, checked
+            ticket, pages, have, tokens, timeout, bool(checksum)
         )
 
     def expect(self, ticket: Ticket, *, timeout: float | None = 600.0) -> Transfer:
@@ -299,7 +301,9 @@ class Runtime:
         ticket = Ticket("first contact", source=source, tokens=0)  # type: ignore[arg-type]
         return self._started().peers.admission.ask(ticket, Intent.CONTACT, timeout)
 
-    async def lookup(self, prompt: Prompt, *, tokens: int | None = None) -> int:
+    async def lookup(
+        self, prompt: Prompt, *, tokens: int | None = None, source: Hint = None
+    ) -> int:
         """Return how many leading tokens the stores can serve, for every group and every rank.
 
         It holds nothing and changes nothing, and one rank may ask for all. The answer is an offer:
@@ -308,8 +312,13 @@ class Runtime:
         Args:
             tokens: The most to offer. An engine that needs the last token's logits passes one less
                 than the prompt has.
+            source: A router's hint: the `address` of any rank of a worker whose memory tier may
+                have the prefix. It is asked before the `peer://` entries of `stores`.
+
+        Raises:
+            AddressError, UntrustedPeerError: `source` is malformed, or is not among `peers`.
         """
-        return await self._stores().lookup(prompt, tokens)
+        return await self._stores().lookup(prompt, tokens, source)
 
     def fetch(
         self,
@@ -319,6 +328,7 @@ class Runtime:
         tokens: int | None = None,
         have: int = 0,
         timeout: float | None = 30.0,
+        source: Hint = None,
     ) -> Transfer:
         """Fill pages from the stores, as far as `tokens`, the page tables and the entries go.
 
@@ -329,12 +339,15 @@ class Runtime:
         Args:
             tokens: What `lookup` offered. The default is the whole prompt.
             have: How many leading tokens are here already, in whole pages.
-            timeout: After this it succeeds with what has arrived, once a running copy has ended.
+            timeout: After this it succeeds with what has arrived, once a running copy has ended,
+                and once a peer can no longer write the pages.
+            source: The hint that `lookup` was given.
 
         Raises:
-            PageError, ConfigError, ClosedError: Nothing was started.
+            PageError, ConfigError, AddressError, UntrustedPeerError, ClosedError: Nothing was
+                started.
         """
-        return self._stores().fetch(prompt, pages, tokens, have, deadline(timeout))
+        return self._stores().fetch(prompt, pages, tokens, have, deadline(timeout), source)
 
     def publish(
         self,
@@ -362,6 +375,14 @@ class Runtime:
             PageError, ConfigError, ClosedError: Nothing was started.
         """
         return self._stores().publish(prompt, pages, tokens, have, history)
+
+    def watch(self, callback: Watcher) -> Callable[[], None]:
+        """Have `callback` told of the pages that each tier stores and removes, for a router.
+
+        It is first told of what the tiers have now. It runs on the loop, and must not block. Call
+        the function that this returns to stop.
+        """
+        return self._stores().watch(callback)
 
     def statistics(self) -> Statistics:
         """Return the counts since the start, and the state now. Any thread may call it.

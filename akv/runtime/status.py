@@ -9,6 +9,7 @@ from dataclasses import replace
 from akv.errors import AkvError
 from akv.outcomes import Held
 from akv.protocol import operator
+from akv.protocol.core import Core
 from akv.protocol.operator import MOST_ROWS, HeldRow, OperatorReply, RuntimeStatus, TransferRow
 from akv.runtime.lifetime import Lifetime
 from akv.telemetry.statistics import Statistics
@@ -17,17 +18,16 @@ from akv.transfers.table import TransferRecord
 
 def statistics_of(lifetime: Lifetime) -> Statistics:
     """Add the state of now to the counts since the start. Call it on the runtime's loop."""
-    assert lifetime.peers.core is not None
-    core, records = lifetime.peers.core, lifetime.transfers.records
-    held, peers, oldest = lifetime.held(), core.peers(), next(iter(records.values()), None)
-    stores = {tier.name: tier.statistics() for tier in lifetime.stores.tiers}
+    cores, records = _cores(lifetime), lifetime.transfers.records
+    peers = [row for core in cores for row in core.peers()]
+    held, oldest = lifetime.held(), next(iter(records.values()), None)
     return replace(
-        lifetime.transfers.counters.statistics(stores),
+        lifetime.transfers.counters.statistics(lifetime.stores.statistics()),
         open_transfers=len(records),
         oldest_open_seconds=oldest.observer.seconds if oldest else 0.0,
         quarantined_bytes=sum(each.bytes for each in held),
         oldest_quarantine_seconds=max((each.seconds for each in held), default=0.0),
-        rotations=core.rotations,
+        rotations=sum(core.rotations for core in cores),
         peers=len({row.endpoint for row in peers}),
         paths=dict(Counter(row.path for row in peers if row.path)),
         networks=dict(Counter(row.network for row in peers if row.network)),
@@ -63,7 +63,7 @@ def _status_of(lifetime: Lifetime) -> RuntimeStatus:
         open_transfers=len(records),
         leased_bytes=counters.leased_bytes,
         quarantined_bytes=by_peer.total(),
-        rotations=core.rotations,
+        rotations=sum(each.rotations for each in _cores(lifetime)),
         outcomes={
             f"{kind} {outcome}": count
             for kind, counts in sorted(counters.transfers.items())
@@ -73,10 +73,14 @@ def _status_of(lifetime: Lifetime) -> RuntimeStatus:
         lookups=counters.lookups["lookups"],
         lookup_asked_tokens=counters.lookups["asked"],
         lookup_found_tokens=counters.lookups["found"],
-        peers=core.peers(),
+        peers=[row for each in _cores(lifetime) for row in each.peers()],
         transfers=list(map(_transfer_row, itertools.islice(records.values(), MOST_ROWS))),
         held=list(map(_held_row, heapq.nlargest(MOST_ROWS, held, lambda each: each.seconds))),
     )
+
+
+def _cores(lifetime: Lifetime) -> list[Core]:
+    return [service.core for service in lifetime.services if service.core is not None]
 
 
 def _transfer_row(record: TransferRecord) -> TransferRow:

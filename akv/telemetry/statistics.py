@@ -24,6 +24,9 @@ class StoreStatistics:
         skipped: Fetches that passed it over, because it was resting or the runtime was full.
         calls: Calls into it, each of which is about one round trip.
         errors: Calls that failed or were late.
+        evicted_bytes: The cache that a memory tier has evicted.
+        served_bytes: The cache that a memory tier has sent to peers.
+        stored_bytes: The cache that a memory tier holds now.
         leased_bytes: The engine's pages that are leased for it now.
         stopped: It has been closed, and is not used again.
     """
@@ -37,6 +40,9 @@ class StoreStatistics:
     skipped: int = 0
     calls: int = 0
     errors: int = 0
+    evicted_bytes: int = 0
+    served_bytes: int = 0
+    stored_bytes: int = 0
     leased_bytes: int
     stopped: bool
 

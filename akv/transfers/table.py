@@ -90,7 +90,8 @@ class TransferTable:
                 record.end(ClosedError(f"{ticket}: the runtime stopped without draining"), None)
             if ticket not in known:
                 missing = "a drain, which this runtime can no longer do"
-                stranded.append(Held(ticket, peer, "pages", record.leased_bytes, missing))
+                size = record.leased_bytes + record.borrowed_bytes
+                stranded.append(Held(ticket, peer, "pages", size, missing))
         return tuple(stranded)
 
 
@@ -100,6 +101,7 @@ class TransferRecord:
     Attributes:
         cancel: Ends the transfer early. It is `None` once there is an outcome.
         agreed_failure: The failure that the ranks have agreed on, if they have.
+        borrowed_bytes: For a fetch's receive from a peer, its part of the fetch's leased pages.
     """
 
     def __init__(
@@ -109,7 +111,7 @@ class TransferRecord:
         self.observer = TransferObserver(table.counters, kind, ticket)
         self.cancel: Callable[[Failure | None], None] | None = None
         self.agreed_failure: Failure | None = None
-        self.leased_bytes = 0
+        self.leased_bytes = self.borrowed_bytes = 0
         self.when_ended, self.when_released = asyncio.Event(), asyncio.Event()
         self.release_callbacks: list[Callable[[], object]] = []
         self._table = table

@@ -22,3 +22,15 @@ def tier_of(worker):
 
 async def settled(worker):
     await until(lambda: not tier_of(worker)._calls)
+
+
+def memory(pages=64, kv=None):
+    """The URL of a memory tier with room for so many pages of `kv`, or of the usual cache."""
+    return f"memory://?max_bytes={pages * (kv.cache.page_bytes if kv else 2048)}"
+
+
+async def publish(worker, prompt=PROMPT, salt=0, **options):
+    """Compute a prompt in the worker's first pages, and publish it."""
+    pages = range(-(-len(prompt) // worker.kv.page_tokens))
+    worker.kv.fill(pages, len(prompt), salt)
+    return await worker.runtime.publish(prompt, pages, **options)

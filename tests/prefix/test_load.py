@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import akv
-from akv.prefix import breaker, lookup, pacing
+from akv.prefix import breaker, pacing, search
 from akv.prefix.catalog import EntryNames
 from akv.transfers.table import TransferRecord
 from tests.prefix.prompts import OURS, PROMPT, THEIRS, counts, other, settled, tier_of
@@ -197,7 +197,7 @@ async def most_in_a_turn(monkeypatch):
     monkeypatch.setattr(pacing, "_SECONDS", 0)
     monkeypatch.setattr(akv.Prompt, "digests", digests)
     counted(EntryNames, "of_page", "names", lambda names, family, stop, slices: len(slices))
-    counted(lookup, "_has", "asked", lambda names, store: len(names))
+    counted(search, "_has", "asked", lambda names, store: len(names))
     counted(TransferRecord, "end", "outcomes", lambda *_: 1)
     tick()
     try:
@@ -209,7 +209,7 @@ async def most_in_a_turn(monkeypatch):
 
 async def test_a_very_long_prompt_is_hashed_and_named_a_little_in_each_turn(store, monkeypatch):
     tokens = 1 << 18
-    tensor = torch.zeros(tokens // 64, 64, 8, 1, dtype=torch.int8)
+    tensor = torch.ones(tokens // 64, 64, 8, 1, dtype=torch.int8)
     cache, prompt = akv.Cache.from_tensors([tensor], "page token head dim"), other(1, tokens)
     pages, store.errors["write"] = np.arange(len(tensor)), OSError("full")
     async with (

@@ -11,7 +11,7 @@ import torch
 
 import akv
 from akv.copy.host import HostCopier
-from akv.prefix import breaker, fetch
+from akv.prefix import breaker, reads
 from tests.support.caches import SCOPE, Kv
 from tests.support.engines import LocalRanks
 from tests.support.stores import files_of
@@ -106,10 +106,10 @@ async def test_a_cancelled_fetch_keeps_its_pages_until_its_copy_is_over(stocked,
         await stocked(),
         threading.Event(),
         threading.Event(),
-        fetch._unpack,
+        reads._unpack,
     )
     monkeypatch.setattr(
-        fetch, "_unpack", lambda *a: copying.set() or (proceed.wait(60) and unpack(*a))
+        reads, "_unpack", lambda *a: copying.set() or (proceed.wait(60) and unpack(*a))
     )
     fetching = worker.runtime.fetch(PROMPT, THEIRS)
     await until(copying.is_set)

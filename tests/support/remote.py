@@ -88,6 +88,14 @@ class Remote:
         self._transfer = self._worker.receive(ticket, pages, **options)
         await self.connect(ticket.source)
 
+    async def publish(self, prompt):
+        pages = range(-(-len(prompt) // self._worker.kv.page_tokens))
+        self._worker.kv.fill(pages, len(prompt))
+        return (await self._worker.runtime.publish(prompt, pages)).tokens
+
+    async def fetch(self, prompt, source):
+        self._transfer = self._worker.runtime.fetch(prompt, range(256), source=source)
+
     async def cancel(self):
         self._transfer.cancel()
 

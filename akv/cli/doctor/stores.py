@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 from urllib.parse import unquote, urlsplit
 
 import anyio.to_thread
@@ -20,6 +20,7 @@ import numpy as np
 from akv.backends import Region
 from akv.backends.locations import without_secrets
 from akv.cli.doctor.finding import Finding
+from akv.prefix.tier import Tier
 from akv.runtime.load_backends import locate, tier_of
 from akv.settings import StoreSettings
 
@@ -96,7 +97,7 @@ async def _directory(check: str, path: Path, settings: StoreSettings) -> Finding
 
 class _StoreTest:
     def __init__(self, settings: StoreSettings) -> None:
-        self._settings, self._store = settings, tier_of(settings).store
+        self._settings, self._store = settings, cast(Tier, tier_of(settings)).store
         self._names, self._value = [secrets.token_hex(33)], secrets.token_bytes(_VALUE_BYTES)
         self._memory = np.frombuffer(bytearray(self._value + bytes(_VALUE_BYTES)), np.uint8)
         self._step = partial(_step, timeout=settings.timeout + _GRACE)

@@ -27,10 +27,13 @@ class ReceiverQuota:
 
     A group that could never have taken the send, such as one with another scope, gives its place
     back.
+
+    Args:
+        for_one_rank: A single rank is a whole receiver, whatever its replica's size.
     """
 
-    def __init__(self, count: int) -> None:
-        self.free = count
+    def __init__(self, count: int, *, for_one_rank: bool = False) -> None:
+        self.free, self._for_one_rank = count, for_one_rank
         self._groups: dict[ReceiverGroupId, ReceiverGroup] = {}
 
     @property
@@ -45,7 +48,8 @@ class ReceiverQuota:
         """Add a rank to its group, or return nothing if the quota has no room for that."""
         if (group := self._groups.get((replica.name, call_number))) is None and self.free:
             self.free -= 1
-            group = self._groups[replica.name, call_number] = ReceiverGroup(replica.size)
+            size = 1 if self._for_one_rank else replica.size
+            group = self._groups[replica.name, call_number] = ReceiverGroup(size)
         if group is None or (replica.rank in group.arrived and group.failure is None):
             return None
         group.arrived.add(replica.rank)

@@ -1,13 +1,10 @@
 """All the control sockets of a runtime: one that listens, and one for each dialled source."""
 
 import math
-import secrets
 import socket
 import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass
-from functools import partial
 
 import anyio
 import anyio.lowlevel
@@ -16,16 +13,18 @@ from anyio.abc import TaskGroup
 
 from akv.backends import resolve
 from akv.errors import AddressError, TransportError
-from akv.protocol import operator
+from akv.protocol import operator, queries
 from akv.protocol.actions import Origin
-from akv.runtime.control.connection import ControlConnection
 from akv.runtime.control.context import end_context, start_context
+from akv.runtime.control.dialler import FOR_MEMORY, Dialler, Handlers
 from akv.runtime.control.keyring import Keyring
 from akv.runtime.control.keys import Keys
 from akv.runtime.control.listener import OPERATOR, PEER, ControlListener
+from akv.runtime.control.queries import QueryClient
 from akv.runtime.listen_and_dial import listen_on
 from akv.settings import Settings
 from akv.ticket import Endpoint
+from akv.trust import TrustedPeers
 
 _OWN_NAME_TIMEOUT = 2.0
 _CATCH_UP = 0.25  # seconds at most, or a flood of packets would put deadlines off for ever
@@ -36,24 +35,17 @@ OperatorHandler = Callable[[bytes], bytes]
 """Answers the request of an operator who has been authorised."""
 
 
-@dataclass
-class Handlers:
-    packet: Callable[[Origin, bytes], None]
-    paused: Callable[[], None]  # called after the packets of one turn of the loop
-    refused: Callable[[str, str], None]  # a source has refused us, for this reason
-    warn: Callable[[str, str], None]  # we refused a caller, or a source hangs up
-
-
 class ControlSockets:
     """Sends without waiting, and drops a packet that does not fit. The protocol repeats it."""
 
     def __init__(self, settings: Settings, keys: Keys | None, on_operator: OperatorHandler) -> None:
         self._settings, self._on_operator = settings, on_operator
         self._keyring = None if keys is None else Keyring(keys)
-        self._checked_keys = keys  # the keys that the connections were last checked against
         self._exits = AsyncExitStack()
-        self._connections: dict[str, ControlConnection] = {}
-        self._names: dict[str, bytes] = {}  # a session is bound to its routing id
+        self._diallers: list[Dialler] = []
+        self._memory: Handlers | None = None  # those of the memory tier's sender, while it runs
+        self._memory_called = False  # in this turn
+        self.on_query: Callable[[bytes], bytes | None] = lambda _: None
         self._behind_at = -math.inf  # when a socket last had more than one turn could read
 
     async def bind(self, listen: Endpoint, advertise: str | None = None) -> Endpoint:
@@ -76,27 +68,44 @@ class ControlSockets:
         return self._listener.endpoint
 
     def serve(self, tasks: TaskGroup, handlers: Handlers) -> None:
-        self._tasks, self._handlers = tasks, handlers
+        self._handlers = handlers
+        self._dialler = Dialler(self._context, self._keyring, tasks, handlers, self._paused)
+        self._diallers.append(self._dialler)
         tasks.start_soon(self._port.read, self._from_caller, self._paused)
         self._listener.guard(tasks, handlers.warn)
         if self._keyring is not None:
             tasks.start_soon(self._keyring.follow, self._in_use, self._rekey)
+
+    def serve_memory(self, tasks: TaskGroup, handlers: Handlers) -> None:
+        """Pass on the packets for the memory tier's sender too, until `tasks` is cancelled."""
+
+        async def attend() -> None:
+            self._memory = handlers
+            try:
+                await anyio.sleep_forever()
+            finally:
+                self._memory = None
+
+        tasks.start_soon(attend)
+
+    def query_client(self, tasks: TaskGroup, trusted: TrustedPeers) -> QueryClient:
+        client = QueryClient(self._context, self._keyring, tasks, trusted, self._settings.max_peers)
+        self._diallers.append(client.dialler)
+        return client
 
     def send(self, to: Origin, data: bytes) -> None:
         """Raise `OSError` if `to` needs a socket and none can be opened."""
         if isinstance(to, bytes):
             self._port.send(data, to)
         else:
-            (self._connections.get(to) or self._dial(to)).send(data)
+            self._dialler.send(to, data)
 
     def reaches(self, to: Origin) -> bool:
         """Whether `send` would need no new socket."""
-        return isinstance(to, bytes) or to in self._connections
+        return isinstance(to, bytes) or to in self._dialler.connections
 
     def hang_up(self, address: str) -> None:
-        self._names.pop(address, None)
-        if connection := self._connections.pop(address, None):
-            connection.close()
+        self._dialler.hang_up(address)
 
     @property
     def behind(self) -> bool:
@@ -112,45 +121,26 @@ class ControlSockets:
                 await anyio.lowlevel.checkpoint()
 
     async def close(self) -> None:
-        for connection in self._connections.values():
-            connection.close()
+        for dialler in self._diallers:
+            dialler.close()
         await self._exits.aclose()
 
-    def _dial(self, address: str) -> ControlConnection:
-        name = self._names.setdefault(address, secrets.token_hex(8).encode())
-        warn = partial(self._handlers.warn, address)
-        connection = ControlConnection(
-            self._context, Endpoint.parse(address), name, self._keyring, warn
-        )
-        self._connections[address] = connection
-        self._tasks.start_soon(self._attend, connection, address)
-        return connection
-
-    async def _attend(self, connection: ControlConnection, address: str) -> None:
-        if refusal := await connection.serve(partial(self._from_source, address), self._paused):
-            self._connections.pop(address).close()
-            self._handlers.refused(address, refusal)
-
     def _in_use(self) -> bool:
-        return bool(self._connections or self._listener.callers)
+        return bool(self._listener.callers) or any(each.connections for each in self._diallers)
 
     async def _rekey(self, keys: Keys) -> None:
         with suppress(OSError):  # it is tried again after the next reading
             self._listener.rekey(keys)
-        if keys is not self._checked_keys:
-            self._checked_keys = keys
-            for connection in list(self._connections.values()):
-                connection.rekey(keys)
-                await anyio.lowlevel.checkpoint()
+        for dialler in self._diallers:
+            await dialler.rekey(keys)
 
     def _paused(self, behind: bool) -> None:
         if behind:
             self._behind_at = time.monotonic()
         self._handlers.paused()
-
-    def _from_source(self, address: str, frames: list[bytes], user: str) -> None:
-        if frames != [b""]:  # an empty frame replaces a packet that the source had no memory for
-            self._handlers.packet(address, frames[0] if len(frames) == 1 else b"")
+        if self._memory_called and self._memory is not None:
+            self._memory_called = False
+            self._memory.paused()
 
     def _from_caller(self, frames: list[bytes], roles: str) -> None:
         """Pass a packet on by its caller's roles. With no keys, every caller has both roles."""
@@ -159,8 +149,16 @@ class ControlSockets:
         origin, data = frames[0], frames[1] if len(frames) == 2 else b""
         if data.startswith(operator.HEADER):
             self._port.send(self._on_operator(data) if OPERATOR in roles else _REFUSED, origin)
-        elif PEER in roles:
+        elif PEER not in roles:
+            return
+        elif data.startswith(queries.HEADER):
+            if (answer := self.on_query(data)) is not None:
+                self._port.send(answer, origin)
+        elif not origin.startswith(FOR_MEMORY):
             self._handlers.packet(origin, data)
+        elif self._memory is not None:
+            self._memory_called = True
+            self._memory.packet(origin, data)
 
 
 async def _has_only_ipv6(host: str) -> bool:

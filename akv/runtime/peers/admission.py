@@ -22,6 +22,7 @@ from akv.errors import (
     TransportError,
     error_text,
 )
+from akv.prefix.job import StoreJob
 from akv.protocol.core import Core
 from akv.protocol.messages import Failure, Intent
 from akv.runtime.peers.driver import Driver
@@ -34,6 +35,8 @@ from akv.transfers.transfer import Transfer
 _DROPPED = Failure.of(TransferCancelledError, "its stream was dropped without finish or cancel")
 
 
+_FOR_FETCH = "peer_fetch"  # the kind of such a receive in statistics and logs
+
 _Event = Callable[[Core], None]
 
 
@@ -42,9 +45,13 @@ class Admission:
 
     Args:
         driver: Returns the driver, or raises if the runtime is closed or this is not its loop.
+        checked: Every receive compares checksums.
     """
 
-    def __init__(self, transfers: TransferTable, driver: Callable[[], Driver]) -> None:
+    def __init__(
+        self, transfers: TransferTable, driver: Callable[[], Driver], *, checked: bool
+    ) -> None:
+        self._checked_always = checked
         self._cache, self._transfers, self._driver = transfers.cache, transfers, driver
         # For each transfer, the events that are waiting for work on the device, in order.
         self._waiting: dict[int, deque[tuple[StreamMark | None, _Event]]] = {}
@@ -112,13 +119,29 @@ class Admission:
                     timeout=timeout,
                     ready=marked is None,
                     call_number=call_number,
-                    checked=checked,
+                    checked=checked or self._checked_always,
                     tokens=tokens,
                 )
             record = self._add(number, "receive", ticket, lease, call_number)
         if marked is not None:
             self._after_device(driver, number, marked, lambda core: core.ready(number))
         return Transfer(record, layout.layers, partial(self._has_layer, number))
+
+    def receive_for(
+        self, job: StoreJob, ticket: Ticket, have: int, timeout: float
+    ) -> TransferRecord:
+        """Start a receive into pages that a fetch has leased. It keeps them until the release."""
+        layout, spaces = self._cache.layout, self._cache.leases.spaces
+        pages = {group.name: table for group, table in zip(layout.groups, job.tables, strict=True)}
+        tables, haves = destination_tables(pages, layout, spaces, ticket.tokens, have)
+        with self._driver().step() as core:
+            with job.accessing() as follow, self._transfers.leasing(_FOR_FETCH, ()) as lease:
+                number = core.receive(
+                    ticket, tables, have=haves, timeout=timeout, checked=self._checked_always
+                )
+            follow(record := self._add(number, _FOR_FETCH, ticket, lease))
+            record.borrowed_bytes = layout.size(tables)
+        return record
 
     def ask(self, ticket: Ticket, intent: Intent, timeout: float | None) -> Transfer:
         """Start an expect, a decline or a first contact. None of them has pages."""

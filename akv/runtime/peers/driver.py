@@ -22,7 +22,8 @@ from akv.protocol.actions import Action, Origin
 from akv.protocol.context import worth_moving
 from akv.protocol.core import Core
 from akv.protocol.messages import Failure
-from akv.runtime.control.sockets import ControlSockets, Handlers
+from akv.runtime.control.dialler import Handlers
+from akv.runtime.control.sockets import ControlSockets
 from akv.runtime.peers.copy_threads import CopyThreads
 from akv.runtime.peers.processes import ExitWatcher
 from akv.transfers import payload
@@ -82,7 +83,8 @@ class Driver:
         self._steps = 0  # how many steps are open, one inside the other
         self._unflushed = self._performing = False
         self.stopped = False
-        sockets.serve(tasks, Handlers(self._deliver, self._flush, self._refused, self._warn))
+        serve = sockets.serve_memory if core.serves_memory else sockets.serve
+        serve(tasks, Handlers(self._deliver, self._flush, self._refused, self._warn))
         copy_threads.serve(tasks, self._flush)
         tasks.start_soon(self._keep_time)
 

@@ -11,14 +11,14 @@ from anyio.abc import TaskGroup
 from akv.backends import Region
 from akv.cache.keepalive import KeepAlive
 from akv.cache.loops import check_on_loop
-from akv.cache.scope import Meaning, digest_of
+from akv.cache.scope import Meaning
 from akv.errors import ClosedError, TransportError
 from akv.log import log
 from akv.outcomes import Held, held_fields
 from akv.protocol.core import Core
 from akv.protocol.messages import Profile, Replica
 from akv.runtime.configuration import Configuration
-from akv.runtime.control.sockets import ControlSockets, OperatorHandler
+from akv.runtime.control.sockets import ControlSockets
 from akv.runtime.peers.admission import Admission
 from akv.runtime.peers.copy_threads import CopyThreads
 from akv.runtime.peers.driver import Driver
@@ -31,20 +31,21 @@ _BETWEEN_CHANGES = 0.5  # seconds between two registrations, while transfers are
 
 
 class PeerService:
-    """Owns the control sockets, the copy threads, the staging slots and the protocol core.
+    """Owns the copy threads, the staging slots and the protocol core for one cache.
 
     The cache and the slots are kept alive before a transport registers them. They are let go only
     after every inlet and outlet has closed, and never if a peer may still write to them.
     """
 
     def __init__(
-        self, config: Configuration, transfers: TransferTable, on_operator: OperatorHandler
+        self, config: Configuration, transfers: TransferTable, sockets: ControlSockets
     ) -> None:
         self._config, self._transfers, self._memory = config, transfers, config.cache.memory
-        self.loop, self.admission = asyncio.get_running_loop(), Admission(transfers, self.driver)
+        self.loop = asyncio.get_running_loop()
+        self.admission = Admission(transfers, self.driver, checked=config.settings.checksum)
         self.core: Core | None = None  # it is set once the service has started
         self.failure: Exception | None = None
-        self._sockets = ControlSockets(config.settings, config.keys, on_operator)
+        self._sockets = sockets
         self._keepalive: KeepAlive | None = None
         self._copy_threads: CopyThreads | None = None
         self._driver: Driver | None = None
@@ -53,7 +54,18 @@ class PeerService:
         self._next_change_at = 0.0
 
     async def run(self, body: Callable[[TaskGroup], Awaitable[None]]) -> None:
-        """Give `body` a task group to `open` and `serve` in. When it ends, stop and close all."""
+        """Give `body` a task group to `open` and `serve` in. When it ends, stop and close all.
+
+        An error is not raised, and is left in `failure`.
+        """
+        try:
+            await self._run(body)
+        except Exception as error:
+            while isinstance(error, ExceptionGroup) and len(error.exceptions) == 1:
+                error = error.exceptions[0]
+            self.failure = error
+
+    async def _run(self, body: Callable[[TaskGroup], Awaitable[None]]) -> None:
         driver = None
         try:
             async with anyio.create_task_group() as tasks:
@@ -72,26 +84,30 @@ class PeerService:
             finally:
                 await self._close()
 
-    async def open(self) -> Endpoint:
-        """Listen and allocate the slots. The caller must hold the lock on the cache's memory."""
+    async def open(self, bound: Endpoint) -> Endpoint:
+        """Allocate the slots, and listen for senders. The caller holds the lock on the memory.
+
+        Args:
+            bound: Where the control sockets listen.
+        """
         config = self._config
         if reaches_pages(config.transport, config.cache):
             self._memory.registrars.append(self._register)
         self._process = this_process()
-        bound = await self._sockets.bind(config.listen, config.advertise)
         try:
             paths = await anyio.to_thread.run_sync(
                 Paths, config.transport, config.cache, config.settings
             )
             paths.pages, self._copy_threads = self._regions(), CopyThreads(paths)
             self._keepalive = KeepAlive(self)
-            await self._copy_threads.listen(bound.host.strip("[]"), config.data_port)
+            if not bound.memory:  # a memory tier only sends
+                await self._copy_threads.listen(bound.bare_host, config.data_port)
             await anyio.to_thread.run_sync(paths.check)
         except Exception as error:
             name = config.transport_name
             cause = str(error) or repr(error)  # a `MemoryError` has no text
             raise TransportError(f"the {name} transport did not start: {cause}") from error
-        return Endpoint(config.advertise or bound.host, bound.port, config.incarnation)
+        return bound._replace(host=config.advertise or bound.host, incarnation=config.incarnation)
 
     def serve(
         self, tasks: TaskGroup, endpoint: Endpoint, meaning: Meaning, replica: Replica
@@ -111,8 +127,6 @@ class PeerService:
             process=self._process,
             replica=replica,
         )
-        fields = {"endpoint": profile.endpoint, "transport": profile.transport}
-        log("info", "runtime_started", **fields, keys=bool(config.keys), digest=digest_of(meaning))
         self.core = core = Core(
             profile, config.settings, config.trusted, paths.all, paths.send_slots
         )
@@ -190,7 +204,6 @@ class PeerService:
             if self._register in self._memory.registrars:
                 self._memory.registrars.remove(self._register)
             self._closed.set()
-            await self._sockets.close()
 
     def _regions(self) -> list[Region]:
         return [Region(start, stop - start) for start, stop in self._memory.regions()]

@@ -8,7 +8,8 @@ import msgspec
 from akv.cache.layout import Span
 from akv.cache.scope import Meaning, geometry_of, meaning_of
 from akv.errors import AkvError, ConfigError
-from akv.prefix.catalog import EntryFamily
+from akv.prefix.catalog import EntryFamily, families_of
+from akv.prefix.lookahead import lookahead_of
 from akv.protocol.messages import Failure, Replica
 from akv.runtime.configuration import Configuration
 from akv.runtime.ranks.coverage import RankBuffer, buffers_of, flaws
@@ -25,6 +26,7 @@ class RankInfo(msgspec.Struct):
     geometry: set[str]
     parts: list[RankBuffer]
     stores: int
+    lookahead: int
     slices: list[tuple[EntryFamily, Span]]
 
     @classmethod
@@ -36,7 +38,9 @@ class RankInfo(msgspec.Struct):
             geometry_of(config.cache.layout),
             buffers_of(config.cache),
             len(config.tiers),
-            [(each.family, (each.slices.start, each.slices.stop)) for each in config.slices],
+            lookahead_of(config.cache, config.scope),
+            [(each.family, (each.slices.start, each.slices.stop)) for each in config.slices]
+            or [(family, (0, 1)) for family in families_of(config.cache.layout)],
         )
 
 
@@ -48,6 +52,7 @@ class ReplicaRanks(NamedTuple):
     endpoints: tuple[str, ...]
     geometry: set[str]
     slices: list[dict[EntryFamily, Span]]  # that each has
+    lookahead: int  # the greatest, since only the last stage of a pipeline has the drafter
 
     @property
     def families(self) -> list[EntryFamily]:
@@ -69,7 +74,9 @@ class ReplicaRanks(NamedTuple):
         geometry = set().union(*(info.geometry for info in infos.values()))
         buffers = sorted({part.buffer.key for info in infos.values() for part in info.parts})
         replica = Replica(name, members.index(rank), len(members), buffers)
-        return cls(replica, members, endpoints, geometry, [dict(c.slices) for c in infos.values()])
+        slices = [dict(info.slices) for info in infos.values()]
+        lookahead = max(info.lookahead for info in infos.values())
+        return cls(replica, members, endpoints, geometry, slices, lookahead)
 
 
 class _StartReport(msgspec.Struct):

@@ -69,7 +69,7 @@ class Agreement:
             self._own[_key(transfer.internals)] = transfer
         self.report = RankReport(
             [(key, _state_of(transfer.internals, rank)) for key, transfer in self._own.items()],
-            set(map(_key, unreleased)) - self._own.keys(),
+            {_key(each) for each in unreleased if each.kind in _KINDS} - self._own.keys(),
         )
 
     async def verdicts(self, reports: Mapping[int, RankReport]) -> list[Verdict]:

@@ -16,8 +16,9 @@ import zmq
 import akv
 from akv.runtime.control import connection as dealer
 from akv.runtime.control import keyring, keys
+from akv.runtime.control.dialler import Handlers
 from akv.runtime.control.packet_socket import PacketSocket
-from akv.runtime.control.sockets import ControlSockets, Handlers
+from akv.runtime.control.sockets import ControlSockets
 from akv.runtime.peers import data_sockets
 from akv.ticket import Endpoint
 from akv.trust import TrustedPeers

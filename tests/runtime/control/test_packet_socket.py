@@ -9,8 +9,9 @@ import uvloop
 import zmq
 
 import akv
+from akv.runtime.control.dialler import Handlers
 from akv.runtime.control.packet_socket import PacketSocket
-from akv.runtime.control.sockets import ControlSockets, Handlers
+from akv.runtime.control.sockets import ControlSockets
 from akv.ticket import Endpoint
 from tests.support.workers import until
 

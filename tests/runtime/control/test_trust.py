@@ -170,7 +170,7 @@ async def test_with_keys_a_relay_sees_no_request_and_no_metadata(pair, key):
             writer.close()
 
         async def relay(reader, writer):
-            host, port, _ = Endpoint.parse(prefill.runtime.address)
+            host, port, *_ = Endpoint.parse(prefill.runtime.address)
             onward = await asyncio.open_connection(host, port)
             await asyncio.gather(pipe(reader, onward[1]), pipe(onward[0], writer))
 
