@@ -19,10 +19,11 @@ from akv.integrations.sglang import bootstrap, network
 from akv.integrations.sglang.bootstrap import Answer, PrefillDirectory, PrefillInfo, Sources
 from akv.integrations.sglang.manager import Manager, RoomTransfer, recompute_id
 from akv.integrations.sglang.scope import adapter_name, with_generation
+from akv.integrations.sglang.weights import WeightTracker
 
 
 class DecodeManager(Manager):
-    def __init__(self, scheduler: Any, kv_args: Any) -> None:
+    def __init__(self, scheduler: Any, kv_args: Any, weights: WeightTracker) -> None:
         self.waiting_timeout: float = envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get()
         self.caches_prefixes: bool = (
             get_disagg().disaggregation_decode_enable_radix_cache
@@ -31,7 +32,7 @@ class DecodeManager(Manager):
         self.prefill_info_table = PrefillDirectory()
         # The scheduler waits for these queries, so they must not queue behind any other call.
         self._rank_queries = ThreadPoolExecutor(thread_name_prefix="akv-ranks")
-        super().__init__(scheduler, kv_args)
+        super().__init__(scheduler, kv_args, weights)
 
     def close(self) -> None:
         self.prefill_info_table.close()

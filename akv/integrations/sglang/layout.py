@@ -10,7 +10,7 @@ from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 
 import akv
 from akv.integrations.sglang.parts import parts_of
-from akv.integrations.sglang.pools import PoolPart
+from akv.integrations.sglang.pools import PoolPart, buffers_of
 from akv.integrations.sglang.regions import KV
 
 Table = NDArray[np.int64]
@@ -24,7 +24,7 @@ class _Indexing:
     """Turns one kind of SGLang's indices into a page table. This base class is for state slots."""
 
     def group(self, parts: Sequence[PoolPart]) -> akv.Group:
-        return akv.Group(*_buffers(parts), state=True)
+        return akv.Group(*buffers_of(parts), state=True)
 
     def table(self, indices: Table, tokens: int, have: int) -> Table:
         # With nothing to move, the sender still has to name a slot. Slot 0 is SGLang's padding.
@@ -47,7 +47,7 @@ class _PageIndexing(_Indexing):
 
     def group(self, parts: Sequence[PoolPart]) -> akv.Group:
         window = None if self.tail is None else self.tail + 1  # akv counts the next token too
-        return akv.Group(*_buffers(parts), page_tokens=self.page_size, window=window)
+        return akv.Group(*buffers_of(parts), page_tokens=self.page_size, window=window)
 
     def table(self, indices: Table, tokens: int, have: int) -> Table:
         first = max(have, self.first_needed(tokens)) // self.page_size
@@ -152,24 +152,6 @@ def _indexing(kind: str, scheduler: Any) -> _Indexing:
         case "mamba" | "qsa_pending" | "request_row" | "c128_state":
             return _Indexing()
     raise akv.ConfigError(f"akv cannot move SGLang's state of the type {kind!r}")
-
-
-def _buffers(parts: Sequence[PoolPart]) -> list[akv.Buffers]:
-    """Describe the parts, without the spare pages that SGLang never gives to a request."""
-    pages = min(len(part.tensor) for part in parts)
-    return [
-        akv.Buffers(
-            {part.layer: part.tensor[:pages]},
-            part.axes,
-            role=part.role,
-            shards=part.shards,
-            interleave=1 if "token" in part.shards else None,
-            tokens_per_row=part.tokens_per_row,
-            format=part.format,
-            optional=part.optional,
-        )
-        for part in parts
-    ]
 
 
 def _flat(indices: ArrayLike) -> Table:

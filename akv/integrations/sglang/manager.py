@@ -9,20 +9,19 @@ from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn
 
-import torch.distributed as dist
+import msgspec
 from sglang.srt.disaggregation.base.conn import BaseKVManager
 from sglang.srt.disaggregation.common.conn import KVTransferError
-from sglang.srt.runtime_context import get_parallel
+from sglang.srt.runtime_context import get_memory, get_parallel
 
 import akv
-from akv.integrations.common import Cancel, Order, Report, Worker
-from akv.integrations.common.exporter import Exporter
-from akv.integrations.common.meter import Meter
-from akv.integrations.sglang import network
+from akv.integrations.common import Cancel, Options, Order, Report, Worker
+from akv.integrations.sglang import network, replica, serves_hicache
 from akv.integrations.sglang.bootstrap import Sources
 from akv.integrations.sglang.layout import PoolLayout
+from akv.integrations.sglang.metrics import metrics_of
 from akv.integrations.sglang.rows import MetadataRows
-from akv.integrations.sglang.scope import content_of, scope_of, with_generation
+from akv.integrations.sglang.scope import content_of, with_generation
 from akv.integrations.sglang.weights import WeightTracker
 
 _REFRESH_EVERY = 0.0005  # SGLang polls each request in turn, and one look at the worker serves all
@@ -35,40 +34,35 @@ _UNNAMED = (
 
 
 class Manager(BaseKVManager):
-    """SGLang's KV manager, which owns one rank's runtime. Only the scheduler's thread calls it.
-
-    A *replica* is the ranks that serve the same requests: all of a server's, or one data-parallel
-    rank's share of them.
-    """
+    """SGLang's KV manager, which owns one rank's runtime. Only the scheduler's thread calls it."""
 
     enable_deferred_decode_kv_release = supports_deferred_decode_kv_release = True
     deferred_bootstrap = None
 
-    def __init__(self, scheduler: Any, kv_args: Any) -> None:
-        self.scheduler, self.kv_args = scheduler, kv_args
-        options, parallel = network.load_options(), get_parallel()
+    def __init__(self, scheduler: Any, kv_args: Any, weights: WeightTracker) -> None:
+        self.scheduler, self.kv_args, self.weights = scheduler, kv_args, weights
+        options, parallel = _options(), get_parallel()
         self.settings: akv.Settings = options.runtime["settings"]
         self.layout, self.rows = (
             PoolLayout(scheduler, kv_args),
             MetadataRows(scheduler.disagg_metadata_buffers),
         )
-        scope = scope_of(scheduler)
-        self.weights = WeightTracker(scheduler, scope)
         # A scope lasts as long as its runtime. Weights may change, so the tickets name those.
-        scope = dataclasses.replace(scope, model="SGLang", revision="as its tickets say")
-        world = parallel.world_group
+        scope = dataclasses.replace(weights.scope, model="SGLang", revision="as its tickets say")
         server_rank = parallel.dp_rank if parallel.dp_size > 1 else 0
         self.dp_rank: int = server_rank + parallel.attn_dp_rank  # one of the two is always 0
         self.leads = parallel.attn_tp_rank == parallel.attn_cp_rank == parallel.pp_rank == 0
-        index = server_rank * world.world_size + world.rank_in_group
-        self.worker = Worker(self.layout.cache, scope, options, index=index, ranks=_replica())
+        index = replica.rank_index()
+        self.worker = Worker(
+            self.layout.cache, scope, options, index=index, ranks=replica.new_ranks()
+        )
         self.threads = ThreadPoolExecutor(thread_name_prefix="akv-http")
         self.sources: Sources = ()
         self._unreleased: dict[str, RoomTransfer] = {}
         self._names = map(str, itertools.count())
         self._attempts: OrderedDict[tuple[Sources, str], int] = OrderedDict()
         self._refreshed_at = -math.inf
-        self._metrics = _Metrics(self, index) if scheduler.metrics_reporter.enable_metrics else None
+        self._metrics = metrics_of(scheduler, self.worker, index)
         self.start()
 
     def start(self) -> None:
@@ -237,30 +231,12 @@ class RoomTransfer:
         return f"{type(error).__name__}: {error}"
 
 
-class _Metrics:
-    """akv's metrics, among SGLang's own."""
-
-    def __init__(self, manager: Manager, rank: int) -> None:
-        labels = manager.scheduler.metrics_collector.labels
-        self.meter = Meter(lambda: manager.worker.runtime, str(rank))
-        self._exporter, self._labels = Exporter("sglang:", list(labels)), list(labels.values())
-
-    def record(self, *, ended: bool) -> None:
-        if ended:
-            self.meter.touch()
-        if (changes := self.meter.take()) is not None:
-            self._exporter.record(changes, self._labels)
-
-
-def _replica() -> akv.Ranks | None:
-    """Give this rank's replica a process group of akv's own. All ranks must call it together."""
-    parallel = get_parallel()
-    world, replicas = parallel.world_group, dict[int, list[int]]()
-    for rank, replica in zip(
-        world.ranks, world.all_gather_object(parallel.attn_dp_rank), strict=True
-    ):
-        replicas.setdefault(replica, []).append(rank)
-    if len(replicas) == world.world_size:
-        return None
-    groups = {each: dist.new_group(ranks, backend="gloo") for each, ranks in replicas.items()}
-    return akv.Ranks(groups[parallel.attn_dp_rank])
+def _options() -> Options:
+    """Read akv's options without their stores, which are for the storage back end."""
+    options = network.load_options({})
+    if options.stores and not serves_hicache(get_memory().hicache_storage_backend_extra_config):
+        raise akv.ConfigError(
+            "akv's transfer back end for SGLang uses no stores: remove them, or make akv "
+            "HiCache's storage back end too"
+        )
+    return msgspec.structs.replace(options, runtime=options.runtime | {"stores": []})

@@ -1,8 +1,10 @@
 """Where a rank listens: where its options say, or else where SGLang's own back ends would."""
 
 import os
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from sglang.srt.runtime_context import get_parallel, get_serving
@@ -18,15 +20,13 @@ BETWEEN_HOSTS = (
 )
 
 
-def load_options() -> Options:
-    """Read `AKV_*` and `AKV_CONFIG`. A server leaves loopback only if they allow that.
+def load_options(given: Mapping[str, Any]) -> Options:
+    """Read `given`, `AKV_*` and `AKV_CONFIG`. A server leaves loopback only if they allow that.
 
     Raises:
         ConfigError: The options are wrong, or do not let a server on several hosts work.
     """
-    options = Options.load({})
-    if options.stores:
-        raise akv.ConfigError("akv's back end for SGLang uses no stores: remove them")
+    options = Options.load(given)
     runtime = dict(options.runtime)
     if "listen" not in runtime:
         allowed = "key" in runtime or runtime.get("insecure")

@@ -29,9 +29,11 @@ def parts_of(scheduler: Any, args: Any) -> list[PoolPart]:
     allocator, model = scheduler.token_to_kv_pool_allocator, scheduler.model_config
     pool, state = allocator.get_kvcache(), allocator.state and allocator.state.pool
     regions = regions_of(args)
-    parts = list(pools.attention_parts(pool, model, _split("attn_tp")))
+    parts = list(pools.attention_parts(pool, model, Split.in_group("attn_tp")))
     if state is not None:
-        parts += pools.recurrent_parts(state, model, _split(context.linear_attn_parallel_group()))
+        parts += pools.recurrent_parts(
+            state, model, Split.in_group(context.linear_attn_parallel_group())
+        )
     parts += _whole_items(_undescribed(regions, parts), pool, Tensors(pool, state), args)
     if scheduler.draft_worker is not None:
         parts += _drafter_parts(scheduler, _undescribed(regions, parts), args)
@@ -85,7 +87,7 @@ def _drafter_parts(scheduler: Any, regions: Sequence[PoolRegion], args: Any) -> 
     if (pool := worker.primary_draft_kv_pool) is None:
         return
     (_, runner), *_ = worker.weight_update_runners()
-    split = _split(context.draft_attn_parallel_group())
+    split = Split.in_group(context.draft_attn_parallel_group())
     parts = list(pools.attention_parts(pool, runner.model_config, split))
     addresses = {region.address for region in regions}
     kinds = {part.kind for part in parts if part.address in addresses}
@@ -115,7 +117,11 @@ def _whole_items(
         elif layer is None or layer > _EVERY_LAYER:
             layer, role = 0, f"{role} of all layers"
         part = PoolPart(region.follows, layer, role, tensor, "page cell", {}, args.kv_layout or "")
-        yield part if region.replicated or is_mla_backend(pool) else _split("attn_tp").opaque(part)
+        yield (
+            part
+            if region.replicated or is_mla_backend(pool)
+            else Split.in_group("attn_tp").opaque(part)
+        )
 
 
 def _undescribed(regions: Iterable[PoolRegion], parts: Iterable[PoolPart]) -> list[PoolRegion]:
@@ -136,8 +142,3 @@ def _fills(parts: Sequence[PoolPart], region: PoolRegion) -> bool:
         return False
     # Under decode context parallelism, SGLang counts an indexer in the kernel's smaller pages.
     return page % region.item_bytes == 0 if region.kind == "dsa" else page == region.item_bytes
-
-
-def _split(group: str) -> Split:
-    parallel = context.get_parallel()
-    return Split(getattr(parallel, f"{group}_rank"), getattr(parallel, f"{group}_size"))

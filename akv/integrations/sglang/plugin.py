@@ -19,10 +19,11 @@ from akv.integrations.sglang import BACKEND, hooks
 
 if TYPE_CHECKING:
     from akv.integrations.sglang.scheduler import SchedulerHooks
+    from akv.integrations.sglang.updates import WeightHooks
 
 
 def install(server_args: Any, *, in_scheduler: bool) -> None:
-    """Make the back end known to this process. It may be called again.
+    """Make the transfer back end known to this process. It may be called again.
 
     Raises:
         ConfigError: akv cannot run safely in this release of SGLang, or with these arguments.
@@ -32,6 +33,18 @@ def install(server_args: Any, *, in_scheduler: bool) -> None:
     _add_backend()
     if in_scheduler and server_args.disaggregation_mode != "null":
         _scheduler_hooks()
+
+
+def install_storage(server_args: Any) -> None:
+    """Prepare a scheduler's process for the storage back end. It may be called again.
+
+    Raises:
+        ConfigError: akv cannot run safely in this release of SGLang, or with these arguments.
+    """
+    check_version("sglang", sglang.__version__)
+    from akv.integrations.sglang.hicache import attachment
+
+    attachment.install(server_args, _weight_hooks())
 
 
 def _refuse_features(arguments: Any) -> None:
@@ -90,4 +103,11 @@ def _get_kv_class(original: Callable[..., Any], backend: enum.Enum, kind: enum.E
 def _scheduler_hooks() -> "SchedulerHooks":
     from akv.integrations.sglang.scheduler import SchedulerHooks
 
-    return SchedulerHooks()
+    return SchedulerHooks(_weight_hooks())
+
+
+@cache
+def _weight_hooks() -> "WeightHooks":
+    from akv.integrations.sglang.updates import WeightHooks
+
+    return WeightHooks()

@@ -58,6 +58,12 @@ class Split(NamedTuple):
     rank: int
     size: int
 
+    @classmethod
+    def in_group(cls, group: str) -> "Split":
+        """Return this rank's place in one of SGLang's parallel groups, such as "attn_tp"."""
+        parallel = get_parallel()
+        return cls(getattr(parallel, f"{group}_rank"), getattr(parallel, f"{group}_size"))
+
     def of(self, own: int, total: int | None = None) -> tuple[int, int] | None:
         """Return the shard of a rank that has `own` of `total`, if they fit an even division.
 
@@ -75,6 +81,24 @@ class Split(NamedTuple):
             shards={"rank": (self.rank, self.size)},
             format=f"{part.format} one of {self.size} ranks".strip(),
         )
+
+
+def buffers_of(parts: Sequence[PoolPart]) -> list[akv.Buffers]:
+    """Describe the parts, without the spare pages that SGLang never gives to a request."""
+    pages = min(len(part.tensor) for part in parts)
+    return [
+        akv.Buffers(
+            {part.layer: part.tensor[:pages]},
+            part.axes,
+            role=part.role,
+            shards=part.shards,
+            interleave=1 if "token" in part.shards else None,
+            tokens_per_row=part.tokens_per_row,
+            format=part.format,
+            optional=part.optional,
+        )
+        for part in parts
+    ]
 
 
 def attention_parts(pool: Any, model: Any, split: Split) -> Iterator[PoolPart]:
@@ -111,7 +135,7 @@ def _layers(
 def _heads(
     pool: Any, kind: str, layers: Sequence[int], split: Split, total: int
 ) -> Iterator[PoolPart]:
-    encoding = f"{_name(pool.dtype)} {pool.quant_method.name}"
+    encoding = encoding_of(pool)
     shard = split.of(pool.head_num, total)
     for role, attribute in (
         ("key", "k_buffer"),
@@ -132,7 +156,7 @@ def _heads(
 
 
 def _latents(pool: Any, kind: str, layers: Sequence[int]) -> Iterator[PoolPart]:
-    encoding = _name(pool.dtype) + (" with ue8m0 scales" if pool.kv_scale_ue8m0 else "")
+    encoding = encoding_of(pool)
     parallel, shards = get_parallel(), {}
     if pool.rows_are_dcp_collapsed:  # the ranks take one token each in turn
         shards = {"token": (parallel.attn_dcp_rank, parallel.attn_dcp_size)}
@@ -152,9 +176,7 @@ def _indexer(pool: Any, kind: str, layers: Sequence[int]) -> Iterator[PoolPart]:
     """
     ranks = get_parallel().attn_dcp_size if pool.rows_are_dcp_collapsed else 1
     tokens = pool.index_page_size * pool.index_kpool
-    encoding = ("fp4" if pool.use_fp4_indexer else "fp8") + (
-        " for AMD" if torch.version.hip else ""
-    )
+    encoding = index_encoding_of(pool)
     for index, layer in enumerate(layers):
         if not len(keys := pool.index_k_with_scale_buffer[index]):
             continue
@@ -165,6 +187,18 @@ def _indexer(pool: Any, kind: str, layers: Sequence[int]) -> Iterator[PoolPart]:
             tails = pool.get_compress_tail_buffers(pool.start_layer + index)
             for role, ring in zip(("index tail", "index tail score"), tails, strict=True):
                 yield PoolPart("dsa_tail", layer, role, ring, "page slot dim", {})
+
+
+def encoding_of(pool: Any) -> str:
+    """Say how a pool's keys and values, or its latents, are encoded. FP8 is held as plain bytes."""
+    if type(pool) in _MHA:
+        return f"{_name(pool.dtype)} {pool.quant_method.name}"
+    return _name(pool.dtype) + (" with ue8m0 scales" if pool.kv_scale_ue8m0 else "")
+
+
+def index_encoding_of(pool: Any) -> str:
+    """Say how the keys of a pool's sparse indexer are encoded."""
+    return ("fp4" if pool.use_fp4_indexer else "fp8") + (" for AMD" if torch.version.hip else "")
 
 
 def packed_layers(pool: Any) -> dict[int, int]:

@@ -20,13 +20,14 @@ import akv
 from akv.integrations.common import Cancel, Feed, Finish, Open, Report, on_loopback
 from akv.integrations.sglang import bootstrap, network
 from akv.integrations.sglang.manager import Manager, RoomTransfer
+from akv.integrations.sglang.weights import WeightTracker
 
 _REGISTER_WITHIN = 120.0  # another process starts the bootstrap server, at about the same time
 _LAST_MESSAGE_WITHIN = 1.0
 
 
 class PrefillManager(Manager):
-    def __init__(self, scheduler: Any, kv_args: Any) -> None:
+    def __init__(self, scheduler: Any, kv_args: Any, weights: WeightTracker) -> None:
         parallel = get_parallel()
         self.bootstrap_timeout: float = envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT.get()
         self.stream = scheduler.device_module.Stream()
@@ -42,7 +43,7 @@ class PrefillManager(Manager):
         port, self._http_port = parallel.world_group.broadcast_object(ports, src=0)
         self._url: str = NetworkAddress(_bootstrap_host(), port).to_url()
         self._trusted_until = 0.0  # until then, decode may trust the last runtime's sources
-        super().__init__(scheduler, kv_args)
+        super().__init__(scheduler, kv_args, weights)
 
     def start(self) -> None:
         super().start()

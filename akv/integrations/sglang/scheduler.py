@@ -11,14 +11,11 @@ from sglang.srt.environ import envs
 import akv
 from akv.integrations.sglang import decode, hooks, prefill
 from akv.integrations.sglang.manager import Manager
-from akv.integrations.sglang.scope import with_generation
-from akv.integrations.sglang.weights import Update
+from akv.integrations.sglang.updates import WeightHooks
 
 _Original = Callable[..., Any]
 
 _SCHEDULER = "managers.scheduler.Scheduler"
-_UPDATER = "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
-_RUNNER = "model_executor.model_runner_components.weight_updater.WeightUpdater"
 # After these, SGLang would free the pages of a failed transfer with no proof that it has stopped.
 _DEADLINES = (
     envs.SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE_TIMEOUT,
@@ -34,9 +31,9 @@ class SchedulerHooks:
 
     _manager: Manager
 
-    def __init__(self) -> None:
+    def __init__(self, weights: WeightHooks) -> None:
+        self._weights = weights
         self._scheduler: Any = None
-        self._update = Update.NOTHING  # what the current update from disk or by IPC has done so far
         for deadline in _DEADLINES:
             deadline.set(math.inf)
         hooks.apply(
@@ -50,17 +47,6 @@ class SchedulerHooks:
                 "managers.scheduler_components.request_retirer.RequestRetirer.release": (
                     self._release_request
                 ),
-                f"{_SCHEDULER}.flush_cache": self._flush_cache,
-                "managers.req.Req.__init__": self._set_cache_key,
-                f"{_UPDATER}.update_weights_from_disk": self._update_weights,
-                f"{_UPDATER}.update_weights_from_ipc": self._update_weights,
-                # The two hooks above also see a failure if only a drafter or the flush has failed.
-                # These two show what happened to the target model itself.
-                f"{_RUNNER}.update_weights_from_disk": self._load_from_disk,
-                f"{_RUNNER}.update_weights_from_ipc": self._load_from_ipc,
-                # Every other kind of update must come between these two.
-                f"{_UPDATER}.begin_weight_update": self._begin_update,
-                f"{_UPDATER}.end_weight_update": self._end_update,
             }
         )
 
@@ -75,7 +61,7 @@ class SchedulerHooks:
         side = (
             prefill.PrefillManager if mode is DisaggregationMode.PREFILL else decode.DecodeManager
         )
-        self._manager = side(self._scheduler, kv_args)
+        self._manager = side(self._scheduler, kv_args, self._weights.follow(self._scheduler))
         return self._manager
 
     def _init_disaggregation(self, original: _Original, scheduler: Any) -> None:
@@ -101,59 +87,6 @@ class SchedulerHooks:
                 sender.wait_for_success()
             self._scheduler.release_prefill_sender(req, abort_sender=True)
         original(retirer, req, **options)
-
-    def _flush_cache(self, original: _Original, *arguments: Any, **options: Any) -> Any:
-        if flushed := original(*arguments, **options):
-            self._manager.weights.on_flush()
-        return flushed
-
-    def _set_cache_key(
-        self, original: _Original, req: Any, *arguments: Any, **options: Any
-    ) -> None:
-        """Keep a new request from the cached prefixes that earlier weights have computed."""
-        original(req, *arguments, **options)
-        if hasattr(self, "_manager"):  # SGLang may profile with dummy requests before it makes one
-            req.extra_key = with_generation(req.extra_key, self._manager.weights.generation)
-
-    def _update_weights(self, original: _Original, *arguments: Any) -> Any:
-        self._update = Update.NOTHING
-        self._manager.weights.begin()
-        result = original(*arguments)
-        self._manager.weights.end(self._update)
-        return result
-
-    def _load_from_disk(
-        self, original: _Original, updater: Any, *arguments: Any, **options: Any
-    ) -> Any:
-        result = original(updater, *arguments, **options)
-        if updater is self._scheduler.tp_worker.model_runner.weight_updater:
-            self._update = _outcome_of_load(*result)
-        return result
-
-    def _load_from_ipc(self, original: _Original, *arguments: Any) -> Any:
-        self._update = Update.IN_MEMORY
-        return original(*arguments)
-
-    def _begin_update(self, original: _Original, *arguments: Any) -> Any:
-        if (result := original(*arguments)).success:
-            self._manager.weights.begin()
-        return result
-
-    def _end_update(self, original: _Original, *arguments: Any) -> Any:
-        result = original(*arguments)
-        if self._manager.weights.updating:
-            self._manager.weights.end(Update.IN_MEMORY)
-        return result
-
-
-def _outcome_of_load(success: bool, message: str) -> Update:
-    """Tell from SGLang's message how far a load got. An unknown message means the worst."""
-    if success:
-        return Update.LOADED
-    if message.startswith(("Failed to get model loader", "Failed to get weights iterator")):
-        return Update.NOTHING
-    rolled_back = message.endswith("Rolled back to original weights.")
-    return Update.ROLLED_BACK if rolled_back else Update.FAILED
 
 
 def _create_sender(original: _Original, queue: Any, req: Any, *arguments: Any) -> None:

@@ -20,6 +20,7 @@ from akv.integrations.common import Content, checkpoint_of, digest_of_data, dige
 
 _INCIDENTAL = {"_name_or_path", "transformers_version"}
 _GENERATION = re.compile(r"\|akv_weights=[0-9a-f]{32}")
+_ADAPTER = re.compile(r"\|akv_adapter=[0-9a-f]{32}")
 _adapter_digests: WeakKeyDictionary[Any, str] = WeakKeyDictionary()  # while each is loaded
 
 
@@ -72,7 +73,7 @@ def content_of(scheduler: Any, request: Any, tokens: int) -> str:
     ids[ids >= scheduler.model_config.vocab_size] = 0
     media = request.multimodal_inputs.mm_items if request.multimodal_inputs else []
     embeddings, overrides = request.input_embeds, request.positional_embed_overrides
-    key = with_generation(request.extra_key, None) or ""
+    key = _ADAPTER.sub("", with_generation(request.extra_key, None) or "")
     others = [
         # This is the client's salt. `request.cache_salt` has the names of the media mixed in.
         RadixKey.from_req(request, array("q")).request_cache_salt,
@@ -92,6 +93,21 @@ def with_generation(extra_key: str | None, generation: str | None) -> str | None
     if generation is not None:
         return f"{plain}|akv_weights={generation[:32]}"
     return extra_key and (plain or None)
+
+
+def with_adapter(scheduler: Any, extra_key: str | None, lora_id: str | None) -> str | None:
+    """Return a client's `extra_key` with a hash of its request's LoRA adapter, or of having none.
+
+    SGLang only appends the `lora_id`. That may come from the adapter's name and path, which say
+    nothing of its weights, and a client that has no adapter could put it in its own key.
+    """
+    if not extra_key and lora_id is None:
+        return extra_key
+    try:
+        adapter: object = lora_id and _adapter(scheduler, lora_id)
+    except LookupError:  # SGLang fails the request
+        adapter = "unknown"
+    return f"{extra_key or ''}|akv_adapter={digest_of_data(adapter)[:32]}"
 
 
 def adapter_name(scheduler: Any, lora_id: str) -> str:

@@ -1,5 +1,6 @@
 """Naming a server's weights, so that no cache passes between servers whose weights differ."""
 
+from collections.abc import Sequence
 from enum import Enum, auto
 from typing import Any
 
@@ -22,11 +23,24 @@ class Update(Enum):
 
 
 class WeightTracker:
-    """Follows a scheduler's weight updates. All ranks must `begin` and `end` each one together."""
+    """Follows a scheduler's weight updates. All ranks must `begin` and `end` each one together.
 
-    def __init__(self, scheduler: Any, scope: akv.Scope) -> None:
-        self._scheduler = scheduler
+    Attributes:
+        scope: That of the weights that the server started with.
+        stored_as: What names the weights in akv's stores beside the scope, or `None` while nothing
+            can. Any thread may read it. Unlike `name`, it never rests on a version, which the next
+            training run may reuse. It changes together with `generation`, so the pages of a request
+            that has outlived an update are stored where no later request looks.
+    """
+
+    def __init__(self, scheduler: Any, scope: akv.Scope, drafters: Sequence[Any] = ()) -> None:
+        """`drafters` are the models whose updates `stored_as` follows, beside the target's."""
+        self._scheduler, self.scope, self._drafters = scheduler, scope, drafters
         self._digest = self._hash_parameters()
+        self._drafter_digest = self._hash(drafters) if drafters else ""
+        self._new_drafter: str | None = ""  # its digest once it has changed, or `None` if unknown
+        self._unloaded = False
+        self.stored_as: str | None = ""
         # While the weights equal a checkpoint's.
         self._checkpoint: str | None = _checkpoint_name(scope)
         self._last_checkpoint = self._digest, self._checkpoint
@@ -77,9 +91,13 @@ class WeightTracker:
     def on_flush(self) -> None:
         self._flushed, self._stale = True, False
 
+    def on_unload(self) -> None:
+        """Note that the weights' memory has been given up, so it holds anything until an update."""
+        self._unloaded, self.stored_as = True, None
+
     def begin(self) -> None:
         self._versions_at_begin.append(get_serving().weight_version)
-        self._flushed = False
+        self._flushed, self.stored_as = False, None
 
     def end(self, update: Update) -> None:
         version, before = self._versions_at_begin.pop(), self._digest
@@ -100,10 +118,27 @@ class WeightTracker:
             not self._in_memory or version != get_serving().weight_version
         ):
             self._in_memory, self._old_version = True, version
-        if not same:
+        self._unloaded &= update in (Update.NOTHING, Update.FAILED)
+        if self._drafter_has_changed() or not same:
             self._history = digest_of_data([self._history, self.name])
             self._stale = not self._flushed
             clear_mm_embedding_cache()  # it has the old encoder's output, and takes no key
+        self.stored_as = self._name_for_stores()
+
+    def _name_for_stores(self) -> str | None:
+        exact = self._checkpoint or self._digest
+        if self.updating or self._unloaded or not exact or self._new_drafter is None:
+            return None
+        return self._history and digest_of_data([self._history, exact, self._new_drafter])
+
+    def _drafter_has_changed(self) -> bool:
+        if not self._drafters:
+            return False
+        before, self._drafter_digest = self._drafter_digest, self._hash(self._drafters)
+        if self._drafter_digest is not None and self._drafter_digest == before:
+            return False
+        self._new_drafter = self._drafter_digest
+        return True
 
     def _configured_checkpoint(self) -> str | None:
         try:
@@ -112,13 +147,15 @@ class WeightTracker:
             return None
 
     def _hash_parameters(self) -> str | None:
+        return self._hash([self._scheduler.tp_worker.model_runner.model])
+
+    def _hash(self, models: Sequence[Any]) -> str | None:
         parallel = get_parallel()
         if parallel.pp_size > 1 or parallel.enable_dp_attention_local_control_broadcast:
             return None  # the ranks take an update in turn, and so cannot wait for each other
         if get_exec().moe.enable_eplb:
             return None  # experts move between ranks, so the same weights would hash differently
-        model = self._scheduler.tp_worker.model_runner.model
-        own = digest_of_model(model)
+        own = " ".join(map(digest_of_model, models))
         return digest_of_data(parallel.tp_group.all_gather_object(own))
 
 

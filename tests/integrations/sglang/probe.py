@@ -28,7 +28,7 @@ class Rank:
         return self.scheduler.pool_stats_observer.get_pool_stats().get_kv_token_stats()[0]
 
     def is_empty(self):
-        rows = self.scheduler.req_to_metadata_buffer_idx_allocator if self.runtime else None
+        rows = getattr(self.scheduler, "req_to_metadata_buffer_idx_allocator", None)
         return (
             self.scheduler.is_fully_idle()
             and not self.used_tokens()

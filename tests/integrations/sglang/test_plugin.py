@@ -1,6 +1,5 @@
 """What the plug-in itself keeps track of: rooms, sources, metadata, sleep and its runtime."""
 
-import json
 import re
 import subprocess
 import sys
@@ -11,14 +10,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
-from safetensors.torch import save_file
 
+from tests.integrations.sglang.adapters import pin_no_memory, with_adapter
 from tests.integrations.sglang.by_hand import Request, retracted, stalled
 from tests.integrations.sglang.probe import Rank
 from tests.integrations.sglang.servers import ROLES, Server, running, serving
 from tests.support.inference import new_prompt, same, until
-from tests.support.tiny_models import SIZES
 
 
 @pytest.fixture(scope="module")
@@ -173,29 +170,6 @@ def test_a_retracted_request_is_recomputed_by_a_prefill_that_has_forgotten_it(pa
         decode.post("/continue_generation")
         assert sent.failure(decode) is None
     assert sent.answer(decode) == same(single.complete(sent.prompt, tokens=100))
-
-
-def pin_no_memory():
-    """SGLang's LoRA code asks for pinned memory, which needs a GPU."""
-
-    def unpinned(function):
-        return lambda *arguments, pin_memory=False, **options: function(*arguments, **options)
-
-    torch.tensor, torch.zeros = unpinned(torch.tensor), unpinned(torch.zeros)
-    torch.Tensor.pin_memory = lambda tensor: tensor
-
-
-def with_adapter(folder):
-    """Save a LoRA adapter, and return the flags that serve it. Its id depends on its path."""
-    folder.mkdir()
-    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["o_proj"]}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
-    random = partial(torch.randn, generator=torch.Generator().manual_seed(0))
-    name = "base_model.model.model.layers.0.self_attn.o_proj.lora_{}.weight".format
-    heads = SIZES["num_attention_heads"] * SIZES["head_dim"]
-    tensors = {name("A"): random(8, heads) / 8, name("B"): random(SIZES["hidden_size"], 8) / 8}
-    save_file(tensors, folder / "adapter_model.safetensors")
-    return "--lora-paths", f"tuned={folder}", "--lora-backend", "torch_native"
 
 
 def test_a_retracted_request_is_recomputed_with_its_adapter(tmp_path, model, single):

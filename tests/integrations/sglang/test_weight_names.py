@@ -29,12 +29,12 @@ def configured():
         yield
 
 
-def started(**flags):
+def started(*drafters, **flags):
     get_context().override("test", **flags)
     model = torch.nn.BatchNorm1d(4)  # it has parameters and persistent buffers
     worker = SimpleNamespace(model_runner=SimpleNamespace(model=model))
     return model, WeightTracker(
-        SimpleNamespace(tp_worker=worker), akv.Scope(model="m", revision="1")
+        SimpleNamespace(tp_worker=worker), akv.Scope(model="m", revision="1"), drafters
     )
 
 
@@ -101,3 +101,47 @@ def test_an_update_of_only_a_buffer_changes_the_name():
     name = weights.name
     update(weights, model.running_mean)
     assert weights.name != name
+
+
+def test_stores_tell_apart_weights_that_have_been_given_one_version():
+    def name(step):
+        model, weights = started(enable_hierarchical_cache=True, weight_version="0")
+        assert weights.stored_as == ""
+        weights.begin()
+        assert weights.stored_as is None
+        model.weight.data += step
+        get_context().override("test", weight_version="1")
+        weights.end(Update.IN_MEMORY)
+        return weights.stored_as
+
+    assert name(1) == name(1) != name(2)
+
+
+def test_weights_that_have_only_a_version_bypass_the_stores():
+    model, weights = started(enable_eplb=True, weight_version="0")
+    update(weights, model.weight)
+    get_context().override("test", weight_version="1")
+    assert weights.name is not None
+    assert weights.stored_as is None
+
+
+def test_an_update_of_only_the_drafter_changes_the_name_in_the_stores():
+    drafter = torch.nn.BatchNorm1d(4)
+    _, weights = started(drafter, enable_hierarchical_cache=True)
+    name = weights.name
+    update(weights, torch.zeros(1))
+    assert (weights.stored_as, weights.generation) == ("", None)
+    update(weights, drafter.weight)
+    assert weights.stored_as
+    assert weights.generation
+    assert weights.name == name
+
+
+def test_weights_whose_memory_was_given_up_bypass_the_stores_until_an_update():
+    _, weights = started()
+    weights.on_unload()
+    weights.begin()
+    weights.end(Update.NOTHING)
+    assert weights.stored_as is None
+    update(weights, torch.zeros(1))
+    assert weights.stored_as == ""

@@ -1,0 +1,1 @@
+"""akv's stores as the storage back end of SGLang's HiCache."""

@@ -1,0 +1,37 @@
+"""This rank's place in its server.
+
+A *replica* is the ranks that serve the same requests: all of a server's, or one data-parallel
+rank's share of them.
+"""
+
+import torch.distributed as dist
+from sglang.srt.runtime_context import get_parallel
+
+import akv
+
+
+def rank_count() -> int:
+    """Count all of the server's ranks, across its data-parallel ranks."""
+    parallel = get_parallel()
+    return int(parallel.dp_size * parallel.world_group.world_size)
+
+
+def rank_index() -> int:
+    """Number this rank among all of the server's."""
+    parallel = get_parallel()
+    world, server_rank = parallel.world_group, parallel.dp_rank if parallel.dp_size > 1 else 0
+    return int(server_rank * world.world_size + world.rank_in_group)
+
+
+def new_ranks() -> akv.Ranks | None:
+    """Give this rank's replica a process group of akv's own. All ranks must call it together."""
+    parallel = get_parallel()
+    world, replicas = parallel.world_group, dict[int, list[int]]()
+    for rank, replica in zip(
+        world.ranks, world.all_gather_object(parallel.attn_dp_rank), strict=True
+    ):
+        replicas.setdefault(replica, []).append(rank)
+    if len(replicas) == world.world_size:
+        return None
+    groups = {each: dist.new_group(ranks, backend="gloo") for each, ranks in replicas.items()}
+    return akv.Ranks(groups[parallel.attn_dp_rank])
