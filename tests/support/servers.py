@@ -1,4 +1,4 @@
-"""Real Redis and S3 servers on free loopback ports.
+"""Real Redis, Valkey and S3 servers on free loopback ports.
 
 Import the fixture `redis_server` or `s3_server` to share a server, or enter `Redis()` or `S3()` for
 one to kill. A missing program skips the test, or fails it if PYTEST_AKV_REQUIRE_SERVERS is set.
@@ -24,12 +24,13 @@ from tests.support.ports import free_ports
 HOST = "127.0.0.1"
 PATIENT = 60.0
 
-_INSTALLED = Path(__file__).parents[2] / ".servers" / "bin"
+_INSTALLED = Path(__file__).parents[2] / ".servers"
 _ATTEMPTS = 3  # another process may take a port between our finding it and the server's binding it
 
 
 def program(name):
-    if found := shutil.which(name, path=os.pathsep.join([str(_INSTALLED), *os.get_exec_path()])):
+    ours = _INSTALLED / ("valkey/bin" if name.startswith("valkey") else "bin")
+    if found := shutil.which(name, path=os.pathsep.join([str(ours), *os.get_exec_path()])):
         return found
     reason = f"{name} is not installed (`make servers` installs the servers)"
     if os.environ.get("PYTEST_AKV_REQUIRE_SERVERS"):
@@ -114,7 +115,7 @@ class Server:
 
 
 class Redis(Server):
-    """Keeps nothing on disk, so a restart empties it. `{spare}` in an argument is `ports[1]`."""
+    """Keeps nothing on disk, so a restart empties it. Arguments may have `{port}` and `{spare}`."""
 
     name, port_count = "redis-server", 2
 
@@ -127,18 +128,28 @@ class Redis(Server):
         return StoreSpec(url, timeout, options)
 
     def _arguments(self):
-        extra = [str(each).format(spare=self.ports[1]) for each in self._extra]
+        extra = [str(each).format(port=self.port, spare=self.ports[1]) for each in self._extra]
         return ["--bind", HOST, "--port", self.port, "--save", "", *extra]
 
     def _is_ready(self):
         return "Ready to accept connections" in (self.folder / "log").read_text()
 
 
+class Valkey(Redis):
+    name = "valkey-server"
+
+
 class S3(Server):
-    """SeaweedFS, with one bucket."""
+    """SeaweedFS, with one bucket. Each of `users` is also an access key, with the same secret."""
 
     name, port_count = "weed", 8
     bucket, key, secret = "akv", "tests", "not+a/secret"
+    users = (
+        ("tests", "Admin Read Write"),
+        ("no-list", "Read Write"),
+        ("no-read", "List Write"),
+        ("write-only", "Write"),
+    )
     # Asked for more than one volume, a new master waits 15 seconds before it makes the rest.
     variables = (("WEED_MASTER_VOLUME_GROWTH_COPY_1", "1"),)
 
@@ -156,9 +167,15 @@ class S3(Server):
                 leftover.unlink(missing_ok=True)
 
     def _arguments(self):
-        credentials = [{"accessKey": self.key, "secretKey": self.secret}]
-        user = {"name": "tests", "credentials": credentials, "actions": ["Admin", "Read", "Write"]}
-        (self.folder / "s3.json").write_text(json.dumps({"identities": [user]}))
+        users = [
+            {
+                "name": name,
+                "credentials": [{"accessKey": name, "secretKey": self.secret}],
+                "actions": actions.split(),
+            }
+            for name, actions in self.users
+        ]
+        (self.folder / "s3.json").write_text(json.dumps({"identities": users}))
         parts = "s3", "filer", "master", "volume"
         flags = [f"{part}.port{kind}" for part in parts for kind in ("", ".grpc")]
         return [
@@ -191,8 +208,20 @@ def redis_server():
 
 
 @pytest.fixture(scope="session")
+def valkey_server():
+    with Valkey() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
 def s3_server():
+    """No test sees the user's own credentials, and none can reach a real metadata service."""
     with pytest.MonkeyPatch.context() as patch, S3() as server:
         for name in [name for name in os.environ if name.startswith("AWS_")]:
             patch.delenv(name)
+        for name in "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG":
+            patch.setenv(name, str(server.folder / "absent"))
+        for name in "AWS_METADATA_ENDPOINT", "AWS_EC2_METADATA_SERVICE_ENDPOINT":
+            patch.setenv(name, f"http://{HOST}:{server.port}")
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         yield server

@@ -2,7 +2,8 @@
 
 import asyncio
 import os
-import subprocess
+import re
+import socket
 from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import replace
 from urllib.parse import quote
@@ -14,7 +15,8 @@ from akv.backends import StoreSpec
 from akv.conformance.leaks import held
 from akv.conformance.lending import LARGE, lend, new_names
 from akv_stores.redis.connection import RedisConnection
-from tests.support.servers import HOST, PATIENT, Redis, program
+from tests.support.redis_groups import certify, listed
+from tests.support.servers import HOST, PATIENT, Redis, Valkey
 from tests.support.workers import until
 
 
@@ -84,7 +86,7 @@ async def test_a_lookup_is_sent_whole_before_any_answer_is_awaited(server, clien
     async with lend(server.spec()) as lent:
         names = new_names(16_000)
         await lent.write(names[-1:], [b"value"])
-        [connection] = lent.store._pool._idle
+        [[connection]] = lent.store._pool._idle.values()
         connection.transport.pause_reading()
         client.config_resetstat()
         lookup = asyncio.create_task(lent.has(names))
@@ -97,20 +99,20 @@ async def test_a_lookup_is_sent_whole_before_any_answer_is_awaited(server, clien
 
 async def test_replies_that_a_stall_has_held_back_are_too_few_to_stall_the_loop(server, client):
     def executed():
-        return client.info("commandstats").get("cmdstat_set", {}).get("calls", 0)
+        return client.info("commandstats").get("cmdstat_getrange", {}).get("calls", 0)
 
     async with lend(server.spec()) as lent:
         names = new_names(5000)
         await lent.write(names[:1], [b"x"])
-        [connection] = lent.store._pool._idle
+        [[connection]] = lent.store._pool._idle.values()
         connection.transport.pause_reading()
         client.config_resetstat()
-        write = asyncio.create_task(lent.write(names, [b"x"] * len(names)))
+        read = asyncio.create_task(lent.read(names, 1))
         await until(lambda: executed() > 1024)
         await asyncio.sleep(0.1)
-        assert executed() < 1200
+        assert executed() < 1500
         connection.transport.resume_reading()
-        await write
+        await read
         assert executed() == len(names)
 
 
@@ -167,7 +169,7 @@ async def test_has_and_read_do_not_wait_for_writes(server, monkeypatch):
 
     async def slow_to_set(connection, commands, *buffers):
         commands = list(commands)
-        if any(command[0] == "SET" for command in commands):
+        if any(b"\nSET\r" in command for command in commands):
             await resume.wait()
         return await exchange(connection, commands, *buffers)
 
@@ -198,14 +200,19 @@ async def test_start_refuses_a_wrong_login_or_database(server, client):
 
 @asynccontextmanager
 async def scripted(answer, timeout=PATIENT, login=""):
-    """Yield a store whose server calls `answer(request, writer)` for all but `start`'s lookup."""
+    """Yield a store whose server calls `answer(request, writer)` for all but lookups.
+
+    Like twemproxy, the server hangs up on the commands that ask what it is.
+    """
 
     async def serve(reader, writer):
         tasks.append(asyncio.current_task())
         with closing(writer), suppress(ConnectionError):
             while request := await reader.read(1 << 16):
-                if b"EVAL" in request:
-                    writer.write(b"$2\r\n00\r\n")
+                if re.search(rb"CLUSTER|INFO|CONFIG", request):
+                    break
+                if lookups := request.count(b"\nTYPE\r"):
+                    writer.write(b"+none\r\n" * lookups)
                 else:
                     await answer(request, writer)
 
@@ -261,32 +268,17 @@ async def test_a_server_without_users_is_given_the_password_alone():
     async def log_in(request, writer):
         logins.append(request.split()[4::2])
         refusal = b"-ERR wrong number of arguments for 'auth' command\r\n"
-        writer.write(refusal if len(logins) == 1 else b"+OK\r\n")
+        writer.write(refusal if len(logins[-1]) == 2 else b"+OK\r\n")
 
     logins = []
     async with scripted(log_in, login="me:secret@") as lent:
         assert await lent.has(new_names(2)) == [False, False]
-    assert logins == [[b"me", b"secret"], [b"secret"]]
-
-
-async def test_start_refuses_cluster_mode():
-    with (
-        Redis("--cluster-enabled", "yes", "--cluster-port", "{spare}") as server,
-        pytest.raises(ValueError, match="cluster mode"),
-    ):
-        async with lend(server.spec()):
-            pass
+    assert logins[:2] == [[b"me", b"secret"], [b"secret"]]
 
 
 async def test_tls_checks_the_server(tmp_path):
-    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    command = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=akv"
-    files = ["-keyout", key, "-out", certificate, "-addext", f"subjectAltName=IP:{HOST}"]
+    key, certificate = await asyncio.to_thread(certify, tmp_path, f"IP:{HOST}")
     tls = ["--tls-port", "{spare}", "--tls-auth-clients", "no"]
-
-    await asyncio.to_thread(
-        subprocess.run, [program("openssl"), *command.split(), *files], check=True
-    )
     with Redis(*tls, "--tls-cert-file", certificate, "--tls-key-file", key) as server:
         spec, names = StoreSpec(f"rediss://{HOST}:{server.ports[1]}", PATIENT, {}), new_names(1)
         async with lend(replace(spec, options={"ssl_ca_certs": str(certificate)})) as lent:
@@ -298,3 +290,74 @@ async def test_tls_checks_the_server(tmp_path):
         with pytest.raises(ValueError, match="cannot load"):
             async with lend(replace(spec, options={"ssl_ca_certs": str(tmp_path / "missing")})):
                 pass
+
+
+@pytest.mark.parametrize("kind", [Redis, Valkey])
+@pytest.mark.parametrize("how", ["renamed", "denied"])
+async def test_a_server_needs_no_scripts_and_no_administrative_commands(kind, how):
+    renamed = [("--rename-command", name, "") for name in ("EVAL", "EVALSHA", "CONFIG", "INFO")]
+    allowed = "+type", "+getrange", "+strlen", "+set", "+touch", "+pexpire", "+unlink"
+    denied = ["--user", "default", "on", "nopass", "~*", *allowed]
+    with kind(*(sum(renamed, ()) if how == "renamed" else denied)) as server:
+        for options in {}, {"ttl": "1h"}:
+            async with lend(server.spec(**options)) as lent:
+                names = new_names(3)
+                await lent.write(names[:2], [b"value", b""])
+                await lent.store.touch(names)
+                assert await lent.has(names) == [True, True, False]
+                assert await lent.holds(names, [b"value", b"", None])
+                await lent.store.delete(names)
+                assert not any(await lent.has(names))
+                if how == "denied":
+                    with pytest.raises(PermissionError, match="SCAN"):
+                        await lent.store.scan(None)
+
+
+async def test_start_names_a_command_that_the_server_lacks():
+    with (
+        Redis("--rename-command", "TYPE", "") as server,
+        pytest.raises(ValueError, match=r"unknown command .TYPE"),
+    ):
+        async with lend(server.spec()):
+            pass
+
+
+async def test_a_scan_lists_only_the_values_of_its_namespace(server, client):
+    ours, empty, other = new_names(3)
+    client.mset({f"{space}:{other}": "x" for space in ("ab", "[a]*:x", "[a]b")} | {"[a]*:x": "x"})
+    client.rpush(f"[a]*:{other}", "item")
+    async with lend(server.spec(namespace="[a]*")) as lent:
+        await lent.write([ours, empty], [b"value", b""])
+        assert await listed(lent) == {ours: 5, empty: 0}
+
+
+async def test_a_scan_of_valkey_does_not_count_as_a_use():
+    with Valkey() as server, redis.Redis(HOST, server.port) as client:
+        client.set("sample", b"value")
+        [name] = new_names(1)
+        client.restore(f"n:{name}", 0, client.dump("sample"), idletime=10_000)
+        async with lend(server.spec(namespace="n")) as lent:
+            assert await listed(lent) == {name: 5}
+            assert client.object("idletime", f"n:{name}") > 5000
+            assert await lent.holds([name], [b"value"])
+            assert client.object("idletime", f"n:{name}") < 5000
+
+
+async def test_a_name_that_has_moved_on_from_a_demoted_primary_is_followed(
+    server, client, monkeypatch
+):
+    """A managed service fails over by changing the address of its name."""
+    ports, resolve = [server.port], socket.getaddrinfo
+    monkeypatch.setattr(
+        socket, "getaddrinfo", lambda _, __, *rest, **more: resolve(HOST, ports[0], *rest, **more)
+    )
+    with Redis() as promoted:
+        async with lend(StoreSpec("redis://primary.test", PATIENT, {})) as lent:
+            await asyncio.gather(*(lent.write(new_names(1), [b"value"]) for _ in range(4)))
+            client.replicaof(HOST, promoted.port)
+            with pytest.raises(OSError, match="read only replica"):
+                await lent.write(names := new_names(1), [b"value"])
+            await asyncio.gather(*(lent.has(names) for _ in range(4)))
+            ports[0] = promoted.port
+            await lent.write(names, [b"value"])
+            assert await lent.holds(names, [b"value"])
