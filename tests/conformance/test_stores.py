@@ -16,6 +16,7 @@ from akv.conformance import StoreSuite
 from akv.conformance.lending import lend, new_names
 from akv_stores import directory
 from tests.support import servers
+from tests.support.redis_groups import Cluster
 from tests.support.servers import HOST, PATIENT, program
 
 redis_server, s3_server = servers.redis_server, servers.s3_server
@@ -31,6 +32,18 @@ class TestRedis(StoreSuite):
     @pytest.fixture
     def spec(self, redis_server):
         return redis_server.spec()
+
+
+class TestValkeyCluster(StoreSuite):
+    @pytest.fixture(scope="class")
+    @classmethod
+    def cluster(cls):
+        with Cluster(servers.Valkey) as cluster:
+            yield cluster
+
+    @pytest.fixture
+    def spec(self, cluster):
+        return cluster.nodes[0].spec()
 
 
 class TestS3(StoreSuite):
@@ -86,9 +99,7 @@ def calls(lent, names):
     ]
 
 
-@pytest.mark.parametrize(
-    "reply", [b"", b"nonsense\r\n\r\n", b"HTTP/1.1 503 Slow Down\r\nContent-Length: 0\r\n\r\n"]
-)
+@pytest.mark.parametrize("reply", [b"", b"nonsense\r\n\r\n"])
 async def test_s3_fails_after_one_retry_and_works_again(s3_server, reply):
     async with (
         Relay(s3_server.port) as relay,
@@ -245,6 +256,11 @@ def create(url, **options):
         ("valkey://:hunter2@localhost?ttl=0", "ttl must be"),
         ("valkeys://:hunter2@localhost?colour=red", "no option 'colour'"),
         ("redis://:hunter2@localhost?ssl_ca_certs=ca.pem", "no option 'ssl_ca_certs'"),
+        ("redis://:hunter2@a:26379,b:26379", "seeds=host:port"),
+        ("redis://a?seeds=b:port", "seeds must be"),
+        ("redis://a?seeds=:hunter2%40b", "seeds must be"),
+        ("redis://:hunter2@a?max_bytes=0", "max_bytes must be"),
+        ("s3://bucket?profile=a&secret_access_key=hunter2", "both a profile and a login"),
         ("s3:///prefix", "s3://bucket/prefix"),
         ("s3://key:hunter2@bucket", "s3://bucket/prefix"),
         ("s3://bucket/a/../b", "wrong"),

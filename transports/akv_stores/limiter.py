@@ -8,6 +8,8 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
+_MOST_FAILURES = 32  # in a row, among the requests of one call
+
 
 class CallLimiter:
     """Lets a few calls run at once, in the order in which they came, each with a timeout.
@@ -27,17 +29,30 @@ class CallLimiter:
         async with self._free, self._timed(asked):
             yield
 
-    async def each(self, count: int, request: Callable[[int], Awaitable[T]]) -> list[T]:
+    async def each(self, count: int, request: Callable[[int], Awaitable[T]]) -> list[T | OSError]:
         """Run `request` for each index below `count`, ahead of any that a later `each` makes.
 
-        Raises:
-            BaseExceptionGroup: A request failed, and the others have been cancelled.
-        """
-        asked, tasks = asyncio.get_running_loop().time(), list[asyncio.Task[T]]()
+        The result of a request that raises `OSError` is that error, and the others go on.
 
-        async def run(index: int) -> T:
-            async with self._timed(asked):
-                return await request(index)
+        Raises:
+            BaseExceptionGroup: A request was late or raised anything else, or so many have failed
+                that the store must be at fault. The others have been cancelled.
+        """
+        asked, tasks = asyncio.get_running_loop().time(), list[asyncio.Task[T | OSError]]()
+        failures = 0
+
+        async def run(index: int) -> T | OSError:
+            nonlocal failures
+            try:
+                async with self._timed(asked):
+                    result = await request(index)
+            except OSError as error:
+                failures += 1
+                if isinstance(error, TimeoutError) or failures >= _MOST_FAILURES:
+                    raise
+                return error
+            failures = 0
+            return result
 
         async with asyncio.TaskGroup() as group, self._starting:
             for index in range(count):

@@ -17,7 +17,7 @@ from urllib.parse import unquote, urlsplit
 import anyio.to_thread
 import numpy as np
 
-from akv.backends import Region
+from akv.backends import Listable, Region
 from akv.backends.locations import without_secrets
 from akv.cli.doctor.finding import Finding
 from akv.prefix.tier import Tier
@@ -27,11 +27,17 @@ from akv.settings import StoreSettings
 T = TypeVar("T")
 
 _VALUE_BYTES = 1024
+_SAMPLED = 8  # entries, as any one may be removed meanwhile
 _LONGEST_STEP = 30.0
 _GRACE = 1.0  # for a store to report its own timeout
 _REMEDIES = {
     r"ssl|certificate": "give the server's CA in the store's options, and use its certified name",
-    r"cluster mode": "use a server that is not in cluster mode",
+    r"is a sentinel|need a sentinel": "give a sentinel's address, and the right name as master",
+    r"only database 0|DB index": "correct the database's number in the store's URL",
+    r"ClusterDown|cluster's nodes": "repair the cluster, until CLUSTER INFO says cluster_state:ok",
+    r"profile in ~/.aws": "correct the profile, or name another with the option profile",
+    r"s3:GetObject": "allow s3:GetObject, s3:PutObject and s3:DeleteObject under the prefix",
+    r"SlowDown|status code: (429|503)": "the server is busy: try again later, or raise timeout",
     r"authentic|password|no permissions|credential|\b40[13]\b|refuses": (
         "check the store's login, and that it may read, write and delete there"
     ),
@@ -60,7 +66,13 @@ async def examine(check: str, settings: StoreSettings) -> Finding:
             return await _directory(check, path, settings)
         if place.scheme.startswith(("redis", "valkey")):  # the value expires if the delete fails
             settings = replace(settings, options={**settings.options, "ttl": "60"})
-        return Finding(check, "ok", f"{place.name}: {await _StoreTest(settings).run()}")
+        test = _StoreTest(settings, look_for_entry=place.scheme == "s3")
+        done = await test.run()
+        if test.unproven:
+            detail = f"{place.name}: the login may not list, so a denied read looks like a miss"
+            remedy = "allow s3:ListBucket, or see that the login has s3:GetObject"
+            return Finding(check, "warning", detail, remedy)
+        return Finding(check, "ok", f"{place.name}: {done}")
     except _StepError as error:
         cause = without_secrets(str(error), place.url, settings.options)
         remedy = next(text for sign, text in _REMEDIES.items() if re.search(sign, cause, re.I))
@@ -96,7 +108,14 @@ async def _directory(check: str, path: Path, settings: StoreSettings) -> Finding
 
 
 class _StoreTest:
-    def __init__(self, settings: StoreSettings) -> None:
+    """With `look_for_entry`, a store that may not be written is tried on one of its own entries.
+
+    Attributes:
+        unproven: The store would not list its entries for that.
+    """
+
+    def __init__(self, settings: StoreSettings, *, look_for_entry: bool = False) -> None:
+        self._look_for_entry, self.unproven = look_for_entry, False
         self._settings, self._store = settings, cast(Tier, tier_of(settings)).store
         self._names, self._value = [secrets.token_hex(33)], secrets.token_bytes(_VALUE_BYTES)
         self._memory = np.frombuffer(bytearray(self._value + bytes(_VALUE_BYTES)), np.uint8)
@@ -109,6 +128,8 @@ class _StoreTest:
             await self._step("start", self._store.start([region]))
             if not self._settings.publish:
                 await self._read(written=False)
+                if self._look_for_entry:
+                    await self._find_an_entry()
                 return "a lookup and a read work; publish is off, so nothing was written"
             await self._write_and_delete()
             read = "a read" if self._settings.fetch else "a lookup"
@@ -116,6 +137,18 @@ class _StoreTest:
         finally:
             with suppress(_StepError):
                 await self._step("close", self._store.close())
+
+    async def _find_an_entry(self) -> None:
+        async def listed() -> list[str]:
+            try:
+                batch, _ = await cast(Listable, self._store).scan(None)
+            except PermissionError:
+                batch, self.unproven = [], True
+            return [name for name, _ in batch[:_SAMPLED]]
+
+        names = await self._step("listing", listed())
+        if names and not any(await self._step("lookup", self._store.has(names))):
+            raise _StepError("the lookup failed: reading what is listed needs s3:GetObject")
 
     async def _write_and_delete(self) -> None:
         try:

@@ -1,7 +1,8 @@
 """A store in an S3 bucket: `s3://bucket/prefix`. It never evicts: give the bucket a lifecycle rule.
 
-Its options are the keys of obstore's `S3Config` and `ClientConfig`, such as `endpoint`, `region`,
-`access_key_id` and `secret_access_key`. They override the `AWS_*` variables, which obstore reads.
+Its options are `profile`, which names one in `~/.aws`, and the keys of obstore's `S3Config` and
+`ClientConfig`, such as `endpoint`, `region`, `access_key_id` and `secret_access_key`. They override
+the `AWS_*` variables, which override the profile.
 """
 
 import re
@@ -20,10 +21,12 @@ def create(spec: StoreSpec) -> Store:
             "the store's URL must be s3://bucket/prefix, with any login or endpoint in options"
         )
     try:
+        from akv_stores.s3.bucket import BucketSettings
         from akv_stores.s3.client import S3Client
         from akv_stores.s3.store import S3Store
     except ImportError as error:
         raise ImportError(
             f"an s3:// store needs obstore: pip install 'akv-runtime[s3]' ({error})"
         ) from error
-    return S3Store(S3Client(url.netloc, unquote(url.path.strip("/")), options, spec.timeout))
+    settings = BucketSettings(url.netloc, unquote(url.path.strip("/")), options, spec.timeout)
+    return S3Store(S3Client(settings))
