@@ -1,5 +1,6 @@
 """That the benchmark runs and checks its bytes. Speed is judged by running it, never here."""
 
+import asyncio
 import json
 import os
 from pathlib import Path
@@ -9,7 +10,7 @@ import pytest
 import torch
 
 import akv
-from akv.cli.bench import command, latency, pair, stores, workload
+from akv.cli.bench import command, latency, memory, pair, stores, workload
 from akv.cli.bench.models import MODELS
 from akv.cli.bench.report import lines
 from akv.cli.bench.worker import BenchWorker
@@ -100,7 +101,10 @@ async def test_the_fragments_that_the_others_get_are_those_that_akv_moves_for_ea
 
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
-    [("--device cuda", "needs a GPU"), ("--device cuda --only mixed", "only transfers and models")],
+    [
+        ("--device cuda", "needs a GPU"),
+        ("--device cuda --only mixed", "only transfers, models and"),
+    ],
 )
 def test_what_cannot_work_is_refused_before_any_measuring(
     capsys, monkeypatch, arguments, complaint
@@ -126,6 +130,18 @@ def test_the_check_notices_one_wrong_word_and_a_run_that_moved_nothing(size):
     assert not workload.check_and_clear(pool, drawn)
     move()[drawn.destinations[-1], -1] += 1
     assert not workload.check_and_clear(pool, drawn)
+
+
+@pytest.mark.usefixtures("in_one_process")
+async def test_the_memory_tier_is_timed_beside_its_baselines_and_a_miss_ends_the_run(monkeypatch):
+    async with pair.on_this_host(pool_bytes=8 << 20) as two:
+        rows = await memory.measure(two, 2 << 20, 3, cuda=False)
+        assert "a peer's" in "".join(lines({"memory": rows}))
+        assert [(row.pop("link"), *row.pop("paths")) for row in rows] == list(PATHS.items())
+        assert all(len(row) == 5 and min(row.values()) > 0 for row in rows)
+        monkeypatch.setattr(BenchWorker, "publish", lambda self, seed: asyncio.sleep(0))
+        with pytest.raises(workload.WrongBytesError, match="peer delivered wrong bytes"):
+            await memory.measure(two, 2 << 20, 1, cuda=False)
 
 
 def test_the_stores_benchmark_reports_every_case(capsys, monkeypatch):

@@ -35,9 +35,9 @@ class Pair:
         )
 
     @asynccontextmanager
-    async def runtimes(self, link: str, shape: int | str) -> AsyncIterator[str]:
+    async def runtimes(self, link: str, shape: int | str, **options: Any) -> AsyncIterator[str]:
         """Open a runtime on each side, and yield the sender's endpoint."""
-        source, _ = await self.both("open_runtime", link=link, shape=shape)
+        source, _ = await self.both("open_runtime", link=link, shape=shape, **options)
         yield source
         await self.both("close_runtime")
 

@@ -14,6 +14,10 @@ _MIXED = (
     "{link:6} {path:12} {page_bytes:8} {alone_p50_ms:9.2f} {p50_ms:8.2f} {p99_ms:8.2f} "
     "{ratio:6.1f}x {samples:7} {stream_gbps:11.2f}"
 )
+_MEMORY = (
+    "{link:6} {memory_gbps:9.2f} {copy_gbps:11.2f} {own:6.0%} {two_threads_gbps:13.2f} "
+    "{peer_gbps:9.2f} {receive_gbps:10.2f} {peer:6.0%}  {used}"
+)
 
 
 def lines(report: dict[str, Any], rivals: dict[str, str] | None = None) -> Iterator[str]:
@@ -31,6 +35,12 @@ def lines(report: dict[str, Any], rivals: dict[str, str] | None = None) -> Itera
         yield f"one page beside a stream of {report['mixed'][0]['stream_bytes'] >> 20} MiB, in ms:"
         yield "link   path             page alone p50      p50      p99   ratio samples stream GB/s"
         yield from map(_MIXED.format_map, report["mixed"])
+    if "memory" in report:
+        yield "Llama-70B pages from a memory tier, in GB/s:"
+        yield "link    own tier  plain copy  share  on 2 threads  a peer's  a receive  share  paths"
+    for row in report.get("memory", ()):
+        own, peer = row["memory_gbps"] / row["copy_gbps"], row["peer_gbps"] / row["receive_gbps"]
+        yield _MEMORY.format(**row, own=own, peer=peer, used=", ".join(row["paths"]))
     if stores := report.get("stores"):
         yield "store      pages               akv GB/s  plain GB/s  share"
         for store, shape, akv, plain in map(dict.values, stores["fetch"]):

@@ -40,10 +40,11 @@ class BenchSide:
             self._place = Site(*site).options
         self._memory = self._allocate(pool_bytes).to(device)
 
-    async def open_runtime(self, link: str, shape: int | str) -> str:
-        options: dict[str, Any] = {"transport": "tcp"}
-        if link != "plain":
-            options = {"transport_options": {"engine_config": workload.ENGINE_CONFIG[link]}}
+    async def open_runtime(self, link: str, shape: int | str, **options: Any) -> str:
+        if link == "plain":
+            options["transport"] = "tcp"
+        else:
+            options["transport_options"] = {"engine_config": workload.ENGINE_CONFIG[link]}
         self._runtime = await self._enter(self._cache(shape), **options)
         return self._runtime.endpoint
 

@@ -87,7 +87,7 @@ class Throughput:
     ) -> dict[str, float]:
         size = MODELS[shape].fragment_bytes if isinstance(shape, str) else shape
         bare = Contender(self._pair, _time_bare_nixl)
-        contenders = {"akv": Contender(self._pair, _time_akv), "nixl": bare, "contiguous": bare}
+        contenders = {"akv": Contender(self._pair, time_akv), "nixl": bare, "contiguous": bare}
         if link == "tcp":
             contenders |= self._rivals
         rates: dict[str, list[float]] = {name: [] for name in contenders}
@@ -113,7 +113,7 @@ async def _time_bare_nixl(pair: Pair, key: str, source: str) -> float:
     return float((await pair.both("run_bare"))[0])
 
 
-async def _time_akv(pair: Pair, key: str, source: str) -> float:
+async def time_akv(pair: Pair, key: str, source: str) -> float:
     if pair.remote:
         await pair.receiver.call("expect_akv", key=key, source=source)
         elapsed = await pair.sender.call("time_akv", key=key, source=source)

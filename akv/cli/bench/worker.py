@@ -8,12 +8,13 @@ import torch
 
 from akv.cli.bench import workload
 from akv.cli.bench.baseline import BareNixl
+from akv.cli.bench.memory_side import MemorySide
 from akv.cli.bench.side import until
 from akv.cli.bench.small import LatencySide
 from akv.cli.children import serve
 
 
-class BenchWorker(LatencySide):
+class BenchWorker(LatencySide, MemorySide):
     async def open_link(self, link: str) -> dict[str, Any]:
         self._bare = BareNixl(self._memory, link, loopback=self._loopback)
         return {"metadata": self._bare.metadata.hex(), "address": self._bare.address}
