@@ -24,6 +24,7 @@ from akv.errors import (
     PeerLostError,
     ProtocolError,
     SourceRestartedError,
+    StoreError,
     TicketError,
     TicketExpiredError,
     TicketInUseError,
@@ -34,7 +35,7 @@ from akv.errors import (
     UntrustedPeerError,
 )
 from akv.options import load_options
-from akv.outcomes import Held, Result
+from akv.outcomes import Held, Result, StoreContents
 from akv.prefix.events import StoreEvent
 from akv.prefix.prompt import UNNAMED, Prompt
 from akv.runtime.blocking import BlockingRuntime, BlockingTransfer
@@ -83,6 +84,8 @@ __all__ = [
     "Settings",
     "SourceRestartedError",
     "Statistics",
+    "StoreContents",
+    "StoreError",
     "StoreEvent",
     "StoreSettings",
     "StoreStatistics",

@@ -150,6 +150,10 @@ class ProtocolError(AkvError):
     """A peer sent something that the protocol does not allow."""
 
 
+class StoreError(AkvError):
+    """A store could not be listed, verified or cleared, or a prompt could not be removed."""
+
+
 class MemoryHeldError(AkvError):
     """A runtime closed without proof that some memory is free. That memory stays leased."""
 

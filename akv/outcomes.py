@@ -1,4 +1,4 @@
-"""The plain records that describe a transfer's success, and memory that it still holds."""
+"""The plain records that describe a transfer's success, held memory, and a store's contents."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -68,6 +68,23 @@ class Held:
             f"{self.ticket} holds {self.bytes} bytes ({self.memory}) for {self.peer}, "
             f"awaiting {self.missing}"
         )
+
+
+@dataclass(frozen=True)
+class StoreContents:
+    """What one store holds. An entry of a memory tier is one page of one group.
+
+    Attributes:
+        entries: How many it has. A store that changes while it is listed may count some twice.
+        bytes: Their size.
+        damaged: How many `verify` found to be truncated or altered.
+        blank: How many `verify` found to be all zeros, and so never computed.
+    """
+
+    entries: int
+    bytes: int
+    damaged: int = 0
+    blank: int = 0
 
 
 def held_fields(held: Held) -> dict[str, object]:

@@ -57,6 +57,8 @@ def build_parser() -> argparse.ArgumentParser:
     _add_target(command)
     command.add_argument("peer", metavar="PEER", help="its endpoint, as `akv status` shows it")
     command.add_argument("--yes", action="store_true", help="do not ask")
+    summary = "show, verify or remove what a store or a worker's tiers hold"
+    _add_store(commands.add_parser("store", help=summary, description=summary, epilog=_EPILOG))
     command = add("keygen", "write a secret key for Runtime(key=...), and print its public key")
     command.add_argument("file", nargs="?", default="akv.key", help="(default: %(default)s)")
     steps = command.add_mutually_exclusive_group()
@@ -201,8 +203,66 @@ def _add_qualify(command: argparse.ArgumentParser) -> None:
     _add_hosts(command)
 
 
+def _add_store(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True)
+    worker = "a worker's address, such as tcp://127.0.0.1:5600"
+
+    def add(name: str, summary: str) -> argparse.ArgumentParser:
+        command = actions.add_parser(name, help=summary, description=summary, epilog=_EPILOG)
+        add_json(command)
+        target = worker if name == "remove" else f"a store's directory or URL, or {worker}"
+        command.add_argument("target", metavar="TARGET", help=target)
+        _add_access(command, timeout="1h")
+        return command
+
+    add("show", "count the entries and their bytes")
+    command = add("verify", "read every entry, and count those that are damaged or blank")
+    command.add_argument("--repair", action="store_true", help="remove those")
+    command = add("remove", "remove one prompt from all of a worker's tiers")
+    command.add_argument(
+        "--tokens",
+        required=True,
+        metavar="FILE",
+        help="the prompt's token ids, as JSON or as plain numbers; - is standard input",
+    )
+    command.add_argument(
+        "--have", type=_count, default=0, metavar="N", help="leave its first N tokens"
+    )
+    salts = command.add_mutually_exclusive_group()
+    salts.add_argument("--salt", default="", help="that of its akv.Prompt")
+    salts.add_argument("--cache-salt", metavar="SALT", help="that of its request to vLLM")
+    command.add_argument("--adapter", metavar="DIGEST", help="that of its akv.Prompt")
+    command.add_argument(
+        "--media",
+        type=_input,
+        action="append",
+        default=[],
+        metavar="POSITION=DIGEST",
+        help="one of its multimodal inputs; give it once for each",
+    )
+    command = add("clear", "remove everything, of every model")
+    command.add_argument("--yes", action="store_true", help="do not ask")
+
+
+def _count(text: str) -> int:
+    if not (text.isascii() and text.isdecimal() and len(text) < 10):
+        raise argparse.ArgumentTypeError(f"must be a number of tokens, not {text!r:.80}")
+    return int(text)
+
+
+def _input(text: str) -> tuple[int, str]:
+    position, _, digest = text.partition("=")
+    if not digest:
+        raise argparse.ArgumentTypeError(f"must be POSITION=DIGEST, not {text!r:.80}")
+    return _count(position), digest
+
+
 def _add_target(command: argparse.ArgumentParser) -> None:
     command.add_argument("address", metavar="ADDRESS", help="such as tcp://127.0.0.1:5600")
+    _add_access(command, timeout="5s")
+
+
+def _add_access(command: argparse.ArgumentParser, timeout: str) -> None:
     command.add_argument("--key", metavar="FILE", help="an operator's secret key, if it has keys")
     command.add_argument(
         "--runtime-key",
@@ -212,7 +272,7 @@ def _add_target(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--timeout",
         type=_duration,
-        default="5s",
+        default=timeout,
         metavar="DURATION",
         help="how long to wait for an answer (default: %(default)s)",
     )

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
-from akv.cli import keygen, status
+from akv.cli import keygen, status, store
 from akv.cli.arguments import build_parser, check_bench, check_qualify
 from akv.cli.bench import remote
 from akv.cli.children import ChildError
@@ -52,6 +52,8 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
             return keygen.run(args.file, args.step or "create", as_json=args.json)
         case "confirm-dead":
             return status.confirm_dead(target, args.peer, confirmed=args.yes, as_json=args.json)
+        case "store":
+            return store.run(args)
         case "status":
             work = status.show(target, every=1.0 if args.watch else None, as_json=args.json)
         case "doctor":

@@ -36,6 +36,7 @@ from akv.prefix.prompt import Prompt
 from akv.prefix.publish import PublishJob
 from akv.prefix.slices import RankSlices
 from akv.prefix.tier import DIRECTIONS, BaseTier, Direction, Tier, route
+from akv.prefix.upkeep.admin import OwnTier, StoreAdmin
 from akv.settings import Settings
 from akv.telemetry.statistics import StoreStatistics
 from akv.ticket import Ticket, is_count
@@ -112,6 +113,12 @@ class Stores:
 
     def statistics(self) -> dict[str, StoreStatistics]:
         return self._lookups.peers.statistics(self.tiers)
+
+    def admin(self, *, shared: bool = True) -> StoreAdmin:
+        """Without `shared`, it looks after the memory tier alone."""
+        self._check_admitting()
+        tiers: list[OwnTier] = [*filter(None, [self.memory]), *self.shared * shared]
+        return StoreAdmin(tiers, self._context.catalog, self._context.budget)
 
     def watch(self, watcher: Watcher) -> Callable[[], None]:
         """Tell `watcher` what the tiers have now, and then of each change until it is stopped."""
@@ -238,9 +245,12 @@ class Stores:
         for job in self._jobs():
             self._context.budget.soon(partial(job.halt, "drain"))
 
-    def _admit(self, prompt: Prompt, tokens: int | None) -> int:
+    def _check_admitting(self) -> None:
         if self._draining is not None:
             raise ClosedError("the runtime is draining or has closed, and admits nothing more")
+
+    def _admit(self, prompt: Prompt, tokens: int | None) -> int:
+        self._check_admitting()
         return _token_count(self._cache, prompt, tokens)
 
     def _count(self, direction: Direction, prompt: Prompt, tokens: int | None) -> tuple[int, int]:

@@ -7,6 +7,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable, Sequence
 from contextlib import suppress
 from contextvars import Context
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, TypeVar, cast
 
@@ -129,6 +130,10 @@ class Tier(BaseTier):
             raise
         except Exception as error:
             raise ConfigError(f"the store {self.name!r} did not start: {error}") from error
+
+    def again(self) -> "Tier":
+        """Return another tier for the same store, with one slot for each direction."""
+        return Tier(self._build(), replace(self.settings, staging_bytes=1), self.name, self._build)
 
     @property
     def capacity(self) -> Callable[[int], int] | None:

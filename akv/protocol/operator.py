@@ -1,20 +1,44 @@
-"""The messages of `akv status` and `akv confirm-dead`, which use a runtime's control address."""
+"""The messages of `akv status`, `akv store` and `akv confirm-dead`, on the control address."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
 from akv.errors import ProtocolError
+from akv.outcomes import StoreContents
 
 HEADER = b"ops\x01"
 MOST_ROWS = 200  # a status lists only the oldest transfers, and the oldest held memory
 
 
+class PromptFields(Struct):
+    """The arguments of a `Prompt`."""
+
+    tokens: list[int]
+    salt: str = ""
+    adapter: str | None = None
+    media: dict[int, str] = {}
+
+
+class StoreRequest(Struct):
+    """A call of `Runtime.stores`. Without `shared`, it is only for the rank's memory tier."""
+
+    action: Literal["show", "verify", "remove", "clear"]
+    shared: bool = True
+    repair: bool = False
+    prompt: PromptFields | None = None
+    have: int = 0
+
+
 class OperatorRequest(Struct):
-    """Asks for the status. If it names an incarnation, that is first taken to have exited."""
+    """Asks for the status. If it names an incarnation, that is first taken to have exited.
+
+    With `store`, it asks for that call in place of the status.
+    """
 
     confirm_dead: Annotated[str, Meta(max_length=512)] | None = None
+    store: StoreRequest | None = None
 
 
 class PeerRow(Struct):
@@ -66,11 +90,13 @@ class RuntimeStatus(Struct):
     lookups: int = 0
     lookup_asked_tokens: int = 0
     lookup_found_tokens: int = 0
+    other_ranks: list[str] = []  # the addresses of those that serve the same requests
 
 
 class OperatorReply(Struct):
     status: RuntimeStatus | None = None
     refusal: str | None = None
+    stores: dict[str, StoreContents | int] | None = None
 
 
 def encode(message: OperatorRequest | OperatorReply) -> bytes:

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextvars
+from collections.abc import Coroutine
 from functools import partial
+from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
@@ -56,6 +58,11 @@ class Lifetime:
     def services(self) -> list[PeerService]:
         """The one for the engine's cache, and the one for the memory tier if there is any."""
         return [self.peers] if self._memory is None else [self.peers, self._memory.peers]
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        """Run `work` until it ends, or until the control sockets are about to close."""
+        assert self._queries is not None
+        self._queries.spawn(work)
 
     def held(self) -> tuple[Held, ...]:
         return (*(held for each in self.services for held in each.held()), *self.stores.held())

@@ -91,7 +91,9 @@ def _memory_tier(url: str, settings: StoreSettings, name: str) -> MemoryTier:
     if not settings.publish:
         raise ValueError("only a publish fills it, so it needs publish=True")
     try:
-        return MemoryTier(settings, "memory://", parse_size(options["max_bytes"]))
+        if not (size := parse_size(options["max_bytes"])):
+            raise ValueError("must be above 0: for no memory tier, leave it out of stores")
+        return MemoryTier(settings, "memory://", size)
     except ValueError as error:
         raise ValueError(f"max_bytes {error}") from None
 

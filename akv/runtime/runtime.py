@@ -18,6 +18,7 @@ from akv.prefix.events import Watcher
 from akv.prefix.peers.sources import Hint
 from akv.prefix.prompt import Prompt
 from akv.prefix.stores import Stores
+from akv.prefix.upkeep.admin import StoreAdmin
 from akv.protocol.messages import Intent
 from akv.runtime.configuration import Configuration
 from akv.runtime.lifetime import Lifetime
@@ -55,7 +56,7 @@ class Runtime:
         peers: Whom to talk to, in either direction: hosts, networks ("10.0.0.0/24"), "*.domain" or
             addresses. A list shares this runtime's key; a mapping gives each its public key, a
             file of them, or a list of either. The default is loopback.
-        operators: The public keys, or files of them, that may use `akv status` and
+        operators: The public keys, or files of them, that may use `akv status`, `akv store` and
             `akv confirm-dead`. With no `key`, whoever can reach the runtime may.
         insecure: Allow addresses beyond loopback with no key. Whoever can reach a runtime can then
             read and write its cache.
@@ -175,6 +176,11 @@ class Runtime:
     def catalog(self) -> bytes:
         """Plain data from which a `PrefixLookup` names the entries of all this engine's ranks."""
         return self._started().stores.catalog
+
+    @property
+    def stores(self) -> StoreAdmin:
+        """The calls that show, verify and remove what this runtime's tiers hold."""
+        return self._stores().admin()
 
     @property
     def routes(self) -> Routes:
@@ -433,17 +439,19 @@ class Runtime:
             incarnation: The peer's `endpoint`, as in `Held.peer`, or just the part after its `#`.
         """
         lifetime = self._started()
-        driver, name = lifetime.peers.driver(), str(incarnation).rpartition("#")[2]
+        name = str(incarnation).rpartition("#")[2]
         if not re.fullmatch("[0-9a-f]{16}", name):
             raise ConfigError(
                 f"{incarnation!r} names no incarnation: pass Held.peer or the peer's endpoint. "
                 "An address or a process id may be a live runtime's by now"
             )
-        if name == lifetime.endpoint.incarnation:
+        if any(each.core and each.core.profile.incarnation == name for each in lifetime.services):
             raise ConfigError(f"{incarnation!r} is this runtime, which is not dead")
         log("warning", "peer_confirmed_dead", incarnation=name)
-        with driver.step() as core:
-            core.exited(name, "the peer has been confirmed dead")
+        for service in lifetime.services:
+            if service is lifetime.peers or service.serving:
+                with service.driver().step() as core:
+                    core.exited(name, "the peer has been confirmed dead")
 
     async def drain(self, timeout: float | None = None) -> tuple[Held, ...]:
         """Admit nothing more, let transfers finish, fence the rest, and return what is still held.
@@ -467,8 +475,8 @@ class Runtime:
         check_on_loop((lifetime := self._started()).peers.loop)
         return lifetime.stores
 
-    def _answer_operator(self, request: bytes) -> bytes:
-        return answer_operator(self._started(), request, self.confirm_dead)
+    def _answer_operator(self, request: bytes, reply: Callable[[bytes], None]) -> None:
+        answer_operator(self._started(), request, reply, self.confirm_dead)
 
 
 def _still_held(held: tuple[Held, ...]) -> MemoryHeldError | None:

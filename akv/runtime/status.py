@@ -1,16 +1,28 @@
-"""Describing a running runtime, for `Runtime.statistics` and for `akv status`."""
+"""Describing a running runtime, for `Runtime.statistics`, and answering operators."""
 
 import heapq
 import itertools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
+import msgspec
+
 from akv.errors import AkvError
-from akv.outcomes import Held
+from akv.outcomes import Held, StoreContents
+from akv.prefix.prompt import Prompt
+from akv.prefix.upkeep.admin import StoreAdmin
 from akv.protocol import operator
 from akv.protocol.core import Core
-from akv.protocol.operator import MOST_ROWS, HeldRow, OperatorReply, RuntimeStatus, TransferRow
+from akv.protocol.operator import (
+    MOST_ROWS,
+    HeldRow,
+    OperatorReply,
+    PromptFields,
+    RuntimeStatus,
+    StoreRequest,
+    TransferRow,
+)
 from akv.runtime.lifetime import Lifetime
 from akv.telemetry.statistics import Statistics
 from akv.transfers.table import TransferRecord
@@ -37,14 +49,51 @@ def statistics_of(lifetime: Lifetime) -> Statistics:
 
 
 def answer_operator(
-    lifetime: Lifetime, request: bytes, confirm_dead: Callable[[str], None]
-) -> bytes:
-    """Answer `akv status` or `akv confirm-dead`, whose caller has been authorised."""
+    lifetime: Lifetime,
+    data: bytes,
+    reply: Callable[[bytes], None],
+    confirm_dead: Callable[[str], None],
+) -> None:
+    """Answer an operator's command, whose caller has been authorised."""
     try:
-        if (dead := operator.decode_request(request).confirm_dead) is not None:
-            confirm_dead(dead)
+        if (request := operator.decode_request(data)).store is not None:
+            admin = lifetime.stores.admin(shared=request.store.shared)
+            lifetime.spawn(_look_after(admin, request.store, reply))
+            return
+        if request.confirm_dead is not None:
+            confirm_dead(request.confirm_dead)
     except AkvError as error:
-        return operator.encode(OperatorReply(refusal=str(error)))
+        reply(operator.encode(OperatorReply(refusal=str(error))))
+    else:
+        reply(_encoded_status(lifetime))
+
+
+async def _look_after(
+    admin: StoreAdmin, request: StoreRequest, reply: Callable[[bytes], None]
+) -> None:
+    found: Mapping[str, StoreContents | int]
+    try:
+        match request.action, request.prompt:
+            case "show", _:
+                found = await admin.contents()
+            case "verify", _:
+                found = await admin.verify(repair=request.repair)
+            case "clear", _:
+                found = await admin.clear()
+            case _, fields:
+                prompt = Prompt(**msgspec.structs.asdict(fields or PromptFields([])))
+                found = await admin.remove(prompt, have=request.have)
+        reply(operator.encode(OperatorReply(stores={_text(k): v for k, v in found.items()})))
+    except Exception as error:
+        reply(operator.encode(OperatorReply(refusal=_text(str(error) or repr(error)))))
+
+
+def _text(text: str) -> str:
+    """Escape bytes that are not UTF-8, as a store's path may have."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _encoded_status(lifetime: Lifetime) -> bytes:
     try:
         return operator.encode(OperatorReply(_status_of(lifetime)))
     except Exception as error:  # looking at a worker must never stop it
@@ -74,6 +123,9 @@ def _status_of(lifetime: Lifetime) -> RuntimeStatus:
         lookup_asked_tokens=counters.lookups["asked"],
         lookup_found_tokens=counters.lookups["found"],
         peers=[row for each in _cores(lifetime) for row in each.peers()],
+        other_ranks=[
+            each for each in lifetime.replica_ranks.endpoints if each != core.profile.endpoint
+        ],
         transfers=list(map(_transfer_row, itertools.islice(records.values(), MOST_ROWS))),
         held=list(map(_held_row, heapq.nlargest(MOST_ROWS, held, lambda each: each.seconds))),
     )

@@ -17,6 +17,12 @@ from tests.prefix.prompts import OURS, PROMPT, other
 from tests.support.caches import SCOPE, Kv
 
 
+def status_of(runtime):
+    replies = []
+    runtime._answer_operator(operator.encode(operator.OperatorRequest()), replies.append)
+    return replies[0]
+
+
 @pytest.fixture
 def registry(monkeypatch):
     """Like the default one, in a process that has made no collector yet."""
@@ -47,9 +53,7 @@ async def test_lookups_are_counted_whether_they_hit_or_miss(start, tmp_path, reg
         assert scrape(registry, "akv_lookup_asked_tokens_total") == {None: 89, "1": 20}
         assert scrape(registry, "akv_lookup_found_tokens_total") == {None: 24, "1": 16}
     assert scrape(registry, "akv_up") == {None: 1, "1": 0}
-    shown = operator.decode_reply(
-        runtime._answer_operator(operator.encode(operator.OperatorRequest()))
-    )
+    shown = operator.decode_reply(status_of(runtime))
     assert "Lookups: 3, which found 24 of 89 tokens" in status._lines(shown.status)
 
 
@@ -84,6 +88,6 @@ async def test_looking_at_a_runtime_does_not_walk_its_open_transfers(start, monk
         worker.runtime.send(worker.ticket(str(number), 8), [0])
     with monkeypatch.context() as patch:
         patch.setattr(Request, "held", walked.append)
-        answer = worker.runtime._answer_operator(operator.encode(operator.OperatorRequest()))
+        answer = status_of(worker.runtime)
         assert worker.runtime.statistics().open_transfers == 300
     assert (len(operator.decode_reply(answer).status.transfers), walked) == (200, [])

@@ -18,10 +18,12 @@ from akv.backends import Network
 from akv.cache.reservation import numa_nodes
 from akv.cli import loopback
 from akv.cli.children import ChildError, spawn, together
-from akv.cli.doctor import rdma, stores
+from akv.cli.doctor import rdma, stores, tiers
 from akv.cli.doctor.finding import Finding
 from akv.cli.terminal import print_json, printable, progress
 from akv.integrations.common.versions import SUPPORTED, check_version
+from akv.prefix.tier import Tier
+from akv.runtime.load_backends import tier_of
 from akv_nixl.network import rdma_ports
 
 _WORKER = "akv.cli.doctor.worker"
@@ -141,8 +143,13 @@ async def _stores(given: list[akv.StoreSettings]) -> list[Finding]:
     """Try all the stores at once, so that the timeouts of any that are down overlap."""
     if given:
         progress("trying the stores")
-    trials = (stores.examine(f"store {number}", each) for number, each in enumerate(given, 1))
-    return await asyncio.gather(*trials)
+
+    async def examine(check: str, settings: akv.StoreSettings) -> Finding:
+        if isinstance(tier := tier_of(settings), Tier):
+            return await stores.examine(check, settings)
+        return tiers.examine(check, tier)
+
+    return await asyncio.gather(*(examine(f"store {n}", each) for n, each in enumerate(given, 1)))
 
 
 def _devices() -> Iterator[Finding]:

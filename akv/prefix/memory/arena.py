@@ -24,7 +24,7 @@ class TierMemory:
     """
 
     def __init__(self, size: int, device: torch.device) -> None:
-        if size > (limit := _memory_limit()):  # or the process would be killed once the tier fills
+        if size > (limit := memory_limit()):  # or the process would be killed once the tier fills
             raise MemoryError(f"it needs {size} bytes, and this host or container has {limit}")
         self._mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         for advice in mmap.MADV_HUGEPAGE, mmap.MADV_DONTDUMP:
@@ -51,7 +51,8 @@ class TierMemory:
             return int(call(ctypes.c_void_p(self.address), *arguments))
 
 
-def _memory_limit() -> int:
+def memory_limit() -> int:
+    """Return how much memory this host has, or the container's limit if that is less."""
     limits = [psutil.virtual_memory().total]
     for path in _CONTAINER_LIMITS:
         with suppress(OSError, ValueError):  # with no limit, the file says "max"

@@ -5,6 +5,7 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 
 import anyio
 import anyio.lowlevel
@@ -31,8 +32,8 @@ _CATCH_UP = 0.25  # seconds at most, or a flood of packets would put deadlines o
 _NO_OPERATOR = "this needs an operator's key: one whose public half is in the runtime's operators="
 _REFUSED = operator.encode(operator.OperatorReply(refusal=_NO_OPERATOR))
 
-OperatorHandler = Callable[[bytes], bytes]
-"""Answers the request of an operator who has been authorised."""
+OperatorHandler = Callable[[bytes, Callable[[bytes], None]], None]
+"""Takes the request of an operator who has been authorised, and a function that replies."""
 
 
 class ControlSockets:
@@ -148,7 +149,10 @@ class ControlSockets:
             roles = PEER + OPERATOR * (self._keyring is None)
         origin, data = frames[0], frames[1] if len(frames) == 2 else b""
         if data.startswith(operator.HEADER):
-            self._port.send(self._on_operator(data) if OPERATOR in roles else _REFUSED, origin)
+            if OPERATOR in roles:
+                self._on_operator(data, partial(self.send, origin))
+            else:
+                self._port.send(_REFUSED, origin)
         elif PEER not in roles:
             return
         elif data.startswith(queries.HEADER):

@@ -132,6 +132,10 @@ class PeerService:
         )
         self._driver = Driver(core, self._transfers, self._sockets, self._copy_threads, tasks)
 
+    @property
+    def serving(self) -> bool:
+        return self._driver is not None
+
     def driver(self) -> Driver:
         """Return the driver, or raise if the service has stopped or this is not its loop."""
         if self._driver is None:
