@@ -127,14 +127,14 @@ async def test_start_refuses_a_database_and_a_login_that_one_node_lacks(cluster)
 async def test_the_capacity_is_that_of_all_shards_until_the_smallest_is_full(cluster):
     async def capacity(*limits, **options):
         for node, limit in zip(cluster.nodes, limits, strict=True):
-            cluster.tell(node, "CONFIG", "SET", "maxmemory", f"{limit}gb")
+            cluster.tell(node, "CONFIG", "SET", "maxmemory", f"{100 * limit}gb")
         async with lend(cluster.nodes[0].spec(**options)) as lent:
             return lent.store.capacity(LARGE)
 
     one = await capacity(1, 1, 1, namespace="{tag}")
     assert await capacity(1, 1, 1) == pytest.approx(3 * one, rel=0.01)
     assert await capacity(4, 1, 0) == pytest.approx(3 * one, rel=0.01)
-    assert await capacity(0, 0, 0, max_bytes="3GiB") == pytest.approx(3 * one, rel=0.01)
+    assert await capacity(0, 0, 0, max_bytes="300GiB") == pytest.approx(3 * one, rel=0.01)
     assert await capacity(0, 0, 0) > 1 << 40
 
 

@@ -15,8 +15,11 @@ from akv_stores.redis.settings import RedisSettings, ServerAddress
 from akv_stores.redis.topology import fields_of
 
 # To evict, a server samples five keys and keeps a pool of the oldest that it has seen. That pool
-# runs out of old keys when new ones pass about three quarters. Clients' buffers count as well.
+# runs out of old keys when new ones pass about three quarters.
 _SAFE_SHARE = 2 / 3
+# Values on their way in or out count towards `maxmemory` as well. They are at most the slots of an
+# engine's ranks, and at most the prompt itself, which then gets two fifths of the memory.
+_IN_TRANSIT_BYTES, _IN_TRANSIT_SHARE = 256 << 20, 2 / 5
 _STRING_BYTES = 16  # beside a string's text
 _KEY_BYTES = 128  # for a key's object, its expiry and its places in the tables
 _IDLE_BYTES = 1 << 20  # what an empty server uses, if it will not say
@@ -35,7 +38,8 @@ class ServerCapacity:
         if self._bytes is None:
             return sys.maxsize
         cost = _allocated(size) + _allocated(len(self._settings.prefix) + 66) + _KEY_BYTES
-        return int(self._bytes * _SAFE_SHARE / cost)
+        in_transit = min(_IN_TRANSIT_BYTES, self._bytes * _IN_TRANSIT_SHARE)
+        return int((self._bytes - in_transit) * _SAFE_SHARE / cost)
 
     async def learn(self) -> None:
         if self._settings.max_bytes is None:
