@@ -2,6 +2,6 @@
 
     python -m examples.serving
 
-`prefill.py`, `decode.py` and `engine.py` have all the calls into akv's runtime, and `router.py` has
-the retries. docs/embedding.md walks through them.
+`prefill.py`, `decode.py` and `engine.py` have all the calls into akv's runtime. `router.py` has the
+retries, and `fleet.py` chooses the workers. docs/embedding.md walks through them.
 """

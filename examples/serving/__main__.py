@@ -28,6 +28,7 @@ def parse() -> Namespace:
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
     add("--revision", help="the version of the weights in a folder")
     add("--context", type=int, default=2048, help="the most tokens in a prompt and its reply")
+    add("--memory", default="1GiB", help="the size of each worker's memory tier")
     add("--host", default="127.0.0.1", help="an address or a name of this machine")
     add("--port", type=int, default=8000, help="for HTTP; 0 takes a free one")
     add("--loop", choices=["auto", "asyncio", "uvloop"], default="auto")
@@ -64,6 +65,7 @@ def serve(role: str, options: Namespace, listener: socket.socket) -> None:
     except (OSError, ValueError) as error:
         sys.exit(f"{role}: {error}")
     server = uvicorn.Server(uvicorn.Config(app, loop=options.loop, log_level="warning"))
+    app.state.server = server
     # After its drain, uvicorn raises the signal again. With these handlers that does not kill us.
     for number in signal.SIGTERM, signal.SIGINT:
         signal.signal(number, server.handle_exit)

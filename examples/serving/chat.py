@@ -116,10 +116,11 @@ def add_chat_api(
         raise ValueError(f"{model} has no chat template")
 
     async def detokenize(steps: Messages, prompt_tokens: int) -> Messages:
-        ids, sent = [], 0
+        ids, sent, details = [], 0, {}
         async with aclosing(steps):
             async for step in steps:
                 ids.append(step["token"])
+                details.setdefault("cached_tokens", step["cached"])  # a retry's has the reply too
                 reason, total = step["finish_reason"], prompt_tokens + len(ids)
                 text = tokenizer.decode(
                     ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
@@ -127,7 +128,7 @@ def add_chat_api(
                 if not reason:
                     text = text.rstrip("\ufffd")  # part of a character: the next token has more
                 usage = {"prompt_tokens": prompt_tokens, "completion_tokens": len(ids)}
-                usage["total_tokens"] = total
+                usage |= {"total_tokens": total, "prompt_tokens_details": details}
                 yield {"text": text[sent:], "finish_reason": reason, "usage": usage}
                 sent = max(sent, len(text))
 

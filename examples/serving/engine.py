@@ -1,24 +1,33 @@
 """What both kinds of worker have: a model, its pages, a compute thread and a runtime."""
 
 import asyncio
+import hashlib
 from argparse import Namespace
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import torch
-from fastapi import FastAPI
+from fastapi import FastAPI, Response
 from transformers import AutoModelForCausalLM
 from transformers.utils import CONFIG_NAME, cached_file, extract_commit_hash
 
 import akv
 from akv.integrations.transformers import PagedKV
 
+from .wire import Messages, answer
+
 PAGE_TOKENS = 16
 FULL_REQUESTS = 4  # how many requests of the greatest length fit in the pool
+MOST_EVENTS = 1024  # that may wait for a slow router
+HEARTBEAT = 1.0
 
 Pages = dict[str, list[int]]
+
+
+def content_of(ids: list[int]) -> str:
+    return hashlib.sha256(repr(ids).encode()).hexdigest()
 
 
 class Engine:
@@ -40,7 +49,9 @@ class Engine:
             listen=f"tcp://{options.host}:0",
             key=options.key,
             peers=options.peers,
+            stores=[f"memory://?max_bytes={options.memory}"],
         )
+        self.version = 0  # how often the memory tier has changed
 
     @asynccontextmanager
     async def pages(self, tokens: int, *, history: int) -> AsyncIterator[Pages]:
@@ -54,19 +65,47 @@ class Engine:
             loop = asyncio.get_running_loop()
             self.thread.submit(loop.call_soon_threadsafe, self.pool.free, pages)
 
-    async def next_token(
+    def next_token(
         self,
         ids: list[int],
         pages: Pages,
         *,
         history: int = 0,
         on_layer: Callable[[int], None] = lambda _: None,
-    ) -> int:
+    ) -> asyncio.Future[int]:
         def run() -> int:
             logits = self.kv.run(ids, pages, history=history, on_layer=on_layer, logits_to_keep=1)
             return int(logits[-1].argmax())
 
-        return await asyncio.get_running_loop().run_in_executor(self.thread, run)
+        return asyncio.get_running_loop().run_in_executor(self.thread, run)
+
+    def count(self, _: akv.StoreEvent) -> None:
+        self.version += 1
+
+    async def events(self, stopping: Callable[[], bool]) -> Messages:
+        """Tell a router which pages the memory tier has, and then which it stores and removes.
+
+        This ends if the router falls too far behind. The router then subscribes again.
+        """
+        backlog: list[akv.StoreEvent] = []
+        group, changed = next(iter(self.kv.cache.groups)), asyncio.Event()  # one group is enough
+
+        def note(event: akv.StoreEvent) -> None:
+            if event.group == group and len(backlog) < MOST_EVENTS:
+                backlog.append(event)
+            changed.set()
+
+        stop = self.runtime.watch(note)
+        try:
+            while len(backlog) < MOST_EVENTS and not stopping():
+                pages = {name.hex(): e.kind == "stored" for e in backlog for name in e.names}
+                backlog.clear()
+                changed.clear()
+                yield {"address": self.runtime.address, "version": self.version, "pages": pages}
+                with suppress(TimeoutError):  # an empty message shows that the worker is alive
+                    await asyncio.wait_for(changed.wait(), HEARTBEAT)
+        finally:
+            stop()
 
 
 def worker_app(options: Namespace) -> tuple[FastAPI, Engine]:
@@ -75,10 +114,16 @@ def worker_app(options: Namespace) -> tuple[FastAPI, Engine]:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         async with engine.runtime:  # it drains on SIGTERM, after uvicorn has finished its requests
+            engine.runtime.watch(engine.count)
             yield
             await asyncio.to_thread(engine.thread.shutdown)
 
     app = FastAPI(lifespan=lifespan)
+
+    @app.post("/events")
+    async def events(_: dict[str, Any]) -> Response:  # a `Reply` needs the body to have been read
+        # uvicorn waits for every open response before it exits, so this one has to end by itself.
+        return answer(engine.events(lambda: app.state.server.should_exit))
 
     @app.get("/health")
     async def health() -> dict[str, Any]:

@@ -4,7 +4,6 @@ import asyncio
 import os
 import signal
 from contextlib import ExitStack, closing
-from functools import partial
 
 import openai
 import pytest
@@ -20,6 +19,7 @@ from tests.support.serving import (
     inside,
     is_connected,
     is_listening,
+    turn,
     until,
 )
 
@@ -51,23 +51,9 @@ async def cluster(shared):
     assert "Traceback" not in shared.output()
 
 
-async def chat(command, prompt=PROMPT, max_tokens=TOKENS, stream=True, **options):
+async def chat(command, prompt=PROMPT, max_tokens=TOKENS, **options):
     """Return what `Model.expected` does."""
-    async with command.client() as client:
-        request = {"model": command.model.name, "messages": [{"role": "user", "content": prompt}]}
-        create = partial(client.chat.completions.create, **request | options, max_tokens=max_tokens)
-        if stream:
-            chunks = await create(stream=True, stream_options={"include_usage": True})
-            *chunks, last = [chunk async for chunk in chunks]
-            choices = [chunk.choices[0] for chunk in chunks]
-            assert choices[0].delta.role == "assistant"
-            assert not any(choice.finish_reason for choice in choices[:-1])
-            text, choice = "".join(choice.delta.content for choice in choices), choices[-1]
-        else:
-            (choice,) = (last := await create()).choices
-            text = choice.message.content
-    counts = last.usage.prompt_tokens, last.usage.completion_tokens, last.usage.total_tokens
-    return text, choice.finish_reason, *counts
+    return (await turn(command, prompt, max_tokens, **options))[0]
 
 
 async def held_up(command, kind, **options):

@@ -10,7 +10,7 @@ import ssl
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import httpx
@@ -31,9 +31,12 @@ _TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # never used, but httpx's defaul
 
 
 class Model:
-    """A random model with a token for each byte, so that wide characters are split."""
+    """A random model with a token for each byte, so that wide characters are split.
 
-    def __init__(self, folder):
+    A `plain` one replies only in ASCII, so that a reply has the same ids in the next turn.
+    """
+
+    def __init__(self, folder, plain=False, window=None):
         self.name, self.expected = str(folder), cache(self._generate)
         alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
         core = tokenizers.Tokenizer(
@@ -42,9 +45,10 @@ class Model:
         core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
         core.decoder = tokenizers.decoders.ByteLevel()
         self.tokenizer = transformers.PreTrainedTokenizerFast(
-            tokenizer_object=core, eos_token="<end>", chat_template=TEMPLATE
+            tokenizer_object=core, eos_token="<end>", chat_template=TEMPLATE + " " * plain
         )
-        config = transformers.LlamaConfig(
+        kind = partial(transformers.MistralConfig, sliding_window=window)
+        config = (kind if window else transformers.LlamaConfig)(
             vocab_size=257,
             hidden_size=32,
             intermediate_size=32,
@@ -55,19 +59,27 @@ class Model:
             eos_token_id=256,
         )
         torch.manual_seed(0)
-        self.model = transformers.LlamaForCausalLM(config).eval()
+        self.model = transformers.AutoModelForCausalLM.from_config(config).eval()
+        if plain:
+            self.model.lm_head.weight.data[alphabet.index("~") + 1 :] = 0
         self.model.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
 
-    def _generate(self, prompt, max_tokens):
+    def _generate(self, prompt, max_tokens, earlier=()):
         """What transformers' own greedy search says: the text, why it ended, and the usage."""
-        ids = torch.tensor([self.tokenizer.encode(f"user: {prompt}\nassistant:")])
+        encoded = self.tokenizer.apply_chat_template(messages(*earlier, prompt))
+        ids = torch.tensor([encoded["input_ids"]])
         output = self.model.generate(
             ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_tokens, pad_token_id=256
         )[0].tolist()
         reply = output[ids.shape[1] :]
         text = self.tokenizer.decode(reply, skip_special_tokens=True)
         return text, "stop" if reply[-1] == 256 else "length", ids.shape[1], len(reply), len(output)
+
+
+def messages(*texts):
+    """The user speaks first, and then every other time."""
+    return [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
 
 
 async def until(condition):
@@ -116,7 +128,7 @@ class Command:
 
     def __init__(self, model, folder, *arguments, namespace=None):
         folder.mkdir(exist_ok=True)
-        self.model, self._log = model, folder / "log"
+        self.model, self._log, self._namespace = model, folder / "log", namespace
         self._log.touch()
         self.gates = {kind: Gate(folder, kind) for kind in ("prefill", "decode", "last layer")}
         common = "--model", model.name, "--revision", 1, "--context", CONTEXT, "--port", 0
@@ -147,7 +159,14 @@ class Command:
         await until(lambda: self.urls(role) or self.process.exitcode is not None)
         assert self.process.exitcode is None, self.output()
         (self.url,) = self.urls(role).values()
+        if role == "router":
+            following = until(self._follows_its_workers)
+            await (following if self._namespace is None else inside(self._namespace, following))
         return self
+
+    async def _follows_its_workers(self):
+        reports = (await self.own_health()).values()
+        return all(each and each["stored_pages"] is not None for each in reports)
 
     async def exit_status(self):
         await until(lambda: self.process.exitcode is not None)
@@ -181,13 +200,32 @@ class Command:
         await until(idle)
 
 
+async def turn(command, prompt, max_tokens, earlier=(), stream=True, **options):
+    """Return what `Model.expected` does, and how many tokens were reused."""
+    async with command.client() as client:
+        request = {"model": command.model.name, "messages": messages(*earlier, prompt)}
+        create = partial(client.chat.completions.create, **request | options, max_tokens=max_tokens)
+        if stream:
+            chunks = await create(stream=True, stream_options={"include_usage": True})
+            *chunks, last = [chunk async for chunk in chunks]
+            choices = [chunk.choices[0] for chunk in chunks]
+            assert choices[0].delta.role == "assistant"
+            assert not any(choice.finish_reason for choice in choices[:-1])
+            text, choice = "".join(choice.delta.content for choice in choices), choices[-1]
+        else:
+            (choice,) = (last := await create()).choices
+            text = choice.message.content
+    counts = last.usage.prompt_tokens, last.usage.completion_tokens, last.usage.total_tokens
+    return (text, choice.finish_reason, *counts), last.usage.prompt_tokens_details.cached_tokens
+
+
 def is_listening(url, pid="self"):
     return "0A" in _states(url, pid)
 
 
 def is_connected(url):
-    """Whether the server has yet to close some connection."""
-    return bool({"01", "08"} & _states(url, "self"))
+    """Whether the server has yet to close some connection, besides that of its events."""
+    return sum(state in ("01", "08") for state in _states(url, "self")) > 1
 
 
 def _states(url, pid):
@@ -195,7 +233,7 @@ def _states(url, pid):
     host, port = url.removeprefix("http://").split(":")
     local = f"{int.from_bytes(socket.inet_aton(host), sys.byteorder):08X}:{int(port):04X}"
     rows = map(str.split, Path(f"/proc/{pid}/net/tcp").read_text().splitlines())
-    return {row[3] for row in rows if row[1] == local}
+    return [row[3] for row in rows if row[1] == local]
 
 
 async def inside(namespace, coroutine):
@@ -221,7 +259,7 @@ def _run(arguments, gates, log, namespace):
     def hold_up(module, inputs):
         layer = getattr(getattr(module, "self_attn", None), "layer_idx", None)
         if layer == 1:
-            gates["prefill" if inputs[0].shape[1] > 8 else "decode"].wait()
+            gates["prefill" if inputs[0].shape[1] > 1 else "decode"].wait()
         elif layer == 2:
             gates["last layer"].wait()
 

@@ -116,7 +116,9 @@ class DemoWorker:
             opened.finish(aux={"first_token": token})  # every layer has been fed
         await (opened or self._runtime.send(self._ticket, pages, aux={"first_token": token}))
         if self._runtime.statistics().stores:
-            await self._runtime.publish(prompt, pages, have=cached, history=cached)
+            await self._runtime.publish(
+                prompt, pages, tokens=len(prompt), have=cached, history=cached
+            )
         self._pool.free(pages)
         return {"started": started, "ended": ended, "cached": cached}
 
