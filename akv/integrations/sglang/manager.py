@@ -41,7 +41,7 @@ class Manager(BaseKVManager):
 
     def __init__(self, scheduler: Any, kv_args: Any, weights: WeightTracker) -> None:
         self.scheduler, self.kv_args, self.weights = scheduler, kv_args, weights
-        options, parallel = _options(), get_parallel()
+        options = _options()
         self.settings: akv.Settings = options.runtime["settings"]
         self.layout, self.rows = (
             PoolLayout(scheduler, kv_args),
@@ -49,10 +49,7 @@ class Manager(BaseKVManager):
         )
         # A scope lasts as long as its runtime. Weights may change, so the tickets name those.
         scope = dataclasses.replace(weights.scope, model="SGLang", revision="as its tickets say")
-        server_rank = parallel.dp_rank if parallel.dp_size > 1 else 0
-        self.dp_rank: int = server_rank + parallel.attn_dp_rank  # one of the two is always 0
-        self.leads = parallel.attn_tp_rank == parallel.attn_cp_rank == parallel.pp_rank == 0
-        index = replica.rank_index()
+        self.dp_rank, self.leads, index = replica.number(), replica.leads(), replica.rank_index()
         self.worker = Worker(
             self.layout.cache, scope, options, index=index, ranks=replica.new_ranks()
         )

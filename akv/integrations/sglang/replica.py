@@ -10,6 +10,18 @@ from sglang.srt.runtime_context import get_parallel
 import akv
 
 
+def number() -> int:
+    """Return the data-parallel rank of this rank's replica."""
+    parallel = get_parallel()
+    return int(_server_rank() + parallel.attn_dp_rank)  # one of the two is always 0
+
+
+def leads() -> bool:
+    """Whether this is the first rank of its replica."""
+    parallel = get_parallel()
+    return bool(parallel.attn_tp_rank == parallel.attn_cp_rank == parallel.pp_rank == 0)
+
+
 def rank_count() -> int:
     """Count all of the server's ranks, across its data-parallel ranks."""
     parallel = get_parallel()
@@ -18,9 +30,8 @@ def rank_count() -> int:
 
 def rank_index() -> int:
     """Number this rank among all of the server's."""
-    parallel = get_parallel()
-    world, server_rank = parallel.world_group, parallel.dp_rank if parallel.dp_size > 1 else 0
-    return int(server_rank * world.world_size + world.rank_in_group)
+    world = get_parallel().world_group
+    return int(_server_rank() * world.world_size + world.rank_in_group)
 
 
 def new_ranks() -> akv.Ranks | None:
@@ -35,3 +46,9 @@ def new_ranks() -> akv.Ranks | None:
         return None
     groups = {each: dist.new_group(ranks, backend="gloo") for each, ranks in replicas.items()}
     return akv.Ranks(groups[parallel.attn_dp_rank])
+
+
+def _server_rank() -> int:
+    """Each of a server's `--dp-size` ranks has a process group of its own as its world."""
+    parallel = get_parallel()
+    return int(parallel.dp_rank) if parallel.dp_size > 1 else 0

@@ -5,6 +5,7 @@ import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -21,6 +22,7 @@ from tests.integrations.sglang.servers import (
     save_model,
 )
 from tests.integrations.sglang.test_kinds import MODELS, drafters_keys
+from tests.integrations.sglang.test_plugin import break_the_core
 from tests.integrations.sglang.test_plugin_parallel import TWO_STAGES, allow_data_parallelism
 from tests.integrations.sglang.test_plugin_updates import KEYS, update
 from tests.support.inference import free_port, new_prompt, same, until
@@ -230,6 +232,50 @@ def test_an_update_of_the_weights_leaves_older_entries_behind(servers, model, si
     assert stored(whole, outlived + output)[1] == 0
     assert stored(split, outlived + output)[0] == same(single.complete(outlived + output))
     assert stored(split, prompt) == (same(cold), WHOLE)
+
+
+def test_servers_take_prefixes_from_each_others_memory(tmp_path, model, single):
+    port, memory = free_port(), "memory://?max_bytes=16MiB"
+    own = flags(memory, listen=f"tcp://127.0.0.1:{port}")
+    first = Server(tmp_path / "first.log", model, None, *own)
+    second = Server(
+        tmp_path / "second.log", model, None, *flags(memory, f"peer://127.0.0.1:{port}"), tp=2
+    )
+    with running(first, second):
+        prompt = new_prompt(LENGTH)
+        cold = same(single.complete(prompt))
+        ask(first, prompt)
+        assert stored(first, prompt) == (cold, WHOLE)
+        assert ask(second, prompt) == (cold, WHOLE)
+
+        # The first server knows of the second only from a router's hint.
+        [source] = second.http.get("/server_info").json()["kv_hint_sources"]
+        other = new_prompt(LENGTH)
+        ask(second, other)
+        hinted = ask(first, other, kv_hints=hint(source["source_control_endpoint"]))
+        assert hinted == (same(single.complete(other)), WHOLE)
+        assert stored(first, prompt, kv_hints=hint("no address")) == (cold, WHOLE)
+
+        unshared = new_prompt(LENGTH)
+        ask(first, unshared)
+        first.signal(signal.SIGSTOP)
+        assert ask(second, unshared) == (same(single.complete(unshared)), 0)
+        assert stored(second, prompt) == (cold, WHOLE)  # it has kept what it fetched
+
+        # A runtime that fails during a fetch from a peer may never release the pages.
+        first.signal(signal.SIGCONT)
+        ask(second, last := new_prompt(LENGTH))
+        first.ask(break_the_core)
+        with pytest.raises((httpx.TransportError, AssertionError)):
+            first.generate(last, kv_hints=hint(source["source_control_endpoint"]))
+        until(lambda: not first.alive)
+        assert "akv's runtime has failed" in first.log.read_text()
+
+
+def hint(source):
+    action = {"action_id": "1", "action_type": "kv.fetch", "action_version": "1.0"}
+    action["payload"] = {"source_control_endpoint": source}
+    return {"protocol_version": "0.1", "message_id": "1", "actions": [action]}
 
 
 def test_pipeline_stages_store_their_own_layers(tmp_path, model, single):

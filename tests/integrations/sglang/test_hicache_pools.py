@@ -39,6 +39,7 @@ def _on_cpu():
 
 def engine(model, layout="page_first", algorithm="EAGLE", flags=None, **options):
     settings = {"hicache_mem_layout": layout, "hicache_ratio": 0.25, "hicache_io_backend": "direct"}
+    settings |= {"enable_hierarchical_cache": True}
     return Engine(model, flags=settings | (flags or {}), **options), algorithm
 
 

@@ -18,6 +18,7 @@ from akv.integrations.sglang.updates import WeightHooks
 _Original = Callable[..., Any]
 
 _CONTROLLER = "mem_cache.hybrid_cache.hybrid_cache_controller.HybridCacheController"
+_TREE = "mem_cache.unified_radix_cache.UnifiedRadixCache"
 # What SGLang needs to load the back end, and to use its zero-copy interface.
 _LOADING = {"module_path": __name__, "class_name": "AkvStorage", "interface_v1": 1}
 _SGLANGS_OWN = {*_LOADING, "backend_name", "allocator", "file_storage_path"}
@@ -41,10 +42,9 @@ class StorageHooks:
         hooks.apply(
             {
                 f"{_CONTROLLER}.parse_storage_backend_extra_config": _complete_config,
+                f"{_TREE}.check_hicache_events": _check_runtime,
                 # akv needs all hashes before a call's pages, and these two would leave some out.
-                "mem_cache.unified_radix_cache.UnifiedRadixCache.get_prefix_hash_values": (
-                    _hashes_through_node
-                ),
+                f"{_TREE}.get_prefix_hash_values": _hashes_through_node,
                 f"{_CONTROLLER}.trim_prefetch_full_head": _trim_head,
                 "managers.scheduler.Scheduler.init_weight_updater": self._start,
             }
@@ -73,11 +73,19 @@ class StorageHooks:
             index += replica.rank_count()  # a fixed port's first numbers are that back end's
         worker = Worker(cache, self._scope, options, index=index, ranks=self._ranks)
         worker.start()
+        assert worker.runtime is not None
         assert cache.page_tokens is not None
-        page_size = scheduler.tree_cache.host_pool_group.page_size
-        metrics = metrics_of(scheduler, worker, index)
-        timeout = options.load_timeout
-        return HostStores(worker, weights, page_size, cache.page_tokens, timeout, metrics)
+        schemes = {store.url.partition("://")[0].lower() for store in options.stores}
+        return HostStores(
+            worker,
+            weights,
+            scheduler.tree_cache.host_pool_group.page_size,
+            cache.page_tokens,
+            options.load_timeout,
+            metrics_of(scheduler, worker, index),
+            keep_fetched=schemes - {"peer"} == {"memory"},
+            hint_source=_hint_source(worker.runtime) if "memory" in schemes else None,
+        )
 
 
 class AkvStorage(StoreCalls):
@@ -118,8 +126,6 @@ def install(server_args: Any, weights: WeightHooks) -> None:
             "akv's storage back end does not support SGLang's "
             "--disaggregation-decode-enable-offload-kvcache"
         )
-    if not server_args.enable_hierarchical_cache:
-        raise akv.ConfigError("akv's storage back end needs --enable-hierarchical-cache")
     if AkvStorage.server is None:
         AkvStorage.server = StorageHooks(weights)
 
@@ -130,6 +136,13 @@ def _complete_config(original: _Original, text: str | None) -> Any:
     if config.get("backend_name") == BACKEND:
         return config | _LOADING, *timing, True
     return config, *timing, with_prefixes
+
+
+def _check_runtime(original: _Original, tree: Any, *arguments: Any, **options: Any) -> Any:
+    """Stop the scheduler at its next step if the runtime has failed."""
+    if isinstance(storage := tree.cache_controller.storage_backend, AkvStorage):
+        storage.check()
+    return original(tree, *arguments, **options)
 
 
 def _hashes_through_node(original: _Original, tree: Any, node: Any) -> list[str]:
@@ -149,6 +162,16 @@ def _trim_head(original: _Original, controller: Any, operation: Any, tokens: int
     if isinstance(controller.storage_backend, AkvStorage):
         trimmed = hashes[: len(hashes) - len(operation.hash_value)]
         operation.prefix_keys = [*(operation.prefix_keys or ()), *trimmed]
+
+
+def _hint_source(runtime: akv.BlockingRuntime) -> dict[str, Any] | None:
+    if not replica.leads():
+        return None
+    return {
+        "dp_rank": replica.number(),
+        "capabilities": ["router_hint"],
+        "source_control_endpoint": runtime.call(lambda own: own.address),
+    }
 
 
 def _scope(scope: akv.Scope) -> akv.Scope:

@@ -44,7 +44,12 @@ def cache_of(scheduler: Any) -> akv.Cache:
     Raises:
         ConfigError: akv cannot store these pools, or SGLang's hashes do not decide their contents.
     """
-    entries = scheduler.tree_cache.host_pool_group.entries
+    pools = getattr(scheduler.tree_cache, "host_pool_group", None)
+    if pools is None or not context.get_memory().enable_hierarchical_cache:
+        raise akv.ConfigError(
+            "akv's storage back end needs --enable-hierarchical-cache, and SGLang's own radix cache"
+        )
+    entries = pools.entries
     _check(scheduler, entries)
     size = entries[0].host_pool.page_size
     per_row = tokens_per_row(size)
@@ -53,7 +58,8 @@ def cache_of(scheduler: Any) -> akv.Cache:
         for entry in entries
         for part in _parts(scheduler, entry)
     ]
-    return akv.Cache(akv.Group(*buffers_of(parts), page_tokens=size * per_row))
+    # The next token that a drafter's page depends on is already in that page's hash.
+    return akv.Cache(akv.Group(*buffers_of(parts), page_tokens=size * per_row), lookahead=0)
 
 
 def has_drafter(scheduler: Any) -> bool:

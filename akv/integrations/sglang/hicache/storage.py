@@ -2,9 +2,9 @@
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 import torch
@@ -22,6 +22,8 @@ from akv.integrations.sglang.hicache.names import prompt_of
 from akv.integrations.sglang.metrics import WorkerMetrics
 from akv.integrations.sglang.weights import WeightTracker
 
+_T = TypeVar("_T")
+
 _MOST_SAMPLES = 4096  # that wait for `get_stats`, which SGLang calls only with `--enable-metrics`
 _RECHECK = 0.1  # seconds between looks at a transfer whose runtime has closed
 
@@ -32,6 +34,9 @@ class HostStores(NamedTuple):
     Attributes:
         page_size: The number of SGLang's tokens in a page.
         page_tokens: The number of a prompt's ids in a page, which may be more.
+        keep_fetched: Publish what has been fetched. SGLang does not, and without a shared store a
+            prefix whose head came from a peer would be whole on no server.
+        hint_source: What tells a router of this replica's memory tier, on its first rank.
     """
 
     worker: Worker
@@ -40,6 +45,8 @@ class HostStores(NamedTuple):
     page_tokens: int
     load_timeout: float
     metrics: WorkerMetrics | None = None
+    keep_fetched: bool = False
+    hint_source: dict[str, Any] | None = None
 
 
 class _Span(NamedTuple):
@@ -86,10 +93,24 @@ class StoreCalls(HiCacheStorage):
                 stores.metrics.meter.close()
             stores.worker.stop()
 
+    def check(self) -> None:
+        """Raise if the runtime has failed. A call that waits for a peer would then never return."""
+        if self._stores is not None:
+            self._stores.worker.poll()
+
+    def consumes_kv_hints(self) -> bool:
+        return True
+
+    def get_kv_hint_source(self) -> dict[str, Any] | None:
+        return self._stores.hint_source if self._stores is not None else None
+
     def batch_exists(self, keys: list[str], extra_info: Any = None) -> int:
         if (stores := self._stores) is None or (span := _span(stores, keys, extra_info)) is None:
             return 0
-        found = _runtime(stores).run(lambda runtime: runtime.lookup(span.prompt))
+        found = _with_hint(
+            extra_info,
+            lambda hint: _runtime(stores).run(lambda own: own.lookup(span.prompt, source=hint)),
+        )
         self._ended = True
         return max(0, found - span.have) // stores.page_tokens
 
@@ -99,10 +120,15 @@ class StoreCalls(HiCacheStorage):
         if (stores := self._stores) is None or (span := _span(stores, keys, extra_info)) is None:
             return [False] * len(keys)
         pages, started = _table(stores, span, host_indices), time.monotonic()
-        fetch = _runtime(stores).fetch(
-            span.prompt, pages, have=span.have, timeout=stores.load_timeout
+        runtime, options = _runtime(stores), {"have": span.have, "timeout": stores.load_timeout}
+        fetch = _with_hint(
+            extra_info, lambda hint: runtime.fetch(span.prompt, pages, source=hint, **options)
         )
-        return self._conclude(stores, span, _released(fetch), started, fetched=True)
+        result = _released(fetch)
+        done = self._conclude(stores, span, result, started, fetched=True)
+        if stores.keep_fetched and any(done):
+            _released(runtime.publish(span.prompt, pages, have=span.have, tokens=result.tokens))
+        return done
 
     def batch_set_v1(
         self, keys: list[str], host_indices: torch.Tensor, extra_info: Any = None
@@ -165,6 +191,16 @@ def _runtime(stores: HostStores) -> akv.BlockingRuntime:
     if (runtime := stores.worker.runtime) is None:
         raise akv.ClosedError("akv's storage back end has been detached")
     return runtime
+
+
+def _with_hint(extra_info: Any, call: Callable[[str | None], _T]) -> _T:
+    """Call with the server that the request's `kv_hints` name, if akv may ask that one."""
+    hints = ((extra_info and extra_info.extra_info) or {}).get("kv_hints")
+    actions = [each for each in hints.actions if each.action_type == "kv.fetch"] if hints else []
+    if actions and isinstance(source := actions[0].payload.get("source_control_endpoint"), str):
+        with suppress(akv.AddressError, akv.UntrustedPeerError):  # nothing has been started
+            return call(source)
+    return call(None)
 
 
 def _span(
