@@ -14,13 +14,12 @@ _WORKER = "akv.cli.demo.worker"
 
 
 async def run(model: str, prompt: str, *, stream: bool, stores: list[str], as_json: bool) -> int:
-    from akv.runtime.load_backends import (
-        tier_of,  # it imports torch, which other commands do without
-    )
+    # These import torch, which other commands do without.
+    from akv.prefix.tier import Tier
+    from akv.runtime.load_backends import tier_of
 
     try:
-        for store in stores:  # before the model takes its time to load
-            tier_of(store)
+        tiers = [tier_of(store) for store in stores]  # before the model takes its time to load
     except ValueError as error:
         raise ConfigError(f"--store: {error}") from None
     env = os.environ | {"TRANSFORMERS_VERBOSITY": "error"}
@@ -60,8 +59,10 @@ async def run(model: str, prompt: str, *, stream: bool, stores: list[str], as_js
                 f"{ran['cached']} of the {len(ids)} tokens came from the store: prefill took "
                 f"{prefill_ms:.0f} ms and not {whole_ms:.0f}, which saved {saving}"
             )
-        elif stores:
+        elif any(isinstance(tier, Tier) for tier in tiers):
             progress("the store had none of this prompt: run again to reuse it")
+        elif stores:
+            progress("nothing was reused, and a memory tier ends with its process: add a directory")
         progress(f"decoding in process {decode.process.pid}")
         reply = await decode.call("decode", new_tokens=NEW_TOKENS)
         await together(prefill.call("stop"), decode.call("stop"))
