@@ -43,13 +43,15 @@ class Engine:
         self.kv = PagedKV(model, FULL_REQUESTS * -(-options.context // PAGE_TOKENS), PAGE_TOKENS)
         self.pool = akv.PagePool(self.kv.cache)
         self.thread = ThreadPoolExecutor(max_workers=1)  # `pages` relies on a single thread
+        # The Mamba layers of transformers drop their state if several tokens follow a prefix.
+        reusable = "state" not in self.kv.cache.groups
         self.runtime = akv.Runtime(
             self.kv.cache,
             akv.Scope(model=options.model, revision=revision),
             listen=f"tcp://{options.host}:0",
             key=options.key,
             peers=options.peers,
-            stores=[f"memory://?max_bytes={options.memory}"],
+            stores=[f"memory://?max_bytes={options.memory}"] if reusable else [],
         )
         self.version = 0  # how often the memory tier has changed
 

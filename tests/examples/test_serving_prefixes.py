@@ -9,6 +9,7 @@ from contextlib import aclosing, asynccontextmanager
 
 import pytest
 import torch
+import transformers
 
 import akv
 from examples.serving import engine, fleet, prefill, router, wire
@@ -204,6 +205,18 @@ async def test_a_hint_that_is_not_among_the_peers_costs_only_its_hit(model, capl
                     await prefill.reuse(worker.runtime, akv.Prompt([1] * 40), pages, source) == 16
                 )
     assert "ignoring the router's hint" in caplog.text
+
+
+async def test_recurrent_state_is_not_reused_since_transformers_would_drop_it(model, tmp_path):
+    sizes = {"vocab_size": 8, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
+    config = transformers.JambaConfig(
+        **sizes, attn_layer_period=2, attn_layer_offset=1, num_experts=1, num_experts_per_tok=1
+    )
+    transformers.JambaForCausalLM(config).save_pretrained(tmp_path)
+    async with (worker := engine_of(Namespace(name=str(tmp_path)), memory="1MiB")).runtime:
+        await publish(worker, [1] * 16)
+        async with worker.pages(40, history=0) as pages:
+            assert await prefill.reuse(worker.runtime, akv.Prompt([1] * 40), pages, None) == 0
 
 
 async def test_decode_refuses_a_prompt_that_is_not_its_tickets(cluster):
