@@ -13,6 +13,7 @@ from akv.cli.doctor import command as doctor
 from akv.cli.doctor.stores import examine
 from akv.conformance.lending import lend, new_names
 from tests.support import servers, stores
+from tests.support.redis_groups import Sentinel
 from tests.support.servers import HOST, PATIENT
 
 
@@ -69,6 +70,13 @@ async def test_the_step_that_redis_refuses_is_named(server):
     assert [server.client.ttl(key) > 0 for key in server.client.scan_iter()] == [True]
     with server.frozen():
         assert "did not answer" in (await tried(server.url, timeout=0.02)).detail
+
+
+async def test_a_sentinel_is_followed_or_its_names_are_given(server):
+    with Sentinel({"kv": server}) as sentinel:
+        assert (await tried(f"redis://{HOST}:{sentinel.port}")).status == "ok"
+        found = await tried(f"redis://{HOST}:{sentinel.port}?master=other")
+    assert (found.status, "'kv'" in found.detail, "master" in found.remedy) == ("error", True, True)
 
 
 @pytest.mark.parametrize("publish", [True, False])

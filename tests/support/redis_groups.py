@@ -37,10 +37,6 @@ def wait_for(condition):
         time.sleep(0.02)
 
 
-async def listed(lent):
-    return {name: size async for batch in lent.scan() for name, size in batch}
-
-
 class Cluster(ExitStack):
     """`nodes` are the primaries, with even shares of the slots, and then the first's replicas.
 

@@ -208,12 +208,6 @@ def redis_server():
 
 
 @pytest.fixture(scope="session")
-def valkey_server():
-    with Valkey() as server:
-        yield server
-
-
-@pytest.fixture(scope="session")
 def s3_server():
     """No test sees the user's own credentials, and none can reach a real metadata service."""
     with pytest.MonkeyPatch.context() as patch, S3() as server:

@@ -16,6 +16,10 @@ def files_of(folder):
     )
 
 
+async def listed(lent):
+    return {name: size async for batch in lent.scan() for name, size in batch}
+
+
 class Faulty:
     memory, batch = ("cpu",), 65536
     reads_cached = False  # so that every read can be stalled

@@ -15,8 +15,9 @@ from akv.backends import StoreSpec
 from akv.conformance.leaks import held
 from akv.conformance.lending import LARGE, lend, new_names
 from akv_stores.redis.connection import RedisConnection
-from tests.support.redis_groups import certify, listed
+from tests.support.redis_groups import certify
 from tests.support.servers import HOST, PATIENT, Redis, Valkey
+from tests.support.stores import listed
 from tests.support.workers import until
 
 

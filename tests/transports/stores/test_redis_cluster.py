@@ -8,10 +8,12 @@ from itertools import chain
 import pytest
 from redis.crc import key_slot
 
+import akv
 from akv.backends import StoreSpec
 from akv.conformance.lending import LARGE, lend, new_names
-from tests.support.redis_groups import SLOTS, Cluster, certify, listed, wait_for
+from tests.support.redis_groups import SLOTS, Cluster, certify, wait_for
 from tests.support.servers import HOST, PATIENT, Redis, Valkey
+from tests.support.stores import listed
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +61,16 @@ async def test_each_key_goes_straight_to_its_shard_under_its_usual_name(cluster)
     keys = [cluster.tell(node, "KEYS", "straight:*") for node in cluster.nodes]
     assert all(keys)
     assert sorted(chain(*keys)) == sorted(f"straight:{name}".encode() for name in names)
+
+
+async def test_a_runtime_serves_a_prefix_from_a_plain_url(cluster, start):
+    store = akv.StoreSettings(f"redis://{HOST}:{cluster.nodes[0].port}", timeout=PATIENT)
+    one, two = [await start(path="plain", stores=[store]) for _ in range(2)]
+    one.kv.fill(range(50), 400)
+    await one.runtime.publish(akv.Prompt(range(400)), range(50))
+    assert await two.runtime.lookup(akv.Prompt(range(999))) == 400
+    assert (await two.runtime.fetch(akv.Prompt(range(400)), range(10, 60))).tokens == 400
+    assert two.kv.holds(range(10, 60), 400)
 
 
 async def test_an_oversized_value_is_not_read_whole_from_a_shard(cluster):

@@ -10,7 +10,7 @@ from akv.cli.doctor.stores import examine
 from akv.conformance.lending import lend, new_names
 from akv_stores.s3 import denials
 from tests.support import servers
-from tests.support.redis_groups import listed
+from tests.support.stores import listed
 from tests.transports.stores.s3_proxy import S3Proxy, refusal
 
 s3_server = servers.s3_server
