@@ -53,14 +53,14 @@ def test_the_real_model_decodes_the_same_text_in_another_process(forked_workers,
 
 
 def test_the_same_text_is_decoded_over_nixl(tiny_model, forked_workers, monkeypatch, capsys):
-    monkeypatch.setenv("UCX_TLS", "tcp")
+    monkeypatch.setenv("UCX_TLS", "^sm")
     assert main(["demo", "--model", tiny_model, "--prompt", "a b c " * 11, "--json"]) == 0
     out, err = capsys.readouterr()
     report = json.loads(out)
     assert (report["match"], report["path"], "over the nixl path" in err) == (True, "nixl", True)
 
 
-@pytest.mark.parametrize(("allowed", "path"), [("all", "shared-slots"), ("tcp", "nixl")])
+@pytest.mark.parametrize(("allowed", "path"), [("all", "shared-slots"), ("^sm", "nixl")])
 @pytest.mark.parametrize("stream", [True, False])
 async def test_layers_land_while_prefill_runs_only_if_it_streams(
     tiny_model, monkeypatch, stream, allowed, path

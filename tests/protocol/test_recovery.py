@@ -251,7 +251,7 @@ async def test_pages_are_exposed_only_where_the_receiver_can_revoke_alone(
 @pytest.mark.host_only
 @pytest.mark.parametrize(
     ("setting", "config", "name"),
-    [("tcp,self", "", "nixl"), ("all", "TLS=tcp", "shared-slots"), ("^sm", "", "nixl")],
+    [("tcp,cuda", "", "nixl"), ("all", "TLS=tcp", "shared-slots"), ("^sm", "", "nixl")],
 )
 async def test_the_environment_decides_the_path_and_each_can_be_revoked(
     start, monkeypatch, setting, config, name

@@ -29,7 +29,7 @@ def _on_loopback(opener):
     """The factory must leave the environment alone, since collecting the tests calls it."""
 
     def open_gateway(regions):
-        os.environ.update(UCX_TLS="tcp", UCX_NET_DEVICES="lo")
+        os.environ.update(UCX_TLS="^sm", UCX_NET_DEVICES="lo")
         return opener(regions)
 
     return open_gateway

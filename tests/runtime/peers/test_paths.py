@@ -64,7 +64,9 @@ async def test_one_side_is_enough_to_turn_them_off(start, side, options, expecte
     assert await path_between(*workers[:: 1 if side == "sender" else -1]) == expected
 
 
-@pytest.mark.parametrize(("value", "expected"), [("tcp,self", "nixl"), ("tcp,sm", "shared-slots")])
+@pytest.mark.parametrize(
+    ("value", "expected"), [("tcp,cuda", "nixl"), ("tcp,sm,cuda", "shared-slots")]
+)
 async def test_the_variable_overrides_the_option(pair, monkeypatch, value, expected):
     monkeypatch.setenv("UCX_TLS", value)
     option = {"engine_config": "TLS=all" if expected == "nixl" else "TLS=tcp"}

@@ -83,12 +83,12 @@ def test_spaces_do_not_keep_a_setting_from_ucx():
 
 
 def test_a_setting_that_the_environment_overrides_is_reported(monkeypatch, caplog):
-    monkeypatch.setenv("UCX_TLS", "tcp,self")
-    path("TLS=tcp,self").open_inlet([]).close()
+    monkeypatch.setenv("UCX_TLS", "tcp,cuda")
+    path("TLS=tcp,cuda").open_inlet([]).close()
     assert not caplog.messages
     runtime("TLS=all")
     assert caplog.messages == [
-        "UCX_TLS='tcp,self' in the environment overrides TLS='all' in engine_config"
+        "UCX_TLS='tcp,cuda' in the environment overrides TLS='all' in engine_config"
     ]
 
 
