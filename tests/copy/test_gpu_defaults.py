@@ -171,6 +171,16 @@ def test_nixl_offers_the_paths_that_ucx_is_allowed(monkeypatch, memory, tls, nam
     assert (transport.memory, transport.shared_slots) == (memory, shared_slots)
 
 
+@pytest.mark.parametrize("tls", ["tcp", "rc,cuda_ipc", "^cuda", "^cuda_copy", None])
+def test_a_setting_under_which_ucx_cannot_see_the_gpu_is_refused_at_the_start(monkeypatch, tls):
+    if tls:
+        monkeypatch.setenv("UCX_TLS", tls)
+    options = {} if tls else {"engine_config": "TLS=tcp"}
+    akv_nixl.create(TransportSpec("test", "cpu", 0, "127.0.0.1", False, options))
+    with pytest.raises(ValueError, match="leaves out cuda_copy"):
+        akv_nixl.create(TransportSpec("test", "cuda", 0, "127.0.0.1", False, options))
+
+
 def test_slots_on_a_gpu_are_one_allocation_that_goes_with_them(monkeypatch):
     def allocate(address, size):
         if size.value > MiB:

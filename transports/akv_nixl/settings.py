@@ -14,8 +14,9 @@ _ALIASES = {  # the words in `TLS` that include each transport
     "sysv": {"sysv", "mm", "sm", "shm"},
     "cma": {"cma", "sm", "shm"},
     "cuda_ipc": {"cuda_ipc", "cuda"},
+    "cuda_copy": {"cuda_copy", "cuda"},
 }
-_WITHIN_HOST = {"self", "knem", "xpmem", "cuda_copy", "gdr_copy"}.union(*_ALIASES.values())
+_WITHIN_HOST = {"self", "knem", "xpmem", "gdr_copy"}.union(*_ALIASES.values())
 
 
 class UcxSettings:
@@ -26,7 +27,7 @@ class UcxSettings:
     """
 
     def __init__(self, spec: TransportSpec) -> None:
-        self._loopback = spec.loopback
+        self._loopback, self._on_gpu = spec.loopback, spec.memory == "cuda"
         self._given = _parse(spec.options.get("engine_config", ""))
         self._from_files: dict[str, str] = {}
         self.refuse_unsafe()
@@ -86,6 +87,12 @@ class UcxSettings:
                 f"UCX_TLS, engine_config or ucx.conf sets TLS to {allowed!r}, which leaves out "
                 "TCP, and a runtime that listens on loopback does not use RDMA: listen beyond "
                 "loopback, or add tcp"
+            )
+        if self._on_gpu and not self.allows("cuda_copy"):
+            raise ValueError(
+                f"UCX_TLS, engine_config or ucx.conf sets TLS to {allowed!r}, which leaves out "
+                "cuda_copy, and UCX needs that for a cache on a GPU: unset it, or allow cuda in "
+                "UCX_TLS, as in UCX_TLS=tcp,cuda"
             )
         if devices := self.get("SHM_DEVICES", ""):
             raise ValueError(
