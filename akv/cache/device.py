@@ -3,10 +3,12 @@
 Everything here also accepts the host as its device, so callers need no separate code for it.
 """
 
+import ctypes
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import NamedTuple
 
 import anyio
@@ -21,6 +23,7 @@ DEVICE_TYPES = ("cpu", "cuda")
 
 _WAITERS = weakref.WeakValueDictionary[Hashable, anyio.CapacityLimiter]()
 _POLL = 0.005
+_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 class StreamMark(NamedTuple):
@@ -34,6 +37,26 @@ class StreamMark(NamedTuple):
     wait: Callable[[], None]  # blocks
 
 
+@contextmanager
+def beside_captures() -> Iterator[None]:
+    """Keep this thread's CUDA calls from spoiling a graph that another thread is capturing.
+
+    By default, a capture fails if any thread of the process so much as queries an event.
+    """
+    exchange, mode = _driver().cuThreadExchangeStreamCaptureMode, ctypes.c_int(_RELAXED)
+    exchange(ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        exchange(ctypes.byref(mode))
+
+
+@cache
+def _driver() -> ctypes.PyDLL:
+    """Return the CUDA driver, for calls so short that they keep the GIL."""
+    return ctypes.PyDLL("libcuda.so.1")
+
+
 def mark(device: torch.device) -> StreamMark | None:
     """Record an event after the work that the caller has queued. The host needs none."""
     if device.type == "cpu":
@@ -41,7 +64,7 @@ def mark(device: torch.device) -> StreamMark | None:
     stream = torch.cuda.current_stream(device)
     event = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
     event.record(stream)
-    return StreamMark(stream, event.query, event.synchronize)
+    return StreamMark(stream, beside_captures()(event.query), beside_captures()(event.synchronize))
 
 
 async def wait_for(marked: StreamMark | None) -> None:
@@ -82,7 +105,7 @@ def completed_on(stream: torch.cuda.Stream | None) -> Iterator[None]:
             yield
             return
         # Without the outer guard, leaving the inner one would open a context on device 0.
-        with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+        with beside_captures(), torch.cuda.device(stream.device), torch.cuda.stream(stream):
             over = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
             # The first record creates the event. That can fail, so it comes before any work.
             over.record(stream)
@@ -119,7 +142,8 @@ def host_memory(size: int, device: torch.device) -> torch.Tensor:
     """Allocate host memory, pinned if `device` is a GPU so that it can use DMA. This may block."""
     if device.type == "cpu":
         return torch.from_numpy(np.empty(size, np.uint8))  # NumPy asks for huge pages
-    with torch.cuda.device(device):  # or pinning would open a context on device 0
+    # Without the device's guard, pinning would open a context on device 0.
+    with beside_captures(), torch.cuda.device(device):
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
 
