@@ -11,7 +11,7 @@ import torch
 
 from akv.backends import Block
 from akv.cache.device import SideStreams, bytes_at, upload
-from akv.copy.indices import batches, divided, rebased, steps, sums
+from akv.copy.indices import batches, bits_of, divided, rebased, steps, sums
 from akv.copy.runs import BlockRun, Packing, runs_of
 
 # Integers only: with deterministic algorithms on, torch scatters by arithmetic, which alters NaNs.
@@ -75,26 +75,41 @@ def copy_block(block: Block, packed: torch.Tensor, *, gather: bool) -> None:
     """
     (bases, offsets, width), device, address = block, packed.device, packed.data_ptr()
     listed = bases.tolist()
-    first, far = min(listed), max(int(part.max()) for part in batches(offsets))
+    first = min(listed)
     bases = rebased(bases, first)
-    row = math.gcd(
-        width, *(int(np.gcd.reduce(part)) for part in (*batches(bases), *batches(offsets)))
-    )
+    bits = bits_of(offsets) if len(offsets) <= _LISTED_ROWS else int(np.bitwise_or.reduce(offsets))
+    row = math.gcd(width, *bases.tolist())
+    if row & (row - 1):
+        row = math.gcd(row, *(int(np.gcd.reduce(part)) for part in batches(offsets)))
+    else:  # a power of two needs only the lowest bit of any offset, which is far quicker to find
+        row = math.gcd(row, bits)
     word = math.gcd(max(_WORDS), row, first, address)
-    rows = sums(divided(bases, row), divided(offsets, row))
-    each = width // row
-    if 1 < each <= _LISTED_ROWS // len(rows):
-        rows, each = sums(rows, steps(each, 1)), 1
-    index = upload(rows, device)
-    if each > 1:
-        index = (index[:, None] + torch.arange(each, device=device)).view(-1)
-    # Rounding up to a power of two lets later calls find the same view in the cache of views.
-    span = 1 << ((max(listed) - first + far + width) // row).bit_length()
+    index = _index_of(Block(bases, offsets, width), row, device)
+    # No offset is above `bits`. Rounding up to a power of two lets later calls find the same view
+    # in the cache of views.
+    span = 1 << ((max(listed) - first + bits + width) // row).bit_length()
     slot = _rows_at(address, len(index), row, word, device)
     if gather:
         torch.index_select(_rows_at(first, span, row, word, device), 0, index, out=slot)
     else:
         _rows_at(first, span, row, word, device).index_copy_(0, index, slot)
+
+
+def _index_of(block: Block, row: int, device: torch.device) -> torch.Tensor:
+    """Queue the making of a list, on the device, of the rows of a block's fragments."""
+    (bases, offsets, width), fragments = block, block.size // block.width
+    each = width // row
+    if fragments > _LISTED_ROWS:
+        starts = upload(bases[:, None], device) + upload(offsets, device)
+        index = starts.floor_divide_(row).view(-1)
+    else:
+        rows = sums(divided(bases, row), divided(offsets, row))
+        if 1 < each <= _LISTED_ROWS // fragments:
+            rows, each = sums(rows, steps(each, 1)), 1
+        index = upload(rows, device)
+    if each > 1:
+        index = (index[:, None] + torch.arange(each, device=device)).view(-1)
+    return index
 
 
 @lru_cache(maxsize=1024)

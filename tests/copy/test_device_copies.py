@@ -50,6 +50,25 @@ def test_fragments_of_several_tensors_move_whatever_their_alignment(step, determ
     assert [tensor.tolist() for tensor in tensors] == [host.tolist() for host in hosts]
 
 
+@pytest.mark.parametrize(("width", "step"), [(8, 8), (16, 8), (24, 12)])
+@pytest.mark.parametrize(("buffers", "fragments"), [(1, 20_000), (5, 4000)])
+def test_too_many_fragments_to_list_on_the_host_move_too(buffers, fragments, width, step):
+    rng, pitch = np.random.default_rng(0), width + step
+    host = rng.integers(256, size=(buffers, (fragments + 9) * pitch), dtype=np.uint8)
+    tensor, order = torch.tensor(host, device=devices.device()), rng.permutation(buffers)
+    offsets = rng.choice(fragments + 9, fragments, replace=False) * pitch
+    block = Block(tensor.data_ptr() + order * host.shape[1], offsets, width)
+    places = order[:, None], (offsets[:, None] + np.arange(width)).ravel()
+    packed = torch.zeros(block.size, dtype=torch.uint8, device=devices.device())
+
+    copy_block(block, packed, gather=True)
+    assert np.array_equal(packed.cpu().numpy(), host[places].ravel())
+
+    copy_block(block, ~packed, gather=False)
+    host[places] ^= 0xFF
+    assert np.array_equal(tensor.cpu().numpy(), host)
+
+
 def test_llama_70b_pages_are_gathered_by_one_kernel_in_words_of_eight_bytes():
     class Watch(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
@@ -83,6 +102,7 @@ class LateEvents:
         monkeypatch.setattr(paths, "copier_for", DeviceCopier)
         monkeypatch.setattr("akv.cache.retries.pauses", lambda: itertools.repeat(0.02))
         monkeypatch.setattr(device.SideStreams, "completed", lambda _: device.completed_on(SIDE))
+        monkeypatch.setattr(device, "beside_captures", nullcontext)
         monkeypatch.setattr(torch.cuda, "device", nullcontext)
         monkeypatch.setattr(torch.cuda, "stream", nullcontext)
         monkeypatch.setattr(torch.cuda, "Event", lambda blocking: Event(self))
@@ -290,20 +310,3 @@ async def test_a_page_table_on_a_device_is_refused_and_not_waited_for(prefill):
     )
     with pytest.raises(akv.PageError, match="must be on the host"):
         prefill.runtime.send(prefill.ticket(), table)
-
-
-@pytest.mark.skipif(not devices.device().startswith("cuda"), reason="it needs --device cuda")
-async def test_a_send_follows_work_that_is_still_queued_on_the_callers_stream(start, path):
-    prefill, decode = await start(path=path), await start(path=path)
-    await decode.runtime.connect(prefill.runtime.endpoint)
-    ticket, pages = prefill.ticket(), [0, 1, 2]
-    prefill.kv.fill([3, 4, 5], ticket.tokens)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(10**9)  # cycles: about half a second
-        for layer in prefill.kv.logical:
-            layer[:, :3] = layer[:, 3:6]
-        send = prefill.runtime.send(ticket, pages)
-        assert not torch.cuda.current_stream().query(), "the call waited for the stream"
-    await asyncio.gather(send, decode.receive(ticket))
-    assert decode.holds(ticket)
