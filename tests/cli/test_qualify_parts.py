@@ -74,13 +74,15 @@ def test_bare_nixl_repeats_the_back_end_that_akv_made_last(monkeypatch):
     assert like("shared-slots") == ("UCX", given | {"engine_config": "MAX_RMA_RAILS=4"})
     made.pop()
     assert like("nixl-libfabric") == ("LIBFABRIC", {})
+    made.pop()  # CUDA IPC makes no back end
+    assert like("cuda-ipc") == ("UCX", {"engine_config": "NET_DEVICES=lo"})
 
 
 def test_bare_nixl_is_kept_on_the_tcp_transports_own_interface(monkeypatch):
     monkeypatch.setenv("UCX_TLS", "rc")
     monkeypatch.setenv("UCX_NET_DEVICES", "mlx5_0:1")
     assert baseline.backend_like("tcp", "tcp", "127.0.0.1", on_host=True)[0] == "UCX"
-    assert (os.environ["UCX_TLS"], os.environ["UCX_NET_DEVICES"]) == ("tcp", "lo")
+    assert (os.environ["UCX_TLS"], os.environ["UCX_NET_DEVICES"]) == ("^sm", "lo")
 
 
 def report_of(*rows, name="here", ports=(), error=None):

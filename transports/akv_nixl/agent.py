@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from akv.backends import Block, Network, Region, TransportSpec
+from akv_nixl.cuda_driver import work_on
 from akv_nixl.devices import AgentAddresses
 from akv_nixl.library import bare_agent, bindings
 from akv_nixl.listeners import Listeners
@@ -67,7 +68,7 @@ class Agent:
     def _create(self, regions: list[Region]) -> AgentMetadata:
         self._nixl, spec = bindings(), self._spec
         if spec.memory == "cuda":
-            torch.cuda.set_device(spec.device)  # UCX works in the calling thread's CUDA context
+            work_on(spec.device)
 
         def start_ucx() -> tuple[bytes, Sequence[str]]:
             self._agent = bare_agent(self._name)

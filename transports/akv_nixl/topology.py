@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from akv_nixl import network
+from akv_nixl.cuda_driver import call
 from akv_nixl.network import Port
 
 NIXL_RAILS = 2  # its own limit, which also lets a write use two queue pairs of one port
@@ -21,12 +22,8 @@ _PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 def place_of(gpu: int) -> Path:
     """Return the folder in /sys of a CUDA device that this thread is using."""
-    driver, device = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
-    address = ctypes.create_string_buffer(32)
-    if status := driver.cuDeviceGet(ctypes.byref(device), gpu) or driver.cuDeviceGetPCIBusId(
-        address, len(address), device
-    ):
-        raise RuntimeError(f"CUDA error {status} in asking for the PCI address of GPU {gpu}")
+    call("cuDeviceGet", ctypes.byref(device := ctypes.c_int()), gpu)
+    call("cuDeviceGetPCIBusId", address := ctypes.create_string_buffer(32), len(address), device)
     return _PCI_DEVICES / address.value.decode().lower()
 
 

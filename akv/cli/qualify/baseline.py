@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from akv.copy import shared_slots
+from akv_nixl import cuda_ipc
 from akv_nixl.library import bindings
 from akv_nixl.network import interfaces, parse_address
 
@@ -39,6 +40,8 @@ def backend_like(path: str, transport: str, host: str, *, on_host: bool) -> Back
     """
     if transport == "tcp":
         return _over_tcp(host, on_host=on_host)
+    if path == cuda_ipc.NAME:  # UCX's defaults, under which it uses CUDA IPC too
+        return "UCX", {"engine_config": "NET_DEVICES=lo"}
     if not _created:
         raise ValueError(f"the {transport} transport does not use NIXL")
     name, parameters = _created[-1]
@@ -54,7 +57,8 @@ def _over_tcp(host: str, *, on_host: bool) -> Backend:
     address = parse_address(host.strip("[]"))
     holders = [each.name for each in interfaces(address).values() if address in each.addresses]
     # The environment overrides any other way to say these, and UCX reads it for each agent.
-    os.environ["UCX_TLS"] = "tcp" if on_host else "tcp,cuda_copy"
+    # On a host with a GPU, NIXL refuses a `UCX_TLS` that leaves out CUDA, even for host memory.
+    os.environ["UCX_TLS"] = "^sm" if on_host else "tcp,cuda_copy"
     os.environ["UCX_NET_DEVICES"] = holders[0] if holders else "lo"
     family = "inet" if address.version == 4 else "inet6"
     return "UCX", {"engine_config": f"TCP_BRIDGE_ENABLE=y,TCP_AF_PRIO={family}"}

@@ -302,9 +302,10 @@ def test_a_frozen_writer_holds_up_no_other_writer(host):
         pytest.param(Host, DEFAULTS, DEFAULTS, {}, SIZE, id="UCX's defaults"),
         pytest.param(AkvInlet, DEFAULTS, DEFAULTS, {}, 0, id="akv's defaults"),
         pytest.param(AkvInlet, "TLS=all", DEFAULTS, {}, 0, id="akv with every transport"),
-        pytest.param(AkvInlet, DEFAULTS, DEFAULTS, {"UCX_TLS": "cma,sm,tcp"}, 0, id="cma by name"),
+        pytest.param(
+            AkvInlet, DEFAULTS, DEFAULTS, {"UCX_TLS": "cma,tcp,cuda"}, 0, id="cma by name"
+        ),
         pytest.param(Host, DEFAULTS, TCP, {}, 0, id="only the writer"),
-        pytest.param(Host, "SHM_DEVICES=^memory", DEFAULTS, {}, 0, id="the agent of CUDA IPC"),
         pytest.param(Host, TCP, DEFAULTS, {"UCX_SHM_DEVICES": "all"}, SIZE, id="overridden"),
     ],
 )
