@@ -208,6 +208,15 @@ def test_stores_are_detached_and_attached_while_the_server_runs(servers, store, 
     assert stored(split, prompt) == (cold, WHOLE)
 
 
+def test_sglangs_call_to_clear_its_storage_empties_the_store(servers, store):
+    whole, split = servers
+    ask(whole, prompt := new_prompt(LENGTH))
+    assert entries(store)
+    split.post("/hicache/storage-backend/clear")
+    assert not entries(store)
+    assert [stored(whole, prompt)[1] for _ in range(2)] == [0, WHOLE]
+
+
 def test_an_update_of_the_weights_leaves_older_entries_behind(servers, model, single):
     """This comes last of the tests that share servers, because it changes one."""
     whole, split = servers
@@ -261,6 +270,8 @@ def test_servers_take_prefixes_from_each_others_memory(tmp_path, model, single):
         first.signal(signal.SIGSTOP)
         assert ask(second, unshared) == (same(single.complete(unshared)), 0)
         assert stored(second, prompt) == (cold, WHOLE)  # it has kept what it fetched
+        second.post("/hicache/storage-backend/clear")
+        assert stored(second, prompt) == (cold, 0)
 
         # A runtime that fails during a fetch from a peer may never release the pages.
         first.signal(signal.SIGCONT)

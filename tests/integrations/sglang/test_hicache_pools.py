@@ -26,7 +26,7 @@ from akv.prefix.batches import Batches
 from tests.integrations.sglang.pools import Attention, Drafter, Latent, Sparse, own
 from tests.integrations.sglang.ranks import Engine, truth
 from tests.support.caches import SCOPE
-from tests.support.inference import new_prompt
+from tests.support.inference import new_prompt, until
 
 PAGES = 5
 LAYOUTS = "layer_first", "page_first", "page_first_direct", "page_head"
@@ -283,6 +283,15 @@ def test_nothing_is_stored_or_found_while_the_weights_have_no_name(tmp_path):
         assert host.call("batch_get_v1", keys) == host.call("batch_set_v1", keys) == [False] * PAGES
         host.weights.stored_as = ""
         assert host.call("batch_exists", keys) == 3
+
+
+def test_a_clear_that_takes_too_long_goes_on_without_the_scheduler(tmp_path):
+    keys = hashes()
+    with attached(engine(Attention()), tmp_path, timeout=0) as [host]:
+        publish([host], keys)
+        with pytest.raises(akv.StoreError, match="not empty yet"):
+            host.storage.clear()
+        until(lambda: not host.call("batch_exists", keys))
 
 
 def test_indices_that_are_not_whole_pages_are_refused(tmp_path):

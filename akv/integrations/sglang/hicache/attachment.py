@@ -75,7 +75,7 @@ class StorageHooks:
         worker.start()
         assert worker.runtime is not None
         assert cache.page_tokens is not None
-        schemes = {store.url.partition("://")[0].lower() for store in options.stores}
+        schemes = {str(store.url).partition("://")[0].lower() for store in options.stores}
         return HostStores(
             worker,
             weights,

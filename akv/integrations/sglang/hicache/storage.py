@@ -1,5 +1,6 @@
 """HiCache's calls to its storage, as lookups, fetches and publishes on its host pools."""
 
+import asyncio
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -81,6 +82,7 @@ class StoreCalls(HiCacheStorage):
         self._stores: HostStores | None = None
         self._samples: deque[_Sample] = deque(maxlen=_MOST_SAMPLES)
         self._ended = False  # whether a call has ended since the last `get_stats`
+        self._clearing: asyncio.Task[object] | None = None
 
     def serve(self, stores: HostStores) -> None:
         """Begin to use the stores. Until then, and after `close`, every call misses."""
@@ -92,6 +94,24 @@ class StoreCalls(HiCacheStorage):
             if stores.metrics is not None:
                 stores.metrics.meter.close()
             stores.worker.stop()
+
+    def clear(self) -> None:
+        """Empty the stores. SGLang's scheduler waits, so after `load_timeout` that goes on alone.
+
+        Raises:
+            StoreError: A store failed, or is not empty yet.
+        """
+        if (stores := self._stores) is None:
+            return
+
+        async def clear(runtime: akv.Runtime) -> None:
+            if self._clearing is None or self._clearing.done():
+                self._clearing = asyncio.create_task(runtime.stores.clear())
+            if not (await asyncio.wait([self._clearing], timeout=stores.load_timeout))[0]:
+                raise akv.StoreError("the stores are not empty yet, and akv goes on clearing them")
+            self._clearing.result()
+
+        _runtime(stores).run(clear)
 
     def check(self) -> None:
         """Raise if the runtime has failed. A call that waits for a peer would then never return."""
