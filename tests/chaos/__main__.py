@@ -2,22 +2,29 @@
 
 transfers       receives that succeeded, each checked word by word
 faults          kills, freezes, restarts and cut links; `mid_write` of them were seen to take
-                effect with a write partly landed
+                effect with a write partly landed, and for `mid_fetch` of those it was a fetch's
 spared          requests with long timeouts that succeeded, and had to: no fault hit their own two
                 workers, or only a brief freeze or cut did
 wronged         such requests that failed
-corrupt         checks that failed: a receive with wrong bytes, or a change to a free page or to
-                another owner's
-leaked          bytes still leased or held 15 s after the faults, or after a worker's drain
+corrupt         checks that failed: a receive or a fetch with wrong bytes, or a change to a free
+                page, to another owner's, or to a tier's page under a send
+leaked          bytes still leased, held or pinned 15 s after the faults, or after a worker's drain
 recovery_p99_s  from a failed outcome to its release, less the time for which the holder itself was
                 frozen
+fetches         those that were not cancelled, each checked word by word; `cut_short` of them had a
+                shortfall
+evicted         pages that the memory tiers evicted
+own_hits        pages that were fetched from the worker's own tier; `hint_hits` came from a worker
+                that only a hint named, and `peer_hits` from a `peer://` entry
 
 The paths are local (shared-slots, or cuda-ipc on a GPU), tcp (nixl, over TCP) and plain (tcp). A
 worker fails if a session of its uses another. With `--path verbs`, workers use nixl over this
 host's RDMA ports alone, and no link is cut.
 
-The exit status is 0 if nothing is corrupt, leaked or wronged, recovery is within 5 s, and no worker
-failed. In the emulated RDMA guest, every time but `--seconds` is stretched by one factor.
+The exit status is 0 if nothing is corrupt, leaked or wronged, recovery is within 5 s, no worker
+failed, and each path saw evictions, hits of each kind and a fetch cut short. A worker fails if a
+fetch or a publish does, other than by cancellation, or if a peer does not serve it after the
+faults. In the emulated RDMA guest, every time but `--seconds` is stretched by one factor.
 """
 
 import argparse
@@ -28,7 +35,7 @@ import time
 from contextlib import ExitStack
 
 from tests.chaos import report
-from tests.chaos.cluster import PAGES, SETTINGS, Cluster
+from tests.chaos.cluster import PAGES, SETTINGS, UNSTAGED, Cluster
 from tests.chaos.config import PATHS, VERBS, Config, default_device
 from tests.chaos.excuses import is_excused
 from tests.chaos.member import Record, WorkerError, say
@@ -62,6 +69,7 @@ def parse():
     add("--loopback", action="store_true", help="make no namespaces, and so cut no links")
     add("--free-on-timeout", action="store_true", help="reuse pages at the outcome: this must fail")
     add("--fail-together", action="store_true", help="spread each failure: this must fail too")
+    add("--bug", help="plant a function of tests/chaos/bugs.py in akv: this must fail as well")
     add("--json", action="store_true", help="print one JSON object")
     add("--verbose", action="store_true", help="show each fault, and the workers' logs")
     options = parser.parse_args()
@@ -85,7 +93,7 @@ def make_networks(options, paths, stack):
     return networks, f"cut between network namespaces on {' and '.join(remote)}"
 
 
-def configs_for(options, path, network):
+def places_for(path, network):
     for number in range(WORKERS):
         if path == VERBS:
             address = active_ports()[0].address
@@ -96,9 +104,19 @@ def configs_for(options, path, network):
         else:
             place = {"listen": network.address(number), "namespace": network.namespaces[number]}
             place["options"] = network.options
-        modes = {"free_on_timeout": options.free_on_timeout, "verbose": options.verbose}
-        modes |= {"device": options.device, "fail_together": options.fail_together}
-        yield Config(f"{path}-{number}", path, pages=PAGES, settings=SETTINGS, **place, **modes)
+        yield place
+
+
+def configs_for(options, path, network):
+    """Each worker has the next one or two as `peer://` entries. Only hints lead to the others."""
+    places = list(places_for(path, network))
+    names = "free_on_timeout", "fail_together", "bug", "verbose", "device"
+    modes = {name: getattr(options, name) for name in names}
+    for number, place in enumerate(places):
+        following = (places * 2)[number + 1 : number + 2 + number % 2]
+        place["peers"] = tuple(each["listen"] for each in following)
+        settings = SETTINGS | UNSTAGED if number < WORKERS // 2 else SETTINGS
+        yield Config(f"{path}-{number}", path, pages=PAGES, settings=settings, **place, **modes)
 
 
 async def exercise(cluster, faults, seconds, record, all_started):
@@ -125,8 +143,9 @@ async def watch(runs, records, options):
     began = shown = time.monotonic()
     while not all(run.done() for run in runs):
         await asyncio.wait(runs, timeout=0.1)
-        corrupt = sum(record.counts["corrupt"] for record in records)
-        if any(record.failures for record in records) or (corrupt and options.free_on_timeout):
+        corrupt = sum(len(record.corruptions) for record in records)
+        planted = options.free_on_timeout or options.bug
+        if any(record.failures for record in records) or (corrupt and planted):
             return
         if options.fail_together and any(map(has_wronged, records)):
             return

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from tests.chaos.member import Member, say
+from tests.chaos.prefixes import Conversations, crowd, fetch_from, fill, start_long_fetch
 from tests.chaos.recovery import Spell
 from tests.chaos.schedule import PEER_TIMEOUT
 from tests.chaos.traffic import reach, run_patiently, start_long_write, ticket_for
@@ -22,12 +23,16 @@ SETTINGS = {
     "staging_bytes": 8 << 20,
     "spare_bytes": 8 << 20,
 }
+# For half of the workers. A tier's ranges form no runs, so the others stage every long fetch.
+UNSTAGED = {"stage_below": 0}
 if SLOWDOWN != 1:  # otherwise a run has akv's own defaults
     SETTINGS |= {"fence_timeout": 1.0 * SLOWDOWN, "rotation_timeout": 2.0 * SLOWDOWN}
 _REQUESTS_PER_SECOND = 12 / SLOWDOWN
 _PATIENTS_PER_SECOND = 5 / SLOWDOWN
+_TURNS_PER_SECOND = 6 / SLOWDOWN
 _TIMEOUTS = 0.3 * SLOWDOWN, 0.8 * SLOWDOWN
 _CANCELLED = 0.05  # of sends, and of receives
+_HURRIED = 0.1  # of fetches, whose timeout is about as long as their work
 _ATTEMPTS = 3
 _BACKLOG = 6  # per worker, so that on a busy machine retries do not crowd out all success
 _AIMS = 3
@@ -40,6 +45,7 @@ class Cluster:
         self._keys = (f"request-{number}" for number in itertools.count())
         self._members = []
         self._in_trouble = [asyncio.Lock() for _ in configs]
+        self._conversations = Conversations(self._chance, 96, self._fetch_limits)
 
     async def start(self):
         self._members = [Member(config, self._record) for config in self._configs]
@@ -48,11 +54,12 @@ class Cluster:
         await self._reach_all()
 
     async def run(self, faults, seconds):
-        began = time.monotonic()
+        began, self._record.counting = time.monotonic(), True
         async with asyncio.TaskGroup() as requests:
             loads = [
                 requests.create_task(self._load(requests, self._request, _REQUESTS_PER_SECOND)),
                 requests.create_task(self._load(requests, self._patient, _PATIENTS_PER_SECOND)),
+                requests.create_task(self._load(requests, self._turn, _TURNS_PER_SECOND)),
             ]
             async with asyncio.TaskGroup() as strikes:
                 for fault in faults:
@@ -61,6 +68,7 @@ class Cluster:
                 await asyncio.sleep(began + seconds - time.monotonic())
             for load in loads:
                 load.cancel()
+        self._record.counting = False
 
     async def finish(self):
         # Leaks are measured first, since new traffic or a drain might shake one loose.
@@ -79,8 +87,11 @@ class Cluster:
             await member.gone()
 
     async def _reach_all(self):
-        pairs = itertools.permutations(self._members, 2)
+        """Require every worker to serve every other, and to fill its whole tier."""
+        pairs = list(itertools.permutations(self._members, 2))
         await asyncio.gather(*(reach(*pair, next(self._keys)) for pair in pairs))
+        await asyncio.gather(*map(fill, self._members))
+        await asyncio.gather(*(fetch_from(*pair) for pair in pairs))
 
     async def _load(self, requests, request, per_second):
         while True:
@@ -122,6 +133,17 @@ class Cluster:
                 if call.succeeded:
                     return
 
+    async def _turn(self):
+        if serving := self._with_room():
+            await self._conversations.turn(*map(self._chance.choice, (serving, self._members)))
+
+    def _fetch_limits(self):
+        """Some fetches outlast a brief fault, and then show what the source has kept for them."""
+        limits = self._limits(self._chance.choice([1, 4]))
+        if self._chance.random() < _HURRIED:
+            limits["timeout"] = self._chance.uniform(0, 0.012) * SLOWDOWN
+        return limits
+
     def _limits(self, scale):
         cancelled = self._chance.random() < _CANCELLED
         return {
@@ -132,9 +154,16 @@ class Cluster:
     async def _strike(self, fault):
         async with self._in_trouble[fault.victim]:
             victim = self._members[fault.victim]
-            unfinished = await self._aim(fault)
-            with self._spell(fault, victim) as spell:
-                await self._inflict(fault, victim, spell, unfinished)
+            in_fetch = fault.in_fetch and await self._aim(fault, self._start_fetch)
+            unfinished = in_fetch or await self._aim(fault, self._start_write) or (lambda: False)
+            async with asyncio.TaskGroup() as tasks:
+                source = self._pair(fault)[0]
+                crowding = [tasks.create_task(crowd(source))] if in_fetch else []
+                with self._spell(fault, victim) as spell:
+                    spell.in_fetch = bool(in_fetch)
+                    await self._inflict(fault, victim, spell, unfinished)
+                for task in crowding:
+                    task.cancel()
             if not victim.serving:
                 self._members[fault.victim] = await victim.successor()
                 await self._members[fault.victim].started()
@@ -171,14 +200,27 @@ class Cluster:
         if not victim.serving:
             await victim.gone()
 
-    async def _aim(self, fault):
+    def _pair(self, fault):
+        """Return the writer and the reader."""
+        victim, partner = self._members[fault.victim], self._members[fault.partner]
+        return (victim, partner) if fault.victim_writes else (partner, victim)
+
+    async def _aim(self, fault, start):
         """Give the fault a write to hit. Return a function that tells whether it is unfinished."""
         for _ in range(_AIMS):
-            victim, partner = self._members[fault.victim], self._members[fault.partner]
-            pair = (victim, partner) if fault.victim_writes else (partner, victim)
-            options = {"scattered": fault.scattered, "timeout": self._chance.uniform(*_TIMEOUTS)}
-            if not partner.serving:
-                await asyncio.sleep(options["timeout"])
-            elif unfinished := await start_long_write(*pair, next(self._keys), **options):
+            if not self._members[fault.partner].serving:
+                await asyncio.sleep(self._chance.uniform(*_TIMEOUTS))
+            elif unfinished := await start(*self._pair(fault), fault.scattered):
                 return unfinished
-        return lambda: False
+        return None
+
+    async def _start_write(self, sender, receiver, scattered):
+        options = {"scattered": scattered, "timeout": self._chance.uniform(*_TIMEOUTS)}
+        return await start_long_write(sender, receiver, next(self._keys), **options)
+
+    async def _start_fetch(self, source, reader, scattered):
+        """The fetch ends during the fault by a timeout or a cancellation, or may outlast it."""
+        soon, late = self._chance.uniform(*_TIMEOUTS), 10 * SLOWDOWN
+        timeout, cancel_after = self._chance.choice([(soon, None), (late, soon), (late, None)])
+        limits = {"timeout": timeout, "cancel_after": cancel_after}
+        return await start_long_fetch(source, reader, scattered=scattered, **limits)

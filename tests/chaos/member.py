@@ -40,10 +40,13 @@ class Record:
     errors: Counter = field(default_factory=Counter)
     holds: dict = field(default_factory=dict)
     leaks: Counter = field(default_factory=Counter)
+    corruptions: list = field(default_factory=list)
     failures: list = field(default_factory=list)
     spells: list = field(default_factory=list)
     patients: list = field(default_factory=list)
     used: Counter = field(default_factory=Counter)  # sessions, by the path that carried them
+    prefixes: Counter = field(default_factory=Counter)
+    counting: bool = False  # `prefixes` leaves out the checks before and after a run
 
 
 def say(text):
@@ -111,8 +114,8 @@ class Member:
         if self.serving:
             self.child.line.post(order="cancel", call=call.number)
 
-    async def ask(self, order):
-        if (reply := await self._within(order, self.order(order).ended)) is None:
+    async def ask(self, order, **arguments):
+        if (reply := await self._within(order, self.order(order, **arguments).ended)) is None:
             raise WorkerError(f"{self.config.name} has gone")
         return reply
 
@@ -168,6 +171,8 @@ class Member:
                 record.counts["transfers"] += 1
             case {"event": "ended", "error": str(error)}:
                 record.errors[error] += 1
+            case {"event": "tally", "counts": counts} if record.counting:
+                record.prefixes.update(counts)
             case {"event": "held", "hold": hold, "kind": kind, "peer": peer, "at": at}:
                 record.holds[hold] = Hold(kind, self.endpoint, peer, at)
             case {"event": "released", "hold": hold, "at": at}:
@@ -176,8 +181,12 @@ class Member:
                 record.leaks[self.endpoint] = max(record.leaks[self.endpoint], size)
                 say("\n  ".join([f"LEAKED: {self.config.name} has {size} bytes out", *held]))
             case {"event": "corrupt", "text": text}:
-                record.counts["corrupt"] += 1
+                record.corruptions.append(text)
                 say(f"CORRUPT: {self.config.name}: {text}")
+            case {"event": "connected", "path": "nixl", "maybe_tier": True} if (
+                name_of(self.config.path, self.config.device) == "cuda-ipc"
+            ):
+                pass  # a tier is on the host, so it cannot use that path
             case {"event": "connected", "path": path}:
                 record.used[path] += 1
                 if path != (wanted := name_of(self.config.path, self.config.device)):

@@ -3,10 +3,12 @@
 A sample is a transfer that was not released together with its outcome. Its clock runs from the
 outcome to the release, and stands still only while the worker that holds the pages is itself
 frozen. Neither a frozen peer nor a cut link stops it, on any path. If the holder is killed first,
-the sample is the time until then.
+the sample is the time until then. A fetch that times out has no outcome until its release, so its
+clock runs from its timeout.
 """
 
 import math
+import re
 from dataclasses import dataclass
 
 from tests.support.slowdown import SLOWDOWN
@@ -24,6 +26,7 @@ class Spell:
     thawed: float = math.inf  # when it was sent SIGCONT or SIGKILL, if it was frozen
     stop: float = math.inf
     mid_write: bool = False
+    in_fetch: bool = False  # the write that it was aimed at was from a memory tier
 
     @property
     def frozen(self):
@@ -44,11 +47,16 @@ def cause(hold, spells):
     near = [
         spell
         for spell in spells
-        if spell.victim in (hold.owner, hold.peer)
+        if _address(spell.victim) in (_address(hold.owner), _address(hold.peer))
         and spell.start <= hold.stop
         and spell.stop >= hold.start - _LOOK_BACK
     ]
     return near[-1].kind if near else "none"
+
+
+def _address(endpoint):
+    """A worker and its memory tier have different endpoints at one address."""
+    return endpoint and re.split("/memory|#", endpoint)[0]
 
 
 def summary(samples):

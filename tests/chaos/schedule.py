@@ -34,7 +34,10 @@ ENDINGS = "kill", "kill_frozen", "restart"  # these end an incarnation
 
 @dataclass(frozen=True)
 class Fault:
-    """It strikes `victim` in the middle of a write between it and `partner`."""
+    """It strikes `victim` in the middle of a write between it and `partner`.
+
+    With `in_fetch`, that write is from a memory tier.
+    """
 
     at: float
     kind: str
@@ -43,6 +46,7 @@ class Fault:
     partner: int
     victim_writes: bool
     scattered: bool
+    in_fetch: bool
 
 
 def schedule(seed, path, seconds, *, links, kinds=None):
@@ -61,5 +65,5 @@ def schedule(seed, path, seconds, *, links, kinds=None):
         victim, partner = chance.sample([n for n in range(WORKERS) if well_at[n] <= at], 2)
         lasts = min(chance.uniform(*lasts), seconds + 1 - at)
         well_at[victim] = at + lasts + _RESTART * (kind in ENDINGS)
-        manner = chance.random() < 0.6, chance.random() < 0.25
+        manner = chance.random() < 0.6, chance.random() < 0.25, number % 2 == 1
         yield Fault(at * SLOWDOWN, kind, lasts * SLOWDOWN, victim, partner, *manner)

@@ -2,19 +2,25 @@
 
 import asyncio
 import json
+import signal
 import sys
+from collections import Counter
 from contextlib import asynccontextmanager, closing
 
 import pytest
 
 from tests.chaos import config, excuses, recovery, report
 from tests.chaos.__main__ import main
+from tests.chaos.cluster import UNSTAGED
 from tests.chaos.excuses import Patient
-from tests.chaos.member import Hold, Member, Record
+from tests.chaos.member import Hold, Member, Record, WorkerError
+from tests.chaos.memory import PAGE_BYTES
 from tests.chaos.network import Network, UnavailableError, loopback_address
+from tests.chaos.prefixes import crowd, fetch_from, fill, new_text, publish
+from tests.chaos.prompts import HEAD_PAGES
 from tests.chaos.recovery import Spell
 from tests.chaos.schedule import schedule
-from tests.chaos.traffic import reach
+from tests.chaos.traffic import first_bytes, reach
 from tests.support.workers import PATHS, name_of
 
 
@@ -52,6 +58,9 @@ def test_faults_corrupt_nothing_leak_nothing_and_fail_no_other_request(chaos):
         assert figures["faults"] >= figures["mid_write"] > 0, path
         if name_of(path) != "shared-slots":  # there, most are released with their outcome
             assert figures["recoveries"] > figures["recoveries_cut_short"], path
+        assert figures["evicted"] > 0, path
+        assert figures["hint_hits"] + figures["peer_hits"] > 0, path
+    assert [name for name in (*report.COVERAGE, "mid_fetch") if not run[name]] == []
 
 
 def test_reusing_pages_at_the_outcome_is_caught(chaos):
@@ -66,6 +75,103 @@ def test_failing_requests_that_no_fault_touched_is_caught(chaos):
 
     assert (status, run["failures"], run["corrupt"]) == (1, [], 0)
     assert run["wronged"] > 0
+
+
+@asynccontextmanager
+async def two_workers(bug, path="plain", **options):
+    """Yield a source and a reader that have this bug, and a prompt that one has sent the other."""
+    record, addresses = Record(), map(loopback_address, range(2))
+    settings = UNSTAGED | {"slot_bytes": 1 << 20, "staging_bytes": 2 << 20, "spare_bytes": 1 << 20}
+    options |= {"pages": config.TIER_PAGES, "settings": settings, "bug": bug}
+    members = [
+        Member(config.Config(name, path, address, **options), record)
+        for name, address in zip(["source", "reader"], addresses, strict=True)
+    ]
+    async with running(members):
+        yield *members, await fetch_from(*members)
+
+
+def tries(record, symptom):
+    """Go on until a check has found this. A freeze does not always leave a write under way."""
+    for _ in range(12):
+        yield
+        if any(symptom in text for text in record.corruptions):
+            return
+    pytest.fail(f"no check said {symptom!r}, only {record.corruptions}")
+
+
+async def freeze_in_mid_fetch(victim, source, reader, **limits):
+    """Return the call of a fetch that is partly written. The test's timeout bounds the tries."""
+    while True:
+        await source.ask("settle")
+        await publish(source, text := new_text(config.LONG_PAGES))
+        asked = {"text": text, "source": source.config.listen, "pages": text.pages}
+        fetch = reader.order("fetch", **asked, **limits, scattered=False, timeout=30, watched=True)
+        if await fetch.started and (unfinished := await first_bytes(reader, fetch)):
+            victim.child.signal(signal.SIGSTOP)
+            await victim.child.halted()
+            if unfinished():
+                return fetch
+            victim.child.signal(signal.SIGCONT)
+        await fetch.ended
+
+
+@pytest.mark.host_only
+@pytest.mark.parametrize("bug", ["evict_pinned_pages", "unpin_at_the_outcome"])
+async def test_reusing_a_tiers_pages_under_a_send_is_caught(bug):
+    constants = {"akv.runtime.peers.memory_service._LONGEST_SEND": 1.0}
+    async with two_workers(bug, "tcp", constants=constants) as (source, reader, _):
+        for _ in tries(source.record, "changed under a send"):
+            fetch = await freeze_in_mid_fetch(reader, source, reader)
+            crowding = asyncio.create_task(crowd(source))
+            await asyncio.sleep(1.5)  # the send times out, and its write is not yet revoked
+            crowding.cancel()
+            reader.child.signal(signal.SIGCONT)
+            await fetch.ended
+            await source.ask("settle")
+
+
+@pytest.mark.host_only
+async def test_releasing_a_fetchs_pages_before_its_receives_is_caught():
+    async with two_workers("release_before_the_receive", "tcp") as (source, reader, _):
+        for _ in tries(reader.record, "pages changed"):
+            fetch = await freeze_in_mid_fetch(source, source, reader, cancel_after=0.5)
+            await fetch.ended
+            source.child.signal(signal.SIGCONT)
+            await reader.ask("settle")
+            await publish(reader, new_text(config.TIER_PAGES))  # this checks every free page
+
+
+async def test_a_page_that_stays_pinned_is_caught():
+    async with two_workers("never_unpin") as (source, _, text):
+        await source.ask("settle", within=0)
+        assert source.record.leaks.total() == text.pages * PAGE_BYTES
+        with pytest.raises(WorkerError, match="source's tier took"):
+            await fill(source)
+
+
+async def test_a_token_that_is_reported_and_did_not_come_is_caught():
+    async with two_workers("report_every_token") as (source, reader, _):
+        assert not reader.record.corruptions
+        await fetch_from(source, reader, new_text(HEAD_PAGES + 1))
+        (corruption,) = reader.record.corruptions
+        assert "some wrong" in corruption
+
+
+@pytest.mark.parametrize("bug", ["fail_with_the_peer", "give_up_on_a_peer"])
+async def test_a_reader_that_does_not_get_over_a_silent_peer_is_caught(bug):
+    async with two_workers(bug) as (source, reader, text):
+        source.child.signal(signal.SIGSTOP)
+        await source.child.halted()
+        with pytest.raises(WorkerError, match="source does not serve reader"):
+            await fetch_from(source, reader, text, within=0)
+        source.child.signal(signal.SIGCONT)
+        if bug == "fail_with_the_peer":
+            (failure,) = reader.record.failures[-1:]
+            assert "a fetch or a publish failed" in failure
+        else:
+            with pytest.raises(WorkerError, match="source does not serve reader"):
+                await fetch_from(source, reader, text, within=2)
 
 
 @pytest.mark.host_only
@@ -155,16 +261,17 @@ def test_only_the_end_or_a_long_silence_of_its_own_workers_excuses_a_request(fau
 @pytest.mark.parametrize(
     "spoil",
     [
-        lambda record: record.counts.update(corrupt=1),
+        lambda record: record.corruptions.append("free pages changed"),
         lambda record: record.leaks.update(owner=1),
         lambda record: record.failures.append("a worker crashed"),
         lambda record: record.holds.update({0: Hold("send", "owner", "peer", 0, 5.1)}),
         lambda record: record.patients.append(Patient("req", ("a", "b"), 0, 1, "an error")),
+        *(lambda record, name=name: record.prefixes.pop(name) for name in report.COVERAGE),
     ],
-    ids=["corrupt", "leaked", "crashed", "slow", "wronged"],
+    ids=["corrupt", "leaked", "crashed", "slow", "wronged", *(f"no {x}" for x in report.COVERAGE)],
 )
 def test_any_of_these_fails_a_run(spoil):
-    records = {path: Record() for path in PATHS}
+    records = {path: Record(prefixes=Counter(report.COVERAGE)) for path in PATHS}
     assert report.build(records)["passed"]
     spoil(records["tcp"])
     assert not report.build(records)["passed"]

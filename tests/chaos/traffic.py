@@ -6,12 +6,12 @@ import time
 
 import numpy as np
 
+from tests.chaos.config import LONG_PAGES
 from tests.chaos.excuses import Patient
 from tests.chaos.member import WorkerError
 from tests.chaos.memory import PAGE_TOKENS
 from tests.support.slowdown import SLOWDOWN
 
-LONG_PAGES = 512  # 16 MiB, so that a write is still going when it has been seen to start
 _STARTS_WITHIN = 0.8 * SLOWDOWN
 _HEALS_WITHIN = 30.0 * SLOWDOWN  # TCP backs off for about as long again as a link was cut
 
@@ -66,11 +66,15 @@ async def start_long_write(sender, receiver, key, *, scattered, timeout):
     """
     common = {"ticket": ticket_for(sender, key, LONG_PAGES), "scattered": scattered}
     send = sender.order("send", **common, timeout=2 * timeout, watched=True)
-    if not await _started(send):
+    if not await has_started(send):
         return None
     receive = receiver.order("receive", **common, timeout=timeout, watched=True)
-    if not (started := await _started(receive)):
-        return None
+    return await first_bytes(receiver, receive) if await has_started(receive) else None
+
+
+async def first_bytes(receiver, receive):
+    """Watch the pages of a receive or a fetch that has started. See `start_long_write`."""
+    started = receive.started.result()
     poison, deadline = np.array(started["glimpse"], np.uint64), time.monotonic() + _STARTS_WITHIN
 
     def untouched():
@@ -83,6 +87,6 @@ async def start_long_write(sender, receiver, key, *, scattered, timeout):
     return None
 
 
-async def _started(call):
+async def has_started(call):
     await asyncio.wait([call.started], timeout=_STARTS_WITHIN)
-    return call.started.result() if call.started.done() else None
+    return call.started.done() and call.started.result() is not None

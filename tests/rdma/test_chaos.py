@@ -26,4 +26,6 @@ def test_faults_corrupt_nothing_leak_nothing_and_fail_no_other_request(monkeypat
     assert run["faults"] >= run["mid_write"] > 0
     assert run["recoveries"] > run["recoveries_cut_short"]
     assert run["rotations"] > 0
+    assert run["evicted"] > 0
+    assert run["hint_hits"] + run["peer_hits"] > 0
     wire.assert_rdma_carried(run["transfers"] * PAGE_BYTES)

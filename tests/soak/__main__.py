@@ -1,8 +1,10 @@
 """Check that a long-lived worker's memory, descriptors, threads and tasks stay flat.
 
-It sends and receives small transfers, each checked, while its peers are killed mid-traffic or
-closed, and restarted on the same address or a new one. It is sampled at quiet points: first after a
-warm-up that fills its bounded caches, and last at the end. Between the two it may gain
+It sends, receives, publishes and fetches, and serves its peers from a memory tier that is always
+full. Each transfer is small, and is checked. Meanwhile its peers are killed mid-traffic or closed,
+and restarted: one at the address of its `peer://` entry, and one at a new address each time. It is
+sampled at quiet points: first after a warm-up that fills its bounded caches, and last at the end.
+Between the two it may gain
 
     resident_bytes  8 MiB: malloc keeps about 6 in the arenas of threads that come and go
     heap_bytes      what malloc has handed out: 20 bytes a transfer, or 512 KiB if that is more
@@ -11,7 +13,8 @@ warm-up that fills its bounded caches, and last at the end. Between the two it m
 
 So a descriptor, thread, task or mapping of shared slots that is lost per restart fails any run. An
 object lost per transfer fails a run of over 1,000, and 100 bytes lost per transfer in C fail a run
-of over 5,300.
+of over 5,300. One transfer in four is a fetch and a publish, so a leak in those alone needs four
+times as many. A run also fails if it has had no eviction, or no hit of each kind.
 """
 
 import argparse
@@ -24,10 +27,17 @@ import sys
 import time
 from pathlib import Path
 
-from tests.chaos.config import PATHS, Config
+from tests.chaos.config import LONG_PAGES, PATHS, Config
 from tests.chaos.member import Member, Record, WorkerError, say
 from tests.chaos.network import loopback_address
-from tests.chaos.traffic import LONG_PAGES, reach, start_long_write, ticket_for
+from tests.chaos.prefixes import (
+    Conversations,
+    fetch_from,
+    fill,
+    start_long_fetch,
+)
+from tests.chaos.prompts import HEAD_PAGES
+from tests.chaos.traffic import reach, start_long_write, ticket_for
 
 _PEERS = 2
 _LANES = 24  # transfers under way at once
@@ -40,11 +50,22 @@ _SETTINGS = {
     "staging_bytes": 1 << 20,
     "spare_bytes": 512 << 10,
 }
+# So are the times for which it remembers a peer that has gone, which are up to a minute.
+_CONSTANTS = {
+    "akv.prefix.peers.sources._REMEMBERED_HINTS": 2,
+    "akv.prefix.peers.remote._WANTED_FOR": 0.2,
+    "akv.prefix.breaker._FIRST_REST": 0.05,
+    "akv.prefix.breaker._LONGEST_REST": 0.05,
+    "akv.runtime.control.queries._IDLE": 0.3,
+}
 _WARM_UP_SHARE, _LEAST_WARM_UP = 0.1, (400, 2)  # transfers and restarts
 _STAGED = 0.02  # of the transfers; these have the 20 pages that it takes on a network
+_PREFIXES = 0.25  # of the transfers
 _SAMPLES = 5
+_CANCELLED = 0.05  # of the fetches and publishes
 _AIMS = 5
-_ENDINGS = "killed writing", "killed receiving", "closed"
+_ENDINGS = "killed writing", "killed fetching", "closed", "killed serving", "killed receiving"
+_COVERAGE = "evicted", "own_hits", "hint_hits", "peer_hits"
 
 
 def tolerances(transfers, restarts):
@@ -73,18 +94,21 @@ class Soak:
         self._addresses = map(loopback_address, itertools.count(PATHS.index(path), len(PATHS)))
         self._delivered = 0
         self._progress = asyncio.Event()
+        self._conversations = Conversations(self._chance, HEAD_PAGES + 4, self._fetch_limits)
 
-        def member(name, record):
-            config = Config(name, path, next(self._addresses), _PAGES, _SETTINGS, verbose=verbose)
+        def member(name, record, peers=()):
+            options = {"peers": peers, "constants": _CONSTANTS, "verbose": verbose}
+            config = Config(name, path, next(self._addresses), _PAGES, _SETTINGS, **options)
             return Member(config, record)
 
-        self._subject = member(path, self.record)
         self._peers = [member(f"{path}-peer-{number}", self._others) for number in range(_PEERS)]
+        self._subject = member(path, self.record, (self._peers[0].config.listen,))
 
     async def run(self, transfers, restarts):
         """Return the samples. The first is after the warm-up, which does not count."""
         for member in self._subject, *self._peers:
             await member.started()
+        await self._fill_tier()
         least_transfers, least_restarts = _LEAST_WARM_UP
         await self._stretch(
             max(least_transfers, int(transfers * _WARM_UP_SHARE)),
@@ -92,6 +116,7 @@ class Soak:
         )
         self._delivered = self.restarts = self.record.counts["rotations"] = 0
         samples, parts = [await self._sample()], max(1, min(_SAMPLES, transfers // 2000))
+        self.record.counting = True
         for part in range(1, parts + 1):
             await self._stretch(
                 transfers * part // parts - self._delivered,
@@ -111,10 +136,17 @@ class Soak:
     def problems(self):
         for record in self.record, self._others:
             yield from record.failures
-            if record.counts["corrupt"]:
-                yield f"{record.counts['corrupt']} checks found corrupt pages"
+            if record.corruptions:
+                yield f"{len(record.corruptions)} checks found corrupt pages"
             if record.leaks:
                 yield f"{record.leaks.total()} bytes stayed held"
+        yield from (f"not covered: {name}" for name in _COVERAGE if not self.record.prefixes[name])
+
+    async def _fill_tier(self):
+        """Touch all of the tier's memory, and have a burst of long fetches start every thread."""
+        text = (await fill(self._subject))._replace(pages=_PAGES // 4)
+        options = {"source": None, "pages": text.pages, "scattered": False, "timeout": 30}
+        await asyncio.gather(*(self._subject.ask("fetch", text=text, **options) for _ in range(4)))
 
     async def _stretch(self, transfers, restarts):
         """Keep traffic up until that many have succeeded, with restarts spread among them."""
@@ -144,14 +176,25 @@ class Soak:
             if not (peers := [peer for peer in self._peers if peer.serving]):
                 raise WorkerError(f"the peers of {self._subject.config.name} have gone")
             sender, receiver = self._chance.sample([self._subject, self._chance.choice(peers)], 2)
-            staged = self._chance.random() < _STAGED
-            ticket = ticket_for(sender, next(self._keys), 20 if staged else 1)
-            options = {"ticket": ticket, "scattered": staged, "timeout": 0.5}
-            sender.order("send", **options)
-            await (receive := receiver.order("receive", **options)).ended
-            if receive.succeeded:
+            work = self._conversations.turn if self._chance.random() < _PREFIXES else self._transfer
+            if await work(sender, receiver):
                 self._delivered += 1
                 self._progress.set()
+
+    async def _transfer(self, sender, receiver):
+        staged = self._chance.random() < _STAGED
+        ticket = ticket_for(sender, next(self._keys), 20 if staged else 1)
+        options = {"ticket": ticket, "scattered": staged, "timeout": 0.5}
+        sender.order("send", **options)
+        await (receive := receiver.order("receive", **options)).ended
+        return receive.succeeded
+
+    def _fetch_limits(self):
+        cancelled = self._chance.random() < _CANCELLED
+        return {
+            "timeout": 0.5,
+            "cancel_after": self._chance.uniform(0, 0.01) if cancelled else None,
+        }
 
     async def _restart(self):
         index, ending = self.restarts % _PEERS, _ENDINGS[self.restarts % len(_ENDINGS)]
@@ -159,20 +202,26 @@ class Soak:
         if ending == "closed":
             peer.stop(drain=0.5)
         else:  # a small write is seldom caught in flight, and only one that is forces a rotation
-            pair = (peer, self._subject) if ending == "killed writing" else (self._subject, peer)
+            writes = ending in ("killed writing", "killed serving")
+            pair = (peer, self._subject) if writes else (self._subject, peer)
             for _ in range(_AIMS):
-                if await start_long_write(*pair, next(self._keys), scattered=False, timeout=1):
+                if ending in ("killed serving", "killed fetching"):
+                    starting = start_long_fetch(*pair, scattered=False, timeout=1)
+                else:
+                    starting = start_long_write(*pair, next(self._keys), scattered=False, timeout=1)
+                if await starting:
                     break
             peer.kill()
-        moved = {"listen": next(self._addresses)} if self._chance.random() < 0.5 else {}
+        moved = {"listen": next(self._addresses)} if index else {}
         self._peers[index] = await peer.successor(**moved)
         await self._peers[index].started()
         await self._connect(self._peers[index])
         self.restarts += 1
 
     async def _connect(self, peer):
-        await reach(self._subject, peer, next(self._keys))
-        await reach(peer, self._subject, next(self._keys))
+        for source, reader in (self._subject, peer), (peer, self._subject):
+            await reach(source, reader, next(self._keys))
+            await fetch_from(source, reader)
 
     async def _sample(self):
         """Each figure is the least of a few readings: what is merely slow to close is no leak."""
@@ -216,6 +265,7 @@ async def soak(path, options):
         problems += [f"{name} grew" for name in grown(samples[0], samples[-1], allowed)]
     rotations = run.record.counts["rotations"]
     figures = {"samples": samples, "growth": growth, "allowed": allowed, "rotations": rotations}
+    figures["prefixes"] = dict(run.record.prefixes)
     return figures | {"used": list(run.record.used), "problems": problems}
 
 
