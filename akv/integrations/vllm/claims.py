@@ -7,12 +7,12 @@ from typing import Any
 from vllm.logger import init_logger
 
 import akv
-from akv.integrations.common import Cancel, Decline, Expect, Receive, fits_weights
+from akv.integrations.common import Cancel, Decline, Expect, Receive, fits_prompt, fits_weights
 from akv.integrations.vllm import layout
 from akv.integrations.vllm.context import SchedulerContext
 from akv.integrations.vllm.messages import OptionalReceive
 from akv.integrations.vllm.requests import RequestRecord
-from akv.integrations.vllm.tickets import Offer
+from akv.integrations.vllm.tickets import Offer, with_drafter
 
 logger = init_logger("vllm.akv")
 
@@ -118,6 +118,19 @@ class Claims:
 
     def is_optional(self, request_id: str) -> bool:
         return self._claims[request_id].optional
+
+    def brings_drafts(self, record: RequestRecord) -> bool:
+        """Whether a receive leaves the KV of this engine's drafter as this engine would have.
+
+        The source may lack the drafter, or its drafter may have looked ahead to another token.
+        """
+        context, ticket, content = self._context, self._claims[record.id].ticket, record.content
+        if not context.drafter:
+            return True
+        read = ticket.tokens + layout.lookahead_of(context.config)
+        if content is None or read > len(content.tokens):
+            return False
+        return fits_prompt(ticket, with_drafter(content, read, context.drafter))
 
     def finish(self, request_id: str, *, received: bool = False) -> None:
         """Forget a request, and decline its ticket if no request here will use it.

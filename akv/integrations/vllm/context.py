@@ -8,6 +8,7 @@ from akv.integrations.vllm.options import ConnectorOptions
 from akv.integrations.vllm.pins import Pins
 from akv.integrations.vllm.ranks import RankTracker
 from akv.integrations.vllm.requests import RequestRecord
+from akv.integrations.vllm.scope import drafter_of
 
 
 @dataclass
@@ -24,6 +25,12 @@ class SchedulerContext:
     pins: Pins
     before: list[Order] = field(default_factory=list)
     after: list[Order] = field(default_factory=list)
+    drafter: str = ""  # a digest of this engine's drafter, if that is a model of its own
+
+    def __post_init__(self) -> None:
+        speculation = self.config.speculative_config
+        if speculation and speculation.draft_model_config is not speculation.target_model_config:
+            self.drafter = drafter_of(self.config)
 
     @property
     def caches(self) -> Any:

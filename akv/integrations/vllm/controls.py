@@ -8,10 +8,11 @@ from vllm.logger import init_logger
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.engine.core import EngineCore
 
-from akv.integrations.common import Send
+from akv.integrations.common import Publish, Send
 from akv.integrations.vllm.context import SchedulerContext
 from akv.integrations.vllm.hooks import on_each_call
 from akv.integrations.vllm.offers import Offers
+from akv.integrations.vllm.publishes import Publishes
 
 logger = init_logger("vllm.akv")
 
@@ -26,9 +27,14 @@ class Controls:
     """
 
     def __init__(
-        self, context: SchedulerContext, offers: Offers, released: Callable[[str], None]
+        self,
+        context: SchedulerContext,
+        offers: Offers,
+        publishes: Publishes,
+        released: Callable[[str], None],
     ) -> None:
-        self._context, self._offers, self._released = context, offers, released
+        self._context, self._released = context, released
+        self._offers, self._publishes = offers, publishes
         scheduler, self._hooks = context.config.scheduler_config.get_scheduler_cls(), ExitStack()
         for hook in (
             on_each_call(EngineCore, "collective_rpc", self._after_call_to_workers, after=True),
@@ -56,16 +62,17 @@ class Controls:
     def _before_reset(
         self, engine: Any, reset_running_requests: bool = False, reset_connector: bool = False
     ) -> None:
-        """Withdraw the sends now.
+        """Wait for the publishes now and, unless the reset is a gentle one, withdraw the sends.
 
         vLLM cannot clear its cache while a block is pinned, and may take no step until it has.
         """
-        context = self._context
-        if not context.pins or not (reset_running_requests or reset_connector):
+        context, sends = self._context, reset_running_requests or reset_connector
+        self._publishes.make_room()
+        if not context.pins:
             return
-        unsent = [order for order in context.before if isinstance(order, Send)]
-        context.before = [order for order in context.before if not isinstance(order, Send)]
-        answers = engine.model_executor.collective_rpc("akv_withdraw", args=(unsent,))
+        unsent = [order for order in context.before if isinstance(order, Send | Publish)]
+        context.before = [each for each in context.before if not isinstance(each, Send | Publish)]
+        answers = engine.model_executor.collective_rpc("akv_withdraw", args=(unsent, sends))
         for name in set(context.pins).difference(*answers):  # every rank has released these
             self._released(name)
 
@@ -73,3 +80,4 @@ class Controls:
         """Wind the offers down in every step of a pause, since requests go on finishing in it."""
         if scheduler.pause_state != PauseState.UNPAUSED:
             self._offers.wind_down()
+            self._publishes.make_room()

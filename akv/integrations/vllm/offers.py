@@ -65,8 +65,12 @@ class Offers:
             tokens = self._context.manager.get_state_checkpoint_tokens(tokens + 1) or tokens
         if self._stops_short and not self._shorten(request, tokens):
             return
-        key = _SAMPLE.sub("", record.id), *tickets.digests_of(content, tokens)
-        self._planned[record.id] = tokens, key
+        digests = tickets.digests_of(content, tokens)
+        # A drafter that looks past the end of a shortened prompt reads a sampled token there.
+        drafter, read = self._context.drafter, tokens + layout.lookahead_of(self._context.config)
+        if drafter and read <= request.num_prompt_tokens:
+            digests.append(tickets.with_drafter(content, read, drafter))
+        self._planned[record.id] = tokens, (_SAMPLE.sub("", record.id), *digests)
 
     def scheduled(self, record: RequestRecord, count: int) -> None:
         """If this step completes the prompt and is the request's last, order a send after it.

@@ -18,6 +18,7 @@ from akv.integrations.vllm.offers import Offers
 from akv.integrations.vllm.options import ConnectorOptions
 from akv.integrations.vllm.pins import Pins
 from akv.integrations.vllm.prefixes import Prefixes
+from akv.integrations.vllm.publishes import Publishes
 from akv.integrations.vllm.ranks import RankTracker
 from akv.integrations.vllm.requests import Load, RequestRecord
 from akv.integrations.vllm.scope import content_of
@@ -37,14 +38,15 @@ class SchedulerSide:
             config, manager, options, self._ranks, Pins(manager.block_pool)
         )
         self._offers, self._claims = Offers(self._context), Claims(self._context)
-        self._prefixes = Prefixes(self._context)
+        self._prefixes, self._publishes = Prefixes(self._context), Publishes(self._context)
         self._records: dict[str, RequestRecord] = {}
         self._refused: set[str] = set()  # requests that vLLM is to fail
         self._short_of_blocks = False  # a request that could have started in this step did not
         self._stack = ExitStack()
         self._prefixes.open()
         self._stack.callback(self._prefixes.close)
-        self._stack.callback(Controls(self._context, self._offers, self._released).close)
+        controls = Controls(self._context, self._offers, self._publishes, self._released)
+        self._stack.callback(controls.close)
         kind = config.scheduler_config.get_scheduler_cls()
         self._stack.enter_context(on_each_call(kind, "update_from_output", self._fail_refused))
 
@@ -75,7 +77,8 @@ class SchedulerSide:
         if not self._ranks.admits() or record.salt_with(self._ranks.salt):
             return None
         record.epoch, record.have = self._ranks.epoch, have
-        self._prefixes.name(record)
+        if prompt := self._prefixes.name(record):
+            self._publishes.begin(record, prompt)
         if (tokens := self._loadable(record)) is None or self._refuses(record, tokens):
             return None
         self._short_of_blocks = True
@@ -88,6 +91,8 @@ class SchedulerSide:
         if self._claims.admit(record, blocks, lacking):
             required = not self._claims.is_optional(request_id)
             record.load = Load(record.have + lacking, from_peer=True, required=required)
+            if not self._claims.brings_drafts(record):
+                self._publishes.forget(record)
         elif lacking:
             self._prefixes.fetch(record, blocks, lacking)
             record.load = Load(record.have + lacking, from_peer=False)
@@ -98,14 +103,14 @@ class SchedulerSide:
 
     def make_room(self) -> bool:
         """A running request needs blocks. Return whether some will soon be free anyway."""
-        return self._offers.make_room() or self._prefixes.publishing
+        return self._offers.make_room() or self._publishes.make_room()
 
     def step(self, output: Any) -> Step:
         context = self._context
         for request_id, count in output.num_scheduled_tokens.items():
             record = self._records[request_id]
             self._offers.scheduled(record, count)
-            self._prefixes.scheduled(record, count)
+            self._publishes.scheduled(record, count)
         self._claims.step()
         self._offers.step()
         if self._short_of_blocks:
@@ -133,6 +138,7 @@ class SchedulerSide:
             self._context.before.append(Cancel(record.id))
         self._claims.finish(record.id)
         self._prefixes.finish(record.id)
+        self._publishes.finish(record)
         return self._offers.finish(record)
 
     def reset(self) -> None:
@@ -179,9 +185,8 @@ class SchedulerSide:
         arrived = report.tokens if context.is_current(record) else 0
         if arrived < load.tokens and not (load.required and report.error):
             arrived = self._compute_after(record.request, arrived)
-        # A sender with no drafter leaves this engine's drafter without its part of the blocks.
-        if not load.from_peer or context.config.speculative_config is not None:
-            self._prefixes.skip(record, arrived)
+        if not load.from_peer:
+            self._publishes.skip(record, arrived)
 
     def _compute_after(self, request: Any, arrived: int) -> int:
         """Have vLLM compute what did not arrive, and return how many tokens the request keeps.
@@ -201,7 +206,7 @@ class SchedulerSide:
     def _released(self, name: str) -> None:
         self._context.pins.release(name)
         self._offers.released(name)
-        self._prefixes.released(name)
+        self._publishes.released(name)
 
     def _fail_refused(self, scheduler: Any, *_: Any, **__: Any) -> None:
         """Fail the refused requests, as vLLM fails one whose encoder inputs it cannot use."""

@@ -83,6 +83,11 @@ def digests_of(content: Content, tokens: int) -> list[str]:
     return [content.digest(tokens), *([_without_media(content, tokens)] if content.media else [])]
 
 
+def with_drafter(content: Content, tokens: int, drafter: str) -> str:
+    """Return a digest which says that the blocks also hold what `drafter` makes of these tokens."""
+    return digest_of_data([drafter, content.digest(tokens)])[:32]
+
+
 def prefixes_of(content: Content, tokens: int) -> tuple[list[str], list[str]]:
     """Return the digests for a ticket of which a receiver may take a part, and its `prefixes`."""
     prefixes = content.digests(_stops(tokens))

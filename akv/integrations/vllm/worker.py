@@ -98,7 +98,7 @@ class WorkerSide:
             self._updated = self._notified = False
         elif (notice := self._notice()) is not None:
             self._feedback.statuses.append(notice)
-        self._submit(step.before)
+        self._submit(step.before, restarted=step.restart)
         self._after = step.after
 
     def end(self) -> None:
@@ -143,23 +143,31 @@ class WorkerSide:
         assert self._weights is not None
         return self._rank, self._weights.digest()
 
-    def _withdraw(self, unsent: list[common.Order]) -> list[str]:
-        """Cancel every send and wait for the publishes. Return those not yet released."""
+    def _withdraw(self, unsent: list[common.Order], sends: bool) -> list[str]:
+        """Wait for the publishes, and cancel the sends if asked. Return those not yet released."""
         self._submit(unsent)
         saves = [order for order in self._orders.values() if isinstance(order, _SAVES)]
-        self._engine.submit(_withdrawals(each for each in saves if isinstance(each, common.Send)))
+        offers = [order for order in saves if isinstance(order, common.Send)]
+        self._engine.submit(_withdrawals(offers if sends else ()))
         deadline = time.monotonic() + _WITHDRAW_WITHIN
-        held = [o for o in saves if not self._engine.wait(o.name, deadline - time.monotonic())]
+        held = [
+            order
+            for order in saves
+            if (isinstance(order, common.Send) and not sends)
+            or not self._engine.wait(order.name, deadline - time.monotonic())
+        ]
         return [order.name for order in [*held, *self._after] if isinstance(order, _SAVES)]
 
-    def _submit(self, orders: list[common.Order]) -> None:
+    def _submit(self, orders: list[common.Order], *, restarted: bool = False) -> None:
         for order in orders:
             if isinstance(order, _LOADS) and order.pages:
                 self._zero_unwritten(order.pages, order.have, order.tokens)
             if isinstance(order, _LOADS + _SAVES):
                 self._orders[order.name] = order
-        # Until the scheduler hears of an update, it names new KV for the old weights.
-        self._engine.submit(orders + _withdrawals(orders) if self._updated else orders)
+        # Until the scheduler hears of an update, it names new KV for the old weights. And blocks
+        # that were pinned before a restart may have been unmapped since.
+        stale = self._updated or restarted
+        self._engine.submit(orders + _withdrawals(orders) if stale else orders)
 
     def _zero_unwritten(self, pages: Any, have: int | Mapping[str, int], tokens: Any) -> None:
         by_group = dict.fromkeys(pages, have) if isinstance(have, int) else have

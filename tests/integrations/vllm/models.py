@@ -1,5 +1,8 @@
 """Tiny models with each kind of cache. Each function returns a checkpoint's folder."""
 
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
 from tests.integrations.vllm.servers import tiny_model
 
 WINDOW = 48
@@ -57,3 +60,17 @@ def delta_net():
         linear_key_head_dim=16,
         linear_value_head_dim=16,
     )
+
+
+def eagle():
+    """An EAGLE drafter for the default model. Its cache depends on the token after each position."""
+    folder = tiny_model(num_hidden_layers=1, seed=3)
+    weights = load_file(folder / "model.safetensors")
+    if "fc.weight" not in weights:
+        ours = "model.layers.", "model.embed_tokens."
+        weights = {n.removeprefix("model."): w for n, w in weights.items() if n.startswith(ours)}
+        del weights["layers.0.input_layernorm.weight"]
+        size = weights["embed_tokens.weight"].shape[1]
+        weights["fc.weight"] = np.random.default_rng(0).normal(0, 0.1, (size, 2 * size)).astype("f")
+        save_file(weights, folder / "model.safetensors")
+    return folder

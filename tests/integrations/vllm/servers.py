@@ -182,6 +182,13 @@ class Server(Endpoint):
             until(lambda: self.loaded - loaded >= tokens, 20)
         assert (self.loaded - loaded, self.failures) == (tokens, failures)
 
+    def forget(self):
+        """Empty vLLM's own prefix cache, and wait until the stores have all that was published."""
+        until(lambda: not self.metric("num_requests_running"))
+        assert self.http.post("/reset_prefix_cache").json()["success"]
+        until(self.is_empty)
+        until(lambda: not self.metric("akv_open_transfers"))
+
     def has_unread_request(self):
         """Whether more than a health check waits in its sockets. Ask this while it is frozen."""
         sockets = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]

@@ -9,9 +9,13 @@ from akv.integrations.vllm.layout.groups import (
     check,
     have_of,
     keeps_every_token,
+    lookahead_of,
+    numbered,
     page_tokens,
+    replies_match_prompts,
     required_layout,
     tables_of,
+    window_of,
 )
 
 __all__ = [
@@ -21,7 +25,11 @@ __all__ = [
     "check",
     "have_of",
     "keeps_every_token",
+    "lookahead_of",
+    "numbered",
     "page_tokens",
+    "replies_match_prompts",
     "required_layout",
     "tables_of",
+    "window_of",
 ]

@@ -49,6 +49,24 @@ def keeps_every_token(caches: Any) -> bool:
     return all(group.manager_cls in _FULL for group in caches.transfer_groups)
 
 
+def replies_match_prompts(config: Any, caches: Any) -> bool:
+    """Whether generated tokens get the KV that they would get as part of a later prompt."""
+    causal = all(group.manager_cls in _FULL + _WINDOWS for group in caches.transfer_groups)
+    return causal and not config.model_config.is_diffusion
+
+
+def lookahead_of(config: Any) -> int:
+    """How many later tokens a drafter reads to compute its KV for a position.
+
+    Each of vLLM's speculators states this for vLLM's own block hashes: 1 for EAGLE and MTP, one for
+    each module of a multi-module MTP, and 0 for the rest.
+    """
+    speculation = config.speculative_config
+    return (
+        0 if speculation is None else int(speculation.speculator_config.num_hash_lookahead_tokens)
+    )
+
+
 def page_tokens(config: Any, caches: Any) -> list[int]:
     """The tokens that one block covers on all ranks together, for each of vLLM's groups."""
     ranks = config.parallel_config.decode_context_parallel_size
