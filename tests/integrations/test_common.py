@@ -12,6 +12,7 @@ import torch
 import akv
 from akv.integrations import common
 from akv.integrations.common import Content, Report, Weights
+from akv.runtime.control.keys import generate
 from tests.support.caches import SCOPE, Kv
 
 
@@ -125,6 +126,22 @@ def test_a_publish_that_has_been_released_outlasts_a_stop(tmp_path):
     with started(Kv(), stores=[str(tmp_path)]) as worker:
         worker.submit([common.Fetch("f", prompt, [1, 2], have=0, tokens=16)])
         assert released(worker, "f")["f"].tokens == 16
+
+
+def test_a_scheduler_and_its_worker_take_a_prefix_from_the_worker_that_a_hint_names(tmp_path):
+    generate(key := tmp_path / "fleet.key")
+    given = {"stores": "memory://?max_bytes=1MiB", "key": str(key), "peers": ["127.0.0.1"]}
+    prompt, source, options = akv.Prompt(range(16)), Kv(), common.Options.load(given)
+    assert (options.has_store("memory"), options.has_store("peer")) == (True, False)
+    source.fill([3, 4], 16)
+    with started(source, **given) as holder, started(Kv(), **given) as worker:
+        holder.submit([common.Publish("p", prompt, [3, 4], have=0, tokens=16)])
+        released(holder, "p")
+        hint = holder.runtime.sources[0]
+        with options.lookup(worker.runtime.call(lambda runtime: runtime.catalog)) as lookup:
+            found = [lookup.submit(prompt, source=each).result(30) for each in (None, hint)]
+        worker.submit([common.Fetch("f", prompt, [1, 2], have=0, tokens=16, source=hint)])
+        assert (found, released(worker, "f")["f"].tokens) == ([0, 16], 16)
 
 
 def test_polling_raises_once_the_runtime_has_failed_and_reports_no_release():

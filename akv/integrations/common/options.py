@@ -10,6 +10,7 @@ import akv
 
 Seconds = Annotated[float, msgspec.Meta(ge=0.001, le=sys.float_info.max)]
 _Version = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
+_TRUST = "key", "peers", "insecure"
 
 
 class Options(msgspec.Struct, frozen=True):
@@ -44,6 +45,16 @@ class Options(msgspec.Struct, frozen=True):
     @property
     def stores(self) -> Any:
         return self.runtime.get("stores") or ()
+
+    def has_store(self, scheme: str) -> bool:
+        """Whether any of `stores` has this scheme, such as "memory" or "peer"."""
+        urls = (each.url if isinstance(each, akv.StoreSettings) else each for each in self.stores)
+        return any(str(url).lower().startswith(f"{scheme}://") for url in urls)
+
+    def lookup(self, catalog: bytes) -> akv.PrefixLookup:
+        """Make the lookup of a scheduler whose ranks have these options, and this `catalog`."""
+        trust = {name: self.runtime[name] for name in _TRUST if name in self.runtime}
+        return akv.PrefixLookup(catalog, self.stores, **trust)
 
     def for_rank(self, index: int) -> dict[str, Any]:
         """Return `runtime`, with `index` added to each port that is fixed."""

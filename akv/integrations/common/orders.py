@@ -63,6 +63,7 @@ class Fetch:
     pages: Pages
     have: int
     tokens: int
+    source: str | None = None
 
 
 @dataclass

@@ -168,8 +168,10 @@ class Worker:
                 return runtime.receive(
                     ticket, pages, have=have, tokens=tokens, timeout=timeout or load
                 )
-            case orders.Fetch(_, prompt, pages, have, tokens):
-                return runtime.fetch(prompt, pages, have=have, tokens=tokens, timeout=load)
+            case orders.Fetch(_, prompt, pages, have, tokens, source):
+                return runtime.fetch(
+                    prompt, pages, have=have, tokens=tokens, timeout=load, source=source
+                )
             case orders.Publish(_, prompt, pages, have, tokens, history):
                 return runtime.publish(prompt, pages, have=have, tokens=tokens, history=history)
 

@@ -116,6 +116,9 @@ class Claims:
             self._context.before.append(kind(record.id, claim.ticket, pages, have, tokens))
         return True
 
+    def has_ticket(self, request_id: str) -> bool:
+        return request_id in self._claims
+
     def is_optional(self, request_id: str) -> bool:
         return self._claims[request_id].optional
 

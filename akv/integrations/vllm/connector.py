@@ -75,7 +75,7 @@ class AkvConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
         tokens = self._scheduler.lacking(request.request_id, num_computed_tokens)
-        return tokens, bool(tokens)
+        return tokens, bool(tokens) and not self._scheduler.loads_inline(request.request_id)
 
     def get_loaded_kv_cache_group_ids(self, request: Any) -> Any:
         """vLLM must not zero these groups' new blocks, because that could follow the load."""
@@ -105,6 +105,9 @@ class AkvConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> _Finished:
         return False, self._scheduler.finish(request)
 
+    def take_events(self) -> list[Any]:
+        return self._scheduler.take_events()
+
     def has_pending_block_frees(self) -> bool:
         return self._scheduler.make_room()
 
@@ -127,6 +130,10 @@ class AkvConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def unregister_kv_caches(self) -> None:
         self._worker.stop()
 
+    def handle_preemptions(self, kv_connector_metadata: Step) -> None:
+        """This is a step's first call, so a fetch that starts here runs while vLLM prepares."""
+        self._worker.prepare(kv_connector_metadata)
+
     def bind_connector_metadata(self, connector_metadata: Step) -> None:
         """Loads start here. `start_load_kv` would make them wait for this step's forward pass."""
         super().bind_connector_metadata(connector_metadata)
@@ -138,6 +145,9 @@ class AkvConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         return self._worker.poll()
 
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        return self._worker.take_unfilled()
+
     def build_connector_worker_meta(self) -> Feedback | None:
         if (feedback := self._worker.feedback()) is not None:
             self._stats.touch()
@@ -147,7 +157,7 @@ class AkvConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         """This step's loads have started already."""
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        """A request is not scheduled until all of its load has arrived."""
+        """No forward pass starts until all that it reads has arrived."""
 
     def save_kv_layer(self, *args: Any, **kwargs: Any) -> None:
         """Blocks leave at the end of the step that completes them."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from akv.integrations.common import Order
+from akv.integrations.vllm.events import Events
 from akv.integrations.vllm.options import ConnectorOptions
 from akv.integrations.vllm.pins import Pins
 from akv.integrations.vllm.ranks import RankTracker
@@ -23,6 +24,7 @@ class SchedulerContext:
     options: ConnectorOptions
     ranks: RankTracker
     pins: Pins
+    events: Events | None
     before: list[Order] = field(default_factory=list)
     after: list[Order] = field(default_factory=list)
     drafter: str = ""  # a digest of this engine's drafter, if that is a model of its own
@@ -42,4 +44,4 @@ class SchedulerContext:
 
     def may_share(self, record: RequestRecord) -> bool:
         """Whether a request's KV may be sent or published."""
-        return record.content is not None and self.is_current(record)
+        return record.content is not None and self.is_current(record) and not record.loading

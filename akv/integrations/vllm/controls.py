@@ -68,6 +68,8 @@ class Controls:
         """
         context, sends = self._context, reset_running_requests or reset_connector
         self._publishes.make_room()
+        if context.events:
+            context.events.cache_cleared()
         if not context.pins:
             return
         unsent = [order for order in context.before if isinstance(order, Send | Publish)]

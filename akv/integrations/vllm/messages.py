@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
-from akv.integrations.common import Order, Receive, Report
+import akv
+from akv.integrations.common import Fetch, Order, Receive, Report
 
 
 class OptionalReceive(Receive):
@@ -28,12 +29,14 @@ class Step(base.KVConnectorMetadata):
         inquire: Each rank hashes its weights, and answers with a `RankStatus`.
         before: Orders that start before the forward pass, such as loads.
         after: Orders that start after it, because they read what it computes.
+        inline: A fetch whose blocks the forward pass reads.
     """
 
     restart: bool = False
     inquire: bool = False
     before: list[Order] = field(default_factory=list)
     after: list[Order] = field(default_factory=list)
+    inline: Fetch | None = None
 
 
 @dataclass
@@ -53,11 +56,27 @@ class RankStatus:
 
 
 @dataclass
+class RankEvents:
+    """What one rank's tiers have stored and removed since its last message.
+
+    Attributes:
+        groups: In the first message of each runtime, the groups of which this rank has layers.
+    """
+
+    rank: int
+    groups: tuple[str, ...] | None
+    events: list[akv.StoreEvent]
+
+
+@dataclass
 class Feedback(base.KVConnectorWorkerMetadata):
     """What the ranks tell the scheduler, beside the request ids that vLLM itself acts on."""
 
     reports: list[Report] = field(default_factory=list)
     statuses: list[RankStatus] = field(default_factory=list)
+    events: list[RankEvents] = field(default_factory=list)
 
     def aggregate(self, other: "Feedback") -> "Feedback":
-        return Feedback(self.reports + other.reports, self.statuses + other.statuses)
+        return Feedback(
+            self.reports + other.reports, self.statuses + other.statuses, self.events + other.events
+        )

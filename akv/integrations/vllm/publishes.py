@@ -28,9 +28,9 @@ class _Progress:
 class Publishes:
     """Decides what is published, and pins it until every rank has copied it.
 
-    A prompt's tokens are known in advance, so its blocks leave with the step that computes them. A
-    reply's blocks leave only after vLLM has seen the output of that step. By then it has replaced
-    its placeholders with tokens, and has taken back the drafts that were rejected.
+    A prompt's tokens are known in advance, so its blocks can leave with the step that computes
+    them. A reply's blocks leave only after vLLM has seen the output of that step. By then it has
+    replaced its placeholders with tokens, and has taken back the drafts that were rejected.
     """
 
     def __init__(self, context: SchedulerContext) -> None:
@@ -38,6 +38,8 @@ class Publishes:
         self._sizes = layout.page_tokens(context.config, context.caches)
         self._step, self._lookahead = math.lcm(*self._sizes), layout.lookahead_of(context.config)
         self._has_replies = layout.replies_match_prompts(context.config, context.caches)
+        # It then leaves after the first token, and does not delay that. A window would have moved.
+        self._last_chunk_waits = self._has_replies and layout.keeps_every_token(context.caches)
         self._progress: dict[str, _Progress] = {}
         self._open: set[str] = set()  # the orders that have not been released
 
@@ -59,7 +61,7 @@ class Publishes:
         progress = self._progress.get(record.id)
         if progress is None or record.request.num_tokens < progress.due:
             return
-        if not self._context.may_share(record):
+        if not self._context.is_current(record):
             self.forget(record)
         elif progress.due:
             self._follow_reply(record, progress)
@@ -67,13 +69,11 @@ class Publishes:
             self._follow_prompt(record, progress, count)
 
     def finish(self, record: RequestRecord) -> None:
-        """Publish the rest of the reply. A stop string or a client may have ended it by an abort."""
+        """Publish the rest, also after an abort, which is how a stop string ends a request."""
         progress, request = self._progress.get(record.id), record.request
-        # While a load is open, vLLM counts its tokens as computed.
-        loading = record.load is not None and not record.load.over
-        sound = not loading and request.status != RequestStatus.FINISHED_ERROR
-        generated = self._has_replies and request.num_output_tokens
-        if progress and generated and sound and self._context.may_share(record):
+        sound = request.status != RequestStatus.FINISHED_ERROR
+        replied = progress is not None and progress.due > 0 and self._has_replies
+        if progress and replied and sound and self._context.may_share(record):
             self._publish_reply(record, progress, self._context.before)
         self.forget(record)
 
@@ -87,16 +87,20 @@ class Publishes:
     def _follow_prompt(self, record: RequestRecord, progress: _Progress, count: int) -> None:
         prompt, history = progress.prompt, record.request.num_computed_tokens
         tokens = min(history + count, len(prompt))
-        if self._boundary(tokens, len(prompt)) > progress.stored:
+        if tokens == len(prompt) and self._last_chunk_waits:
+            progress.due = tokens + 1
+            return
+        if self._boundary(tokens, len(prompt)) > progress.stored and not record.loading:
             tables = list(self._context.manager.get_blocks(record.id).blocks)
-            order = self._order(progress, prompt, tables, tokens, min(history, tokens))
+            order = self._order(record, prompt, tables, tokens, min(history, tokens))
             self._context.after.append(order)
         if tokens == len(prompt):
             progress.due = self._due(progress, 0) if self._has_replies else math.inf
 
     def _follow_reply(self, record: RequestRecord, progress: _Progress) -> None:
         boundary = self._boundary(_accepted(record.request), record.request.num_tokens)
-        if boundary >= self._next_publish(progress):
+        whole_prompt = self._boundary(len(progress.prompt), len(progress.prompt))
+        if boundary >= self._next_publish(progress) or progress.stored < whole_prompt <= boundary:
             self._publish_reply(record, progress, self._context.after)
         self._windows.keep(record.id, progress.stored, boundary)
         progress.due = self._due(progress, boundary)
@@ -113,12 +117,20 @@ class Publishes:
             self._context.ranks.weights
         )
         if prompt is not None and history <= accepted:
-            orders.append(self._order(progress, prompt, tables, max(boundary, history), history))
+            orders.append(self._order(record, prompt, tables, max(boundary, history), history))
 
     def _order(
-        self, progress: _Progress, prompt: akv.Prompt, tables: list[Any], tokens: int, history: int
+        self,
+        record: RequestRecord,
+        prompt: akv.Prompt,
+        tables: list[Any],
+        tokens: int,
+        history: int,
     ) -> Publish:
+        progress = self._progress[record.id]
         have, progress.stored = progress.stored, self._boundary(tokens, len(prompt))
+        if self._context.events:
+            self._context.events.describe(record.request, prompt, have, tokens, history)
         name = self._context.pins.add(
             block
             for table, size in zip(tables, self._sizes, strict=True)

@@ -14,11 +14,13 @@ class Load:
         tokens: How many leading tokens the request has if all of the load arrives.
         from_peer: It is a receive, and not a fetch from a store.
         required: If it fails, vLLM follows its `kv_load_failure_policy`. Otherwise it computes.
+        inline: The request runs in the step that loads it. See `InlineFetches`.
     """
 
     tokens: int
     from_peer: bool
     required: bool = False
+    inline: bool = False
     over: bool = False
 
 
@@ -32,6 +34,7 @@ class RequestRecord:
         cache_salt: The salt that its client gave, and whatever `isolate` has added.
         epoch: The epoch of the weights in which vLLM last asked to admit it.
         have: The tokens that vLLM's prefix cache had for it then.
+        inline: Whether vLLM was told then that a load would be inline.
         uncomputable: How many leading tokens this engine would compute wrongly, because it has
             only the placeholders of their multimodal inputs.
     """
@@ -41,6 +44,7 @@ class RequestRecord:
     cache_salt: str | None
     epoch: int | None = None
     have: int = 0
+    inline: bool = False
     uncomputable: int = 0
     load: Load | None = None
 
@@ -52,6 +56,13 @@ class RequestRecord:
     def key(self) -> str:
         """The id, cut short for a log. A client chooses most of an id, and so its length."""
         return self.id[-200:]
+
+    @property
+    def loading(self) -> bool:
+        """Whether vLLM counts tokens as computed whose load may yet fall short."""
+        if self.load is None or self.load.over:
+            return False
+        return not (self.load.inline and self.request.num_output_tokens)
 
     @property
     def params(self) -> dict[str, Any]:

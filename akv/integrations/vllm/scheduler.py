@@ -7,12 +7,14 @@ from vllm.distributed.kv_transfer.kv_connector.utils import get_transferred_mrop
 from vllm.logger import init_logger
 
 import akv
-from akv.integrations.common import Aggregator, Cancel, Report
+from akv.integrations.common import Aggregator, Cancel, Fetch, Report
 from akv.integrations.vllm import layout
 from akv.integrations.vllm.claims import Claims
 from akv.integrations.vllm.context import SchedulerContext
 from akv.integrations.vllm.controls import Controls
+from akv.integrations.vllm.events import Events, events_are_on
 from akv.integrations.vllm.hooks import on_each_call
+from akv.integrations.vllm.inline import InlineFetches
 from akv.integrations.vllm.messages import Feedback, Handshake, Step
 from akv.integrations.vllm.offers import Offers
 from akv.integrations.vllm.options import ConnectorOptions
@@ -34,11 +36,14 @@ class SchedulerSide:
     ) -> None:
         size = config.parallel_config.world_size
         self._ranks, self._reports = RankTracker(size, ranks), Aggregator(size)
+        self._events = Events(config, manager) if options.stores and events_are_on(config) else None
         self._context = SchedulerContext(
-            config, manager, options, self._ranks, Pins(manager.block_pool)
+            config, manager, options, self._ranks, Pins(manager.block_pool), self._events
         )
         self._offers, self._claims = Offers(self._context), Claims(self._context)
         self._prefixes, self._publishes = Prefixes(self._context), Publishes(self._context)
+        self._inline = InlineFetches(self._context)
+        self._fetch_inline: Fetch | None = None  # in the step that is being scheduled
         self._records: dict[str, RequestRecord] = {}
         self._refused: set[str] = set()  # requests that vLLM is to fail
         self._short_of_blocks = False  # a request that could have started in this step did not
@@ -74,15 +79,21 @@ class SchedulerSide:
     def lacking(self, request_id: str, have: int) -> int | None:
         """How many tokens after `have` can be loaded, or `None` to be asked again."""
         record = self._records[request_id]
-        if not self._ranks.admits() or record.salt_with(self._ranks.salt):
+        if self._inline.in_doubt or not self._ranks.admits() or record.salt_with(self._ranks.salt):
             return None
         record.epoch, record.have = self._ranks.epoch, have
         if prompt := self._prefixes.name(record):
             self._publishes.begin(record, prompt)
         if (tokens := self._loadable(record)) is None or self._refuses(record, tokens):
             return None
+        from_peer = self._claims.has_ticket(request_id) or self._prefixes.may_use_peers(record)
+        record.inline = not from_peer and self._inline.suits(record.request, len(self._records))
         self._short_of_blocks = True
         return max(0, tokens - have)
+
+    def loads_inline(self, request_id: str) -> bool:
+        """Whether the tokens that `lacking` has just offered would be loaded within this step."""
+        return self._records[request_id].inline
 
     def admit(self, request_id: str, blocks: Any, lacking: int) -> None:
         record, self._short_of_blocks = self._records[request_id], False
@@ -94,8 +105,13 @@ class SchedulerSide:
             if not self._claims.brings_drafts(record):
                 self._publishes.forget(record)
         elif lacking:
-            self._prefixes.fetch(record, blocks, lacking)
-            record.load = Load(record.have + lacking, from_peer=False)
+            fetch, inline = self._prefixes.fetch(record, blocks, lacking), record.inline
+            record.load = Load(fetch.tokens, from_peer=False, inline=inline)
+            if inline:
+                self._inline.begin(record)
+                self._fetch_inline = fetch
+            else:
+                self._context.before.append(fetch)
 
     def loads_from_peer(self, request_id: str) -> bool:
         load = self._records[request_id].load
@@ -112,23 +128,33 @@ class SchedulerSide:
             self._offers.scheduled(record, count)
             self._publishes.scheduled(record, count)
         self._claims.step()
+        self._prefixes.step()
         self._offers.step()
         if self._short_of_blocks:
             self._short_of_blocks = False
             self._offers.make_room()
-        step = Step(before=context.before, after=context.after)
-        context.before, context.after = [], []
+        step = Step(before=context.before, after=context.after, inline=self._fetch_inline)
+        context.before, context.after, self._fetch_inline = [], [], None
         self._ranks.ask(step, idle=not output.total_num_scheduled_tokens)
         return step
 
     def hear(self, feedback: Feedback) -> None:
+        weights = self._ranks.weights.digest
         for status in feedback.statuses:
             self._ranks.hear(status)
+        if self._events:
+            if self._ranks.weights.digest != weights:
+                self._events.weights_changed()
+            for message in feedback.events:
+                self._events.hear(message)
         for report in self._reports.add(feedback.reports):
             if (record := self._records.get(report.name)) is not None:
                 self._loaded(record, report)
             else:
                 self._released(report.name)
+
+    def take_events(self) -> list[Any]:
+        return self._events.take() if self._events else []
 
     def finish(self, request: Any) -> dict[str, Any] | None:
         """Return the reply's `kv_transfer_params`. vLLM keeps an aborted load's blocks itself."""
@@ -136,10 +162,11 @@ class SchedulerSide:
         self._refused.discard(record.id)
         if record.load is not None and not record.load.over:
             self._context.before.append(Cancel(record.id))
+        self._inline.finish(record)
         self._claims.finish(record.id)
         self._prefixes.finish(record.id)
         self._publishes.finish(record)
-        return self._offers.finish(record)
+        return (self._offers.finish(record) or {}) | self._prefixes.reply() or None
 
     def reset(self) -> None:
         """Withdraw every send, since the weights may change. Open loads will be thrown away."""
@@ -148,7 +175,6 @@ class SchedulerSide:
 
     def woken(self, handshake: Handshake) -> None:
         self._ranks.woken(handshake)
-        self._prefixes.open()
 
     def close(self) -> None:
         self._stack.close()
@@ -183,9 +209,11 @@ class SchedulerSide:
         load.over = True
         self._claims.finish(record.id, received=report.error is None)
         arrived = report.tokens if context.is_current(record) else 0
-        if arrived < load.tokens and not (load.required and report.error):
+        if load.inline:  # if it fell short, vLLM has been told by the ranks
+            arrived = arrived if arrived == load.tokens else 0
+        elif arrived < load.tokens and not (load.required and report.error):
             arrived = self._compute_after(record.request, arrived)
-        if not load.from_peer:
+        if not (load.from_peer or self._prefixes.may_use_peers(record)):
             self._publishes.skip(record, arrived)
 
     def _compute_after(self, request: Any, arrived: int) -> int:

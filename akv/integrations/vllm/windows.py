@@ -19,14 +19,14 @@ class KeptWindows:
     def __init__(self, context: SchedulerContext) -> None:
         self._context, config = context, context.config
         self._sizes = layout.page_tokens(config, context.caches)
-        self._reaches = {
+        self._reaches: dict[int, int] = {
             number: window - 1
             for number, group in layout.numbered(context.caches)
             if (window := layout.window_of(group))
         }
         # How far a request can get past one boundary before `keep` is called for the next.
         burst = (1 + config.num_speculative_tokens) * config.max_concurrent_batches
-        self._ahead = math.lcm(*self._sizes) + layout.lookahead_of(config) + burst
+        self._ahead: int = math.lcm(*self._sizes) + layout.lookahead_of(config) + burst
         self._kept: dict[str, tuple[str, _Blocks]] = {}  # by request, with the name of the pin
 
     def safe_until(self, stored: int) -> float:

@@ -1,9 +1,10 @@
 """The worker side: one rank's runtime, which carries out the scheduler's steps."""
 
 import time
+from collections import deque
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -14,8 +15,9 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 import akv
 from akv.integrations import common
 from akv.integrations.vllm import layout
+from akv.integrations.vllm.events import events_are_on
 from akv.integrations.vllm.hooks import on_each_call
-from akv.integrations.vllm.messages import Feedback, Handshake, RankStatus, Step
+from akv.integrations.vllm.messages import Feedback, Handshake, RankEvents, RankStatus, Step
 from akv.integrations.vllm.options import ConnectorOptions
 from akv.integrations.vllm.scope import scope_of
 from akv.integrations.vllm.weights import WeightWatcher
@@ -45,8 +47,11 @@ class WorkerSide:
         self.awaits_checkpoint = config.model_config.checkpoint_prepare_on_startup
         parallel = config.parallel_config
         first, self._rank = _place(parallel.world_size)
+        cache = layout.cache_of(config, caches, tensors)
+        self._groups, self._watches = tuple(cache.groups), events_are_on(config) and options.stores
+        self._events: deque[akv.StoreEvent] = deque()  # the runtime's thread adds to it
         self._engine = common.Worker(
-            layout.cache_of(config, caches, tensors),
+            cache,
             scope_of(config),
             options,
             index=parallel.data_parallel_index * parallel.world_size + self._rank,
@@ -63,6 +68,10 @@ class WorkerSide:
         self._notified = False  # the scheduler has been told that an inquiry is needed
         self._orders: dict[str, common.Order] = {}  # those that have not been released
         self._after: list[common.Order] = []
+        self._inline: common.Fetch | None = None  # until it has been reported
+        self._unfilled: set[int] = set()
+        self._load_timeout = options.load_timeout
+        self._block_tokens = layout.page_tokens(config, caches)[0]
         self._feedback = Feedback()
 
     @property
@@ -77,7 +86,7 @@ class WorkerSide:
         ever.
         """
         if not (self._has_started or self.awaits_checkpoint):
-            self._engine.start()
+            self._start()
             self._has_started = True
         return self._handshake() or Handshake((), b"")
 
@@ -89,10 +98,15 @@ class WorkerSide:
         self._hooks.close()
         self._engine.stop()
 
+    def prepare(self, step: Step) -> None:
+        if step.inline is not None and step.inline is not self._inline:
+            self._inline = step.inline
+            self._submit([step.inline])
+
     def begin(self, step: Step) -> None:
         if step.restart:
             self._engine.stop()
-            self._engine.start()
+            self._start()
         if step.inquire:
             self._feedback.statuses.append(self._status(self._hash_weights()[1]))
             self._updated = self._notified = False
@@ -100,6 +114,10 @@ class WorkerSide:
             self._feedback.statuses.append(notice)
         self._submit(step.before, restarted=step.restart)
         self._after = step.after
+        if step.inline is not None:
+            self.prepare(step)
+            if not self._engine.wait(step.inline.name, self._load_timeout + _WITHDRAW_WITHIN):
+                raise akv.MemoryHeldError("a copy from the memory tier has not ended")
 
     def end(self) -> None:
         after, self._after = self._after, []
@@ -114,15 +132,35 @@ class WorkerSide:
             order = self._orders.pop(report.name)
             _log(order, report.error)
             self._feedback.reports.append(report)
-            if isinstance(order, _LOADS):
+            if isinstance(order, common.Fetch) and order is self._inline:
+                self._inline = None
+                if report.tokens < order.tokens:
+                    [table] = cast(layout.Tables, order.pages).values()
+                    self._unfilled.update(table[order.have // self._block_tokens :])
+            elif isinstance(order, _LOADS):
                 results.finished_recving.add(report.name)
             if report.error is not None and type(order) is common.Receive:
                 results.failed_recving.add(report.name)
         return results
 
+    def take_unfilled(self) -> set[int]:
+        """Return the blocks that this step has read, although its fetch fell short."""
+        unfilled, self._unfilled = self._unfilled, set()
+        return unfilled
+
     def feedback(self) -> Feedback | None:
         feedback, self._feedback = self._feedback, Feedback()
-        return feedback if feedback.reports or feedback.statuses else None
+        if self._events:
+            events = [self._events.popleft() for _ in range(len(self._events))]
+            feedback.events.append(RankEvents(self._rank, None, events))
+        return feedback if feedback.reports or feedback.statuses or feedback.events else None
+
+    def _start(self) -> None:
+        self._engine.start()
+        if self._watches and (runtime := self._engine.runtime) is not None:
+            self._events.clear()
+            self._feedback.events.append(RankEvents(self._rank, self._groups, []))
+            runtime.call(lambda runtime: runtime.watch(self._events.append))
 
     def _attach(self, worker: Any) -> None:
         """Watch the weights, and add the methods that the scheduler calls between steps."""

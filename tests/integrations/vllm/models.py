@@ -63,7 +63,7 @@ def delta_net():
 
 
 def eagle():
-    """An EAGLE drafter for the default model. Its cache depends on the token after each position."""
+    """An EAGLE drafter for the default model. Its cache depends on each position's next token."""
     folder = tiny_model(num_hidden_layers=1, seed=3)
     weights = load_file(folder / "model.safetensors")
     if "fc.weight" not in weights:

@@ -76,7 +76,7 @@ def test_a_sliding_window_is_whole_wherever_the_reply_ends(tmp_path):
             history = first_turn(chat.complete, new_prompt(20), length - 20)
             chat.forget()
             with chat.loading(4 * BLOCK):
-                assert chat.complete(turn := history + [9]) == same(single.complete(turn))
+                assert chat.complete(turn := [*history, 9]) == same(single.complete(turn))
 
 
 class TestWithEagle:

@@ -2,6 +2,7 @@
 
 import importlib
 from concurrent.futures import Future
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -13,11 +14,12 @@ from vllm.config import KVTransferConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.request import Request
 
 import akv
 from akv.integrations.common import Weights, ticket_for
-from akv.integrations.vllm import AkvConnector, prefixes, scope, tickets
+from akv.integrations.vllm import AkvConnector, layout, prefixes, scope, tickets
 from akv.integrations.vllm.hooks import on_each_call
 from akv.integrations.vllm.options import ConnectorOptions, options_of
 from akv.integrations.vllm.requests import RequestRecord
@@ -88,6 +90,26 @@ def test_so_is_a_local_drafter(checkpoint):
     assert a == b != c
 
 
+@pytest.mark.parametrize(
+    ("name", "tokens"),
+    [
+        ("eagle.config.EagleSpeculatorConfig", 1),
+        ("eagle.config.Eagle3SpeculatorConfig", 1),
+        ("mtp.config.MTPSpeculatorConfig", 1),
+        ("multi_module_mtp.config.MultiModuleMTPSpeculatorConfig", 3),
+        ("gemma4.config.Gemma4MTPSpeculatorConfig", 0),
+        ("dflash.config.DFlashSpeculatorConfig", 0),
+        ("standalone_ar.config.StandaloneARSpeculatorConfig", 0),
+        ("ngram.config.NgramSpeculatorConfig", 0),
+    ],
+)
+def test_a_page_is_named_by_as_many_more_tokens_as_its_drafter_reads(name, tokens):
+    speculation = SimpleNamespace(num_speculative_tokens=3)
+    kind = resolve_obj_by_qualname(f"vllm.v1.worker.gpu.spec_decode.{name}")
+    speculation.speculator_config = kind(speculation)
+    assert layout.lookahead_of(SimpleNamespace(speculative_config=speculation)) == tokens
+
+
 def test_weights_that_lie_apart_from_their_config_are_part_of_the_scope(checkpoint, tmp_path):
     checkpoint("a", 1.0), checkpoint("b", 2.0)
     places = "", str(tmp_path / "a"), str(tmp_path / "b"), "s3://models/a", "s3://models/b"
@@ -133,7 +155,7 @@ def test_a_request_with_only_placeholders_fits_a_ticket_with_its_media():
 
 def test_stores_take_an_adapter_only_by_a_declared_version(tmp_path):
     tuned, toy = LoRARequest("sql", 1, "/a"), akv.Scope(model="toy", revision="1")
-    cache = akv.Cache.from_tensors([torch.zeros(4, 16, 8)], "page token dim")
+    cache = akv.Cache.from_tensors([torch.ones(4, 16, 8)], "page token dim")
     with akv.BlockingRuntime(cache, toy, transport="tcp", stores=[tmp_path]) as runtime:
 
         def stored(adapters, publish=False, **arguments):
@@ -183,11 +205,13 @@ def test_a_lookup_that_still_waits_at_the_load_timeout_is_a_miss(monkeypatch):
     now, waiting = 0.0, Future()
     monkeypatch.setattr(prefixes, "time", SimpleNamespace(monotonic=lambda: now))
     monkeypatch.setattr(prefixes.layout, "page_tokens", lambda *_: [16])
-    options, ranks = ConnectorOptions({}, load_timeout=30), SimpleNamespace(weights=Weights())
+    lookup = SimpleNamespace(submit=lambda *_, **__: waiting)
+    monkeypatch.setattr(akv, "PrefixLookup", lambda *_: nullcontext(lookup))
+    options = ConnectorOptions({"stores": ["/store"]}, load_timeout=30)
+    ranks = SimpleNamespace(weights=Weights(), handshake=SimpleNamespace(catalog=b"catalog"))
     stores = prefixes.Prefixes(
         SimpleNamespace(config=None, caches=None, options=options, ranks=ranks)
     )
-    stores.lookup = SimpleNamespace(submit=lambda *_, **__: waiting)
     stores.name(record := RequestRecord(request(), content_of(request()), None))
     offers = []
     for now in 0, 29, 31, 32:  # noqa: B007 (the clock reads it)

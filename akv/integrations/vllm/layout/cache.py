@@ -23,7 +23,7 @@ def cache_of(config: Any, caches: Any, tensors: Mapping[str, torch.Tensor]) -> a
             page_tokens=None if state else sizes[number],
             shares=next(iter(described), None),
         )
-    return akv.Cache(described)
+    return akv.Cache(described, lookahead=groups.lookahead_of(config))
 
 
 class BlockZeroer:

@@ -1,11 +1,15 @@
 """vLLM's CPU worker, which drives the same V2 model runner as a GPU's."""
 
+import time
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
 from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 from vllm.v1.worker.cpu_worker import CPUWorker
+
+import akv
+from akv.integrations.common import Fetch
 
 
 class TorchWorker(CPUWorker):
@@ -54,6 +58,25 @@ class TorchWorker(CPUWorker):
 
     def has_runtime(self):
         return get_kv_transfer_group()._worker.source_of_statistics is not None
+
+    def miss_next_fetch(self, rank, gate):
+        """One rank's next fetch finds nothing, as if it had been evicted since the lookup.
+
+        The rank then makes the file `gate`, and goes on once that has been removed.
+        """
+        engine = get_kv_transfer_group()._worker._engine
+
+        def submit(orders):
+            for order in (each for each in orders if isinstance(each, Fetch)):
+                order.prompt = akv.Prompt([0] * len(order.prompt), key=order.prompt.key)
+                del engine.submit
+                Path(gate).touch()
+                while Path(gate).exists():
+                    time.sleep(0.01)
+            type(engine).submit(engine, orders)
+
+        if self.rank == int(rank):
+            engine.submit = submit
 
     def break_runtime(self):
         async def fault():
