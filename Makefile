@@ -4,7 +4,7 @@ BIN := .venv/bin
 VLLM_NEWEST := 0.36.0
 VLLM_PREVIOUS := 0.35.0
 
-.PHONY: demo test test-gpu test-rdma test-libfabric test-vllm lint docs bench servers
+.PHONY: demo test test-gpu test-rdma test-libfabric test-vllm bench-vllm lint docs bench servers
 
 # The demo installs only what it needs. When other targets are named too it shares their install,
 # so that `make --jobs` never runs two at once. So it does for a store's URL, which needs a client.
@@ -55,6 +55,17 @@ test-on-vllm = export PYTHONPATH="$(CURDIR)/.venv-vllm/releases/$1" PYTHONDONTWR
 # `akv bench`, and the parts that are not in the wheel. docs/performance.md describes them.
 bench: .venv/compiled
 	@$(BIN)/python -m benchmarks $(ARGS)
+
+# Time to the first token under vLLM, beside vLLM's own offloading and LMCache. It needs a C compiler.
+bench-vllm: .venv-vllm/lmcache
+	@PYTHONPATH="$(CURDIR)/$<" PYTHONDONTWRITEBYTECODE= tests/integrations/vllm/rivals/isolated \
+		.venv-vllm/bin/python -m tests.integrations.vllm.measure_turns $(ARGS)
+
+# In a folder of its own, since its requirements would replace some of vLLM's.
+.venv-vllm/lmcache: tests/integrations/vllm/rivals/requirements.txt | .venv-vllm/releases/$(VLLM_NEWEST)
+	@rm -rf $@ $@.part
+	@$(VLLM_PIP) --no-deps --target $@.part -r $< >&2
+	@mv $@.part $@
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -1,0 +1,1 @@
+"""What other connectors need in order to load on the test platform, for `measure_turns`."""
