@@ -43,6 +43,9 @@ def beside_captures() -> Iterator[None]:
 
     By default, a capture fails if any thread of the process so much as queries an event.
     """
+    if torch.version.cuda is None:  # a build for AMD calls its devices "cuda" too
+        yield
+        return
     exchange, mode = _driver().cuThreadExchangeStreamCaptureMode, ctypes.c_int(_RELAXED)
     exchange(ctypes.byref(mode))
     try:
