@@ -77,7 +77,7 @@ class Stage:
         for name in "send", "receive", "stream", "fetch", "publish":
             self._count(akv.Runtime, name)
         self._count(akv.PagePool, "resize")
-        kv = [torch.zeros(2, PAGES, 16, 2, 4) for _ in range(5)]
+        kv = [torch.ones(2, PAGES, 16, 2, 4) for _ in range(5)]
         self.cache = akv.Cache.from_tensors(kv, AXES)
         self.names = {
             "__name__": "snippet",
@@ -93,6 +93,8 @@ class Stage:
             "tokens": TOKENS,
             "token_ids": list(range(TOKENS)),
             "token": 17,
+            "reply_ids": [17],
+            "hint": None,
         }
 
     async def start(self, cache=None):

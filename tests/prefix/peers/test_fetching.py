@@ -10,7 +10,7 @@ from tests.prefix.prompts import PROMPT, THEIRS, counts, memory, other, publish
 from tests.support.caches import Kv
 from tests.support.devices import on_host
 from tests.support.engines import agree, engine
-from tests.support.models import Topology, draw_model, logical
+from tests.support.models import Family, Rank, Topology, attention, draw_model, logical
 from tests.support.workers import free_address, name_of, until
 
 MEMORY = "memory://?max_bytes=8MiB"
@@ -182,3 +182,29 @@ async def test_a_hint_that_may_not_be_dialled_is_refused_with_nothing_leased(sta
     with pytest.raises(kind):
         await worker.runtime.lookup(PROMPT, source=source)
     assert worker.leased == 0
+
+
+class InPagesOfEight(Rank):
+    def _draw_size(self, family):
+        return 8
+
+
+async def test_ranks_that_take_the_tokens_in_turn_keep_and_serve_their_own():
+    model = [Family("full", [0, 1], [attention()])]
+    ours, theirs = (
+        [InPagesOfEight(model, t, n, 1) for n in range(t.size)]
+        for t in (Topology(context=2), Topology())
+    )
+    tensors = logical(model, 40)
+    async with (
+        engine([rank.cache for rank in ours], stores=[MEMORY]) as sources,
+        engine([rank.cache for rank in theirs]) as fetchers,
+    ):
+        for runtime, rank in zip(sources, ours, strict=True):
+            rank.store(tensors, tables := rank.draw_tables(40))
+            await runtime.publish(PROMPT, tables)
+            rank._take()
+        for runtime, rank in zip([*sources, *fetchers], ours + theirs, strict=True):
+            tables = rank.draw_tables(40)
+            result = await runtime.fetch(PROMPT, tables, source=sources[0].address)
+            assert (result.tokens, result.bytes) == (40, rank.check(tensors, tables, 40))
