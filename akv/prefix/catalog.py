@@ -31,6 +31,7 @@ class EntryFamily(Struct, frozen=True, array_like=True):
     page_tokens: int | None  # none for state
     window: int | None
     sinks: int
+    entry_bytes: int = 0
 
     @property
     def whole(self) -> bool:

@@ -1,7 +1,6 @@
 """Saving pages to the stores. Pages are copied into slots, and released before the writes end."""
 
 import asyncio
-import math
 from collections.abc import Sequence
 from functools import partial
 from itertools import compress, islice
@@ -18,6 +17,7 @@ from akv.prefix.listing import ENTRIES_AT_ONCE, Stops
 from akv.prefix.memory import copies
 from akv.prefix.memory.tier import MemoryTier
 from akv.prefix.prompt import Prompt
+from akv.prefix.room import StoreRoom
 from akv.prefix.search import present
 from akv.prefix.slots import StoreSlot
 from akv.prefix.tier import BaseTier, Tier
@@ -93,18 +93,11 @@ class PublishJob(StoreJob):
     def _up_to(self, tokens: int, start: int) -> Stops:
         return self.lister.stops(lambda family: self._stops(family, tokens, start))
 
-    def _room(self, tier: Tier) -> int:
-        """Return how many of the tokens fit in a store. More would only evict the first ones."""
-        tokens, step = self._tokens, self.context.catalog.step
+    def _room(self, tier: Tier) -> StoreRoom | None:
         if (capacity := tier.capacity) is None:
-            return tokens
-        share = sum(
-            part.family.slices * step / part.family.page_tokens / max(1, capacity(part.entry_bytes))
-            for part in self.context.slices
-            if part.family.page_tokens and part.family.whole
-        )
-        steps = math.floor(1 / share + 1e-9) if share else tokens
-        return tokens if steps >= tokens // step else steps * step
+            return None
+        catalog, stops = self.context.catalog, partial(self._stops, start=0)
+        return StoreRoom(catalog, capacity, stops, self.have, self._tokens, self._history)
 
     async def _save(self, tier: BaseTier) -> None:
         if isinstance(tier, MemoryTier):
@@ -125,7 +118,8 @@ class PublishJob(StoreJob):
         self._saved(tier, self._tokens if tokens == names.tokens else tokens)
 
     async def _save_in_store(self, tier: Tier) -> None:
-        writes, tokens = _Writes(), self._room(tier)
+        writes, room = _Writes(), self._room(tier)
+        tokens = room.fitting() if room else self._tokens
         async with tier.publishing:
             if not await self._copy_all(tier, tokens, writes):
                 self._troubles.setdefault(tier, tier.trouble("publish"))
@@ -183,7 +177,8 @@ class PublishJob(StoreJob):
 
     async def _protect_head(self, tier: Tier, tokens: int) -> None:
         """A full store must not evict a prompt's first `tokens` to make room for the rest."""
-        if tier.capacity and any(head := self._up_to(tokens, self._used_from)):
+        room = self._room(tier)
+        if room and any(head := self._up_to(tokens, 0 if room.crowded else self._used_from)):
             await self.lister.touch(tier, head)
 
 

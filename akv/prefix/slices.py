@@ -149,7 +149,8 @@ def _holding(home: int, group: GroupLayout, count: int, members: list[_StoredBuf
     payloads = [
         _payload(members, _stored(members, group, count, number), group) for number in slices
     ]
-    return RankSlices(family, home, slices, HEADER_BYTES + payloads[0].size, payloads)
+    size = HEADER_BYTES + payloads[0].size
+    return RankSlices(replace(family, entry_bytes=size), home, slices, size, payloads)
 
 
 def _size(group: GroupLayout, buffer: Buffer, axis: str) -> int | None:
