@@ -43,7 +43,7 @@ class Engine:
         self.kv = PagedKV(model, FULL_REQUESTS * -(-options.context // PAGE_TOKENS), PAGE_TOKENS)
         self.pool = akv.PagePool(self.kv.cache)
         self.thread = ThreadPoolExecutor(max_workers=1)  # `pages` relies on a single thread
-        # The Mamba layers of transformers drop their state if several tokens follow a prefix.
+        # After recurrent state, `PagedKV` runs a token at a time, which is slower than a prefill.
         reusable = "state" not in self.kv.cache.groups
         self.runtime = akv.Runtime(
             self.kv.cache,

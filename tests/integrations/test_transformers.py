@@ -204,3 +204,13 @@ async def test_a_prefix_that_is_restored_from_a_store_gives_the_same_logits(kind
         assert result.bytes == 2 * there.cache.page_bytes  # of eight
     logits = [there.run([IDS[n]], pages, history=n) for n in range(result.tokens, len(IDS))]
     assert_logits(torch.cat(logits), model, 32)
+
+
+@pytest.mark.parametrize("kind", MODELS)
+async def test_several_tokens_continue_a_prefix_in_one_call(kind):
+    kv, pool = poisoned(model := build(kind), 16, 4)
+    pages, layers = await pool.allocate(len(IDS), history=0), []
+    kv.run(IDS[:16], pages)
+    assert_logits(kv.run(IDS[16:24], pages, history=16, on_layer=layers.append), model, 16, 24)
+    assert sorted(layers) == [0, 1]
+    assert_logits(kv.run(IDS[24:], pages, history=24, logits_to_keep=2), model, len(IDS) - 2)

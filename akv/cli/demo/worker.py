@@ -111,7 +111,7 @@ class DemoWorker:
         started = time.monotonic()
         offer = await self._runtime.lookup(prompt, tokens=len(prompt) - 1)  # the last gives logits
         if "state" in self._kv.cache.groups and offer < len(prompt) - 1:
-            offer = 0  # transformers' Mamba layers drop their state if several tokens follow it
+            offer = 0  # after recurrent state, `PagedKV` runs the rest slowly, a token at a time
         cached = (await self._runtime.fetch(prompt, pages, tokens=offer)).tokens
         token, ended = await asyncio.to_thread(run)
         if opened is not None:

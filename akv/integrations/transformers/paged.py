@@ -81,6 +81,9 @@ class PagedKV:
         Attention can be taken back by running with a shorter `history`. State cannot: its page
         holds that of the last run. A model with compressed rows has state too.
 
+        After a history, a model with recurrent state takes one forward pass for each token. Some
+        such layers of transformers ignore their state when they are given several tokens.
+
         Args:
             ids: The tokens.
             pages: Page tables that cover them and the history, as from a `PagePool`.
@@ -96,6 +99,14 @@ class PagedKV:
         if len(ids) == 0:
             raise ConfigError("there are no tokens to run")
         model = self._model(drafter)
+        if history and len(ids) > 1 and any(part.kind == "recurrent" for part in model.parts):
+            self._slots(model, pages, history, history + len(ids))  # so that it raises first
+            keep, each = options.pop("logits_to_keep", 0), []
+            for number, token in enumerate(ids):
+                last = {"on_layer": on_layer} if number == len(ids) - 1 else {}
+                given = {"history": history + number, "drafter": drafter} | last | options
+                each.append(self.run([token], pages, **given))
+            return torch.cat(each)[slice(-keep, None) if isinstance(keep, int) else keep]
         past, stop = WatchedCache(self._layers(model, pages, history)), history + len(ids)
         slots = self._slots(model, pages, history, stop)
         waiting, unwritten = dict(model.layers), {p for p in model.parts if not p.is_state}
