@@ -156,7 +156,8 @@ def _tokens(path: str) -> list[int]:
 
 def _sum(own: StoreContents | int, others: StoreContents | int | None) -> StoreContents | int:
     if isinstance(own, StoreContents) and isinstance(others, StoreContents):
-        return StoreContents(*map(int.__add__, *map(dataclasses.astuple, (own, others))))
+        pairs = zip(dataclasses.astuple(own), dataclasses.astuple(others), strict=True)
+        return StoreContents(*map(sum, pairs))
     return own + others if isinstance(own, int) and isinstance(others, int) else own
 
 

@@ -32,9 +32,9 @@ class PagePart(NamedTuple):
     def block(self, pages: Ints) -> Block:
         return self.first._replace(bases=self.first.bases + pages * self.stride)
 
-    def ranges(self, kept: Ints) -> Iterator[tuple[slice, int]]:
+    def ranges(self, tier_pages: Ints) -> Iterator[tuple[slice, int]]:
         """Cut rising pages of the tier into contiguous ranges, and yield each with its address."""
-        listed, start, adjacent = kept.tolist(), 0, self.pitch == self.first.size
+        listed, start, adjacent = tier_pages.tolist(), 0, self.pitch == self.first.size
         for stop, page in enumerate([*listed[1:], -1], 1):
             if not adjacent or page != listed[stop - 1] + 1:
                 yield slice(start, stop), self.address + listed[start] * self.pitch
@@ -42,11 +42,11 @@ class PagePart(NamedTuple):
 
 
 class PageCopy(NamedTuple):
-    """Pages of one group in the cache, and in `kept` the tier's page for each. Those must rise."""
+    """Pages of one group in the cache, and the tier's page for each. The tier's must rise."""
 
     parts: Sequence[PagePart]
     pages: Ints
-    kept: Ints
+    tier_pages: Ints
 
 
 class PageCopier(Protocol):
@@ -60,10 +60,10 @@ def page_copier_for(device: torch.device) -> PageCopier:
 
 def _copy_on_host(copies: Sequence[PageCopy], *, to_tier: bool) -> None:
     copy = HostCopier().gather if to_tier else HostCopier().scatter
-    for parts, pages, kept in copies:
+    for parts, pages, tier_pages in copies:
         for part in parts:
             bases, offsets, width = part.block(pages)
-            copy([(Block(bases[some], offsets, width), at) for some, at in part.ranges(kept)])
+            copy([(Block(bases[some], offsets, width), at) for some, at in part.ranges(tier_pages)])
 
 
 class DevicePageCopier:
@@ -78,20 +78,23 @@ class DevicePageCopier:
 
     def __call__(self, copies: Sequence[PageCopy], *, to_tier: bool) -> None:
         with self._streams.completed():
-            for parts, pages, kept in copies:
+            for parts, pages, tier_pages in copies:
                 for part in parts:
-                    block = part.block(pages)
-                    near = torch.empty(block.size, dtype=torch.uint8, device=self._device)
-                    if to_tier:
-                        copy_block(block, near, gather=True)
-                    self._cross(part, kept, near.data_ptr(), to_tier=to_tier)
-                    if not to_tier:
-                        copy_block(block, near, gather=False)
+                    self._copy(part, pages, tier_pages, to_tier=to_tier)
 
-    def _cross(self, part: PagePart, kept: Ints, scratch: int, *, to_tier: bool) -> None:
+    def _copy(self, part: PagePart, pages: Ints, tier_pages: Ints, *, to_tier: bool) -> None:
+        block = part.block(pages)
+        near = torch.empty(block.size, dtype=torch.uint8, device=self._device)
+        if to_tier:
+            copy_block(block, near, gather=True)
+        self._cross(part, tier_pages, near.data_ptr(), to_tier=to_tier)
+        if not to_tier:
+            copy_block(block, near, gather=False)
+
+    def _cross(self, part: PagePart, tier_pages: Ints, scratch: int, *, to_tier: bool) -> None:
         on_gpu, size = self._device.type == "cuda", part.first.size
         stream = torch.cuda.current_stream(self._device).cuda_stream if on_gpu else None
-        for some, far in part.ranges(kept):
+        for some, far in part.ranges(tier_pages):
             near = scratch + some.start * size
             to, source = (far, near) if to_tier else (near, far)
             if not on_gpu:

@@ -108,11 +108,28 @@ def _reach(family: EntryFamily, have: int, target: int, tokens: int) -> int:
     return start if skipped else tokens
 
 
+def _stops_at_once(unit: int) -> int:
+    return max(1, min(_STOPS_AT_ONCE, _TOKENS_AT_ONCE // unit))
+
+
 class PageNames(NamedTuple):
     """The names of a prompt's pages in a memory tier: one for every `unit` tokens, end to end."""
 
     packed: bytes
     unit: int
+
+    @classmethod
+    async def of(
+        cls, catalog: Catalog, prompt: Prompt, tokens: int, budget: LoopBudget
+    ) -> "PageNames":
+        """Name the first `tokens` of a prompt, a little in each turn of the loop."""
+        unit, parts = catalog.unit, []
+        stops = range(unit + catalog.lookahead, tokens + catalog.lookahead + 1, unit)
+        names = map(page_name, prompt.digests(stops))
+        for _ in stops[:: (count := _stops_at_once(unit))]:
+            await budget.turn()
+            parts.append(b"".join(islice(names, count)))
+        return cls(b"".join(parts), unit)
 
     @property
     def tokens(self) -> int:
@@ -121,7 +138,7 @@ class PageNames(NamedTuple):
     def up_to(self, tokens: int) -> "PageNames":
         return PageNames(self.packed[: tokens // self.unit * PAGE_NAME_BYTES], self.unit)
 
-    def of(self, stop: int) -> bytes:
+    def one(self, stop: int) -> bytes:
         end = stop // self.unit * PAGE_NAME_BYTES
         return self.packed[end - PAGE_NAME_BYTES : end]
 
@@ -137,7 +154,7 @@ class EntryNames:
     def __init__(self, catalog: Catalog, start: int) -> None:
         self._unit = catalog.unit
         self._first = start - start % self._unit + self._unit
-        self._count = max(1, min(_STOPS_AT_ONCE, _TOKENS_AT_ONCE // self._unit))
+        self._count = _stops_at_once(self._unit)
         self._digests: list[bytes] = []  # `_count` in each, for the stops from the first on
         ahead = f" lookahead {catalog.lookahead}" if catalog.lookahead else ""
         self._roots = {
@@ -171,12 +188,6 @@ class EntryNames:
 
     def page_name(self, stop: int) -> bytes:
         return page_name(self._digest(stop))
-
-    def page_names(self) -> PageNames:
-        """Return the `page_name` of every stop. These names must start at the prompt's start."""
-        assert self._first == self._unit
-        halves = np.frombuffer(b"".join(self._digests), f"V{PAGE_NAME_BYTES // 2}")
-        return PageNames(halves[::2].tobytes(), self._unit)
 
     def _digest(self, stop: int) -> bytes:
         some, at = divmod((stop - self._first) // self._unit, self._count)

@@ -38,15 +38,19 @@ class FetchJob(StoreJob):
         self._reads: StoreReads | None = None
 
     @property
+    def uses_peers(self) -> bool:
+        return bool(self._peers.sources)
+
+    @property
     def _arrived(self) -> int:
         return self._reads.arrived if self._reads else max(self._loaded, self._peers.arrived)
 
     async def _run(self) -> None:
         have, target = self.have, self._target
         if have < target and (self._memory or self._peers.sources):
-            names = (await self.lister.names(0, target)).page_names()
+            names = await self.lister.page_names(target)
             if self._memory:
-                self._loaded = await copies.load(self, self._memory, names, have)
+                self._loaded = await copies.load(self, self._memory, names)
             if self._loaded < target:
                 await self._peers.run(self, names, self._loaded)
         stores, before = [tier for tier in self._tiers if isinstance(tier, Tier)], self._arrived
@@ -57,15 +61,19 @@ class FetchJob(StoreJob):
                 await self._promote(self._memory, names)
 
     async def _promote(self, tier: MemoryTier, names: PageNames) -> None:
-        """Copy what has arrived into the memory tier. The fetch has done its work without this."""
-        have, target = self.have, self._target
+        """Copy what has arrived into the memory tier, unless another job is adding pages."""
+        if not self.promotes or not tier.saving.value:
+            return
+        target = self._target
         tokens = self._arrived - self._arrived % self.context.catalog.step
         stops = {
             group: ranges
             for group, ranges in tier.stops(0, tokens, target).items()
             if tokens == target or tier.families[group].page_tokens  # state is only at the target
         }
-        await copies.save(self, tier, names.up_to(tokens), stops, have)
+        if self.context.catalog.whole or tier.could_hold(stops):
+            async with tier.saving:
+                await copies.save(self, tier, names.up_to(tokens), stops)
 
     def _achieved(self, cause: Shortfall | None) -> tuple[int, Shortfall | None]:
         tokens = self.context.catalog.usable(self.have, self._target, self._arrived)

@@ -1,6 +1,7 @@
 """The life that a fetch and a publish share: leasing pages, copying them, and releasing them."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future
@@ -56,6 +57,7 @@ class StoreContext:
     Attributes:
         threads: They run the copies of each direction.
         jobs: Those of each direction that still lack an outcome or a release.
+        removals: How many calls are removing entries now.
     """
 
     transfers: TransferTable
@@ -64,6 +66,7 @@ class StoreContext:
     is_blank: BlankCheck
     catalog: Catalog = field(init=False)  # these two are known once the ranks have met
     slices: Sequence[RankSlices] = ()
+    removals: int = 0
     budget: LoopBudget = field(default_factory=LoopBudget)
     tasks: set[asyncio.Task[None]] = field(default_factory=set)
     jobs: dict[Direction, dict["StoreJob", None]] = field(
@@ -80,6 +83,8 @@ class StoreJob:
 
     Attributes:
         moved: The bytes of cache that it has moved so far.
+        promotes: It may copy entries to faster tiers. During a removal, that could put one back.
+        deadline: When its own timeout passes, on the monotonic clock.
         receiving: Its receive from a peer, until the core has released that.
     """
 
@@ -102,7 +107,7 @@ class StoreJob:
             every_page=self.direction == "fetch",
         )
         self._copies: Accessors[object] = Accessors()
-        self.moved = 0
+        self.moved, self.promotes, self.deadline = 0, not context.removals, math.inf
         self.receiving: TransferRecord | None = None
         self._task: asyncio.Task[None] | None = None
         self._timer: asyncio.Handle | None = None
@@ -134,6 +139,7 @@ class StoreJob:
         context.jobs[self.direction][self] = None
         context.budget.soon(partial(self._spawn, marked))
         if timeout is not None and self._result is None:
+            self.deadline = time.monotonic() + timeout
             loop, halt = asyncio.get_running_loop(), partial(self.halt, "timeout")
             self._timer = loop.call_later(timeout, context.budget.soon, halt, context=Context())
         return Transfer(record)

@@ -9,7 +9,7 @@ from itertools import chain, islice, repeat
 from akv.backends import Store
 from akv.cache.layout import NO_PAGE, Tables
 from akv.prefix.batches import StoreEntry
-from akv.prefix.catalog import Catalog, EntryFamily, EntryNames
+from akv.prefix.catalog import Catalog, EntryFamily, EntryNames, PageNames
 from akv.prefix.pacing import LoopBudget
 from akv.prefix.prompt import Prompt
 from akv.prefix.slices import RankSlices
@@ -41,6 +41,9 @@ class EntryLister:
 
     async def names(self, start: int, tokens: int) -> EntryNames:
         return await EntryNames.of(self.catalog, self.prompt, start, tokens, self.budget)
+
+    async def page_names(self, tokens: int) -> PageNames:
+        return await PageNames.of(self.catalog, self.prompt, tokens, self.budget)
 
     def stops(self, of: Callable[[EntryFamily], list[range]]) -> Stops:
         return tuple(tuple(of(own.family)) for own in self.slices)

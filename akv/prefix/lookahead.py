@@ -12,8 +12,8 @@ import msgspec
 from akv.cache.internals import CacheInternals
 from akv.cache.scope import Scope
 
-_METHOD_KEYS = "method", "mode", "algorithm"
-_LOOKS_AHEAD = re.compile(r"eagle|mtp|next_?n|multi.?token", re.IGNORECASE)
+_METHOD_KEY = re.compile(r"method|mode$|algorithm|type$", re.IGNORECASE)
+_LOOKS_AHEAD = re.compile(r"eagle|mtp|next_?n|multi.?token|hydra|dflash", re.IGNORECASE)
 # These keep no cache of their own, or keep that of an ordinary model.
 _HARMLESS = re.compile(
     r"(n.?gram|suffix|prompt.?lookup|medusa|mlp.?speculator|draft.?model|standalone).*|none|off",
@@ -32,6 +32,8 @@ def lookahead_of(cache: CacheInternals, scope: Scope) -> int:
         return 0
     if _LOOKS_AHEAD.search(str(given)):
         return 1
-    # A mapping with no method names only its drafter, which is then a model of its own.
-    methods = map(given.get, _METHOD_KEYS) if isinstance(given, Mapping) else [given]
-    return int(any(not _HARMLESS.fullmatch(str(method)) for method in methods))
+    named = given if isinstance(given, Mapping) else {"method": given}
+    if methods := [value for key, value in named.items() if _METHOD_KEY.search(str(key))]:
+        return int(not all(_HARMLESS.fullmatch(str(method)) for method in methods))
+    # A drafter with no method is a model of its own, unless it is called a head of the target.
+    return int("drafter" not in named or "head" in str(named["drafter"]).lower())

@@ -5,9 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 
-from akv.prefix.catalog import EntryNames, PageNames
+from akv.prefix.catalog import PageNames
 from akv.prefix.memory.tier import MemoryTier
-from akv.prefix.pacing import LoopBudget
 from akv.prefix.peers.remote import PeerLink, RemoteMemory
 from akv.prefix.peers.sources import Candidates, Hint, PeerSources, PeerTier
 from akv.prefix.prompt import Prompt
@@ -29,15 +28,14 @@ class Lookups:
         link: PeerLink,
         trusted: TrustedPeers,
         tiers: Sequence[BaseTier],
-        budget: LoopBudget,
         counts: Counter[str],
         *,
         local: bool,
     ) -> None:
-        self._catalog, self._budget, self._counts = link.catalog, budget, counts
+        self._catalog, self._budget, self._counts = link.catalog, link.budget, counts
         self.peers = PeerSources([t for t in tiers if isinstance(t, PeerTier)], link, trusted)
         self._stores = StoreSearches(
-            link.catalog, [t for t in tiers if isinstance(t, Tier)], budget
+            link.catalog, [t for t in tiers if isinstance(t, Tier)], link.budget
         )
         self._memory: MemoryTier | RemoteMemory | None = None
         for tier in tiers:
@@ -56,7 +54,7 @@ class Lookups:
     async def _longest(self, prompt: Prompt, tokens: int, peers: Candidates) -> int:
         if not tokens or not (self._memory or peers):
             return await self._stores.longest(prompt, tokens)
-        names = (await EntryNames.of(self._catalog, prompt, 0, tokens, self._budget)).page_names()
+        names = await PageNames.of(self._catalog, prompt, tokens, self._budget)
         if (own := await self._in_memory(names)) == tokens:
             return own
         if not peers:
@@ -67,5 +65,5 @@ class Lookups:
 
     async def _in_memory(self, names: PageNames) -> int:
         if isinstance(self._memory, MemoryTier):
-            return self._memory.longest(names, self._catalog.step)
+            return await self._memory.longest(names, self._catalog.step)
         return await self._memory.longest(names) if self._memory else 0

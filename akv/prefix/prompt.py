@@ -113,8 +113,8 @@ class Prompt:
 
 
 def page_name(digest: bytes) -> bytes:
-    """Shorten one of `Prompt.digests` to the first half of each of its two hashes."""
-    return digest[:16] + digest[32:48]
+    """Hash one of `Prompt.digests` again, since its second half does not depend on the salt."""
+    return hashlib.sha256(digest).digest()
 
 
 def _ids(tokens: Any) -> NDArray[np.int64]:

@@ -107,15 +107,26 @@ class PublishJob(StoreJob):
             await self._save_in_store(tier)
 
     async def _save_in_memory(self, tier: MemoryTier) -> None:
-        async with tier.publishing:
-            names = (await self.lister.names(0, self._tokens)).page_names()
-            stops = {n: self._stops(each, self._tokens, 0) for n, each in enumerate(tier.families)}
-            tokens, added = await copies.save(self, tier, names, stops, self.have)
-        self.moved += added
+        stops = {n: self._stops(each, self._tokens, 0) for n, each in enumerate(tier.families)}
+        tokens, fits = self.have, tier.could_hold(stops)
+        if fits or self._has_every_prefix(tier):
+            names = await self.lister.page_names(self._tokens)
+            async with tier.saving:
+                reach, added = await copies.save(self, tier, names, stops)
+            tokens = self._tokens if reach == names.tokens else reach
+            self.moved += added
         self._copied(tier)
-        if tokens < names.tokens and tier.could_hold(stops):  # readers have the other pages pinned
+        if fits and tokens < self._tokens:  # readers have pinned the other pages
             self._troubles[tier] = "store_failed"
-        self._saved(tier, self._tokens if tokens == names.tokens else tokens)
+        self._saved(tier, tokens)
+
+    def _has_every_prefix(self, tier: MemoryTier) -> bool:
+        """Whether the leading pages would be of use alone. If not, they would only evict others."""
+        return all(
+            family.whole
+            or (family.page_tokens and not self.have and not family.stale(self._history))
+            for family in tier.families
+        )
 
     async def _save_in_store(self, tier: Tier) -> None:
         writes, room = _Writes(), self._room(tier)

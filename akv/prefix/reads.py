@@ -182,7 +182,7 @@ class StoreReads:
             unpack = partial(_unpack, self._context.batches, placed, sizes)
             found, flaws = await self._job.copy(slot, unpack)
             self._account(tier, batch, found, flaws)
-            for higher in above if found else ():
+            for higher in above if found and self._job.promotes else ():
                 await self._promote(higher, found)
         arrived = {each.entry.name for each in found}
         return [entry for entry in batch if entry.name not in arrived], "damaged" if flaws else None

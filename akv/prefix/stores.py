@@ -80,6 +80,9 @@ class Stores:
             "publish": DaemonExecutor(1, "akv-publish"),
         }
         self._context = StoreContext(transfers, batches, threads, BlankCheck(self._cache))
+        self.budget = self._context.budget
+        if self.memory is not None:
+            self.memory.budget = self.budget
         self._draining: asyncio.Handle | None = None
         self._drain_by = math.inf  # uvloop's handle for a delay of 0 has no `when`
         self._waits: set[anyio.CancelScope] = set()  # for releases
@@ -109,7 +112,7 @@ class Stores:
         ]
         self.catalog, self._sources = msgspec.msgpack.encode(catalog), sources
         self._receive, tiers, alone = receive, self._routes["fetch"], len(sources) == 1
-        self._lookups = Lookups(link, trusted, tiers, context.budget, counts, local=alone)
+        self._lookups = Lookups(link, trusted, tiers, counts, local=alone)
 
     def statistics(self) -> dict[str, StoreStatistics]:
         return self._lookups.peers.statistics(self.tiers)
@@ -117,11 +120,11 @@ class Stores:
     def admin(self, *, shared: bool = True) -> StoreAdmin:
         """Without `shared`, it looks after the memory tier alone."""
         self._check_admitting()
-        tiers: list[OwnTier] = [*filter(None, [self.memory]), *self.shared * shared]
-        return StoreAdmin(tiers, self._context.catalog, self._context.budget)
+        tiers: list[OwnTier] = [] if self.memory is None else [self.memory]
+        return StoreAdmin([*tiers, *self.shared] if shared else tiers, self._context)
 
     def watch(self, watcher: Watcher) -> Callable[[], None]:
-        """Tell `watcher` what the tiers have now, and then of each change until it is stopped."""
+        """Tell `watcher` what the tiers are known to have, and then of each change."""
         if not callable(watcher):
             raise ConfigError(f"watch takes a function of one akv.StoreEvent, not {watcher!r}")
         self._events.watchers[key := object()] = watcher
@@ -193,6 +196,12 @@ class Stores:
             for scope in self._waits:
                 scope.deadline = loop.time() + timeout + _LAST_COPY
             self._draining = loop.call_later(timeout, self._halt_all, context=Context())
+
+    async def peers_done(self) -> None:
+        """After `drain`, wait until no fetch may start another receive from a peer."""
+        for job in list(self._context.jobs["fetch"]):
+            if isinstance(job, FetchJob) and job.uses_peers:
+                await job.record.when_ended.wait()
 
     async def drained(self) -> None:
         await self._released()
@@ -287,7 +296,9 @@ class Stores:
         refusal: Shortfall = "no_store"
         tiers = []
         for tier in self._routes["publish"] if prompt.named else ():
-            room = not full and tier.leased["publish"] + size <= tier.settings.lease_bytes
+            # A copy into the memory tier waits for no store, so its leases need no limit.
+            limit = math.inf if tier is self.memory else tier.settings.lease_bytes
+            room = not full and tier.leased["publish"] + size <= limit
             if room and tier.serves("publish"):
                 tiers.append(tier)
             else:

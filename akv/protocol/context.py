@@ -67,7 +67,6 @@ class CoreContext:
         self, profile: Profile, settings: Settings, trusted: TrustedPeers, paths: Sequence[Path]
     ) -> None:
         self.profile = profile
-        # Each rank that fetches from a memory tier asks for a send of its own.
         self.serves_memory = Endpoint.parse(profile.endpoint).memory
         self.settings = settings
         self.trusted = trusted

@@ -71,7 +71,7 @@ class Core:
         self._receives = Receives(context)
         self._grants, self._scheduler = self._receives.grants, self._receives.scheduler
         self._receiver_sessions = ReceiverSessions(context, self._peers, self._receives)
-        self._draining = False
+        self._draining = self._closing = False
 
     def at(self, now: float) -> "Core":
         self._context.now = now
@@ -158,13 +158,16 @@ class Core:
         call_number: int = 0,
         checked: bool = False,
         tokens: int | None = None,
+        admitted: bool = False,
     ) -> int:
         """Start a receive and return its id, or refuse it with an `AkvError`.
 
         All ranks of a replica pass the same `call_number` for the same try at a ticket. If `ready`
-        is false, no memory is granted until `Core.ready` is called.
+        is false, no memory is granted until `Core.ready` is called. A receive that is `admitted`
+        is part of a fetch that began before any drain, so only `close` refuses it.
         """
-        self._check_admitting(ticket)
+        if self._closing or not admitted:
+            self._check_admitting(ticket)
         self._receiver_sessions.check(ticket)
         self._receives.check(ticket, intent)
         receive = ReceiveRequest(self._context, ticket, tables, have, intent)
@@ -233,6 +236,7 @@ class Core:
 
         Once none is left, it says goodbye to every peer.
         """
+        self._closing = True
         still_open = (request for request in self._requests.values() if request.open)
         for request in list(islice(still_open, _PER_TURN)):
             self._end(request, _SENDER_CLOSED, _RECEIVER_CLOSED)

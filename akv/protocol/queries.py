@@ -42,7 +42,7 @@ class MemoryQuery(Struct, frozen=True):
 
 
 class MemoryAnswer(Struct, frozen=True):
-    """So many, or nothing for the reason in `refusal`.
+    """The rank has so many `tokens`. If it will not serve the caller, `refusal` says why.
 
     Attributes:
         engine: The same for all ranks of one run of an engine.

@@ -18,8 +18,8 @@ from akv.prefix.peers.remote import PeerLink
 from akv.prefix.stores import Stores
 from akv.runtime.configuration import Configuration, check_reaches_own
 from akv.runtime.control.queries import QueryClient
-from akv.runtime.control.sockets import ControlSockets, OperatorHandler
-from akv.runtime.peers.memory_service import MemoryService, answer_query
+from akv.runtime.control.sockets import ControlSockets, RequestHandler
+from akv.runtime.peers.memory_service import Answerer, MemoryService
 from akv.runtime.peers.service import PeerService
 from akv.runtime.ranks.group import Ranks
 from akv.runtime.ranks.startup import RankInfo, ReplicaRanks, start_together
@@ -39,7 +39,7 @@ class Lifetime:
     """
 
     def __init__(
-        self, config: Configuration, ranks: Ranks | None, on_operator: OperatorHandler
+        self, config: Configuration, ranks: Ranks | None, on_operator: RequestHandler
     ) -> None:
         self.config, self._ranks = config, ranks
         self.transfers = TransferTable(config.cache, alone=ranks is None)
@@ -106,7 +106,7 @@ class Lifetime:
                     self._stop.set()
 
         for service in self.services:
-            service.start_drain(timeout, partial(finish, service))
+            service.start_drain(timeout, self.stores.peers_done, partial(finish, service))
         return drained
 
     async def _run(self) -> None:
@@ -173,7 +173,9 @@ class Lifetime:
             check_reaches_own(addresses, config.trusted, config.keys)
         catalog = Catalog(self.digest, ranks.families, ranks.lookahead, addresses)
         self._queries = client = self._sockets.query_client(tasks, config.trusted)
-        link = PeerLink(catalog, self.endpoint.address, client.ask, client.spawn)
+        link = PeerLink(
+            catalog, self.endpoint.address, client.ask, client.spawn, self.stores.budget
+        )
         receive = self.peers.admission.receive_for
         self.stores.serve(link, config.trusted, receive, ranks.endpoints, ranks.replicas)
         fields = {"endpoint": str(self.endpoint), "transport": config.transport_name}
@@ -181,7 +183,7 @@ class Lifetime:
         self.peers.serve(tasks, self.endpoint, meaning, ranks.replica)
         if self._memory is not None:
             self._memory.serve(catalog, meaning, ranks.replica)
-        self._sockets.on_query = partial(answer_query, self._memory)
+        self._sockets.on_query = Answerer(self._memory, client.spawn).on_query
 
     async def _meet(self, ranks: Ranks, own: RankInfo | Exception) -> ReplicaRanks:
         with self._waiting_for_ranks:

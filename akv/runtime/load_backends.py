@@ -118,8 +118,8 @@ _BUILT_IN: dict[str, Callable[[str, StoreSettings, str], BaseTier]] = {
 
 def check_peer_tiers(tiers: Sequence[BaseTier], trusted: TrustedPeers) -> None:
     """Raise `ValueError` unless the tiers are in the order that a fetch takes, and are trusted."""
-    ranks = [0 if isinstance(t, MemoryTier) else 1 if isinstance(t, PeerTier) else 2 for t in tiers]
-    if ranks != sorted(ranks) or ranks.count(0) > 1:
+    order = [0 if isinstance(t, MemoryTier) else 1 if isinstance(t, PeerTier) else 2 for t in tiers]
+    if order != sorted(order) or order.count(0) > 1:
         raise ValueError("stores lists one memory:// first, then each peer://, and then the rest")
     for tier in tiers:
         address = tier.address if isinstance(tier, PeerTier) else None

@@ -385,8 +385,9 @@ class Runtime:
     def watch(self, callback: Watcher) -> Callable[[], None]:
         """Have `callback` told of the pages that each tier stores and removes, for a router.
 
-        It is first told of what the tiers have now. It runs on the loop, and must not block. Call
-        the function that this returns to stop.
+        It is first told of all that the memory tier has, and of what has been reported of the
+        other tiers. It runs on the loop, and must not block. Call the function that this returns
+        to stop.
         """
         return self._stores().watch(callback)
 

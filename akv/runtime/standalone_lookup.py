@@ -66,9 +66,9 @@ class PrefixLookup:
         self._tiers, self._counters = route(tiers, "fetch"), Counters()
         if any(isinstance(tier, MemoryTier) for tier in self._tiers):
             check_reaches_own(self._catalog.ranks, self._trusted, self._keys)
-        link = PeerLink(self._catalog, self._catalog.ranks[0], self._ask, self._spawn)
+        link = PeerLink(self._catalog, self._catalog.ranks[0], self._ask, self._spawn, LoopBudget())
         self._lookups = Lookups(
-            link, self._trusted, self._tiers, LoopBudget(), self._counters.lookups, local=False
+            link, self._trusted, self._tiers, self._counters.lookups, local=False
         )
         self._portal: BlockingPortal | None = None
         self._stack = ExitStack()

@@ -144,6 +144,7 @@ class Stage:
             text = re.sub(r'redis://[^"?]*', self._redis_url(), text)
         text = re.sub(r'tcp://[^"]*', "tcp://127.0.0.1:0", text)
         text = re.sub(r"[\w*.-]+\.internal\b", "localhost", text).replace('"10.', '"127.')
+        text = text.replace("peer://10.", "peer://127.")
         text = re.sub(r'NET_DEVICES=[^" ]*', "NET_DEVICES=lo", text)
         text = re.sub(r'"/(?=\w)', f'"{self.folder}/', text)
         text = re.sub(r"akv-public-\.\.\.", lambda _: repr(keys.Key.new()), text)
@@ -151,7 +152,7 @@ class Stage:
             path.parent.mkdir(parents=True, exist_ok=True)
             with suppress(FileExistsError):
                 keys.generate(path)
-        for host in re.findall(r'(?:://|"(?=\d+\.\d+\.\d+\.\d))([^/:"]+)', text):
+        for host in re.findall(r'(?:://|"(?=\d+\.\d+\.\d+\.\d))([^/:"?]+)', text):
             assert host.startswith("127."), f"the tests have no stand-in for {host}"
         return text
 

@@ -27,21 +27,29 @@ class TierMemory:
         if size > (limit := memory_limit()):  # or the process would be killed once the tier fills
             raise MemoryError(f"it needs {size} bytes, and this host or container has {limit}")
         self._mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        for advice in mmap.MADV_HUGEPAGE, mmap.MADV_DONTDUMP:
-            with suppress(OSError):  # a kernel may lack either
+        # A fork would otherwise copy all of a pinned tier, and a core dump would write it.
+        for advice in mmap.MADV_HUGEPAGE, mmap.MADV_DONTFORK, mmap.MADV_DONTDUMP:
+            with suppress(OSError):  # a kernel may lack one
                 self._mapping.madvise(advice)
         self.bytes = torch.frombuffer(self._mapping, dtype=torch.uint8)
         self.address, self._device = self.bytes.data_ptr(), device
         if status := self._call("cuMemHostRegister_v2", ctypes.c_size_t(size), _PORTABLE):
             raise MemoryError(f"CUDA error {status} in pinning {size} bytes")
 
-    def free(self) -> None:
+    def free(self) -> str | None:
         """Give the memory back. The caller has proof that nothing reads or writes it any more.
 
-        The addresses stay mapped for as long as any tensor refers to them. This may block.
+        The addresses stay mapped for as long as any tensor refers to them. This may block. It
+        returns the cause if the memory could not be given back.
         """
-        self._call("cuMemHostUnregister")
-        self._mapping.madvise(mmap.MADV_DONTNEED)
+        try:
+            if status := self._call("cuMemHostUnregister"):
+                return f"CUDA error {status} in unpinning it"
+            self._mapping.madvise(mmap.MADV_DONTNEED)
+            self._mapping.madvise(mmap.MADV_DOFORK)  # or a child could unmap something else there
+        except (OSError, RuntimeError) as error:
+            return repr(error)
+        return None
 
     def _call(self, name: str, *arguments: object) -> int:
         if self._device.type == "cpu":

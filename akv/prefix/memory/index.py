@@ -1,6 +1,6 @@
 """Which page of a memory tier has which name, which pages are in use, and which go first."""
 
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice, repeat
 
@@ -43,12 +43,18 @@ class PageIndex:
         return pages
 
     def pin(self, pages: Ints) -> None:
-        self._pins[pages] += 1
+        np.add.at(self._pins, pages, 1)  # a peer's query may name a page twice
 
     def unpin(self, pages: Ints) -> None:
-        self._pins[pages] -= 1
-        unpinned = pages[self._pins[pages] == 0].tolist()
-        self._free += [page for page in unpinned if page not in self._order]
+        """Take a pin from each of these pages, and mark them as used in this order."""
+        np.subtract.at(self._pins, pages, 1)
+        for page, pins in dict(
+            zip(pages.tolist(), self._pins[pages].tolist(), strict=True)
+        ).items():
+            if page in self._order:
+                self._order.move_to_end(page)
+            elif not pins:
+                self._free.append(page)
 
     def add(self, group: int, names: Sequence[bytes], pages: Ints) -> list[bytes]:
         """Name pinned pages that have been filled, and return the names that are new."""
@@ -59,11 +65,6 @@ class PageIndex:
                 named[name] = page
                 added.append(name)
         return added
-
-    def touch(self, pages: Ints) -> None:
-        """Mark pages as used, in this order."""
-        order = self._order
-        deque(map(order.move_to_end, filter(order.__contains__, pages.tolist())), 0)
 
     def remove(self, group: int, names: Iterable[bytes]) -> list[bytes]:
         """Take these names from their pages, and return those that had one."""
@@ -77,9 +78,16 @@ class PageIndex:
         return removed
 
     def _evict(self, count: int) -> None:
-        victims: dict[int, list[bytes]] = {}
-        unpinned = (owner for page, owner in self._order.items() if not self._pins[page])
-        for group, name in islice(unpinned, count):
-            victims.setdefault(group, []).append(name)
+        victims, in_use = dict[int, list[bytes]](), []
+        for page, (group, name) in self._order.items():
+            if count <= 0:
+                break
+            if self._pins[page]:
+                in_use.append(page)
+            else:
+                victims.setdefault(group, []).append(name)
+                count -= 1
+        for page in in_use:  # so that the next eviction need not pass over them again
+            self._order.move_to_end(page)
         for group, names in victims.items():
             self._on_evicted(group, self.remove(group, names))

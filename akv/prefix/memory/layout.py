@@ -100,7 +100,8 @@ def _arrange_group(
     alike: dict[tuple[object, ...], list[int]] = {}
     fragments = [_fragments(view) for view in views]
     for number, (view, (_, offsets, width)) in enumerate(zip(views, fragments, strict=True)):
-        below = view.start < arena.address  # a host copy's fragments lie on one side of its range
+        # A host copy needs all of a block's fragments below the tier's address, or all above.
+        below = view.start < arena.address
         key = offsets.tobytes(), width, view.page_stride, below
         alike.setdefault(key, []).append(number)
     placed, parts = list(views), []

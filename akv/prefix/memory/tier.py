@@ -1,25 +1,31 @@
 """A runtime's memory tier: starting it, finding a prefix in it, and keeping pages for a reader."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from itertools import takewhile
 from typing import NamedTuple
 
 import anyio
 import numpy as np
+from numpy.typing import NDArray
 
 from akv.cache.internals import CacheInternals
 from akv.cache.keepalive import KeepAlive
 from akv.cache.layout import NO_PAGE, Ints
 from akv.copy.pages import page_copier_for
 from akv.errors import ConfigError, error_text
+from akv.log import log
 from akv.prefix.catalog import PageNames, families_of
 from akv.prefix.memory.arena import TierMemory
 from akv.prefix.memory.index import PageIndex
 from akv.prefix.memory.layout import arrange, shares_of
+from akv.prefix.pacing import LoopBudget
 from akv.prefix.tier import BaseTier
 from akv.settings import StoreSettings
 
-_PUBLISHING = 2  # at once; in a burst, the later ones then find the pages that they share
+_AT_ONCE = 1024  # pages that are one piece of work for the loop
+_NONE = np.zeros(0, np.int64)
 
 GroupStops = Mapping[int, Sequence[range]]
 """Some pages of each group, in rising order. A page is given by the token at which it stops."""
@@ -30,10 +36,10 @@ class Located(NamedTuple):
 
     group: int
     stops: Ints
-    kept: Ints
+    tier_pages: Ints
 
-    def where(self, chosen: np.ndarray[tuple[int, ...], np.dtype[np.bool_]]) -> "Located":
-        return Located(self.group, self.stops[chosen], self.kept[chosen])
+    def where(self, chosen: NDArray[np.bool_]) -> "Located":
+        return Located(self.group, self.stops[chosen], self.tier_pages[chosen])
 
 
 class MemoryTier(BaseTier):
@@ -42,12 +48,15 @@ class MemoryTier(BaseTier):
     Attributes:
         cache: The tier as a cache of its own, from which peers are served.
         families: How each group's pages divide a prompt.
+        saving: One job adds pages at a time, so that a burst copies a shared prefix only once.
+        budget: Paces the work on the loop, which grows with a prompt's length.
     """
 
     def __init__(self, settings: StoreSettings, name: str, max_bytes: int) -> None:
         super().__init__(settings, name)
         self.max_bytes = max_bytes
-        self.publishing = anyio.Semaphore(_PUBLISHING, fast_acquire=True)
+        self.saving = anyio.Semaphore(1, fast_acquire=True)
+        self.budget = LoopBudget()
         self._arena: TierMemory | None = None
         self._indexes: dict[int, PageIndex] = {}  # by group
 
@@ -83,10 +92,13 @@ class MemoryTier(BaseTier):
             self._keepalive.keep_for_good()
             return
         try:
-            await anyio.to_thread.run_sync(arena.free)
+            failure = await anyio.to_thread.run_sync(arena.free)
         except (RuntimeError, MemoryError):  # no thread could be started
-            arena.free()
-        self._keepalive.release()
+            failure = arena.free()
+        if failure is None:
+            self._keepalive.release()
+        else:
+            log("error", "store_not_closed", store=self.name, cause=failure)
 
     @property
     def stored_bytes(self) -> int:
@@ -101,20 +113,20 @@ class MemoryTier(BaseTier):
     def reported(self) -> dict[int, list[bytes]]:
         return {group: list(self.names(group)) for group in self._indexes}
 
-    def longest(self, names: PageNames, step: int) -> int:
+    async def longest(self, names: PageNames, step: int) -> int:
         """Return the longest prefix of `names` that the tier can serve, as a multiple of `step`."""
-        tokens, partial = names.tokens, []
+        tokens = names.tokens
         for group, family in enumerate(self.families):
-            if size := family.whole and family.page_tokens:
-                wanted = names.at(np.arange(size, tokens + 1, size))
-                tokens = size * len(list(takewhile(self.names(group).__contains__, wanted)))
-            else:
-                partial.append(group)
-        # No prefix that reaches a missing page of a window or a state can do without that page.
-        while (tokens := tokens - tokens % step) and partial:
-            if not (missing := max(self._last_missing(names, each, tokens) for each in partial)):
+            if family.whole:
+                tokens = await self._leading(names.up_to(tokens), group)
+        windowed = [group for group, family in enumerate(self.families) if not family.whole]
+        while tokens := tokens - tokens % step:
+            if not (
+                missing := max((self._last_missing(names, n, tokens) for n in windowed), default=0)
+            ):
                 break
-            tokens = missing - 1
+            tokens = missing - 1  # every longer prefix that is left would need that page too
+            await self.budget.turn()
         return tokens
 
     def stops(self, have: int, tokens: int, history: int) -> GroupStops:
@@ -123,40 +135,44 @@ class MemoryTier(BaseTier):
     def could_hold(self, stops: GroupStops) -> bool:
         """Whether these pages would fit if the tier had no others."""
         return all(
-            sum(len(some) for group in share.groups for some in stops[group]) <= share.pages
+            sum(len(some) for group in share.groups for some in stops.get(group, ())) <= share.pages
             for share in self._shares
         )
 
-    def locate(self, names: PageNames, stops: GroupStops) -> list[Located]:
+    @contextmanager
+    def pinning(self) -> Iterator["PinnedPages"]:
+        """Hold the pages that the body pins. A copy or a send may `keep` them for longer."""
+        pinned = PinnedPages(self._indexes, self.budget)
+        try:
+            yield pinned
+        finally:
+            pinned.let_go()
+
+    async def find(self, names: PageNames, stops: GroupStops, into: "PinnedPages") -> list[Located]:
+        """Say where the tier has each of these pages, and pin those that it has."""
         located = []
         for group, ranges in stops.items():
-            listed = np.concatenate(
-                [np.zeros(0, np.int64), *(np.arange(r.start, r.stop, r.step) for r in ranges)]
-            )
-            located.append(
-                Located(group, listed, self._indexes[group].find(group, names.at(listed)))
-            )
+            index, parts = self._indexes[group], [_NONE]
+            listed = np.concatenate([_NONE, *(np.arange(r.start, r.stop, r.step) for r in ranges)])
+            for some in _in_pieces(listed):
+                await self.budget.turn()
+                parts.append(index.find(group, names.at(some)))
+                found = Located(group, some, parts[-1]).where(parts[-1] != NO_PAGE)
+                index.pin(found.tier_pages)
+                into.add(found)
+            located.append(Located(group, listed, np.concatenate(parts)))
         return located
-
-    def pin(self, located: Sequence[Located]) -> "PinnedPages":
-        """Keep those of these pages that exist from reuse, until their last holder lets go."""
-        pinned = PinnedPages(self._indexes)
-        for each in located:
-            pinned.add(found := each.where(each.kept != NO_PAGE))
-            self._indexes[each.group].pin(found.kept)
-        pinned.touch()
-        return pinned
 
     def take(self, group: int, stops: Ints, into: "PinnedPages") -> Located:
         """Find room for as many of these pages as there is room for, evicting if need be."""
-        kept = self._indexes[group].take(len(stops))
-        into.add(taken := Located(group, stops[: len(kept)], kept))
+        tier_pages = self._indexes[group].take(len(stops))
+        into.add(taken := Located(group, stops[: len(tier_pages)], tier_pages))
         return taken
 
     def add(self, names: PageNames, filled: Located) -> int:
         """Name pages from `take` that have been filled, and return how many bytes that adds."""
-        group, stops, kept = filled
-        added = self._indexes[group].add(group, names.at(stops), kept)
+        group, stops, tier_pages = filled
+        added = self._indexes[group].add(group, names.at(stops), tier_pages)
         self.counts["published_bytes"] += (size := len(added) * self.page_bytes(group))
         self.events.emit("stored", self.name, group, added)
         return size
@@ -167,6 +183,17 @@ class MemoryTier(BaseTier):
         self.events.emit("removed", self.name, group, removed)
         return len(removed)
 
+    async def _leading(self, names: PageNames, group: int) -> int:
+        size, count = self.families[group].page_tokens or 1, 0
+        for stops in _in_pieces(np.arange(size, names.tokens + 1, size)):
+            await self.budget.turn()
+            count += (
+                found := len(list(takewhile(self.names(group).__contains__, names.at(stops))))
+            )
+            if found < len(stops):
+                break
+        return count * size
+
     def _last_missing(self, names: PageNames, group: int, tokens: int) -> int:
         """Return where the last missing page of a prefix of `tokens` stops, or 0 if none is."""
         named = self.names(group)
@@ -175,7 +202,7 @@ class MemoryTier(BaseTier):
             for some in self.families[group].stops(0, tokens, tokens)[::-1]
             for stop in some[::-1]
         )
-        return next((stop for stop in stops if names.of(stop) not in named), 0)
+        return next((stop for stop in stops if names.one(stop) not in named), 0)
 
     def _evicted(self, group: int, names: list[bytes]) -> None:
         self.counts["evicted_bytes"] += len(names) * self.page_bytes(group)
@@ -188,27 +215,25 @@ class PinnedPages:
     Whoever pins them is the first holder, and each copy that touches them is another.
     """
 
-    def __init__(self, indexes: Mapping[int, PageIndex]) -> None:
-        self._indexes, self._holders = indexes, 1
+    def __init__(self, indexes: Mapping[int, PageIndex], budget: LoopBudget) -> None:
+        self._indexes, self._budget, self._holders = indexes, budget, 1
         self._pages: dict[PageIndex, list[Located]] = {}
 
     def add(self, located: Located) -> None:
         self._pages.setdefault(self._indexes[located.group], []).append(located)
 
-    def touch(self) -> None:
-        """Mark the pages as used, the head last, since a prefix is of no use without its head."""
-        for index, some in self._pages.items():
-            stops = np.concatenate([each.stops for each in some])
-            kept = np.concatenate([each.kept for each in some])
-            index.touch(kept[np.argsort(stops, kind="stable")[::-1]])
-
     def keep(self) -> None:
         self._holders += 1
 
     def let_go(self) -> None:
+        """The last holder unpins the pages, the head last, so that it is also evicted last."""
         self._holders -= 1
-        if not self._holders:
-            self.touch()  # again, so that the head also outlasts the pages that were added
-            for index, some in self._pages.items():
-                for each in some:
-                    index.unpin(each.kept)
+        for index, some in self._pages.items() if not self._holders else ():
+            stops = np.concatenate([each.stops for each in some])
+            tier_pages = np.concatenate([each.tier_pages for each in some])
+            for piece in _in_pieces(tier_pages[np.argsort(stops, kind="stable")[::-1]]):
+                self._budget.soon(partial(index.unpin, piece))
+
+
+def _in_pieces(numbers: Ints) -> Iterator[Ints]:
+    return (numbers[start : start + _AT_ONCE] for start in range(0, len(numbers), _AT_ONCE))

@@ -42,6 +42,8 @@ class PeerReceives:
                     await self._take(job, remote, names)
                 if self.arrived == names.tokens:
                     return
+        if self.sources.any_silent:
+            self.cause = self.cause or "store_failed"
 
     async def _take(self, job: StoreJob, remote: RemoteMemory, names: PageNames) -> None:
         catalog, goal = job.context.catalog, names.tokens
@@ -50,7 +52,9 @@ class PeerReceives:
             steps = max(1, int(remote.part_bytes / per_token / catalog.step))
             stop = min(goal, self.arrived + steps * catalog.step) if catalog.whole else goal
             size = (stop - self.arrived) * per_token
-            timeout = remote.tier.settings.timeout * max(1, size / remote.part_bytes)
+            # A part that cannot be cut gets longer, but leaves time for the tiers after this one.
+            usual, left = remote.tier.settings.timeout, job.deadline - time.monotonic()
+            timeout = max(usual, min(usual * size / remote.part_bytes, left / 2))
             key = f"{job.ticket.key[:_KEY_CHARACTERS]} {secrets.token_hex(8)}"
             if (offer := await remote.offer(names.up_to(stop), key, timeout)) is None:
                 self.cause = "store_failed"
@@ -77,7 +81,7 @@ class PeerReceives:
             return False
         await record.when_ended.wait()
         seconds = time.monotonic() - started
-        if not isinstance(result := record.outcome, Result):
+        if not isinstance(result := record.outcome, Result) and job.copying:  # we did not cancel it
             if isinstance(result, TransferTimeoutError):
                 remote.part_bytes = max(_LEAST_PART, remote.part_bytes // 8)
             self.cause = "store_failed"

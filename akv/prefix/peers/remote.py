@@ -6,10 +6,11 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from akv.errors import AkvError, PeerLostError, ProtocolError, error_text
+from akv.errors import AkvError, OverloadedError, PeerLostError, ProtocolError, error_text
 from akv.log import log
 from akv.prefix.breaker import CircuitBreaker
 from akv.prefix.catalog import Catalog, PageNames
+from akv.prefix.pacing import LoopBudget
 from akv.prefix.tier import BaseTier
 from akv.protocol.queries import MemoryAnswer, MemoryQuery
 from akv.ticket import Endpoint
@@ -17,6 +18,8 @@ from akv.ticket import Endpoint
 _ROUNDS = 3  # in which ranks with windows or state may find a prefix that all of them have
 _WANTED_FOR = 60.0  # seconds after its last use, in which a silent worker is still tried
 _FIRST_PART = 32 << 20
+_ASKING, _RECEIVING = 16, 4  # at once; the rest of a burst waits, with no deadline
+_STALLED = 0.05  # a timer that is later than this shows that our own loop was stalled
 
 
 @dataclass
@@ -33,6 +36,7 @@ class PeerLink:
     caller: str
     ask: Callable[[str, MemoryQuery], Awaitable[MemoryAnswer]]
     spawn: Callable[[Coroutine[Any, Any, None]], None]
+    budget: LoopBudget
 
 
 class PeerOffer(NamedTuple):
@@ -50,29 +54,24 @@ class RemoteMemory:
 
     Attributes:
         tier: Has the timeout, and takes the counts.
+        silent: It has failed, and has not answered since.
         part_bytes: How much to ask for in one receive, going by the speed of the last.
     """
 
     def __init__(self, address: str, tier: BaseTier, link: PeerLink, patience: float) -> None:
         self.address, self.tier, self.part_bytes = address, tier, _FIRST_PART
-        self.receiving = asyncio.Semaphore(4)  # so that the first of a burst finish first
+        self.receiving = asyncio.Semaphore(_RECEIVING)
+        self._asking = asyncio.Semaphore(_ASKING)
         self._link, self._patience = link, patience
         self._ranks: Sequence[str] = [address]  # the one at `address` comes first
         self._advertised: Sequence[str] = ()  # the ranks' own names for themselves
         self._breaker = CircuitBreaker()
-        self._silent = self._probing = False
+        self.silent = False
         self._wanted = time.monotonic()
 
     @property
     def is_us(self) -> bool:
         return self._link.caller in self._advertised
-
-    def serves(self) -> bool:
-        self._wanted = time.monotonic()
-        if self._silent and not self._probing:
-            self._link.spawn(self._probe())
-            self._probing = True
-        return not self._silent
 
     async def guess(self, names: PageNames) -> int:
         """Return how many tokens one rank has, which is the most that all can have."""
@@ -106,7 +105,9 @@ class RemoteMemory:
 
     def failed(self, cause: str, *, moving: bool) -> None:
         self.tier.counts["errors"] += 1
-        self._silent = True
+        if not self.silent:
+            self._link.spawn(self._probe())
+            self.silent = True
         if rest := self._breaker.failed(moving=moving):
             fields = {"store": self.tier.name, "peer": self.address, "direction": "fetch"}
             log("warning", "store_failed", **fields, rest=rest, cause=cause)
@@ -123,18 +124,21 @@ class RemoteMemory:
 
     async def _ask(self, query: MemoryQuery, *, every_rank: bool = True) -> list[MemoryAnswer]:
         """Return the ranks' answers, or none if the worker is silent or fails."""
-        if not self.serves():
-            self.tier.counts["skipped"] += 1
-            return []
-        return await self._try(query, every_rank=every_rank)
+        self._wanted = time.monotonic()
+        if not self.silent:
+            async with self._asking:
+                await self._link.budget.turn()
+                if not self.silent:
+                    return await self._try(query, every_rank=every_rank)
+        self.tier.counts["skipped"] += 1
+        return []
 
     async def _try(self, query: MemoryQuery, *, every_rank: bool) -> list[MemoryAnswer]:
         self.tier.counts["calls"] += 1
         try:
-            async with asyncio.timeout(self._patience):
-                answers = await self._gather(query, every_rank=every_rank)
-        except TimeoutError:
-            self.failed(f"no answer within {self._patience:g} s", moving=False)
+            answers = await _within(self._patience, self._gather(query, every_rank=every_rank))
+        except OverloadedError:  # that is our own limit, and no fault of the worker's
+            self.tier.counts["skipped"] += 1
         except (AkvError, OSError) as error:
             self.failed(error_text(error), moving=False)
         else:
@@ -175,11 +179,31 @@ class RemoteMemory:
     async def _probe(self) -> None:
         nothing = self._query(PageNames(b"", self._link.catalog.unit))
         try:
-            while self._silent and time.monotonic() < self._wanted + _WANTED_FOR:
+            while time.monotonic() < self._wanted + _WANTED_FOR:
                 await asyncio.sleep(self._breaker.resting_until - time.monotonic())
-                self._silent = not await self._try(nothing, every_rank=True)
+                if await self._try(nothing, every_rank=True):
+                    return
         finally:
-            self._silent = self._probing = False
+            self.silent = False
+
+
+async def _within(seconds: float, work: Awaitable[list[MemoryAnswer]]) -> list[MemoryAnswer]:
+    """Wait for `work`. If our own loop was stalled, the answer may be unread, so wait once more."""
+    loop = asyncio.get_running_loop()
+
+    def check(due: float) -> None:
+        late = loop.time() > due + _STALLED
+        timeout.reschedule(loop.time() + seconds * late)
+
+    try:
+        async with asyncio.timeout(None) as timeout:
+            timer = loop.call_later(seconds, check, loop.time() + seconds)
+            try:
+                return await work
+            finally:
+                timer.cancel()
+    except TimeoutError:
+        raise PeerLostError(f"no answer within {seconds:g} s") from None
 
 
 def _accepted(answer: MemoryAnswer) -> MemoryAnswer:

@@ -47,9 +47,8 @@ class PeerSources:
 
     def statistics(self, tiers: Sequence[BaseTier]) -> dict[str, StoreStatistics]:
         """Return the counts of `tiers`, and those of the hints if there have been any."""
-        return {
-            tier.name: tier.statistics() for tier in [*tiers, *[self._hints] * bool(self._hinted)]
-        }
+        listed = [*tiers, self._hints] if self._hinted else tiers
+        return {tier.name: tier.statistics() for tier in listed}
 
     def check(self, hint: Hint) -> str | None:
         """Return a hint's address, or raise if it may not be dialled. Any thread may call this."""
@@ -86,6 +85,10 @@ class Candidates:
 
     def __bool__(self) -> bool:
         return bool(self.tiers)
+
+    @property
+    def any_silent(self) -> bool:
+        return any(each and each.silent for each in (self._hinted, *self._others))
 
     async def longest(self, names: PageNames, have: int) -> int:
         """Return the tokens of the first worker in `best_first` that has more than `have`."""

@@ -1,5 +1,6 @@
 """`Runtime.stores`: the calls that show, verify and remove what a runtime's tiers hold."""
 
+import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from itertools import chain, islice
 from typing import TypeVar
@@ -8,10 +9,10 @@ import numpy as np
 
 from akv.errors import AkvError, ConfigError, PageError, StoreError
 from akv.outcomes import StoreContents
-from akv.prefix.catalog import Catalog, EntryFamily, EntryNames
+from akv.prefix.catalog import EntryFamily, EntryNames, PageNames
+from akv.prefix.job import StoreContext
 from akv.prefix.listing import ENTRIES_AT_ONCE
 from akv.prefix.memory.tier import MemoryTier
-from akv.prefix.pacing import LoopBudget
 from akv.prefix.prompt import Prompt
 from akv.prefix.tier import Tier
 from akv.prefix.upkeep import memory, shared
@@ -31,8 +32,9 @@ class StoreAdmin:
         StoreError: A store failed. The call has still done its work in all the others.
     """
 
-    def __init__(self, tiers: Sequence[OwnTier], catalog: Catalog, budget: LoopBudget) -> None:
-        self._tiers, self._catalog, self._budget = tiers, catalog, budget
+    def __init__(self, tiers: Sequence[OwnTier], context: StoreContext) -> None:
+        self._tiers, self._context = tiers, context
+        self._catalog, self._budget = context.catalog, context.budget
 
     async def contents(self) -> dict[str, StoreContents]:
         """Count what each tier holds. A shared store also counts the entries of other models."""
@@ -40,7 +42,7 @@ class StoreAdmin:
         async def count(tier: OwnTier) -> StoreContents:
             return await shared.contents(tier) if isinstance(tier, Tier) else memory.contents(tier)
 
-        return await self._each(count)
+        return await _each(self._tiers, count)
 
     async def verify(self, *, repair: bool = False) -> dict[str, StoreContents]:
         """Read every entry, and count those that are damaged or blank. `repair` removes those."""
@@ -50,7 +52,7 @@ class StoreAdmin:
                 return shared.verify(tier, repair=repair and tier.settings.publish)
             return memory.verify(tier, self._budget, repair=repair)
 
-        return await self._each(check)
+        return await _each(self._tiers, check)
 
     async def remove(self, prompt: Prompt, *, have: int = 0) -> dict[str, int]:
         """Remove a prompt's pages, so that a publish replaces them. Return the counts of entries.
@@ -80,11 +82,11 @@ class StoreAdmin:
         async def remove(tier: OwnTier) -> int:
             if isinstance(tier, Tier):
                 return await shared.remove(tier, entries())
-            pages = names.page_names()
+            pages = await PageNames.of(self._catalog, prompt, tokens, self._budget)
             wanted = (pages.at(np.array(stops(each), np.int64)) for each in tier.families)
             return await self._forget(tier, dict(enumerate(wanted)))
 
-        return await self._each(remove, changes=True)
+        return await self._removing(remove)
 
     async def clear(self) -> dict[str, int]:
         """Remove everything, also other models' entries in a shared store. Return the counts."""
@@ -94,22 +96,32 @@ class StoreAdmin:
                 return shared.clear(tier)
             return self._forget(tier, tier.reported())
 
-        return await self._each(clear, changes=True)
+        return await self._removing(clear)
 
     async def _forget(self, tier: MemoryTier, names: dict[int, list[bytes]]) -> int:
         return sum([await memory.remove(tier, *each, self._budget) for each in names.items()])
 
-    async def _each(
-        self, work: Callable[[OwnTier], Awaitable[_T]], *, changes: bool = False
-    ) -> dict[str, _T]:
-        """Take the slowest tier first, or a fetch could copy an entry back into a faster one."""
-        results, problems = {}, []
-        for tier in reversed(self._tiers):
-            if tier.settings.publish or not changes:
-                try:
-                    results[tier.name] = await work(tier)
-                except AkvError as error:
-                    problems.append(str(error))
-        if problems:
-            raise StoreError("; ".join(reversed(problems)))
-        return dict(reversed(results.items()))
+    async def _removing(self, work: Callable[[OwnTier], Awaitable[int]]) -> dict[str, int]:
+        """Let the open fetches and publishes end first, since each could put an entry back."""
+        self._context.removals += 1
+        try:
+            for job in [job for jobs in self._context.jobs.values() for job in jobs]:
+                await job.record.when_ended.wait()
+            await asyncio.gather(*(tier.settle() for tier in self._tiers if isinstance(tier, Tier)))
+            return await _each([tier for tier in self._tiers if tier.settings.publish], work)
+        finally:
+            self._context.removals -= 1
+
+
+async def _each(
+    tiers: Sequence[OwnTier], work: Callable[[OwnTier], Awaitable[_T]]
+) -> dict[str, _T]:
+    results, problems = {}, []
+    for tier in tiers:
+        try:
+            results[tier.name] = await work(tier)
+        except AkvError as error:
+            problems.append(str(error))
+    if problems:
+        raise StoreError("; ".join(problems))
+    return results

@@ -41,6 +41,7 @@ class SendRequest(Request):
         self.ready: dict[int, int] = {}  # how many tokens of each layer, from the first offer on
         self.runs: list[int] | None = None  # counted when an offer first needs them
         self.aux: bytes | None = None  # none until the send is complete
+        # Each rank that fetches from a memory tier asks for a send of its own.
         self.quota = ReceiverQuota(quota, for_one_rank=context.serves_memory)
         self.claimed = False  # whether a receive has asked for its pages
         self.claim_timeout = claim_timeout

@@ -31,7 +31,8 @@ from akv.settings import Settings
 from akv.ticket import Endpoint
 from akv.trust import TrustedPeers
 
-_IDLE = 60.0  # seconds after its last answer that a connection is kept
+_IDLE = 60.0  # seconds that a connection is kept after an answer
+_UNANSWERED = 5.0  # and after none: long enough for a slow handshake, since it is dialled meanwhile
 
 
 @dataclass
@@ -76,9 +77,10 @@ class QueryClient:
         finally:
             del line.waiting[number]
             if not line.waiting and not self._closed:
-                # An address that has not answered would otherwise be dialled again and again.
                 answered = answer.done() and not answer.cancelled() and not answer.exception()
-                line.timer = loop.call_later(_IDLE if answered else 0, self._hang_up, address)
+                line.timer = loop.call_later(
+                    _IDLE if answered else _UNANSWERED, self._hang_up, address
+                )
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
         """Run `work` until it ends or this closes."""
@@ -105,14 +107,18 @@ class QueryClient:
             if not self._trusted.trusts(Endpoint.parse(address)):
                 raise UntrustedPeerError(f"its rank at {address} is not among our peers=")
             if len(self._lines) >= self._most:
-                raise OverloadedError(f"{self._most} ranks are being asked already (max_peers)")
+                idle = next((each for each, its in self._lines.items() if not its.waiting), None)
+                if idle is None:
+                    raise OverloadedError(f"{self._most} ranks are being asked (max_peers)")
+                self._hang_up(idle)
             line = self._lines[address] = _Line()
         if line.timer is not None:
             line.timer.cancel()
         return line
 
     def _hang_up(self, address: str) -> None:
-        del self._lines[address]
+        if (timer := self._lines.pop(address).timer) is not None:
+            timer.cancel()
         self.dialler.hang_up(address)
 
     def _answered(self, origin: Origin, data: bytes) -> None:

@@ -32,21 +32,21 @@ _CATCH_UP = 0.25  # seconds at most, or a flood of packets would put deadlines o
 _NO_OPERATOR = "this needs an operator's key: one whose public half is in the runtime's operators="
 _REFUSED = operator.encode(operator.OperatorReply(refusal=_NO_OPERATOR))
 
-OperatorHandler = Callable[[bytes, Callable[[bytes], None]], None]
-"""Takes the request of an operator who has been authorised, and a function that replies."""
+RequestHandler = Callable[[bytes, Callable[[bytes], None]], None]
+"""Takes the request of a caller who has been authorised, and a function that replies."""
 
 
 class ControlSockets:
     """Sends without waiting, and drops a packet that does not fit. The protocol repeats it."""
 
-    def __init__(self, settings: Settings, keys: Keys | None, on_operator: OperatorHandler) -> None:
+    def __init__(self, settings: Settings, keys: Keys | None, on_operator: RequestHandler) -> None:
         self._settings, self._on_operator = settings, on_operator
         self._keyring = None if keys is None else Keyring(keys)
         self._exits = AsyncExitStack()
         self._diallers: list[Dialler] = []
         self._memory: Handlers | None = None  # those of the memory tier's sender, while it runs
         self._memory_called = False  # in this turn
-        self.on_query: Callable[[bytes], bytes | None] = lambda _: None
+        self.on_query: RequestHandler = lambda data, reply: None
         self._behind_at = -math.inf  # when a socket last had more than one turn could read
 
     async def bind(self, listen: Endpoint, advertise: str | None = None) -> Endpoint:
@@ -156,8 +156,7 @@ class ControlSockets:
         elif PEER not in roles:
             return
         elif data.startswith(queries.HEADER):
-            if (answer := self.on_query(data)) is not None:
-                self._port.send(answer, origin)
+            self.on_query(data, partial(self.send, origin))
         elif not origin.startswith(FOR_MEMORY):
             self._handlers.packet(origin, data)
         elif self._memory is not None:

@@ -137,7 +137,12 @@ class Admission:
         with self._driver().step() as core:
             with job.accessing() as follow, self._transfers.leasing(_FOR_FETCH, ()) as lease:
                 number = core.receive(
-                    ticket, tables, have=haves, timeout=timeout, checked=self._checked_always
+                    ticket,
+                    tables,
+                    have=haves,
+                    timeout=timeout,
+                    checked=self._checked_always,
+                    admitted=True,
                 )
             follow(record := self._add(number, _FOR_FETCH, ticket, lease))
             record.borrowed_bytes = layout.size(tables)

@@ -151,12 +151,21 @@ class PeerService:
         if self.core is not None and self._driver is None:
             await self._stopped.wait()
 
-    def start_drain(self, timeout: float, on_done: Callable[[], None]) -> None:
-        """Let open transfers finish, fence the rest, and revoke what peers do not answer for."""
+    def start_drain(
+        self, timeout: float, fetches: Callable[[], Awaitable[None]], on_done: Callable[[], None]
+    ) -> None:
+        """Let open transfers finish, fence the rest, and revoke what peers do not answer for.
+
+        Args:
+            fetches: Waits for the fetches that may still start a receive.
+        """
 
         async def drain(driver: Driver) -> None:
             try:
-                await self._drain(driver, timeout)
+                with anyio.move_on_after(timeout):
+                    await fetches()
+                    await driver.until(lambda: driver.core.idle)
+                await self._end_transfers(driver)
             finally:
                 on_done()
 
@@ -167,9 +176,8 @@ class PeerService:
                 core.drain()
             self._driver.spawn(partial(drain, self._driver))
 
-    async def _drain(self, driver: Driver, timeout: float) -> None:
+    async def _end_transfers(self, driver: Driver) -> None:
         core, settings = driver.core, self._config.settings
-        await driver.until(lambda: core.idle, timeout)
         closed = False
         while not closed:
             with driver.step():

@@ -9,7 +9,11 @@ import pytest
 
 import akv
 from akv.copy.pages import DevicePageCopier, page_copier_for
+from akv.prefix import pacing
 from akv.prefix.memory import copies, tier
+from akv.prefix.memory.arena import TierMemory
+from akv.prefix.memory.index import PageIndex
+from akv.runtime.peers import service
 from tests.prefix.prompts import PROMPT, THEIRS, counts, memory, other, publish, tier_of
 from tests.prefix.test_prefixes import HYBRID
 from tests.support.caches import SCOPE, Kv
@@ -245,3 +249,89 @@ async def test_the_memory_comes_back_when_the_runtime_closes():
 async def test_a_mistake_is_refused_with_its_cause(start, stores, cause):
     with pytest.raises(akv.ConfigError, match=cause):
         await start(path="plain", stores=stores)
+
+
+async def test_a_burst_of_fetches_from_a_store_takes_room_for_one_copy(start, keeping, tmp_path):
+    await publish(await start(path="plain", stores=[tmp_path]))
+    worker = await keeping(10, akv.StoreSettings(tmp_path, publish=False))
+    await publish(worker, other(1))
+    await asyncio.gather(*(worker.runtime.fetch(PROMPT, range(n, n + 5)) for n in range(0, 60, 5)))
+    assert (counts(worker).stored_bytes, counts(worker).evicted_bytes) == (10 * 2048, 0)
+
+
+async def test_the_limit_on_a_stores_leases_does_not_apply(start):
+    worker = await start(path="plain", stores=[akv.StoreSettings(memory(), lease_bytes=2048)])
+    assert (await publish(worker)).tokens == 40
+
+
+@pytest.mark.parametrize("kinds", [(0, 1), (0, 2)], ids=["a window", "state"])
+async def test_the_later_chunks_of_a_prompt_that_is_too_long_evict_nothing_that_it_needs(kinds):
+    rank = Rank([HYBRID[kind] for kind in kinds], Topology(), 0, 0)
+    size = sum(group.page_bytes for group in rank.cache.groups.values())
+    tables = {name: range(96) for name in rank.cache.groups}
+    async with engine([rank.cache], stores=[f"memory://?max_bytes={8 * size}"]) as (runtime,):
+        for have in range(0, 160, 8):
+            await runtime.publish(akv.Prompt(range(160)), tables, tokens=have + 8, have=have)
+        assert await runtime.lookup(akv.Prompt(range(160))) == 32
+
+
+@pytest.mark.parametrize("ending", ["remove", "clear"])
+@pytest.mark.parametrize("job", ["publish", "fetch"])
+async def test_a_removal_is_not_undone_by_a_copy_that_was_under_way(
+    start, keeping, stalled, tmp_path, job, ending
+):
+    await publish(await start(path="plain", stores=[tmp_path]))
+    worker = await keeping(64, tmp_path)
+    began, go = stalled(worker, into=True)
+    transfer = getattr(worker.runtime, job)(PROMPT, THEIRS)
+    await until(began.is_set)
+    admin = worker.runtime.stores
+    removal = asyncio.create_task(admin.remove(PROMPT) if ending == "remove" else admin.clear())
+    await pause()
+    go.set()
+    await asyncio.gather(transfer, removal)
+    assert await offers(worker, PROMPT) == [0]
+
+
+async def test_a_long_prompt_of_small_pages_is_found_and_unpinned_a_little_in_each_turn(
+    monkeypatch,
+):
+    def counted(method):
+        def call(index, *arguments):
+            turn[0] += len(arguments[-1])
+            return method(index, *arguments)
+
+        return call
+
+    def tick():
+        most[:], turn[:] = [max(*most, *turn)], [0]
+        if ticking:
+            asyncio.get_running_loop().call_soon(tick)
+
+    monkeypatch.setattr(pacing, "_SECONDS", 0)
+    monkeypatch.setattr(pacing, "_AT_ONCE", 1)
+    for name in "find", "unpin", "add":
+        monkeypatch.setattr(PageIndex, name, counted(getattr(PageIndex, name)))
+    kv, turn, most, ticking = Kv(pages=8192, page_tokens=1, dim=1), [0], [0], True
+    async with akv.Runtime(kv.cache, SCOPE, transport="tcp", stores=[MEMORY]) as runtime:
+        tick()
+        await runtime.publish(prompt := akv.Prompt(range(8192)), range(8192))
+        assert (await runtime.fetch(prompt, range(8192))).tokens == 8192
+        ticking = False
+    assert 0 < most[0] <= 3 * 1024
+
+
+async def test_a_start_that_fails_gives_the_tier_back(monkeypatch):
+    def paths(transport, cache, settings, build=service.Paths):
+        if cache is not kv.cache.internals:
+            raise MemoryError
+        return build(transport, cache, settings)
+
+    kv, freed = Kv(), []
+    monkeypatch.setattr(service, "Paths", paths)
+    monkeypatch.setattr(
+        TierMemory, "free", lambda self, free=TierMemory.free: freed.append(free(self))
+    )
+    with pytest.raises(akv.TransportError, match="did not start"):
+        await akv.Runtime(kv.cache, SCOPE, transport="tcp", stores=[MEMORY]).__aenter__()
+    assert freed == [None]

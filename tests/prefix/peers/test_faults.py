@@ -141,7 +141,14 @@ async def test_nobody_waits_for_a_silent_peer_until_it_has_answered_again(start)
         assert (await worker.runtime.fetch(LONG, range(16))).shortfall == "store_failed"
         assert counts(worker).skipped == 3
         source.thaw()
+        (silent,) = worker.runtime._lifetime.stores._lookups.peers._configured.values()
+        await until(lambda: not silent.silent)  # with no request to prompt it
         await served_again(worker, LONG)
+
+
+async def test_listed_peers_that_are_all_down_are_a_shortfall(start):
+    worker = await start(path="plain", stores=[peer(free_address(), 0.5) for _ in range(2)])
+    assert (await worker.runtime.fetch(PROMPT, THEIRS)).shortfall == "store_failed"
 
 
 async def test_a_peer_that_starts_late_or_restarts_is_found(start):
