@@ -244,6 +244,7 @@ class Worker:
         self._line.post(event="settled", call=call, bytes=self._outstanding(), held=held)
 
     async def census(self, call):
+        sys._clear_type_cache()  # it keeps up to 4,096 strings that nothing else refers to
         gc.collect()
         counts = {"python_blocks": sys.getallocatedblocks(), "tasks": len(asyncio.all_tasks())}
         self._line.post(event="census", call=call, counts={"heap_bytes": _heap_in_use()} | counts)

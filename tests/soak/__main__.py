@@ -299,6 +299,8 @@ def main():
     add("--json", action="store_true", help="print one JSON object")
     add("--verbose", action="store_true", help="show the workers' logs")
     options, began = parser.parse_args(), time.monotonic()
+    # Each thread's cache of freed chunks would count as in use, and varies by up to 230 KiB.
+    os.environ["GLIBC_TUNABLES"] = "glibc.malloc.tcache_count=0"
     paths = asyncio.run(soak_all(options))
     report = {"flat": not any(figures["problems"] for figures in paths.values()), "paths": paths}
     report["elapsed_s"] = round(time.monotonic() - began, 1)
