@@ -6,6 +6,7 @@ import itertools
 import pytest
 
 from akv.protocol.receiver import scheduler
+from tests.support import devices
 from tests.support.workers import round_trip, until
 
 SHAPE = {"page_tokens": 16, "layers": 1, "heads": 8, "dim": 128}  # 128 KiB a page
@@ -19,7 +20,8 @@ async def test_it_is_granted_and_submitted_while_large_ones_fill_every_window(
     monkeypatch.setattr(scheduler, "MAX_OPEN_GRANTS", 8)
     monkeypatch.setattr(scheduler, "_LARGE_GRANTS", 6)
     isolation = "always" if staged else "when_needed"
-    sizes = {"staging_bytes": 256 << 20}  # so that one connection may borrow four slots
+    # With so many slots, one connection may borrow four.
+    sizes = {"staging_bytes": 256 << 20, "slot_bytes": 16 << 20}
     prefill, decode = await pair(
         path, SHAPE | {"pages": LARGE * PAGES + 1}, isolation=isolation, **sizes
     )
@@ -92,7 +94,8 @@ async def test_a_steady_flow_of_small_ones_lets_a_large_one_through(
 
 
 async def test_a_small_one_is_written_between_the_chunks_of_a_large_one(pair, gate, path):
-    prefill, decode = await pair(path, SHAPE | {"pages": 193})
+    chunks = {} if devices.on_host() else {"slot_bytes": 2 << 20}  # a GPU's would hold it all
+    prefill, decode = await pair(path, SHAPE | {"pages": 193}, **chunks)
     large, small = prefill.ticket("large", 16 * 192), prefill.ticket("small", 16)
     gate.shut()
     transfers = [prefill.runtime.send(large, range(192)), decode.receive(large, range(192))]

@@ -27,7 +27,7 @@ from tests.support.gate import Gate
 from tests.support.ports import free_ports, reset_on_close
 from tests.support.remote import SHAPE, remote
 from tests.support.tap import Tap, kinds_in
-from tests.support.workers import fails, free_address, pause, round_trip, stall, until
+from tests.support.workers import fails, free_address, name_of, pause, round_trip, stall, until
 
 HASTY = {"fence_timeout": 0.05}
 
@@ -293,10 +293,10 @@ async def test_a_retry_tries_to_receive_into_quarantined_pages(pair, gate):
 
 
 @pytest.mark.parametrize("differs", ["namespace", "started", None])
-async def test_a_peers_process_id_belongs_to_another_pid_namespace(
-    start, decode, monkeypatch, differs
-):
+async def test_a_peers_process_id_belongs_to_another_pid_namespace(start, monkeypatch, differs):
     """The peer gives the number of a bystander, which exits. `None` shows that it is noticed."""
+    uses = ["nixl"] if differs and name_of("local") == "cuda-ipc" else None  # it needs to see exits
+    decode = await start(uses=uses)
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as bystander:  # noqa: ASYNC220
         fields = {"pid": bystander.pid, "started": processes._start_time(str(bystander.pid))}
         fields |= {"namespace": {"namespace": "pid:[1]"}, "started": {"started": 1}, None: {}}[
@@ -304,7 +304,7 @@ async def test_a_peers_process_id_belongs_to_another_pid_namespace(
         ]
         process = msgspec.structs.replace(processes.this_process(), **fields)
         monkeypatch.setattr(service, "this_process", lambda: process)
-        prefill = await start(**HASTY)  # it gets no goodbye from a peer that thinks it dead
+        prefill = await start(uses=uses, **HASTY)  # a peer that thinks it dead says no goodbye
         _, receive = await stall(prefill, decode)
     if differs is None:
         await fails(akv.PeerLostError, receive, "exited")

@@ -11,7 +11,15 @@ from akv.copy.host import HostCopier
 from tests.support.caches import Kv
 from tests.support.gate import Gate
 from tests.support.tap import Tap
-from tests.support.workers import fails, fails_and_is_released, pause, round_trip, stall, until
+from tests.support.workers import (
+    fails,
+    fails_and_is_released,
+    name_of,
+    pause,
+    round_trip,
+    stall,
+    until,
+)
 
 IN_PLACE, STAGED = 20, 400  # token counts
 
@@ -220,9 +228,14 @@ async def test_nothing_moves_until_work_queued_on_the_device_is_over(pair, path,
 
 @pytest.mark.parametrize("side", ["sender", "receiver"])
 async def test_others_are_served_while_every_slot_is_held_for_a_stalled_peer(start, path, side):
+    on_gpu, options = name_of("local") == "cuda-ipc", {"path": path, "stage_below": 1024}
+    if on_gpu and side == "sender" and path != "tcp":
+        pytest.skip("these paths read a GPU's pages only through slots")
+    if on_gpu and path == "local":
+        options["uses"] = ["cuda-ipc", "nixl"]  # the other peer moves to the network
     one_each = {"staging_bytes": 128 << 10, "slot_bytes": 64 << 10, "spare_bytes": 0}
-    here = await start(path=path, gate=Gate(), stage_below=1024, **one_each)
-    stalled, healthy = [await start(path=path, gate=Gate(), stage_below=1024) for _ in range(2)]
+    here = await start(gate=Gate(), **options, **one_each)
+    stalled, healthy = [await start(gate=Gate(), **options) for _ in range(2)]
 
     def ends(peer):
         return (here, peer) if side == "sender" else (peer, here)
