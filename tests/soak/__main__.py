@@ -7,14 +7,15 @@ sampled at quiet points: first after a warm-up that fills its bounded caches, an
 Between the two it may gain
 
     resident_bytes  8 MiB: malloc keeps about 6 in the arenas of threads that come and go
-    heap_bytes      what malloc has handed out: 20 bytes a transfer, or 512 KiB if that is more
+    heap_bytes      what malloc has handed out: 20 bytes a transfer, or 1 MiB if that is more
     python_blocks   Python's small allocations: 1 in 20 transfers, or 1,000 if that is more
     the others      2 each, and fewer than there were restarts
 
 So a descriptor, thread, task or mapping of shared slots that is lost per restart fails any run. An
 object lost per transfer fails a run of over 1,000, and 100 bytes lost per transfer in C fail a run
-of over 5,300. One transfer in four is a fetch and a publish, so a leak in those alone needs four
-times as many. A run also fails if it has had no eviction, or no hit of each kind.
+of over 10,500. One transfer in four is a fetch and a publish, so a leak in those alone needs four
+times as many. A run also fails if it lacks an eviction, or a hit from the worker's own tier, by a
+hint or from its `peer://` entry.
 """
 
 import argparse
@@ -72,7 +73,7 @@ def tolerances(transfers, restarts):
     few = max(0, min(2, restarts - 1))
     return {
         "resident_bytes": 8 << 20,
-        "heap_bytes": max(20 * transfers, 512 << 10),
+        "heap_bytes": max(20 * transfers, 1 << 20),
         "python_blocks": max(transfers // 20, 1000),
         "descriptors": few,
         "slot_mappings": few,

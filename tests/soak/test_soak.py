@@ -13,7 +13,7 @@ from tests.support.workers import name_of
 
 def test_a_worker_stays_flat_while_its_peers_restart():
     command = [sys.executable, "-m", "tests.soak", "--json", "--path=local", "--path=tcp"]
-    command += ["--transfers=1200", "--restarts=3"]
+    command += ["--transfers=1200", "--restarts=5"]  # one for each way in which a peer ends
     done = subprocess.run(command, stdout=subprocess.PIPE, cwd=Path(__file__).parents[2])
     paths = json.loads(done.stdout)["paths"]
 
@@ -21,7 +21,7 @@ def test_a_worker_stays_flat_while_its_peers_restart():
         figures = paths[path]
         assert (figures["problems"], figures["used"]) == ([], [name_of(path)]), figures
         assert figures["samples"][-1]["transfers"] >= 1200
-        assert figures["samples"][-1]["restarts"] == 3
+        assert figures["samples"][-1]["restarts"] == 5
     assert done.returncode == 0
     assert paths["tcp"]["rotations"] > 0
 
