@@ -29,7 +29,7 @@ def events_are_on(config: Any) -> bool:
 
 
 @dataclass(eq=False)
-class _Span:
+class _Description:
     """What vLLM's events say of some consecutive blocks of one group. It outlasts their request."""
 
     first: int  # the position of the first block in its request
@@ -59,7 +59,7 @@ class Events:
         )
         self._lookahead = layout.lookahead_of(config)
         self._names = WeakKeyDictionary[akv.Prompt, dict[int, list[bytes]]]()  # by page size
-        self._described = OrderedDict[tuple[int, bytes], tuple[_Span, int]]()
+        self._described = OrderedDict[tuple[int, bytes], tuple[_Description, int]]()
         self._shifts: dict[str, int] = {}  # where each store's bits start in `_reported`
         self._parts: dict[int, int] = {}  # a bit for each rank that has layers of the group
         self._reported: dict[_Page, int] = {}  # a bit for each store and rank
@@ -115,7 +115,7 @@ class Events:
         self._described.clear()
         self._withdraw([*self._announced, *self._to_repeat])
 
-    def _span(self, request: Any, size: int, first: int, count: int) -> _Span:
+    def _span(self, request: Any, size: int, first: int, count: int) -> _Description:
         hashes = kv_cache_utils.resolve_block_hashes(
             request.block_hashes, self._pool.hash_block_size, size
         )
@@ -123,7 +123,7 @@ class Events:
         for at in range(start, stop, size):
             keys, media = self._pool.generate_event_extra_keys(request, at, at + size, media)
             extra_keys.append(keys)
-        return _Span(
+        return _Description(
             first,
             size,
             [hashes[first - 1] if first else None, *hashes[first : first + count]],
@@ -145,7 +145,7 @@ class Events:
         return any(bits >> shift & parts == parts for shift in self._shifts.values())
 
     def _announce(self, pages: Iterable[_Page]) -> None:
-        new: dict[tuple[str, int, _Span], list[int]] = {}
+        new: dict[tuple[str, int, _Description], list[int]] = {}
         for page in pages:
             medium, group, name = page
             known = self._described.get((group, name))
@@ -173,7 +173,9 @@ class Events:
                     gone.setdefault(page[:2], []).append(told.pop(page))
         self._outbox += (BlockRemoved(hashes, *where) for where, hashes in gone.items())
 
-    def _stored(self, medium: str, number: int, span: _Span, run: range) -> list[BlockStored]:
+    def _stored(
+        self, medium: str, number: int, span: _Description, run: range
+    ) -> list[BlockStored]:
         group, size = self._caches.kv_cache_groups[number], span.size
         parent, *hashes = map(_external, span.hashes[run.start : run.stop + 1])
         kind = get_kv_cache_kind(group.manager_config, group.kv_cache_specs.values())

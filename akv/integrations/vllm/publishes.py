@@ -19,7 +19,7 @@ _LEAST_STRIDE, _STRIDE_SHARE = 512, 16
 
 
 @dataclass
-class _Progress:
+class _Publication:
     prompt: akv.Prompt
     stored: int = 0  # leading tokens that a store has, or has been given
     due: float = 0  # the request's length at which there is more to do; 0 until its prompt is done
@@ -40,12 +40,12 @@ class Publishes:
         self._has_replies = layout.replies_match_prompts(context.config, context.caches)
         # It then leaves after the first token, and does not delay that. A window would have moved.
         self._last_chunk_waits = self._has_replies and layout.keeps_every_token(context.caches)
-        self._progress: dict[str, _Progress] = {}
+        self._progress: dict[str, _Publication] = {}
         self._open: set[str] = set()  # the orders that have not been released
 
     def begin(self, record: RequestRecord, prompt: akv.Prompt) -> None:
         """Publish a request that is about to be admitted, under this name."""
-        self._progress[record.id] = _Progress(prompt)
+        self._progress[record.id] = _Publication(prompt)
 
     def skip(self, record: RequestRecord, tokens: int) -> None:
         """Never publish the first `tokens` of a request."""
@@ -84,7 +84,7 @@ class Publishes:
         """Free the blocks that are only kept in case. Return whether any are or will be free."""
         return self._windows.release_all() or bool(self._open)
 
-    def _follow_prompt(self, record: RequestRecord, progress: _Progress, count: int) -> None:
+    def _follow_prompt(self, record: RequestRecord, progress: _Publication, count: int) -> None:
         prompt, history = progress.prompt, record.request.num_computed_tokens
         tokens = min(history + count, len(prompt))
         if tokens == len(prompt) and self._last_chunk_waits:
@@ -97,7 +97,7 @@ class Publishes:
         if tokens == len(prompt):
             progress.due = self._due(progress, 0) if self._has_replies else math.inf
 
-    def _follow_reply(self, record: RequestRecord, progress: _Progress) -> None:
+    def _follow_reply(self, record: RequestRecord, progress: _Publication) -> None:
         boundary = self._boundary(_accepted(record.request), record.request.num_tokens)
         whole_prompt = self._boundary(len(progress.prompt), len(progress.prompt))
         if boundary >= self._next_publish(progress) or progress.stored < whole_prompt <= boundary:
@@ -106,7 +106,7 @@ class Publishes:
         progress.due = self._due(progress, boundary)
 
     def _publish_reply(
-        self, record: RequestRecord, progress: _Progress, orders: list[Order]
+        self, record: RequestRecord, progress: _Publication, orders: list[Order]
     ) -> None:
         request, content = record.request, record.content
         boundary = self._boundary(accepted := _accepted(request), request.num_tokens)
@@ -145,10 +145,10 @@ class Publishes:
         """Return the longest prefix of whole blocks that is computed, and that can be named."""
         return max(0, min(computed, known - self._lookahead)) // self._step * self._step
 
-    def _next_publish(self, progress: _Progress) -> int:
+    def _next_publish(self, progress: _Publication) -> int:
         return progress.stored + max(_LEAST_STRIDE, progress.stored // _STRIDE_SHARE)
 
-    def _due(self, progress: _Progress, boundary: int) -> float:
+    def _due(self, progress: _Publication, boundary: int) -> float:
         """Return the length at which a request next needs a look, which is at most once a block."""
         next_block = boundary + self._step + max(1, self._lookahead)
         needed = min(self._next_publish(progress), self._windows.safe_until(progress.stored))
