@@ -289,13 +289,18 @@ def hint(source):
     return {"protocol_version": "0.1", "message_id": "1", "actions": [action]}
 
 
-def test_pipeline_stages_store_their_own_layers(tmp_path, model, single):
-    own = *flags(tmp_path / "store"), *TWO_STAGES
+@pytest.mark.parametrize("in_memory", [False, True], ids=["directory", "memory"])
+def test_pipeline_stages_store_their_own_layers(tmp_path, model, single, in_memory):
+    store = "memory://?max_bytes=16MiB" if in_memory else tmp_path / "store"
+    own = *flags(store), *TWO_STAGES
     with running(Server(tmp_path / "staged.log", model, None, *own, tp=2)) as [server]:
         prompt = new_prompt(LENGTH)
         cold = same(single.complete(prompt))
         assert ask(server, prompt) == (cold, 0)
         assert stored(server, prompt) == (cold, WHOLE)
+        assert server.http.delete("/hicache/storage-backend").is_success
+        assert "with --pp-size cannot attach" in attach(server, config(store)).text
+        assert stored(server, prompt) == (cold, 0)
 
 
 def test_data_parallel_ranks_share_prefixes(tmp_path):
@@ -375,6 +380,20 @@ def test_one_server_has_both_back_ends_on_fixed_ports(tmp_path, model, single):
             prefill.wipe()
         prefill.signal(signal.SIGTERM)
         until(lambda: not prefill.alive)
+
+
+def test_prefill_finds_the_tokens_that_decode_has_generated(tmp_path, model, single):
+    own, caching = flags(tmp_path / "store"), "--disaggregation-decode-enable-radix-cache"
+    prefill = Server(tmp_path / "prefill.log", model, "prefill", *own)
+    decode = Server(tmp_path / "decode.log", model, "decode", *own, caching)
+    with running(prefill, decode), routed(prefill, decode) as pair:
+        prompt = new_prompt(LENGTH)
+        [(output, _)] = pair.router.complete(prompt, tokens=60)
+        prefill.wipe()
+        decode.wipe()
+        replies = pair.router.generate(second := prompt + output + new_prompt(30))
+        assert answer_of(replies) == same(single.complete(second))
+        assert replies[0]["meta_info"]["cached_tokens"] == 208
 
 
 def test_a_server_that_did_not_name_akv_at_its_start_cannot_attach_it(tmp_path, model):

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from sglang.srt.runtime_context import get_disagg, get_spec
+from sglang.srt.runtime_context import get_disagg, get_parallel, get_spec
 
 import akv
 from akv.integrations.common import Options, Worker
@@ -54,6 +54,12 @@ class StorageHooks:
         """Start the stores. At start-up that waits, since SGLang adds a drafter's pools later."""
         if self._scheduler is None:
             self._waiting.append((storage, options))
+        elif get_parallel().pp_size > 1:
+            # The ranks start together, and SGLang asks a stage only once the one before has ended.
+            raise akv.ConfigError(
+                "a server with --pp-size cannot attach akv's stores while it runs: "
+                "start it with --hicache-storage-backend dynamic"
+            )
         else:
             storage.serve(self._open(options))
 
@@ -62,7 +68,8 @@ class StorageHooks:
         self._scope = _scope(self._weights.follow(scheduler).scope)
         self._scheduler, self._ranks = scheduler, replica.new_ranks()
         while self._waiting:
-            self.attach(*self._waiting.pop())
+            storage, options = self._waiting.pop()
+            storage.serve(self._open(options))
         original(scheduler)
 
     def _open(self, options: Options) -> HostStores:
