@@ -50,7 +50,7 @@ class HostStores(NamedTuple):
     hint_source: dict[str, Any] | None = None
 
 
-class _Span(NamedTuple):
+class _CallSpan(NamedTuple):
     """The pages of one call, as the ids from `have` to `tokens` of a prompt."""
 
     prompt: akv.Prompt
@@ -195,7 +195,13 @@ class StoreCalls(HiCacheStorage):
         return report
 
     def _conclude(
-        self, stores: HostStores, span: _Span, result: akv.Result, started: float, *, fetched: bool
+        self,
+        stores: HostStores,
+        span: _CallSpan,
+        result: akv.Result,
+        started: float,
+        *,
+        fetched: bool,
     ) -> list[bool]:
         """Say of each page whether it was fetched or stored."""
         stops = range(span.have + stores.page_tokens, span.tokens + 1, stores.page_tokens)
@@ -225,16 +231,16 @@ def _with_hint(extra_info: Any, call: Callable[[str | None], _T]) -> _T:
 
 def _span(
     stores: HostStores, keys: Sequence[str], extra_info: Any, *, more: bool = False
-) -> _Span | None:
+) -> _CallSpan | None:
     """Name a call's pages, or return `None` if the weights have no name."""
     if (weights := stores.weights.stored_as) is None:
         return None
     before, size = (extra_info and extra_info.prefix_keys) or [], stores.page_tokens
     prompt = prompt_of([*before, *keys], size, weights, more=more)
-    return _Span(prompt, len(before) * size, (len(before) + len(keys)) * size)
+    return _CallSpan(prompt, len(before) * size, (len(before) + len(keys)) * size)
 
 
-def _table(stores: HostStores, span: _Span, host_indices: torch.Tensor) -> NDArray[np.int64]:
+def _table(stores: HostStores, span: _CallSpan, host_indices: torch.Tensor) -> NDArray[np.int64]:
     """Turn SGLang's index of each token into a page table, with no pages before the span."""
     rows = host_indices.numpy().reshape(-1, stores.page_size)
     pages = rows[:, 0] // stores.page_size
