@@ -103,9 +103,11 @@ class PagedKV:
             self._slots(model, pages, history, history + len(ids))  # so that it raises first
             keep, each = options.pop("logits_to_keep", 0), []
             for number, token in enumerate(ids):
-                last = {"on_layer": on_layer} if number == len(ids) - 1 else {}
-                given = {"history": history + number, "drafter": drafter} | last | options
-                each.append(self.run([token], pages, **given))
+                if number == len(ids) - 1:
+                    options["on_layer"] = on_layer
+                each.append(
+                    self.run([token], pages, history=history + number, drafter=drafter, **options)
+                )
             return torch.cat(each)[slice(-keep, None) if isinstance(keep, int) else keep]
         past, stop = WatchedCache(self._layers(model, pages, history)), history + len(ids)
         slots = self._slots(model, pages, history, stop)
