@@ -69,7 +69,7 @@ def parse():
     add("--loopback", action="store_true", help="make no namespaces, and so cut no links")
     add("--free-on-timeout", action="store_true", help="reuse pages at the outcome: this must fail")
     add("--fail-together", action="store_true", help="spread each failure: this must fail too")
-    add("--bug", help="plant a function of tests/chaos/bugs.py in akv: this must fail as well")
+    add("--bug", help="plant a bug from tests/chaos/bugs.py in every worker")
     add("--json", action="store_true", help="print one JSON object")
     add("--verbose", action="store_true", help="show each fault, and the workers' logs")
     options = parser.parse_args()

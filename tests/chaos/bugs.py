@@ -2,20 +2,28 @@
 
 import asyncio
 from contextlib import contextmanager
-from functools import partial
 from itertools import islice
+from unittest import mock
 
 import akv
 from akv.prefix.fetch import FetchJob
 from akv.prefix.job import StoreJob
 from akv.prefix.memory.index import PageIndex
 from akv.prefix.peers.remote import RemoteMemory
+from akv.runtime.peers.memory_service import MemoryService
 from tests.simulation.bugs import around
 
 _waits = set()
 
 
-def _at_outcome(record, callback):
+def _replace(owner, name, method):
+    """Unlike `setattr`, this raises if akv no longer has the method."""
+    mock.patch.object(owner, name, method).start()
+
+
+def _hasten(record):
+    """Call the transfer's newest release callback at its outcome instead."""
+    callback = record.release_callbacks.pop()
     _waits.add(wait := asyncio.create_task(record.when_ended.wait()))
     wait.add_done_callback(_waits.discard)
     wait.add_done_callback(lambda _: callback())
@@ -28,39 +36,43 @@ def evict_pinned_pages():
             if self._pins[page]:
                 self._free.append(page)
 
-    PageIndex._evict = evict
+    _replace(PageIndex, "_evict", evict)
 
 
 def unpin_at_the_outcome():
-    akv.Transfer.on_release = lambda send, unpin: _at_outcome(send.internals, partial(unpin, send))
+    @around(_replace, MemoryService, "_send")
+    async def until_the_outcome(usual, self, *arguments):
+        if started := await usual(self, *arguments):
+            _hasten(next(reversed(self._transfers.records.values())))
+        return started
 
 
 def never_unpin():
-    akv.Transfer.on_release = lambda *_: None
+    _replace(MemoryService, "_released", lambda *_: None)
 
 
 def release_before_the_receive():
-    @around(setattr, StoreJob, "accessing")
+    @around(_replace, StoreJob, "accessing")
     @contextmanager
     def until_the_outcome(usual, self):
         def follow_less(record):
             follow(record)
-            _at_outcome(record, record.release_callbacks.pop())
+            _hasten(record)
 
         with usual(self) as follow:
             yield follow_less
 
 
 def report_every_token():
-    FetchJob._achieved = lambda self, _: (self._target, None)
+    _replace(FetchJob, "_achieved", lambda self, _: (self._target, None))
 
 
 def fail_with_the_peer():
-    @around(setattr, RemoteMemory, "failed")
+    @around(_replace, RemoteMemory, "failed")
     def and_raise(usual, self, cause, **options):
         usual(self, cause, **options)
         raise akv.PeerLostError(cause)
 
 
 def give_up_on_a_peer():
-    RemoteMemory.serves = lambda self: not self._silent
+    _replace(RemoteMemory, "_probe", lambda _: asyncio.sleep(0))

@@ -12,7 +12,7 @@ from tests.chaos.traffic import first_bytes, has_started
 from tests.support.slowdown import SLOWDOWN
 
 _HEADS = 3
-_RECENT = 8  # prompts that a later one may continue; by then, some have lost their tails
+_RECENT = 4  # new prompts that a later one may repeat, shorten or continue
 _CROWD_PAGES = 128
 _SERVES_WITHIN = 45.0 * SLOWDOWN  # a peer that has failed again and again is rested for 30 s
 _tails = itertools.count(_HEADS)
@@ -46,9 +46,10 @@ class Conversations:
         """Serve a request on `member`, and say if it was published. A stale hint names `other`."""
         chance, holder = self._chance, other.config.listen
         text = new_text(chance.randint(1, self._most_pages))
-        if self._recent and chance.random() < 0.7:
+        new = not self._recent or chance.random() < 0.4
+        if not new:
             earlier, holder = chance.choice(self._recent)
-            text = earlier._replace(pages=text.pages)
+            text = earlier._replace(pages=chance.choice([earlier.pages, text.pages]))
         (hint,) = chance.choices([holder, other.config.listen, None], [4, 1, 2])
         asked = {"text": text, "source": hint}
         pages, scattered = text.pages, chance.random() < 0.5
@@ -60,7 +61,8 @@ class Conversations:
             fetch = member.order("fetch", **asked, **extent, scattered=scattered, **self._limits())
             await fetch.ended
         cancel_after = self._limits()["cancel_after"]
-        if tokens := await publish(member, text, scattered=scattered, cancel_after=cancel_after):
+        tokens = await publish(member, text, scattered=scattered, cancel_after=cancel_after)
+        if tokens and new:
             self._recent.append((text, member.config.listen))
         return bool(tokens)
 
