@@ -26,7 +26,9 @@ from tests.support.inference import PATIENCE, Process, execute, free_port, new_p
 BLOCK = 16  # vLLM's default
 GIB = 2  # of host memory for each connector, which is more than the conversations need
 RIVALS = "tests.integrations.vllm.rivals"
-ARMS = "akv", "none", "offloading", "offloading-sync", "lmcache"
+# Its default on a CPU, in which the engine copies, and that on a GPU, in which its server does.
+LMCACHE_MODES = {"lmcache": "engine_driven", "lmcache-server": "lmcache_driven"}
+ARMS = "akv", "none", "offloading", "offloading-sync", *LMCACHE_MODES
 PRIVATE = {"LMCACHE_TRACK_USAGE": "false", "DO_NOT_TRACK": "1"}
 
 
@@ -47,15 +49,12 @@ def parse():
     )
     parser.add_argument("--model", help="by default, a random one with 64 KiB of KV for each token")
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=ARMS)
-    parser.add_argument("--conversations", type=int, default=6)
-    parser.add_argument("--turns", type=int, default=10)
-    parser.add_argument("--opening", type=int, default=700, help="tokens of the first message")
+    parser.add_argument("--conversations", type=int, default=4)
+    parser.add_argument("--turns", type=int, default=11)
+    parser.add_argument("--opening", type=int, default=1500, help="tokens of the first message")
     parser.add_argument("--message", type=int, default=21, help="tokens of each later message")
-    parser.add_argument("--reply", type=int, default=20, help="tokens of each reply")
+    parser.add_argument("--reply", type=int, default=12, help="tokens of each reply")
     parser.add_argument("--lmcache-chunk", type=int, default=BLOCK, help="tokens in each chunk")
-    parser.add_argument(
-        "--lmcache-mode", choices=["lmcache_driven", "engine_driven"], default="lmcache_driven"
-    )
     parser.add_argument("--logs", type=Path, help="a folder in which to keep the servers' logs")
     options = parser.parse_args()
     if options.conversations < 3 or options.turns < 3:
@@ -79,20 +78,20 @@ def offloading(**options):
 
 
 @contextmanager
-def lmcache(logs, options):
+def lmcache(logs, mode, chunk):
     """Yield the connector's configuration and LMCache's server, which holds the memory."""
-    port, mode = free_port(), options.lmcache_mode
+    port = free_port()
     argv = [
         *(sys.executable, "-m", "lmcache.v1.multiprocess.server", "--host", "127.0.0.1"),
         *f"--port {port} --l1-size-gb {GIB} --no-l1-use-lazy --eviction-policy LRU".split(),
-        *f"--chunk-size {options.lmcache_chunk} --supported-transfer-mode {mode}".split(),
+        *f"--chunk-size {chunk} --supported-transfer-mode {mode}".split(),
         *(["--shm-name", f"pool_{port}"] if mode == "engine_driven" else []),
         "--disable-observability",
     ]
     settings = {"host": "tcp://127.0.0.1", "port": port, "mp_transfer_mode": mode}
     settings |= {"save_decode_cache": True, "eager_prefetch": True}
     extra = {f"lmcache.mp.{name}": value for name, value in settings.items()}
-    process = Process(logs / "lmcache-server", execute, argv, environment=PRIVATE)
+    process = Process(logs / mode, execute, argv, environment=PRIVATE)
 
     def listens():
         assert process.alive, process.log.read_text()[-12000:]
@@ -111,8 +110,8 @@ def lmcache(logs, options):
 def serving(name, logs, options):
     length = options.opening + options.turns * (options.message + options.reply)
     with ExitStack() as stack:
-        if name == "lmcache":
-            transfer, *others = stack.enter_context(lmcache(logs, options))
+        if mode := LMCACHE_MODES.get(name):
+            transfer, *others = stack.enter_context(lmcache(logs, mode, options.lmcache_chunk))
         else:
             stores = {"stores": [f"memory://?max_bytes={GIB}GiB"]}
             transfers = {
@@ -214,7 +213,8 @@ def main():
         (logs := options.logs or Path(folder)).mkdir(exist_ok=True)
         names = [name for name in ARMS if name in options.arms]
         arms = [stack.enter_context(serving(name, logs, options)) for name in names]
-        print(", ".join(f"{each} {version(each)}" for each in ("vllm", *{"lmcache"} & {*names})))
+        packages = ["vllm", "lmcache"] if LMCACHE_MODES.keys() & names else ["vllm"]
+        print(", ".join(f"{each} {version(each)}" for each in packages))
         level = report(arms, converse(arms, options))
     if level and names[0] == "akv":
         sys.exit(f"akv is not ahead of {', '.join(level)}.")
