@@ -35,7 +35,7 @@ import time
 from contextlib import ExitStack
 
 from tests.chaos import report
-from tests.chaos.cluster import PAGES, SETTINGS, UNSTAGED, Cluster
+from tests.chaos.cluster import BRIEF_SENDS, PAGES, SETTINGS, UNSTAGED, Cluster
 from tests.chaos.config import PATHS, VERBS, Config, default_device
 from tests.chaos.excuses import is_excused
 from tests.chaos.member import Record, WorkerError, say
@@ -115,6 +115,7 @@ def configs_for(options, path, network):
     for number, place in enumerate(places):
         following = (places * 2)[number + 1 : number + 2 + number % 2]
         place["peers"] = tuple(each["listen"] for each in following)
+        place["constants"] = BRIEF_SENDS if number % 2 else {}
         settings = SETTINGS | UNSTAGED if number < WORKERS // 2 else SETTINGS
         yield Config(f"{path}-{number}", path, pages=PAGES, settings=settings, **place, **modes)
 

@@ -23,10 +23,12 @@ SETTINGS = {
     "staging_bytes": 8 << 20,
     "spare_bytes": 8 << 20,
 }
-# For half of the workers. A tier's ranges form no runs, so the others stage every long fetch.
-UNSTAGED = {"stage_below": 0}
 if SLOWDOWN != 1:  # otherwise a run has akv's own defaults
     SETTINGS |= {"fence_timeout": 1.0 * SLOWDOWN, "rotation_timeout": 2.0 * SLOWDOWN}
+# For half of the workers. A tier's ranges form no runs, so the others stage every long fetch.
+UNSTAGED = {"stage_below": 0}
+# For half of them too. A send to a frozen reader then times out, well before it can be revoked.
+BRIEF_SENDS = {"akv.runtime.peers.memory_service._LONGEST_SEND": 1.0 * SLOWDOWN}
 _REQUESTS_PER_SECOND = 12 / SLOWDOWN
 _PATIENTS_PER_SECOND = 5 / SLOWDOWN
 _TURNS_PER_SECOND = 6 / SLOWDOWN

@@ -13,7 +13,7 @@ from tests.support.slowdown import SLOWDOWN
 
 _HEADS = 3
 _RECENT = 4  # new prompts that a later one may repeat, shorten or continue
-_CROWD_PAGES = 128
+_CROWD_PAGES = TIER_PAGES // 2
 _SERVES_WITHIN = 45.0 * SLOWDOWN  # a peer that has failed again and again is rested for 30 s
 _tails = itertools.count(_HEADS)
 
@@ -112,4 +112,4 @@ async def crowd(member):
     """Keep publishing new prompts, so that the tier soon evicts every page that it may."""
     while True:
         await publish(member, new_text(_CROWD_PAGES))
-        await asyncio.sleep(0.25 * SLOWDOWN)
+        await asyncio.sleep(0.3 * SLOWDOWN)

@@ -11,7 +11,7 @@ import pytest
 
 from tests.chaos import config, excuses, recovery, report
 from tests.chaos.__main__ import main
-from tests.chaos.cluster import UNSTAGED
+from tests.chaos.cluster import BRIEF_SENDS, UNSTAGED
 from tests.chaos.excuses import Patient
 from tests.chaos.member import Hold, Member, Record, WorkerError
 from tests.chaos.memory import PAGE_BYTES
@@ -119,8 +119,7 @@ async def freeze_in_mid_fetch(victim, source, reader, **limits):
 @pytest.mark.host_only
 @pytest.mark.parametrize("bug", ["evict_pinned_pages", "unpin_at_the_outcome"])
 async def test_reusing_a_tiers_pages_under_a_send_is_caught(bug):
-    constants = {"akv.runtime.peers.memory_service._LONGEST_SEND": 1.0}
-    async with two_workers(bug, "tcp", constants=constants) as (source, reader, _):
+    async with two_workers(bug, "tcp", constants=BRIEF_SENDS) as (source, reader, _):
         for _ in tries(source.record, "changed under a send"):
             fetch = await freeze_in_mid_fetch(reader, source, reader)
             crowding = asyncio.create_task(crowd(source))
