@@ -185,17 +185,23 @@ def converse(arms, options):
     return asked
 
 
+def median_with_interval(values):
+    """Return the median between the ends of its 95% confidence interval, by the sign test."""
+    ordered, outside = sorted(values), max(0, round(len(values) / 2 - len(values) ** 0.5) - 1)
+    return ordered[outside], statistics.median(ordered), ordered[-1 - outside]
+
+
 def report(arms, asked):
     """Print the table. Return the arms that are not slower than the first, turn by turn."""
     first, level = arms[0], []
     print(f"{len(first.milliseconds)} turns with {asked} prompt tokens. All answers are equal.")
-    print("Milliseconds: the median and the quartiles")
+    print("Median milliseconds, with the quartiles of a time and the 95% interval of a difference")
     print(
         f"{'':16}{'To the first token':28}{f'More than {first.name}':28}Reused  From vLLM's cache"
     )
     for arm in arms:
         pairs = zip(arm.milliseconds, first.milliseconds, strict=True)
-        more = statistics.quantiles([own - other for own, other in pairs], n=4)
+        more = median_with_interval([own - other for own, other in pairs])
         times, local = statistics.quantiles(arm.milliseconds, n=4), "prefix_cache_hits_total"
         print(
             f"{arm.name:16}{spread(times):28}{'' if arm is first else spread(more):28}"
