@@ -27,7 +27,7 @@ from tests.chaos.config import SETTLE_WITHIN, TIER_PAGES
 from tests.chaos.device_memory import DeviceMemory
 from tests.chaos.memory import AXES, PAGE_BYTES, PAGE_TOKENS, Allocator, Memory, stamps_of
 from tests.chaos.processes import Line
-from tests.chaos.prompts import Text
+from tests.chaos.prompts import HEAD_PAGES, Text
 from tests.chaos.tier import TierProbe
 from tests.support import devices
 from tests.support.caches import SCOPE
@@ -210,8 +210,8 @@ class Worker:
         stamps, prompt = text.stamps(), akv.Prompt(text.tokens())
         self._memory.write(table[:have], stamps[:have])
         self._memory.disown(table[have:pages])
-        if watched:
-            some = self._announce(call, table)
+        if watched:  # its own tier has the head, which says nothing of the peer's write
+            some = self._announce(call, table[HEAD_PAGES:])
         extent = {"tokens": pages * PAGE_TOKENS, "have": have * PAGE_TOKENS}
         transfer = self._runtime.fetch(prompt, table, **extent, timeout=timeout, source=source)
         self._spawn(self._time_from_timeout, transfer=transfer, timeout=timeout, source=source)
