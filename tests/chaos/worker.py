@@ -75,6 +75,16 @@ def _heap_in_use():
     return sizes[4] + sizes[7]  # hblkhd and uordblks
 
 
+def _clear_bounded_caches():
+    """These gain a few entries with each new peer, and would take a long run to fill."""
+    sys._clear_type_cache()
+    re.purge()
+    for module in [each for name, each in sys.modules.items() if name.startswith("akv")]:
+        for function in vars(module).values():
+            if hasattr(type(function), "cache_clear") and function.cache_info().maxsize:
+                function.cache_clear()
+
+
 class _Log(logging.StreamHandler):
     """Reports paths, rotations, and errors that akv or asyncio would only log."""
 
@@ -244,7 +254,7 @@ class Worker:
         self._line.post(event="settled", call=call, bytes=self._outstanding(), held=held)
 
     async def census(self, call):
-        sys._clear_type_cache()  # it keeps up to 4,096 strings that nothing else refers to
+        _clear_bounded_caches()
         gc.collect()
         counts = {"python_blocks": sys.getallocatedblocks(), "tasks": len(asyncio.all_tasks())}
         self._line.post(event="census", call=call, counts={"heap_bytes": _heap_in_use()} | counts)
