@@ -5,6 +5,7 @@ The tier has the buffers of the engine's cache. So the protocol sends from it as
 
 import dataclasses
 import math
+import mmap
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -56,11 +57,22 @@ def shares_of(cache: CacheInternals, max_bytes: int) -> list[TierShare]:
     ]
 
 
+def size_of(cache: CacheInternals, shares: Sequence[TierShare]) -> int:
+    return _lead(cache) + sum(share.pages * share.pitch for share in shares)
+
+
+def _lead(cache: CacheInternals) -> int:
+    """Return where the first page starts. Some CPUs copy faster between addresses aligned alike."""
+    return (
+        cache.views[0].start % mmap.PAGESIZE // _WORD * _WORD if cache.device.type == "cpu" else 0
+    )
+
+
 def arrange(
     cache: CacheInternals, shares: Sequence[TierShare], arena: TierMemory
 ) -> tuple[CacheInternals, list[list[PagePart]]]:
     """Describe the tier as a cache, and list the parts of each group's page for copying."""
-    views, parts, spaces, start = dict[int, list[View]](), {}, {}, 0
+    views, parts, spaces, start = dict[int, list[View]](), {}, {}, _lead(cache)
     for share in shares:
         space = PageSpace("", np.zeros(share.pages, np.uint8), usable=True)
         for group in share.groups:

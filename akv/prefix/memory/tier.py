@@ -19,7 +19,7 @@ from akv.log import log
 from akv.prefix.catalog import PageNames, families_of
 from akv.prefix.memory.arena import TierMemory
 from akv.prefix.memory.index import PageIndex
-from akv.prefix.memory.layout import arrange, shares_of
+from akv.prefix.memory.layout import arrange, shares_of, size_of
 from akv.prefix.pacing import LoopBudget
 from akv.prefix.tier import BaseTier
 from akv.settings import StoreSettings
@@ -66,7 +66,7 @@ class MemoryTier(BaseTier):
         self.families = families_of(engine.layout)
 
     async def start(self) -> None:
-        size, device = sum(each.pages * each.pitch for each in self._shares), self._engine.device
+        size, device = size_of(self._engine, self._shares), self._engine.device
         try:
             self._arena = arena = await anyio.to_thread.run_sync(TierMemory, size, device)
         except Exception as error:
