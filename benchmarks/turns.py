@@ -29,7 +29,7 @@ _CALLS_PER_TURN = 20  # a caller's own turn is as long as the calls that it make
 
 
 def _cache_of(pages: int, page_tokens: int) -> akv.Cache:
-    return akv.Cache.from_tensors([torch.zeros(pages, page_tokens, 2)], "page token dim")
+    return akv.Cache.from_tensors([torch.ones(pages, page_tokens, 2)], "page token dim")
 
 
 @asynccontextmanager

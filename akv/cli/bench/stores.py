@@ -146,7 +146,7 @@ async def _lookup(url: str, rounds: int) -> dict[str, float]:
 def _runtime(url: str, shape: str, pages: int, dim: int) -> tuple[list[torch.Tensor], akv.Runtime]:
     layers, heads, axes = SHAPES[shape]
     size = 2, pages, _PAGE_TOKENS, heads, dim
-    tensors = [torch.zeros(size, dtype=torch.int16) for _ in range(layers)]
+    tensors = [torch.ones(size, dtype=torch.int16) for _ in range(layers)]
     cache, scope = akv.Cache.from_tensors(tensors, axes), akv.Scope(model=shape, revision="1")
     return tensors, akv.Runtime(cache, scope, transport="tcp", stores=[url])
 
