@@ -18,8 +18,9 @@ class DeviceMemory:
     Memory is mapped in granules, which are the driver's smallest allocations. Each granule is a
     separate allocation, because the driver unmaps only whole allocations.
 
-    The granules cannot be exported to another process, because a peer's mapping would keep the
-    memory after a shrink.
+    The granules cannot be exported to another process. UCX versions differ on whether CUDA IPC maps
+    more than the first allocation of a range, and a peer's mapping would keep the memory after a
+    shrink.
 
     Raises:
         ConfigError: cuda-bindings is not installed.

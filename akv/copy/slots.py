@@ -43,7 +43,7 @@ class DeviceSlots:
 
     The slots are one allocation, taken straight from the driver. Memory from torch may span several
     allocations, which UCX registers wrongly. It may also share an allocation with the engine's
-    tensors, which CUDA IPC would then export too.
+    tensors, which UCX would then export too.
     """
 
     def __init__(self, count: int, slot_bytes: int, cache: torch.device) -> None:

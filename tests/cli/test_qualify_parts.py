@@ -74,8 +74,6 @@ def test_bare_nixl_repeats_the_back_end_that_akv_made_last(monkeypatch):
     assert like("shared-slots") == ("UCX", given | {"engine_config": "MAX_RMA_RAILS=4"})
     made.pop()
     assert like("nixl-libfabric") == ("LIBFABRIC", {})
-    made.pop()  # CUDA IPC makes no back end
-    assert like("cuda-ipc") == ("UCX", {"engine_config": "NET_DEVICES=lo"})
 
 
 def test_bare_nixl_is_kept_on_the_tcp_transports_own_interface(monkeypatch):

@@ -44,7 +44,7 @@ class TestSharedSlots(Suite):
 
 
 class TestNixlWhereTheWriterMapsTheReceiver(Suite):
-    """A path with the same revocation as "cuda-ipc", on host memory."""
+    """The classes of the "cuda-ipc" path, with the same revocation, on host memory."""
 
     transport = "tests.support.liars:mapping"
     options: ClassVar = {"revocation": "WITH_WRITER"}

@@ -1,7 +1,6 @@
 """What only a real GPU can show: its streams, its graphs and its allocators."""
 
 import asyncio
-import ctypes
 import os
 import threading
 
@@ -9,11 +8,9 @@ import pytest
 import torch
 
 import akv
-from akv_nixl import cuda_driver, cuda_ipc
 from tests.support import devices
 from tests.support.caches import SCOPE, Kv
 from tests.support.forks import run_forked
-from tests.support.remote import remote
 from tests.support.workers import Worker, options_for, until
 
 pytestmark = pytest.mark.skipif(
@@ -129,26 +126,3 @@ def moves_pages_under(allocator, path):
 def test_a_cache_may_come_from_any_of_torchs_allocators(allocator, path):
     done = run_forked(moves_pages_under, allocator, path)
     assert done.returncode == 0, done.stderr
-
-
-@pytest.mark.parametrize("end", ["closes", "is killed"])
-async def test_a_writer_unmaps_a_receiver_that_has_gone(start, monkeypatch, end):
-    """The receiver's slots stay allocated on its GPU for as long as any process maps them."""
-
-    def is_mapped():
-        address, not_found = ctypes.c_uint64(mapped[0]), 500
-        return not cuda_driver.call("cuMemGetAddressRange_v2", None, None, address, allow=not_found)
-
-    mapped, inner = [], cuda_ipc._map
-    monkeypatch.setattr(cuda_ipc, "_map", lambda *call: mapped.append(inner(*call)) or mapped[-1])
-    prefill = await start(peer_timeout=10)
-    async with remote("local", shape={}) as decode:
-        ticket = prefill.ticket()
-        send = prefill.send(ticket)
-        await decode.call("receive", ticket=ticket)
-        assert await decode.call("received")
-        await send
-        assert is_mapped()
-        if end == "is killed":
-            await decode.kill()
-    await until(lambda: not is_mapped())

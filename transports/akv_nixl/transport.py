@@ -6,7 +6,6 @@ import re
 from akv.backends import Path, Region, Revocation, Transport, TransportSpec
 from akv_nixl import unproven
 from akv_nixl.agent import Agent
-from akv_nixl.cuda_ipc import cuda_ipc
 from akv_nixl.inlet import NixlInlet
 from akv_nixl.outlet import NixlOutlet
 from akv_nixl.outlets import OutletGroup
@@ -14,9 +13,9 @@ from akv_nixl.ranges import SEGMENTS
 from akv_nixl.ucs import event_thread
 from akv_nixl.ucx import Ucx, UcxBackend
 
-# UCX's `cma` names its target by process id, so a late write can land in a stranger. Its `cuda_ipc`
-# would map the cache. This value of `SHM_DEVICES` has neither, nor UCX's shared memory.
-_NETWORK_ONLY = ""
+# UCX's `cma` names its target by process id, so a late write can land in a stranger. Neither value
+# of `SHM_DEVICES` has it, nor UCX's shared memory. The second leaves `cuda_ipc`.
+_NETWORK_ONLY, _CUDA_IPC_TOO = "", "^memory"
 
 
 def create(spec: TransportSpec) -> Transport:
@@ -29,26 +28,27 @@ def create(spec: TransportSpec) -> Transport:
     def agent(backend: UcxBackend) -> Agent:
         return Agent(f"akv-{spec.name}-{next(numbers)}", spec, backend)
 
-    def open_inlet(regions: list[Region]) -> NixlInlet:
-        return NixlInlet(agent(UcxBackend(ucx, _NETWORK_ONLY)), regions)
+    def path(name: str, revocation: Revocation, shm_devices: str) -> Path:
+        def open_inlet(regions: list[Region]) -> NixlInlet:
+            return NixlInlet(agent(UcxBackend(ucx, shm_devices)), regions)
 
-    def open_outlet(regions: list[Region]) -> OutletGroup:
-        return OutletGroup(
-            UcxBackend(ucx, _NETWORK_ONLY),
-            lambda backend: NixlOutlet(agent(backend), regions, on_host=spec.memory == "cpu"),
-        )
+        def open_outlet(regions: list[Region]) -> OutletGroup:
+            return OutletGroup(
+                UcxBackend(ucx, shm_devices),
+                lambda backend: NixlOutlet(agent(backend), regions, on_host=spec.memory == "cpu"),
+            )
 
-    paths = [
-        Path(
-            name="nixl",
+        return Path(
+            name=name,
             shared=True,  # an agent registers all the memory, so one for each peer costs too much
-            revocation=Revocation.BY_CLOSING,
+            revocation=revocation,
             open_inlet=open_inlet,
             open_outlet=open_outlet,
         )
-    ]
+
+    paths = [path("nixl", Revocation.BY_CLOSING, _NETWORK_ONLY)]
     if spec.memory == "cuda" and ucx.settings.allows("cuda_ipc"):
-        paths.insert(0, cuda_ipc(spec.device))
+        paths.insert(0, path("cuda-ipc", Revocation.WITH_WRITER, _CUDA_IPC_TOO))
     shares_memory = any(ucx.settings.allows(each) for each in ("posix", "sysv", "cma"))
     return Transport(paths, spec.memory, shares_memory, event_thread)
 

@@ -5,7 +5,6 @@ import re
 from typing import Any
 
 from akv.copy import shared_slots
-from akv_nixl import cuda_ipc
 from akv_nixl.library import bindings
 from akv_nixl.network import interfaces, parse_address
 
@@ -40,8 +39,6 @@ def backend_like(path: str, transport: str, host: str, *, on_host: bool) -> Back
     """
     if transport == "tcp":
         return _over_tcp(host, on_host=on_host)
-    if path == cuda_ipc.NAME:  # UCX's defaults, under which it uses CUDA IPC too
-        return "UCX", {"engine_config": "NET_DEVICES=lo"}
     if not _created:
         raise ValueError(f"the {transport} transport does not use NIXL")
     name, parameters = _created[-1]

@@ -306,6 +306,7 @@ def test_a_frozen_writer_holds_up_no_other_writer(host):
             AkvInlet, DEFAULTS, DEFAULTS, {"UCX_TLS": "cma,tcp,cuda"}, 0, id="cma by name"
         ),
         pytest.param(Host, DEFAULTS, TCP, {}, 0, id="only the writer"),
+        pytest.param(Host, "SHM_DEVICES=^memory", DEFAULTS, {}, 0, id="the agent of CUDA IPC"),
         pytest.param(Host, TCP, DEFAULTS, {"UCX_SHM_DEVICES": "all"}, SIZE, id="overridden"),
     ],
 )
