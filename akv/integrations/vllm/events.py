@@ -4,7 +4,7 @@ import array
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import dropwhile, groupby
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -78,9 +78,11 @@ class Events:
             if (size := self._sizes[group]) not in names:
                 names[size] = prompt.page_names(size, self._lookahead)
             if some := names[size][start // size : stop // size]:
-                span = self._span(request, size, start // size, len(some))
-                for at, name in enumerate(some):
-                    self._described[group, name] = span, at
+                # A description lives as long as any of its blocks, so it leaves out a known head.
+                if new := self._undescribed(group, some):
+                    span = self._span(request, size, start // size + len(some) - len(new), len(new))
+                    self._described.update(((group, n), (span, at)) for at, n in enumerate(new))
+                for name in reversed(some):  # the head is forgotten last
                     self._described.move_to_end((group, name))
                 pages += ((each, group, n) for each in (MEDIUM_CPU, MEDIUM_STORAGE) for n in some)
         self._announce(pages)  # a tier that has them already will not report them again
@@ -114,6 +116,9 @@ class Events:
         """Withdraw every block. vLLM's hashes stay the same, but these can serve no request now."""
         self._described.clear()
         self._withdraw([*self._announced, *self._to_repeat])
+
+    def _undescribed(self, group: int, names: list[bytes]) -> list[bytes]:
+        return list(dropwhile(lambda name: (group, name) in self._described, names))
 
     def _span(self, request: Any, size: int, first: int, count: int) -> _Description:
         hashes = kv_cache_utils.resolve_block_hashes(

@@ -12,6 +12,7 @@ from vllm.v1.request import RequestStatus
 from akv.integrations.common import Cancel, Order, Send, ticket_for
 from akv.integrations.vllm import layout, tickets
 from akv.integrations.vllm.context import SchedulerContext
+from akv.integrations.vllm.prefixes import HINT
 from akv.integrations.vllm.requests import RequestRecord
 
 _COMPLETED = RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED
@@ -87,7 +88,8 @@ class Offers:
         """Return the `kv_transfer_params` of the request's reply."""
         completed = record.request.status in _COMPLETED
         if not record.params.get("do_remote_decode"):
-            return self._send_reply(record) if completed and record.params else None
+            routed = record.params.keys() - {HINT}  # a hint alone comes from any router
+            return self._send_reply(record) if completed and routed else None
         sending = self._send_prompt(record, self._context.before) if completed else None
         _, key = self._planned.pop(record.id, (0, None))
         if not completed:

@@ -17,9 +17,9 @@ from akv.integrations.vllm.requests import RequestRecord
 
 logger = init_logger("vllm.akv")
 
-_HINT = "akv_source"
+HINT = "akv_source"
 _IGNORED = (
-    f"Ignoring each {_HINT} that is malformed or is not among this engine's peers. "
+    f"Ignoring each {HINT} that is malformed or is not among this engine's peers. "
     "The debug log has the causes"
 )
 # Seconds that one step waits for new lookups. A memory tier answers sooner, and a request that is
@@ -79,9 +79,9 @@ class Prefixes:
             return 0
         now = time.monotonic()
         if prefix.lookup is None:
-            prefix.lookup = _submit(self.lookup, prefix, record)
+            prefix.lookup = _submit(self.lookup, prefix, record, self.reply().get(HINT))
             prefix.due = now + self._context.options.load_timeout
-            if self._patience > 0:
+            if self._has_memory and self._patience > 0:
                 wait([prefix.lookup], self._patience)
                 self._patience -= time.monotonic() - now
         elif now > prefix.due:
@@ -105,7 +105,7 @@ class Prefixes:
     def reply(self) -> dict[str, str]:
         """Return the `kv_transfer_params` with which another engine can use this one's memory."""
         sources = self._context.ranks.handshake.sources
-        return {_HINT: sources[0].partition("#")[0]} if self._has_memory and sources else {}
+        return {HINT: sources[0].partition("#")[0]} if self._has_memory and sources else {}
 
     def step(self) -> None:
         self._patience = _PATIENCE
@@ -115,17 +115,19 @@ class Prefixes:
             _cancel(prefix)
 
 
-def _submit(lookup: akv.PrefixLookup, prefix: _Prefix, record: RequestRecord) -> Future[int]:
+def _submit(
+    lookup: akv.PrefixLookup, prefix: _Prefix, record: RequestRecord, own: str | None
+) -> Future[int]:
     """Start a lookup with the request's hint or, if that is of no use, without it."""
-    prompt, hint = prefix.prompt, record.params.get(_HINT)
-    if hint is not None:
+    prompt, hint = prefix.prompt, record.params.get(HINT)
+    if hint not in (None, own):
         try:
             if not isinstance(hint, str):
                 raise akv.AddressError(f"it is a {type(hint).__name__}, and not an address")
             answer = lookup.submit(prompt, tokens=len(prompt) - 1, source=hint)
         except akv.AkvError as error:
             logger.warning_once(_IGNORED)
-            logger.debug("Ignoring the %s of %r: %s", _HINT, record.key, error)
+            logger.debug("Ignoring the %s of %r: %s", HINT, record.key, error)
         else:
             prefix.source = hint
             return answer

@@ -37,6 +37,7 @@ class RequestRecord:
         inline: Whether vLLM was told then that a load would be inline.
         uncomputable: How many leading tokens this engine would compute wrongly, because it has
             only the placeholders of their multimodal inputs.
+        undrafted_from: From this token on, it was received without this engine's drafter's part.
     """
 
     request: Any
@@ -46,6 +47,7 @@ class RequestRecord:
     have: int = 0
     inline: bool = False
     uncomputable: int = 0
+    undrafted_from: int | None = None
     load: Load | None = None
 
     @property

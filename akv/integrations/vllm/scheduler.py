@@ -12,6 +12,7 @@ from akv.integrations.vllm import layout
 from akv.integrations.vllm.claims import Claims
 from akv.integrations.vllm.context import SchedulerContext
 from akv.integrations.vllm.controls import Controls
+from akv.integrations.vllm.drafts import UndraftedBlocks
 from akv.integrations.vllm.events import Events, events_are_on
 from akv.integrations.vllm.hooks import on_each_call
 from akv.integrations.vllm.inline import InlineFetches
@@ -44,6 +45,7 @@ class SchedulerSide:
         self._prefixes, self._publishes = Prefixes(self._context), Publishes(self._context)
         self._inline = InlineFetches(self._context)
         self._fetch_inline: Fetch | None = None  # in the step that is being scheduled
+        self._undrafted = UndraftedBlocks(self._context)
         self._records: dict[str, RequestRecord] = {}
         self._refused: set[str] = set()  # requests that vLLM is to fail
         self._short_of_blocks = False  # a request that could have started in this step did not
@@ -97,12 +99,17 @@ class SchedulerSide:
 
     def admit(self, request_id: str, blocks: Any, lacking: int) -> None:
         record, self._short_of_blocks = self._records[request_id], False
+        if self._undrafted.are_hit(record):
+            self._publishes.forget(record)
         if record.load is not None:  # vLLM calls again after the load
             return
+        self._undrafted.replaced(record)
         if self._claims.admit(record, blocks, lacking):
             required = not self._claims.is_optional(request_id)
             record.load = Load(record.have + lacking, from_peer=True, required=required)
             if not self._claims.brings_drafts(record):
+                record.undrafted_from = record.have
+                self._undrafted.received(record, record.have)
                 self._publishes.forget(record)
         elif lacking:
             fetch, inline = self._prefixes.fetch(record, blocks, lacking), record.inline
@@ -160,6 +167,8 @@ class SchedulerSide:
         """Return the reply's `kv_transfer_params`. vLLM keeps an aborted load's blocks itself."""
         record = self._records.pop(request.request_id)
         self._refused.discard(record.id)
+        if record.undrafted_from is not None:  # the reply may have completed its first block
+            self._undrafted.received(record, record.undrafted_from)
         if record.load is not None and not record.load.over:
             self._context.before.append(Cancel(record.id))
         self._inline.finish(record)

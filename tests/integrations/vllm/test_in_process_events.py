@@ -42,11 +42,11 @@ class Tiers:
         for rank in 0, 1:
             self.events.hear(RankEvents(rank, ("0",), []))
 
-    def describe(self, **options):
-        """Describe a new request of three blocks."""
+    def describe(self, head=(), **options):
+        """Describe a request with three new blocks."""
         kv_cache_utils.init_none_hash(sha256)
         hasher = kv_cache_utils.get_request_block_hasher(BLOCK, sha256, self.lookahead)
-        tokens = new_prompt(3 * BLOCK + 2)
+        tokens = [*head, *new_prompt(3 * BLOCK + 2)]
         request = Request("r", tokens, SamplingParams(), None, block_hasher=hasher, **options)
         self.events.describe(request, prompt := akv.Prompt(tokens), 0, len(tokens), 0)
         hashes = list(map(kv_cache_utils.maybe_convert_block_hash, request.block_hashes))
@@ -98,6 +98,16 @@ def test_a_block_is_announced_again_at_its_first_use_after_vllm_has_cleared_its_
     assert use() == []
     tiers.events.cache_cleared()
     assert (use(), use()) == (stored, [])
+
+
+def test_requests_that_share_a_head_do_not_each_keep_a_copy_of_it(tiers):
+    head = new_prompt(20 * BLOCK)
+    for _ in range(5):
+        last = tiers.describe(head)
+    kept = {id(span): span for span, _ in tiers.events._described.values()}
+    assert sum(len(span.tokens) for span in kept.values()) <= (20 + 5 * 4) * BLOCK
+    stored = tiers.report("stored", last.names)
+    assert [each for event in stored for each in event.block_hashes] == last.hashes
 
 
 def test_the_books_do_not_grow(tiers, engine, monkeypatch):

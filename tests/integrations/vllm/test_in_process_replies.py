@@ -23,8 +23,8 @@ from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
 import akv
-from akv.integrations.common import Fetch, Publish, Report
-from akv.integrations.vllm import layout
+from akv.integrations.common import Content, Fetch, Publish, Receive, Report, Weights, ticket_for
+from akv.integrations.vllm import layout, tickets
 from akv.integrations.vllm.messages import Feedback, Handshake
 from akv.integrations.vllm.metrics import StatsRelay
 from tests.integrations.vllm import models
@@ -248,3 +248,40 @@ def test_nothing_wrong_is_published_under_preemptions_and_aborts(accounts):
         assert any(request.num_preemptions for request in requests)
         whole = [each for each in requests if each.status != RequestStatus.FINISHED_ABORTED]
         assert sum(engine.serves(each, reusable(engine, each)) for each in whole) > len(whole) / 2
+
+
+@pytest.mark.parametrize("accounts", [(False, 0, False, 1)], indirect=True, ids=str)
+def test_blocks_that_came_without_drafts_are_published_by_no_request_that_hits_them(accounts):
+    def serve(name, tokens, params=None):
+        """Run a request to its end, and return the kinds of order that it led to."""
+        sampling = SamplingParams(max_tokens=3, extra_args={"kv_transfer_params": params})
+        scheduler.add_request(Request(name, list(tokens), sampling, None, block_hasher=hasher))
+        kinds = set()
+        while scheduler.has_requests():
+            step = scheduler.schedule()
+            orders = step.kv_connector_metadata.before + step.kv_connector_metadata.after
+            kinds |= set(map(type, orders))
+            output = KVConnectorOutput(
+                finished_recving={each.name for each in orders if isinstance(each, Receive)},
+                kv_connector_worker_meta=Feedback(
+                    [Report(o.name, True, None, o.tokens) for o in orders]
+                ),
+            )
+            names = list(step.num_scheduled_tokens)
+            sampled = [[9] for _ in names]
+            scheduler.update_from_output(
+                step, ModelRunnerOutput(names, sampled, kv_connector_output=output)
+            )
+        return kinds
+
+    kv_cache_utils.init_none_hash(sha256)
+    hasher, prompt = kv_cache_utils.get_request_block_hasher(BLOCK, sha256, 1), new_prompt(70)
+    digests = tickets.digests_of(Content("p", prompt), 69)
+    offer = tickets.Offer(ticket_for("p", ["tcp://127.0.0.1:1"], 69, digests, Weights()), [])
+    with accounts() as engine:
+        scheduler = engine.scheduler
+        scheduler.connector._scheduler._context.drafter = "eagle"  # the source has none
+        params = {"do_remote_prefill": True} | offer.to_params("p", "e", [])
+        assert serve("received", prompt, params) == {Receive}
+        assert serve("hits", prompt + new_prompt(40)) == set()
+        assert serve("other", new_prompt(70)) == {Publish}
