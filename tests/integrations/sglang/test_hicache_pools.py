@@ -1,5 +1,6 @@
 """The storage back end on SGLang's real host pools and page hashes, without a server."""
 
+import asyncio
 import threading
 from array import array
 from concurrent.futures import ThreadPoolExecutor
@@ -266,6 +267,7 @@ def test_a_drafters_page_is_not_served_for_another_next_token(tmp_path):
         ({"algorithm": "STANDALONE", "flags": {"speculative_algorithm": "STANDALONE"}}, "STANDA"),
         ({"flags": {"enable_multi_layer_eagle": True}}, "--enable-multi-layer-eagle"),
         ({"tp": 2, "cp": 2}, "context parallelism"),
+        ({"flags": {"disaggregation_mode": "decode"}}, "drafter on a decode server"),
     ],
 )
 def test_what_the_hashes_do_not_decide_is_refused_by_name(tmp_path, options, name):
@@ -283,6 +285,23 @@ def test_nothing_is_stored_or_found_while_the_weights_have_no_name(tmp_path):
         assert host.call("batch_get_v1", keys) == host.call("batch_set_v1", keys) == [False] * PAGES
         host.weights.stored_as = ""
         assert host.call("batch_exists", keys) == 3
+
+
+def test_a_hinted_server_that_never_answers_does_not_hold_up_the_lookups(tmp_path, monkeypatch):
+    async def lookup(runtime, prompt, source=None):
+        if source:
+            asked.append(source)
+            await asyncio.Event().wait()
+        return await real(runtime, prompt)
+
+    keys, real, asked = hashes(), akv.Runtime.lookup, []
+    action = SimpleNamespace(action_type="kv.fetch", payload={"source_control_endpoint": "silent"})
+    info = HiCacheStorageExtraInfo(extra_info={"kv_hints": SimpleNamespace(actions=[action])})
+    with attached(engine(Attention()), tmp_path) as [host]:
+        publish([host], keys)
+        monkeypatch.setattr(akv.Runtime, "lookup", lookup)
+        assert [host.storage.batch_exists(keys, info) for _ in range(3)] == [PAGES] * 3
+    assert asked == ["silent"]
 
 
 def test_a_clear_that_takes_too_long_goes_on_without_the_scheduler(tmp_path):

@@ -92,6 +92,8 @@ def _check(scheduler: Any, entries: list[Any]) -> None:
         name = f"--speculative-algorithm {speculation.speculative_algorithm}"
         refused[name] = not scheduler.spec_algorithm.is_eagle()
         refused["--enable-multi-layer-eagle"] = speculation.enable_multi_layer_eagle
+        # Prefill may have no drafter, and would then leave the drafter's pages here unwritten.
+        refused["drafter on a decode server"] = context.get_disagg().disaggregation_mode == "decode"
     if names := [name for name, applies in refused.items() if applies]:
         raise akv.ConfigError(
             f"akv's storage back end does not support SGLang's {', nor '.join(names)}"

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
@@ -26,6 +27,7 @@ from akv.integrations.sglang.weights import WeightTracker
 _T = TypeVar("_T")
 
 _MOST_SAMPLES = 4096  # that wait for `get_stats`, which SGLang calls only with `--enable-metrics`
+_HINT_PATIENCE = 0.5  # seconds
 _RECHECK = 0.1  # seconds between looks at a transfer whose runtime has closed
 
 
@@ -83,6 +85,7 @@ class StoreCalls(HiCacheStorage):
         self._samples: deque[_Sample] = deque(maxlen=_MOST_SAMPLES)
         self._ended = False  # whether a call has ended since the last `get_stats`
         self._clearing: asyncio.Task[object] | None = None
+        self._late: dict[str, asyncio.Task[int]] = {}  # hints that have not answered yet
 
     def serve(self, stores: HostStores) -> None:
         """Begin to use the stores. Until then, and after `close`, every call misses."""
@@ -127,9 +130,8 @@ class StoreCalls(HiCacheStorage):
     def batch_exists(self, keys: list[str], extra_info: Any = None) -> int:
         if (stores := self._stores) is None or (span := _span(stores, keys, extra_info)) is None:
             return 0
-        found = _with_hint(
-            extra_info,
-            lambda hint: _runtime(stores).run(lambda own: own.lookup(span.prompt, source=hint)),
+        found = self._with_hint(
+            extra_info, lambda hint: _runtime(stores).run(partial(self._lookup, span.prompt, hint))
         )
         self._ended = True
         return max(0, found - span.have) // stores.page_tokens
@@ -141,7 +143,7 @@ class StoreCalls(HiCacheStorage):
             return [False] * len(keys)
         pages, started = _table(stores, span, host_indices), time.monotonic()
         runtime, options = _runtime(stores), {"have": span.have, "timeout": stores.load_timeout}
-        fetch = _with_hint(
+        fetch = self._with_hint(
             extra_info, lambda hint: runtime.fetch(span.prompt, pages, source=hint, **options)
         )
         result = _released(fetch)
@@ -194,6 +196,27 @@ class StoreCalls(HiCacheStorage):
             self._stores.metrics.record(ended=ended)
         return report
 
+    def _with_hint(self, extra_info: Any, call: Callable[[str | None], _T]) -> _T:
+        """Call with the server that the request's `kv_hints` name, if akv may ask that one."""
+        hints = ((extra_info and extra_info.extra_info) or {}).get("kv_hints")
+        actions = (
+            [each for each in hints.actions if each.action_type == "kv.fetch"] if hints else []
+        )
+        if actions and isinstance(source := actions[0].payload.get("source_control_endpoint"), str):
+            with suppress(akv.AddressError, akv.UntrustedPeerError):  # nothing has been started
+                return call(None if source in self._late else source)
+        return call(None)
+
+    async def _lookup(self, prompt: akv.Prompt, hint: str | None, runtime: akv.Runtime) -> int:
+        """Wait only briefly for a hinted server, since all requests' lookups share one thread."""
+        if hint is None:
+            return await runtime.lookup(prompt)
+        self._late[hint] = hinted = asyncio.create_task(runtime.lookup(prompt, source=hint))
+        hinted.add_done_callback(lambda _: self._late.pop(hint, None))
+        await asyncio.wait([hinted], timeout=_HINT_PATIENCE)
+        found = 0 if hinted.done() else await runtime.lookup(prompt)
+        return max(found, hinted.result()) if hinted.done() else found
+
     def _conclude(
         self,
         stores: HostStores,
@@ -217,16 +240,6 @@ def _runtime(stores: HostStores) -> akv.BlockingRuntime:
     if (runtime := stores.worker.runtime) is None:
         raise akv.ClosedError("akv's storage back end has been detached")
     return runtime
-
-
-def _with_hint(extra_info: Any, call: Callable[[str | None], _T]) -> _T:
-    """Call with the server that the request's `kv_hints` name, if akv may ask that one."""
-    hints = ((extra_info and extra_info.extra_info) or {}).get("kv_hints")
-    actions = [each for each in hints.actions if each.action_type == "kv.fetch"] if hints else []
-    if actions and isinstance(source := actions[0].payload.get("source_control_endpoint"), str):
-        with suppress(akv.AddressError, akv.UntrustedPeerError):  # nothing has been started
-            return call(source)
-    return call(None)
 
 
 def _span(
