@@ -11,6 +11,7 @@ from redis.crc import key_slot
 import akv
 from akv.backends import StoreSpec
 from akv.conformance.lending import LARGE, lend, new_names
+from akv_stores.redis.settings import ServerAddress
 from tests.support.redis_groups import SLOTS, Cluster, certify, wait_for
 from tests.support.servers import HOST, PATIENT, Redis, Valkey
 from tests.support.stores import listed
@@ -124,6 +125,37 @@ async def test_a_cluster_that_will_not_list_its_slots_is_learnt_from_redirection
         assert errors(cluster, "MOVED") == before
         with pytest.raises(PermissionError, match="CLUSTER SLOTS"):
             await lent.store.scan(None)
+
+
+async def test_a_login_that_may_not_follow_a_migration_is_told_so(cluster):
+    (source, target), [name] = cluster.nodes[:2], names_in({slot := 9}, 1)
+    for node in cluster.nodes:
+        cluster.tell(node, "ACL", "SETUSER", "shy", "on", ">secret", "~*", "+@all", "-asking")
+    async with lend(source.spec(namespace="n", username="shy", password="secret")) as lent:
+        cluster.tell(target, "CLUSTER", "SETSLOT", slot, "IMPORTING", cluster.id_of(source))
+        cluster.tell(source, "CLUSTER", "SETSLOT", slot, "MIGRATING", cluster.id_of(target))
+        try:
+            with pytest.raises(OSError, match=r"NoPermissionError.*asking"):
+                await lent.has([name])
+        finally:
+            for node in source, target:
+                cluster.tell(node, "CLUSTER", "SETSLOT", slot, "STABLE")
+
+
+async def test_a_node_that_is_in_no_cluster_leaves_the_answer_to_the_seeds(cluster):
+    with Redis("--cluster-enabled", "yes", "--cluster-port", "{spare}") as empty:
+        async with lend(empty.spec(seeds=f"{HOST}:{cluster.nodes[0].port}")) as lent:
+            assert await lent.holds(*await stock(lent))
+
+
+async def test_another_cluster_at_the_address_of_a_former_node_is_not_believed(cluster):
+    with Cluster(shards=1) as other:
+        async with lend(cluster.nodes[0].spec()) as lent:
+            router = lent.store._router
+            router._topology.guides = [ServerAddress(HOST, other.nodes[0].port)]
+            await router.topology(fresh=True)
+            assert await lent.holds(*await stock(lent))
+        assert other.tell(other.nodes[0], "DBSIZE") == 0
 
 
 async def test_start_refuses_a_database_and_a_login_that_one_node_lacks(cluster):

@@ -7,6 +7,7 @@ import redis
 
 from akv.backends import StoreSpec
 from akv.conformance.lending import lend, new_names
+from akv_stores.redis.settings import ServerAddress
 from tests.support.redis_groups import Sentinel, tell, wait_for
 from tests.support.servers import HOST, PATIENT, Redis, Valkey
 
@@ -56,6 +57,23 @@ async def test_another_sentinel_answers_for_one_that_is_down(fault):
     with Redis() as server, Sentinel({"kv": server}) as one, Sentinel({"kv": server}) as two:
         getattr(one, fault)()
         assert await writes_to(spec_of(one, rest=f"?seeds={HOST}:{two.port}"), server)
+
+
+async def test_a_sentinel_that_was_not_named_is_believed_only_if_it_is_one_of_ours():
+    with (
+        Redis() as server,
+        Redis() as foreign,
+        Sentinel({"kv": server}) as one,
+        Sentinel({"kv": server}) as two,
+        Sentinel({"kv": foreign}) as stranger,
+    ):
+        wait_for(lambda: tell(one, "SENTINEL", "SENTINELS", "kv"))
+        async with lend(spec_of(one)) as lent:
+            one.kill()
+            assert (await lent.store._router.topology(fresh=True)).guides[0].port == two.port
+            lent.store._router._topology.guides = [ServerAddress(HOST, stranger.port)]
+            with pytest.raises(redis.ConnectionError, match="no longer one of the store's"):
+                await lent.store._router.topology(fresh=True)
 
 
 async def test_a_server_is_used_while_its_sentinels_are_down():

@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-from collections.abc import Iterable
 from contextlib import suppress
 
 from redis import exceptions
@@ -28,13 +27,13 @@ class ServerFinder:
         self._settings, self._pool = settings, pool
         self._master = settings.master.encode() if settings.master else None
 
-    async def find(self, guides: Iterable[ServerAddress]) -> Topology:
-        """Return the first description that a guide or a seed gives.
+    async def find(self, last: Topology | None) -> Topology:
+        """Return the first description that a seed, or a guide of the `last` one, gives.
 
         Each has a short head start on the next, so a frozen one costs little. The guides are asked
         in a random order, so one that has been cut off from the others is not believed for long.
         """
-        known = list(guides)
+        known = list(last.guides if last else ())
         random.shuffle(known)
         waiting = list(dict.fromkeys([*known[:2], *self._settings.seeds, *known]))
         head_start = min(self._settings.timeout / 20, _LONGEST_HEAD_START)
@@ -42,7 +41,7 @@ class ServerFinder:
         try:
             while waiting or not all(task.done() for task in tasks):
                 if waiting:
-                    tasks.append(asyncio.create_task(self._ask(waiting.pop(0))))
+                    tasks.append(asyncio.create_task(self._ask_member(waiting.pop(0), last)))
                 await asyncio.wait(
                     [task for task in tasks if not task.done()],
                     timeout=head_start if waiting else None,
@@ -57,6 +56,13 @@ class ServerFinder:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _ask_member(self, address: ServerAddress, last: Topology | None) -> Topology:
+        """Believe a guide only if it is still one of ours, since its address may be reused."""
+        found = await self._ask(address)
+        if last and address not in self._settings.seeds and not found.members & last.members:
+            raise exceptions.ConnectionError(f"{address} is no longer one of the store's servers")
+        return found
 
     async def _ask(self, address: ServerAddress) -> Topology:
         if self._master or self._settings.sentinel_login:
@@ -80,6 +86,8 @@ class ServerFinder:
             slots = await self._pool.use(address, lambda each: each.ask(b"CLUSTER", b"SLOTS"))
         except (exceptions.ResponseError, exceptions.ConnectionError):  # some proxies hang up
             slots = None
+        if not slots and errors.keys() == {b"CLUSTERDOWN"}:  # it has left, or has yet to join
+            checked(errors[b"CLUSTERDOWN"])
         return Topology.of_cluster(slots, address) or Topology([address], partial=bool(errors))
 
     async def _ask_sentinel(self, address: ServerAddress) -> Topology:
@@ -102,11 +110,13 @@ class ServerFinder:
                     raise _wrong_master(await _masters(connection))
             self._master = name  # so that it stays the same if the sentinels get another
             with suppress(exceptions.ResponseError):
-                topology.guides += [
-                    ServerAddress(each[b"ip"].decode(), int(each[b"port"]))
-                    for each in await _records(connection, b"SENTINELS", name)
-                    if {b"ip", b"port"} <= each.keys()
-                ]
+                for each in await _records(connection, b"SENTINELS", name):
+                    if {b"ip", b"port"} <= each.keys() and b"s_down" not in each.get(b"flags", b""):
+                        topology.guides.append(
+                            ServerAddress(each[b"ip"].decode(), int(each[b"port"]))
+                        )
+                        topology.members.add(each.get(b"runid", b""))
+                topology.members.add(await connection.ask(b"SENTINEL", b"MYID"))
             return topology
         finally:
             connection.abort()

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from redis import exceptions
 
 from akv.backends.shortages import shortage_of
-from akv_stores.redis.connection import ErrorReply, RedisConnection, pack
+from akv_stores.redis.connection import ErrorReply, RedisConnection, checked, pack
 from akv_stores.redis.discovery import ServerFinder
 from akv_stores.redis.pool import ConnectionPool
 from akv_stores.redis.refresher import Refresher
@@ -96,7 +96,7 @@ class CommandRouter:
 
     async def _find(self) -> None:
         try:
-            found = await self._finder.find(self._topology.guides if self._topology else ())
+            found = await self._finder.find(self._topology)
         finally:
             self._in_doubt = False
         self._pool.keep_only(set(found.owners), found.hostnames)
@@ -154,7 +154,10 @@ class CommandRouter:
             return connection.exchange(commands, buffers)
 
         replies, failed = await self._pool.use(destination.address, talk), []
-        pairs = zip(indices, replies[1::2] if destination.asking else replies, strict=True)
+        if destination.asking:
+            checked(replies[0])  # a login may lack `ASKING`
+            replies = replies[1::2]
+        pairs = zip(indices, replies, strict=True)
         for count, (index, reply) in enumerate(pairs, 1):
             work.replies[index] = reply
             if type(reply) is ErrorReply:

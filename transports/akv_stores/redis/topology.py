@@ -18,12 +18,14 @@ class Topology:
     Attributes:
         owners: The primary for each of a cluster's hash slots, or just the one server.
         guides: The cluster's nodes or the sentinels, any of which can describe the servers again.
+        members: The guides' ids, which unlike their addresses are never given to another server.
         hostnames: Those that a cluster's nodes announce beside their addresses.
         partial: It is a cluster that will not list its slots, so they are learnt from redirections.
     """
 
     owners: list[ServerAddress]
     guides: list[ServerAddress] = field(default_factory=list)
+    members: set[bytes] = field(default_factory=set)
     hostnames: dict[ServerAddress, str] = field(default_factory=dict)
     partial: bool = False
 
@@ -62,6 +64,7 @@ class Topology:
     def _read_node(self, node: object, asked: ServerAddress) -> ServerAddress:
         match node:
             case [bytes() | None as host, int(port), *rest]:
+                self.members.update(each for each in rest[:1] if isinstance(each, bytes))
                 more = fields_of(rest[1]) if len(rest) > 1 else {}
                 host = more.get(b"ip") if host == b"?" else host
                 address = ServerAddress(host.decode() if host else asked.host, port)
