@@ -1,6 +1,7 @@
 """Logging in to S3 with the profiles in ~/.aws. The proxy plays STS and the metadata service."""
 
 import json
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -10,6 +11,7 @@ from akv.conformance.lending import lend, new_names
 from akv_stores.s3 import login
 from tests.support import servers
 from tests.support.servers import PATIENT
+from tests.support.workers import until
 from tests.transports.stores.s3_proxy import S3Proxy
 
 s3_server = servers.s3_server
@@ -119,6 +121,22 @@ async def test_a_process_gives_credentials_off_the_loop_and_again_when_they_expi
         assert (await signer(lent, proxy))[0] == "no-list"
         (aws / "answer").write_text("this would be refused")
         assert (await signer(lent, proxy))[0] == "no-list"
+
+
+async def test_a_process_that_hangs_is_run_again(aws, proxy, monkeypatch):
+    answer = {"Version": 1, "AccessKeyId": "tests", "SecretAccessKey": SECRET}
+    (aws / "answer").write_text(json.dumps(answer))
+    hang = f"mkdir {aws}/hung && while [ -d {aws}/hung ]; do sleep 0.02; done"
+    script = f"timeout 600 sh -c '{hang}; cat {aws}/answer'"
+    (aws / "config").write_text(f"[default]\ncredential_process = {script}")
+    async with opened(timeout=0.2) as lent:
+        await until((aws / "hung").exists)
+        monkeypatch.setattr(login, "_LONGEST_READ", 0.1)
+        while not proxy.requests:
+            with suppress(TimeoutError):
+                await lent.has(new_names(1))
+    (aws / "hung").rmdir()
+    assert proxy.requests[0].signer[0] == "tests"
 
 
 async def test_a_role_is_assumed_and_its_token_is_never_shown(aws, proxy):

@@ -13,10 +13,12 @@ from akv_stores.s3.profiles import AwsProfile, ProfileReader
 
 _MAX_AGE = 60.0  # seconds after which a call has the profile read again, without waiting for that
 _REST = 1.0  # seconds after a failure to read it
+_LONGEST_READ = 60.0  # seconds after which another read starts beside one that has not ended
+_MOST_READS = 8
 
 
 class BucketLogin:
-    """Reads on a daemon thread, one at a time, because a `credential_process` may never end."""
+    """Reads on daemon threads, because a `credential_process` may never end."""
 
     def __init__(self, settings: BucketSettings) -> None:
         self._settings = settings
@@ -25,7 +27,7 @@ class BucketLogin:
         self._bucket: S3Store | None = settings.build(self._profile)  # this checks the options
         self._reading: asyncio.Future[None] | None = None
         self._error: Exception | None = None
-        self._read_at = -math.inf
+        self._reads, self._read_at = 0, -math.inf  # those that run, and the last start or end
 
     async def bucket(self) -> S3Store:
         """Return the client. This waits only while it has no credentials that are still good.
@@ -36,12 +38,13 @@ class BucketLogin:
         """
         if not self._settings.own_login:
             loop, usable = asyncio.get_running_loop(), self._usable()
-            if not self._reading and loop.time() > self._read_at + (_MAX_AGE if usable else _REST):
-                reading = loop.create_future()
+            pause = _LONGEST_READ if self._reading else _MAX_AGE if usable else _REST
+            if self._reads < _MOST_READS and loop.time() > self._read_at + pause:
+                reading = self._reading or loop.create_future()
                 threading.Thread(
                     target=self._read, args=(loop,), name="akv-s3-login", daemon=True
                 ).start()
-                self._reading = reading
+                self._reading, self._reads, self._read_at = reading, self._reads + 1, loop.time()
             if not usable:
                 if self._reading:
                     await asyncio.shield(self._reading)
@@ -69,8 +72,9 @@ class BucketLogin:
             loop.call_soon_threadsafe(self._finish, outcome)
 
     def _finish(self, outcome: S3Store | Exception | None) -> None:
-        assert self._reading is not None
-        self._reading.set_result(None)
+        self._reads -= 1
+        if self._reading:
+            self._reading.set_result(None)
         self._reading, self._read_at = None, asyncio.get_running_loop().time()
         self._error = outcome if isinstance(outcome, Exception) else None
         self._profile_read |= self._error is None
