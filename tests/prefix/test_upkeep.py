@@ -108,6 +108,14 @@ async def test_verify_counts_damaged_and_blank_entries_of_any_size(start, worker
     ]
 
 
+async def test_a_repair_says_what_it_had_to_leave(start, worker, tmp_path):
+    await publish_with_a_blank_page(worker)
+    reader = await start(path="plain", stores=[akv.StoreSettings(tmp_path, publish=False)])
+    with pytest.raises(akv.StoreError, match="its 2 damaged or blank entries were not removed"):
+        await reader.runtime.stores.verify(repair=True)
+    assert len(files_of(tmp_path)) == 10
+
+
 async def test_a_store_that_fails_is_named_and_the_others_are_still_done(start, store, tmp_path):
     kept = akv.StoreSettings(tmp_path / "kept", publish=False)
     await publish(await start(path="plain", stores=[kept.url]))

@@ -47,10 +47,16 @@ class StoreAdmin:
     async def verify(self, *, repair: bool = False) -> dict[str, StoreContents]:
         """Read every entry, and count those that are damaged or blank. `repair` removes those."""
 
-        def check(tier: OwnTier) -> Awaitable[StoreContents]:
-            if isinstance(tier, Tier):
-                return shared.verify(tier, repair=repair and tier.settings.publish)
-            return memory.verify(tier, self._budget, repair=repair)
+        async def check(tier: OwnTier) -> StoreContents:
+            if not isinstance(tier, Tier):
+                return await memory.verify(tier, self._budget, repair=repair)
+            found = await shared.verify(tier, repair=repair and tier.settings.publish)
+            if repair and not tier.settings.publish and (flawed := found.damaged + found.blank):
+                raise StoreError(
+                    f"the store {tier.name!r} has publish=False, "
+                    f"so its {flawed:,} damaged or blank entries were not removed"
+                )
+            return found
 
         return await _each(self._tiers, check)
 
