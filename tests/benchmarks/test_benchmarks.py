@@ -143,7 +143,7 @@ def test_equal_figures_give_an_equal_chart(tmp_path):
         ("--chart nowhere/chart.svg", None, "cannot write"),
         ("--chart chart.svg --only latency", None, "names neither"),
         ("--device cuda", None, "needs a GPU"),
-        ("--device cuda --only scale", None, "only transfers and models"),
+        ("--device cuda --only scale", None, "only transfers, models and memory"),
     ],
 )
 def test_what_cannot_work_is_refused_before_any_measuring(

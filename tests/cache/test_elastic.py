@@ -264,6 +264,8 @@ async def test_tensors_are_not_elastic():
 async def test_a_shrink_with_no_pool_drops_only_the_publishes_that_it_waits_for(start, faulty):
     store, kv = faulty(), await grown(range(16))
     worker = await start(kv, path="plain", stores=[akv.StoreSettings(store.url, timeout=600)])
+    for pages in [8, 9], [0, 1]:
+        kv.fill(pages, 16)
     store.stall("has")
     near = worker.runtime.publish(akv.Prompt([1] * 16), [8, 9])
     far = worker.runtime.publish(akv.Prompt([2] * 16), [0, 1])

@@ -16,11 +16,12 @@ from tests.chaos.excuses import Patient
 from tests.chaos.member import Hold, Member, Record, WorkerError
 from tests.chaos.memory import PAGE_BYTES
 from tests.chaos.network import Network, UnavailableError, loopback_address
-from tests.chaos.prefixes import crowd, fetch_from, fill, new_text, publish
+from tests.chaos.prefixes import fetch_from, fill, new_text, publish
 from tests.chaos.prompts import HEAD_PAGES
 from tests.chaos.recovery import Spell
 from tests.chaos.schedule import schedule
 from tests.chaos.traffic import first_bytes, reach
+from tests.support.slowdown import SLOWDOWN
 from tests.support.workers import PATHS, name_of
 
 
@@ -122,9 +123,8 @@ async def test_reusing_a_tiers_pages_under_a_send_is_caught(bug):
     async with two_workers(bug, "tcp", constants=BRIEF_SENDS) as (source, reader, _):
         for _ in tries(source.record, "changed under a send"):
             fetch = await freeze_in_mid_fetch(reader, source, reader)
-            crowding = asyncio.create_task(crowd(source))
-            await asyncio.sleep(1.5)  # the send times out, and its write is not yet revoked
-            crowding.cancel()
+            await asyncio.sleep(1.1 * SLOWDOWN)  # the send times out, and is not yet revoked
+            await publish(source, new_text(config.TIER_PAGES))  # this takes every page that it may
             reader.child.signal(signal.SIGCONT)
             await fetch.ended
             await source.ask("settle")

@@ -425,7 +425,7 @@ async def test_a_sender_that_gives_up_and_then_closes_leaves_a_frozen_receiver_i
 async def test_a_report_that_is_made_after_the_drain_still_reaches_a_frozen_receiver(
     start, monkeypatch
 ):
-    async def drain_then_finish_the_write(service, driver, *_):
+    async def drain_then_finish_the_write(service, driver):
         with driver.step() as core:
             core.close()
         await asyncio.sleep(1)  # its goodbye is repeated, and the report queues behind that
@@ -442,7 +442,7 @@ async def test_a_report_that_is_made_after_the_drain_still_reaches_a_frozen_rece
         await child.freeze()
         assert prefill.paths == {WITH_WRITER}
         monkeypatch.setattr(
-            "akv.runtime.peers.service.PeerService._drain", drain_then_finish_the_write
+            "akv.runtime.peers.service.PeerService._end_transfers", drain_then_finish_the_write
         )
 
         await prefill.runtime.__aexit__(None, None, None)
