@@ -20,6 +20,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+import zmq
 
 import akv
 from tests.chaos import bugs, network
@@ -79,6 +80,8 @@ def _clear_bounded_caches():
     """These gain a few entries with each new peer, and would take a long run to fill."""
     sys._clear_type_cache()
     re.purge()
+    for value in range(4096):  # this one is filled instead: pyzmq keeps each value of an event
+        zmq.Event(value)
     for module in [each for name, each in sys.modules.items() if name.startswith("akv")]:
         for function in vars(module).values():
             if hasattr(type(function), "cache_clear") and function.cache_info().maxsize:

@@ -7,13 +7,13 @@ sampled at quiet points: first after a warm-up that fills its bounded caches, an
 Between the two it may gain
 
     resident_bytes  8 MiB: malloc keeps about 6 in the arenas of threads that come and go
-    heap_bytes      what malloc has handed out: 20 bytes a transfer, or 1 MiB if that is more
+    heap_bytes      what malloc has handed out: 20 bytes a transfer, or 512 KiB if that is more
     python_blocks   Python's small allocations: 1 in 20 transfers, or 1,000 if that is more
     the others      2 each, and fewer than there were restarts
 
 So a descriptor, thread, task or mapping of shared slots that is lost per restart fails any run. An
 object lost per transfer fails a run of over 1,000, and 100 bytes lost per transfer in C fail a run
-of over 10,500. One transfer in four is a fetch and a publish, so a leak in those alone needs four
+of over 5,300. One transfer in four is a fetch and a publish, so a leak in those alone needs four
 times as many. A run also fails if it lacks an eviction, or a hit from the worker's own tier, by a
 hint or from its `peer://` entry.
 """
@@ -51,13 +51,15 @@ _SETTINGS = {
     "staging_bytes": 1 << 20,
     "spare_bytes": 512 << 10,
 }
-# So are the times for which it remembers a peer that has gone, which are up to a minute.
+# So are a plan's caches, and the times for which it remembers a peer that has gone.
 _CONSTANTS = {
+    "akv.planning.group_plan._CACHED_ENTRIES": 2,
     "akv.prefix.peers.sources._REMEMBERED_HINTS": 2,
     "akv.prefix.peers.remote._WANTED_FOR": 0.2,
     "akv.prefix.breaker._FIRST_REST": 0.05,
     "akv.prefix.breaker._LONGEST_REST": 0.05,
     "akv.runtime.control.queries._IDLE": 0.3,
+    "akv.runtime.control.queries._UNANSWERED": 0.3,
 }
 _WARM_UP_SHARE, _LEAST_WARM_UP = 0.1, (400, 2)  # transfers and restarts
 _STAGED = 0.02  # of the transfers; these have the 20 pages that it takes on a network
@@ -73,7 +75,7 @@ def tolerances(transfers, restarts):
     few = max(0, min(2, restarts - 1))
     return {
         "resident_bytes": 8 << 20,
-        "heap_bytes": max(20 * transfers, 1 << 20),
+        "heap_bytes": max(20 * transfers, 512 << 10),
         "python_blocks": max(transfers // 20, 1000),
         "descriptors": few,
         "slot_mappings": few,
@@ -300,8 +302,11 @@ def main():
     add("--json", action="store_true", help="print one JSON object")
     add("--verbose", action="store_true", help="show the workers' logs")
     options, began = parser.parse_args(), time.monotonic()
-    # Each thread's cache of freed chunks would count as in use, and varies by up to 230 KiB.
-    os.environ["GLIBC_TUNABLES"] = "glibc.malloc.tcache_count=0"
+    # Each thread's cache of freed chunks would count as in use, and varies by up to 230 KiB. With a
+    # fixed threshold, a closed agent's pools leave no holes in the heap.
+    os.environ["GLIBC_TUNABLES"] = "glibc.malloc.tcache_count=0:glibc.malloc.mmap_threshold=131072"
+    # UCX's pool of send buffers would follow each agent's busiest moment, and vary by 600 KiB.
+    os.environ["UCX_TCP_TX_BUFS_GROW"] = "256"
     paths = asyncio.run(soak_all(options))
     report = {"flat": not any(figures["problems"] for figures in paths.values()), "paths": paths}
     report["elapsed_s"] = round(time.monotonic() - began, 1)

@@ -21,6 +21,7 @@ import akv
 from akv.integrations.common import Weights, ticket_for
 from akv.integrations.vllm import AkvConnector, layout, prefixes, scope, tickets
 from akv.integrations.vllm.hooks import on_each_call
+from akv.integrations.vllm.messages import Handshake
 from akv.integrations.vllm.options import ConnectorOptions, options_of
 from akv.integrations.vllm.requests import RequestRecord
 from tests.integrations.vllm.servers import REAL_MODEL
@@ -208,7 +209,7 @@ def test_a_lookup_that_still_waits_at_the_load_timeout_is_a_miss(monkeypatch):
     lookup = SimpleNamespace(submit=lambda *_, **__: waiting)
     monkeypatch.setattr(akv, "PrefixLookup", lambda *_: nullcontext(lookup))
     options = ConnectorOptions({"stores": ["/store"]}, load_timeout=30)
-    ranks = SimpleNamespace(weights=Weights(), handshake=SimpleNamespace(catalog=b"catalog"))
+    ranks = SimpleNamespace(weights=Weights(), handshake=Handshake((), b"catalog"))
     stores = prefixes.Prefixes(
         SimpleNamespace(config=None, caches=None, options=options, ranks=ranks)
     )
