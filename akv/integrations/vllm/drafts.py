@@ -15,14 +15,17 @@ class UndraftedBlocks:
     """
 
     def __init__(self, context: SchedulerContext) -> None:
-        self._size = context.manager.block_pool.hash_block_size
+        self._pool = context.manager.block_pool
+        self._size = self._pool.hash_block_size
+        self._groups = range(len(context.caches.kv_cache_groups))
         self._most = 2 * context.caches.num_blocks
         self._hashes = OrderedDict[Any, None]()
 
-    def received(self, record: RequestRecord, have: int) -> None:
-        """Note a receive with no drafts after `have` tokens, once the next block has a hash."""
-        for first in record.request.block_hashes[have // self._size :][:1]:
-            self._hashes[first] = None
+    def note(self, record: RequestRecord) -> None:
+        """Remember a request's first such block, if it has one and that has a hash yet."""
+        if record.undrafted_from is not None:
+            for first in record.request.block_hashes[record.undrafted_from // self._size :][:1]:
+                self._hashes[first] = None
         if len(self._hashes) > self._most:
             self._hashes.popitem(last=False)
 
@@ -33,9 +36,9 @@ class UndraftedBlocks:
             self._hashes.move_to_end(each)
         return bool(hit)
 
-    def replaced(self, record: RequestRecord) -> None:
-        """Note that a request computes or loads, with drafts, all that it has not hit."""
-        for each in (
-            record.request.block_hashes[record.have // self._size :] if self._hashes else ()
-        ):
-            self._hashes.pop(each, None)
+    def forget_evicted(self, record: RequestRecord) -> None:
+        """Forget those that a request has missed, unless vLLM still has the old ones."""
+        hashes = record.request.block_hashes[record.have // self._size :] if self._hashes else ()
+        for each in filter(self._hashes.__contains__, hashes):
+            if not any(self._pool.get_cached_block(each, [group]) for group in self._groups):
+                del self._hashes[each]

@@ -84,6 +84,7 @@ class SchedulerSide:
         if self._inline.in_doubt or not self._ranks.admits() or record.salt_with(self._ranks.salt):
             return None
         record.epoch, record.have = self._ranks.epoch, have
+        self._undrafted.forget_evicted(record)  # before vLLM caches this request's own blocks
         if prompt := self._prefixes.name(record):
             self._publishes.begin(record, prompt)
         if (tokens := self._loadable(record)) is None or self._refuses(record, tokens):
@@ -102,14 +103,14 @@ class SchedulerSide:
         if self._undrafted.are_hit(record):
             self._publishes.forget(record)
         if record.load is not None:  # vLLM calls again after the load
+            self._undrafted.note(record)  # its blocks are cached only now
             return
-        self._undrafted.replaced(record)
         if self._claims.admit(record, blocks, lacking):
             required = not self._claims.is_optional(request_id)
             record.load = Load(record.have + lacking, from_peer=True, required=required)
             if not self._claims.brings_drafts(record):
                 record.undrafted_from = record.have
-                self._undrafted.received(record, record.have)
+                self._undrafted.note(record)
                 self._publishes.forget(record)
         elif lacking:
             fetch, inline = self._prefixes.fetch(record, blocks, lacking), record.inline
@@ -167,8 +168,7 @@ class SchedulerSide:
         """Return the reply's `kv_transfer_params`. vLLM keeps an aborted load's blocks itself."""
         record = self._records.pop(request.request_id)
         self._refused.discard(record.id)
-        if record.undrafted_from is not None:  # the reply may have completed its first block
-            self._undrafted.received(record, record.undrafted_from)
+        self._undrafted.note(record)  # the reply may have completed the first of them
         if record.load is not None and not record.load.over:
             self._context.before.append(Cancel(record.id))
         self._inline.finish(record)

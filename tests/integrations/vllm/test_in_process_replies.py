@@ -283,5 +283,8 @@ def test_blocks_that_came_without_drafts_are_published_by_no_request_that_hits_t
         scheduler.connector._scheduler._context.drafter = "eagle"  # the source has none
         params = {"do_remote_prefill": True} | offer.to_params("p", "e", [])
         assert serve("received", prompt, params) == {Receive}
+        serve("computes the first block again", prompt[: BLOCK + 1])
         assert serve("hits", prompt + new_prompt(40)) == set()
         assert serve("other", new_prompt(70)) == {Publish}
+        assert scheduler.reset_prefix_cache()
+        assert serve("misses", prompt) == serve("hits that", prompt + new_prompt(40)) == {Publish}
