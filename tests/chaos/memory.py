@@ -58,6 +58,9 @@ class Memory:
         """Expect nothing of these pages."""
         self._stamps[table] = IN_FLUX
 
+    def in_flux(self, table):
+        return bool((self._stamps[table] == IN_FLUX).any())
+
     def spoiled(self, table):
         """List the pages that do not hold what they must. Each is listed only once."""
         owned = np.asarray(table)[self._stamps[table] != IN_FLUX]

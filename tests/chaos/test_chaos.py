@@ -24,6 +24,9 @@ from tests.chaos.traffic import first_bytes, reach
 from tests.support.slowdown import SLOWDOWN
 from tests.support.workers import PATHS, name_of
 
+# A chunk that fits in the sockets' buffers lands while its writer is frozen, and so is never late.
+SMALL_BUFFERS = {"transport_options": {"engine_config": "TLS=tcp,TCP_SNDBUF=64K,TCP_RCVBUF=64K"}}
+
 
 @pytest.fixture
 def chaos(monkeypatch, capsys):
@@ -120,7 +123,8 @@ async def freeze_in_mid_fetch(victim, source, reader, **limits):
 @pytest.mark.host_only
 @pytest.mark.parametrize("bug", ["evict_pinned_pages", "unpin_at_the_outcome"])
 async def test_reusing_a_tiers_pages_under_a_send_is_caught(bug):
-    async with two_workers(bug, "tcp", constants=BRIEF_SENDS) as (source, reader, _):
+    workers = two_workers(bug, "tcp", options=SMALL_BUFFERS, constants=BRIEF_SENDS)
+    async with workers as (source, reader, _):
         for _ in tries(source.record, "changed under a send"):
             fetch = await freeze_in_mid_fetch(reader, source, reader)
             await asyncio.sleep(1.1 * SLOWDOWN)  # the send times out, and is not yet revoked
@@ -132,10 +136,13 @@ async def test_reusing_a_tiers_pages_under_a_send_is_caught(bug):
 
 @pytest.mark.host_only
 async def test_releasing_a_fetchs_pages_before_its_receives_is_caught():
-    async with two_workers("release_before_the_receive", "tcp") as (source, reader, _):
+    workers = two_workers("release_before_the_receive", "tcp", options=SMALL_BUFFERS)
+    async with workers as (source, reader, _):
         for _ in tries(reader.record, "pages changed"):
             fetch = await freeze_in_mid_fetch(source, source, reader, cancel_after=0.5)
             await fetch.ended
+            while reader.memory.in_flux(fetch.started.result()["table"]):  # noqa: ASYNC110
+                await asyncio.sleep(0.005)  # the reader's poison would cover an earlier write
             source.child.signal(signal.SIGCONT)
             await reader.ask("settle")
             await publish(reader, new_text(config.TIER_PAGES))  # this checks every free page
