@@ -101,7 +101,7 @@ class EntryLister:
                 named[::way], own.payloads[::way], own.replicas[::way], strict=True
             ):
                 if self.every_page or every_page or position % count == place:
-                    yield StoreEntry(name, start, int(page), own.entry_bytes, payload, owner)
+                    yield StoreEntry(name, start, int(page), own.family.entry_bytes, payload, owner)
 
 
 async def _touch(names: list[str], store: Store) -> None:

@@ -126,7 +126,8 @@ class StoreReads:
         parts = self._context.slices
         pairs = zip(parts, self._wanted, strict=True)
         counts = [len(part.slices) * sum(map(len, stops)) for part, stops in pairs]
-        return sum(counts), sum(n * part.entry_bytes for n, part in zip(counts, parts, strict=True))
+        sizes = (n * part.family.entry_bytes for n, part in zip(counts, parts, strict=True))
+        return sum(counts), sum(sizes)
 
     def _take_cached(
         self, tier: Tier, slot: StoreSlot, batches: Iterator[list[StoreEntry]]

@@ -80,7 +80,6 @@ class RankSlices(NamedTuple):
     family: EntryFamily
     group: int
     slices: range
-    entry_bytes: int
     payloads: list[Payload]  # for each slice
     # For each slice, this rank's index among the ranks that have it, and how many those are.
     replicas: Sequence[tuple[int, int]] = ()
@@ -150,7 +149,7 @@ def _holding(home: int, group: GroupLayout, count: int, members: list[_StoredBuf
         _payload(members, _stored(members, group, count, number), group) for number in slices
     ]
     size = HEADER_BYTES + payloads[0].size
-    return RankSlices(replace(family, entry_bytes=size), home, slices, size, payloads)
+    return RankSlices(replace(family, entry_bytes=size), home, slices, payloads)
 
 
 def _size(group: GroupLayout, buffer: Buffer, axis: str) -> int | None:

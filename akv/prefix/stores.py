@@ -72,7 +72,7 @@ class Stores:
         batches = Batches(
             copier_for(self._cache.device, HOST),
             settings.slot_bytes,
-            max((each.entry_bytes for each in slices), default=0),
+            max((each.family.entry_bytes for each in slices), default=0),
             self._cache.layout.buffers[0].address,
         )
         threads: dict[Direction, Executor] = {
