@@ -48,9 +48,8 @@ class PageIndex:
     def unpin(self, pages: Ints) -> None:
         """Take a pin from each of these pages, and mark them as used in this order."""
         np.subtract.at(self._pins, pages, 1)
-        for page, pins in dict(
-            zip(pages.tolist(), self._pins[pages].tolist(), strict=True)
-        ).items():
+        left = dict(zip(pages.tolist(), self._pins[pages].tolist(), strict=True))
+        for page, pins in left.items():  # a page that is listed twice must be freed only once
             if page in self._order:
                 self._order.move_to_end(page)
             elif not pins:

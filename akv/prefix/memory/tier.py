@@ -121,9 +121,8 @@ class MemoryTier(BaseTier):
                 tokens = await self._leading(names.up_to(tokens), group)
         windowed = [group for group, family in enumerate(self.families) if not family.whole]
         while tokens := tokens - tokens % step:
-            if not (
-                missing := max((self._last_missing(names, n, tokens) for n in windowed), default=0)
-            ):
+            missing = max((self._last_missing(names, n, tokens) for n in windowed), default=0)
+            if not missing:
                 break
             tokens = missing - 1  # every longer prefix that is left would need that page too
             await self.budget.turn()
@@ -187,9 +186,8 @@ class MemoryTier(BaseTier):
         size, count = self.families[group].page_tokens or 1, 0
         for stops in _in_pieces(np.arange(size, names.tokens + 1, size)):
             await self.budget.turn()
-            count += (
-                found := len(list(takewhile(self.names(group).__contains__, names.at(stops))))
-            )
+            found = len(list(takewhile(self.names(group).__contains__, names.at(stops))))
+            count += found
             if found < len(stops):
                 break
         return count * size
@@ -228,7 +226,9 @@ class PinnedPages:
     def let_go(self) -> None:
         """The last holder unpins the pages, the head last, so that it is also evicted last."""
         self._holders -= 1
-        for index, some in self._pages.items() if not self._holders else ():
+        if self._holders:
+            return
+        for index, some in self._pages.items():
             stops = np.concatenate([each.stops for each in some])
             tier_pages = np.concatenate([each.tier_pages for each in some])
             for piece in _in_pieces(tier_pages[np.argsort(stops, kind="stable")[::-1]]):

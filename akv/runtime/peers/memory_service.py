@@ -87,7 +87,8 @@ class MemoryService:
         names = PageNames(query.names, query.unit)
         tokens = await tier.longest(names, catalog.step)
         if query.key is not None and 0 < tokens == names.tokens:
-            tokens *= await self._send(names, query.key, min(query.timeout, _LONGEST_SEND))
+            sending = await self._send(names, query.key, min(query.timeout, _LONGEST_SEND))
+            tokens = tokens if sending else 0
         incarnation = self._config.incarnation
         return MemoryAnswer(
             query.number, tokens, replica.name, catalog.ranks, replica.rank, incarnation
@@ -96,10 +97,8 @@ class MemoryService:
     async def _send(self, names: PageNames, key: str, timeout: float) -> bool:
         """Start a send of all of `names`. Return false if some have gone, or there is no room."""
         tier, tokens, pages = self._tier, names.tokens, {}
-        ticket, claim = (
-            Ticket(key, source=str(self._endpoint), tokens=tokens),
-            min(timeout, _LONGEST_CLAIM),
-        )
+        ticket = Ticket(key, source=str(self._endpoint), tokens=tokens)
+        claim = min(timeout, _LONGEST_CLAIM)
         with tier.pinning() as pinned:
             located = await tier.find(names, tier.stops(0, tokens, tokens), pinned)
             for (_, stops, tier_pages), group in zip(
